@@ -1,0 +1,68 @@
+"""Each engine behind one call: images and questions in, greedy token ids out."""
+
+from typing import Any, Protocol
+
+from PIL import Image
+
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+class Contender(Protocol):
+    def answer(
+        self, images: list[Image.Image], questions: list[str], new_tokens: int, split: bool
+    ) -> list[list[int]]: ...
+
+
+def _prompt(question: str) -> str:
+    return f"<|im_start|>User:<image>{question}<end_of_utterance>\nAssistant:"
+
+
+class Foveate:
+    def __init__(self, threads: int) -> None:
+        from foveate import LLM
+
+        self._llm = LLM(MODEL, device="cpu", dtype="float32", num_threads=threads)
+
+    def answer(
+        self, images: list[Image.Image], questions: list[str], new_tokens: int, split: bool
+    ) -> list[list[int]]:
+        from foveate import SamplingParams
+
+        outputs = self._llm.generate(
+            [
+                {"prompt": _prompt(question), "multi_modal_data": {"image": image}}
+                for image, question in zip(images, questions, strict=True)
+            ],
+            SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True),
+            use_tqdm=False,
+            mm_processor_kwargs={"do_image_splitting": split},
+        )
+        return [output.outputs[0].token_ids for output in outputs]
+
+
+class Transformers:
+    def __init__(self, threads: int) -> None:
+        import torch
+        from transformers import AutoModelForImageTextToText, AutoProcessor, logging
+
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        torch.set_num_threads(threads)
+        self._processor = AutoProcessor.from_pretrained(MODEL, backend="pil")
+        self._model: Any = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
+        self._model.generation_config.eos_token_id = None
+
+    def answer(
+        self, images: list[Image.Image], questions: list[str], new_tokens: int, split: bool
+    ) -> list[list[int]]:
+        inputs = self._processor(
+            text=[_prompt(question) for question in questions],
+            images=[[image] for image in images],
+            do_image_splitting=split,
+            return_tensors="pt",
+        )
+        tokens = self._model.generate(**inputs, do_sample=False, max_new_tokens=new_tokens)
+        return list(tokens[:, inputs["input_ids"].shape[1] :].tolist())
+
+
+ENGINES = {"foveate": Foveate, "transformers": Transformers}

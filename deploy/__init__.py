@@ -1,0 +1,1 @@
+"""The layer for serving and deployment, above `cluster`."""

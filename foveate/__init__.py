@@ -1,0 +1,48 @@
+"""Foveate: a vision-language inference engine on Ray.
+
+The names here are the public interface. Each is imported on first use, so that the command line
+starts at once.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from foveate.cluster.predictor import LLMImagePredictor
+    from foveate.llm import LLM
+    from foveate.models.errors import ModelError
+    from foveate.processors.errors import RequestError
+    from foveate.workers.outputs import CompletionOutput, Logprob, RequestOutput
+    from foveate.workers.sampling_params import SamplingParams
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "LLMImagePredictor",
+    "Logprob",
+    "ModelError",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+]
+
+_HOMES = {
+    "LLM": "llm",
+    "CompletionOutput": "workers.outputs",
+    "LLMImagePredictor": "cluster.predictor",
+    "Logprob": "workers.outputs",
+    "ModelError": "models.errors",
+    "RequestError": "processors.errors",
+    "RequestOutput": "workers.outputs",
+    "SamplingParams": "workers.sampling_params",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'foveate' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"foveate.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,28 @@
+"""The `foveate` command. Each command imports what it needs when it runs, so help is instant."""
+
+import logging
+import sys
+
+import typer
+
+from foveate.cli.ask import ask
+from foveate.cli.batch import batch
+
+app = typer.Typer(
+    help="Run images through a vision-language model.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(ask)
+app.command()(batch)
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
+    logging.getLogger("foveate").addHandler(handler)
+    try:
+        app()
+    except (ValueError, OSError) as error:  # the user's to fix, and the message says how
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,51 @@
+"""`foveate ask`"""
+
+import contextlib
+import logging
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from foveate.cli.flags import Values, with_shared_flags
+
+logger = logging.getLogger(__name__)
+
+
+@with_shared_flags
+def ask(
+    images: Annotated[list[str] | None, typer.Argument(help="Paths or URLs.")] = None,
+    *,
+    prompt: Annotated[str, typer.Option(help="The question.")],
+    engine: Values,
+    sampling: Values,
+) -> None:
+    """Stream one answer about some images."""
+    from foveate.processors.images import open_image
+    from foveate.processors.prompts import ask_about
+    from foveate.workers.options import EngineOptions
+    from foveate.workers.sampling_params import SamplingParams
+
+    # Mistakes should show before the model loads.
+    options = EngineOptions.parse(engine)
+    SamplingParams(**sampling)
+    for image in images or ():
+        if "://" not in image:
+            open_image(image, options.image_limits)
+
+    from foveate.workers.startup import start_engine
+
+    with contextlib.closing(start_engine(options)) as running:
+        params = replace(running.default_params, **sampling)
+        generation = running.submit(ask_about(images or (), prompt), params)
+        started = False
+        for piece in generation.stream():
+            text = piece.text if started else piece.text.lstrip()
+            started = started or bool(text)
+            print(text, end="", flush=True)
+        output = generation.result()
+    print()
+    if output.detail_reduced:
+        logger.warning("The images were given less detail, to fit the context.")
+    if output.outputs[0].finish_reason == "length":
+        logger.warning("The answer was cut off by max_tokens or the context's end.")

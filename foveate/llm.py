@@ -1,0 +1,147 @@
+"""The offline interface: prompts in, whole outputs out."""
+
+import logging
+import os
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import as_completed
+from typing import Any, Self
+
+from tqdm.auto import tqdm
+
+from foveate.processors.chat import given_template
+from foveate.processors.prompts import Chat, Detail, PromptInput
+from foveate.workers.engine import Engine
+from foveate.workers.generation import Generation
+from foveate.workers.options import DEFAULT_MODEL, EngineOptions
+from foveate.workers.outputs import RequestOutput
+from foveate.workers.sampling_params import SamplingParams
+from foveate.workers.startup import start_engine
+
+logger = logging.getLogger(__name__)
+
+Prompt = str | Mapping[str, Any]
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model, by its hub id or folder. docs/api.md lists the options."""
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
+        self._engine: Engine = start_engine(EngineOptions.parse({"model": model, **options}))
+        self._close = weakref.finalize(self, self._engine.close)
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """One output for each prompt, in order.
+
+        A bad prompt raises if it is alone. In a list it gets `finish_reason="error"`.
+        """
+        alone = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
+        listed: list[Any] = [prompts] if alone else list(prompts)
+        if mm_processor_kwargs:
+            listed = [_with_processor_kwargs(prompt, mm_processor_kwargs) for prompt in listed]
+        return self._run(listed, sampling_params, use_tqdm, alone)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        detail: Detail | None = None,
+    ) -> list[RequestOutput]:
+        """As `generate`, for one conversation of OpenAI-style messages or a list of them."""
+        several = isinstance(messages, list | tuple) and (
+            not messages or any(isinstance(item, list | tuple) for item in messages)
+        )
+        conversations: Sequence[Any] = messages if several else [messages]
+        template = given_template(chat_template)
+        chats = [
+            Chat(
+                messages=conversation,
+                chat_template=template,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                chat_template_kwargs=chat_template_kwargs,
+                mm_processor_kwargs=mm_processor_kwargs,
+                detail=detail,
+            )
+            for conversation in conversations
+        ]
+        return self._run(chats, sampling_params, use_tqdm, alone=not several)
+
+    def get_tokenizer(self) -> Any:
+        """The checkpoint's transformers tokenizer."""
+        return self._engine.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What the checkpoint's generation config asks for, and `sampling_params=None` means."""
+        return self._engine.default_params.clone()
+
+    def close(self) -> None:
+        """Frees the model. `with` and `del` do the same."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(
+        self, prompts: Sequence[PromptInput], params: Params, use_tqdm: bool, alone: bool
+    ) -> list[RequestOutput]:
+        generations: list[Generation] = []
+        try:
+            for prompt, own in zip(prompts, self._params_for(len(prompts), params), strict=True):
+                generations.append(self._engine.submit(prompt, own))
+            finished = as_completed([generation.future for generation in generations])
+            for _ in tqdm(
+                finished, "Answers", len(generations), disable=not use_tqdm, unit="prompt"
+            ):
+                pass
+        except BaseException:  # Ctrl-C must not leave the engine at work
+            for generation in generations:
+                self._engine.abort(generation)
+            raise
+        if alone:
+            return [generations[0].result()]
+        for index, generation in enumerate(generations):
+            if generation.output.error is not None:
+                logger.warning("Prompt %d failed: %s", index, generation.output.error)
+        return [generation.output for generation in generations]
+
+    def _params_for(self, count: int, params: Params) -> Sequence[SamplingParams]:
+        if params is None or isinstance(params, SamplingParams):
+            return [params or self._engine.default_params] * count
+        listed = isinstance(params, list | tuple)
+        if not listed or not all(isinstance(own, SamplingParams) for own in params):
+            raise TypeError("sampling_params must be a foveate.SamplingParams, or a list of them.")
+        if len(params) != count:
+            raise ValueError(
+                f"{len(params)} sampling_params for {count} prompts: give one, or one for each."
+            )
+        return params
+
+
+def _with_processor_kwargs(prompt: Any, defaults: Mapping[str, Any]) -> Any:
+    """A prompt's own values win. A malformed prompt is left for the engine to refuse."""
+    fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+    if isinstance(fields, Mapping):
+        own = fields.get("mm_processor_kwargs") or {}
+        if isinstance(own, Mapping):
+            return {**fields, "mm_processor_kwargs": {**defaults, **own}}
+    return prompt

@@ -1,0 +1,1 @@
+"""Checkpoint files, layers, kernels, towers and decoders: one file a family."""

@@ -1,0 +1,83 @@
+"""Typed reads from a checkpoint's JSON files, with errors that name the file and the key."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar, cast
+
+from foveate.models.errors import ModelError
+
+T = TypeVar("T")
+KeyPath = tuple[str, ...]
+
+
+class Config:
+    """One JSON object. It notes which keys were read, so that no override goes unheard."""
+
+    def __init__(self, values: Mapping[str, Any], source: str) -> None:
+        self.values = values
+        self.source = source
+        self.keys_read: set[KeyPath] = set()
+        self._path: KeyPath = ()
+
+    def optional(self, key: str, kind: type[T]) -> T | None:
+        """The value, or None where it is absent or null."""
+        self.keys_read.add((*self._path, key))
+        value = self.values.get(key)
+        if kind is float and type(value) is int:
+            value = float(value)
+        if value is not None and not isinstance(value, kind):
+            raise self.error(key, f"must be of type {kind.__name__}, not {value!r}")
+        return value
+
+    def require(self, key: str, kind: type[T]) -> T:
+        value = self.optional(key, kind)
+        if value is None:
+            raise self.error(key, "is missing")
+        return value
+
+    def get(self, key: str, default: T) -> T:
+        """Publishers leave out a key that equals its default, which also gives the type."""
+        value = self.optional(key, type(default))
+        return default if value is None else value
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.require(key, int) if default is None else self.get(key, default)
+        if value < 1:
+            raise self.error(key, f"must be at least 1, not {value}")
+        return value
+
+    def choice(self, key: str, default: str, choices: Mapping[str, T]) -> T:
+        value = self.get(key, default)
+        if value not in choices:
+            raise self.error(key, f"is {value!r}, but only {', '.join(choices)} can run here")
+        return choices[value]
+
+    def expect(self, key: str, value: object) -> None:
+        """Refuses a setting that we do not implement, which would otherwise give wrong answers."""
+        found = self.optional(key, object)
+        if found is not None and found != value:
+            raise self.error(key, f"is {found!r}, but only {value!r} can run here")
+
+    def section(self, key: str) -> "Config":
+        child = Config(cast(dict[str, Any], self.get(key, {})), self.source)
+        child.keys_read, child._path = self.keys_read, (*self._path, key)
+        return child
+
+    def error(self, key: str, problem: str) -> ModelError:
+        return ModelError(f"{'.'.join((*self._path, key))} in {self.source} {problem}.")
+
+
+def merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with `overrides` laid over it, section by section."""
+    result = dict(base)
+    for key, value in overrides.items():
+        nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        result[key] = merged(base[key], value) if nested else value
+    return result
+
+
+def leaf_paths(values: Mapping[str, Any], prefix: KeyPath = ()) -> Iterator[KeyPath]:
+    for key, value in values.items():
+        if isinstance(value, Mapping) and value:
+            yield from leaf_paths(value, (*prefix, key))
+        else:
+            yield (*prefix, key)

@@ -1,0 +1,16 @@
+"""The error for a model that cannot start, and a helper for messages about unknown names."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ModelError(ValueError):
+    """A model cannot be found, read or run as asked. The message names the cause and the cure."""
+
+
+def suggestion(name: object, known: Iterable[str]) -> str:
+    """A sentence that names the likely intent, or else everything that is known."""
+    choices = sorted(known)
+    if close := difflib.get_close_matches(str(name), choices, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {', '.join(choices)}." if choices else "Leave it out."

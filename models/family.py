@@ -1,0 +1,34 @@
+"""What a model family offers the engine."""
+
+from typing import ClassVar, Protocol, Self
+
+from torch import Tensor
+
+from foveate.models.checkpoint import Checkpoint
+from foveate.models.decoder import Decoder, DecoderConfig
+from foveate.models.weights import Weights
+
+
+class Model(Protocol):
+    """It knows nothing of grids: a processor's layout says where each row goes."""
+
+    decoder: Decoder
+    separators: Tensor | None  # [separators, hidden]
+
+    def encode_tiles(self, tiles: Tensor) -> Tensor:
+        """[tiles, height, width, 3] to [tiles, rows, hidden]."""
+
+
+class ModelConfig(Protocol):
+    """A family's sizes, read without touching the weights."""
+
+    architectures: ClassVar[tuple[str, ...]]
+    model_type: ClassVar[str]
+
+    @property
+    def decoder(self) -> DecoderConfig: ...
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> Self: ...
+
+    def build(self, weights: Weights) -> Model: ...

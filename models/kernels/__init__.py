@@ -1,0 +1,37 @@
+"""The operations that models are built from, and the choice of their implementation."""
+
+import functools
+import logging
+
+import torch
+
+from foveate.models.kernels.twins import Kernels
+
+logger = logging.getLogger(__name__)
+
+
+def select_kernels(device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
+    """The fastest kernels for this device and arithmetic."""
+    if device.type != "cpu":
+        return Kernels(device, dtype)
+    if dtype != torch.float32:
+        _warn_once(
+            f"The tuned CPU kernels compute in float32, so {dtype} runs on plain torch, which is "
+            "slower on most CPUs. Leave `dtype` unset: 16-bit weights still take 16 bits."
+        )
+        return Kernels(device, dtype)
+    try:
+        from foveate.models.kernels.cpu import CpuKernels
+    except ImportError:
+        _warn_once(
+            "Foveate's CPU extension is not built, so plain torch runs instead. Answers are the "
+            "same, but decoding is several times slower and 16-bit weights take twice the memory. "
+            "Install a C++ compiler (g++ or clang++) and reinstall Foveate."
+        )
+        return Kernels(device, dtype)
+    return CpuKernels(threads)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)

@@ -1,0 +1,228 @@
+// Attention over paged keys and values, for any head size. A tower's tile is one large page.
+//
+// A task serves queries that share a KV head: query q of a sequence is token q / group at head
+// q % group of that KV head's group.
+
+constexpr int64_t kQueriesPerTask = 256;  // a multiple of every kPanel
+constexpr int64_t kKeysPerChunk = 8 * kTileRows;
+constexpr int kDecodeHeads = 4;
+
+struct QueryRange {
+  int64_t sequence, kv_head, first, count;
+};
+
+// One task's view of the arguments.
+struct Queries {
+  const AttentionArgs& args;
+  QueryRange range;
+  int64_t group, first_token, tokens, length;
+
+  Queries(const AttentionArgs& args, QueryRange range)
+      : args(args),
+        range(range),
+        group(args.heads / args.kv_heads),
+        first_token(args.query_starts[range.sequence]),
+        tokens(args.query_starts[range.sequence + 1] - first_token),
+        length(args.lengths[range.sequence]) {}
+
+  int64_t token(int64_t q) const { return (range.first + q) / group; }
+  int64_t head(int64_t q) const { return range.kv_head * group + (range.first + q) % group; }
+  int64_t visible(int64_t q) const { return args.causal ? length - tokens + token(q) + 1 : length; }
+
+  const float* query(int64_t q) const {
+    return args.queries + (first_token + token(q)) * args.query_stride + head(q) * args.keys.size;
+  }
+  float* out(int64_t q) const {
+    return args.out + ((first_token + token(q)) * args.heads + head(q)) * args.values.size;
+  }
+  const float* page(const Paged& cache, int64_t index) const {
+    const int64_t block = args.block_tables[range.sequence * args.table_width + index];
+    return cache.data + block * cache.block_stride + range.kv_head * cache.head_stride;
+  }
+
+  void gather(const Paged& cache, int64_t first, int64_t count, float* to) const {
+    int64_t index = first / args.block_size, offset = first % args.block_size;
+    for (int64_t key = 0; key < count; ++key, to += cache.size) {
+      const float* from = page(cache, index) + offset * cache.token_stride;
+      for (int64_t i = 0; i < cache.size; i += kLanes)
+        store_some(to + i, load_some(from + i, cache.size - i), cache.size - i);
+      if (++offset == args.block_size) ++index, offset = 0;
+    }
+  }
+};
+
+// The running softmax of kPanel queries, one in each lane.
+struct Softmax {
+  float peak[kPanel], total[kPanel];
+  int32_t visible[kPanel];
+
+  // Turns scores[keys, kPanel] into weights, and brings sums[size, kPanel] to the new peak.
+  void update(float* scores, int64_t first_key, int64_t keys, float* sums, int64_t size) {
+    const bool masked = first_key + keys > visible[0];
+    for (int lane = 0; lane < kPanel; lane += kLanes) {
+      const Vec before = load(peak + lane);
+      const Ints limit = load<Ints>(visible + lane);
+      Vec now = before;
+      for (int64_t key = 0; key < keys; ++key) {
+        float* at = scores + key * kPanel + lane;
+        if (masked) store(at, limit > int32_t(first_key + key) ? load(at) : splat(-kInfinity));
+        now = larger(load(at), now);
+      }
+      const Vec shrink = exponential(before - now);
+      Vec added{};
+      for (int64_t key = 0; key < keys; ++key) {
+        float* at = scores + key * kPanel + lane;
+        const Vec weight = exponential(load(at) - now);
+        store(at, weight);
+        added += weight;
+      }
+      store(peak + lane, now);
+      store(total + lane, load(total + lane) * shrink + added);
+      for (float* at = sums + lane; at < sums + size * kPanel; at += kPanel)
+        store(at, load(at) * shrink);
+    }
+  }
+};
+
+// Many queries. They lie across the lanes, so the softmax needs no sum across lanes, and keys and
+// values are used in the order that they are stored.
+void attend_many(const Queries& queries) {
+  const AttentionArgs& args = queries.args;
+  const int64_t count = queries.range.count, panels = ceil_div(count, kPanel);
+  const int64_t key_size = args.keys.size, value_size = args.values.size;
+  const int64_t sizes = key_size + value_size;
+  float* packed = scratch(panels * kPanel * sizes + kKeysPerChunk * (kPanel + sizes));
+  float* sums = packed + panels * key_size * kPanel;
+  float* scores = sums + panels * value_size * kPanel;
+  float* keys = scores + kKeysPerChunk * kPanel;
+  float* values = keys + kKeysPerChunk * key_size;
+  Softmax softmax[kQueriesPerTask / kPanel];
+
+  std::memset(sums, 0, panels * value_size * kPanel * sizeof(float));
+  const float scale = args.scale;
+  for (int64_t q = 0; q < panels * kPanel; ++q) {
+    const int64_t real = std::min(q, count - 1), panel = q / kPanel, lane = q % kPanel;
+    const float* query = queries.query(real);
+    for (int64_t i = 0; i < key_size; ++i)
+      packed[(panel * key_size + i) * kPanel + lane] = query[i] * scale;
+    softmax[panel].peak[lane] = -kInfinity;
+    softmax[panel].total[lane] = 0;
+    softmax[panel].visible[lane] = queries.visible(real);
+  }
+
+  const int64_t length = queries.visible(count - 1);
+  for (int64_t first = 0; first < length; first += kKeysPerChunk) {
+    const int64_t chunk = std::min(kKeysPerChunk, length - first);
+    queries.gather(args.keys, first, chunk, keys);
+    queries.gather(args.values, first, chunk, values);
+    for (int64_t panel = 0; panel < panels; ++panel) {
+      const int64_t seen = std::min<int64_t>(chunk, softmax[panel].visible[kPanel - 1] - first);
+      if (seen <= 0) continue;
+      float* sum = sums + panel * value_size * kPanel;
+      const float* query = packed + panel * key_size * kPanel;
+      multiply_panel({keys, key_size, 1}, seen, query, key_size, scores, false);
+      softmax[panel].update(scores, first, seen, sum, value_size);
+      multiply_panel({values, 1, value_size}, value_size, scores, seen, sum, true);
+    }
+  }
+
+  for (int64_t q = 0; q < count; ++q) {
+    const int64_t panel = q / kPanel, lane = q % kPanel;
+    const float inverse = 1.f / softmax[panel].total[lane];
+    float* out = queries.out(q);
+    for (int64_t i = 0; i < value_size; ++i)
+      out[i] = sums[(panel * value_size + i) * kPanel + lane] * inverse;
+  }
+}
+
+// Replaces scores by their exponentials below the peak, and returns the sum. The row has room up
+// to a whole number of vectors.
+float exponentiate(float* scores, int64_t length) {
+  float peak = -kInfinity;
+  for (int64_t i = 0; i < length; ++i) peak = scores[i] > peak ? scores[i] : peak;
+  for (int64_t i = length; i % kLanes; ++i) scores[i] = -kInfinity;
+  Vec total{};
+  for (int64_t i = 0; i < length; i += kLanes) {
+    const Vec weight = exponential(load(scores + i) - peak);
+    store(scores + i, weight);
+    total += weight;
+  }
+  return sum_lanes(total);
+}
+
+// One token, whose few heads could not fill the lanes: here the head size lies across them.
+template <int kHeads = kDecodeHeads>
+void attend_one(const Queries& queries) {
+  if constexpr (kHeads > 1)
+    if (queries.range.count < kHeads) return attend_one<kHeads - 1>(queries);
+  const AttentionArgs& args = queries.args;
+  const int64_t length = queries.length, room = ceil_div(length, kLanes) * kLanes;
+  const int64_t key_size = args.keys.size, value_size = args.values.size;
+  const float* query = queries.query(0);
+  const float scale = args.scale;
+  float* out = queries.out(0);
+  float* scores = scratch(kHeads * room);
+
+  for (int64_t first = 0, page = 0; first < length; first += args.block_size, ++page) {
+    const float* key = queries.page(args.keys, page);
+    const int64_t last = std::min(first + args.block_size, length);
+    for (int64_t at = first; at < last; ++at, key += args.keys.token_stride) {
+      Vec dots[kHeads] = {};
+      for (int64_t i = 0; i < key_size; i += kLanes) {
+        const Vec part = load_some(key + i, key_size - i);
+        FOVEATE_UNROLL
+        for (int h = 0; h < kHeads; ++h)
+          dots[h] += part * load_some(query + h * key_size + i, key_size - i);
+      }
+      FOVEATE_UNROLL
+      for (int h = 0; h < kHeads; ++h) scores[h * room + at] = sum_lanes(dots[h]) * scale;
+    }
+  }
+
+  float inverse[kHeads];
+  for (int h = 0; h < kHeads; ++h) inverse[h] = 1.f / exponentiate(scores + h * room, length);
+  std::memset(out, 0, kHeads * value_size * sizeof(float));
+  for (int64_t first = 0, page = 0; first < length; first += args.block_size, ++page) {
+    const float* values = queries.page(args.values, page);
+    const int64_t count = std::min(args.block_size, length - first);
+    for (int64_t i = 0; i < value_size; i += kLanes) {
+      const int64_t left = value_size - i;
+      Vec sums[kHeads] = {};
+      for (int64_t at = 0; at < count; ++at) {
+        const Vec part = load_some(values + at * args.values.token_stride + i, left);
+        FOVEATE_UNROLL
+        for (int h = 0; h < kHeads; ++h) sums[h] += scores[h * room + first + at] * part;
+      }
+      FOVEATE_UNROLL
+      for (int h = 0; h < kHeads; ++h) {
+        float* to = out + h * value_size + i;
+        store_some(to, load_some(to, left) + sums[h] * inverse[h], left);
+      }
+    }
+  }
+}
+
+struct AttentionJob {
+  const AttentionArgs& args;
+  const QueryRange* ranges;
+};
+
+void attention_task(const void* context, int64_t index) {
+  const auto& job = *static_cast<const AttentionJob*>(context);
+  const Queries queries(job.args, job.ranges[index]);
+  queries.tokens == 1 ? attend_one(queries) : attend_many(queries);
+}
+
+void attention(const AttentionArgs& args, int threads) {
+  std::vector<QueryRange> ranges;
+  for (int64_t sequence = 0; sequence < args.sequences; ++sequence) {
+    const int64_t tokens = args.query_starts[sequence + 1] - args.query_starts[sequence];
+    const int64_t count = tokens * (args.heads / args.kv_heads);
+    const int64_t step = tokens == 1 ? kDecodeHeads : kQueriesPerTask;
+    for (int64_t kv_head = 0; kv_head < args.kv_heads; ++kv_head)
+      for (int64_t first = 0; first < count; first += step)
+        ranges.push_back({sequence, kv_head, first, std::min(step, count - first)});
+  }
+  const AttentionJob job{args, ranges.data()};
+  parallel_for(threads, ranges.size(), attention_task, &job);
+}

@@ -1,0 +1,89 @@
+// The kernels' arguments, and the table through which an instruction set offers them.
+// Strides count elements. All arithmetic is float32.
+#pragma once
+// Every standard header is included here, ahead of any target pragma: an inline function compiled
+// for AVX-512 could otherwise be the copy that the linker keeps for all.
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <vector>
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#include "pool.h"
+
+namespace foveate {
+
+// The numbering is shared with cpu.py.
+enum class WeightType : int64_t { kFloat32, kBfloat16, kFloat16 };
+enum class Activation : int64_t { kNone, kSilu, kGelu, kGeluTanh, kQuickGelu };
+
+// out = activation(x weight^T + bias) + residual. Rows come in groups, each with its own matrix.
+struct LinearArgs {
+  const float* x;             // [rows, depth]
+  const void* weight;         // [groups, panels, depth, panel width]
+  const float* bias;          // [panels * panel width] or null
+  const float* residual;      // [rows, columns] or null
+  float* out;                 // [rows, columns]
+  const int64_t* group_ends;  // [groups], or null for one group
+  int64_t groups, rows, depth, panels, columns;
+  WeightType type;
+  Activation activation;
+  int64_t gated;  // a panel is half gate, half up: out = activation(gate) * up
+};
+
+struct NormArgs {
+  const float* x;  // [rows, width]
+  const float* weight;
+  const float* bias;  // null means RMSNorm, otherwise LayerNorm
+  float* out;
+  int64_t rows, width;
+  double eps;
+};
+
+struct RotaryArgs {
+  const float* qkv;  // [tokens, heads + 2 * kv_heads, head_size]
+  const float* cos;  // [tokens, head_size / 2]
+  const float* sin;
+  const int64_t* slots;  // [tokens]
+  float* queries;        // [tokens, heads, head_size]
+  float* keys;           // [blocks, kv_heads, block_size, head_size]
+  float* values;
+  int64_t tokens, heads, kv_heads, head_size, blocks, block_size;
+};
+
+struct Paged {
+  const float* data;
+  int64_t block_stride, head_stride, token_stride, size;
+};
+
+struct AttentionArgs {
+  const float* queries;  // [tokens, heads, keys.size], `query_stride` between tokens
+  int64_t query_stride;
+  Paged keys, values;
+  float* out;                   // [tokens, heads, values.size]
+  const int64_t* query_starts;  // [sequences + 1]
+  const int64_t* lengths;       // [sequences]: keys to attend to, these queries' own included
+  const int64_t* block_tables;  // [sequences, table_width]
+  int64_t sequences, table_width, tokens, heads, kv_heads, blocks, block_size, causal;
+  double scale;
+};
+
+struct InstructionSet {
+  const char* name;
+  int lanes, panel_width;
+  void (*linear)(const LinearArgs&, int threads);
+  void (*norm)(const NormArgs&, int threads);
+  void (*rotate_and_cache)(const RotaryArgs&, int threads);
+  void (*attention)(const AttentionArgs&, int threads);
+};
+
+extern const InstructionSet kGeneric;
+#if defined(__x86_64__)
+extern const InstructionSet kAvx2, kAvx512;
+#endif
+
+}  // namespace foveate

@@ -1,0 +1,139 @@
+// Not OpenMP, for two reasons. Its barrier waits for every thread, so one that lost its core to
+// image decoding stalls each of a step's hundreds of loops; here the caller waits only for tasks
+// that were taken. And Apple's compiler has none.
+#include "pool.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <new>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+namespace foveate {
+namespace {
+
+// Longer than the Python between two kernels or two steps, so that helpers sleep only when idle.
+constexpr auto kSpinTime = std::chrono::milliseconds(1);
+
+template <class Ready>
+bool spin_briefly(Ready ready) {
+  for (int i = 0; i < 64; ++i) {
+    if (ready()) return true;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+  std::this_thread::yield();
+  return false;
+}
+
+class Pool {
+ public:
+  ~Pool() { resize(0); }
+
+  void run(int threads, int64_t count, Task task, const void* context) {
+    if (wanted_ != threads - 1) resize(threads - 1);
+    task_ = task;
+    context_ = context;
+    count_ = count;
+    unfinished_ = count;
+    untaken_ = count;  // publishes the fields above
+    if (sleepers_ > 0) {
+      std::lock_guard<std::mutex> lock(mutex_);
+      wake_.notify_all();
+    }
+    take_tasks();
+    while (!spin_briefly([this] { return unfinished_ == 0; })) {
+    }
+    if (out_of_memory_.exchange(false)) throw std::bad_alloc();
+  }
+
+ private:
+  void take_tasks() {
+    int64_t left = untaken_;
+    while (left > 0) {
+      // Holding a task keeps its loop open, so the fields read below are that loop's.
+      if (!untaken_.compare_exchange_weak(left, left - 1)) continue;
+      try {
+        task_(context_, count_ - left);
+      } catch (const std::bad_alloc&) {
+        out_of_memory_ = true;
+      }
+      --unfinished_;
+      left = untaken_;
+    }
+  }
+
+  void help() {
+    auto called = [this] { return untaken_ > 0 || stopping_; };
+    while (!stopping_) {
+      take_tasks();
+      auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+      while (!spin_briefly(called)) {
+        if (std::chrono::steady_clock::now() < deadline) continue;
+        std::unique_lock<std::mutex> lock(mutex_);
+        ++sleepers_;
+        wake_.wait(lock, called);
+        --sleepers_;
+        break;
+      }
+    }
+  }
+
+  void resize(int helpers) {
+    {
+      std::lock_guard<std::mutex> lock(mutex_);
+      stopping_ = true;
+      wake_.notify_all();
+    }
+    for (auto& helper : helpers_) helper.join();
+    helpers_.clear();
+    stopping_ = false;
+    wanted_ = helpers;
+    try {
+      for (int i = 0; i < helpers; ++i) helpers_.emplace_back([this] { help(); });
+    } catch (const std::system_error&) {
+      // At a container's thread limit, the threads that did start share the work.
+    }
+  }
+
+  Task task_ = nullptr;
+  const void* context_ = nullptr;
+  int64_t count_ = 0;
+  int wanted_ = 0;
+  std::atomic<int64_t> untaken_{0}, unfinished_{0};
+  std::atomic<int> sleepers_{0};
+  std::atomic<bool> stopping_{false}, out_of_memory_{false};
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::vector<std::thread> helpers_;
+};
+
+struct alignas(64) CacheLine {
+  float values[16];
+};
+
+}  // namespace
+
+void parallel_for(int threads, int64_t count, Task task, const void* context) {
+  if (threads <= 1 || count <= 1) {
+    for (int64_t index = 0; index < count; ++index) task(context, index);
+    return;
+  }
+  thread_local Pool pool;  // one for each engine's thread, and gone with it
+  pool.run(threads, count, task, context);
+}
+
+float* scratch(int64_t floats) {
+  thread_local std::vector<CacheLine> lines;
+  lines.resize(std::max<size_t>(lines.size(), floats / 16 + 1));
+  return reinterpret_cast<float*>(lines.data());
+}
+
+}  // namespace foveate

@@ -1,0 +1,96 @@
+// Vectors and the elementary functions on them, in the vector extension that GCC and Clang share.
+#define FOVEATE_INLINE inline __attribute__((always_inline))
+#define FOVEATE_UNROLL _Pragma("GCC unroll 16")
+
+constexpr int kLanes = FOVEATE_LANES;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <class T = Vec>
+FOVEATE_INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+FOVEATE_INLINE void store(float* to, Vec value) { __builtin_memcpy(to, &value, sizeof value); }
+
+// The first `count` lanes alone, for the end of a row. The others read as zero.
+FOVEATE_INLINE Vec load_some(const float* from, int64_t count) {
+  if (count >= kLanes) return load(from);
+  Vec value{};
+  std::memcpy(&value, from, count * sizeof(float));
+  return value;
+}
+
+FOVEATE_INLINE void store_some(float* to, Vec value, int64_t count) {
+  if (count >= kLanes) return store(to, value);
+  std::memcpy(to, &value, count * sizeof(float));
+}
+
+FOVEATE_INLINE Vec splat(float value) { return value - Vec{}; }
+FOVEATE_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+
+FOVEATE_INLINE float sum_lanes(Vec v) {
+  typedef float Quad __attribute__((vector_size(16)));
+  Quad sum = {v[0], v[1], v[2], v[3]};
+  FOVEATE_UNROLL
+  for (int i = 4; i < kLanes; i += 4) sum += Quad{v[i], v[i + 1], v[i + 2], v[i + 3]};
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+// e^x = 2^n e^r with |r| <= ln(2)/2, within 2 ulp. Below e^-60 it gives zero, which keeps slow
+// subnormal numbers out of the products that follow. NaN stays NaN.
+FOVEATE_INLINE Vec exponential(Vec x) {
+  constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: the sum's low bits are the nearest integer
+  Vec capped = x > 87.f ? splat(87.f) : x;
+  Vec shifted = capped * 1.44269504f + kRounder;
+  Vec n = shifted - kRounder;
+  Vec r = capped - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts
+  Vec series = r * (1.f / 5040) + 1.f / 720;
+  series = series * r + 1.f / 120;
+  series = series * r + 1.f / 24;
+  series = series * r + 1.f / 6;
+  series = series * r + 0.5f;
+  series = series * r + 1.f;
+  series = series * r + 1.f;
+  Vec power = (Vec)(((Bits)shifted + 127) << 23);
+  return x < -60.f ? Vec{} : series * power;
+}
+
+// x * sigmoid(gate). The cap keeps the quotient a normal number.
+FOVEATE_INLINE Vec times_sigmoid(Vec x, Vec gate) {
+  return x / (1.f + exponential(larger(gate, splat(-50.f)) * -1.f));
+}
+
+// Abramowitz and Stegun's formula 7.1.26 for erfc, good to 1.5e-7.
+FOVEATE_INLINE Vec gelu(Vec x) {
+  Vec z = larger(x, -x) * 0.70710678f;
+  Vec t = 1.f / (1.f + z * 0.3275911f);
+  Vec series = t * 1.061405429f - 1.453152027f;
+  series = series * t + 1.421413741f;
+  series = series * t - 0.284496736f;
+  series = series * t + 0.254829592f;
+  Vec tail = 0.5f * series * t * exponential(-z * z);
+  return x * (x < 0.f ? tail : 1.f - tail);
+}
+
+FOVEATE_INLINE Vec activate(Vec x, Activation activation) {
+  switch (activation) {
+    case Activation::kSilu:
+      return times_sigmoid(x, x);
+    case Activation::kGelu:
+      return gelu(x);
+    case Activation::kGeluTanh:  // (1 + tanh u) / 2 = sigmoid(2u)
+      return times_sigmoid(x, x * (1.59576912f + 0.0713548163f * x * x));
+    case Activation::kQuickGelu:
+      return times_sigmoid(x, x * 1.702f);
+    default:
+      return x;
+  }
+}

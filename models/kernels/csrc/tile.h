@@ -1,0 +1,97 @@
+// The register tile that every matrix product here is made of: a few rows of A times a panel of B.
+// Each sum runs along the depth in one accumulator, so a row's result has the same bits whichever
+// rows share its batch.
+
+constexpr int kPanelVectors = FOVEATE_PANEL_VECTORS;
+constexpr int kPanel = kPanelVectors * kLanes;
+constexpr int kTileRows = 6;
+
+enum class Bfloat16 : uint16_t {};
+enum class Float16 : uint16_t {};
+
+// Each `widen` reads two vectors' worth of a panel's row.
+FOVEATE_INLINE void widen(const float* from, Vec& first, Vec& second) {
+  first = load(from);
+  second = load(from + kLanes);
+}
+
+// bfloat16 is the top half of a float32. The two vectors are stored interleaved, so that a shift
+// gives one and a mask the other.
+FOVEATE_INLINE void widen(const Bfloat16* from, Vec& first, Vec& second) {
+  Bits pairs = load<Bits>(from);
+  first = (Vec)(pairs << 16);
+  second = (Vec)(pairs & 0xffff0000u);
+}
+
+FOVEATE_INLINE Vec widen_halves(const Float16* from) {
+#if FOVEATE_LANES == 16
+  return (Vec)_mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from));
+#elif FOVEATE_LANES == 8
+  return (Vec)_mm256_cvtph_ps(load<__m128i>(from));
+#elif defined(__aarch64__)
+  __fp16 halves[4];
+  __builtin_memcpy(halves, from, sizeof halves);
+  return Vec{halves[0], halves[1], halves[2], halves[3]};
+#else
+  Bits halves = {uint16_t(from[0]), uint16_t(from[1]), uint16_t(from[2]), uint16_t(from[3])};
+  Vec magnitude = (Vec)((halves & 0x7fff) << 13) * 0x1p112f;  // moves the exponent's bias
+  Bits not_finite = (Bits)(magnitude >= 65536.f) & 0x7f800000;
+  return (Vec)((Bits)magnitude | not_finite | (halves & 0x8000) << 16);
+#endif
+}
+
+FOVEATE_INLINE void widen(const Float16* from, Vec& first, Vec& second) {
+  first = widen_halves(from);
+  second = widen_halves(from + kLanes);
+}
+
+struct Strided {
+  const float* data;
+  int64_t row, step;  // strides between rows, and along the depth
+};
+
+// How far ahead of its use a panel is asked for. Decoding reads each weight once, from memory.
+constexpr int kPrefetchBytes = 2048;
+
+// c[kRows, kPanel] (+)= a[kRows, depth] b[depth, kPanel]
+template <int kRows, class Weight>
+void multiply_tile(Strided a, const Weight* b, int64_t depth, float* c, bool accumulate) {
+  Vec sums[kRows][kPanelVectors];
+  FOVEATE_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    FOVEATE_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v)
+      sums[r][v] = accumulate ? load(c + r * kPanel + v * kLanes) : Vec{};
+  }
+  const float* column = a.data;
+  for (const Weight* end = b + depth * kPanel; b != end; b += kPanel, column += a.step) {
+    Vec weights[kPanelVectors];
+    FOVEATE_UNROLL
+    for (int v = 0; v < kPanelVectors; v += 2) {
+      if (sizeof(Weight) == 2)
+        __builtin_prefetch((const void*)(uintptr_t(b + v * kLanes) + kPrefetchBytes));
+      widen(b + v * kLanes, weights[v], weights[v + 1]);
+    }
+    FOVEATE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      float value = column[r * a.row];
+      FOVEATE_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) sums[r][v] += value * weights[v];
+    }
+  }
+  FOVEATE_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    FOVEATE_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) store(c + r * kPanel + v * kLanes, sums[r][v]);
+  }
+}
+
+// The same for any number of rows.
+template <class Weight, int kRows = kTileRows>
+void multiply_panel(Strided a, int64_t rows, const Weight* b, int64_t depth, float* c,
+                    bool accumulate) {
+  for (; rows >= kRows; rows -= kRows, a.data += kRows * a.row, c += kRows * kPanel)
+    multiply_tile<kRows>(a, b, depth, c, accumulate);
+  if constexpr (kRows > 1)
+    if (rows) multiply_panel<Weight, kRows - 1>(a, rows, b, depth, c, accumulate);
+}

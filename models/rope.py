@@ -1,0 +1,54 @@
+"""Rotary position embedding: a config's frequencies, and a step's cosines and sines."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from foveate.models.config import Config
+
+
+@dataclass(frozen=True, slots=True)
+class RopeConfig:
+    frequencies: tuple[float, ...]
+
+    @classmethod
+    def read(cls, config: Config, size: int) -> "RopeConfig":
+        # transformers 5 moved `rope_scaling` and `rope_theta` into `rope_parameters`.
+        scaling = config.section("rope_scaling")
+        parameters = config.section("rope_parameters")
+        scaling = scaling if scaling.values else parameters
+        theta = config.get("rope_theta", parameters.get("rope_theta", 10000.0))
+        config.expect("partial_rotary_factor", 1.0)
+        # In float32 as the publishers compute them: at position 100,000 the last bit shows.
+        periods = theta ** (torch.arange(0, size, 2, dtype=torch.float32, device="cpu") / size)
+        kind = scaling.get("rope_type", scaling.get("type", "default"))
+        if kind == "default":
+            frequencies = 1 / periods
+        elif kind == "linear":
+            frequencies = 1 / periods / scaling.require("factor", float)
+        elif kind == "llama3":
+            frequencies = _llama3_frequencies(1 / periods, scaling)
+        else:
+            raise scaling.error("rope_type", f"is {kind!r}, which cannot run here")
+        return cls(tuple(frequencies.tolist()))
+
+
+def _llama3_frequencies(frequencies: Tensor, scaling: Config) -> Tensor:
+    """Slow dimensions are stretched, fast ones kept, and those between are blended."""
+    low, high = (scaling.require(f"{end}_freq_factor", float) for end in ("low", "high"))
+    turns = scaling.size("original_max_position_embeddings") * frequencies / (2 * math.pi)
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    return (1 - kept) * frequencies / scaling.require("factor", float) + kept * frequencies
+
+
+class Rope:
+    def __init__(self, config: RopeConfig, device: torch.device, dtype: torch.dtype) -> None:
+        self._frequencies = torch.tensor(config.frequencies, dtype=torch.float32, device=device)
+        self._dtype = dtype
+
+    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, each [tokens, size / 2]."""
+        angles = positions[:, None] * self._frequencies
+        return angles.cos().to(self._dtype), angles.sin().to(self._dtype)

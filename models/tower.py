@@ -1,0 +1,134 @@
+"""The vision transformer that encodes each tile alone, from shared blocks."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from foveate.models.config import Config
+from foveate.models.kernels.twins import Activation
+from foveate.models.layers import ACTIVATIONS, LayerNorm, Linear
+from foveate.models.weights import Weights
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TowerConfig:
+    width: int
+    layers: int
+    heads: int
+    mlp_width: int
+    tile_size: int
+    patch_size: int
+    activation: Activation
+    eps: float
+
+    def updated(self, config: Config) -> "TowerConfig":
+        """These defaults under the values of a `vision_config` with transformers' key names."""
+        config.expect("num_channels", 3)
+        tower = TowerConfig(
+            width=config.size("hidden_size", self.width),
+            layers=config.size("num_hidden_layers", self.layers),
+            heads=config.size("num_attention_heads", self.heads),
+            mlp_width=config.size("intermediate_size", self.mlp_width),
+            tile_size=config.size("image_size", self.tile_size),
+            patch_size=config.size("patch_size", self.patch_size),
+            activation=config.choice("hidden_act", self.activation, ACTIVATIONS),
+            eps=config.get("layer_norm_eps", self.eps),
+        )
+        if tower.width % tower.heads:
+            raise config.error("num_attention_heads", f"must divide the width, {tower.width}")
+        return tower
+
+    @property
+    def side(self) -> int:
+        """Patches along a tile's edge."""
+        return self.tile_size // self.patch_size
+
+
+@dataclass(frozen=True, slots=True)
+class PixelScale:
+    """A value v of 0 to 255 becomes (v / 255 - mean) / std, channel by channel."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def updated(self, config: Config) -> "PixelScale":
+        """These defaults under the values of a preprocessor's config."""
+        config.expect("do_rescale", True)
+        config.expect("rescale_factor", 1 / 255)
+        if not config.get("do_normalize", True):
+            return PixelScale((0.0,) * 3, (1.0,) * 3)
+        mean = config.get("image_mean", list(self.mean))
+        return PixelScale(tuple(mean), tuple(config.get("image_std", list(self.std))))
+
+
+HALF_SCALE = PixelScale((0.5,) * 3, (0.5,) * 3)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BlockNames:
+    """Where a checkpoint keeps a block's parts. These are the names in transformers."""
+
+    attention_norm: str = "layer_norm1"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    out: str = "self_attn.out_proj"
+    mlp_norm: str = "layer_norm2"
+
+
+class PatchEmbedding:
+    """The convolution over patches, as a matrix product. Pixels past the last patch are unused."""
+
+    def __init__(
+        self, weights: Weights, config: TowerConfig, scale: PixelScale, bias: bool
+    ) -> None:
+        self._config, self._dtype = config, weights.kernels.dtype
+        kernel = weights.stored("weight", config.width, 3, config.patch_size, config.patch_size)
+        offsets = weights.stored("bias", config.width) if bias else None
+        self._project = Linear(weights, kernel.permute(0, 2, 3, 1).flatten(1), offsets)
+        self._mean = torch.tensor(scale.mean, device=weights.kernels.device)
+        self._std = torch.tensor(scale.std, device=weights.kernels.device)
+
+    def __call__(self, tiles: Tensor) -> Tensor:
+        """[tiles, height, width, 3] to [tiles, patches, width]. Floats come normalised."""
+        side, patch = self._config.side, self._config.patch_size
+        pixels = tiles[:, : side * patch, : side * patch]
+        if pixels.dtype == torch.uint8:
+            pixels = pixels.float().div_(255).sub_(self._mean).div_(self._std)
+        patches = pixels.reshape(-1, patch, side, patch * 3).transpose(1, 2).flatten(2)
+        return self._project(patches.flatten(0, 1).to(self._dtype)).view(len(tiles), side**2, -1)
+
+
+class TowerBlock:
+    def __init__(self, weights: Weights, config: TowerConfig, names: BlockNames) -> None:
+        width = config.width
+        self._kernels, self._heads = weights.kernels, config.heads
+        self._activation = config.activation
+        self._attention_norm = LayerNorm(weights / names.attention_norm, width, config.eps)
+        parts = dict.fromkeys(names.qkv, 3 * width // len(names.qkv))
+        self._qkv = Linear.load(weights, parts, width, bias=True)
+        self._out = Linear.load(weights, {names.out: width}, width, bias=True)
+        self._mlp_norm = LayerNorm(weights / names.mlp_norm, width, config.eps)
+        self._up = Linear.load(weights, {"mlp.fc1": config.mlp_width}, width, bias=True)
+        self._down = Linear.load(weights, {"mlp.fc2": width}, config.mlp_width, bias=True)
+
+    def __call__(self, x: Tensor, tiles: int) -> Tensor:
+        qkv = self._qkv(self._attention_norm(x))
+        x = self._out(self._kernels.tile_attention(qkv, tiles, self._heads), residual=x)
+        return self._down(self._up(self._mlp_norm(x), self._activation), residual=x)
+
+
+class TowerBlocks:
+    """The first `count` blocks of a tower. Later ones are stored, but never loaded or run."""
+
+    def __init__(
+        self, weights: Weights, config: TowerConfig, names: BlockNames, count: int
+    ) -> None:
+        self._blocks = [TowerBlock(weights / i, config, names) for i in range(count)]
+        weights.skip(*map(str, range(count, config.layers)))
+
+    def __call__(self, embedded: Tensor) -> Tensor:
+        """[tiles, positions, width], in and out."""
+        x = embedded.flatten(0, 1)
+        for block in self._blocks:
+            x = block(x, len(embedded))
+        return x.view(embedded.shape)

@@ -1,0 +1,87 @@
+"""Chat templates: finding a checkpoint's, and turning a conversation into a prompt with it."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from foveate.models.checkpoint import Checkpoint
+from foveate.processors.errors import RequestError
+from foveate.processors.prompts import Chat, Message, mapping
+
+TemplateMessages = list[dict[str, Any]]
+_END_OF_FINAL_MESSAGE = "\ufdd4\ufded"
+
+
+def stored_template(checkpoint: Checkpoint) -> str | None:
+    """In transformers' order: the processor's own files come before the tokenizer's config."""
+    path = checkpoint.folder / "chat_template.jinja"
+    if path.is_file():
+        return path.read_text(encoding="utf-8")
+    for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
+        template = checkpoint.read(name, required=False).optional("chat_template", object)
+        if isinstance(template, list):
+            template = {entry["name"]: entry["template"] for entry in template}.get("default")
+        if isinstance(template, str):
+            return template
+    return None
+
+
+def given_template(template: str | None) -> str | None:
+    """A user's template is Jinja, or the path of a file of it."""
+    if template is None or "{" in template:
+        return template
+    try:
+        return Path(template).expanduser().read_text(encoding="utf-8")
+    except (OSError, ValueError) as error:
+        raise RequestError(
+            f"chat_template is neither Jinja nor a readable file ({error})."
+        ) from None
+
+
+def as_parts(messages: Sequence[Message]) -> TemplateMessages:
+    """For templates that place the images themselves."""
+    return [
+        {
+            "role": message.role,
+            "content": [
+                {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+                for part in message.parts
+            ],
+        }
+        for message in messages
+    ]
+
+
+def render(
+    template: str,
+    messages: Sequence[Message],
+    shape: Callable[[Sequence[Message]], TemplateMessages],
+    chat: Chat,
+    named_tokens: dict[str, str],
+) -> str:
+    """`shape` gives the messages in the form that the template reads."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    if chat.continue_final_message:
+        *earlier, final = messages
+        *parts, text = final.parts
+        if not isinstance(text, str):
+            raise RequestError("continue_final_message needs a last message that ends in text.")
+        messages = [*earlier, Message(final.role, [*parts, text + _END_OF_FINAL_MESSAGE])]
+    variables: dict[str, Any] = {
+        **named_tokens,
+        **mapping(chat.chat_template_kwargs, "chat_template_kwargs"),
+    }
+    try:
+        rendered: Any = render_jinja_template(
+            conversations=[shape(messages)],
+            chat_template=template,
+            add_generation_prompt=chat.add_generation_prompt,
+            **variables,
+        )
+    except Exception as error:  # a template is a program, and can fail in any way
+        raise RequestError(
+            f"The chat template rejects this conversation ({error}): change the messages, or "
+            "give a chat_template."
+        ) from None
+    return str(rendered[0][0]).partition(_END_OF_FINAL_MESSAGE)[0]

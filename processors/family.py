@@ -1,0 +1,82 @@
+"""What a family's processor decides: how images are cut, and how they stand in a prompt."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
+
+from PIL import Image
+
+from foveate.models.checkpoint import Checkpoint
+from foveate.models.config import Config
+from foveate.processors.chat import TemplateMessages, as_parts, stored_template
+from foveate.processors.errors import RequestError
+from foveate.processors.prompts import Message
+from foveate.processors.tiles import ImagePlan, Pixels
+from foveate.processors.tokenizer import Tokenizer, load_tokenizer
+
+Plan = TypeVar("Plan", bound=ImagePlan)
+Size = tuple[int, int]  # width, height
+
+
+class FamilyProcessor(ABC, Generic[Plan]):
+    image_tag: ClassVar[re.Pattern[str]] = re.compile("<image>")  # what a raw prompt holds
+    image_tag_example: ClassVar[str] = "<image>"
+    image_token: ClassVar[str] = "<image>"  # what stands at each position of a layout
+    end_tokens: ClassVar[tuple[str, ...]] = ()  # these end an answer, whatever the configs say
+    option_names: ClassVar[tuple[str, ...]] = ()  # in mm_processor_kwargs
+    fallback_template: ClassVar[str]  # for a checkpoint that has none
+    # True where the publisher's code predates transformers 5, which rebuilds some tokenizers.
+    tokenizer_as_stored: ClassVar[bool] = False
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self.tokenizer = Tokenizer(self.load_tokenizer(), self.image_tag)
+        self.image_token_id = self.tokenizer.require(self.image_token)
+        self.chat_template = stored_template(checkpoint) or self.fallback_template
+
+    @abstractmethod
+    def plans(self, size: Size, image_count: int, options: Mapping[str, Any]) -> Iterator[Plan]:
+        """The publisher's tiling of one of a request's images, then ever coarser ones."""
+
+    @abstractmethod
+    def cut(self, image: Image.Image, plan: Plan) -> list[Pixels]:
+        """The plan's tiles, in its order."""
+
+    def load_tokenizer(self) -> Any:
+        return load_tokenizer(self._checkpoint, self.tokenizer_as_stored)
+
+    def eos_ids(self, *configs: Config) -> frozenset[int]:
+        """Publishers disagree with themselves on where an answer ends, so every source counts."""
+        ids: set[Any] = {self.tokenizer.eos_id, *map(self.tokenizer.find, self.end_tokens)}
+        for config in configs:
+            stated = config.optional("eos_token_id", object)
+            ids.update(stated if isinstance(stated, list) else [stated])
+        return frozenset(number for number in ids if number is not None)
+
+    def tokenize(self, text: str) -> list[int]:
+        """Token ids with one image token for each image."""
+        return self.tokenizer.encode(text)
+
+    def image_token_ids(self, plan: Plan) -> list[int]:
+        """What that one token grows into."""
+        return [self.image_token_id] * len(plan.layout)
+
+    def template_messages(self, messages: Sequence[Message]) -> TemplateMessages:
+        return as_parts(messages)
+
+
+def flag_option(options: Mapping[str, Any], name: str, default: bool) -> bool:
+    value = options.get(name, default)
+    if not isinstance(value, bool):
+        raise RequestError(f"{name} in mm_processor_kwargs must be True or False, not {value!r}.")
+    return value
+
+
+def count_option(options: Mapping[str, Any], name: str, default: int, most: int) -> int:
+    value = options.get(name, default)
+    if type(value) is not int or not 1 <= value <= max(most, default):
+        raise RequestError(
+            f"{name} in mm_processor_kwargs must be a whole number from 1 to {most}, not {value!r}."
+        )
+    return value

@@ -1,0 +1,188 @@
+"""The steps that every family shares, from a caller's prompt to token ids, tiles and a layout."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from foveate.models.errors import suggestion
+from foveate.processors.chat import render
+from foveate.processors.errors import RequestError
+from foveate.processors.family import FamilyProcessor
+from foveate.processors.images import OpenedImage, PixelBudget, open_image
+from foveate.processors.prompts import (
+    Chat,
+    Detail,
+    ImageInput,
+    Message,
+    Prompt,
+    PromptInput,
+    mapping,
+    parse_messages,
+    parse_prompt,
+)
+from foveate.processors.sources import ImageLimits
+from foveate.processors.tiles import ImagePlan, ProcessedPrompt, TileCollector
+from foveate.processors.tokenizer import unescape
+
+_PIXELS_IN_FLIGHT = 128_000_000  # half a gigabyte, as Pillow holds them
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ProcessorSettings:
+    max_model_len: int
+    vocab_size: int
+    detail: Detail = "auto"
+    mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    max_images: int | None = None
+    image_limits: ImageLimits = field(default_factory=ImageLimits)
+    chat_template: str | None = None
+
+
+@dataclass(slots=True)
+class _PlannedImage:
+    opened: OpenedImage
+    plan: ImagePlan
+    token_ids: list[int]
+    coarser: Iterator[ImagePlan] | None  # None once it cannot or may not be reduced
+    reduced: bool = False
+
+
+class Processor:
+    """Safe to call from many threads."""
+
+    def __init__(self, family: FamilyProcessor[Any], settings: ProcessorSettings) -> None:
+        self.family, self.settings = family, settings
+        self._pixel_budget = PixelBudget(_PIXELS_IN_FLIGHT)
+        # A bad default should stop the engine from starting, not fail each request.
+        next(family.plans((1, 1), 1, self._options({})))
+
+    def __call__(self, given: PromptInput) -> ProcessedPrompt:
+        prompt = self._render(given) if isinstance(given, Chat) else parse_prompt(given)
+        count, limit = len(prompt.images), self.settings.max_images
+        if limit is not None and count > limit:
+            raise RequestError(
+                f"The prompt has {count} images, but limit_mm_per_prompt allows {limit}: "
+                "send fewer, or raise the limit."
+            )
+        options = self._options(prompt.mm_processor_kwargs)
+        token_ids = self._tokenize(prompt)
+        images = [self._plan(image, count, options) for image in prompt.images]
+        token_ids = self._place_images(token_ids, images, isinstance(prompt.content, list))
+
+        positions = np.flatnonzero(np.array(token_ids) == self.family.image_token_id)
+        collector = TileCollector(positions)
+        for image in images:
+            width, height = image.opened.size
+            with self._pixel_budget.hold(width * height):
+                collector.add(image.plan, self.family.cut(image.opened.decode(), image.plan))
+        return ProcessedPrompt(
+            text=unescape(prompt.content) if isinstance(prompt.content, str) else None,
+            token_ids=token_ids,
+            tiles=collector.tiles,
+            image_positions=positions,
+            layout=collector.layout,
+            tile_uses=sorted(collector.uses),
+            detail_reduced=any(image.reduced for image in images),
+            cache_salt=prompt.cache_salt,
+        )
+
+    def _render(self, chat: Chat) -> Prompt:
+        family = self.family
+        messages = [self._escape(message) for message in parse_messages(chat)]
+        template = chat.chat_template or self.settings.chat_template or family.chat_template
+        text = render(
+            template, messages, family.template_messages, chat, family.tokenizer.named_tokens
+        )
+        return Prompt(
+            content=text,
+            images=[part for m in messages for part in m.parts if isinstance(part, ImageInput)],
+            mm_processor_kwargs=mapping(chat.mm_processor_kwargs, "mm_processor_kwargs"),
+            from_chat=True,
+        )
+
+    def _escape(self, message: Message) -> Message:
+        texts = [part for part in message.parts if isinstance(part, str)]
+        escaped = iter(self.family.tokenizer.escape(texts))
+        parts = [next(escaped) if isinstance(part, str) else part for part in message.parts]
+        return Message(message.role, parts)
+
+    def _options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        options, known = {**self.settings.mm_processor_kwargs, **given}, self.family.option_names
+        for name in options:
+            if name not in known:
+                raise RequestError(
+                    f"This model has no {name!r} in mm_processor_kwargs. {suggestion(name, known)}"
+                )
+        return options
+
+    def _tokenize(self, prompt: Prompt) -> list[int]:
+        family, content = self.family, prompt.content
+        if isinstance(content, list):
+            token_ids = content
+        else:
+            tags, count = len(family.image_tag.findall(content)), len(prompt.images)
+            if tags != count:
+                cure = f"write one {family.image_tag_example} for each image"
+                if prompt.from_chat:
+                    cure = "the chat template must place each image, so give them in user messages"
+                raise RequestError(f"The prompt has {tags} image tags for {count} images: {cure}.")
+            token_ids = family.tokenize(content)
+            # Templates that write the start token would get a second from the tokenizer.
+            if prompt.from_chat and token_ids[:2] == [family.tokenizer.bos_id] * 2:
+                del token_ids[0]
+        if not token_ids:
+            raise RequestError("The prompt is empty: give some text.")
+        size = self.settings.vocab_size
+        if outside := [number for number in token_ids if not 0 <= number < size]:
+            raise RequestError(f"The prompt has token id {outside[0]}; ids run to {size - 1}.")
+        return token_ids
+
+    def _plan(self, image: ImageInput, count: int, options: Mapping[str, Any]) -> _PlannedImage:
+        opened = open_image(image.source, self.settings.image_limits)
+        detail = image.detail or self.settings.detail
+        plans = self.family.plans(opened.size, count, options)
+        plan = [*plans][-1] if detail == "low" else next(plans)
+        coarser = plans if detail == "auto" else None
+        return _PlannedImage(opened, plan, self.family.image_token_ids(plan), coarser)
+
+    def _place_images(
+        self, token_ids: list[int], images: list[_PlannedImage], may_be_expanded: bool
+    ) -> list[int]:
+        marker = self.family.image_token_id
+        found, planned = token_ids.count(marker), sum(len(image.plan.layout) for image in images)
+        if may_be_expanded and found == planned:
+            self._fit(len(token_ids), [])
+            return token_ids
+        if found != len(images):
+            raise RequestError(
+                f"The prompt holds {found} {self.family.image_token} tokens for {len(images)} "
+                f"images. Give a prompt string with one {self.family.image_tag_example} for each "
+                "image and no other image tokens: the engine expands them."
+            )
+        self._fit(len(token_ids) - len(images), images)
+        runs = (image.token_ids for image in images)
+        return [n for number in token_ids for n in (next(runs) if number == marker else (number,))]
+
+    def _fit(self, text_tokens: int, images: list[_PlannedImage]) -> None:
+        """Coarsens the costliest `auto` image until the prompt leaves room for an answer."""
+        limit = self.settings.max_model_len
+        while (total := text_tokens + sum(len(image.token_ids) for image in images)) >= limit:
+            reducible = [(image, image.coarser) for image in images if image.coarser]
+            if not reducible:
+                counts = "".join(
+                    f", {len(image.token_ids)} for image {n}" for n, image in enumerate(images, 1)
+                )
+                raise RequestError(
+                    f"The prompt takes {total} tokens ({text_tokens} of text{counts}), which "
+                    f"leaves no room for an answer in max_model_len={limit}. Shorten the text, "
+                    "send fewer images or detail='low', or raise max_model_len."
+                )
+            image, coarser = max(reducible, key=lambda pair: len(pair[0].token_ids))
+            plan = next((p for p in coarser if len(p.layout) < len(image.plan.layout)), None)
+            if plan is None:
+                image.coarser = None
+            else:
+                image.plan, image.reduced = plan, True
+                image.token_ids = self.family.image_token_ids(plan)

@@ -1,0 +1,186 @@
+"""What callers may write as a prompt or a conversation, checked and put in one form."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any, Literal, cast, get_args
+
+from foveate.models.errors import suggestion
+from foveate.processors.errors import RequestError
+
+Detail = Literal["auto", "low", "high"]
+
+_PROMPT_KEYS = (
+    "prompt",
+    "prompt_token_ids",
+    "multi_modal_data",
+    "mm_processor_kwargs",
+    "detail",
+    "cache_salt",
+)
+_MISPLACED_KEYS = {
+    "sampling_params": "Pass it as generate's second argument, one or one for each prompt.",
+    "messages": "Use llm.chat(messages).",
+    "image": "Write 'multi_modal_data': {'image': ...}.",
+    "images": "Write 'multi_modal_data': {'image': [...]}.",
+    "multi_modal_uuids": "It is not needed: caches go by the pixels.",
+}
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+# For each type of image part, the keys that may hold the image.
+_IMAGE_PARTS = {
+    "image_url": ("image_url",),
+    "input_image": ("image_url",),
+    "image_pil": ("image_pil",),
+    "image": ("image", "url", "path"),
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Chat:
+    """A conversation as the caller wrote it."""
+
+    messages: Sequence[Mapping[str, Any]]
+    chat_template: str | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    mm_processor_kwargs: Mapping[str, Any] | None = None
+    detail: Detail | None = None
+
+
+PromptInput = str | Mapping[str, Any] | Chat
+
+
+@dataclass(frozen=True, slots=True)
+class ImageInput:
+    source: object
+    detail: Detail | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    parts: list[str | ImageInput]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Prompt:
+    content: str | list[int]
+    images: list[ImageInput] = field(default_factory=list)
+    mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    cache_salt: str = ""
+    from_chat: bool = False
+
+
+def ask_about(images: Sequence[object], question: str) -> Chat:
+    """One user message: the images, then the question."""
+    parts = [{"type": "image", "image": image} for image in images]
+    return Chat(messages=[{"role": "user", "content": [*parts, question]}])
+
+
+def parse_prompt(prompt: object) -> Prompt:
+    if isinstance(prompt, str):
+        return Prompt(content=_text(prompt, "A prompt"))
+    fields = mapping(prompt, "A prompt that is not a string")
+    _check_keys(fields, _PROMPT_KEYS, "the prompt", _MISPLACED_KEYS)
+    text, token_ids = fields.get("prompt"), fields.get("prompt_token_ids")
+    if (text is None) == (token_ids is None):
+        raise RequestError("A prompt needs exactly one of 'prompt' and 'prompt_token_ids'.")
+    media = mapping(fields.get("multi_modal_data"), "multi_modal_data")
+    _check_keys(media, ("image",), "multi_modal_data")
+    sources = media.get("image")
+    if not isinstance(sources, list | tuple):
+        sources = [] if sources is None else [sources]
+    detail = parse_detail(fields.get("detail"))
+    return Prompt(
+        content=_token_ids(token_ids) if text is None else _text(text, "'prompt'"),
+        images=[ImageInput(source, detail) for source in sources],
+        mm_processor_kwargs=mapping(fields.get("mm_processor_kwargs"), "mm_processor_kwargs"),
+        cache_salt=_text(fields.get("cache_salt") or "", "'cache_salt'"),
+    )
+
+
+def parse_messages(chat: Chat) -> list[Message]:
+    if not isinstance(chat.messages, list | tuple) or not chat.messages:
+        raise RequestError("messages must be a list such as [{'role': 'user', 'content': 'Hi'}].")
+    if chat.add_generation_prompt and chat.continue_final_message:
+        raise RequestError("continue_final_message needs add_generation_prompt=False.")
+    detail = parse_detail(chat.detail)
+    return [_message(mapping(message, "A message"), detail) for message in chat.messages]
+
+
+def parse_detail(detail: object) -> Detail | None:
+    if detail is not None and detail not in get_args(Detail):
+        raise RequestError(f"detail must be 'auto', 'low' or 'high', not {detail!r}.")
+    return cast(Detail | None, detail)
+
+
+def mapping(value: object, name: str) -> Mapping[str, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise RequestError(f"{name} must be a dict, not {type(value).__name__}.")
+    return value or {}
+
+
+def _message(fields: Mapping[str, Any], detail: Detail | None) -> Message:
+    _check_keys(fields, ("role", "content"), "a message")
+    role, content = fields.get("role"), fields.get("content")
+    if not isinstance(role, str) or role not in _ROLES:
+        raise RequestError(f"A message's role cannot be {role!r}. {suggestion(role, _ROLES)}")
+    parts = [content] if isinstance(content, str) else content
+    if not isinstance(parts, list | tuple) or not parts:
+        raise RequestError("A message's content must be a string, or a list of text and images.")
+    return Message(_ROLES[role], [_part(part, detail) for part in parts])
+
+
+def _part(part: object, detail: Detail | None) -> str | ImageInput:
+    if isinstance(part, str):
+        return _text(part, "A message's text")
+    fields = mapping(part, "A part of a message")
+    kind = fields.get("type") or next((key for key in ("text", *_IMAGE_PARTS) if key in fields), "")
+    if kind in ("text", "input_text"):
+        _check_keys(fields, ("type", "text"), "a text part")
+        return _text(fields.get("text"), "A text part's 'text'")
+    if not isinstance(kind, str) or kind not in _IMAGE_PARTS:
+        raise RequestError(f"Parts of type {kind!r} are not supported: use 'text' or 'image_url'.")
+    keys = _IMAGE_PARTS[kind]
+    _check_keys(fields, ("type", "detail", *keys), f"an {kind} part")
+    sources = [fields[key] for key in keys if fields.get(key) is not None]
+    if len(sources) != 1:
+        raise RequestError(f"An image is missing or null: give one, under {keys[0]!r} in a chat.")
+    source, detail = sources[0], parse_detail(fields.get("detail")) or detail
+    if keys == ("image_url",) and isinstance(source, Mapping):
+        _check_keys(source, ("url", "detail"), "image_url")
+        return ImageInput(source.get("url"), parse_detail(source.get("detail")) or detail)
+    return ImageInput(source, detail)
+
+
+def _text(value: object, name: str) -> str:
+    if not isinstance(value, str):
+        raise RequestError(f"{name} must be a string, not {type(value).__name__}.")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"{name} has half a surrogate pair at character {error.start}: fix its encoding."
+        ) from None
+    return value
+
+
+def _token_ids(value: Any) -> list[int]:
+    ids = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(ids, list | tuple) or not all(isinstance(n, Integral) for n in ids):
+        raise RequestError("'prompt_token_ids' must be a flat list of integers.")
+    return [int(number) for number in ids]
+
+
+def _check_keys(
+    fields: Mapping[str, Any],
+    known: Collection[str],
+    where: str,
+    hints: Mapping[str, str] | None = None,
+) -> None:
+    """A null says nothing, and clients and columnar formats fill absent keys with it."""
+    for key, value in fields.items():
+        if key not in known and value is not None:
+            hint = (hints or {}).get(key) or suggestion(key, known)
+            raise RequestError(f"Unknown key {key!r} in {where}. {hint}")

@@ -1,0 +1,1 @@
+"""The engine: options, scheduler, caches, model runner, sampler and detokenizer."""

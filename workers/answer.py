@@ -1,0 +1,72 @@
+"""One answer in the making: what to ask of the sampler, and what each token means for the text."""
+
+import hashlib
+
+from foveate.workers.detokenizer import Detokenizer, StopStrings, TokenTexts
+from foveate.workers.outputs import CompletionOutput, Logprob
+from foveate.workers.sampling_params import SamplingParams
+from foveate.workers.sequence import Sequence
+from foveate.workers.step import Draw, Sampled
+
+
+class Answer:
+    def __init__(
+        self,
+        index: int,
+        sequence: Sequence,
+        params: SamplingParams,
+        seed: int,
+        texts: TokenTexts,
+        eos_ids: frozenset[int],
+        max_model_len: int,
+    ) -> None:
+        self._index, self._sequence, self._params, self._texts = index, sequence, params, texts
+        # Hashed, so that neighbouring seeds and answers share no stream of random numbers.
+        self._seed = int.from_bytes(hashlib.sha256(f"{seed}:{index}".encode()).digest()[:7])
+        self._stop_ids = frozenset(params.stop_token_ids or ())
+        self._end_ids = self._stop_ids if params.ignore_eos else self._stop_ids | eos_ids
+        room = max_model_len - len(sequence.token_ids)
+        self._max_tokens = min(params.max_tokens or room, room)
+        self._penalised = bool(
+            params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+        )
+        self._detokenizer = Detokenizer(texts, params.skip_special_tokens)
+        self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
+        self._cumulative_logprob = 0.0
+
+    def draw(self) -> Draw:
+        generated = self._sequence.generated
+        return Draw(
+            self._params,
+            self._seed,
+            generated,
+            self._sequence.token_ids if self._penalised else (),
+            sorted(self._end_ids) if generated < self._params.min_tokens else (),
+        )
+
+    def append(self, sampled: Sampled) -> CompletionOutput:
+        """Takes the next token, and returns what it adds to the output."""
+        token_id, params = sampled.token_id, self._params
+        self._sequence.token_ids.append(token_id)
+        generated = self._sequence.generated
+        piece = CompletionOutput(index=self._index, token_ids=[token_id])
+        if sampled.logprobs is not None:
+            self._cumulative_logprob += sampled.logprobs[0][1]
+            piece.cumulative_logprob = self._cumulative_logprob
+            text_of = self._texts.of_one
+            piece.logprobs = [{n: Logprob(p, rank, text_of(n)) for n, p, rank in sampled.logprobs}]
+
+        ends = token_id in self._end_ids
+        last = ends or generated >= self._max_tokens
+        shown = not ends or params.include_stop_str_in_output
+        text = self._detokenizer.push(token_id) if shown else ""
+        if last:
+            text += self._detokenizer.flush()
+        piece.text, stop = self._stops.push(text, may_stop=generated > params.min_tokens)
+        if stop is not None:
+            piece.finish_reason, piece.stop_reason = "stop", stop
+        elif last:
+            piece.text += self._stops.flush()
+            piece.finish_reason = "stop" if ends else "length"
+            piece.stop_reason = token_id if token_id in self._stop_ids else None
+        return piece

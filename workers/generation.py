@@ -1,0 +1,112 @@
+"""A submitted request as its caller sees it: a stream of pieces, and then the whole output."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future
+from typing import Literal
+
+from foveate.workers.outputs import CompletionOutput, RequestOutput, joined
+
+
+class Generation:
+    """The engine writes to it from its threads. Any thread or event loop may read it."""
+
+    def __init__(self, request_id: str, answers: int) -> None:
+        self.output = RequestOutput(request_id=request_id)  # complete once `future` is done
+        self.future: Future[RequestOutput] = Future()  # never holds an exception
+        self.future.set_running_or_notify_cancel()  # only the engine can end it: see `abort`
+        self.exception: BaseException | None = None
+        self._unfinished = set(range(answers))
+        self._pieces: list[CompletionOutput] = []
+        self._readers: list[Callable[[], object]] = []
+        self._lock = threading.Lock()
+
+    def result(self) -> RequestOutput:
+        """Waits for the whole output, and raises if the request failed."""
+        output = self.future.result()
+        if self.exception is not None:
+            raise self.exception
+        return output
+
+    def stream(self) -> Iterator[CompletionOutput]:
+        """What is new in each answer. A slow reader gets fewer, longer pieces."""
+        news = threading.Event()
+        with self._reading(news.set) as read:
+            while (pieces := read()) is not None:
+                yield from pieces
+                if not pieces:
+                    news.wait()
+                    news.clear()
+
+    async def astream(self) -> AsyncIterator[CompletionOutput]:
+        loop, news = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # the reader's loop has closed
+                loop.call_soon_threadsafe(news.set)
+
+        with self._reading(wake) as read:
+            while (pieces := read()) is not None:
+                for piece in pieces:
+                    yield piece
+                if not pieces:
+                    await news.wait()
+                    news.clear()
+
+    def publish(self, piece: CompletionOutput) -> None:
+        with self._lock:
+            if piece.index in self._unfinished:
+                self._add(piece)
+        self._announce()
+
+    def end(
+        self, reason: Literal["abort", "error"], exception: BaseException | None = None
+    ) -> None:
+        """Ends every unfinished answer, keeping what it has so far."""
+        with self._lock:
+            if self._unfinished and exception is not None:
+                self.exception, self.output.error = exception, str(exception)
+            for index in sorted(self._unfinished):
+                self._add(CompletionOutput(index=index, finish_reason=reason))
+        self._announce()
+
+    def _add(self, piece: CompletionOutput) -> None:
+        self._pieces.append(piece)
+        if piece.finish_reason is not None:
+            self._unfinished.remove(piece.index)
+
+    def _announce(self) -> None:
+        with self._lock:
+            completes = not self._unfinished and not self.output.finished
+            if completes:
+                self.output.outputs, self.output.finished = joined(self._pieces), True
+                if not self._readers:  # a million finished requests should each be one object
+                    self._pieces = list(self.output.outputs)
+            readers = list(self._readers)
+        if completes:
+            self.future.set_result(self.output)
+        for wake in readers:
+            wake()
+
+    @contextlib.contextmanager
+    def _reading(
+        self, wake: Callable[[], object]
+    ) -> Iterator[Callable[[], list[CompletionOutput] | None]]:
+        """Gives a function that returns the unread pieces, or None after the last."""
+        cursor = 0
+
+        def read() -> list[CompletionOutput] | None:
+            nonlocal cursor
+            with self._lock:
+                unread, cursor = self._pieces[cursor:], len(self._pieces)
+                return None if self.output.finished and not unread else joined(unread)
+
+        with self._lock:
+            self._readers.append(wake)
+        try:
+            yield read
+        finally:
+            with self._lock:
+                self._readers.remove(wake)

@@ -1,0 +1,83 @@
+"""From logits to tokens. A row's token depends on its own logits and draw, never on the batch."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from foveate.models.kernels.twins import Kernels
+from foveate.workers.sampling_params import SamplingParams
+from foveate.workers.step import Draw, Sampled
+
+_FIRST_CANDIDATES = 256  # nearly every nucleus is smaller, and sorting a vocabulary is slow
+
+
+def sample(logits: Tensor, draws: list[Draw], kernels: Kernels) -> list[Sampled]:
+    """`logits` is float32 [draws, vocabulary], and is overwritten."""
+    # Logprobs are the model's own, before any penalty or temperature, as in vLLM.
+    raw = {
+        row: logits[row].log_softmax(-1)
+        for row, draw in enumerate(draws)
+        if draw.params.logprobs is not None
+    }
+    for row, draw in enumerate(draws):
+        if draw.history or draw.banned or draw.params.logit_bias:
+            _adjust(logits[row], draw)
+        if draw.params.temperature:
+            _perturb(logits[row], draw)
+    chosen = kernels.argmax(logits)
+    if not all(map(math.isfinite, logits.gather(1, chosen[:, None])[:, 0].tolist())):
+        raise FloatingPointError("no token has a finite score; in float16, try dtype='float32'")
+    return [
+        Sampled(token_id, _logprobs(raw[row], token_id, draw) if row in raw else None)
+        for row, (token_id, draw) in enumerate(zip(chosen.tolist(), draws, strict=True))
+    ]
+
+
+def _adjust(logits: Tensor, draw: Draw) -> None:
+    params, device = draw.params, logits.device
+    if params.logit_bias:
+        logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
+    if draw.history:
+        history = torch.tensor(draw.history, device=device)
+        seen, penalty = logits[history], params.repetition_penalty
+        logits[history] = torch.where(seen > 0, seen / penalty, seen * penalty)
+        tokens, counts = history[len(history) - draw.generated :].unique(return_counts=True)
+        logits[tokens] -= params.frequency_penalty * counts + params.presence_penalty
+    if draw.banned:
+        logits[list(draw.banned)] = -math.inf
+
+
+def _perturb(logits: Tensor, draw: Draw) -> None:
+    """Adds Gumbel noise, after which the largest entry is a sample.
+
+    Unlike a search of the cumulative sum, this changes with rounding only at a near tie.
+    """
+    logits.sub_(logits.max()).div_(draw.params.temperature)
+    logits.masked_fill_(logits < _lowest_kept(logits, draw.params), -math.inf)
+    generator = torch.Generator(logits.device).manual_seed(draw.seed + draw.generated)
+    uniform = torch.rand(len(logits), generator=generator, device=logits.device)
+    logits.sub_(uniform.clamp_(min=1e-10).log_().neg_().log_())
+
+
+def _lowest_kept(logits: Tensor, params: SamplingParams) -> float:
+    """The cut-off after min_p, top_k and top_p, in vLLM's order. The largest logit is 0."""
+    lowest = math.log(params.min_p) if params.min_p else -math.inf
+    if 0 < params.top_k < len(logits):
+        lowest = max(lowest, logits.topk(params.top_k).values[-1].item())
+    if params.top_p < 1:
+        wanted = params.top_p * logits.exp().masked_fill_(logits < lowest, 0).sum()
+        best = logits.topk(min(_FIRST_CANDIDATES, len(logits))).values
+        if best.exp().sum() < wanted:
+            best = logits.sort(descending=True).values
+        last = min(int((best.exp().cumsum(0) < wanted).sum()), len(best) - 1)
+        lowest = max(lowest, best[last].item())
+    return lowest
+
+
+def _logprobs(logprobs: Tensor, token_id: int, draw: Draw) -> list[tuple[int, float, int]]:
+    own = logprobs[token_id]
+    best = logprobs.topk(min(draw.params.logprobs or 0, len(logprobs)))
+    ranked = enumerate(zip(best.indices.tolist(), best.values.tolist(), strict=True), 1)
+    others = [(token, value, rank) for rank, (token, value) in ranked if token != token_id]
+    return [(token_id, own.item(), int((logprobs > own).sum()) + 1), *others]

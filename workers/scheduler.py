@@ -1,0 +1,160 @@
+"""Decides what each step computes: first come, first served, with prefill mixed into decode."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from foveate.workers.blocks import BlockPool
+from foveate.workers.sequence import Sequence
+from foveate.workers.tile_cache import TileCache
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SchedulerConfig:
+    blocks: int
+    block_size: int
+    max_seqs: int
+    max_tokens: int  # in a step
+    max_tiles: int  # encoded in a step
+    prefix_caching: bool
+    tile_cache_bytes: int
+    bytes_per_row: int
+
+
+@dataclass(slots=True)
+class _Budget:
+    tokens: int
+    tiles: int
+    granted: list[tuple[Sequence, int]] = field(default_factory=list)
+    coming: set[bytes] = field(default_factory=set)  # prefixes that running prefills will publish
+
+
+class Scheduler:
+    """Every sequence must fit the pool alone. Then the oldest can always advance."""
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.config = config
+        self.pool = BlockPool(config.blocks)
+        self.tiles = TileCache(config.tile_cache_bytes)
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: dict[Sequence, None] = {}  # oldest first
+        self.preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        """Ends a sequence in any state: finished, aborted or failed."""
+        self.waiting.pop(sequence, None)
+        self.running.pop(sequence, None)
+        self.pool.release(sequence.blocks)
+        for entry in sequence.pins.values():
+            self.tiles.unpin(entry)
+        sequence.blocks, sequence.pins, sequence.computed = [], {}, 0
+
+    def schedule(self) -> list[tuple[Sequence, int]]:
+        """Sequences, each with a number of tokens. Follow each by `commit` or `remove`."""
+        config = self.config
+        budget = _Budget(config.max_tokens, config.max_tiles)
+        for index, sequence in enumerate(list(self.running)):
+            if sequence not in self.running or not self._grow(sequence):
+                break  # it was preempted, and so was every later one
+            # A token is set aside for each later sequence, so that no prefill stalls an answer.
+            self._grant(sequence, budget.tokens - (len(self.running) - index - 1), budget)
+        most = min(config.max_seqs, config.max_tokens)
+        while self.waiting and budget.tokens and len(self.running) < most:
+            if not self._admit(next(iter(self.waiting)), budget):
+                break
+        return budget.granted
+
+    def commit(self, sequence: Sequence, count: int) -> None:
+        """Records that the executor computed what was granted. Only now do others see it."""
+        size, before = self.config.block_size, sequence.computed
+        sequence.computed += count
+        if self.config.prefix_caching:
+            for block in range(before // size, sequence.computed // size):
+                self.pool.publish(sequence.blocks[block], sequence.prefix(block, size))
+        for use, entry in list(sequence.pins.items()):
+            entry.encoded = True
+            if sequence.prompt.tile_uses[use].end <= sequence.computed:
+                self.tiles.unpin(sequence.pins.pop(use))
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Finds blocks for all its tokens, at the cost of the newest sequences, itself included."""
+        while len(sequence.blocks) * self.config.block_size < len(sequence.token_ids):
+            if self.pool.free:
+                sequence.blocks.append(self.pool.allocate())
+                continue
+            newest = next(reversed(self.running))
+            self.preemptions += 1
+            self._requeue(newest)
+            if newest is sequence:
+                return False
+        return True
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.add(sequence)
+        self.waiting.move_to_end(sequence, last=False)
+
+    def _admit(self, sequence: Sequence, budget: _Budget) -> bool:
+        size, prompt = self.config.block_size, sequence.prompt
+        hits: list[int] = []
+        # The last token is always computed, for its logits.
+        for index in range((len(sequence.token_ids) - 1) // size * self.config.prefix_caching):
+            prefix = sequence.prefix(index, size)
+            if (block := self.pool.find(prefix)) is not None:
+                hits.append(block)
+            elif prefix in budget.coming:
+                return False  # waiting for it is cheaper than computing it twice
+            else:
+                break
+        start = len(hits) * size
+        needed = -(-len(sequence.token_ids) // size) - sum(map(self.pool.is_held, hits))
+        needs_encoder = any(
+            use.end > start and prompt.tiles[use.tile].key not in self.tiles
+            for use in prompt.tile_uses
+        )
+        if needed > self.pool.free or (needs_encoder and not budget.tiles):
+            return False
+
+        del self.waiting[sequence]
+        self.running[sequence] = None
+        for block in hits:
+            self.pool.share(block)
+        sequence.blocks, sequence.computed = hits, start
+        if sequence.cached is None:
+            sequence.cached = start
+        self._grow(sequence)
+        self._grant(sequence, budget.tokens, budget)
+        return True
+
+    def _grant(self, sequence: Sequence, most: int, budget: _Budget) -> None:
+        config, start = self.config, sequence.computed
+        end = start + min(sequence.pending, most)
+        if start < len(sequence.prompt.token_ids):
+            end = self._pin_tiles(sequence, end, budget)
+            if config.prefix_caching and self.waiting:
+                size = config.block_size
+                blocks = range(start // size, len(sequence.token_ids) // size)
+                budget.coming.update(sequence.prefix(block, size) for block in blocks)
+        if end > start:
+            budget.tokens -= end - start
+            budget.granted.append((sequence, end - start))
+
+    def _pin_tiles(self, sequence: Sequence, end: int, budget: _Budget) -> int:
+        """Pins what the tokens up to `end` need. Returns how far the tile budget lets them go."""
+        had_budget = budget.tiles > 0
+        for index, use in enumerate(sequence.prompt.tile_uses):
+            if use.start >= end:
+                break
+            if use.end <= sequence.computed or index in sequence.pins:
+                continue
+            tile = sequence.prompt.tiles[use.tile]
+            if tile.key not in self.tiles:
+                # A cached prefix can end amid a row of stitched tiles. These have to come
+                # together, which is the one way for a step to go over its budget.
+                if not budget.tiles and (use.start > sequence.computed or not had_budget):
+                    return max(use.start, sequence.computed)
+                budget.tiles = max(budget.tiles - 1, 0)
+            sequence.pins[index] = self.tiles.pin(tile.key, tile.rows * self.config.bytes_per_row)
+        return end

@@ -1,0 +1,73 @@
+"""One answer's tokens, and its share of the caches."""
+
+import hashlib
+from array import array
+
+import numpy as np
+
+from foveate.processors.tiles import KEY_BYTES, SEPARATOR, ProcessedPrompt
+from foveate.workers.step import ImageRows
+from foveate.workers.tile_cache import TileEntry
+
+
+class Sequence:
+    __slots__ = ("_prefixes", "blocks", "cached", "computed", "pins", "prompt", "token_ids")
+
+    def __init__(self, prompt: ProcessedPrompt) -> None:
+        self.prompt = prompt  # kept to the end, with its pixels: preemption may need them again
+        self.token_ids = list(prompt.token_ids)
+        self.computed = 0  # tokens whose keys and values are in `blocks`
+        self.cached: int | None = None  # tokens that the prefix cache gave on first admission
+        self.blocks: list[int] = []
+        self.pins: dict[int, TileEntry] = {}  # by index into the prompt's tile uses
+        self._prefixes: list[bytes] = []
+
+    @property
+    def pending(self) -> int:
+        return len(self.token_ids) - self.computed
+
+    @property
+    def generated(self) -> int:
+        return len(self.token_ids) - len(self.prompt.token_ids)
+
+    def prefix(self, block: int, block_size: int) -> bytes:
+        """A hash of everything up to the end of a full block, image rows included."""
+        while len(self._prefixes) <= block:
+            start = len(self._prefixes) * block_size
+            before = self._prefixes[-1] if start else _digest(self.prompt.cache_salt.encode())
+            content = array("q", self.token_ids[start : start + block_size]).tobytes()
+            self._prefixes.append(_digest(before + content + self._images(start, block_size)))
+        return self._prefixes[block]
+
+    def image_rows(self, count: int) -> ImageRows | None:
+        """Where the next `count` tokens take rows from. Their tiles must be pinned."""
+        span = self._image_span(self.computed, count)
+        if span is None:
+            return None
+        prompt = self.prompt
+        slot_of = np.full(len(prompt.tiles) + 1, SEPARATOR)  # SEPARATOR indexes the last entry
+        for use, entry in self.pins.items():
+            slot_of[prompt.tile_uses[use].tile] = entry.slot
+        tiles, rows = prompt.layout[span].T
+        return ImageRows(prompt.image_positions[span] - self.computed, slot_of[tiles], rows)
+
+    def _images(self, start: int, count: int) -> bytes:
+        span = self._image_span(start, count)
+        if span is None:
+            return b""
+        tiles, rows = self.prompt.layout[span].T
+        keys = (
+            bytes(KEY_BYTES) if tile == SEPARATOR else self.prompt.tiles[tile].key
+            for tile in tiles.tolist()
+        )
+        return b"".join([self.prompt.image_positions[span].tobytes(), rows.tobytes(), *keys])
+
+    def _image_span(self, start: int, count: int) -> slice | None:
+        if start >= len(self.prompt.token_ids):
+            return None
+        first, end = self.prompt.image_positions.searchsorted((start, start + count))
+        return slice(first, end) if end > first else None
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()

@@ -77,7 +77,8 @@ class Batcher:
         self.executor.close()
 
     def step(self) -> None:
-        self._run(self.scheduler.schedule(), self.scheduler.tiles.evict())
+        if granted := self.scheduler.schedule():
+            self._run(granted, self.scheduler.tiles.evict())
 
     def _run(self, granted: list[tuple[Sequence, int]], evict: list[int]) -> None:
         """If a step fails, its halves are run apart, down to the request that is at fault."""

@@ -1,0 +1,45 @@
+"""Compares an output with what an independent source gave."""
+
+from dataclasses import dataclass
+
+import pytest
+
+from foveate import SamplingParams
+
+
+@dataclass
+class Expected:
+    prompt: dict
+    prompt_token_ids: list
+    token_ids: list
+    logprobs: list
+    tolerance: float = 2e-3
+
+    @property
+    def params(self):
+        return greedy(len(self.token_ids), logprobs=1)
+
+    def check(self, output):
+        answer = output.outputs[0]
+        assert output.error is None
+        assert output.prompt_token_ids == self.prompt_token_ids
+        assert answer.token_ids == self.token_ids
+        steps = zip(answer.logprobs, answer.token_ids, strict=True)
+        logprobs = [step[token].logprob for step, token in steps]
+        assert logprobs == pytest.approx(self.logprobs, abs=self.tolerance)
+
+
+def greedy(tokens, **fields):
+    return SamplingParams(**{"temperature": 0, "max_tokens": tokens, "ignore_eos": True, **fields})
+
+
+def check_together(llm, cases):
+    cases = list(cases)
+    outputs = llm.generate([c.prompt for c in cases], [c.params for c in cases], use_tqdm=False)
+    for case, output in zip(cases, outputs, strict=True):
+        case.check(output)
+    return outputs
+
+
+def check_alone(llm, cases):
+    return [check_together(llm, [case])[0] for case in cases]

@@ -9,6 +9,7 @@ from torch import Tensor
 from foveate.models.config import Config
 from foveate.models.kernels.twins import Kernels, LayerCache, PagedBatch
 from foveate.models.layers import Linear
+from foveate.models.parallel import Ranks, even_part, scaled
 from foveate.models.weights import Weights
 
 
@@ -25,17 +26,20 @@ class Attention(Protocol):
     def allocate_cache(self, blocks: int, block_size: int) -> LayerCache: ...
 
     def __call__(
-        self, x: Tensor, residual: Tensor, cache: LayerCache, step: StepContext
-    ) -> Tensor: ...
+        self, x: Tensor, residual: Tensor | None, cache: LayerCache, step: StepContext
+    ) -> Tensor:
+        """This rank's part of the sum."""
 
 
 class AttentionConfig(Protocol):
     @property
-    def rotary_size(self) -> int: ...
+    def heads(self) -> int: ...
 
     @property
-    def cached_per_token(self) -> int:
-        """Numbers that one layer stores for one token."""
+    def rotary_size(self) -> int: ...
+
+    def cached_per_token(self, ranks: Ranks) -> int:
+        """Numbers that one layer stores for one token, on this rank."""
 
     def build(self, weights: Weights, hidden: int) -> Attention: ...
 
@@ -64,9 +68,21 @@ class GroupedAttentionConfig:
     def rotary_size(self) -> int:
         return self.head_size
 
-    @property
-    def cached_per_token(self) -> int:
-        return 2 * self.kv_heads * self.head_size
+    def share(self, ranks: Ranks) -> tuple[slice, slice]:
+        """A rank's heads and KV heads: whole groups, or part of one with a copy of its KV head."""
+        group = self.heads // self.kv_heads
+        if ranks.size <= self.kv_heads:
+            kv_heads = ranks.share(self.kv_heads)
+            return scaled(kv_heads, group), kv_heads
+        crews = (even_part(ranks.size, self.kv_heads, n) for n in range(self.kv_heads))
+        kv_head, crew = next((n, crew) for n, crew in enumerate(crews) if ranks.rank < crew.stop)
+        own = even_part(group, crew.stop - crew.start, ranks.rank - crew.start)
+        first = kv_head * group
+        return slice(first + own.start, first + own.stop), slice(kv_head, kv_head + 1)
+
+    def cached_per_token(self, ranks: Ranks) -> int:
+        kv_heads = self.share(ranks)[1]
+        return 2 * int(kv_heads.stop - kv_heads.start) * self.head_size
 
     def build(self, weights: Weights, hidden: int) -> Attention:
         return GroupedAttention(weights, self, hidden)
@@ -74,21 +90,26 @@ class GroupedAttentionConfig:
 
 class GroupedAttention:
     def __init__(self, weights: Weights, config: GroupedAttentionConfig, hidden: int) -> None:
-        self._kernels, self._config = weights.kernels, config
+        self._kernels, self._size = weights.kernels, config.head_size
         self._scale = config.head_size**-0.5
-        width, kv_width = config.heads * config.head_size, config.kv_heads * config.head_size
+        heads, kv_heads = config.share(weights.ranks)
+        self._kv_heads = kv_heads.stop - kv_heads.start
+        own, own_kv = scaled(heads, self._size), scaled(kv_heads, self._size)
+        width, kv_width = config.heads * self._size, config.kv_heads * self._size
         names = {"q_proj": width, "k_proj": kv_width, "v_proj": kv_width}
-        if weights.has("qkv_proj.weight"):
-            names = {"qkv_proj": width + 2 * kv_width}
-        self._qkv = Linear.load(weights, names, hidden, config.bias)
-        self._out = Linear.load(weights, {"o_proj": hidden}, width, config.bias)
+        self._qkv = Linear.load(
+            weights, names, hidden, config.bias, fused="qkv_proj", rows=(own, own_kv, own_kv)
+        )
+        self._out = Linear.load_columns(weights / "o_proj", hidden, width, own, config.bias)
         weights.skip("rotary_emb.inv_freq")
 
     def allocate_cache(self, blocks: int, block_size: int) -> LayerCache:
-        shape = (blocks, self._config.kv_heads, block_size, self._config.head_size)
+        shape = (blocks, self._kv_heads, block_size, self._size)
         return LayerCache(empty_pages(self._kernels, shape), empty_pages(self._kernels, shape))
 
-    def __call__(self, x: Tensor, residual: Tensor, cache: LayerCache, step: StepContext) -> Tensor:
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, cache: LayerCache, step: StepContext
+    ) -> Tensor:
         kernels, batch = self._kernels, step.batch
         queries = kernels.rotate_and_cache(self._qkv(x), step.cos, step.sin, cache, batch.slots)
         attended = kernels.paged_attention(queries, cache, batch, self._scale)

@@ -45,6 +45,23 @@ class Config:
             raise self.error(key, f"must be at least 1, not {value}")
         return value
 
+    def ids(self, key: str) -> frozenset[int]:
+        """One token id, a list of them, or none."""
+        value = self.optional(key, object)
+        values: list[Any] = value if isinstance(value, list) else [] if value is None else [value]
+        if any(type(number) is not int for number in values):
+            raise self.error(key, f"must be a token id or a list of them, not {value!r}")
+        return frozenset(values)
+
+    def pairs(self, key: str, default: list[list[int]], multiple: int) -> list[tuple[int, int]]:
+        """A list of canvases, each of whole tiles."""
+        values = self.get(key, default)
+        for pair in values or [[]]:
+            sides = pair if isinstance(pair, list) else []
+            if len(sides) != 2 or any(type(n) is not int or n < 1 or n % multiple for n in sides):
+                raise self.error(key, f"must list pairs of multiples of {multiple}, not {pair}")
+        return [(first, second) for first, second in values]
+
     def choice(self, key: str, default: str, choices: Mapping[str, T]) -> T:
         value = self.get(key, default)
         if value not in choices:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from foveate.models.attention import AttentionConfig, GroupedAttentionConfig, StepContext
 from foveate.models.config import Config
+from foveate.models.experts import ExpertsConfig, MixtureOfExperts
 from foveate.models.kernels.twins import Activation, LayerCache, PagedBatch
 from foveate.models.layers import ACTIVATIONS, GatedMlp, Linear, RmsNorm
 from foveate.models.rope import Rope, RopeConfig
@@ -17,6 +18,7 @@ class DecoderDefaults:
     """What a config means by leaving a key out. These values are Llama's."""
 
     vocab_size: int = 32000
+    hidden: int = 4096
     layers: int = 32
     mlp_width: int = 11008
     kv_heads: int | None = None
@@ -44,14 +46,21 @@ class DecoderConfig:
     eps: float
     max_positions: int
     tied_head: bool
+    eos_ids: frozenset[int]
     attention: AttentionConfig
     rope: RopeConfig
+    experts: ExpertsConfig | None = None
 
     @classmethod
-    def read(cls, config: Config, defaults: DecoderDefaults | None = None) -> "DecoderConfig":
+    def read(
+        cls,
+        config: Config,
+        defaults: DecoderDefaults | None = None,
+        attention: AttentionConfig | None = None,
+    ) -> "DecoderConfig":
         defaults = defaults or config.choice("model_type", "llama", DECODER_TYPES)
-        hidden = config.size("hidden_size", 4096)
-        attention = GroupedAttentionConfig.read(config, hidden, defaults.kv_heads)
+        hidden = config.size("hidden_size", defaults.hidden)
+        attention = attention or GroupedAttentionConfig.read(config, hidden, defaults.kv_heads)
         max_positions = config.size("max_position_embeddings", defaults.max_positions)
         window = defaults.sliding_window
         if "sliding_window" in config.values:  # null turns it off
@@ -67,53 +76,68 @@ class DecoderConfig:
             # Attention here never slides, which is exact for as long as the window holds all.
             max_positions=min(max_positions, window or max_positions),
             tied_head=config.get("tie_word_embeddings", False),
+            eos_ids=config.ids("eos_token_id"),
             attention=attention,
             rope=RopeConfig.read(config, attention.rotary_size),
         )
 
 
 class DecoderLayer:
-    def __init__(self, weights: Weights, config: DecoderConfig) -> None:
-        hidden = config.hidden
+    def __init__(self, weights: Weights, config: DecoderConfig, index: int) -> None:
+        hidden, mlp = config.hidden, weights / "mlp"
+        self._ranks = weights.ranks
         self.attention = config.attention.build(weights / "self_attn", hidden)
         self._attention_norm = RmsNorm(weights / "input_layernorm", hidden, config.eps)
         self._mlp_norm = RmsNorm(weights / "post_attention_layernorm", hidden, config.eps)
-        self._mlp = GatedMlp(
-            weights / "mlp", hidden, config.mlp_width, config.activation, config.mlp_bias
+        self._mlp = (
+            MixtureOfExperts(mlp, config.experts, hidden, config.activation)
+            if config.experts is not None and config.experts.covers(index)
+            else GatedMlp(mlp, hidden, config.mlp_width, config.activation, config.mlp_bias)
         )
 
     def __call__(self, x: Tensor, cache: LayerCache, step: StepContext) -> Tensor:
-        x = self.attention(self._attention_norm(x), x, cache, step)
-        return self._mlp(self._mlp_norm(x), x)
+        # The ranks' parts are summed, so only the first adds the residual.
+        total, first = self._ranks.all_reduce, self._ranks.rank == 0
+        x = total(self.attention(self._attention_norm(x), x if first else None, cache, step))
+        return total(self._mlp(self._mlp_norm(x), x if first else None))
 
 
 class Decoder:
     def __init__(self, body: Weights, head: Weights, config: DecoderConfig) -> None:
-        self._kernels = kernels = body.kernels
-        table_shape = (config.vocab_size, config.hidden)
-        table = body.stored("embed_tokens.weight", *table_shape)
-        self._embeddings = table.to(kernels.device, copy=True)  # widened a row at a time
-        if head.has("weight") or not config.tied_head:
-            table = head.stored("weight", *table_shape)
-        self._head = Linear(head, table)
-        del table
-        self._layers = [DecoderLayer(body / "layers" / i, config) for i in range(config.layers)]
+        self._kernels, self._ranks, self._vocab_size = body.kernels, body.ranks, config.vocab_size
+        self._vocabulary = own = body.ranks.share(config.vocab_size)
+        device, shape = body.kernels.device, (config.vocab_size, config.hidden)
+        # Kept as stored, and widened a row at a time.
+        self._embeddings = body.stored("embed_tokens.weight", *shape)[own].to(device, copy=True)
+        tied = config.tied_head and not head.has("weight")
+        self._head = Linear(head, self._embeddings if tied else head.stored("weight", *shape)[own])
+        self._layers = [DecoderLayer(body / "layers" / i, config, i) for i in range(config.layers)]
         self._norm = RmsNorm(body / "norm", config.hidden, config.eps)
-        self._rope = Rope(config.rope, kernels.device, kernels.dtype)
+        self._rope = Rope(config.rope, device, body.kernels.dtype)
 
     def allocate_cache(self, blocks: int, block_size: int) -> list[LayerCache]:
         return [layer.attention.allocate_cache(blocks, block_size) for layer in self._layers]
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return self._embeddings.index_select(0, token_ids).to(self._kernels.dtype)
+        wanted = token_ids - self._vocabulary.start
+        held = wanted.clamp(0, len(self._embeddings) - 1)
+        rows = self._embeddings.index_select(0, held).to(self._kernels.dtype)
+        return self._ranks.all_reduce(rows.masked_fill_((held != wanted)[:, None], 0))
 
     def __call__(
-        self, x: Tensor, positions: Tensor, caches: list[LayerCache], batch: PagedBatch
+        self,
+        x: Tensor,
+        positions: Tensor,
+        long_rope: Tensor,
+        caches: list[LayerCache],
+        batch: PagedBatch,
     ) -> Tensor:
-        step = StepContext(batch, *self._rope(positions))
+        step = StepContext(batch, *self._rope(positions, long_rope))
         for layer, cache in zip(self._layers, caches, strict=True):
             x = layer(x, cache, step)
         return x
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(self._norm(hidden)).float()
+    def logits(self, hidden: Tensor) -> Tensor | None:
+        """In float32, on rank 0. The other ranks give their part and get None."""
+        logits = self._ranks.gather_columns(self._head(self._norm(hidden)), self._vocab_size)
+        return None if logits is None else logits.float()

@@ -11,7 +11,7 @@ from foveate.models.decoder import Decoder, DecoderConfig
 from foveate.models.layers import LayerNorm, Linear, merge_patches
 from foveate.models.tower import (
     HALF_SCALE,
-    BlockNames,
+    TRANSFORMERS_BLOCK,
     PatchEmbedding,
     PixelScale,
     TowerBlocks,
@@ -75,7 +75,9 @@ class Idefics3:
         )
         table = vision.load("embeddings.position_embedding.weight", tower.side**2, tower.width)
         self._positions = table[_position_ids(tower.side).to(table.device)]
-        self._blocks = TowerBlocks(vision / "encoder.layers", tower, BlockNames(), tower.layers)
+        self._blocks = TowerBlocks(
+            vision / "encoder.layers", tower, TRANSFORMERS_BLOCK, tower.layers
+        )
         self._norm = LayerNorm(vision / "post_layernorm", tower.width, tower.eps)
         self._connector = Linear.load(
             weights / "model.connector.modality_projection",

@@ -1,6 +1,6 @@
 """The small blocks that towers, projectors and decoders share. Building one loads its weights."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -33,13 +33,37 @@ class Linear:
         outputs: Mapping[str, int],
         inputs: int,
         bias: bool = False,
+        *,
+        fused: str | None = None,
+        rows: Sequence[slice] | None = None,
         gated: bool = False,
     ) -> "Linear":
-        """Joins the named layers, each with its number of outputs, into one product."""
-        rows = [weights.stored(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        biases = [weights.stored(f"{name}.bias", size) for name, size in outputs.items() if bias]
-        weight = torch.cat(rows) if len(rows) > 1 else rows[0]
-        return cls(weights, weight, torch.cat(biases) if bias else None, gated)
+        """Joins the named layers, each with its number of outputs, into one product.
+
+        A checkpoint may store them already joined, as `fused`. `rows` is a rank's part of each.
+        """
+
+        def read(kind: str, *rest: int) -> Tensor:
+            parts: Sequence[Tensor]
+            if fused is not None and weights.has(f"{fused}.weight"):
+                sizes = list(outputs.values())
+                parts = weights.stored(f"{fused}.{kind}", sum(sizes), *rest).split(sizes)
+            else:
+                parts = [weights.stored(f"{name}.{kind}", n, *rest) for name, n in outputs.items()]
+            if rows is not None:
+                parts = [part[own] for part, own in zip(parts, rows, strict=True)]
+            return torch.cat(list(parts)) if len(parts) > 1 else parts[0]
+
+        return cls(weights, read("weight", inputs), read("bias") if bias else None, gated)
+
+    @classmethod
+    def load_columns(
+        cls, weights: Weights, outputs: int, inputs: int, columns: slice, bias: bool = False
+    ) -> "Linear":
+        """A rank's part of the inputs. The ranks' results add up, so only one has the bias."""
+        offsets = weights.stored("bias", outputs) if bias else None
+        weight = weights.stored("weight", outputs, inputs)[:, columns]
+        return cls(weights, weight, offsets if weights.ranks.rank == 0 else None)
 
     def __call__(
         self,
@@ -70,19 +94,40 @@ class LayerNorm:
 
 
 class GatedMlp:
-    """residual + down(activation(gate(x)) * up(x))"""
+    """This rank's part of residual + down(activation(gate(x)) * up(x))."""
 
     def __init__(
         self, weights: Weights, hidden: int, width: int, activation: Activation, bias: bool = False
     ) -> None:
-        fused = weights.has("gate_up_proj.weight")
-        names = {"gate_up_proj": 2 * width} if fused else {"gate_proj": width, "up_proj": width}
-        self._gate_up = Linear.load(weights, names, hidden, bias, gated=True)
-        self._down = Linear.load(weights, {"down_proj": hidden}, width, bias)
+        own, names = weights.ranks.share(width), {"gate_proj": width, "up_proj": width}
+        self._gate_up = Linear.load(
+            weights, names, hidden, bias, fused="gate_up_proj", rows=(own, own), gated=True
+        )
+        self._down = Linear.load_columns(weights / "down_proj", hidden, width, own, bias)
         self._activation = activation
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
         return self._down(self._gate_up(x, self._activation), residual=residual)
+
+
+class Projector:
+    """Two layers, from a tower's features to the decoder's width."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        names: tuple[str, str],
+        sizes: tuple[int, int, int],
+        activation: Activation = "gelu",
+        bias: bool = True,
+    ) -> None:
+        inputs, middle, outputs = sizes
+        self._first = Linear.load(weights, {names[0]: middle}, inputs, bias)
+        self._second = Linear.load(weights, {names[1]: outputs}, middle, bias)
+        self._activation = activation
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._second(self._first(x, self._activation))
 
 
 def merge_patches(grid: Tensor, factor: int) -> Tensor:

@@ -1,13 +1,24 @@
 """The native families, and the choice among them for a checkpoint."""
 
 from foveate.models.checkpoint import Checkpoint
+from foveate.models.deepseek_vl2 import DeepseekVl2Config
 from foveate.models.errors import ModelError
 from foveate.models.family import Model, ModelConfig
+from foveate.models.h2ovl import H2oVlConfig
 from foveate.models.idefics3 import Idefics3Config
 from foveate.models.kernels.twins import Kernels
+from foveate.models.llava_next import LlavaNextConfig
+from foveate.models.parallel import Ranks
+from foveate.models.phi3_vision import Phi3VisionConfig
 from foveate.models.weights import TensorSource, Weights
 
-FAMILIES: tuple[type[ModelConfig], ...] = (Idefics3Config,)
+FAMILIES: tuple[type[ModelConfig], ...] = (
+    Idefics3Config,
+    Phi3VisionConfig,
+    DeepseekVl2Config,
+    H2oVlConfig,
+    LlavaNextConfig,
+)
 
 
 def read_model_config(checkpoint: Checkpoint) -> ModelConfig:
@@ -25,8 +36,8 @@ def read_model_config(checkpoint: Checkpoint) -> ModelConfig:
     raise ModelError(f"The architecture in {config.source} is {found}; Foveate runs {known}.")
 
 
-def load_model(config: ModelConfig, source: TensorSource, kernels: Kernels) -> Model:
-    weights = Weights(source, kernels)
+def load_model(config: ModelConfig, source: TensorSource, kernels: Kernels, ranks: Ranks) -> Model:
+    weights = Weights(source, kernels, ranks)
     model = config.build(weights)
     weights.check_all_claimed()
     return model

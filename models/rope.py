@@ -12,6 +12,10 @@ from foveate.models.config import Config
 @dataclass(frozen=True, slots=True)
 class RopeConfig:
     frequencies: tuple[float, ...]
+    # Long rope: a sequence longer than `switch` uses the other table, for all of its positions.
+    long_frequencies: tuple[float, ...] | None = None
+    switch: int | None = None
+    amplitude: float = 1.0
 
     @classmethod
     def read(cls, config: Config, size: int) -> "RopeConfig":
@@ -24,6 +28,8 @@ class RopeConfig:
         # In float32 as the publishers compute them: at position 100,000 the last bit shows.
         periods = theta ** (torch.arange(0, size, 2, dtype=torch.float32, device="cpu") / size)
         kind = scaling.get("rope_type", scaling.get("type", "default"))
+        if kind in ("su", "longrope"):
+            return _long_rope(periods, config, scaling)
         if kind == "default":
             frequencies = 1 / periods
         elif kind == "linear":
@@ -33,6 +39,20 @@ class RopeConfig:
         else:
             raise scaling.error("rope_type", f"is {kind!r}, which cannot run here")
         return cls(tuple(frequencies.tolist()))
+
+
+def _long_rope(periods: Tensor, config: Config, scaling: Config) -> RopeConfig:
+    def table(key: str) -> tuple[float, ...]:
+        factors = scaling.require(key, list)
+        if len(factors) != len(periods):
+            raise scaling.error(key, f"must have {len(periods)} entries, half the head size")
+        return tuple((1 / (periods.new_tensor(factors) * periods)).tolist())
+
+    key = "original_max_position_embeddings"
+    original = config.size(key, scaling.optional(key, int))
+    stretch = max(config.size("max_position_embeddings") / original, 1)
+    amplitude = math.sqrt(1 + math.log(stretch) / math.log(original))  # for short sequences too
+    return RopeConfig(table("short_factor"), table("long_factor"), original, amplitude)
 
 
 def _llama3_frequencies(frequencies: Tensor, scaling: Config) -> Tensor:
@@ -45,10 +65,12 @@ def _llama3_frequencies(frequencies: Tensor, scaling: Config) -> Tensor:
 
 class Rope:
     def __init__(self, config: RopeConfig, device: torch.device, dtype: torch.dtype) -> None:
-        self._frequencies = torch.tensor(config.frequencies, dtype=torch.float32, device=device)
-        self._dtype = dtype
+        tables = (config.frequencies, config.long_frequencies or config.frequencies)
+        self._tables = torch.tensor(tables, dtype=torch.float32, device=device)
+        self._amplitude, self._dtype = config.amplitude, dtype
 
-    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, each [tokens, size / 2]."""
-        angles = positions[:, None] * self._frequencies
-        return angles.cos().to(self._dtype), angles.sin().to(self._dtype)
+    def __call__(self, positions: Tensor, is_long: Tensor) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, each [tokens, size / 2]. `is_long` is 0 or 1 for each token."""
+        angles = positions[:, None] * self._tables.index_select(0, is_long)
+        cos, sin = angles.cos() * self._amplitude, angles.sin() * self._amplitude
+        return cos.to(self._dtype), sin.to(self._dtype)

@@ -67,12 +67,19 @@ HALF_SCALE = PixelScale((0.5,) * 3, (0.5,) * 3)
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BlockNames:
-    """Where a checkpoint keeps a block's parts. These are the names in transformers."""
+    """Where a checkpoint keeps a block's parts."""
 
-    attention_norm: str = "layer_norm1"
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    out: str = "self_attn.out_proj"
-    mlp_norm: str = "layer_norm2"
+    attention_norm: str
+    attention: str
+    out: str
+    mlp_norm: str
+    scales: tuple[str, str] | None = None  # for each channel of the two branches
+
+
+TRANSFORMERS_BLOCK = BlockNames(
+    attention_norm="layer_norm1", attention="self_attn", out="out_proj", mlp_norm="layer_norm2"
+)
+TIMM_BLOCK = BlockNames(attention_norm="norm1", attention="attn", out="proj", mlp_norm="norm2")
 
 
 class PatchEmbedding:
@@ -104,17 +111,23 @@ class TowerBlock:
         self._kernels, self._heads = weights.kernels, config.heads
         self._activation = config.activation
         self._attention_norm = LayerNorm(weights / names.attention_norm, width, config.eps)
-        parts = dict.fromkeys(names.qkv, 3 * width // len(names.qkv))
-        self._qkv = Linear.load(weights, parts, width, bias=True)
-        self._out = Linear.load(weights, {names.out: width}, width, bias=True)
+        attention, parts = weights / names.attention, ("q_proj", "k_proj", "v_proj")
+        self._qkv = Linear.load(attention, dict.fromkeys(parts, width), width, True, fused="qkv")
+        self._out = Linear.load(attention, {names.out: width}, width, bias=True)
         self._mlp_norm = LayerNorm(weights / names.mlp_norm, width, config.eps)
         self._up = Linear.load(weights, {"mlp.fc1": config.mlp_width}, width, bias=True)
         self._down = Linear.load(weights, {"mlp.fc2": width}, config.mlp_width, bias=True)
+        self._scales = [weights.load(name, width) for name in names.scales or ()]
 
     def __call__(self, x: Tensor, tiles: int) -> Tensor:
         qkv = self._qkv(self._attention_norm(x))
-        x = self._out(self._kernels.tile_attention(qkv, tiles, self._heads), residual=x)
-        return self._down(self._up(self._mlp_norm(x), self._activation), residual=x)
+        x = self._add(x, self._out, self._kernels.tile_attention(qkv, tiles, self._heads), 0)
+        return self._add(x, self._down, self._up(self._mlp_norm(x), self._activation), 1)
+
+    def _add(self, x: Tensor, layer: Linear, branch: Tensor, number: int) -> Tensor:
+        if self._scales:
+            return torch.addcmul(x, layer(branch), self._scales[number])
+        return layer(branch, residual=x)
 
 
 class TowerBlocks:
@@ -132,3 +145,15 @@ class TowerBlocks:
         for block in self._blocks:
             x = block(x, len(embedded))
         return x.view(embedded.shape)
+
+
+def with_class_position(class_vector: Tensor, patches: Tensor) -> Tensor:
+    return torch.cat([class_vector.expand(len(patches), 1, -1), patches], dim=1)
+
+
+def blocks_up_to(config: Config, key: str, default: int, tower: TowerConfig) -> int:
+    """Configs name a hidden state: 0 is the embeddings, and -1 the last block's output."""
+    layer = config.get(key, default)
+    if not -tower.layers - 1 <= layer <= tower.layers:
+        raise config.error(key, f"is {layer}, but the tower has {tower.layers} layers")
+    return layer % (tower.layers + 1)

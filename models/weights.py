@@ -11,6 +11,7 @@ from torch import Tensor
 from foveate.models.checkpoint import Checkpoint
 from foveate.models.errors import ModelError
 from foveate.models.kernels.twins import Kernels
+from foveate.models.parallel import Ranks
 
 
 class TensorSource(Protocol):
@@ -48,10 +49,11 @@ class SafetensorsFiles:
 
 @dataclass(frozen=True, slots=True)
 class Weights:
-    """The tensors under one name prefix, and the kernels that will use them."""
+    """The tensors under one name prefix, and the kernels and rank that will use them."""
 
     source: TensorSource
     kernels: Kernels
+    ranks: Ranks
     prefix: str = ""
     _claimed: set[str] = field(default_factory=set)
 
@@ -61,8 +63,13 @@ class Weights:
     def has(self, name: str) -> bool:
         return self.prefix + name in self.source.shapes
 
+    def first_with(self, name: str, *scopes: str) -> "Weights":
+        """For checkpoints that were renamed over time: the scope that has `name`, or the first."""
+        candidates = [self / scope if scope else self for scope in scopes]
+        return next((weights for weights in candidates if weights.has(name)), candidates[0])
+
     def stored(self, name: str, *shape: int) -> Tensor:
-        """The tensor as the file holds it. Copy it, so that the file can be let go."""
+        """A view of the file, of which only what is copied gets read. Do not keep it."""
         name = self.prefix + name
         found = self.source.shapes.get(name)
         if found is None:

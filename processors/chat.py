@@ -1,6 +1,6 @@
 """Chat templates: finding a checkpoint's, and turning a conversation into a prompt with it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,14 +39,29 @@ def given_template(template: str | None) -> str | None:
 
 
 def as_parts(messages: Sequence[Message]) -> TemplateMessages:
-    """For templates that place the images themselves."""
+    """For templates that place the images themselves. Some read only a message's first text."""
+    shaped: TemplateMessages = []
+    for message in messages:
+        content: list[dict[str, str]] = []
+        for part in message.parts:
+            if not isinstance(part, str):
+                content.append({"type": "image"})
+            elif content and content[-1]["type"] == "text":
+                content[-1]["text"] += part
+            else:
+                content.append({"type": "text", "text": part})
+        shaped.append({"role": message.role, "content": content})
+    return shaped
+
+
+def as_text(
+    messages: Sequence[Message], tags: Iterator[str], between: str = ""
+) -> TemplateMessages:
+    """For templates that take only strings: each image becomes the next of `tags`."""
     return [
         {
             "role": message.role,
-            "content": [
-                {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
-                for part in message.parts
-            ],
+            "content": between.join(p if isinstance(p, str) else next(tags) for p in message.parts),
         }
         for message in messages
     ]

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Generic, TypeVar
 from PIL import Image
 
 from foveate.models.checkpoint import Checkpoint
-from foveate.models.config import Config
 from foveate.processors.chat import TemplateMessages, as_parts, stored_template
 from foveate.processors.errors import RequestError
 from foveate.processors.prompts import Message
@@ -17,6 +16,7 @@ from foveate.processors.tokenizer import Tokenizer, load_tokenizer
 
 Plan = TypeVar("Plan", bound=ImagePlan)
 Size = tuple[int, int]  # width, height
+MOST_TILES = 256  # that an option may ask for, since each costs memory before it is admitted
 
 
 class FamilyProcessor(ABC, Generic[Plan]):
@@ -24,14 +24,15 @@ class FamilyProcessor(ABC, Generic[Plan]):
     image_tag_example: ClassVar[str] = "<image>"
     image_token: ClassVar[str] = "<image>"  # what stands at each position of a layout
     end_tokens: ClassVar[tuple[str, ...]] = ()  # these end an answer, whatever the configs say
+    typable_tokens: ClassVar[tuple[str, ...]] = ()  # special, but meant for users to type in chat
     option_names: ClassVar[tuple[str, ...]] = ()  # in mm_processor_kwargs
-    fallback_template: ClassVar[str]  # for a checkpoint that has none
+    fallback_template: str  # for a checkpoint that has none
     # True where the publisher's code predates transformers 5, which rebuilds some tokenizers.
     tokenizer_as_stored: ClassVar[bool] = False
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self.tokenizer = Tokenizer(self.load_tokenizer(), self.image_tag)
+        self.tokenizer = Tokenizer(self.load_tokenizer(), self.image_tag, self.typable_tokens)
         self.image_token_id = self.tokenizer.require(self.image_token)
         self.chat_template = stored_template(checkpoint) or self.fallback_template
 
@@ -46,17 +47,18 @@ class FamilyProcessor(ABC, Generic[Plan]):
     def load_tokenizer(self) -> Any:
         return load_tokenizer(self._checkpoint, self.tokenizer_as_stored)
 
-    def eos_ids(self, *configs: Config) -> frozenset[int]:
-        """Publishers disagree with themselves on where an answer ends, so every source counts."""
-        ids: set[Any] = {self.tokenizer.eos_id, *map(self.tokenizer.find, self.end_tokens)}
-        for config in configs:
-            stated = config.optional("eos_token_id", object)
-            ids.update(stated if isinstance(stated, list) else [stated])
+    @property
+    def eos_ids(self) -> frozenset[int]:
+        ids = (self.tokenizer.eos_id, *map(self.tokenizer.find, self.end_tokens))
         return frozenset(number for number in ids if number is not None)
 
     def tokenize(self, text: str) -> list[int]:
         """Token ids with one image token for each image."""
         return self.tokenizer.encode(text)
+
+    def image_order(self, text: str) -> Sequence[int]:
+        """Which of the caller's images each tag stands for."""
+        return range(len(self.image_tag.findall(text)))
 
     def image_token_ids(self, plan: Plan) -> list[int]:
         """What that one token grows into."""
@@ -80,3 +82,23 @@ def count_option(options: Mapping[str, Any], name: str, default: int, most: int)
             f"{name} in mm_processor_kwargs must be a whole number from 1 to {most}, not {value!r}."
         )
     return value
+
+
+def best_canvas(size: Size, canvases: Sequence[Size]) -> Size:
+    """The one that keeps the most of the image's own pixels, then the smallest, then the first."""
+    width, height = size
+
+    def merit(canvas: Size) -> tuple[int, int]:
+        scale = min(canvas[0] / width, canvas[1] / height)
+        kept = min(int(width * scale) * int(height * scale), width * height)
+        return kept, -canvas[0] * canvas[1]
+
+    return max(canvases, key=merit)
+
+
+def coarser_canvases(size: Size, canvases: Sequence[Size]) -> Iterator[Size]:
+    """The best canvas, then the best of those that are smaller, and so on."""
+    while canvases:
+        width, height = best_canvas(size, canvases)
+        yield width, height
+        canvases = [canvas for canvas in canvases if canvas[0] * canvas[1] < width * height]

@@ -68,8 +68,10 @@ class Processor:
             )
         options = self._options(prompt.mm_processor_kwargs)
         token_ids = self._tokenize(prompt)
-        images = [self._plan(image, count, options) for image in prompt.images]
-        token_ids = self._place_images(token_ids, images, isinstance(prompt.content, list))
+        is_text = isinstance(prompt.content, str)
+        order = self.family.image_order(str(prompt.content)) if is_text else range(count)
+        images = [self._plan(prompt.images[number], count, options) for number in order]
+        token_ids = self._place_images(token_ids, images, not is_text)
 
         positions = np.flatnonzero(np.array(token_ids) == self.family.image_token_id)
         collector = TileCollector(positions)
@@ -124,7 +126,7 @@ class Processor:
         else:
             tags, count = len(family.image_tag.findall(content)), len(prompt.images)
             if tags != count:
-                cure = f"write one {family.image_tag_example} for each image"
+                cure = f"write one tag for each image, as {family.image_tag_example}"
                 if prompt.from_chat:
                     cure = "the chat template must place each image, so give them in user messages"
                 raise RequestError(f"The prompt has {tags} image tags for {count} images: {cure}.")
@@ -158,8 +160,8 @@ class Processor:
         if found != len(images):
             raise RequestError(
                 f"The prompt holds {found} {self.family.image_token} tokens for {len(images)} "
-                f"images. Give a prompt string with one {self.family.image_tag_example} for each "
-                "image and no other image tokens: the engine expands them."
+                "images. Give a prompt string with no image tokens but one tag for each image, "
+                f"as {self.family.image_tag_example}: the engine expands them."
             )
         self._fit(len(token_ids) - len(images), images)
         runs = (image.token_ids for image in images)

@@ -66,6 +66,16 @@ def tile_grid(first_tile: int, rows: int, columns: int, side: int) -> Layout:
     return np.stack([tiles, y % side * side + x % side], axis=-1)
 
 
+def separator(number: int) -> Layout:
+    return np.array([[SEPARATOR, number]])
+
+
+def with_row_ends(grid: Layout, number: int) -> Layout:
+    """A map read row by row, with that separator after each."""
+    ends = np.broadcast_to(separator(number), (len(grid), 1, 2))
+    return np.concatenate([grid, ends], axis=1).reshape(-1, 2)
+
+
 def tiles_in_order(count: int, rows: int) -> Layout:
     """Every row of the first tile, then of the second, and so on."""
     return np.stack(np.divmod(np.arange(count * rows), rows), axis=-1)

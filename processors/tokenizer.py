@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from tokenizers import normalizers, pre_tokenizers
@@ -34,7 +34,9 @@ def load_tokenizer(checkpoint: Checkpoint, as_stored: bool = False) -> Any:
 
 
 class Tokenizer:
-    def __init__(self, tokenizer: Any, image_tag: re.Pattern[str]) -> None:
+    def __init__(
+        self, tokenizer: Any, image_tag: re.Pattern[str], typable: Collection[str] = ()
+    ) -> None:
         """Takes over a transformers tokenizer, and adds the removal of breaks to its steps."""
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder
@@ -48,6 +50,7 @@ class Tokenizer:
         self._added_ids = frozenset(added)
 
         markers = [t for t in added.values() if t.special or re.fullmatch("<.+>", t.content)]
+        markers = [token for token in markers if token.content not in typable]
         self._late_markers = {token.content for token in markers if token.normalized}
         patterns = [re.escape(token.content) for token in markers if len(token.content) > 1]
         self._markers = re.compile(f"(?=({'|'.join([image_tag.pattern, *patterns])}))")

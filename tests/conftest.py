@@ -1,3 +1,4 @@
+import functools
 import shutil
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from foveate import LLM, ModelError
 from foveate.models.hub import resolve_model
 from tests.support.idefics3 import SMOLVLM, Reference, save_tiny_checkpoint
+from tests.support.recipes import CARRIED, materialize
 
 
 @pytest.fixture(scope="session")
@@ -34,3 +36,14 @@ def smolvlm():
         return resolve_model(SMOLVLM)
     except ModelError as error:
         pytest.skip(f"needs the real weights: {error}")
+
+
+@pytest.fixture(scope="session")
+def checkpoint_of(tmp_path_factory):
+    """A recipe's checkpoint folder, by its name or its path."""
+
+    @functools.cache
+    def make(recipe):
+        return materialize(CARRIED / recipe, tmp_path_factory.mktemp("checkpoint"))
+
+    return make

@@ -112,7 +112,9 @@ class Batcher:
             draw = self._answers[sequence][0].draw() if count == sequence.pending else None
             tokens = sequence.token_ids[start : start + count]
             rows = sequence.image_rows(count)
-            step.chunks.append(Chunk(tokens, start, sequence.blocks, rows, draw))
+            step.chunks.append(
+                Chunk(tokens, start, sequence.blocks, rows, sequence.long_rope, draw)
+            )
         return step
 
     def _deliver(self, sequence: Sequence, sampled: Sampled) -> None:

@@ -7,6 +7,7 @@ import torch
 
 from foveate.models.decoder import DecoderConfig
 from foveate.models.errors import ModelError
+from foveate.models.parallel import Ranks
 from foveate.workers.machine import available_memory
 from foveate.workers.options import GIB, EngineOptions
 
@@ -35,7 +36,7 @@ def plan_cache(
     options: EngineOptions, decoder: DecoderConfig, device: torch.device, dtype: torch.dtype
 ) -> CachePlan:
     """Call with the weights loaded: the cache takes from what they left."""
-    token_bytes = decoder.layers * decoder.attention.cached_per_token * dtype.itemsize
+    token_bytes = decoder.layers * decoder.attention.cached_per_token(Ranks()) * dtype.itemsize
     block_bytes = token_bytes * options.block_size
     wanted = options.max_model_len or decoder.max_positions
     context_bytes = -(-wanted // options.block_size) * block_bytes

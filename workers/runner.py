@@ -29,14 +29,15 @@ class ModelRunner:
         chunks, decoder = step.chunks, self._model.decoder
         starts = [0, *itertools.accumulate(len(chunk.token_ids) for chunk in chunks)]
         positions, batch = self._locate(chunks, starts)
-        hidden = decoder(self._embed(chunks, starts), positions, self._caches, batch)
+        long_rope = self._tensor(np.repeat([chunk.long_rope for chunk in chunks], np.diff(starts)))
+        hidden = decoder(self._embed(chunks, starts), positions, long_rope, self._caches, batch)
         draws = {
             end - 1: chunk.draw for chunk, end in zip(chunks, starts[1:], strict=True) if chunk.draw
         }
         if not draws:
             return []
         logits = decoder.logits(hidden.index_select(0, self._tensor(list(draws))))
-        return sample(logits, list(draws.values()), self._kernels)
+        return [] if logits is None else sample(logits, list(draws.values()), self._kernels)
 
     def close(self) -> None:
         del self._model, self._caches, self._rows

@@ -18,6 +18,7 @@ class SchedulerConfig:
     prefix_caching: bool
     tile_cache_bytes: int
     bytes_per_row: int
+    rope_switch: int | None = None  # longer sequences use the long rope table
 
 
 @dataclass(slots=True)
@@ -40,6 +41,8 @@ class Scheduler:
         self.preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
+        if self._outgrew_rope(sequence):
+            sequence.switch_to_long_rope()
         self.waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
@@ -55,6 +58,9 @@ class Scheduler:
         """Sequences, each with a number of tokens. Follow each by `commit` or `remove`."""
         config = self.config
         budget = _Budget(config.max_tokens, config.max_tiles)
+        if config.rope_switch is not None:
+            for sequence in list(filter(self._outgrew_rope, reversed(self.running))):
+                self._requeue(sequence)  # to be recomputed, as Phi-3.5 does
         for index, sequence in enumerate(list(self.running)):
             if sequence not in self.running or not self._grow(sequence):
                 break  # it was preempted, and so was every later one
@@ -77,6 +83,10 @@ class Scheduler:
             entry.encoded = True
             if sequence.prompt.tile_uses[use].end <= sequence.computed:
                 self.tiles.unpin(sequence.pins.pop(use))
+
+    def _outgrew_rope(self, sequence: Sequence) -> bool:
+        switch = self.config.rope_switch
+        return switch is not None and not sequence.long_rope and len(sequence.token_ids) > switch
 
     def _grow(self, sequence: Sequence) -> bool:
         """Finds blocks for all its tokens, at the cost of the newest sequences, itself included."""

@@ -11,8 +11,6 @@ from foveate.workers.tile_cache import TileEntry
 
 
 class Sequence:
-    __slots__ = ("_prefixes", "blocks", "cached", "computed", "pins", "prompt", "token_ids")
-
     def __init__(self, prompt: ProcessedPrompt) -> None:
         self.prompt = prompt  # kept to the end, with its pixels: preemption may need them again
         self.token_ids = list(prompt.token_ids)
@@ -20,6 +18,7 @@ class Sequence:
         self.cached: int | None = None  # tokens that the prefix cache gave on first admission
         self.blocks: list[int] = []
         self.pins: dict[int, TileEntry] = {}  # by index into the prompt's tile uses
+        self.long_rope = False
         self._prefixes: list[bytes] = []
 
     @property
@@ -30,11 +29,15 @@ class Sequence:
     def generated(self) -> int:
         return len(self.token_ids) - len(self.prompt.token_ids)
 
+    def switch_to_long_rope(self) -> None:
+        """Keys that were rotated with one table are of no use with the other."""
+        self.long_rope, self._prefixes = True, []
+
     def prefix(self, block: int, block_size: int) -> bytes:
         """A hash of everything up to the end of a full block, image rows included."""
         while len(self._prefixes) <= block:
             start = len(self._prefixes) * block_size
-            before = self._prefixes[-1] if start else _digest(self.prompt.cache_salt.encode())
+            before = self._prefixes[-1] if start else self._root()
             content = array("q", self.token_ids[start : start + block_size]).tobytes()
             self._prefixes.append(_digest(before + content + self._images(start, block_size)))
         return self._prefixes[block]
@@ -50,6 +53,9 @@ class Sequence:
             slot_of[prompt.tile_uses[use].tile] = entry.slot
         tiles, rows = prompt.layout[span].T
         return ImageRows(prompt.image_positions[span] - self.computed, slot_of[tiles], rows)
+
+    def _root(self) -> bytes:
+        return _digest(f"{self.long_rope}:{self.prompt.cache_salt}".encode())
 
     def _images(self, start: int, count: int) -> bytes:
         span = self._image_span(start, count)

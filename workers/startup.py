@@ -12,6 +12,7 @@ from foveate.models.errors import ModelError
 from foveate.models.family import ModelConfig
 from foveate.models.hub import resolve_model
 from foveate.models.kernels import select_kernels
+from foveate.models.parallel import Ranks
 from foveate.models.registry import load_model, read_model_config
 from foveate.models.weights import SafetensorsFiles
 from foveate.processors.chat import given_template
@@ -57,7 +58,9 @@ class Blueprint:
         self.family: FamilyProcessor[Any] = load_family_processor(self.checkpoint, self.config)
         generation = self.checkpoint.read("generation_config.json", required=False)
         self.default_params = default_sampling_params(generation)
-        self._eos_ids = self.family.eos_ids(generation, self.checkpoint.config)
+        # Publishers disagree with themselves on where an answer ends, so several sources count.
+        stated = generation.ids("eos_token_id") | self.checkpoint.config.ids("eos_token_id")
+        self.eos_ids = self.family.eos_ids | (stated or self.config.decoder.eos_ids)
         self.checkpoint.check_overrides()
         self.processor(options.max_model_len or self.config.decoder.max_positions)
 
@@ -86,10 +89,11 @@ class Blueprint:
             max_tiles=options.max_num_batched_tiles or _TILES_A_STEP[device_type],
             prefix_caching=options.enable_prefix_caching,
             tile_cache_bytes=int(options.mm_processor_cache_gb * GIB),
+            rope_switch=self.config.decoder.rope.switch,
             bytes_per_row=self.config.decoder.hidden * dtype.itemsize,
         )
         texts = TokenTexts(self.family.tokenizer)
-        batcher = Batcher(Scheduler(config), executor, texts, self._eos_ids, plan.max_model_len)
+        batcher = Batcher(Scheduler(config), executor, texts, self.eos_ids, plan.max_model_len)
         threads = max(2, min(usable_cores(), 16))
         intake = Intake(threads, options.max_num_seqs + threads, _LOOK_AHEAD_BYTES[device_type])
         processor = self.processor(plan.max_model_len)
@@ -107,7 +111,7 @@ def start_engine(options: EngineOptions, folder: Path | None = None) -> NativeEn
     if options.num_threads:
         torch.set_num_threads(threads)
     kernels = select_kernels(device, dtype, threads)
-    model = load_model(blueprint.config, SafetensorsFiles(blueprint.checkpoint), kernels)
+    model = load_model(blueprint.config, SafetensorsFiles(blueprint.checkpoint), kernels, Ranks())
     plan = plan_cache(options, blueprint.config.decoder, device, dtype)
     runner = ModelRunner(model, kernels, plan.blocks, options.block_size)
     logger.info("%s runs on %s in %s, with %s kernels.", options.model, device, dtype, kernels.name)

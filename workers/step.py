@@ -36,6 +36,7 @@ class Chunk(NamedTuple):
     start: int
     blocks: list[int]
     image_rows: ImageRows | None = None
+    long_rope: bool = False
     draw: Draw | None = None  # set where the chunk ends at the sequence's last token
 
 

@@ -38,7 +38,7 @@ class LabelExecutor:
 
     def __init__(self, config):
         self.config, self.slots, self.tiles = config, {}, {SEPARATOR: "separator"}
-        self.steps = []
+        self.steps, self.tables = [], {}
 
     def execute(self, step):
         self.steps.append(step)
@@ -49,15 +49,19 @@ class LabelExecutor:
                 raise MemoryError
             self.tiles[slot] = pixels.item()
         size, results = self.config.block_size, []
+        switch = self.config.rope_switch
         for chunk in step.chunks:
             labels = list(chunk.token_ids)
             for offset, slot, row in zip(*chunk.image_rows or (), strict=True):
                 labels[offset] = (self.tiles[slot], int(row))
             places = [(chunk.blocks[n // size], n % size) for n in range(chunk.start + len(labels))]
             self.slots.update(zip(places[chunk.start :], labels, strict=True))
+            self.tables.update(dict.fromkeys(places[chunk.start :], chunk.long_rope))
             if POISON in labels:
                 raise RuntimeError("poisoned")
             if chunk.draw:
+                is_long = switch is not None and len(places) > switch
+                assert {self.tables[place] for place in places} == {is_long}
                 results.append(Sampled(next_token([self.slots[place] for place in places])))
         return results
 
@@ -116,6 +120,7 @@ def run_randomly(seed):
         max_tiles=rng.choice([1, 2, 8]),
         prefix_caching=rng.random() < 0.7,
         tile_cache_bytes=rng.choice([0, 8, 1000]),
+        rope_switch=rng.choice([None, 16, 23]),
     )
     scheduler, requests, aborted = batcher.scheduler, {}, set()
     for _ in range(30):

@@ -43,3 +43,15 @@ def check_together(llm, cases):
 
 def check_alone(llm, cases):
     return [check_together(llm, [case])[0] for case in cases]
+
+
+def assert_same_answer(output, other):
+    """Up to the first near tie, since batching reorders sums. Both need `logprobs=2`."""
+    assert (output.error, other.error) == (None, None)
+    assert output.prompt_token_ids == other.prompt_token_ids
+    for own, theirs in zip(output.outputs[0].logprobs, other.outputs[0].logprobs, strict=True):
+        (token, best), (_, second) = theirs.items()
+        if best.logprob - second.logprob < 1e-4:
+            return
+        assert next(iter(own)) == token
+        assert own[token].logprob == pytest.approx(best.logprob, abs=1e-3)

@@ -14,12 +14,14 @@ from ray.exceptions import ActorDiedError
 
 from foveate.cluster.embedded import start_embedded_ray
 from foveate.cluster.inputs import list_images
+from foveate.cluster.nodes import last_line
 from foveate.cluster.output import OutputFolder
 from foveate.cluster.predictor import LLMImagePredictor, row_params
 from foveate.models.errors import ModelError
+from foveate.models.files import resolve_files
 from foveate.processors.sources import printable
 from foveate.workers.options import EngineOptions
-from foveate.workers.startup import Blueprint, fetch_model
+from foveate.workers.startup import draw_blueprint, with_weights
 
 # Small batches show progress early. Many at once keep the engine full past a long answer.
 _ROWS_A_BATCH = {"cpu": 4, "cuda": 32}
@@ -59,8 +61,9 @@ class BatchJob:
         self._prompt, self._options = prompt, options
         self._listing = list_images(source)
         self._output = OutputFolder(output, overwrite)
-        self._folder = fetch_model(options)
-        self._params = row_params(Blueprint(options, self._folder).default_params, sampling)
+        blueprint, files = draw_blueprint(options, resolve_files)
+        self._params = row_params(blueprint.default_params, sampling)
+        self._folder = with_weights(options, files, resolve_files).folder
         self.summary = Summary(len(self._listing.images), self._listing.skipped)
 
     def run(self, on_progress: Callable[[Summary], object]) -> Summary:
@@ -73,8 +76,7 @@ class BatchJob:
                 self.summary.count(table)
                 on_progress(self.summary)
         except ActorDiedError as error:
-            cause = str(error).strip().splitlines()[-1]
-            raise ModelError(f"The model's process ended: {cause}") from error
+            raise ModelError(f"The model's process ended: {last_line(error)}") from error
         finally:
             self._output.commit()
             ray.shutdown()
@@ -102,7 +104,7 @@ class BatchJob:
                 max_concurrent_calls_per_actor=_BATCHES_AT_ONCE,
                 enable_true_multi_threading=True,
             ),
-            num_gpus=int(on_gpu),
+            num_gpus=int(on_gpu and self._options.tensor_parallel_size == 1),
         )
         for table in dataset.iter_batches(
             batch_size=None, batch_format="pyarrow", prefetch_batches=0

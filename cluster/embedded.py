@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import threading
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -43,3 +44,50 @@ def start_embedded_ray(**resources: Any) -> None:
             log_to_driver=False,
             **resources,
         )
+
+
+class _SharedRay:
+    """A process has one Ray. If it was started for engines, it ends with the last of them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._users = 0
+        self._started: str | None = None  # its node's id
+
+    def would_embed(self) -> bool:
+        import ray
+
+        return not ray.is_initialized() and os.environ.get("RAY_ADDRESS", "local") in ("", "local")
+
+    @contextlib.contextmanager
+    def use(self, address: str | None = None) -> Iterator[None]:
+        import ray
+
+        with self._lock:
+            if not ray.is_initialized():
+                if address is None and self.would_embed():
+                    start_embedded_ray()
+                else:
+                    _connect(address)
+                self._started = ray.get_runtime_context().get_node_id()
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users and ray.is_initialized():
+                    if self._started == ray.get_runtime_context().get_node_id():
+                        ray.shutdown()
+                    self._started = None
+
+
+def _connect(address: str | None) -> None:
+    import ray
+    from ray._private import ray_constants
+
+    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+
+
+shared_ray = _SharedRay()

@@ -1,14 +1,11 @@
 """The class that `ds.map_batches` runs: a batch of images in, the same rows with answers out."""
 
-import logging
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
-import ray
-import torch
 
 from foveate.cluster.columns import (
     as_table,
@@ -17,13 +14,11 @@ from foveate.cluster.columns import (
     images_by_row,
     with_answers,
 )
+from foveate.cluster.launch import start_engine
 from foveate.processors.prompts import ask_about
-from foveate.workers.machine import usable_cores
 from foveate.workers.options import DEFAULT_MODEL, EngineOptions
 from foveate.workers.sampling_params import SamplingParams
-from foveate.workers.startup import start_engine
-
-logger = logging.getLogger(__name__)
+from foveate.workers.step import EngineStopped
 
 
 class LLMImagePredictor:
@@ -46,9 +41,7 @@ class LLMImagePredictor:
             raise TypeError(f"prompt must be the question as a string, not {prompt!r}.")
         self._prompt, self._image_column = prompt, image_column
         row_params(SamplingParams(), sampling_params)  # before the model loads
-        self._engine = start_engine(
-            _for_this_actor(EngineOptions.parse({"model": model, **options}))
-        )
+        self._engine = start_engine(EngineOptions.parse({"model": model, **options}))
         weakref.finalize(self, self._engine.close)
         self._params = row_params(self._engine.default_params, sampling_params)
 
@@ -61,7 +54,11 @@ class LLMImagePredictor:
             self._engine.submit(ask_about(images, self._prompt), self._params)
             for images in images_by_row(table, column)
         ]
-        return with_answers(table, [generation.future.result() for generation in generations])
+        outputs = [generation.future.result() for generation in generations]
+        for generation in generations:
+            if isinstance(generation.exception, EngineStopped):  # no fault of the row's
+                raise generation.exception
+        return with_answers(table, outputs)
 
 
 def row_params(
@@ -71,17 +68,3 @@ def row_params(
     if params.n != 1 or params.logprobs is not None:
         raise ValueError("A row has one answer and no logprobs: leave out n and logprobs.")
     return params
-
-
-def _for_this_actor(options: EngineOptions) -> EngineOptions:
-    if not ray.is_initialized() or ray.get_runtime_context().get_actor_id() is None:
-        return options
-    context = ray.get_runtime_context()
-    if options.num_threads is None:
-        # Ray sets OMP_NUM_THREADS to the actor's CPUs, and one CPU is only its default.
-        reserved = int(context.get_assigned_resources().get("CPU", 0))
-        options = replace(options, num_threads=reserved if reserved > 1 else usable_cores())
-    if options.device == "auto" and not ray.get_gpu_ids() and torch.cuda.device_count():
-        logger.warning("This actor holds no GPU, so it runs on the CPU: pass num_gpus=1.")
-        options = replace(options, device="cpu")
-    return options

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from tqdm.auto import tqdm
 
+from foveate.cluster.launch import start_engine
 from foveate.processors.chat import given_template
 from foveate.processors.prompts import Chat, Detail, PromptInput
 from foveate.workers.engine import Engine
@@ -16,7 +17,6 @@ from foveate.workers.generation import Generation
 from foveate.workers.options import DEFAULT_MODEL, EngineOptions
 from foveate.workers.outputs import RequestOutput
 from foveate.workers.sampling_params import SamplingParams
-from foveate.workers.startup import start_engine
 
 logger = logging.getLogger(__name__)
 

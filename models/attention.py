@@ -38,6 +38,8 @@ class AttentionConfig(Protocol):
     @property
     def rotary_size(self) -> int: ...
 
+    def own_heads(self, ranks: Ranks) -> slice: ...
+
     def cached_per_token(self, ranks: Ranks) -> int:
         """Numbers that one layer stores for one token, on this rank."""
 
@@ -79,6 +81,9 @@ class GroupedAttentionConfig:
         own = even_part(group, crew.stop - crew.start, ranks.rank - crew.start)
         first = kv_head * group
         return slice(first + own.start, first + own.stop), slice(kv_head, kv_head + 1)
+
+    def own_heads(self, ranks: Ranks) -> slice:
+        return self.share(ranks)[0]
 
     def cached_per_token(self, ranks: Ranks) -> int:
         kv_heads = self.share(ranks)[1]

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from foveate.models.config import Config, leaf_paths, merged
+from foveate.models import remote_code
+from foveate.models.code_references import CONFIG_FILES, CodeReference, code_references
+from foveate.models.config import Config, leaf_paths, merged, without_nulls
 from foveate.models.errors import ModelError, suggestion
 
 logger = logging.getLogger(__name__)
@@ -16,11 +18,30 @@ _SHARD_INDEX = "model.safetensors.index.json"
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, overrides: Mapping[str, Any] | None = None) -> None:
-        self.folder = folder
+    def __init__(
+        self,
+        folder: Path,
+        overrides: Mapping[str, Any] | None = None,
+        classes: Mapping[str, str] | None = None,
+    ) -> None:
+        """`classes` are the checkpoint's own that may run and are installed, by their role."""
+        self.folder, self.classes = folder, classes or {}
         self._overrides = overrides or {}
         self._stored = self.read("config.json")
+        if "AutoConfig" in self.classes:
+            with remote_code.or_without():
+                self._stored = self._through_own_class(self._stored)
         self.config = Config(merged(self._stored.values, self._overrides), self._stored.source)
+
+    def _through_own_class(self, stored: Config) -> Config:
+        """With the defaults and conversions that the checkpoint's config class applies."""
+        name = self.classes["AutoConfig"]
+        with remote_code.explaining(name):
+            values = (
+                remote_code.load_class(name, self.folder).from_pretrained(self.folder).to_dict()
+            )
+        chosen_by = {key: stored.values.get(key) for key in ("architectures", "model_type")}
+        return Config(merged(stored.values, without_nulls(values)) | chosen_by, stored.source)
 
     def read(self, name: str, required: bool = True) -> Config:
         """One of the folder's JSON files. One that is optional and absent reads as empty."""
@@ -36,6 +57,9 @@ class Checkpoint:
         if not isinstance(values, dict):
             raise ModelError(f"{path} must hold a JSON object: repair or fetch it again.")
         return Config(values, str(path))
+
+    def code_references(self, native: bool) -> list[CodeReference]:
+        return code_references([self.read(name, required=False) for name in CONFIG_FILES], native)
 
     def image_processor_config(self) -> Config:
         """transformers 5 saves it inside the processor's config, earlier releases beside it."""

@@ -92,6 +92,14 @@ def merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, A
     return result
 
 
+def without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: without_nulls(value) if isinstance(value, Mapping) else value
+        for key, value in values.items()
+        if value is not None
+    }
+
+
 def leaf_paths(values: Mapping[str, Any], prefix: KeyPath = ()) -> Iterator[KeyPath]:
     for key, value in values.items():
         if isinstance(value, Mapping) and value:

@@ -105,6 +105,7 @@ class DecoderLayer:
 class Decoder:
     def __init__(self, body: Weights, head: Weights, config: DecoderConfig) -> None:
         self._kernels, self._ranks, self._vocab_size = body.kernels, body.ranks, config.vocab_size
+        self.hidden = config.hidden
         self._vocabulary = own = body.ranks.share(config.vocab_size)
         device, shape = body.kernels.device, (config.vocab_size, config.hidden)
         # Kept as stored, and widened a row at a time.

@@ -1,7 +1,7 @@
 """DeepSeek-VL2: SigLIP, 2x2 cells joined, a projector, and a mixture of experts."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -29,10 +29,6 @@ _DECODER = DecoderDefaults(vocab_size=102400, layers=30)
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DeepseekVl2Config:
-    # The checkpoints name none. This is what vLLM makes its users write.
-    architectures: ClassVar[tuple[str, ...]] = ("DeepseekVLV2ForCausalLM",)
-    model_type: ClassVar[str] = "deepseek_vl_v2"
-
     decoder: DecoderConfig
     tower: TowerConfig
     pixel_scale: PixelScale

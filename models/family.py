@@ -1,6 +1,6 @@
 """What a model family offers the engine."""
 
-from typing import ClassVar, Protocol, Self
+from typing import Protocol, Self
 
 from torch import Tensor
 
@@ -21,9 +21,6 @@ class Model(Protocol):
 
 class ModelConfig(Protocol):
     """A family's sizes, read without touching the weights."""
-
-    architectures: ClassVar[tuple[str, ...]]
-    model_type: ClassVar[str]
 
     @property
     def decoder(self) -> DecoderConfig: ...

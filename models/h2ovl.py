@@ -1,7 +1,7 @@
 """H2O-VL Mississippi: InternViT, a pixel shuffle, a projector, and Llama or Mistral."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Self
 
 from torch import Tensor
 
@@ -35,9 +35,6 @@ _PROJECTOR_EPS = 1e-5  # unlike the tower's
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class H2oVlConfig:
-    architectures: ClassVar[tuple[str, ...]] = ("H2OVLChatModel",)
-    model_type: ClassVar[str] = "h2ovl_chat"
-
     decoder: DecoderConfig
     tower: TowerConfig
     tower_blocks: int

@@ -1,119 +1,108 @@
-"""From a model's name to a local folder, downloading only the files that are needed."""
+"""One commit of a hub repository in this machine's cache, whose files come as they are needed."""
 
-import logging
-from collections.abc import Callable
+import contextlib
+import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
-from foveate.models.checkpoint import Checkpoint
 from foveate.models.errors import ModelError
+from foveate.models.locks import file_lock
 
-logger = logging.getLogger(__name__)
-
-_SMALL_FILES = (
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-    "model.safetensors.index.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-)
-_WITHOUT_TOKENIZER_JSON = ("added_tokens.json", "merges.txt", "tokenizer.model", "vocab.json")
 _LISTING_TIMEOUT_SECONDS = 15
 
 
-def resolve_model(
-    model: str,
-    revision: str | None = None,
-    download_dir: str | None = None,
-    token: str | bool | None = None,
-    before_weights: Callable[[Path], object] = lambda folder: None,
-) -> Path:
-    """The folder of a local model, or of a hub model's snapshot.
+class HubRepository:
+    """Where the hub cannot be asked, it offers what the cache has."""
 
-    `before_weights` sees the folder once the configs are there, and may raise to spare the user a
-    download that could not be used.
-    """
-    path = Path(model).expanduser()
-    if path.is_dir():
-        if revision is not None:
-            logger.warning("%s is a folder, so revision=%r has no effect.", model, revision)
-        before_weights(path)
-        return path.resolve()
-    if path.exists() or model.startswith((".", "/", "~")) or model.count("/") > 1:
-        raise ModelError(f"{model} is not a folder: give the one that holds config.json.")
-    return _HubModel(model, revision, download_dir, token).fetch(before_weights)
-
-
-class _HubModel:
     def __init__(
-        self, name: str, revision: str | None, cache: str | None, token: str | bool | None
+        self,
+        name: str,
+        revision: str | None,
+        commit: str | None,
+        cache: str | None,
+        token: str | bool | None,
     ) -> None:
-        self._name, self._revision, self._cache, self._token = name, revision, cache, token
+        """`commit` is what `revision` was found to be, if the cluster has already looked."""
+        from huggingface_hub import HfApi, constants
 
-    def fetch(self, before_weights: Callable[[Path], object]) -> Path:
-        from huggingface_hub import HfApi
-
+        self.name, self._revision, self._token = name, revision or "main", token
+        self._cache = Path(cache or constants.HF_HUB_CACHE).expanduser()
+        self._root = self._cache / f"models--{name.replace('/', '--')}"
+        self._unreachable: ModelError | None = None
+        self.sizes: dict[str, int] = {}  # of every file on offer
         try:
-            info = HfApi(token=self._token).model_info(
-                self._name, revision=self._revision, timeout=_LISTING_TIMEOUT_SECONDS
+            info = HfApi(token=token).model_info(
+                name,
+                revision=commit or revision,
+                files_metadata=True,
+                timeout=_LISTING_TIMEOUT_SECONDS,
             )
         except Exception as error:  # the HTTP client, and so its errors, differ between releases
-            folder = self._complete_snapshot()
-            if folder is None:
-                raise self._explain(error) from None
-            before_weights(folder)
-            return folder
+            self._unreachable = self._explain(error)
+            self.commit = commit or self._cached_commit()
+            if not self.commit or not self.folder.is_dir():
+                raise self._unreachable from None
+            cached = (path for path in self.folder.iterdir() if path.is_file())
+            self.sizes = {path.name: path.stat().st_size for path in cached}
+        else:
+            self.commit = str(info.sha)
+            self.sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
 
-        listed = {sibling.rfilename for sibling in info.siblings or ()}
-        if "config.json" not in listed:
-            raise ModelError(f"{self._name} has no config.json: use a transformers checkpoint.")
-        # Asking by the user's revision records what it points to, for offline use. The snapshot
-        # is named after that commit, and the other files are pinned to it.
-        folder = self._download("config.json", self._revision).parent
-        wanted = _SMALL_FILES + (() if "tokenizer.json" in listed else _WITHOUT_TOKENIZER_JSON)
-        for name in sorted(listed.intersection(wanted)):
-            self._download(name, folder.name)
-        before_weights(folder)
-        for name in Checkpoint(folder).weight_files():
-            if name not in listed:
-                raise ModelError(f"{self._name} has no {name}: use a safetensors checkpoint.")
-            self._download(name, folder.name)
-        return folder
+    @property
+    def folder(self) -> Path:
+        return self._root / "snapshots" / self.commit
 
-    def _download(self, name: str, revision: str | None) -> Path:
-        """huggingface_hub locks, resumes, publishes atomically and draws the progress bar."""
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        with file_lock(self._cache / ".locks" / self._root.name / "foveate.lock"):
+            yield
+
+    def find(self, name: str) -> Path | None:
+        """huggingface_hub resumes, draws the progress bar, and lets a file appear only whole."""
         from huggingface_hub import hf_hub_download
 
-        try:
-            return Path(
+        path = self.folder / name
+        if name not in self.sizes:
+            return None
+        if not path.is_file():
+            try:
                 hf_hub_download(
-                    self._name, name, revision=revision, cache_dir=self._cache, token=self._token
+                    self.name, name, revision=self.commit, cache_dir=self._cache, token=self._token
                 )
-            )
-        except Exception as error:
-            raise self._explain(error) from None
+            except Exception as error:
+                raise self._explain(error) from None
+        return path
 
-    def _complete_snapshot(self) -> Path | None:
-        """The weights come last, so a snapshot that has them has the rest."""
-        from huggingface_hub import try_to_load_from_cache
+    def missing(self, name: str, cure: str) -> ModelError:
+        return self._unreachable or ModelError(f"{self.name} has no {name}: {cure}.")
 
+    def publish(self, complete: bool) -> None:
+        """Points the revision at this commit, for offline use. Call it after the last download.
+
+        Part of a new commit never hides an older one.
+        """
+        ref = self._root / "refs" / self._revision
+        known = self._cached_commit()
+        if known != self.commit and (complete or not known):
+            with contextlib.suppress(OSError):  # a read-only cache
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                draft = ref.with_name(f".{ref.name}.{os.getpid()}")
+                draft.write_text(self.commit)
+                draft.replace(ref)
+
+    def _cached_commit(self) -> str:
+        if re.fullmatch("[0-9a-f]{40}", self._revision):
+            return self._revision
         try:
-            config = try_to_load_from_cache(self._name, "config.json", self._cache, self._revision)
-        except ValueError:  # not a valid hub id
-            return None
-        if not isinstance(config, str):
-            return None
-        folder = Path(config).parent
-        weights = Checkpoint(folder).weight_files()
-        return folder if all((folder / name).is_file() for name in weights) else None
+            return (self._root / "refs" / self._revision).read_text().strip()
+        except (OSError, ValueError):
+            return ""
 
     def _explain(self, error: Exception) -> ModelError:
         from huggingface_hub import constants, errors
 
-        name = self._name
+        name = self.name
         status = getattr(getattr(error, "response", None), "status_code", None)
         if isinstance(error, errors.GatedRepoError):
             problem = f"is gated: accept its terms at huggingface.co/{name} and set HF_TOKEN"
@@ -130,8 +119,9 @@ class _HubModel:
             problem = f"cannot be stored ({error}): free some space or set download_dir"
         else:
             cause = f"HTTP {status}" if status else type(error).__name__
+            endpoint = re.sub("//[^/]*@", "//", constants.ENDPOINT)  # without any password
             problem = (
-                f"is not in the cache and {constants.ENDPOINT} cannot be reached ({cause}): "
+                f"is not in the cache and {endpoint} cannot be reached ({cause}): "
                 "check the network or HF_ENDPOINT, or give a folder"
             )
         return ModelError(f"The model {name!r} {problem}.")

@@ -1,7 +1,7 @@
 """Idefics3, which SmolVLM is: a SigLIP tower, a pixel shuffle, one projection and Llama."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -33,9 +33,6 @@ _DEFAULT_TOWER = TowerConfig(
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Idefics3Config:
-    architectures: ClassVar[tuple[str, ...]] = ("Idefics3ForConditionalGeneration",)
-    model_type: ClassVar[str] = "idefics3"
-
     decoder: DecoderConfig
     tower: TowerConfig
     pixel_scale: PixelScale

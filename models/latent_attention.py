@@ -40,6 +40,9 @@ class LatentAttentionConfig:
             value_size=config.size("v_head_dim", 128),
         )
 
+    def own_heads(self, ranks: Ranks) -> slice:
+        return ranks.share(self.heads)
+
     def cached_per_token(self, ranks: Ranks) -> int:
         return self.latent_size + self.rotary_size  # whole on every rank
 
@@ -50,7 +53,7 @@ class LatentAttentionConfig:
 class LatentAttention:
     def __init__(self, weights: Weights, config: LatentAttentionConfig, hidden: int) -> None:
         self._kernels, self._config = weights.kernels, config
-        heads, own = config.heads, weights.ranks.share(config.heads)
+        heads, own = config.heads, config.own_heads(weights.ranks)
         latent, plain, rotary = config.latent_size, config.plain_size, config.rotary_size
         self._scale = (plain + rotary) ** -0.5
 

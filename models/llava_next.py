@@ -1,7 +1,7 @@
 """LLaVA-NeXT: CLIP, a projector for each patch, and Mistral, Llama or Yi."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Self
 
 from torch import Tensor
 
@@ -19,9 +19,6 @@ _PINPOINTS = [[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LlavaNextConfig:
-    architectures: ClassVar[tuple[str, ...]] = ("LlavaNextForConditionalGeneration",)
-    model_type: ClassVar[str] = "llava_next"
-
     decoder: DecoderConfig
     tower: TowerConfig
     tower_blocks: int

@@ -1,7 +1,7 @@
 """Phi-3-vision and Phi-3.5-vision: CLIP, 2x2 cells joined, a projector, and Phi-3."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -21,9 +21,6 @@ _DECODER = DecoderDefaults(
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Phi3VisionConfig:
-    architectures: ClassVar[tuple[str, ...]] = ("Phi3VForCausalLM",)
-    model_type: ClassVar[str] = "phi3_v"
-
     decoder: DecoderConfig
     tower: TowerConfig
     tower_blocks: int

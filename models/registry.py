@@ -1,5 +1,6 @@
 """The native families, and the choice among them for a checkpoint."""
 
+from foveate.models.architectures import NATIVE_ARCHITECTURES, architecture_name, native_family
 from foveate.models.checkpoint import Checkpoint
 from foveate.models.deepseek_vl2 import DeepseekVl2Config
 from foveate.models.errors import ModelError
@@ -12,28 +13,26 @@ from foveate.models.parallel import Ranks
 from foveate.models.phi3_vision import Phi3VisionConfig
 from foveate.models.weights import TensorSource, Weights
 
-FAMILIES: tuple[type[ModelConfig], ...] = (
-    Idefics3Config,
-    Phi3VisionConfig,
-    DeepseekVl2Config,
-    H2oVlConfig,
-    LlavaNextConfig,
-)
+FAMILIES: dict[str, type[ModelConfig]] = {
+    "idefics3": Idefics3Config,
+    "phi3_v": Phi3VisionConfig,
+    "deepseek_vl_v2": DeepseekVl2Config,
+    "h2ovl_chat": H2oVlConfig,
+    "llava_next": LlavaNextConfig,
+}
 
 
 def read_model_config(checkpoint: Checkpoint) -> ModelConfig:
     config = checkpoint.config
-    architectures: list[str] = config.get("architectures", [])
-    model_type = config.get("model_type", "")
-    for family in FAMILIES:
-        named = any(name in family.architectures for name in architectures)
-        if named or (not architectures and model_type == family.model_type):
-            if config.optional("quantization_config", dict):
-                raise config.error("quantization_config", "is set: use the unquantized checkpoint")
-            return family.read(checkpoint)
-    found = ", ".join(architectures) or model_type or "not named"
-    known = ", ".join(family.architectures[0] for family in FAMILIES)
-    raise ModelError(f"The architecture in {config.source} is {found}; Foveate runs {known}.")
+    family = native_family(config)
+    if family is None:
+        raise ModelError(
+            f"{config.source} describes {architecture_name(config)}, and the native models are "
+            f"{', '.join(NATIVE_ARCHITECTURES.values())}: leave out model_impl='native'."
+        )
+    if config.optional("quantization_config", dict):
+        raise config.error("quantization_config", "is set: use the unquantized checkpoint")
+    return FAMILIES[family].read(checkpoint)
 
 
 def load_model(config: ModelConfig, source: TensorSource, kernels: Kernels, ranks: Ranks) -> Model:

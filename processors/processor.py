@@ -1,8 +1,8 @@
 """The steps that every family shares, from a caller's prompt to token ids, tiles and a layout."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -24,9 +24,9 @@ from foveate.processors.prompts import (
 )
 from foveate.processors.sources import ImageLimits
 from foveate.processors.tiles import ImagePlan, ProcessedPrompt, TileCollector
-from foveate.processors.tokenizer import unescape
+from foveate.processors.tokenizer import Tokenizer, unescape
 
-_PIXELS_IN_FLIGHT = 128_000_000  # half a gigabyte, as Pillow holds them
+PIXELS_IN_FLIGHT = 128_000_000  # half a gigabyte, as Pillow holds them
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -39,6 +39,59 @@ class ProcessorSettings:
     image_limits: ImageLimits = field(default_factory=ImageLimits)
     chat_template: str | None = None
 
+    def check_image_count(self, count: int) -> None:
+        if self.max_images is not None and count > self.max_images:
+            raise RequestError(
+                f"The prompt has {count} images, but limit_mm_per_prompt allows "
+                f"{self.max_images}: send fewer, or raise the limit."
+            )
+
+    def options(self, given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+        """A request's mm_processor_kwargs, over the engine's."""
+        options = {**self.mm_processor_kwargs, **given}
+        for name in options:
+            if name not in known:
+                raise RequestError(
+                    f"This model has no {name!r} in mm_processor_kwargs. {suggestion(name, known)}"
+                )
+        return options
+
+
+class PromptProcessor(Protocol):
+    """Safe to call from many threads."""
+
+    settings: ProcessorSettings
+
+    def __call__(self, given: PromptInput) -> ProcessedPrompt: ...
+
+    def load_tokenizer(self) -> Any:
+        """A transformers tokenizer that nothing else uses."""
+
+
+def escaped_messages(chat: Chat, tokenizer: Tokenizer) -> list[Message]:
+    """The conversation, with the model's markers in its text kept as text."""
+    messages = parse_messages(chat)
+    for message in messages:
+        texts = iter(tokenizer.escape([part for part in message.parts if isinstance(part, str)]))
+        message.parts[:] = [next(texts) if isinstance(p, str) else p for p in message.parts]
+    return messages
+
+
+def chat_prompt(chat: Chat, messages: list[Message], text: str) -> Prompt:
+    return Prompt(
+        content=text,
+        images=[part for m in messages for part in m.parts if isinstance(part, ImageInput)],
+        mm_processor_kwargs=mapping(chat.mm_processor_kwargs, "mm_processor_kwargs"),
+        from_chat=True,
+    )
+
+
+def check_token_ids(token_ids: list[int], vocab_size: int) -> None:
+    if not token_ids:
+        raise RequestError("The prompt is empty: give some text.")
+    if outside := [number for number in token_ids if not 0 <= number < vocab_size]:
+        raise RequestError(f"The prompt has token id {outside[0]}; ids run to {vocab_size - 1}.")
+
 
 @dataclass(slots=True)
 class _PlannedImage:
@@ -50,22 +103,16 @@ class _PlannedImage:
 
 
 class Processor:
-    """Safe to call from many threads."""
-
     def __init__(self, family: FamilyProcessor[Any], settings: ProcessorSettings) -> None:
         self.family, self.settings = family, settings
-        self._pixel_budget = PixelBudget(_PIXELS_IN_FLIGHT)
+        self._pixel_budget = PixelBudget(PIXELS_IN_FLIGHT)
         # A bad default should stop the engine from starting, not fail each request.
         next(family.plans((1, 1), 1, self._options({})))
 
     def __call__(self, given: PromptInput) -> ProcessedPrompt:
         prompt = self._render(given) if isinstance(given, Chat) else parse_prompt(given)
-        count, limit = len(prompt.images), self.settings.max_images
-        if limit is not None and count > limit:
-            raise RequestError(
-                f"The prompt has {count} images, but limit_mm_per_prompt allows {limit}: "
-                "send fewer, or raise the limit."
-            )
+        count = len(prompt.images)
+        self.settings.check_image_count(count)
         options = self._options(prompt.mm_processor_kwargs)
         token_ids = self._tokenize(prompt)
         is_text = isinstance(prompt.content, str)
@@ -90,34 +137,20 @@ class Processor:
             cache_salt=prompt.cache_salt,
         )
 
+    def load_tokenizer(self) -> Any:
+        return self.family.load_tokenizer()
+
     def _render(self, chat: Chat) -> Prompt:
         family = self.family
-        messages = [self._escape(message) for message in parse_messages(chat)]
+        messages = escaped_messages(chat, family.tokenizer)
         template = chat.chat_template or self.settings.chat_template or family.chat_template
         text = render(
             template, messages, family.template_messages, chat, family.tokenizer.named_tokens
         )
-        return Prompt(
-            content=text,
-            images=[part for m in messages for part in m.parts if isinstance(part, ImageInput)],
-            mm_processor_kwargs=mapping(chat.mm_processor_kwargs, "mm_processor_kwargs"),
-            from_chat=True,
-        )
-
-    def _escape(self, message: Message) -> Message:
-        texts = [part for part in message.parts if isinstance(part, str)]
-        escaped = iter(self.family.tokenizer.escape(texts))
-        parts = [next(escaped) if isinstance(part, str) else part for part in message.parts]
-        return Message(message.role, parts)
+        return chat_prompt(chat, messages, text)
 
     def _options(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        options, known = {**self.settings.mm_processor_kwargs, **given}, self.family.option_names
-        for name in options:
-            if name not in known:
-                raise RequestError(
-                    f"This model has no {name!r} in mm_processor_kwargs. {suggestion(name, known)}"
-                )
-        return options
+        return self.settings.options(given, self.family.option_names)
 
     def _tokenize(self, prompt: Prompt) -> list[int]:
         family, content = self.family, prompt.content
@@ -134,11 +167,7 @@ class Processor:
             # Templates that write the start token would get a second from the tokenizer.
             if prompt.from_chat and token_ids[:2] == [family.tokenizer.bos_id] * 2:
                 del token_ids[0]
-        if not token_ids:
-            raise RequestError("The prompt is empty: give some text.")
-        size = self.settings.vocab_size
-        if outside := [number for number in token_ids if not 0 <= number < size]:
-            raise RequestError(f"The prompt has token id {outside[0]}; ids run to {size - 1}.")
+        check_token_ids(token_ids, self.settings.vocab_size)
         return token_ids
 
     def _plan(self, image: ImageInput, count: int, options: Mapping[str, Any]) -> _PlannedImage:

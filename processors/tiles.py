@@ -1,7 +1,8 @@
 """What a processor hands to the engine: token ids, tiles, and where the tiles' rows go."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,10 +54,13 @@ class ProcessedPrompt:
     tile_uses: list[TileUse]  # by rising start
     detail_reduced: bool = False
     cache_salt: str = ""
+    # For the transformers back end, in place of tiles: what the model's own processor made.
+    model_inputs: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def pixel_bytes(self) -> int:
-        return sum(tile.pixels.nbytes for tile in self.tiles)
+        arrays = (*(tile.pixels for tile in self.tiles), *self.model_inputs.values())
+        return sum(getattr(array, "nbytes", 0) for array in arrays)
 
 
 def tile_grid(first_tile: int, rows: int, columns: int, side: int) -> Layout:

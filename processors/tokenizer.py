@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenizers import normalizers, pre_tokenizers
 
+from foveate.models import remote_code
 from foveate.models.checkpoint import Checkpoint
 from foveate.models.errors import ModelError
 
@@ -21,10 +22,19 @@ def load_tokenizer(checkpoint: Checkpoint, as_stored: bool = False) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     folder = checkpoint.folder
+    if name := checkpoint.classes.get("AutoTokenizer"):
+        with remote_code.or_without(), remote_code.explaining(name):
+            own = remote_code.load_class(name, folder).from_pretrained(folder)
+            own.decode(own.encode("a"))  # code for another transformers often fails only here
+            return own
     has_json = (folder / "tokenizer.json").is_file()
     if not has_json and not any((folder / n).is_file() for n in ("tokenizer.model", "vocab.json")):
         raise checkpoint.missing("tokenizer.json")
-    loader: Any = PreTrainedTokenizerFast if as_stored and has_json else AutoTokenizer
+    # AutoTokenizer would insist on the checkpoint's own class, or reuse another checkpoint's.
+    names_own = any(own.role == "AutoTokenizer" for own in checkpoint.code_references(native=True))
+    loader: Any = (
+        PreTrainedTokenizerFast if has_json and (as_stored or names_own) else AutoTokenizer
+    )
     try:
         return loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     except Exception as error:
@@ -46,6 +56,7 @@ class Tokenizer:
         self.named_tokens: dict[str, str] = dict(tokenizer.special_tokens_map)
         self.bos_id: int | None = tokenizer.bos_token_id
         self.eos_id: int | None = tokenizer.eos_token_id
+        self.pad_id: int | None = tokenizer.pad_token_id
         self._vocabulary_size = len(tokenizer)
         self._added_ids = frozenset(added)
 
@@ -54,17 +65,28 @@ class Tokenizer:
         self._late_markers = {token.content for token in markers if token.normalized}
         patterns = [re.escape(token.content) for token in markers if len(token.content) > 1]
         self._markers = re.compile(f"(?=({'|'.join([image_tag.pattern, *patterns])}))")
-        backend = tokenizer.backend_tokenizer
+        # A tokenizer that is written in Python has no steps to add to.
+        self.removes_breaks = hasattr(tokenizer, "backend_tokenizer")
+        if self.removes_breaks:
+            self._add_steps(tokenizer.backend_tokenizer)
+        self.encode("")  # the first call resets padding and truncation, which is not thread-safe
+
+    def _add_steps(self, backend: Any) -> None:
         steps = [normalizers.Replace(_EARLY_BREAK, ""), backend.normalizer]
         backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
         if self._late_markers:
             splits = [pre_tokenizers.Split(_LATE_BREAK, "removed"), backend.pre_tokenizer]
             backend.pre_tokenizer = pre_tokenizers.Sequence([s for s in splits if s is not None])
-        self.encode("")  # the first call resets padding and truncation, which is not thread-safe
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         encode = self._tokenizer.encode
-        return list(encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        if self.removes_breaks or unescape(text) == text:
+            return list(encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        pieces = re.split(f"{_EARLY_BREAK}|{_LATE_BREAK}", text)
+        ids = [number for piece in pieces for number in self.encode(piece, False)]
+        if add_special_tokens:
+            return list(self._tokenizer.build_inputs_with_special_tokens(ids))
+        return ids
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Ids that have an embedding but no token give no text."""
@@ -72,8 +94,9 @@ class Tokenizer:
         return str(self._tokenizer.decode(known, clean_up_tokenization_spaces=False))
 
     def find(self, token: str) -> int | None:
-        number: int | None = self._tokenizer.backend_tokenizer.token_to_id(token)
-        return number
+        number: int | None = self._tokenizer.convert_tokens_to_ids(token)
+        known = number is not None and self._tokenizer.convert_ids_to_tokens(number) == token
+        return number if known else None
 
     def require(self, token: str) -> int:
         number = self.find(token)

@@ -1,12 +1,28 @@
 import functools
+import multiprocessing
+import os
 import shutil
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from foveate import LLM, ModelError
-from foveate.models.hub import resolve_model
-from tests.support.idefics3 import SMOLVLM, Reference, save_tiny_checkpoint
+from foveate.models.files import FileRequest, resolve_files
+from foveate.models.remote_code import use_modules_cache
+from tests.support.idefics3 import SMOLVLM, Reference, few_cases, save_tiny_checkpoint
 from tests.support.recipes import CARRIED, materialize
+from tests.support.remote import save_toy, toy_answers
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_modules_cache():
+    """The tests' remote code stays out of the user's cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["HF_MODULES_CACHE"] = folder
+        use_modules_cache(Path(folder))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -31,9 +47,26 @@ def tiny_llm(tiny):
 
 
 @pytest.fixture(scope="session")
+def tiny_cases(tiny_reference):
+    return [tiny_reference.answer(case) for case in few_cases()]
+
+
+@pytest.fixture(scope="session")
+def toy(tiny, tmp_path_factory):
+    return save_toy(tiny, tmp_path_factory.mktemp("toy") / "toy-vlm.v1")
+
+
+@pytest.fixture(scope="session")
+def toy_cases(toy):
+    """In another process, since transformers registers the classes that it loads for good."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(toy_answers, toy).result()
+
+
+@pytest.fixture(scope="session")
 def smolvlm():
     try:
-        return resolve_model(SMOLVLM)
+        return resolve_files(FileRequest(model=SMOLVLM)).folder
     except ModelError as error:
         pytest.skip(f"needs the real weights: {error}")
 

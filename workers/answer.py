@@ -26,7 +26,7 @@ class Answer:
         self._stop_ids = frozenset(params.stop_token_ids or ())
         self._end_ids = self._stop_ids if params.ignore_eos else self._stop_ids | eos_ids
         room = max_model_len - len(sequence.token_ids)
-        self._max_tokens = min(params.max_tokens or room, room)
+        self.max_tokens = min(params.max_tokens or room, room)
         self._penalised = bool(
             params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
         )
@@ -57,7 +57,7 @@ class Answer:
             piece.logprobs = [{n: Logprob(p, rank, text_of(n)) for n, p, rank in sampled.logprobs}]
 
         ends = token_id in self._end_ids
-        last = ends or generated >= self._max_tokens
+        last = ends or generated >= self.max_tokens
         shown = not ends or params.include_stop_str_in_output
         text = self._detokenizer.push(token_id) if shown else ""
         if last:

@@ -1,4 +1,4 @@
-"""The protocol that every way in uses, and the native engine's threads behind it."""
+"""The protocol that every way in uses, and the threads behind it."""
 
 import itertools
 import logging
@@ -11,12 +11,13 @@ from functools import cached_property, partial
 from typing import Any, Protocol
 
 from foveate.processors.errors import RequestError
-from foveate.processors.processor import Processor
+from foveate.processors.processor import PromptProcessor
 from foveate.processors.prompts import PromptInput
-from foveate.workers.batcher import Batcher, Request
+from foveate.workers.batching import Batching, Request
 from foveate.workers.generation import Generation
 from foveate.workers.intake import Intake
 from foveate.workers.sampling_params import SamplingParams
+from foveate.workers.step import EngineStopped
 
 logger = logging.getLogger(__name__)
 
@@ -41,11 +42,13 @@ class Engine(Protocol):
         """Aborts what is left, and frees the model."""
 
 
-class NativeEngine:
+class ThreadedEngine:
+    """Either back end: threads that prepare prompts, and one that runs steps."""
+
     def __init__(
         self,
-        processor: Processor,
-        batcher: Batcher,
+        processor: PromptProcessor,
+        batcher: Batching,
         intake: Intake,
         default_params: SamplingParams,
         seed: int,
@@ -55,7 +58,7 @@ class NativeEngine:
         self._intake, self._max_logprobs = intake, max_logprobs
         self._seeds, self._request_ids = random.Random(seed), itertools.count()
         self._open: set[Generation] = set()
-        self._closed = False
+        self._closed: str | None = None  # why
         self._lock = threading.RLock()  # the collector may call `close` in a thread that holds it
         # Only the engine's thread touches the batcher. Others send it work; None stops it.
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -65,13 +68,13 @@ class NativeEngine:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return self.processor.family.load_tokenizer()
+        return self.processor.load_tokenizer()
 
     def submit(self, prompt: PromptInput, params: SamplingParams) -> Generation:
         params = params.clone()
         with self._lock:
             if self._closed:
-                raise RuntimeError("This engine is closed: make a new one.")
+                raise EngineStopped(self._closed)
             generation = Generation(str(next(self._request_ids)), params.n)
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
             self._open.add(generation)
@@ -86,12 +89,13 @@ class NativeEngine:
     def close(self) -> None:
         self._shut_down(None)
         self._inbox.put(None)
+        self.batcher.executor.interrupt()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
     def _shut_down(self, error: Exception | None) -> None:
         with self._lock:
-            self._closed = True
+            self._closed = self._closed or str(error or "This engine is closed: make a new one.")
             unfinished = list(self._open)
         self._intake.close()
         for generation in unfinished:
@@ -110,9 +114,8 @@ class NativeEngine:
             self._check(params)
             prompt = self.processor(given)
         except RequestError as error:
-            generation.end(
-                "error", RequestError(*error.args)
-            )  # without the frames and their pixels
+            # A new one, without the frames and their pixels.
+            generation.end("error", RequestError(*error.args))
         except Exception as error:
             logger.debug("Request %s failed", generation.output.request_id, exc_info=error)
             message = f"The prompt could not be prepared ({type(error).__name__}: {error})."
@@ -120,10 +123,8 @@ class NativeEngine:
         else:
             output = generation.output
             output.prompt, output.prompt_token_ids = prompt.text, prompt.token_ids
-            output.num_image_tokens, output.detail_reduced = (
-                len(prompt.layout),
-                prompt.detail_reduced,
-            )
+            output.num_image_tokens = len(prompt.image_positions)
+            output.detail_reduced = prompt.detail_reduced
             self._intake.charge(generation, prompt.pixel_bytes)
             self._inbox.put(partial(self._enqueue, Request(generation, prompt, params, seed)))
 
@@ -149,9 +150,11 @@ class NativeEngine:
                 self.batcher.step()
                 while self._queued and not self.batcher.is_queued(self._queued[0]):
                     self._intake.release(self._queued.popleft())
+        except EngineStopped as error:
+            self._shut_down(EngineStopped(f"The engine stopped. {error}"))
         except Exception as error:  # a fault of our own: no caller may be left waiting
             logger.exception("The engine stopped")
-            self._shut_down(RuntimeError(f"The engine stopped ({type(error).__name__}: {error})."))
+            self._shut_down(EngineStopped(f"The engine stopped ({type(error).__name__}: {error})."))
         finally:
             self.batcher.close()
 

@@ -7,6 +7,7 @@ import torch
 
 from foveate.models.decoder import DecoderConfig
 from foveate.models.errors import ModelError
+from foveate.models.kernels.twins import Kernels
 from foveate.models.parallel import Ranks
 from foveate.workers.machine import available_memory
 from foveate.workers.options import GIB, EngineOptions
@@ -23,26 +24,46 @@ class CachePlan:
     max_model_len: int
 
 
-def check_context(options: EngineOptions, decoder: DecoderConfig) -> None:
+def check_context(options: EngineOptions, max_positions: int) -> None:
     """Needs no weights, so it comes before they are fetched."""
-    if (options.max_model_len or 0) > decoder.max_positions:
+    if (options.max_model_len or 0) > max_positions:
         raise ModelError(
             f"max_model_len={options.max_model_len} is longer than this model's context of "
-            f"{decoder.max_positions} tokens: lower it, or leave it out."
+            f"{max_positions} tokens: lower it, or leave it out."
         )
 
 
-def plan_cache(
-    options: EngineOptions, decoder: DecoderConfig, device: torch.device, dtype: torch.dtype
-) -> CachePlan:
-    """Call with the weights loaded: the cache takes from what they left."""
-    token_bytes = decoder.layers * decoder.attention.cached_per_token(Ranks()) * dtype.itemsize
-    block_bytes = token_bytes * options.block_size
-    wanted = options.max_model_len or decoder.max_positions
-    context_bytes = -(-wanted // options.block_size) * block_bytes
-    budget = options.kv_cache_memory_bytes or _default_budget(options, device, context_bytes)
-    blocks = budget // block_bytes
-    fitting = blocks * options.block_size
+@dataclass(frozen=True, slots=True)
+class CacheRoom:
+    """What one rank can give its KV cache."""
+
+    budget: int
+    block_bytes: int
+
+    @property
+    def blocks(self) -> int:
+        return self.budget // self.block_bytes
+
+
+def measure_room(
+    options: EngineOptions, decoder: DecoderConfig, kernels: Kernels, ranks: Ranks, neighbours: int
+) -> CacheRoom:
+    """Call with the weights loaded. `neighbours` ranks, this one included, share the machine."""
+    numbers = decoder.layers * decoder.attention.cached_per_token(ranks) * options.tokens_a_block
+    block_bytes = numbers * kernels.dtype.itemsize
+    if options.kv_cache_memory_bytes:
+        return CacheRoom(options.kv_cache_memory_bytes, block_bytes)
+    if kernels.device.type == "cuda":
+        return CacheRoom(_gpu_budget(options, kernels.device), block_bytes)
+    # Old prefixes fill whatever they are given, and a CPU's memory is shared with other programs.
+    wanted = max(_context_blocks(options, decoder) * block_bytes, GIB)
+    return CacheRoom(min(wanted, available_memory() // (2 * neighbours)), block_bytes)
+
+
+def plan_cache(options: EngineOptions, decoder: DecoderConfig, room: CacheRoom) -> CachePlan:
+    wanted, budget = options.max_model_len or decoder.max_positions, room.budget
+    context_bytes = _context_blocks(options, decoder) * room.block_bytes
+    fitting = room.blocks * options.tokens_a_block
     if fitting < (options.max_model_len or 2):
         raise ModelError(
             f"A context of {wanted} tokens needs {context_bytes:,} bytes of KV cache, but there "
@@ -57,14 +78,15 @@ def plan_cache(
             budget / GIB,
             wanted,
         )
-    return CachePlan(blocks, min(wanted, fitting))
+    return CachePlan(room.blocks, min(wanted, fitting))
 
 
-def _default_budget(options: EngineOptions, device: torch.device, context_bytes: int) -> int:
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        share = (options.gpu_memory_utilization or _GPU_MEMORY_UTILIZATION) * total
-        left = min(free, share - torch.cuda.memory_reserved(device))
-        return max(0, int(left - _GPU_STEP_RESERVE * share - options.mm_processor_cache_gb * GIB))
-    # Old prefixes fill whatever they are given, and a CPU's memory is shared with other programs.
-    return min(max(context_bytes, GIB), available_memory() // 2)
+def _context_blocks(options: EngineOptions, decoder: DecoderConfig) -> int:
+    return -(-(options.max_model_len or decoder.max_positions) // options.tokens_a_block)
+
+
+def _gpu_budget(options: EngineOptions, device: torch.device) -> int:
+    free, total = torch.cuda.mem_get_info(device)
+    share = (options.gpu_memory_utilization or _GPU_MEMORY_UTILIZATION) * total
+    left = min(free, share - torch.cuda.memory_reserved(device))
+    return max(0, int(left - _GPU_STEP_RESERVE * share - options.tile_cache_bytes))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from foveate.models.errors import suggestion
+from foveate.models.files import FileRequest
 from foveate.processors.sources import ImageLimits
 from foveate.workers.checks import flag, real, whole
 
@@ -62,11 +63,13 @@ class EngineOptions:
     hf_token: str | bool | None = field(default=None, repr=False)
     hf_overrides: Mapping[str, Any] | None = None
     trust_remote_code: bool = False
+    model_impl: Literal["auto", "native", "transformers"] = "auto"
     chat_template: str | None = None
 
     device: str = "auto"
     dtype: str = "auto"
     tensor_parallel_size: int = 1
+    placement_timeout: float | None = None
     num_threads: int | None = None
     seed: int = 0
 
@@ -78,9 +81,9 @@ class EngineOptions:
 
     gpu_memory_utilization: float | None = None
     kv_cache_memory_bytes: int | None = None
-    block_size: int = 16
-    enable_prefix_caching: bool = True
-    mm_processor_cache_gb: float = 0.25
+    block_size: int | None = None
+    enable_prefix_caching: bool | None = None
+    mm_processor_cache_gb: float | None = None
 
     detail: Literal["auto", "low", "high"] = "auto"
     mm_processor_kwargs: Mapping[str, Any] | None = None
@@ -106,6 +109,8 @@ class EngineOptions:
             values["dtype"] = _DTYPES.get(name, name)
         if "device" in values:
             values["device"] = str(values["device"])
+        if values.get("model_impl") == "vllm":
+            values["model_impl"] = "native"
         if values.get("max_model_len") in ("auto", -1):
             del values["max_model_len"]
         return cls(**values)
@@ -116,11 +121,14 @@ class EngineOptions:
                 whole(name, value, 1)
         whole("seed", self.seed, 0)
         whole("max_logprobs", self.max_logprobs, 0)
-        real("mm_processor_cache_gb", self.mm_processor_cache_gb, 0)
+        for name in ("mm_processor_cache_gb", "placement_timeout"):
+            if (value := getattr(self, name)) is not None:
+                real(name, value, 0)
         if self.gpu_memory_utilization is not None:
             real("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, exclusive=True)
         flag("trust_remote_code", self.trust_remote_code)
-        flag("enable_prefix_caching", self.enable_prefix_caching)
+        if self.enable_prefix_caching is not None:
+            flag("enable_prefix_caching", self.enable_prefix_caching)
         for name in ("hf_overrides", "mm_processor_kwargs", "limit_mm_per_prompt"):
             self._check(name, isinstance(getattr(self, name), Mapping | None), "a dict")
         for name in ("revision", "download_dir", "chat_template", "allowed_local_media_path"):
@@ -130,13 +138,37 @@ class EngineOptions:
         self._check("detail", self.detail in ("auto", "low", "high"), "auto, low or high")
         known_device = re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device)
         self._check("device", known_device, "auto, cpu, cuda or cuda:N")
-        self._check("tensor_parallel_size", self.tensor_parallel_size == 1, "1 in this release")
+        numbered = self.tensor_parallel_size > 1 and ":" in self.device
+        self._check("device", not numbered, "auto, cpu or cuda where Ray assigns several")
+        known_impl = self.model_impl in ("auto", "native", "transformers")
+        self._check("model_impl", known_impl, "auto, native or transformers")
         if root := self.allowed_local_media_path:
             self._check("allowed_local_media_path", Path(root).expanduser().is_dir(), "a folder")
         for kind, limit in (self.limit_mm_per_prompt or {}).items():
             # Scripts turn other modalities off with a 0, which is what they get.
             self._check("limit_mm_per_prompt", kind == "image" or limit == 0, "like {'image': 4}")
             whole("limit_mm_per_prompt", limit, 0)
+
+    @property
+    def tokens_a_block(self) -> int:
+        return self.block_size or 16
+
+    @property
+    def tile_cache_bytes(self) -> int:
+        given = self.mm_processor_cache_gb
+        return GIB // 4 if given is None else int(given * GIB)
+
+    @property
+    def file_request(self) -> FileRequest:
+        return FileRequest(
+            model=self.model,
+            revision=self.revision,
+            download_dir=self.download_dir,
+            token=self.hf_token,
+            hf_overrides=self.hf_overrides,
+            trust_remote_code=self.trust_remote_code,
+            model_impl=self.model_impl,
+        )
 
     @property
     def image_limits(self) -> ImageLimits:

@@ -8,14 +8,18 @@ from torch import Tensor
 
 from foveate.models.family import Model
 from foveate.models.kernels.twins import Kernels, PagedBatch
+from foveate.models.parallel import Ranks
 from foveate.processors.tiles import SEPARATOR, Pixels
 from foveate.workers.sampler import sample
 from foveate.workers.step import Chunk, Sampled, Step
 
 
 class ModelRunner:
-    def __init__(self, model: Model, kernels: Kernels, blocks: int, block_size: int) -> None:
-        self._model, self._kernels, self._block_size = model, kernels, block_size
+    def __init__(
+        self, model: Model, kernels: Kernels, ranks: Ranks, blocks: int, block_size: int
+    ) -> None:
+        self._model, self._kernels, self._ranks = model, kernels, ranks
+        self._block_size = block_size
         self._caches = model.decoder.allocate_cache(blocks, block_size)
         self._rows: dict[int, Tensor] = {}  # [rows, hidden], by slot
         if model.separators is not None:
@@ -26,6 +30,8 @@ class ModelRunner:
         for slot in step.evict:
             self._rows.pop(slot, None)
         self._encode(step.encode)
+        if self._ranks.size > 1 and step.tile_rows:
+            self._exchange(step)
         chunks, decoder = step.chunks, self._model.decoder
         starts = [0, *itertools.accumulate(len(chunk.token_ids) for chunk in chunks)]
         positions, batch = self._locate(chunks, starts)
@@ -38,6 +44,9 @@ class ModelRunner:
             return []
         logits = decoder.logits(hidden.index_select(0, self._tensor(list(draws))))
         return [] if logits is None else sample(logits, list(draws.values()), self._kernels)
+
+    def interrupt(self) -> None:
+        pass
 
     def close(self) -> None:
         del self._model, self._caches, self._rows
@@ -54,6 +63,17 @@ class ModelRunner:
             encoded = self._model.encode_tiles(stacked.to(self._kernels.device))
             # Copies, so that evicting one tile frees its memory.
             self._rows.update(zip(slots, (rows.clone() for rows in encoded), strict=True))
+
+    def _exchange(self, step: Step) -> None:
+        """Each rank adds the rows of its own tiles to zeros, which leaves all with every tile's."""
+        counts, kernels = list(step.tile_rows.values()), self._kernels
+        shape = (sum(counts), self._model.decoder.hidden)
+        joined = torch.zeros(shape, dtype=kernels.dtype, device=kernels.device)
+        for slot, rows in zip(step.tile_rows, joined.split(counts), strict=True):
+            if slot in step.encode:
+                rows.copy_(self._rows[slot])
+        summed = self._ranks.all_reduce(joined).split(counts)
+        self._rows.update(zip(step.tile_rows, (rows.clone() for rows in summed), strict=True))
 
     def _embed(self, chunks: list[Chunk], starts: list[int]) -> Tensor:
         token_ids = [token_id for chunk in chunks for token_id in chunk.token_ids]

@@ -54,6 +54,13 @@ class Scheduler:
             self.tiles.unpin(entry)
         sequence.blocks, sequence.pins, sequence.computed = [], {}, 0
 
+    def start_over(self) -> None:
+        """The executor lost its caches: every sequence waits to be recomputed, in its order."""
+        for sequence in reversed(list(self.running)):
+            self._requeue(sequence)
+        self.pool = BlockPool(self.config.blocks)
+        self.tiles = TileCache(self.config.tile_cache_bytes)
+
     def schedule(self) -> list[tuple[Sequence, int]]:
         """Sequences, each with a number of tokens. Follow each by `commit` or `remove`."""
         config = self.config

@@ -1,8 +1,8 @@
 """What the engine asks of its executor in one step, and what comes back. All plain data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +45,14 @@ class Step:
     chunks: list[Chunk]
     encode: dict[int, Pixels] = field(default_factory=dict)  # by the slot that keeps the rows
     evict: list[int] = field(default_factory=list)
+    tile_rows: dict[int, int] = field(default_factory=dict)  # of all tiles, whoever encodes them
+
+    def for_rank(self, rank: int, size: int) -> Self:
+        """With only the pixels of the tiles that this rank encodes."""
+        if not self.encode:
+            return self
+        own = list(self.encode)[rank::size]
+        return replace(self, encode={slot: self.encode[slot] for slot in own})
 
 
 class Sampled(NamedTuple):
@@ -52,10 +60,24 @@ class Sampled(NamedTuple):
     logprobs: list[tuple[int, float, int]] | None = None  # (token, logprob, rank), chosen first
 
 
+class RanksLost(RuntimeError):
+    """The step failed and every cache is gone. The executor is whole again for the next step."""
+
+
+class EngineStopped(RuntimeError):
+    """No request is at fault, and no more can be answered."""
+
+
 class Executor(Protocol):
     """Runs the model: a local runner, or a group of ranks."""
 
-    def execute(self, step: Step) -> list[Sampled]:
-        """One result for each chunk with a draw. Running a chunk twice must do no harm."""
+    def execute(self, step: Any) -> list[Sampled]:
+        """One result for each draw in a `Step`, or in the other back end's `GenerateStep`.
+
+        Running a chunk twice must do no harm.
+        """
+
+    def interrupt(self) -> None:
+        """From any thread, before `close`: ends any wait that is longer than a step."""
 
     def close(self) -> None: ...

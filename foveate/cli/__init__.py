@@ -7,6 +7,8 @@ import typer
 
 from foveate.cli.ask import ask
 from foveate.cli.batch import batch
+from foveate.cli.doctor import doctor
+from foveate.cli.download import download
 
 app = typer.Typer(
     help="Run images through a vision-language model.",
@@ -16,6 +18,8 @@ app = typer.Typer(
 )
 app.command()(ask)
 app.command()(batch)
+app.command()(download)
+app.command()(doctor)
 
 
 def main() -> None:

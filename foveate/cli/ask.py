@@ -33,7 +33,7 @@ def ask(
         if "://" not in image:
             open_image(image, options.image_limits)
 
-    from foveate.workers.startup import start_engine
+    from foveate.cluster.launch import start_engine
 
     with contextlib.closing(start_engine(options)) as running:
         params = replace(running.default_params, **sampling)

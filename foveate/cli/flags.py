@@ -25,6 +25,7 @@ ENGINE_FLAGS = {
     "download_dir": Flag(str, "Where to keep downloads, in place of the Hugging Face cache."),
     "hf_overrides": Flag(dict, "Values that replace those in config.json."),
     "trust_remote_code": Flag(bool, "Allow the checkpoint's own code to run."),
+    "model_impl": Flag(str, "auto, native or transformers, which is slower and runs more models."),
     "chat_template": Flag(str, "A Jinja template, or its file, in place of the checkpoint's."),
     "detail": Flag(str, "low: the fewest tiles. high: the publisher's. auto: high if it fits."),
     "mm_processor_kwargs": Flag(dict, "The model's own tiling options."),
@@ -34,6 +35,7 @@ ENGINE_FLAGS = {
     "device": Flag(str, "auto, cpu, cuda or cuda:N."),
     "dtype": Flag(str, "auto, float32, bfloat16 or float16."),
     "tensor_parallel_size": Flag(int, "Devices that share one copy of the model."),
+    "placement_timeout": Flag(float, "Seconds to wait for those devices."),
     "num_threads": Flag(int, "CPU threads for the model."),
     "max_model_len": Flag(int, "The most tokens in a prompt and its answer."),
     "max_num_seqs": Flag(int, "The most answers in progress."),
@@ -64,11 +66,16 @@ SAMPLING_FLAGS = {
     "skip_special_tokens": Flag(bool, "Leave special tokens out of the text."),
 }
 
-_GROUPS = {"engine": ENGINE_FLAGS, "sampling": SAMPLING_FLAGS}
+_SOURCE_NAMES = ("revision", "download_dir", "hf_overrides", "trust_remote_code", "model_impl")
+_GROUPS = {
+    "engine": ENGINE_FLAGS,
+    "sampling": SAMPLING_FLAGS,
+    "source": {name: ENGINE_FLAGS[name] for name in _SOURCE_NAMES},
+}
 
 
 def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces the parameters `engine` and `sampling` by their flags, and passes them as dicts."""
+    """Replaces each parameter that names a group by its flags, and passes those as a dict."""
     own = inspect.signature(command).parameters
     groups = {group: flags for group, flags in _GROUPS.items() if group in own}
 

@@ -8,15 +8,16 @@ from pathlib import Path
 import pytest
 
 from foveate import ModelError
-from foveate.models.hub import resolve_model
+from foveate.models.files import FileRequest, resolve_files
 from tests.support.hub import StandInHub
 from tests.support.idefics3 import save_tiny_checkpoint
 
 SCRIPT = """
 import sys
-from foveate.models.hub import resolve_model
+from foveate.models.files import FileRequest, resolve_files
+model, revision, cache = (argument or None for argument in sys.argv[1:])
 try:
-    print(resolve_model(sys.argv[1], sys.argv[2] or None, sys.argv[3] or None))
+    print(resolve_files(FileRequest(model=model, revision=revision, download_dir=cache)).folder)
 except ValueError as error:
     print(error)
 """
@@ -92,4 +93,4 @@ def test_each_refusal_is_one_sentence(hub, resolve, tiny):
 
 def test_a_path_that_is_no_folder_never_goes_to_the_hub(tmp_path):
     with pytest.raises(ModelError, match="is not a folder"):
-        resolve_model(str(tmp_path / "absent"))
+        resolve_files(FileRequest(model=str(tmp_path / "absent")))

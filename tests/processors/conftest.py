@@ -1,13 +1,15 @@
 import pytest
 
+from foveate.models.files import ModelFiles
+from foveate.workers.blueprint import NativeBlueprint
 from foveate.workers.options import EngineOptions
-from foveate.workers.startup import Blueprint
 
 
 @pytest.fixture(scope="session")
 def make_processor():
     def make(folder, max_model_len=100_000, **options):
-        return Blueprint(EngineOptions.parse(options), folder).processor(max_model_len)
+        blueprint = NativeBlueprint(EngineOptions.parse(options), ModelFiles(folder=folder))
+        return blueprint.processor(max_model_len)
 
     return make
 

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from tests.support.answers import Expected
+from tests.support.pictures import picture
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TEMPLATE = (
@@ -73,6 +74,16 @@ class Case:
     def messages(self):
         parts = [{"type": "image", "image": image} for image in self.images]
         return [{"role": "user", "content": [*parts, {"type": "text", "text": self.question}]}]
+
+
+def few_cases():
+    images = [picture(90, 50), picture(40, 70, 1)]
+    return [
+        Case("What is this?", images[:1]),
+        Case("And what, if anything, is this one?", images[1:]),
+        Case("Compare them.", images),
+        Case("Say something."),
+    ]
 
 
 class Reference:

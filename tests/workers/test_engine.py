@@ -13,7 +13,7 @@ import pytest
 
 from foveate import SamplingParams
 from foveate.workers.options import EngineOptions
-from foveate.workers.startup import start_engine
+from foveate.workers.startup import start_local_engine
 from tests.support.answers import greedy
 from tests.support.idefics3 import Case
 from tests.support.pictures import picture
@@ -25,7 +25,7 @@ def start(tiny):
 
         def make(**options):
             parsed = EngineOptions.parse({"model": tiny, "dtype": "float32", **options})
-            return stack.enter_context(contextlib.closing(start_engine(parsed)))
+            return stack.enter_context(contextlib.closing(start_local_engine(parsed)))
 
         yield make
 

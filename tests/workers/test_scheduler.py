@@ -14,7 +14,8 @@ from foveate.processors.tiles import (
     TileCollector,
     tile_grid,
 )
-from foveate.workers.batcher import Batcher, Request
+from foveate.workers.batcher import Batcher
+from foveate.workers.batching import Request
 from foveate.workers.generation import Generation
 from foveate.workers.scheduler import Scheduler, SchedulerConfig
 from foveate.workers.step import Sampled

@@ -1,0 +1,96 @@
+"""An engine on Ray: its files come through node drivers, and its ranks are actors."""
+
+import contextlib
+import logging
+from dataclasses import replace
+from functools import partial
+
+import ray
+import torch
+from ray.util.client import ray as ray_client
+
+from foveate.cluster.embedded import shared_ray
+from foveate.cluster.nodes import Nodes
+from foveate.cluster.placement import in_worker
+from foveate.cluster.rank_group import RankGroup
+from foveate.cluster.resolution import anchored, resolve_at_home
+from foveate.models.errors import ModelError
+from foveate.models.files import resolve_files
+from foveate.workers.engine import Engine
+from foveate.workers.machine import usable_cores
+from foveate.workers.options import EngineOptions
+from foveate.workers.startup import draw_blueprint, start_local_engine, with_weights
+
+logger = logging.getLogger(__name__)
+
+
+def start_on_ray(options: EngineOptions) -> Engine:
+    options = replace(options, model=anchored(options.model))
+    if ray_client.is_connected():  # this process is on no node
+        if options.tensor_parallel_size == 1:
+            return start_local_engine(options)
+        raise ModelError(
+            "An engine must reach its ranks directly, which it cannot over ray://. Make it in an "
+            "actor, or run this script on the cluster with `ray job submit`."
+        )
+    if options.tensor_parallel_size > 1:
+        return _start_with_ranks(options)
+    nodes = Nodes()
+    try:
+        return start_local_engine(_for_one_rank(options), partial(resolve_at_home, nodes))
+    finally:
+        nodes.release()
+
+
+def _start_with_ranks(options: EngineOptions) -> Engine:
+    size = options.tensor_parallel_size
+    if ray.is_initialized() and in_worker() and (held := len(ray.get_gpu_ids())):
+        raise ModelError(
+            f"With tensor_parallel_size={size} the ranks hold the GPUs, and the {held} of this "
+            f"actor would be idle or in their way: use num_gpus=0, as in {_map_batches(0)}."
+        )
+    with contextlib.ExitStack() as stack:
+        drawn = None
+        if shared_ray.would_embed():
+            # Here a mistake costs no cluster, and a download has a terminal for its progress.
+            drawn = draw_blueprint(options, resolve_files)
+            drawn = drawn[0], with_weights(options, drawn[1], resolve_files)
+        stack.enter_context(shared_ray.use())
+        nodes = Nodes()
+        stack.callback(nodes.release)
+        blueprint, files = drawn or draw_blueprint(options, partial(resolve_at_home, nodes))
+        held_open = contextlib.ExitStack()
+        group = RankGroup(nodes, options, files, blueprint.config_summary, held_open.close)
+        engine = blueprint.engine(group, group.loaded)
+        held_open.push(stack.pop_all())
+    logger.info("%s runs as %s.", options.model, ", ".join(group.crew.names))
+    return engine
+
+
+def _for_one_rank(options: EngineOptions) -> EngineOptions:
+    """The model runs in this process, so on what Ray gave this process."""
+    if not in_worker():
+        return options
+    held, device = len(ray.get_gpu_ids()), options.device
+    if not held and device != "cpu" and torch.cuda.device_count():
+        raise ModelError(
+            "This actor holds no GPU, and those that it sees may be another's: use num_gpus=1, "
+            f"as in {_map_batches(1)}, or device='cpu'."
+        )
+    if held and device == "cpu":
+        raise ModelError(
+            f"With device='cpu' this actor's GPU would be idle: use {_map_batches(0)}."
+        )
+    if held > 1 and ":" not in device:
+        raise ModelError(
+            f"This actor holds {held} GPUs and would use one: use {_map_batches(1)}, or "
+            f"tensor_parallel_size={held} with num_gpus=0."
+        )
+    # Ray sets OMP_NUM_THREADS to the actor's CPUs, and one CPU is only its default.
+    reserved = int(ray.get_runtime_context().get_assigned_resources().get("CPU", 0))
+    threads = options.num_threads or (reserved if reserved > 1 else usable_cores())
+    return replace(options, num_threads=threads)
+
+
+def _map_batches(gpus: int) -> str:
+    return f"ds.map_batches(..., compute=ActorPoolStrategy(size=N), num_gpus={gpus})"

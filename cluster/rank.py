@@ -1,0 +1,90 @@
+"""What a tensor-parallel worker does: join the others, load its shard, and run steps."""
+
+import logging
+import os
+import time
+import traceback
+from dataclasses import replace
+from typing import NamedTuple
+
+import ray
+import torch
+
+from foveate.cluster import collectives
+from foveate.cluster.channel import Address, Channel, listen
+from foveate.models.files import ModelFiles
+from foveate.models.parallel import Ranks
+from foveate.workers.devices import choose_device
+from foveate.workers.loading import Loaded, Seat, load_runner
+from foveate.workers.machine import usable_cores
+from foveate.workers.options import EngineOptions
+from foveate.workers.step import Executor
+
+logger = logging.getLogger(__name__)
+
+_ALL_REDUCE_ROUNDS = 50
+
+
+class Failure(NamedTuple):
+    """A rank's reply to a step that raised."""
+
+    message: str
+    trace: str
+    in_sampler: bool  # which comes after the step's last collective
+
+
+class Rank:
+    def __init__(self, ranks: Ranks, options: EngineOptions) -> None:
+        self._ranks, self._options = ranks, options
+        # Ray shows every GPU to an actor that reserved none.
+        if not ray.get_gpu_ids():
+            self._options = replace(options, device="cpu")
+        elif options.device == "auto" and not torch.cuda.device_count():
+            logger.warning("Ray gave this rank a GPU, but torch sees none: it runs on the CPU.")
+        self._device = choose_device(self._options)
+        self._host: str = ray.util.get_node_ip_address()
+        self._listener = listen(self._host)
+        self._rendezvous = None if ranks.rank else collectives.Rendezvous(self._host)
+        self._runner: Executor
+
+    def addresses(self) -> tuple[Address, Address | None, str, int]:
+        """For the engine, for the other ranks, and the kind of device and process that it has."""
+        meeting = self._rendezvous.address if self._rendezvous else None
+        return (
+            (self._host, self._listener.getsockname()[1]),
+            meeting,
+            self._device.type,
+            os.getpid(),
+        )
+
+    def join(self, meeting: Address) -> None:
+        own = self._rendezvous
+        self._ranks = collectives.join(self._ranks, self._host, meeting, own, self._device)
+
+    def time_all_reduce(self) -> float:
+        """Checks the sum, and returns the seconds that one takes."""
+        size = self._ranks.size
+        for count in (1, _ALL_REDUCE_ROUNDS):  # the first also connects
+            began = time.perf_counter()
+            for _ in range(count):
+                own = torch.full((4096,), self._ranks.rank + 1.0, device=self._device)
+                if not (self._ranks.all_reduce(own) == size * (size + 1) / 2).all():
+                    raise ArithmeticError("the ranks' sum is wrong")
+        return (time.perf_counter() - began) / _ALL_REDUCE_ROUNDS
+
+    def load(self, files: ModelFiles, seat: Seat) -> Loaded:
+        threads = self._options.num_threads or max(1, usable_cores() // seat.neighbours)
+        options = replace(self._options, num_threads=threads)
+        self._runner, loaded = load_runner(options, files, replace(seat, ranks=self._ranks))
+        return loaded
+
+    def serve(self, secret: bytes) -> None:
+        """Replies to every step, until the engine hangs up."""
+        with Channel.accept(self._listener, secret) as engine:
+            while True:
+                step = engine.recv()
+                try:
+                    engine.send(self._runner.execute(step))
+                except Exception as error:
+                    message, trace = f"{type(error).__name__}: {error}", traceback.format_exc()
+                    engine.send(Failure(message, trace, isinstance(error, FloatingPointError)))

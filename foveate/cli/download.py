@@ -1,0 +1,24 @@
+"""`foveate download`"""
+
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from foveate.cli.flags import Values, with_shared_flags
+
+
+@with_shared_flags
+def download(model: Annotated[str, typer.Argument(help="A hub id.")], *, source: Values) -> None:
+    """Fetch a model's weights and code ahead of time, and print its folder.
+
+    With --trust-remote-code, also check that the packages which the code imports are installed.
+    """
+    from foveate.models.files import resolve_files
+    from foveate.workers.options import EngineOptions
+
+    request = EngineOptions.parse({"model": model, **source}).file_request
+    files = resolve_files(replace(request, ahead_of_time=True))
+    if not files.has_weights:
+        raise ValueError(f"{files.folder} lacks its weights: copy the whole model.")
+    print(files.folder)

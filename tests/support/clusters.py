@@ -1,0 +1,108 @@
+"""Real Ray clusters of several nodes on loopback, and ways to see what is left on one."""
+
+import contextlib
+import os
+import shutil
+import time
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import ray
+from ray.cluster_utils import Cluster
+
+from foveate.cluster.embedded import quiet_ray
+from foveate.cluster.nodes import NAMESPACE
+
+ROOT = Path(__file__).parents[2]
+
+
+def without_hub_settings():
+    return {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+
+
+class Nodes:
+    """Each node has an `HF_HOME` of its own, and no other hub setting."""
+
+    def __init__(self, folder):
+        self._folder, self._cluster = folder, Cluster()
+        self.homes, self._nodes = {}, {}  # by node id
+
+    def add(self, **resources):
+        home = self._folder / f"home-{len(self.homes)}"
+        own = {"HF_HOME": str(home), "PYTHONPATH": str(ROOT)}
+        with mock.patch.dict(os.environ, without_hub_settings() | own, clear=True), quiet_ray():
+            node = self._cluster.add_node(
+                include_dashboard=False, node_ip_address="127.0.0.1", **resources
+            )
+        self.homes[node.node_id], self._nodes[node.node_id] = home, node
+        return node.node_id
+
+    def kill(self, node_id):
+        self._cluster.remove_node(self._nodes[node_id], allow_graceful=False)
+
+    def empty_caches(self):
+        for home in self.homes.values():
+            shutil.rmtree(home, ignore_errors=True)
+
+    @property
+    def address(self):
+        return self._cluster.address
+
+    @property
+    def logs(self):
+        return Path(self._cluster.head_node.get_session_dir_path())
+
+    @contextlib.contextmanager
+    def job(self, **variables):
+        """Connects this process, which has the given hub settings, to the head."""
+        with mock.patch.dict(os.environ, without_hub_settings() | variables, clear=True):
+            with quiet_ray():
+                ray.init(self.address, log_to_driver=False, logging_level="error")
+            try:
+                yield
+            finally:
+                ray.shutdown()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._cluster.shutdown()
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.1)
+    return result
+
+
+def live_actors(kind):
+    actors = ray._private.state.actors().values()
+    return [a for a in actors if a["ActorClassName"] == kind and a["State"] != "DEAD"]
+
+
+def drivers():
+    named = ray.util.list_named_actors(all_namespaces=True)
+    return [entry["name"] for entry in named if entry["namespace"] == NAMESPACE]
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def assert_nothing_is_left():
+    def groups():
+        return [g for g in ray.util.placement_group_table().values() if g["state"] != "REMOVED"]
+
+    wait_until(lambda: not live_actors("Worker") and not groups())
+    wait_until(lambda: ray.available_resources().get("GPU") == ray.cluster_resources().get("GPU"))
+
+
+def crew_of(llm):
+    return llm._engine.batcher.executor.crew

@@ -1,0 +1,121 @@
+"""What both back ends do between steps: keep each request's answers, and survive a lost rank."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from foveate.processors.tiles import ProcessedPrompt
+from foveate.workers.answer import Answer
+from foveate.workers.detokenizer import TokenTexts
+from foveate.workers.generation import Generation
+from foveate.workers.sampling_params import SamplingParams
+from foveate.workers.sequence import Sequence
+from foveate.workers.step import Executor, RanksLost, Sampled
+
+logger = logging.getLogger(__name__)
+
+# Ranks may be lost by chance, or because of a request. One that was there each time, with no new
+# token in between, runs alone; and if that ends the same way, it is the cause.
+_LOSSES_TO_SUSPECT = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Checked and processed: ready to be scheduled."""
+
+    generation: Generation
+    prompt: ProcessedPrompt
+    params: SamplingParams
+    seed: int
+
+
+class Batching(ABC):
+    """Has no thread of its own, and is for one thread's use."""
+
+    def __init__(
+        self, executor: Executor, texts: TokenTexts, eos_ids: frozenset[int], max_model_len: int
+    ) -> None:
+        self.executor = executor
+        self._texts, self._eos_ids, self._max_model_len = texts, eos_ids, max_model_len
+        self._answers: dict[Sequence, tuple[Answer, Generation]] = {}
+        self._sequences: dict[Generation, list[Sequence]] = {}
+        self._losses: Counter[Sequence] = Counter()
+
+    @abstractmethod
+    def step(self) -> None: ...
+
+    @abstractmethod
+    def _enqueue(self, sequence: Sequence) -> None: ...
+
+    @abstractmethod
+    def _release(self, sequence: Sequence) -> None: ...
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._answers)
+
+    def is_queued(self, generation: Generation) -> bool:
+        """True while a request waits for its first step."""
+        return generation in self._sequences and self._sequences[generation][0].cached is None
+
+    def add(self, request: Request) -> None:
+        sequences = [Sequence(request.prompt) for _ in range(request.params.n)]
+        self._sequences[request.generation] = sequences
+        for index, sequence in enumerate(sequences):
+            answer = Answer(
+                index,
+                sequence,
+                request.params,
+                request.seed,
+                self._texts,
+                self._eos_ids,
+                self._max_model_len,
+            )
+            self._answers[sequence] = (answer, request.generation)
+            self._enqueue(sequence)
+
+    def drop(self, generation: Generation) -> None:
+        """Frees all that a request holds."""
+        for sequence in self._sequences.pop(generation, ()):
+            self._losses.pop(sequence, None)
+            if self._answers.pop(sequence, None):
+                self._release(sequence)
+
+    def close(self) -> None:
+        for generation in list(self._sequences):
+            self.drop(generation)
+        self.executor.close()
+
+    def _deliver(self, sequence: Sequence, sampled: Sampled) -> None:
+        answer, generation = self._answers[sequence]
+        piece = answer.append(sampled)
+        self._losses.pop(sequence, None)
+        if piece.finish_reason is not None:
+            siblings = self._sequences[generation]
+            generation.output.num_cached_tokens = siblings[0].cached or 0
+            del self._answers[sequence]
+            self._release(sequence)
+            if not any(sibling in self._answers for sibling in siblings):
+                del self._sequences[generation]
+        generation.publish(piece)
+
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        generation = self._answers[sequence][1]
+        logger.debug("Request %s failed", generation.output.request_id, exc_info=error)
+        self.drop(generation)
+        # A new exception, since the caller may keep it and the old one holds the step's tensors.
+        message = f"The model failed on this request ({type(error).__name__}: {error})."
+        generation.end("error", RuntimeError(message))
+
+    def _is_suspect(self, sequence: Sequence) -> bool:
+        return self._losses[sequence] >= _LOSSES_TO_SUSPECT
+
+    def _note_loss(self, present: Iterable[Sequence], error: RanksLost) -> None:
+        logger.warning("%s The ranks will be rebuilt, and unfinished requests resume.", error)
+        for sequence in present:
+            if self._is_suspect(sequence):
+                self._fail(sequence, error)
+            elif sequence in self._answers:
+                self._losses[sequence] += 1

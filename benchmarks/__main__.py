@@ -5,6 +5,8 @@ import contextlib
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
+from tqdm import tqdm
+
 from benchmarks.engines import ENGINES
 from benchmarks.limit import Limit
 from benchmarks.worker import peak_memory, run_workload, start
@@ -19,48 +21,49 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=usable_cores())
     arguments = parser.parse_args()
 
-    limit = Limit.measure(arguments.threads)
-    print(
-        f"{arguments.threads} threads reach {limit.flop_rate / 1e9:.0f} GFLOP/s and "
-        f"{limit.byte_rate / 1e9:.0f} GB/s. Seconds: best (worst) of {arguments.runs} runs.\n"
-    )
+    threads, limits, comparisons = arguments.threads, [], {}
     with contextlib.ExitStack() as stack:
         # A process each, so that neither's threads or memory count against the other.
         spawn = multiprocessing.get_context("spawn")
         workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in ENGINES}
-        starts = {
-            name: worker.submit(start, name, arguments.threads).result()
-            for name, worker in workers.items()
-        }
-        print("| Workload | Foveate | transformers | Ratio | Limit | Of the limit | Same tokens |")
-        print("|---" * 7 + "|")
-        for workload in arguments.workloads:
-            _compare(workload, workers, arguments.runs, limit.seconds(WORKLOADS[workload]))
-        print()
-        for name, worker in workers.items():
-            peak = worker.submit(peak_memory).result() / 1e9
-            print(f"{name}: started in {starts[name]:.1f} s, peak memory {peak:.2f} GB")
+        starts = {name: own.submit(start, name, threads).result() for name, own in workers.items()}
+        for workload in tqdm(arguments.workloads, "Workloads"):
+            limits.append(Limit.measure(threads))
+            comparisons[workload] = _compare(workload, workers, arguments.runs)
+        peaks = {name: own.submit(peak_memory).result() for name, own in workers.items()}
+
+    limit = Limit.best_of([*limits, Limit.measure(threads)])
+    print(
+        f"{threads} threads reach {limit.flop_rate / 1e9:.0f} GFLOP/s and "
+        f"{limit.byte_rate / 1e9:.0f} GB/s. Seconds: best (worst) of {arguments.runs} runs.\n"
+    )
+    print("| Workload | Foveate | transformers | Ratio | Limit | Of the limit | Same tokens |")
+    print("|---" * 7 + "|")
+    for workload, (times, same) in comparisons.items():
+        best, least = min(times["foveate"]), limit.seconds(WORKLOADS[workload])
+        spreads = " | ".join(f"{min(own):.2f} ({max(own):.2f})" for own in times.values())
+        print(
+            f"| `{workload}` | {spreads} | {min(times['transformers']) / best:.2f} | {least:.2f} "
+            f"| {least / best:.0%} | {sum(same)} of {len(same)} |"
+        )
+    print()
+    for name in workers:
+        print(f"{name}: started in {starts[name]:.1f} s, peak memory {peaks[name] / 1e9:.2f} GB")
 
 
 def _compare(
-    workload: str, workers: dict[str, ProcessPoolExecutor], runs: int, least: float
-) -> None:
+    workload: str, workers: dict[str, ProcessPoolExecutor], runs: int
+) -> tuple[dict[str, list[float]], list[bool]]:
+    """Each engine's times, and for each answer whether both gave the same tokens."""
     times: dict[str, list[float]] = {name: [] for name in workers}
-    same = total = 0
+    same = []
     for run in range(runs):
         answers = {}
         for name, worker in workers.items():
             seconds, answers[name] = worker.submit(run_workload, workload, run).result()
             times[name].append(seconds)
-        same += sum(a == b for a, b in zip(*answers.values(), strict=True))
-        total += len(answers["foveate"])
-    best = min(times["foveate"])
-    spreads = " | ".join(f"{min(own):.2f} ({max(own):.2f})" for own in times.values())
-    print(
-        f"| `{workload}` | {spreads} | {min(times['transformers']) / best:.2f} | {least:.2f} "
-        f"| {least / best:.0%} | {same} of {total} |",
-        flush=True,
-    )
+        same += [a == b for a, b in zip(*answers.values(), strict=True)]
+    return times, same
 
 
 if __name__ == "__main__":

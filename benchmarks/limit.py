@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +30,11 @@ class Limit:
             subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", program], check=True)
             printed = subprocess.check_output([program, str(threads)], text=True)
         return cls(*map(float, printed.split()))
+
+    @classmethod
+    def best_of(cls, limits: Sequence["Limit"]) -> "Limit":
+        """A neighbour on the machine can only lower a measurement."""
+        return cls(max(own.flop_rate for own in limits), max(own.byte_rate for own in limits))
 
     def seconds(self, workload: Workload) -> float:
         prefill = workload.tiles * FLOP_A_TILE + workload.prompt_tokens * FLOP_A_PROMPT_TOKEN

@@ -58,9 +58,17 @@ def use_modules_cache(cache: Path) -> None:
     """For a process that was already running when its node's driver chose the cache."""
     from transformers import dynamic_module_utils
 
+    earlier = str(dynamic_module_utils.HF_MODULES_CACHE)
     vars(dynamic_module_utils)["HF_MODULES_CACHE"] = str(cache)
+    if earlier != str(cache) and earlier in sys.path:
+        sys.path.remove(earlier)
     if str(cache) not in sys.path:
         sys.path.append(str(cache))
+    # Packages that came from another cache would look for their modules only there.
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == "transformers_modules" and hasattr(module, "__path__"):
+            own = str(cache.joinpath(*name.split(".")))
+            module.__path__ = list(dict.fromkeys([own, *module.__path__]))
     importlib.invalidate_caches()
 
 

@@ -112,7 +112,7 @@ def _load_shard(
             plan = DistributedConfig(tp_size=ranks)
             return loader.from_pretrained(files.folder, distributed_config=plan, **arguments)
         except ValueError as error:
-            if "tp_plan" not in str(error):
+            if "has no `tp_plan`" not in str(error):
                 raise
     raise ModelError(
         f"transformers has no tensor-parallel plan for {loader.__name__}: use "

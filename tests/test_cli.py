@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from dataclasses import fields
@@ -13,6 +12,7 @@ import pytest
 
 from foveate.cli.flags import ENGINE_FLAGS
 from foveate.workers.options import EngineOptions
+from tests.support.hosts import need_namespaces
 from tests.support.idefics3 import Case
 from tests.support.pictures import encoded, picture
 
@@ -131,15 +131,25 @@ def test_overwrite_keeps_the_old_answers_if_the_model_cannot_start(flags, tiny_c
     assert (out / "part-000000.parquet").read_text() == "old"
 
 
-def test_batch_listens_and_connects_on_loopback_only(flags, tmp_path):
-    if not shutil.which("strace") or subprocess.run(["unshare", "-n", "ip", "link"]).returncode:
-        pytest.skip("needs strace, iproute2 and the right to make a network namespace")
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_batch_listens_and_connects_on_loopback_only(flags, tiny_reference, tmp_path, ranks):
+    need_namespaces("strace")
     picture(9, 9).save(tmp_path / "a.png")
-    trace = tmp_path / "trace"
+    trace, out = tmp_path / "trace", tmp_path / "out"
     # Where nothing but loopback exists, so that a failure of this test reaches nobody.
     isolated = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
     traced = ["strace", "-f", "--seccomp-bpf", "-e", "trace=bind,connect,sendto", "-o", trace]
-    done = foveate("batch", tmp_path, tmp_path / "out", *flags, prefix=isolated + traced)
+    flags += ["--tensor-parallel-size", ranks]
+    done = foveate("batch", tmp_path, out, *flags, prefix=isolated + traced)
     assert done.returncode == 0, done.stderr
+    texts = pq.read_table(out)["generated_text"].to_pylist()
+    assert texts == [text_for(tiny_reference, picture(9, 9))]
     addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', trace.read_text()))
     assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_doctor_with_no_cluster(tiny):
+    done = foveate("doctor", tiny)
+    assert done.returncode == 0, done.stdout + done.stderr
+    for finding in ("transformers 5.", "in torch.", "runs natively", "2 ranks on 1 node(s)"):
+        assert finding in done.stdout

@@ -19,6 +19,7 @@ from tests.support.answers import assert_same_answer, check_together, greedy
 from tests.support.clusters import (
     Nodes,
     assert_nothing_is_left,
+    at_step,
     crew_of,
     is_running,
     live_actors,
@@ -35,13 +36,6 @@ def job(nodes):
     with nodes.job():
         yield
         assert_nothing_is_left()
-
-
-def at_step(llm, number, action):
-    """Runs `action` just before that step goes to the ranks."""
-    executor, count = llm._engine.batcher.executor, iter(range(10**6))
-    execute = executor.execute
-    executor.execute = lambda step: (next(count) == number and action(), execute(step))[1]
 
 
 @pytest.mark.parametrize(

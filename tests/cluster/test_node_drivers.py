@@ -92,6 +92,7 @@ def test_without_the_drivers_runtime_env_a_worker_cannot_import_the_code(nodes, 
         engine, other = Nodes(), [*nodes.homes][1]
         (files,) = engine.run([other], "resolve", resolve_files, request)
         assert files.modules.is_relative_to(nodes.homes[other])
+        remote_code.use_modules_cache(resolve_at_home(engine, request).modules)
         config = remote_code.load_class(files.classes["AutoConfig"], witnessed)()
         bare = Reader.options(**pinned_to(other)).remote()
         with pytest.raises(RayError, match="No module named 'transformers_modules'"):

@@ -1,6 +1,7 @@
 """Ranks on several nodes give the answers of one."""
 
 import pickle
+import shutil
 
 import pytest
 
@@ -67,6 +68,14 @@ def test_the_transformers_back_end_shards_by_its_own_plan(tiny, toy, tiny_cases,
         check_together(llm, tiny_cases)
     with LLM(toy, trust_remote_code=True, **options) as llm:
         check_together(llm, toy_cases)
+
+
+def test_a_model_with_no_plan_is_refused(toy, tmp_path):
+    code = shutil.copytree(toy, tmp_path / "model") / "modeling_toy.py"
+    without = "self.decoder._tp_plan = {}; self.post_init()"
+    code.write_text(code.read_text().replace("self.post_init()", without))
+    with pytest.raises(ModelError, match="no tensor-parallel plan for ToyModel"):
+        LLM(code.parent, trust_remote_code=True, tensor_parallel_size=2)
 
 
 def test_more_ranks_than_heads(tiny):

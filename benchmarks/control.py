@@ -1,0 +1,107 @@
+"""What a decode step's control message costs: over our channel, over gloo, and as an actor call.
+
+Each carries the step to a process that opens it and replies with a token for every request.
+"""
+
+import pickle
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import ray
+import torch
+from torch import distributed
+
+from foveate.cluster import collectives
+from foveate.cluster.channel import Address, Channel, listen
+from foveate.cluster.embedded import start_embedded_ray
+from foveate.models.parallel import Ranks
+from foveate.workers.sampling_params import SamplingParams
+from foveate.workers.step import Chunk, Draw, Sampled, Step
+
+_HOST, _SECRET = "127.0.0.1", b"benchmark"
+_ROUNDS = 500
+_CONTEXT, _BLOCK = 1024, 16
+
+
+def decode_step(requests: int) -> Step:
+    blocks = _CONTEXT // _BLOCK
+    return Step(
+        [
+            Chunk([n], _CONTEXT - 1, [*range(n * blocks, (n + 1) * blocks)], draw=_draw(n))
+            for n in range(requests)
+        ]
+    )
+
+
+def _draw(seed: int) -> Draw:
+    return Draw(SamplingParams(temperature=0), seed, generated=50)
+
+
+def _send(value: object, peer: int) -> None:
+    data = torch.frombuffer(bytearray(pickle.dumps(value, protocol=5)), dtype=torch.uint8)
+    distributed.send(torch.tensor([len(data)]), peer)
+    distributed.send(data, peer)
+
+
+def _receive(peer: int) -> object:
+    distributed.recv(size := torch.tensor([0]), peer)
+    distributed.recv(data := torch.empty(int(size), dtype=torch.uint8), peer)
+    return pickle.loads(data.numpy())
+
+
+class Peer:
+    def listen(self) -> Address:
+        self._listener = listen(_HOST)
+        return self._listener.getsockname()
+
+    def connect(self, meeting: Address) -> None:
+        self._channel = Channel.accept(self._listener, _SECRET)
+        collectives.join(Ranks(1, 2), _HOST, meeting, None, torch.device("cpu"))
+
+    def reply(self, step: Step) -> list[Sampled]:
+        return [Sampled(chunk.token_ids[0]) for chunk in step.chunks]
+
+    def over_channel(self) -> None:
+        for _ in range(_ROUNDS):
+            self._channel.send(self.reply(self._channel.recv()))
+
+    def over_gloo(self) -> None:
+        for _ in range(_ROUNDS):
+            _send(self.reply(_receive(0)), 0)
+
+
+def _median_milliseconds(*actions: Callable[[], object]) -> float:
+    times = []
+    for _ in range(_ROUNDS):
+        began = time.perf_counter()
+        for action in actions:
+            action()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times) * 1e3
+
+
+def main() -> None:
+    start_embedded_ray()
+    peer, meeting = ray.remote(Peer).remote(), collectives.Rendezvous(_HOST)
+    address = ray.get(peer.listen.remote())
+    peer.connect.remote(meeting.address)
+    channel = Channel.connect(address, _SECRET)
+    collectives.join(Ranks(0, 2), _HOST, meeting.address, meeting, torch.device("cpu"))
+    print(f"Milliseconds there and back, median of {_ROUNDS}, with {_CONTEXT} tokens a request.\n")
+    print("| Requests | Bytes | Channel | gloo | Actor call |\n" + "|---" * 5 + "|")
+    for requests in (1, 16, 256):
+        step = decode_step(requests)
+        peer.over_channel.remote()
+        own = _median_milliseconds(partial(channel.send, step), channel.recv)
+        peer.over_gloo.remote()
+        gloo = _median_milliseconds(partial(_send, step, 1), partial(_receive, 1))
+        call = _median_milliseconds(lambda step=step: ray.get(peer.reply.remote(step)))
+        size = len(pickle.dumps(step, protocol=5))
+        print(f"| {requests} | {size:,} | {own:.2f} | {gloo:.2f} | {call:.2f} |")
+    ray.shutdown()
+
+
+if __name__ == "__main__":
+    main()

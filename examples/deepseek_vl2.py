@@ -1,0 +1,27 @@
+"""DeepSeek-VL2: asks where something is, with the model's grounding tokens.
+
+python examples/deepseek_vl2.py [MODEL]
+"""
+
+import sys
+from pathlib import Path
+
+from foveate import LLM, SamplingParams
+
+IMAGES = Path(__file__).parent / "images"
+
+
+def main(model: str = "deepseek-ai/deepseek-vl2-tiny") -> None:
+    content = [
+        {"type": "image", "image": IMAGES / "house.png"},
+        {"type": "text", "text": "<|ref|>The tree.<|/ref|>"},
+    ]
+    # The answer marks its boxes with special tokens.
+    params = SamplingParams(temperature=0, max_tokens=64, skip_special_tokens=False)
+    with LLM(model) as llm:
+        (output,) = llm.chat([{"role": "user", "content": content}], params)
+    print(output.outputs[0].text.strip())
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

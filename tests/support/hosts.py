@@ -76,7 +76,9 @@ class Host(contextlib.ExitStack):
 
     def call(self, function):
         """Runs it in a new process there."""
-        return pickle.loads(self.run(sys.executable, "-c", _CALL, input=cloudpickle.dumps(function)))
+        return pickle.loads(
+            self.run(sys.executable, "-c", _CALL, input=cloudpickle.dumps(function))
+        )
 
     def _inside(self, *command):
         return ["nsenter", "-t", str(self.pid), "-n", "-u", "-m", *map(str, command)]

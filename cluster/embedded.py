@@ -21,7 +21,6 @@ _QUIET_ENVIRONMENT = {
 def quiet_ray() -> Iterator[None]:
     """Ray nodes that are started within this stay on loopback and make no outside request."""
     os.environ.update(_QUIET_ENVIRONMENT)
-    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # its C++ notes land on our terminal
     from ray._private import node, ray_constants
 
     # Ray reads these on import, which may have happened already.

@@ -1,5 +1,6 @@
 """Starting, waiting, failing and ending, with Ray's logical GPUs."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -198,6 +199,11 @@ def test_del_leaves_nothing(job, tiny):
     wait_until(lambda: not any(map(is_running, pids)), 10)
 
 
+def _is_agent(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return "Agent" in "".join(process.cmdline()[:1])
+
+
 SCRIPT = """
 import sys
 from foveate import LLM, SamplingParams
@@ -224,7 +230,9 @@ def test_a_plain_script(nodes, tiny, tiny_cases, on_cluster, ending):
     )
     with script:
         assert script.stdout.readline().strip() == str(case.token_ids), script.stderr.read()
-        children = [child.pid for child in psutil.Process(script.pid).children(recursive=True)]
+        # Ray's own two agents spend a minute on reporting a killed node, and then leave.
+        family = psutil.Process(script.pid).children(recursive=True)
+        children = [c.pid for c in family if ending != "kill" or not _is_agent(c)]
         assert (len(children) > 4) != on_cluster
         if ending == "kill":
             script.kill()

@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import secrets
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from ray import cloudpickle
 
 from tests.support.clusters import ROOT, wait_until, without_hub_settings
 
+_TOKEN = secrets.token_hex(32)
 _CALL = """
 import os, pickle, sys
 replies = os.fdopen(os.dup(1), "wb")
@@ -42,6 +44,8 @@ class Host(contextlib.ExitStack):
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "disabled:",
             "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": _TOKEN,
         }
         self._environment.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", None)
         self.pid = self._keep(["unshare", "-num", "sleep", "3600"]).pid

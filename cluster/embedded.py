@@ -32,7 +32,7 @@ def quiet_ray() -> Iterator[None]:
         yield
 
 
-def start_embedded_ray(**resources: Any) -> None:
+def start_embedded_ray(show_logs: bool = False, **resources: Any) -> None:
     with quiet_ray():
         import ray
 
@@ -40,7 +40,7 @@ def start_embedded_ray(**resources: Any) -> None:
             address="local",
             include_dashboard=False,
             logging_level=logging.ERROR,
-            log_to_driver=False,
+            log_to_driver=show_logs,
             **resources,
         )
 
@@ -59,15 +59,18 @@ class _SharedRay:
         return not ray.is_initialized() and os.environ.get("RAY_ADDRESS", "local") in ("", "local")
 
     @contextlib.contextmanager
-    def use(self, address: str | None = None) -> Iterator[None]:
+    def use(
+        self, address: str | None = None, show_logs: bool = False, **resources: Any
+    ) -> Iterator[None]:
+        """`resources` are for an embedded Ray."""
         import ray
 
         with self._lock:
             if not ray.is_initialized():
                 if address is None and self.would_embed():
-                    start_embedded_ray()
+                    start_embedded_ray(show_logs, **resources)
                 else:
-                    _connect(address)
+                    _connect(address, show_logs)
                 self._started = ray.get_runtime_context().get_node_id()
             self._users += 1
         try:
@@ -81,12 +84,12 @@ class _SharedRay:
                     self._started = None
 
 
-def _connect(address: str | None) -> None:
+def _connect(address: str | None, show_logs: bool) -> None:
     import ray
     from ray._private import ray_constants
 
     ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-    ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    ray.init(address, logging_level=logging.ERROR, log_to_driver=show_logs)
 
 
 shared_ray = _SharedRay()

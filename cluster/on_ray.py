@@ -23,6 +23,8 @@ from foveate.workers.startup import draw_blueprint, start_local_engine, with_wei
 
 logger = logging.getLogger(__name__)
 
+_RAY_PRECISION = 1e-4  # of a resource's amount
+
 
 def start_on_ray(options: EngineOptions) -> Engine:
     options = replace(options, model=anchored(options.model))
@@ -86,8 +88,16 @@ def _for_one_rank(options: EngineOptions) -> EngineOptions:
             f"This actor holds {held} GPUs and would use one: use {_map_batches(1)}, or "
             f"tensor_parallel_size={held} with num_gpus=0."
         )
+    assigned = ray.get_runtime_context().get_assigned_resources()
+    if held and (part := assigned.get("GPU", 1)) < 1:
+        if (options.gpu_share or 0) > part + _RAY_PRECISION:
+            raise ModelError(
+                f"gpu_share={options.gpu_share} is more than the {part} of a GPU that this actor "
+                "holds: leave it out, and it follows num_gpus."
+            )
+        options = replace(options, gpu_share=options.gpu_share or part)
     # Ray sets OMP_NUM_THREADS to the actor's CPUs, and one CPU is only its default.
-    reserved = int(ray.get_runtime_context().get_assigned_resources().get("CPU", 0))
+    reserved = int(assigned.get("CPU", 0))
     threads = options.num_threads or (reserved if reserved > 1 else usable_cores())
     return replace(options, num_threads=threads)
 

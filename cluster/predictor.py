@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -17,7 +16,7 @@ from foveate.cluster.columns import (
 from foveate.cluster.launch import start_engine
 from foveate.processors.prompts import ask_about
 from foveate.workers.options import DEFAULT_MODEL, EngineOptions
-from foveate.workers.sampling_params import SamplingParams
+from foveate.workers.sampling_params import SamplingParams, departing_from
 from foveate.workers.step import EngineStopped
 
 
@@ -64,7 +63,7 @@ class LLMImagePredictor:
 def row_params(
     defaults: SamplingParams, given: SamplingParams | Mapping[str, Any] | None
 ) -> SamplingParams:
-    params = given if isinstance(given, SamplingParams) else replace(defaults, **(given or {}))
+    params = given if isinstance(given, SamplingParams) else departing_from(defaults, given or {})
     if params.n != 1 or params.logprobs is not None:
         raise ValueError("A row has one answer and no logprobs: leave out n and logprobs.")
     return params

@@ -84,7 +84,7 @@ class Rank:
             while True:
                 step = engine.recv()
                 try:
-                    engine.send(self._runner.execute(step))
+                    engine.send((self._runner.execute(step), self._runner.encoder_seconds))
                 except Exception as error:
                     message, trace = f"{type(error).__name__}: {error}", traceback.format_exc()
                     engine.send(Failure(message, trace, isinstance(error, FloatingPointError)))

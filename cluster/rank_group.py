@@ -48,6 +48,7 @@ class RankGroup:
         self._channels: list[Channel] = []
         self._serving: list[Any] = []
         self._blocks: int | None = None
+        self.encoder_seconds = 0.0
         self.crew: Crew
         self.loaded = self._build(retried=RankDied)
         # New ranks must have as many, since the scheduler keeps its plan.
@@ -60,7 +61,8 @@ class RankGroup:
         failures = [reply for reply in replies.values() if isinstance(reply, Failure)]
         if len(replies) == self._size:
             if not failures:
-                return list(replies[0])
+                results, self.encoder_seconds = replies[0]
+                return list(results)
             if self._left_in_step(failures):
                 logger.debug("%s", failures[0].trace)
                 raise RuntimeError(failures[0].message)

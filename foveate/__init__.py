@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from foveate.cluster.predictor import LLMImagePredictor
+    from foveate.deploy.app import build_app
     from foveate.llm import LLM
     from foveate.models.errors import ModelError
     from foveate.processors.errors import RequestError
     from foveate.workers.outputs import CompletionOutput, Logprob, RequestOutput
     from foveate.workers.sampling_params import SamplingParams
+    from foveate.workers.structured import StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -24,6 +26,8 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
+    "build_app",
 ]
 
 _HOMES = {
@@ -35,6 +39,8 @@ _HOMES = {
     "RequestError": "processors.errors",
     "RequestOutput": "workers.outputs",
     "SamplingParams": "workers.sampling_params",
+    "StructuredOutputsParams": "workers.structured",
+    "build_app": "deploy.app",
 }
 
 

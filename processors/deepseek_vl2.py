@@ -11,11 +11,12 @@ from PIL import Image, ImageOps
 from foveate.models.checkpoint import Checkpoint
 from foveate.models.deepseek_vl2 import AFTER_OVERVIEW, ROW_END, DeepseekVl2Config
 from foveate.processors.chat import TemplateMessages, as_text
-from foveate.processors.family import FamilyProcessor, Size, coarser_canvases
+from foveate.processors.family import FamilyProcessor, Size, coarser_canvases, padded_grid
 from foveate.processors.prompts import Message
 from foveate.processors.tiles import (
     ImagePlan,
     Pixels,
+    TileGrid,
     cut_grid,
     separator,
     tile_grid,
@@ -63,6 +64,9 @@ class DeepseekVl2Processor(FamilyProcessor[DeepseekVl2Plan]):
             ]
             tile_rows = (self._side**2,) * (1 + rows * columns)
             yield DeepseekVl2Plan(tile_rows=tile_rows, layout=np.concatenate(parts), canvas=canvas)
+
+    def grids(self, size: Size, plan: DeepseekVl2Plan) -> list[TileGrid]:
+        return [padded_grid(size, plan.canvas, self._tile_size)]
 
     def cut(self, image: Image.Image, plan: DeepseekVl2Plan) -> list[Pixels]:
         one_tile = (self._tile_size, self._tile_size)

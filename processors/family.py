@@ -11,7 +11,7 @@ from foveate.models.checkpoint import Checkpoint
 from foveate.processors.chat import TemplateMessages, as_parts, stored_template
 from foveate.processors.errors import RequestError
 from foveate.processors.prompts import Message
-from foveate.processors.tiles import ImagePlan, Pixels
+from foveate.processors.tiles import ImagePlan, Pixels, TileGrid
 from foveate.processors.tokenizer import Tokenizer, load_tokenizer
 
 Plan = TypeVar("Plan", bound=ImagePlan)
@@ -43,6 +43,10 @@ class FamilyProcessor(ABC, Generic[Plan]):
     @abstractmethod
     def cut(self, image: Image.Image, plan: Plan) -> list[Pixels]:
         """The plan's tiles, in its order."""
+
+    @abstractmethod
+    def grids(self, size: Size, plan: Plan) -> list[TileGrid]:
+        """Where the plan cuts the image, for a person to see."""
 
     def load_tokenizer(self) -> Any:
         return load_tokenizer(self._checkpoint, self.tokenizer_as_stored)
@@ -82,6 +86,13 @@ def count_option(options: Mapping[str, Any], name: str, default: int, most: int)
             f"{name} in mm_processor_kwargs must be a whole number from 1 to {most}, not {value!r}."
         )
     return value
+
+
+def padded_grid(size: Size, canvas: Size, tile_size: int) -> TileGrid:
+    """For an image that is scaled to fit the canvas, and centred on it."""
+    scale = min(canvas[0] / size[0], canvas[1] / size[1])
+    width, height = (outer / (inner * scale) for outer, inner in zip(canvas, size, strict=True))
+    return TileGrid(canvas[1] // tile_size, canvas[0] // tile_size, width, height)
 
 
 def best_canvas(size: Size, canvases: Sequence[Size]) -> Size:

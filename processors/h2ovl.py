@@ -14,7 +14,7 @@ from foveate.models.h2ovl import H2oVlConfig
 from foveate.processors.chat import TemplateMessages, as_text
 from foveate.processors.family import MOST_TILES, FamilyProcessor, Size, count_option, flag_option
 from foveate.processors.prompts import Message
-from foveate.processors.tiles import ImagePlan, Pixels, cut_grid, tiles_in_order
+from foveate.processors.tiles import ImagePlan, Pixels, TileGrid, cut_grid, tiles_in_order
 
 Grid = tuple[int, int]  # columns, rows
 _WHOLE: Grid = (1, 1)
@@ -82,6 +82,9 @@ class H2oVlProcessor(FamilyProcessor[H2oVlPlan]):
         count = sum(map(math.prod, grids))
         layout = tiles_in_order(count, self._rows_per_tile)
         return H2oVlPlan(tile_rows=(self._rows_per_tile,) * count, layout=layout, grids=grids)
+
+    def grids(self, size: Size, plan: H2oVlPlan) -> list[TileGrid]:
+        return [TileGrid(rows, columns) for columns, rows in plan.grids if rows * columns > 1]
 
     def cut(self, image: Image.Image, plan: H2oVlPlan) -> list[Pixels]:
         size, tiles = self._tile_size, []

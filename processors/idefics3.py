@@ -12,7 +12,7 @@ from foveate.models.checkpoint import Checkpoint
 from foveate.models.idefics3 import Idefics3Config
 from foveate.processors.errors import RequestError
 from foveate.processors.family import FamilyProcessor, Size, count_option, flag_option
-from foveate.processors.tiles import ImagePlan, Pixels, cut_grid, tiles_in_order
+from foveate.processors.tiles import ImagePlan, Pixels, TileGrid, cut_grid, tiles_in_order
 
 _LONGEST_EDGE_CAP = 4096  # the publisher's
 _BORDER = "<fake_token_around_image>"
@@ -82,6 +82,9 @@ class Idefics3Processor(FamilyProcessor[Idefics3Plan]):
             rows=rows,
             columns=columns,
         )
+
+    def grids(self, size: Size, plan: Idefics3Plan) -> list[TileGrid]:
+        return [TileGrid(plan.rows, plan.columns)] if plan.rows else []
 
     def cut(self, image: Image.Image, plan: Idefics3Plan) -> list[Pixels]:
         for size in plan.resizes:

@@ -11,10 +11,11 @@ from PIL import Image
 
 from foveate.models.checkpoint import Checkpoint
 from foveate.models.llava_next import ROW_END, LlavaNextConfig
-from foveate.processors.family import FamilyProcessor, Size, coarser_canvases
+from foveate.processors.family import FamilyProcessor, Size, coarser_canvases, padded_grid
 from foveate.processors.tiles import (
     ImagePlan,
     Pixels,
+    TileGrid,
     cut_grid,
     tile_grid,
     tiles_in_order,
@@ -92,6 +93,9 @@ class LlavaNextProcessor(FamilyProcessor[LlavaNextPlan]):
                 resized=_fitted(size, canvas),
             )
         yield LlavaNextPlan(tile_rows=(rows_per_tile,), layout=overview, canvas=None, resized=size)
+
+    def grids(self, size: Size, plan: LlavaNextPlan) -> list[TileGrid]:
+        return [padded_grid(size, plan.canvas, self._tile_size)] if plan.canvas else []
 
     def cut(self, image: Image.Image, plan: LlavaNextPlan) -> list[Pixels]:
         overview = np.asarray(image.resize((self._tile_size,) * 2, self._filter))

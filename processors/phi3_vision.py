@@ -16,11 +16,12 @@ from foveate.models.checkpoint import Checkpoint
 from foveate.models.phi3_vision import BEFORE_OVERVIEW, ROW_END, Phi3VisionConfig
 from foveate.processors.chat import TemplateMessages, as_text
 from foveate.processors.errors import RequestError
-from foveate.processors.family import MOST_TILES, FamilyProcessor, Size, count_option
+from foveate.processors.family import MOST_TILES, FamilyProcessor, Size, count_option, padded_grid
 from foveate.processors.prompts import Message
 from foveate.processors.tiles import (
     ImagePlan,
     Pixels,
+    TileGrid,
     cut_grid,
     separator,
     tile_grid,
@@ -81,6 +82,10 @@ class Phi3VisionProcessor(FamilyProcessor[Phi3VisionPlan]):
             rows=rows,
             columns=columns,
         )
+
+    def grids(self, size: Size, plan: Phi3VisionPlan) -> list[TileGrid]:
+        canvas = (plan.columns * self._tile_size, plan.rows * self._tile_size)
+        return [padded_grid(plan.resized, canvas, self._tile_size)]
 
     def cut(self, image: Image.Image, plan: Phi3VisionPlan) -> list[Pixels]:
         size, (width, height) = self._tile_size, plan.resized

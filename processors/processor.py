@@ -23,10 +23,17 @@ from foveate.processors.prompts import (
     parse_prompt,
 )
 from foveate.processors.sources import ImageLimits
-from foveate.processors.tiles import ImagePlan, ProcessedPrompt, TileCollector
+from foveate.processors.tiles import (
+    ImagePlan,
+    ImageSize,
+    ProcessedPrompt,
+    PromptSize,
+    TileCollector,
+)
 from foveate.processors.tokenizer import Tokenizer, unescape
 
 PIXELS_IN_FLIGHT = 128_000_000  # half a gigabyte, as Pillow holds them
+_ALWAYS_TOKENIZED = 2**18  # characters
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,6 +51,14 @@ class ProcessorSettings:
             raise RequestError(
                 f"The prompt has {count} images, but limit_mm_per_prompt allows "
                 f"{self.max_images}: send fewer, or raise the limit."
+            )
+
+    def check_characters(self, count: int, tokenizer: Tokenizer) -> None:
+        """Spares the tokenizer a text that cannot fit, on which it could spend minutes."""
+        if count > max(self.max_model_len * tokenizer.longest_token, _ALWAYS_TOKENIZED):
+            raise RequestError(
+                f"The prompt has {count:,} characters, far more than max_model_len="
+                f"{self.max_model_len} holds: shorten it."
             )
 
     def options(self, given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
@@ -64,13 +79,19 @@ class PromptProcessor(Protocol):
 
     def __call__(self, given: PromptInput) -> ProcessedPrompt: ...
 
+    def measure(self, given: PromptInput) -> PromptSize: ...
+
     def load_tokenizer(self) -> Any:
         """A transformers tokenizer that nothing else uses."""
 
 
-def escaped_messages(chat: Chat, tokenizer: Tokenizer) -> list[Message]:
+def escaped_messages(
+    chat: Chat, tokenizer: Tokenizer, settings: ProcessorSettings
+) -> list[Message]:
     """The conversation, with the model's markers in its text kept as text."""
     messages = parse_messages(chat)
+    lengths = (len(part) for m in messages for part in m.parts if isinstance(part, str))
+    settings.check_characters(sum(lengths), tokenizer)
     for message in messages:
         texts = iter(tokenizer.escape([part for part in message.parts if isinstance(part, str)]))
         message.parts[:] = [next(texts) if isinstance(p, str) else p for p in message.parts]
@@ -82,6 +103,7 @@ def chat_prompt(chat: Chat, messages: list[Message], text: str) -> Prompt:
         content=text,
         images=[part for m in messages for part in m.parts if isinstance(part, ImageInput)],
         mm_processor_kwargs=mapping(chat.mm_processor_kwargs, "mm_processor_kwargs"),
+        cache_salt=chat.cache_salt or "",
         from_chat=True,
     )
 
@@ -110,16 +132,7 @@ class Processor:
         next(family.plans((1, 1), 1, self._options({})))
 
     def __call__(self, given: PromptInput) -> ProcessedPrompt:
-        prompt = self._render(given) if isinstance(given, Chat) else parse_prompt(given)
-        count = len(prompt.images)
-        self.settings.check_image_count(count)
-        options = self._options(prompt.mm_processor_kwargs)
-        token_ids = self._tokenize(prompt)
-        is_text = isinstance(prompt.content, str)
-        order = self.family.image_order(str(prompt.content)) if is_text else range(count)
-        images = [self._plan(prompt.images[number], count, options) for number in order]
-        token_ids = self._place_images(token_ids, images, not is_text)
-
+        prompt, token_ids, images = self._lay_out(given, must_fit=True)
         positions = np.flatnonzero(np.array(token_ids) == self.family.image_token_id)
         collector = TileCollector(positions)
         for image in images:
@@ -137,12 +150,40 @@ class Processor:
             cache_salt=prompt.cache_salt,
         )
 
+    def measure(self, given: PromptInput) -> PromptSize:
+        """Reads only the images' headers."""
+        _, token_ids, images = self._lay_out(given, must_fit=False)
+        sizes = [
+            ImageSize(
+                *image.opened.size,
+                tokens=len(image.plan.layout),
+                tiles=len(image.plan.tile_rows),
+                grids=self.family.grids(image.opened.size, image.plan),
+            )
+            for image in images
+        ]
+        reduced = any(image.reduced for image in images)
+        return PromptSize(token_ids, sum(size.tokens for size in sizes), sizes, reduced)
+
     def load_tokenizer(self) -> Any:
         return self.family.load_tokenizer()
 
+    def _lay_out(
+        self, given: PromptInput, must_fit: bool
+    ) -> tuple[Prompt, list[int], list[_PlannedImage]]:
+        prompt = self._render(given) if isinstance(given, Chat) else parse_prompt(given)
+        count = len(prompt.images)
+        self.settings.check_image_count(count)
+        options = self._options(prompt.mm_processor_kwargs)
+        token_ids = self._tokenize(prompt)
+        is_text = isinstance(prompt.content, str)
+        order = self.family.image_order(str(prompt.content)) if is_text else range(count)
+        images = [self._plan(prompt.images[number], count, options) for number in order]
+        return prompt, self._place_images(token_ids, images, not is_text, must_fit), images
+
     def _render(self, chat: Chat) -> Prompt:
         family = self.family
-        messages = escaped_messages(chat, family.tokenizer)
+        messages = escaped_messages(chat, family.tokenizer, self.settings)
         template = chat.chat_template or self.settings.chat_template or family.chat_template
         text = render(
             template, messages, family.template_messages, chat, family.tokenizer.named_tokens
@@ -157,6 +198,7 @@ class Processor:
         if isinstance(content, list):
             token_ids = content
         else:
+            self.settings.check_characters(len(content), family.tokenizer)
             tags, count = len(family.image_tag.findall(content)), len(prompt.images)
             if tags != count:
                 cure = f"write one tag for each image, as {family.image_tag_example}"
@@ -179,12 +221,16 @@ class Processor:
         return _PlannedImage(opened, plan, self.family.image_token_ids(plan), coarser)
 
     def _place_images(
-        self, token_ids: list[int], images: list[_PlannedImage], may_be_expanded: bool
+        self,
+        token_ids: list[int],
+        images: list[_PlannedImage],
+        may_be_expanded: bool,
+        must_fit: bool,
     ) -> list[int]:
         marker = self.family.image_token_id
         found, planned = token_ids.count(marker), sum(len(image.plan.layout) for image in images)
         if may_be_expanded and found == planned:
-            self._fit(len(token_ids), [])
+            self._fit(len(token_ids), [], must_fit)
             return token_ids
         if found != len(images):
             raise RequestError(
@@ -192,15 +238,17 @@ class Processor:
                 "images. Give a prompt string with no image tokens but one tag for each image, "
                 f"as {self.family.image_tag_example}: the engine expands them."
             )
-        self._fit(len(token_ids) - len(images), images)
+        self._fit(len(token_ids) - len(images), images, must_fit)
         runs = (image.token_ids for image in images)
         return [n for number in token_ids for n in (next(runs) if number == marker else (number,))]
 
-    def _fit(self, text_tokens: int, images: list[_PlannedImage]) -> None:
+    def _fit(self, text_tokens: int, images: list[_PlannedImage], must_fit: bool) -> None:
         """Coarsens the costliest `auto` image until the prompt leaves room for an answer."""
         limit = self.settings.max_model_len
         while (total := text_tokens + sum(len(image.token_ids) for image in images)) >= limit:
             reducible = [(image, image.coarser) for image in images if image.coarser]
+            if not reducible and not must_fit:
+                return
             if not reducible:
                 counts = "".join(
                     f", {len(image.token_ids)} for image {n}" for n, image in enumerate(images, 1)

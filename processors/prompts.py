@@ -46,6 +46,7 @@ class Chat:
     chat_template_kwargs: Mapping[str, Any] | None = None
     mm_processor_kwargs: Mapping[str, Any] | None = None
     detail: Detail | None = None
+    cache_salt: str | None = None
 
 
 PromptInput = str | Mapping[str, Any] | Chat

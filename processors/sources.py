@@ -50,18 +50,25 @@ def locate(
         return _in_memory(bytes(source), "the image", limits)
     if not isinstance(source, str):
         return _on_disk(Path(source), limits)
-    scheme = source[:16].partition(":")[0].lower()
+    scheme = scheme_of(source)
     if scheme == "data":
         return _in_memory(_decode_data_url(source), "the data URL's image", limits)
-    if not source[len(scheme) :].startswith("://"):
+    if scheme is None:
         return _on_disk(Path(source), limits)
     if scheme == "file":
         quoted = source[len("file://") :].removeprefix("localhost")
         return _on_disk(Path(os.fsdecode(urllib.parse.unquote_to_bytes(quoted))), limits)
     if scheme in ("http", "https"):
-        name = _without_secrets(source)
+        name = without_secrets(source)
         return _in_memory(_download(source, name, limits), name, limits)
     raise RequestError(f"Cannot fetch {scheme}:// URLs: give http(s), a path or the image's bytes.")
+
+
+def scheme_of(source: str) -> str | None:
+    """None for a path."""
+    scheme, colon, _ = source[:16].partition(":")
+    is_url = colon and (scheme.lower() == "data" or source.startswith("://", len(scheme)))
+    return scheme.lower() if is_url else None
 
 
 def printable(path: Path) -> str:
@@ -120,7 +127,7 @@ def _download(url: str, name: str, limits: ImageLimits) -> bytes:
     return bytes(content)
 
 
-def _without_secrets(url: str) -> str:
+def without_secrets(url: str) -> str:
     """Signed URLs carry their credentials in the query, others before the host."""
     scheme, _, rest = url.partition("?")[0].partition("://")
     host, slash, path = rest.partition("/")

@@ -36,6 +36,33 @@ class ImagePlan:
     layout: Layout
 
 
+class TileGrid(NamedTuple):
+    """Tiles over an image. `width` and `height` are in image sizes, and over 1 where it is padded.
+
+    The grid and the image have the same centre.
+    """
+
+    rows: int
+    columns: int
+    width: float = 1.0
+    height: float = 1.0
+
+
+class ImageSize(NamedTuple):
+    width: int
+    height: int
+    tokens: int
+    tiles: int
+    grids: list[TileGrid]  # without the view of the whole
+
+
+class PromptSize(NamedTuple):
+    token_ids: list[int]
+    image_tokens: int
+    images: list[ImageSize]  # empty where only the model's own processor knows
+    detail_reduced: bool = False
+
+
 class TileUse(NamedTuple):
     """Prompt positions from `start` up to `end` take rows of this tile."""
 

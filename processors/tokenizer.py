@@ -59,6 +59,7 @@ class Tokenizer:
         self.pad_id: int | None = tokenizer.pad_token_id
         self._vocabulary_size = len(tokenizer)
         self._added_ids = frozenset(added)
+        self.longest_token = max(map(len, tokenizer.get_vocab()))  # in characters
 
         markers = [t for t in added.values() if t.special or re.fullmatch("<.+>", t.content)]
         markers = [token for token in markers if token.content not in typable]

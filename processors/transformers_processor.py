@@ -27,7 +27,7 @@ from foveate.processors.processor import (
     escaped_messages,
 )
 from foveate.processors.prompts import Chat, Message, Prompt, PromptInput, parse_prompt
-from foveate.processors.tiles import ProcessedPrompt
+from foveate.processors.tiles import ProcessedPrompt, PromptSize
 from foveate.processors.tokenizer import Tokenizer, unescape
 
 _PROCESSOR_ROLES = {"AutoProcessor", "AutoImageProcessor", "AutoTokenizer"}
@@ -79,7 +79,21 @@ class TransformersProcessor:
     def load_tokenizer(self) -> Any:
         return load_processor(self._files).tokenizer
 
+    def measure(self, given: PromptInput) -> PromptSize:
+        prompt = self._process(given)
+        return PromptSize(prompt.token_ids, len(prompt.image_positions), [])
+
     def __call__(self, given: PromptInput) -> ProcessedPrompt:
+        prompt = self._process(given)
+        if (count := len(prompt.token_ids)) >= (limit := self.settings.max_model_len):
+            raise RequestError(
+                f"The prompt takes {count} tokens ({len(prompt.image_positions)} of them for "
+                f"images), which leaves no room for an answer in max_model_len={limit}. Shorten "
+                "the text, send fewer images, or raise max_model_len."
+            )
+        return prompt
+
+    def _process(self, given: PromptInput) -> ProcessedPrompt:
         prompt = self._render(given) if isinstance(given, Chat) else parse_prompt(given)
         self.settings.check_image_count(len(prompt.images))
         if any(image.detail == "low" for image in prompt.images):
@@ -109,7 +123,7 @@ class TransformersProcessor:
                 "This checkpoint has no chat template: give a chat_template, or write the prompt "
                 "yourself and use `generate`."
             )
-        messages = escaped_messages(chat, self.tokenizer)
+        messages = escaped_messages(chat, self.tokenizer, self.settings)
         shape = as_parts if "image" in template else self._as_text
         text = render(template, messages, shape, chat, self.tokenizer.named_tokens)
         if not self.tokenizer.removes_breaks and unescape(text) != text:
@@ -140,6 +154,7 @@ class TransformersProcessor:
             check_token_ids(prompt.content, self.settings.vocab_size)
             token_ids = torch.tensor([prompt.content])
             return {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
+        self.settings.check_characters(len(prompt.content), self.tokenizer)
         opened = [open_image(image.source, self.settings.image_limits) for image in prompt.images]
         with self._pixel_budget.hold(sum(image.size[0] * image.size[1] for image in opened)):
             images = [image.decode() for image in opened]
@@ -173,12 +188,6 @@ class TransformersProcessor:
             raise RequestError(
                 f"The prompt has {image_tokens} image tokens for {len(prompt.images)} images: "
                 f"write one tag for each image, as {self._tag or 'the model card shows'}."
-            )
-        if len(token_ids) >= (limit := self.settings.max_model_len):
-            raise RequestError(
-                f"The prompt takes {len(token_ids)} tokens ({image_tokens} of them for images), "
-                f"which leaves no room for an answer in max_model_len={limit}. Shorten the text, "
-                "send fewer images, or raise max_model_len."
             )
 
 

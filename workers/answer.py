@@ -1,12 +1,23 @@
 """One answer in the making: what to ask of the sampler, and what each token means for the text."""
 
 import hashlib
+from dataclasses import replace
+from typing import Any
 
+from foveate.workers.constraint import Constraint
 from foveate.workers.detokenizer import Detokenizer, StopStrings, TokenTexts
 from foveate.workers.outputs import CompletionOutput, Logprob
 from foveate.workers.sampling_params import SamplingParams
 from foveate.workers.sequence import Sequence
 from foveate.workers.step import Draw, Sampled
+
+_NOT_SENT: tuple[Any, ...] = (
+    "stop",
+    "structured_outputs",
+    "response_format",
+    "allowed_token_ids",
+    "bad_words",
+)
 
 
 class Answer:
@@ -16,6 +27,7 @@ class Answer:
         sequence: Sequence,
         params: SamplingParams,
         seed: int,
+        constraint: Constraint,
         texts: TokenTexts,
         eos_ids: frozenset[int],
         max_model_len: int,
@@ -33,19 +45,25 @@ class Answer:
         self._detokenizer = Detokenizer(texts, params.skip_special_tokens)
         self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
         self._cumulative_logprob = 0.0
+        self._constraint = constraint.for_answer()
+        self.last_token_time = 0.0
+        # Each step sends the parameters to the ranks, which have no use for the bulky ones.
+        self._sent = replace(params, **dict.fromkeys(_NOT_SENT))
 
     def draw(self) -> Draw:
-        generated = self._sequence.generated
-        return Draw(
-            self._params,
-            self._seed,
-            generated,
-            self._sequence.token_ids if self._penalised else (),
-            sorted(self._end_ids) if generated < self._params.min_tokens else (),
-        )
+        token_ids, generated = self._sequence.token_ids, self._sequence.generated
+        constraint = self._constraint
+        banned = constraint.banned(token_ids, generated) if constraint.bad_words else []
+        if generated < self._params.min_tokens and constraint.allows_other_than(self._end_ids):
+            banned += sorted(self._end_ids)
+        history = token_ids if self._penalised else ()
+        return Draw(self._sent, self._seed, generated, history, banned, constraint.mask)
 
     def append(self, sampled: Sampled) -> CompletionOutput:
-        """Takes the next token, and returns what it adds to the output."""
+        """Takes the next token, and returns what it adds to the output.
+
+        A grammar that cannot go on raises `RequestError`.
+        """
         token_id, params = sampled.token_id, self._params
         self._sequence.token_ids.append(token_id)
         generated = self._sequence.generated
@@ -57,7 +75,11 @@ class Answer:
             piece.logprobs = [{n: Logprob(p, rank, text_of(n)) for n, p, rank in sampled.logprobs}]
 
         ends = token_id in self._end_ids
-        last = ends or generated >= self.max_tokens
+        grammar = self._constraint.grammar
+        if grammar and not ends:
+            grammar.advance(token_id)
+        complete = grammar is not None and grammar.must_end
+        last = ends or complete or generated >= self.max_tokens
         shown = not ends or params.include_stop_str_in_output
         text = self._detokenizer.push(token_id) if shown else ""
         if last:
@@ -67,6 +89,8 @@ class Answer:
             piece.finish_reason, piece.stop_reason = "stop", stop
         elif last:
             piece.text += self._stops.flush()
-            piece.finish_reason = "stop" if ends else "length"
+            piece.finish_reason = "stop" if ends or complete else "length"
             piece.stop_reason = token_id if token_id in self._stop_ids else None
+        if grammar and (stop is not None or (ends and not grammar.may_end)):
+            piece.finish_reason = "length"  # "stop" promises the whole form
         return piece

@@ -28,6 +28,18 @@ class Batcher(Batching):
             except RanksLost:
                 self.scheduler.start_over()
 
+    def readings(self) -> dict[str, float]:
+        scheduler = self.scheduler
+        return {
+            **scheduler.lookups,
+            "num_preemptions": scheduler.preemptions,
+            "kv_cache_usage_perc": 1 - scheduler.pool.free / scheduler.pool.size,
+            "tile_cache_bytes": scheduler.tiles.used,
+        }
+
+    def _running(self) -> list[Sequence]:
+        return list(self.scheduler.running)
+
     def _enqueue(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
 
@@ -47,6 +59,7 @@ class Batcher(Batching):
     def _attempt(self, granted: Grants, evict: list[int]) -> bool:
         """False if it failed, and which request caused that is still open."""
         step = self._describe(granted, evict)
+        self._note_step(sequence for sequence, _ in granted if not sequence.generated)
         try:
             results = iter(self.executor.execute(step))
         except EngineStopped:
@@ -58,8 +71,12 @@ class Batcher(Batching):
             if len(granted) == 1:
                 self._fail(granted[0][0], error)
             return len(granted) == 1
-        for (sequence, count), chunk in zip(granted, step.chunks, strict=True):
+        self._values["encoder_tiles"] += len(step.encode)
+        self._values["encoder_seconds"] += self.executor.encoder_seconds
+        self._histograms["iteration_tokens_total"].add(sum(count for _, count in granted))
+        for sequence, count in granted:
             self.scheduler.commit(sequence, count)
+        for (sequence, _), chunk in zip(granted, step.chunks, strict=True):
             if chunk.draw is not None:
                 self._deliver(sequence, next(results))
         return True

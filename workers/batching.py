@@ -1,17 +1,21 @@
 """What both back ends do between steps: keep each request's answers, and survive a lost rank."""
 
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from foveate.processors.errors import RequestError
 from foveate.processors.tiles import ProcessedPrompt
 from foveate.workers.answer import Answer
+from foveate.workers.constraint import Constraint
 from foveate.workers.detokenizer import TokenTexts
 from foveate.workers.generation import Generation
 from foveate.workers.sampling_params import SamplingParams
 from foveate.workers.sequence import Sequence
+from foveate.workers.stats import Recorder
 from foveate.workers.step import Executor, RanksLost, Sampled
 
 logger = logging.getLogger(__name__)
@@ -29,6 +33,7 @@ class Request:
     prompt: ProcessedPrompt
     params: SamplingParams
     seed: int
+    constraint: Constraint = field(default_factory=Constraint)
 
 
 class Batching(ABC):
@@ -37,8 +42,9 @@ class Batching(ABC):
     def __init__(
         self, executor: Executor, texts: TokenTexts, eos_ids: frozenset[int], max_model_len: int
     ) -> None:
-        self.executor = executor
-        self._texts, self._eos_ids, self._max_model_len = texts, eos_ids, max_model_len
+        self.executor, self.recorder = executor, Recorder()
+        self._values, self._histograms = self.recorder.stats.values, self.recorder.stats.histograms
+        self.texts, self.eos_ids, self._max_model_len = texts, eos_ids, max_model_len
         self._answers: dict[Sequence, tuple[Answer, Generation]] = {}
         self._sequences: dict[Generation, list[Sequence]] = {}
         self._losses: Counter[Sequence] = Counter()
@@ -52,9 +58,21 @@ class Batching(ABC):
     @abstractmethod
     def _release(self, sequence: Sequence) -> None: ...
 
+    @abstractmethod
+    def _running(self) -> list[Sequence]: ...
+
     @property
     def busy(self) -> bool:
         return bool(self._answers)
+
+    def readings(self) -> dict[str, float]:
+        """The values of `Stats` that the books give. For any thread."""
+        return {}
+
+    def running(self) -> set[Generation]:
+        """The requests that are being computed. For any thread."""
+        entries = (self._answers.get(sequence) for sequence in self._running())
+        return {entry[1] for entry in entries if entry}
 
     def is_queued(self, generation: Generation) -> bool:
         """True while a request waits for its first step."""
@@ -69,8 +87,9 @@ class Batching(ABC):
                 sequence,
                 request.params,
                 request.seed,
-                self._texts,
-                self._eos_ids,
+                request.constraint,
+                self.texts,
+                self.eos_ids,
                 self._max_model_len,
             )
             self._answers[sequence] = (answer, request.generation)
@@ -89,8 +108,16 @@ class Batching(ABC):
         self.executor.close()
 
     def _deliver(self, sequence: Sequence, sampled: Sampled) -> None:
+        if sequence not in self._answers:  # a sibling has just failed
+            return
         answer, generation = self._answers[sequence]
-        piece = answer.append(sampled)
+        try:
+            piece = answer.append(sampled)
+        except RequestError as error:
+            self.drop(generation)
+            generation.end("error", RequestError(*error.args))
+            return
+        self._note_token(sequence, answer, generation)
         self._losses.pop(sequence, None)
         if piece.finish_reason is not None:
             siblings = self._sequences[generation]
@@ -100,6 +127,23 @@ class Batching(ABC):
             if not any(sibling in self._answers for sibling in siblings):
                 del self._sequences[generation]
         generation.publish(piece)
+
+    def _note_step(self, sequences: Iterable[Sequence]) -> None:
+        for sequence in sequences:
+            times = self._answers[sequence][1].times
+            times.first_step = times.first_step or time.monotonic()
+
+    def _note_token(self, sequence: Sequence, answer: Answer, generation: Generation) -> None:
+        now, times = time.monotonic(), generation.times
+        self._values["generation_tokens"] += 1
+        if answer.last_token_time:
+            self._histograms["inter_token_latency_seconds"].add(now - answer.last_token_time)
+        answer.last_token_time = now
+        if not times.first_token:
+            times.first_token = now
+            self._histograms["time_to_first_token_seconds"].add(now - times.arrived)
+            self._values["prompt_tokens"] += len(sequence.prompt.token_ids)
+            self._values["prompt_tokens_cached"] += sequence.cached or 0
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         generation = self._answers[sequence][1]

@@ -22,6 +22,11 @@ class TokenTexts:
     def of(self, token_ids: Sequence[int]) -> str:
         return self._tokenizer.decode([*self._anchor, *token_ids])[self._anchor_length :]
 
+    def spellings(self, word: str) -> list[list[int]]:
+        """A word's tokens, at the start of a text and after a space."""
+        texts = dict.fromkeys((word, f" {word.lstrip()}"))
+        return [ids for text in texts if (ids := self._tokenizer.encode(text, False))]
+
     def of_one(self, token_id: int) -> str:
         text = self._single.get(token_id)
         if text is None:

@@ -5,18 +5,23 @@ import logging
 import queue
 import random
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, Protocol
 
 from foveate.processors.errors import RequestError
-from foveate.processors.processor import PromptProcessor
+from foveate.processors.processor import Processor, PromptProcessor
 from foveate.processors.prompts import PromptInput
+from foveate.processors.tiles import PromptSize
 from foveate.workers.batching import Batching, Request
+from foveate.workers.constraint import Constraint, mask_of
 from foveate.workers.generation import Generation
+from foveate.workers.grammar import Grammars
 from foveate.workers.intake import Intake
 from foveate.workers.sampling_params import SamplingParams
+from foveate.workers.stats import Stats
 from foveate.workers.step import EngineStopped
 
 logger = logging.getLogger(__name__)
@@ -32,8 +37,28 @@ class Engine(Protocol):
     def tokenizer(self) -> Any:
         """A transformers tokenizer that is the caller's to use."""
 
-    def submit(self, prompt: PromptInput, params: SamplingParams) -> Generation:
-        """Returns at once. Stream the result or wait for it; a bad prompt fails there, alone."""
+    @property
+    def max_model_len(self) -> int: ...
+
+    @property
+    def is_native(self) -> bool:
+        """False for the transformers back end."""
+
+    def submit(self, prompt: PromptInput, params: SamplingParams, waited: float = 0) -> Generation:
+        """Returns at once. Stream the result or wait for it; a bad prompt fails there, alone.
+
+        `waited` is the time that the request spent on its way here, for the statistics.
+        """
+
+    def measure(self, prompt: PromptInput) -> PromptSize:
+        """What a prompt would take, also if it is too long."""
+
+    def token_bytes(self, token_id: int) -> bytes: ...
+
+    def stats(self) -> Stats: ...
+
+    def check(self) -> None:
+        """Raises `EngineStopped` if it can no longer answer."""
 
     def abort(self, generation: Generation) -> None:
         """Ends a request in any state, and frees what it holds."""
@@ -57,6 +82,7 @@ class ThreadedEngine:
         self.processor, self.batcher, self.default_params = processor, batcher, default_params
         self._intake, self._max_logprobs = intake, max_logprobs
         self._seeds, self._request_ids = random.Random(seed), itertools.count()
+        self._grammars = Grammars(processor.load_tokenizer, batcher.eos_ids)
         self._open: set[Generation] = set()
         self._closed: str | None = None  # why
         self._lock = threading.RLock()  # the collector may call `close` in a thread that holds it
@@ -70,12 +96,39 @@ class ThreadedEngine:
     def tokenizer(self) -> Any:
         return self.processor.load_tokenizer()
 
-    def submit(self, prompt: PromptInput, params: SamplingParams) -> Generation:
+    @property
+    def max_model_len(self) -> int:
+        return self.processor.settings.max_model_len
+
+    @property
+    def is_native(self) -> bool:
+        return isinstance(self.processor, Processor)
+
+    def measure(self, prompt: PromptInput) -> PromptSize:
+        return self.processor.measure(prompt)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        text = self.batcher.texts.of_one(token_id)
+        is_partial = "\ufffd" in text
+        return (is_partial and self._grammars.token_bytes(token_id)) or text.encode()
+
+    def stats(self) -> Stats:
+        stats, running = self.batcher.recorder.snapshot(), self.batcher.running()
+        with self._lock:
+            waiting = len(self._open - running)
+        stats.values |= self.batcher.readings()
+        stats.values |= {"num_requests_running": len(running), "num_requests_waiting": waiting}
+        return stats
+
+    def check(self) -> None:
+        if self._closed:
+            raise EngineStopped(self._closed)
+
+    def submit(self, prompt: PromptInput, params: SamplingParams, waited: float = 0) -> Generation:
         params = params.clone()
         with self._lock:
-            if self._closed:
-                raise EngineStopped(self._closed)
-            generation = Generation(str(next(self._request_ids)), params.n)
+            self.check()
+            generation = Generation(str(next(self._request_ids)), params.n, waited)
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
             self._open.add(generation)
         generation.future.add_done_callback(lambda _: self._forget(generation))
@@ -103,6 +156,7 @@ class ThreadedEngine:
 
     def _forget(self, generation: Generation) -> None:
         self._intake.release(generation)
+        self.batcher.recorder.request_ended(generation)
         with self._lock:
             self._open.discard(generation)
 
@@ -110,8 +164,10 @@ class ThreadedEngine:
         self, generation: Generation, given: PromptInput, params: SamplingParams, seed: int
     ) -> None:
         """Finds everything that can be wrong with a request before it is admitted."""
+        began = time.monotonic()
         try:
             self._check(params)
+            constraint = self._constraint(params)
             prompt = self.processor(given)
         except RequestError as error:
             # A new one, without the frames and their pixels.
@@ -126,11 +182,21 @@ class ThreadedEngine:
             output.num_image_tokens = len(prompt.image_positions)
             output.detail_reduced = prompt.detail_reduced
             self._intake.charge(generation, prompt.pixel_bytes)
-            self._inbox.put(partial(self._enqueue, Request(generation, prompt, params, seed)))
+            generation.times.rendering = time.monotonic() - began
+            request = Request(generation, prompt, params, seed, constraint)
+            self._inbox.put(partial(self._enqueue, request))
+
+    def _constraint(self, params: SamplingParams) -> Constraint:
+        if structure := params.structure:
+            return Constraint(grammar=self._grammars.start(structure))
+        if params.allowed_token_ids:
+            return Constraint(allowed=mask_of(params.allowed_token_ids))
+        spellings = map(self.batcher.texts.spellings, params.bad_words or ())
+        return Constraint(bad_words=list(itertools.chain.from_iterable(spellings)))
 
     def _check(self, params: SamplingParams) -> None:
         size = self.processor.settings.vocab_size
-        for name in ("stop_token_ids", "logit_bias"):
+        for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
             if (largest := max(getattr(params, name) or (0,))) >= size:
                 raise RequestError(f"{name} has token id {largest}; ids run to {size - 1}.")
         if (params.logprobs or 0) > self._max_logprobs:

@@ -66,6 +66,9 @@ class GenerateBatcher(Batching):
     def _release(self, sequence: Sequence) -> None:
         self._waiting.pop(sequence, None)  # in a batch, its row runs on and is not read
 
+    def _running(self) -> list[Sequence]:
+        return list(self._rows)
+
     def _unfinished(self) -> list[Sequence]:
         return [sequence for sequence in self._rows if sequence in self._answers]
 
@@ -109,6 +112,7 @@ class GenerateBatcher(Batching):
         if done:
             step = GenerateStep(tokens=[self._token(row, done - 1) for row in rows], draws=draws)
         else:
+            self._note_step(rows)
             inputs, longest = _collate(rows, self._limits.pad_id or 0), self._longest_answer(rows)
             step = GenerateStep(inputs=inputs, max_new_tokens=longest, draws=draws)
         try:

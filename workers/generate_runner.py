@@ -93,6 +93,8 @@ class _Call:
 
 
 class GenerateRunner:
+    encoder_seconds = 0.0  # `generate` does not set the tower apart
+
     def __init__(self, model: Any, kernels: Kernels, ranks: Ranks) -> None:
         self._model, self._kernels, self._ranks = model, kernels, ranks
         self._call: _Call | None = None

@@ -1,19 +1,31 @@
 """A submitted request as its caller sees it: a stream of pieces, and then the whole output."""
 
-import asyncio
 import contextlib
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Literal
 
 from foveate.workers.outputs import CompletionOutput, RequestOutput, joined
 
 
+@dataclass(slots=True)
+class Times:
+    """On the monotonic clock. 0 stands for "not yet"."""
+
+    arrived: float
+    first_step: float = 0.0
+    first_token: float = 0.0
+    rendering: float = 0.0  # a duration
+
+
 class Generation:
     """The engine writes to it from its threads. Any thread or event loop may read it."""
 
-    def __init__(self, request_id: str, answers: int) -> None:
+    def __init__(self, request_id: str, answers: int, waited: float = 0.0) -> None:
+        self.times = Times(time.monotonic() - waited)
         self.output = RequestOutput(request_id=request_id)  # complete once `future` is done
         self.future: Future[RequestOutput] = Future()  # never holds an exception
         self.future.set_running_or_notify_cancel()  # only the engine can end it: see `abort`
@@ -33,26 +45,11 @@ class Generation:
     def stream(self) -> Iterator[CompletionOutput]:
         """What is new in each answer. A slow reader gets fewer, longer pieces."""
         news = threading.Event()
-        with self._reading(news.set) as read:
+        with self.reading(news.set) as read:
             while (pieces := read()) is not None:
                 yield from pieces
                 if not pieces:
                     news.wait()
-                    news.clear()
-
-    async def astream(self) -> AsyncIterator[CompletionOutput]:
-        loop, news = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # the reader's loop has closed
-                loop.call_soon_threadsafe(news.set)
-
-        with self._reading(wake) as read:
-            while (pieces := read()) is not None:
-                for piece in pieces:
-                    yield piece
-                if not pieces:
-                    await news.wait()
                     news.clear()
 
     def publish(self, piece: CompletionOutput) -> None:
@@ -91,10 +88,13 @@ class Generation:
             wake()
 
     @contextlib.contextmanager
-    def _reading(
+    def reading(
         self, wake: Callable[[], object]
     ) -> Iterator[Callable[[], list[CompletionOutput] | None]]:
-        """Gives a function that returns the unread pieces, or None after the last."""
+        """Gives a function that returns the unread pieces, or None after the last.
+
+        `wake` is called, from any thread, when there is news.
+        """
         cursor = 0
 
         def read() -> list[CompletionOutput] | None:

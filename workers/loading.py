@@ -52,6 +52,11 @@ def open_checkpoint(options: EngineOptions, files: ModelFiles) -> Checkpoint:
 def load_runner(options: EngineOptions, files: ModelFiles, seat: Seat) -> tuple[Executor, Loaded]:
     device, threads = choose_device(options), claim_threads(options)
     dtype, checkpoint = choose_dtype(options.dtype, device), open_checkpoint(options, files)
+    if options.gpu_share is not None:
+        if device.type == "cuda":  # so that a model which overshoots fails, and not its neighbour
+            torch.cuda.set_per_process_memory_fraction(float(options.gpu_share), device)
+        else:
+            logger.warning("gpu_share has no effect on a CPU.")
     if not files.native:
         model = transformers_model.load(files, options.hf_overrides, device, dtype, seat.ranks.size)
         runner = GenerateRunner(model, Kernels(device, dtype), seat.ranks)

@@ -87,6 +87,8 @@ def _context_blocks(options: EngineOptions, decoder: DecoderConfig) -> int:
 
 def _gpu_budget(options: EngineOptions, device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(device)
-    share = (options.gpu_memory_utilization or _GPU_MEMORY_UTILIZATION) * total
+    # From the whole device, not from what is free, so it is the same whichever model starts first.
+    utilization = options.gpu_memory_utilization or _GPU_MEMORY_UTILIZATION
+    share = (options.gpu_share or 1) * utilization * total
     left = min(free, share - torch.cuda.memory_reserved(device))
     return max(0, int(left - _GPU_STEP_RESERVE * share - options.tile_cache_bytes))

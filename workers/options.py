@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -39,6 +39,17 @@ _NOT_NEEDED = {
     "disable_custom_all_reduce": "there is no custom all-reduce",
     "disable_log_stats": "no statistics are logged",
 }
+# vLLM options of which only the values that ask for nothing special are met.
+_ONLY = {
+    "chat_template_content_format": ("auto",),
+    "generation_config": ("auto",),
+    "kv_cache_dtype": ("auto",),
+    "load_format": ("auto", "safetensors"),
+    "pipeline_parallel_size": (1,),
+    "scheduling_policy": ("fcfs",),
+    "tokenizer_mode": ("auto",),
+}
+_SUFFIXES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 _COUNTS = (
     "tensor_parallel_size",
     "max_model_len",
@@ -79,6 +90,7 @@ class EngineOptions:
     max_num_batched_tiles: int | None = None
     max_logprobs: int = 20
 
+    gpu_share: float | None = None
     gpu_memory_utilization: float | None = None
     kv_cache_memory_bytes: int | None = None
     block_size: int | None = None
@@ -93,15 +105,22 @@ class EngineOptions:
     allowed_local_media_path: str | None = None
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> Self:
-        """From keyword arguments as a vLLM script would write them. None takes the default."""
+    def parse(cls, given: Mapping[str, Any], neighbours: Iterable[str] = ()) -> Self:
+        """From keyword arguments as a vLLM script would write them. None takes the default.
+
+        `neighbours` are other names that a mistyped one may have meant.
+        """
         known = [option.name for option in fields(cls)]
         values = {}
         for name, value in given.items():
             if name in _NOT_NEEDED:
                 logger.warning("%s is not needed: %s.", name, _NOT_NEEDED[name])
+            elif name in _ONLY:
+                if value is not None and value not in _ONLY[name]:
+                    raise ValueError(f"Foveate has only {name}={_ONLY[name][0]!r}: leave it out.")
             elif name not in known:
-                raise TypeError(f"Foveate has no option {name!r}. {suggestion(name, known)}")
+                hint = suggestion(name, [*known, *neighbours])
+                raise TypeError(f"Foveate has no option {name!r}. {hint}")
             elif value is not None:
                 values[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
         if "dtype" in values:
@@ -111,8 +130,10 @@ class EngineOptions:
             values["device"] = str(values["device"])
         if values.get("model_impl") == "vllm":
             values["model_impl"] = "native"
-        if values.get("max_model_len") in ("auto", -1):
+        if values.get("max_model_len") in ("auto", -1, "-1"):
             del values["max_model_len"]
+        elif length := re.fullmatch(r"(\d+)([kKmM]?)", str(values.get("max_model_len"))):
+            values["max_model_len"] = int(length[1]) * _SUFFIXES[length[2]]
         return cls(**values)
 
     def __post_init__(self) -> None:
@@ -124,8 +145,12 @@ class EngineOptions:
         for name in ("mm_processor_cache_gb", "placement_timeout"):
             if (value := getattr(self, name)) is not None:
                 real(name, value, 0)
-        if self.gpu_memory_utilization is not None:
-            real("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, exclusive=True)
+        for name in ("gpu_share", "gpu_memory_utilization"):
+            if (value := getattr(self, name)) is not None:
+                real(name, value, 0, 1, exclusive=True)
+        # Ray could put two ranks on one GPU, which NCCL refuses.
+        alone = self.tensor_parallel_size == 1 and self.device != "cpu"
+        self._check("gpu_share", alone or self.gpu_share is None, "left out with ranks or a CPU")
         flag("trust_remote_code", self.trust_remote_code)
         if self.enable_prefix_caching is not None:
             flag("enable_prefix_caching", self.enable_prefix_caching)

@@ -1,6 +1,7 @@
 """Runs steps on one device. It keeps the tensors; the scheduler keeps the books."""
 
 import itertools
+import time
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ class ModelRunner:
         self, model: Model, kernels: Kernels, ranks: Ranks, blocks: int, block_size: int
     ) -> None:
         self._model, self._kernels, self._ranks = model, kernels, ranks
-        self._block_size = block_size
+        self._block_size, self.encoder_seconds = block_size, 0.0
         self._caches = model.decoder.allocate_cache(blocks, block_size)
         self._rows: dict[int, Tensor] = {}  # [rows, hidden], by slot
         if model.separators is not None:
@@ -29,9 +30,7 @@ class ModelRunner:
     def execute(self, step: Step) -> list[Sampled]:
         for slot in step.evict:
             self._rows.pop(slot, None)
-        self._encode(step.encode)
-        if self._ranks.size > 1 and step.tile_rows:
-            self._exchange(step)
+        self.encoder_seconds = self._run_tower(step) if step.encode or step.tile_rows else 0.0
         chunks, decoder = step.chunks, self._model.decoder
         starts = [0, *itertools.accumulate(len(chunk.token_ids) for chunk in chunks)]
         positions, batch = self._locate(chunks, starts)
@@ -52,6 +51,16 @@ class ModelRunner:
         del self._model, self._caches, self._rows
         if self._kernels.device.type == "cuda":
             torch.cuda.empty_cache()
+
+    def _run_tower(self, step: Step) -> float:
+        """Returns the seconds that it took."""
+        began = time.perf_counter()
+        self._encode(step.encode)
+        if self._ranks.size > 1:
+            self._exchange(step)
+        if self._kernels.device.type == "cuda":
+            torch.cuda.synchronize(self._kernels.device)
+        return time.perf_counter() - began
 
     def _encode(self, tiles: dict[int, Pixels]) -> None:
         """Tiles of one shape and type go through the tower together."""

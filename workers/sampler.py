@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +22,7 @@ def sample(logits: Tensor, draws: list[Draw], kernels: Kernels) -> list[Sampled]
         if draw.params.logprobs is not None
     }
     for row, draw in enumerate(draws):
-        if draw.history or draw.banned or draw.params.logit_bias:
+        if draw.history or draw.banned or draw.allowed or draw.params.logit_bias:
             _adjust(logits[row], draw)
         if draw.params.temperature:
             _perturb(logits[row], draw)
@@ -46,6 +47,10 @@ def _adjust(logits: Tensor, draw: Draw) -> None:
         logits[tokens] -= params.frequency_penalty * counts + params.presence_penalty
     if draw.banned:
         logits[list(draw.banned)] = -math.inf
+    if draw.allowed:
+        packed = np.frombuffer(draw.allowed, np.uint8)
+        allowed = np.unpackbits(packed, count=len(logits), bitorder="little")
+        logits.masked_fill_(torch.from_numpy(allowed == 0).to(device), -math.inf)
 
 
 def _perturb(logits: Tensor, draw: Draw) -> None:

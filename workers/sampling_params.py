@@ -7,10 +7,16 @@ from typing import Any, Self
 from foveate.models.config import Config
 from foveate.models.errors import suggestion
 from foveate.workers.checks import flag, real, whole
+from foveate.workers.structured import StructuredOutputsParams
 
 _LEAST_TEMPERATURE = 0.01  # as in vLLM
 _MOST_ANSWERS = 1024
-_REPLACED = {"best_of": "Use n.", "max_new_tokens": "Use max_tokens."}
+_WIDEST_FACTOR = 1000  # beyond it, scaled logits overflow
+_REPLACED = {
+    "best_of": "Use n.",
+    "guided_decoding": "Use structured_outputs.",
+    "max_new_tokens": "Use max_tokens.",
+}
 
 
 @dataclass(kw_only=True, slots=True)
@@ -35,6 +41,10 @@ class SamplingParams:
     logprobs: int | None = None
     logit_bias: Mapping[int, float] | None = None
     skip_special_tokens: bool = True
+    structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None
+    response_format: Mapping[str, Any] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
 
     def __new__(cls, *_: object, **given: object) -> Self:
         known = [field.name for field in fields(cls)]
@@ -45,7 +55,7 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         self.n = whole("n", self.n, 1, _MOST_ANSWERS)
-        self.temperature = real("temperature", self.temperature, 0)
+        self.temperature = real("temperature", self.temperature, 0, _WIDEST_FACTOR)
         if self.temperature:
             self.temperature = max(self.temperature, _LEAST_TEMPERATURE)
         self.top_p = real("top_p", self.top_p, 0, 1, exclusive=True)
@@ -54,7 +64,7 @@ class SamplingParams:
         self.presence_penalty = real("presence_penalty", self.presence_penalty, -2, 2)
         self.frequency_penalty = real("frequency_penalty", self.frequency_penalty, -2, 2)
         self.repetition_penalty = real(
-            "repetition_penalty", self.repetition_penalty, 0, exclusive=True
+            "repetition_penalty", self.repetition_penalty, 1 / _WIDEST_FACTOR, _WIDEST_FACTOR
         )
         if self.seed is not None:
             self.seed = None if self.seed == -1 else whole("seed", self.seed, -(2**63), 2**64 - 1)
@@ -66,12 +76,40 @@ class SamplingParams:
         for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"):
             flag(name, getattr(self, name))
         self.stop = [self.stop] if isinstance(self.stop, str) else _listed("stop", self.stop)
-        if not all(isinstance(text, str) and text for text in self.stop):
-            raise ValueError(f"stop must hold strings that are not empty, not {self.stop!r}.")
-        stop_ids = _listed("stop_token_ids", self.stop_token_ids)
-        self.stop_token_ids = [whole("Each of stop_token_ids", number, 0) for number in stop_ids]
+        _check_strings("stop", self.stop)
+        self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids)
         if self.logit_bias is not None:
             self.logit_bias = _checked_bias(self.logit_bias)
+        self._check_constraints()
+
+    @property
+    def structure(self) -> StructuredOutputsParams | None:
+        """The form of the answer, whichever of the two fields states it."""
+        if self.structured_outputs is not None:
+            return StructuredOutputsParams.parse(self.structured_outputs)
+        if self.response_format is not None:
+            return StructuredOutputsParams.for_response_format(self.response_format)
+        return None
+
+    def _check_constraints(self) -> None:
+        if self.structured_outputs is not None:
+            self.structured_outputs = StructuredOutputsParams.parse(self.structured_outputs)
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
+            if not self.allowed_token_ids:
+                raise ValueError("allowed_token_ids is empty: give some, or leave it out.")
+        if self.bad_words is not None:
+            self.bad_words = _listed("bad_words", self.bad_words)
+            _check_strings("bad_words", self.bad_words)
+        names = ("structured_outputs", "allowed_token_ids", "bad_words")
+        given = [name for name in names if getattr(self, name)]
+        stated = self.response_format
+        if stated is not None and StructuredOutputsParams.for_response_format(stated):
+            given.append("response_format")
+        if len(given) > 1:
+            raise ValueError(f"{given[0]} and {given[1]} may contradict each other: give only one.")
+        if self.ignore_eos and self.structure:
+            raise ValueError("A structured answer ends with its form: leave out ignore_eos.")
 
     def clone(self) -> Self:
         """A copy, checked again: fields may have been set since."""
@@ -89,6 +127,25 @@ def default_sampling_params(generation: Config) -> SamplingParams:
         repetition_penalty=generation.get("repetition_penalty", 1.0),
         max_tokens=generation.optional("max_new_tokens", int),
     )
+
+
+def departing_from(defaults: SamplingParams, given: Mapping[str, Any]) -> SamplingParams:
+    """A field that only sampling reads turns it on, where the defaults are greedy."""
+    params, plain = replace(defaults, **given), SamplingParams()
+    names = given.keys() & {"n", "seed", "top_p", "top_k", "min_p"}
+    asked = any(getattr(params, name) not in (getattr(plain, name), -1) for name in names)
+    if asked and not params.temperature and "temperature" not in given:
+        params.temperature = plain.temperature
+    return params
+
+
+def _token_ids(name: str, values: object) -> list[int]:
+    return [whole(f"Each of {name}", number, 0) for number in _listed(name, values)]
+
+
+def _check_strings(name: str, values: Sequence[object]) -> None:
+    if not all(isinstance(text, str) and text for text in values):
+        raise ValueError(f"{name} must hold strings that are not empty, not {values!r}.")
 
 
 def _listed(name: str, values: object) -> list[Any]:

@@ -1,6 +1,6 @@
 """Decides what each step computes: first come, first served, with prefill mixed into decode."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 
 from foveate.workers.blocks import BlockPool
@@ -39,6 +39,7 @@ class Scheduler:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # oldest first
         self.preemptions = 0
+        self.lookups: Counter[str] = Counter()  # in the two caches, by the metric's name
 
     def add(self, sequence: Sequence) -> None:
         if self._outgrew_rope(sequence):
@@ -141,6 +142,9 @@ class Scheduler:
         sequence.blocks, sequence.computed = hits, start
         if sequence.cached is None:
             sequence.cached = start
+            if self.config.prefix_caching:
+                self.lookups["prefix_cache_queries"] += len(sequence.token_ids)
+                self.lookups["prefix_cache_hits"] += start
         self._grow(sequence)
         self._grant(sequence, budget.tokens, budget)
         return True
@@ -173,5 +177,7 @@ class Scheduler:
                 if not budget.tiles and (use.start > sequence.computed or not had_budget):
                     return max(use.start, sequence.computed)
                 budget.tiles = max(budget.tiles - 1, 0)
+            self.lookups["mm_cache_queries"] += 1
+            self.lookups["mm_cache_hits"] += tile.key in self.tiles
             sequence.pins[index] = self.tiles.pin(tile.key, tile.rows * self.config.bytes_per_row)
         return end

@@ -27,6 +27,7 @@ class Draw(NamedTuple):
     generated: int  # tokens of the answer so far
     history: Sequence[int] = ()  # the prompt and those tokens, where a penalty needs them
     banned: Sequence[int] = ()
+    allowed: bytes | None = None  # a bit for each token, the lowest first; None allows all
 
 
 class Chunk(NamedTuple):
@@ -70,6 +71,8 @@ class EngineStopped(RuntimeError):
 
 class Executor(Protocol):
     """Runs the model: a local runner, or a group of ranks."""
+
+    encoder_seconds: float  # that the last step spent in the vision tower
 
     def execute(self, step: Any) -> list[Sampled]:
         """One result for each draw in a `Step`, or in the other back end's `GenerateStep`.

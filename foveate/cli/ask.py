@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -24,7 +23,7 @@ def ask(
     from foveate.processors.images import open_image
     from foveate.processors.prompts import ask_about
     from foveate.workers.options import EngineOptions
-    from foveate.workers.sampling_params import SamplingParams
+    from foveate.workers.sampling_params import SamplingParams, departing_from
 
     # Mistakes should show before the model loads.
     options = EngineOptions.parse(engine)
@@ -36,7 +35,7 @@ def ask(
     from foveate.cluster.launch import start_engine
 
     with contextlib.closing(start_engine(options)) as running:
-        params = replace(running.default_params, **sampling)
+        params = departing_from(running.default_params, sampling)
         generation = running.submit(ask_about(images or (), prompt), params)
         started = False
         for piece in generation.stream():

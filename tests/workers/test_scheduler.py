@@ -37,6 +37,8 @@ def next_token(context):
 class LabelExecutor:
     """A token depends on all that its blocks hold, so any mix-up in the books changes answers."""
 
+    encoder_seconds = 0
+
     def __init__(self, config):
         self.config, self.slots, self.tiles = config, {}, {SEPARATOR: "separator"}
         self.steps, self.tables = [], {}

@@ -1,0 +1,117 @@
+"""The Ray Serve application: a gateway, and a deployment for each model."""
+
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.config import BackpressureConfig, RequestRouterConfig
+
+from foveate.cluster.placement import wants_gpus
+from foveate.cluster.settings import Settings
+from foveate.deploy.config import ModelConfig, ServerConfig, read_settings
+from foveate.deploy.gateway import Gateway
+from foveate.deploy.jobs import GATEWAY
+from foveate.deploy.keys import ApiKeys
+from foveate.deploy.replica import ModelReplica
+from foveate.workers.options import EngineOptions
+
+logger = logging.getLogger(__name__)
+
+_ROUTER = "foveate.deploy.router:ImageAffinityRouter"
+_SPARE_REQUESTS = 1024  # so that the gateway, and not Serve, is the one to say 429
+_START_ATTEMPTS = 3
+
+
+def build_app(args: Mapping[str, Any]) -> serve.Application:
+    """For `serve run` and KubeRay. `args` holds the settings, or `config`, the path of a file."""
+    given = dict(args)
+    from_file = read_settings(given.pop("config")) if "config" in given else {}
+    return assemble(ServerConfig.parse(from_file | given))
+
+
+def assemble(config: ServerConfig, settings: Settings | None = None) -> serve.Application:
+    """`settings` are the hub's variables, for replicas that do not have this environment."""
+    shared: dict[str, Any] = {
+        "graceful_shutdown_timeout_s": config.shutdown_timeout,
+        "graceful_shutdown_wait_loop_s": 0.2,
+        "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
+    }
+    models = {}
+    for model, name in zip(config.models, deployment_names(config), strict=True):
+        deployment = serve.deployment(ModelReplica).options(
+            name=name,
+            max_ongoing_requests=_requests_a_replica(model.options),
+            max_constructor_retry_count=_START_ATTEMPTS,
+            health_check_period_s=1,
+            request_router_config=RequestRouterConfig(request_router_class=_ROUTER),
+            **_scale(model),
+            **_resources(model),
+            **shared,
+        )
+        options = model.options
+        is_seeded = "seed" in (model.model_extra or {})
+        models[name] = deployment.bind(
+            model.names[0], options, is_seeded, config.trust_request_mm_kwargs, settings
+        )
+    gateway = serve.deployment(serve.ingress()(Gateway)).options(
+        name=GATEWAY,
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=sum(model.most_requests for model in config.models) + _SPARE_REQUESTS,
+        max_queued_requests=_SPARE_REQUESTS,
+        backpressure_config=BackpressureConfig(status_code=429, retry_after_s=2),
+        **shared,
+    )
+    without_keys = config.model_copy(update={"api_key": []})
+    application: serve.Application = gateway.bind(without_keys, ApiKeys(config.api_key), models)
+    return application
+
+
+def deployment_names(config: ServerConfig) -> list[str]:
+    names = [GATEWAY]
+    for model in config.models:
+        name = re.sub(r"[^\w.-]+", "-", model.names[0]).strip("-.") or "model"
+        names.append(f"{name}-{len(names)}" if name in names else name)
+    return names[1:]
+
+
+def uses_gpus(options: EngineOptions) -> bool:
+    if options.gpu_share is not None:
+        return True
+    if options.device != "auto" or ray.is_initialized():
+        return wants_gpus(options)
+    import torch  # `serve run` builds the application before it connects
+
+    if not torch.cuda.device_count():
+        logger.warning("%s will run on CPUs. For a cluster's GPUs, set its device.", options.model)
+    return torch.cuda.device_count() > 0
+
+
+def _requests_a_replica(options: EngineOptions) -> int:
+    """A full batch, and some more whose images are being prepared. The rest wait for any replica."""
+    return options.max_num_seqs + max(8, options.max_num_seqs // 4)
+
+
+def _scale(model: ModelConfig) -> dict[str, Any]:
+    if model.autoscaling is None:
+        return {"num_replicas": model.replicas or 1}
+    given = model.autoscaling.model_dump(exclude_none=True)
+    target = max(1, min(32, model.options.max_num_seqs // 2))
+    # Serve averages over this window before a delay even starts.
+    window = min(30, max(2, model.autoscaling.downscale_delay_s))
+    timing = {"look_back_period_s": window, "metrics_interval_s": window / 4}
+    return {"autoscaling_config": {"target_ongoing_requests": target, **timing, **given}}
+
+
+def _resources(model: ModelConfig) -> dict[str, Any]:
+    options, size = model.options, model.options.tensor_parallel_size
+    actor = {"num_cpus": model.num_cpus}
+    if not uses_gpus(options):
+        return {"ray_actor_options": actor}
+    if size == 1:
+        return {"ray_actor_options": actor | {"num_gpus": options.gpu_share or 1}}
+    # The replica shares the first bundle, so it is on a node with a rank.
+    bundles = [{"CPU": model.num_cpus, "GPU": 1}, *[{"GPU": 1}] * (size - 1)]
+    return {"ray_actor_options": actor, "placement_group_bundles": bundles}

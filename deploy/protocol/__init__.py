@@ -1,0 +1,1 @@
+"""OpenAI's HTTP protocol, with vLLM's additions: requests, responses and errors."""

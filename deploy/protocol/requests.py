@@ -1,0 +1,247 @@
+"""The bodies that the endpoints take, and what each asks of an engine."""
+
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from foveate.deploy.protocol.fields import Fields, one_or_a_list
+from foveate.deploy.protocol.messages import Message
+from foveate.processors.prompts import Chat, PromptInput
+from foveate.workers.sampling_params import SamplingParams
+
+Sources = dict[str, str | bytes]  # what an engine is given for each image URL
+
+_MOST_MESSAGES = 4096
+# Each of these costs time at every token.
+_Phrases = Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=128)]
+_NOT_IN_ANY: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "logits_processors"), ()),
+    "best_of": (1,),
+    "priority": (0,),
+    "spaces_between_special_tokens": (True,),
+    "use_beam_search": (False,),
+}
+_NOT_IN_CHAT: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("audio", "prediction", "web_search_options", "moderation"), ()),
+    **dict.fromkeys(("tools", "functions", "documents"), ([],)),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    **dict.fromkeys(("store", "echo", "add_special_tokens"), (False,)),
+    **dict.fromkeys(("prompt_cache_retention", "prompt_cache_options"), ("in_memory",)),
+    "modalities": (["text"],),
+    "parallel_tool_calls": (True, False),
+    "reasoning_effort": ("none",),
+    "service_tier": ("auto", "default"),
+    "verbosity": ("medium",),
+}
+
+
+class Body(Fields):
+    labels: ClassVar = ("user", "safety_identifier", "metadata")
+
+    model: str | None = None
+
+    @property
+    def image_urls(self) -> list[str]:
+        return []
+
+    def prompts(self, sources: Sources) -> list[PromptInput]:
+        raise NotImplementedError
+
+
+class Conversation(Body):
+    messages: Annotated[list[Message], Field(min_length=1, max_length=_MOST_MESSAGES)]
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    cache_salt: str | None = None
+
+    @property
+    def image_urls(self) -> list[str]:
+        parts = (part for message in self.messages for part in message.content)
+        return [part.image_url.url for part in parts if part.image_url]
+
+    def prompts(self, sources: Sources) -> list[PromptInput]:
+        messages = [
+            {"role": one.role, "content": [part.for_engine(sources) for part in one.content]}
+            for one in self.messages
+        ]
+        opens_turn = self.add_generation_prompt
+        chat = Chat(
+            messages=messages,
+            chat_template=self.chat_template,
+            add_generation_prompt=not self.continue_final_message
+            if opens_turn is None
+            else opens_turn,
+            continue_final_message=self.continue_final_message,
+            chat_template_kwargs=self.chat_template_kwargs,
+            mm_processor_kwargs=self.mm_processor_kwargs,
+            cache_salt=self.cache_salt,
+        )
+        return [chat]
+
+
+class StreamOptions(Fields):
+    unsupported: ClassVar = {"include_obfuscation": (False,)}
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class Sampling(Body):
+    """The ranges that are not stated here are those of `SamplingParams`."""
+
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool = False
+    prompt_cache_key: str | None = None
+
+    n: int = 1
+    temperature: Annotated[float | None, Field(ge=0, le=2)] = None
+    top_p: Annotated[float | None, Field(ge=0, le=1)] = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Annotated[dict[str, float] | None, Field(max_length=1024)] = None
+    seed: int | None = None
+    stop: Annotated[_Phrases | None, one_or_a_list(str | list[str])] = None
+    stop_token_ids: Annotated[list[int] | None, Field(max_length=128)] = None
+    include_stop_str_in_output: bool | None = None
+    min_tokens: int | None = None
+    max_tokens: int | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    allowed_token_ids: Annotated[list[int] | None, Field(max_length=2**16)] = None
+    bad_words: _Phrases | None = None
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_successors(cls, given: Any) -> Any:
+        for kind in ("json", "regex", "choice", "grammar"):
+            if isinstance(given, dict) and given.get(f"guided_{kind}") is not None:
+                raise ValueError(f"For guided_{kind}, write structured_outputs: {{{kind!r}: ...}}.")
+        return given
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.stream_options and not self.stream:
+            raise ValueError("stream_options needs stream=true.")
+        SamplingParams(**self.sampling)
+        return self
+
+    @property
+    def answers(self) -> int:
+        return self.n
+
+    @property
+    def top_count(self) -> int | None:
+        """The alternatives to give for each token. None for no logprobs at all."""
+        raise NotImplementedError
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """Only the fields that were given: the others are the checkpoint's."""
+        names = self.model_fields_set & SamplingParams.__dataclass_fields__.keys()
+        given = {name: getattr(self, name) for name in names} | {"logprobs": self.top_count}
+        if self.top_p == 0:  # OpenAI allows it, for the best token alone
+            given |= {"top_p": 1.0, "top_k": 1}
+        return given
+
+
+class ChatRequest(Conversation, Sampling):
+    unsupported: ClassVar = _NOT_IN_ANY | _NOT_IN_CHAT
+
+    max_completion_tokens: Annotated[int | None, Field(ge=1)] = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0)] = 0
+
+    @property
+    def top_count(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs=true.")
+        return self.top_logprobs if self.logprobs else None
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        limit = self.max_completion_tokens
+        if limit and self.max_tokens not in (None, limit):
+            raise ValueError("max_tokens and max_completion_tokens differ: give only one.")
+        return super().sampling | ({"max_tokens": limit} if limit else {})
+
+
+def _as_prompts(given: Any) -> Any:
+    listed = [given] if isinstance(given, str) else given
+    if isinstance(listed, list) and listed:
+        listed = [listed] if isinstance(listed[0], int) else listed
+        if all(isinstance(one, str) or _are_ids(one) for one in listed):
+            return listed
+    raise ValueError("Give a string, a list of token ids, or a list of either.")
+
+
+def _are_ids(given: Any) -> bool:
+    return isinstance(given, list) and all(type(number) is int for number in given)
+
+
+class CompletionRequest(Sampling):
+    unsupported: ClassVar = _NOT_IN_ANY | {"suffix": ("",), "add_special_tokens": (True,)}
+
+    prompt: Annotated[
+        list[Any],
+        BeforeValidator(
+            _as_prompts, json_schema_input_type=str | list[int] | list[str] | list[list[int]]
+        ),
+    ]
+    echo: bool = False
+    logprobs: int | None = None
+    cache_salt: str | None = None
+
+    @model_validator(mode="after")
+    def _can_echo(self) -> Self:
+        is_text = all(isinstance(one, str) for one in self.prompt)
+        if self.echo and (self.logprobs is not None or not is_text):
+            raise ValueError("Foveate supports echo only for text, and without logprobs.")
+        return self
+
+    @property
+    def answers(self) -> int:
+        return self.n * len(self.prompt)
+
+    @property
+    def top_count(self) -> int | None:
+        return self.logprobs
+
+    def prompts(self, sources: Sources) -> list[PromptInput]:
+        return [
+            {"prompt" if isinstance(one, str) else "prompt_token_ids": one}
+            | {"cache_salt": self.cache_salt}
+            for one in self.prompt
+        ]
+
+
+class TokenizeRequest(Conversation):
+    unsupported: ClassVar = {"tools": ([],), "return_token_strs": (False,)}
+
+    messages: Annotated[list[Message], Field(max_length=_MOST_MESSAGES)] = []
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+
+    @model_validator(mode="after")
+    def _has_one_input(self) -> Self:
+        is_text = self.prompt is not None
+        if is_text == bool(self.messages):
+            raise ValueError("Give exactly one of prompt and messages.")
+        if self.add_special_tokens not in (None, is_text):
+            raise ValueError("Tokens are counted as for an answer: leave out add_special_tokens.")
+        if is_text and (
+            unused := self.model_fields_set - {"model", "prompt", "add_special_tokens"}
+        ):
+            raise ValueError(f"{min(unused)} applies only to messages: leave it out.")
+        return self
+
+    def prompts(self, sources: Sources) -> list[PromptInput]:
+        return super().prompts(sources) if self.prompt is None else [self.prompt]

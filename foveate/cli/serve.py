@@ -1,0 +1,73 @@
+"""`foveate serve`"""
+
+import functools
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from foveate.cli.flags import Values, with_shared_flags
+from foveate.workers.options import DEFAULT_MODEL
+
+
+@with_shared_flags
+def serve(
+    models: Annotated[
+        list[str] | None, typer.Argument(help="Hub ids or folders.", show_default=DEFAULT_MODEL)
+    ] = None,
+    *,
+    config: Annotated[
+        Path | None, typer.Option(help="A YAML file of settings. Flags override it.")
+    ] = None,
+    address: Annotated[
+        str | None, typer.Option(help="A Ray cluster, or `auto`. By default, this machine.")
+    ] = None,
+    http: Values,
+    server: Values,
+    replicas: Values,
+    served_engine: Values,
+    unneeded: Values,
+) -> None:
+    """Serve models behind an OpenAI endpoint."""
+    from foveate.deploy.config import ServerConfig, read_settings
+
+    settings = (read_settings(config) if config else {}) | server
+    if origins := server.get("allowed_origins"):  # vLLM takes one JSON list
+        settings["allowed_origins"] = json.loads(origins[0]) if origins[0][:1] == "[" else origins
+    named = [*(models or ()), *filter(None, [served_engine.pop("model", None)])]
+    listed = settings.get("models") or []
+    entries = [*(listed if isinstance(listed, list) else [listed]), *named] or [DEFAULT_MODEL]
+    if "served_model_name" in replicas and len(entries) > 1:
+        raise ValueError("--served-model-name is for one model: name several in a --config file.")
+    unneeded.pop("enable_prompt_tokens_details", None)  # it is always on
+    overrides = _scale(replicas) | served_engine | unneeded
+    settings["models"] = [_overridden(entry, overrides) for entry in entries]
+    if ("ssl_keyfile" in http) != ("ssl_certfile" in http):
+        raise ValueError("Give both --ssl-keyfile and --ssl-certfile, or neither.")
+    if not 0 < http["port"] < 2**16:
+        raise ValueError("--port must be from 1 to 65535.")
+    http |= {n: str(Path(path).absolute()) for n, path in http.items() if n.startswith("ssl_")}
+    parsed = ServerConfig.parse(settings)
+
+    from foveate.deploy.server import run_server
+
+    run_server(parsed, http, address, functools.partial(print, flush=True))
+
+
+def _scale(given: Values) -> Values:
+    """`--replicas 2` is a fixed number, and `--replicas 0:4` a range."""
+    if (wanted := given.pop("replicas", None)) is None:
+        return given
+    least, is_range, most = wanted.partition(":")
+    if is_range:
+        return given | {
+            "replicas": None,
+            "autoscaling": {"min_replicas": least, "max_replicas": most},
+        }
+    return given | {"replicas": least, "autoscaling": None}
+
+
+def _overridden(entry: Any, overrides: Values) -> Any:
+    entry = {"model": entry} if isinstance(entry, str) else entry
+    return entry | overrides if isinstance(entry, dict) else entry

@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.serve.config import BackpressureConfig, RequestRouterConfig
+from ray.serve.config import BackpressureConfig
 
 from foveate.cluster.placement import wants_gpus
 from foveate.cluster.settings import Settings
@@ -46,7 +46,7 @@ def assemble(config: ServerConfig, settings: Settings | None = None) -> serve.Ap
             max_ongoing_requests=_requests_a_replica(model.options),
             max_constructor_retry_count=_START_ATTEMPTS,
             health_check_period_s=1,
-            request_router_config=RequestRouterConfig(request_router_class=_ROUTER),
+            request_router_config={"request_router_class": _ROUTER},
             **_scale(model),
             **_resources(model),
             **shared,
@@ -90,7 +90,7 @@ def uses_gpus(options: EngineOptions) -> bool:
 
 
 def _requests_a_replica(options: EngineOptions) -> int:
-    """A full batch, and some more whose images are being prepared. The rest wait for any replica."""
+    """A full batch, and some that are being prepared. The rest wait for any replica."""
     return options.max_num_seqs + max(8, options.max_num_seqs // 4)
 
 

@@ -11,12 +11,8 @@ from foveate.workers.sampling_params import SamplingParams
 from foveate.workers.sequence import Sequence
 from foveate.workers.step import Draw, Sampled
 
-_NOT_SENT: tuple[Any, ...] = (
-    "stop",
-    "structured_outputs",
-    "response_format",
-    "allowed_token_ids",
-    "bad_words",
+_NOT_SENT: dict[str, Any] = dict.fromkeys(
+    ("stop", "structured_outputs", "response_format", "allowed_token_ids", "bad_words")
 )
 
 
@@ -48,7 +44,7 @@ class Answer:
         self._constraint = constraint.for_answer()
         self.last_token_time = 0.0
         # Each step sends the parameters to the ranks, which have no use for the bulky ones.
-        self._sent = replace(params, **dict.fromkeys(_NOT_SENT))
+        self._sent = replace(params, **_NOT_SENT)
 
     def draw(self) -> Draw:
         token_ids, generated = self._sequence.token_ids, self._sequence.generated

@@ -226,7 +226,7 @@ class CompletionRequest(Sampling):
 class TokenizeRequest(Conversation):
     unsupported: ClassVar = {"tools": ([],), "return_token_strs": (False,)}
 
-    messages: Annotated[list[Message], Field(max_length=_MOST_MESSAGES)] = []
+    messages: Annotated[list[Message], Field(max_length=_MOST_MESSAGES, default_factory=list)]
     prompt: str | None = None
     add_special_tokens: bool | None = None
 

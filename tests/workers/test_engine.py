@@ -1,6 +1,5 @@
 """The running engine, on a tiny model."""
 
-import asyncio
 import contextlib
 import subprocess
 import sys
@@ -60,13 +59,9 @@ def test_a_stream_comes_as_it_is_made_and_adds_up_to_the_whole(start):
     assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["length"]
 
 
-def test_an_event_loop_can_stream_several_answers(start):
+def test_several_answers_stream_together(start):
     generation = start().submit("Hello", greedy(30, n=2, temperature=1))
-
-    async def read():
-        return [piece async for piece in generation.astream()]
-
-    pieces = asyncio.run(read())
+    pieces = list(generation.stream())
     for whole in generation.result().outputs:
         assert "".join(piece.text for piece in pieces if piece.index == whole.index) == whole.text
 

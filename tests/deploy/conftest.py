@@ -1,0 +1,55 @@
+import contextlib
+
+import pytest
+
+from foveate import LLM
+from tests.support.idefics3 import SMOLVLM, save_tiny_checkpoint
+from tests.support.server import Server
+
+
+@pytest.fixture(scope="package")
+def roomy(tmp_path_factory):
+    """A tiny model whose context is long enough for an answer to take a minute."""
+    return save_tiny_checkpoint(tmp_path_factory.mktemp("roomy"), max_position_embeddings=2**16)
+
+
+@pytest.fixture(scope="package")
+def roomy_llm(roomy):
+    with LLM(roomy, dtype="float32") as llm:
+        yield llm
+
+
+@pytest.fixture(scope="package")
+def media_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("media")
+
+
+@pytest.fixture(scope="package")
+def server(request, tmp_path_factory, roomy, checkpoint_of, media_folder):
+    """With the real SmolVLM too, where it can be had. Its tests ask for `smolvlm`."""
+    models = [
+        {
+            "model": str(roomy),
+            "served_model_name": ["tiny", "org/alias"],
+            "allowed_local_media_path": str(media_folder),
+            "kv_cache_memory_bytes": 2**25,
+            "mm_processor_cache_gb": 0.001,
+            "num_threads": 1,
+        },
+        {
+            "model": str(checkpoint_of("phi3_vision")),
+            "served_model_name": "phi",
+            "tensor_parallel_size": 2,
+        },
+    ]
+    with contextlib.suppress(pytest.skip.Exception):
+        request.getfixturevalue("smolvlm")
+        models.append(SMOLVLM)
+    settings = {
+        "models": models,
+        "allowed_media_networks": ["127.0.0.2/32"],
+        "allowed_origins": ["https://app.example"],
+    }
+    folder = tmp_path_factory.mktemp("server")
+    with Server(folder, "--dtype", "float32", settings=settings) as server:
+        yield server

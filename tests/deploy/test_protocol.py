@@ -1,0 +1,230 @@
+"""The official client against a real server. Its own types judge each response, strictly."""
+
+import json
+import re
+
+import jsonschema
+import openai
+import pytest
+from openai.types import Completion, completion_create_params
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
+from pydantic import BaseModel, Field
+
+from foveate import LLM, SamplingParams
+from foveate.deploy.protocol.requests import ChatRequest, CompletionRequest
+from tests.support.idefics3 import SMOLVLM, Case, Reference
+from tests.support.pictures import photograph, picture
+from tests.support.server import about
+
+HELLO = [{"role": "user", "content": "Hello"}]
+TOKENS = {"return_token_ids": True, "ignore_eos": True}
+
+
+@pytest.fixture(params=["tiny", "phi", SMOLVLM])
+def model(request):
+    if request.param == SMOLVLM:
+        request.getfixturevalue("smolvlm")
+    return request.param
+
+
+def joined(chunks, index=0):
+    choices = [choice for chunk in chunks for choice in chunk.choices if choice.index == index]
+    assert [choice.finish_reason is None for choice in choices][-2:] in ([False], [True, False])
+    assert [choice.delta.role for choice in choices] == ["assistant"] + [None] * (len(choices) - 1)
+    return "".join(choice.delta.content for choice in choices)
+
+
+def test_every_field_of_the_official_client_is_met_or_refused():
+    pairs = (
+        (ChatRequest, CompletionCreateParamsStreaming),
+        (CompletionRequest, completion_create_params.CompletionCreateParamsStreaming),
+    )
+    for ours, theirs in pairs:
+        handled = {*ours.model_fields, *ours.unsupported, *ours.labels}
+        assert not (theirs.__required_keys__ | theirs.__optional_keys__) - handled
+
+
+def test_models(server):
+    cards = {card.id: card for card in server.client.models.list()}
+    assert {"tiny", "org/alias", "phi"} <= cards.keys()
+    assert server.client.models.retrieve("org/alias").max_model_len == 2**16
+    assert server.chat("org/alias", HELLO).model == "org/alias"
+    with pytest.raises(openai.NotFoundError, match="Did you mean 'tiny'") as caught:
+        server.chat("tinny", HELLO)
+    assert caught.value.code == "model_not_found"
+
+
+def test_chat_gives_the_tokens_of_transformers(server, roomy):
+    images = [picture(90, 50), picture(40, 70, 1)]
+    expected = Reference(roomy).answer(Case("Compare them.", images))
+    messages = about(*images, question="Compare them.")
+    response = server.chat("tiny", messages, extra=TOKENS, logprobs=True)
+    choice = response.choices[0]
+    assert response.prompt_token_ids == expected.prompt_token_ids
+    assert (choice.token_ids, choice.finish_reason) == (expected.token_ids, "length")
+    logprobs = [entry.logprob for entry in choice.logprobs.content]
+    assert logprobs == pytest.approx(expected.logprobs, abs=2e-3)
+
+
+def test_many_turns_are_the_same_offline_whole_and_streamed(server, model, roomy, checkpoint_of):
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        *about(photograph("coffee.png"), detail="low"),
+        {"role": "assistant", "content": "A cup."},
+        {"role": "user", "content": "Of what? <image> <|end|>"},
+    ]
+    sampling = {"n": 2, "seed": 3, "temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.5}
+    extra = {"top_k": 20, "min_p": 0.01, "repetition_penalty": 1.1, "min_tokens": 4}
+    folder = {"tiny": roomy, "phi": checkpoint_of("phi3_vision")}.get(model, model)
+    with LLM(folder, dtype="float32") as llm:
+        (offline,) = llm.chat(messages, SamplingParams(max_tokens=12, **sampling, **extra))
+
+    fields = {"extra": extra | {"return_token_ids": True}, **sampling}
+    whole = server.chat(model, messages, **fields)
+    ChatCompletion.model_validate(whole.to_dict(), strict=True)
+    assert whole.prompt_token_ids == offline.prompt_token_ids
+    assert [own.token_ids for own in whole.choices] == [own.token_ids for own in offline.outputs]
+    assert [own.message.content for own in whole.choices] == [own.text for own in offline.outputs]
+
+    options = {"stream": True, "stream_options": {"include_usage": True}}
+    *chunks, last = server.chat(model, messages, **fields, **options)
+    for chunk in (*chunks, last):
+        ChatCompletionChunk.model_validate(chunk.to_dict(), strict=True)
+    assert [joined(chunks, n) for n in (0, 1)] == [own.text for own in offline.outputs]
+    assert {(chunk.id, chunk.usage) for chunk in chunks} == {(last.id, None)} and not last.choices
+    usage, generated = last.usage, sum(len(own.token_ids) for own in offline.outputs)
+    assert (usage.prompt_tokens, usage.completion_tokens) == (
+        len(whole.prompt_token_ids),
+        generated,
+    )
+    assert usage.total_tokens == usage.prompt_tokens + generated
+    details = usage.prompt_tokens_details
+    assert details.image_tokens == offline.num_image_tokens > 0
+    assert details.cached_tokens == (usage.prompt_tokens - 1) // 16 * 16
+
+    counted = server.post("/tokenize", {"model": model, "messages": messages}).json()
+    assert (counted["tokens"], counted["count"]) == (offline.prompt_token_ids, usage.prompt_tokens)
+    assert counted["image_tokens"] == counted["images"][0]["tokens"] == details.image_tokens
+
+
+def test_emoji_cjk_and_a_stop_string_that_spans_tokens(server, model):
+    text = "a 👩‍🚀 写真です\u2028é 🦊 the end 終わり!"
+    fields = {"max_tokens": 200, "extra": {"structured_outputs": {"choice": [text]}}}
+    whole = server.chat(model, HELLO, logprobs=True, **fields).choices[0]
+    assert (whole.message.content, whole.finish_reason) == (text, "stop")
+    assert b"".join(bytes(entry.bytes) for entry in whole.logprobs.content).decode() == text
+    assert joined(server.chat(model, HELLO, stream=True, **fields)) == text
+
+    fields["stop"] = ["🦊 the x", "e end 終"]
+    cut = server.chat(model, HELLO, **fields).choices[0]
+    assert (cut.message.content, cut.stop_reason) == (text.partition("e end")[0], "e end 終")
+    assert joined(server.chat(model, HELLO, stream=True, **fields)) == cut.message.content
+
+
+def test_a_stream_arrives_while_it_is_written(server):
+    with server.chat("tiny", HELLO, 60_000, {"ignore_eos": True}, stream=True) as stream:
+        assert [next(stream).choices[0].finish_reason for _ in range(3)] == [None] * 3
+    server.wait_until_idle("tiny")
+
+
+def test_the_events_on_the_wire(server):
+    body = {"model": "tiny", "messages": HELLO, "max_tokens": 300, "stream": True, **TOKENS}
+    response = server.post("/v1/chat/completions", body)
+    assert response.headers["content-type"].startswith("text/event-stream")
+    assert re.fullmatch(rb"(data: \{[ -~]+\}\n\n)+data: \[DONE\]\n\n", response.content)
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_top_logprobs(server, roomy_llm, count):
+    params = SamplingParams(temperature=2, seed=1, max_tokens=12, logprobs=count)
+    expected = roomy_llm.chat(HELLO, params)[0].outputs[0]
+    fields = {"temperature": 2, "seed": 1, "logprobs": True, "top_logprobs": count}
+    whole = server.chat("tiny", HELLO, **fields).choices[0].logprobs.content
+    chunks = server.chat("tiny", HELLO, stream=True, **fields)
+    streamed = [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content]
+    for entries in (whole, streamed):
+        for entry, step, token in zip(entries, expected.logprobs, expected.token_ids, strict=True):
+            assert entry.logprob == pytest.approx(step[token].logprob, abs=1e-3)
+            best = sorted((own.logprob for own in step.values()), reverse=True)[:count]
+            assert [own.logprob for own in entry.top_logprobs] == pytest.approx(best, abs=1e-3)
+
+
+def test_limits_on_the_length_and_the_defaults(server, roomy_llm):
+    create = server.client.chat.completions.create
+    assert (
+        create(model="tiny", messages=HELLO, max_completion_tokens=3).usage.completion_tokens == 3
+    )
+    greedy = roomy_llm.chat(HELLO, SamplingParams(temperature=0, max_tokens=12))[0].outputs[0].text
+    for fields in ({}, {"top_p": 0, "temperature": 1}, {"top_p": 1, "user": "me", "tools": []}):
+        assert server.chat("tiny", HELLO, **fields).choices[0].message.content == greedy
+    assert len({own.message.content for own in server.chat("tiny", HELLO, n=3).choices}) == 3
+
+
+def test_a_cache_salt_keeps_prefixes_apart(server):
+    def cached(salt):
+        response = server.chat("tiny", about(picture(70, 70, 8)), extra={"cache_salt": salt})
+        return response.usage.prompt_tokens_details.cached_tokens > 0
+
+    assert [cached(salt) for salt in "aba"] == [False, False, True]
+
+
+def test_completions(server, roomy_llm):
+    prompts = ["Once", "Twice upon"]
+    params = SamplingParams(n=2, seed=7, max_tokens=9, ignore_eos=True, logprobs=2)
+    offline = roomy_llm.generate(prompts, params)
+    answers = [own for output in offline for own in output.outputs]
+    fields = {"model": "tiny", "n": 2, "seed": 7, "max_tokens": 9, "extra_body": TOKENS}
+    create = server.client.completions.create
+    for given in (prompts, [output.prompt_token_ids for output in offline]):
+        whole = create(prompt=given, logprobs=2, **fields)
+        Completion.model_validate(whole.to_dict(), strict=True)
+        assert [(own.index, own.text) for own in whole.choices] == [
+            (index, own.text) for index, own in enumerate(answers)
+        ]
+        assert whole.usage.total_tokens == len("OnceTwice upon") + 4 * 9
+        total = sum(whole.choices[3].logprobs.token_logprobs)
+        assert total == pytest.approx(answers[3].cumulative_logprob, abs=1e-3)
+    texts = [""] * 4
+    for chunk in create(prompt=prompts, stream=True, echo=True, **fields):
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+    assert texts == [prompts[n // 2] + own.text for n, own in enumerate(answers)]
+    counted = server.post("/tokenize", {"model": "tiny", "prompt": "Once"}).json()
+    assert counted["tokens"] == offline[0].prompt_token_ids
+
+
+def test_tokenize_gives_the_grid_and_counts_what_does_not_fit(server):
+    body = {"model": "phi", "messages": about(picture(640, 400))}
+    (image,) = server.post("/tokenize", body).json()["images"]
+    # With 16 crops the publisher scales it to 1344x840, and pads that to 1344x1008.
+    assert (image["width"], image["height"], image["tiles"]) == (640, 400, 4 * 3 + 1)
+    assert image["grids"] == [{"rows": 3, "columns": 4, "width": 1, "height": pytest.approx(1.2)}]
+    counted = server.post("/tokenize", {"model": "tiny", "prompt": "a" * 70_000}).json()
+    assert (counted["count"], counted["max_model_len"]) == (70_000, 2**16)
+
+
+class Sighting(BaseModel):
+    animal: str = Field(max_length=12)
+    count: int = Field(ge=0, le=9)
+
+
+def test_structured_output(server, model):
+    messages = about(photograph("chelsea.png"), detail="low")
+    parse = server.client.chat.completions.parse
+    response = parse(model=model, messages=messages, response_format=Sighting, max_tokens=200)
+    jsonschema.validate(
+        json.loads(response.choices[0].message.content), Sighting.model_json_schema()
+    )
+    with pytest.raises(openai.LengthFinishReasonError):
+        parse(model=model, messages=messages, response_format=Sighting, max_tokens=3)
+    extra = {"structured_outputs": {"regex": r"[0-9]{3}-[a-f]{2}"}}
+    text = server.chat(model, messages, extra=extra).choices[0].message.content
+    assert re.fullmatch(r"[0-9]{3}-[a-f]{2}", text)
+    loose = server.chat(model, messages, response_format={"type": "json_object"})
+    assert loose.choices[0].message.content.startswith("{")
+
+
+def test_the_real_model_sees_the_picture(server, smolvlm):
+    messages = about(photograph("chelsea.png"), question="Which animal is this?", detail="low")
+    extra = {"structured_outputs": {"choice": [" Dog", " Cat", " Horse"]}}
+    assert server.chat(SMOLVLM, messages, extra=extra).choices[0].message.content == " Cat"

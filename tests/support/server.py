@@ -1,0 +1,171 @@
+"""`foveate serve` as a real process, and a small web server for images."""
+
+import base64
+import contextlib
+import http.client
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import openai
+import psutil
+import requests
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.clusters import wait_until
+from tests.support.pictures import encoded
+
+KEY = "sk-a-key-for-tests"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def data_url(content):
+    content = content if isinstance(content, bytes) else encoded(content)
+    return f"data:image/png;base64,{base64.b64encode(content).decode()}"
+
+
+def about(*images, question="What is this?", **image_fields):
+    urls = [image if isinstance(image, str) else data_url(image) for image in images]
+    parts = [{"type": "image_url", "image_url": {"url": url, **image_fields}} for url in urls]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": question}]}]
+
+
+class Endpoint:
+    def __init__(self, port):
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
+        self.headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
+
+    def chat(self, model, messages, max_tokens=12, extra=None, **fields):
+        return self.client.chat.completions.create(
+            model=model, messages=messages, max_tokens=max_tokens, extra_body=extra, **fields
+        )
+
+    def get(self, path, **options):
+        return requests.get(self.url + path, **{"headers": self.headers, "timeout": 60} | options)
+
+    def post(self, path, body, **options):
+        data = json.dumps(body) if isinstance(body, dict) else body
+        options = {"headers": self.headers, "timeout": 300} | options
+        return requests.post(self.url + path, data, **options)
+
+    def begin(self, model, messages, **fields):
+        """Sends a request and does not wait. Closing the connection hangs up."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
+        body = json.dumps({"model": model, "messages": messages, **fields})
+        connection.request("POST", "/v1/chat/completions", body, self.headers)
+        return connection
+
+    def samples(self, name, **labels):
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        own = (s for family in families for s in family.samples if s.name == f"foveate:{name}")
+        return [sample for sample in own if labels.items() <= sample.labels.items()]
+
+    def metric(self, name, model, **labels):
+        return sum(sample.value for sample in self.samples(name, model_name=model, **labels))
+
+    def wait_for(self, model, **values):
+        wait_until(lambda: {name: self.metric(name, model) for name in values} == values)
+
+    def wait_until_idle(self, model):
+        self.wait_for(model, queued_requests=0, queued_bytes=0)
+        time.sleep(1)  # the replica's last report
+        self.wait_for(model, num_requests_running=0, num_requests_waiting=0, kv_cache_usage_perc=0)
+
+    def state(self, model):
+        return self.get("/health").json()["models"][model]
+
+
+class Server(Endpoint, contextlib.AbstractContextManager):
+    def __init__(self, folder, *arguments, settings=None, environment=None):
+        super().__init__(free_port())
+        self._log = folder / "server.log"
+        if settings:
+            (folder / "server.yaml").write_text(yaml.safe_dump(settings))
+            arguments = ("--config", "server.yaml", *arguments)
+        command = [sys.executable, "-m", "foveate", "serve", "--port", self.port, *arguments]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*map(str, command)],
+                cwd=folder,
+                env=os.environ | {"FOVEATE_API_KEY": KEY} | (environment or {}),
+                stdout=log,
+                stderr=log,
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def processes(self, title=""):
+        found = []
+        for process in psutil.Process(self.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [process] * (title in " ".join(process.cmdline()))
+        return found
+
+    def replicas(self, name):
+        return self.processes(f"ServeReplica:foveate:{name}")
+
+    def __enter__(self):
+        try:
+            wait_until(lambda: "Serving at" in self.log or self.process.poll() is not None, 400)
+            assert self.process.poll() is None, self.log
+        except BaseException:
+            self.process.kill()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        try:
+            self.process.wait(60)
+        finally:
+            self.process.kill()
+
+
+class ImageHost(ThreadingHTTPServer):
+    """`pages` maps a path to bytes, to a URL to redirect to, or to a function of the handler."""
+
+    daemon_threads = True
+
+    def __init__(self, address, pages, port=0):
+        self.pages, self.requested = pages, []
+        super().__init__((address, port), _Handler)
+        self.port = self.server_address[1]
+        self.url = f"http://{address}:{self.port}"
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requested.append(self.path)
+        page = self.server.pages.get(self.path)
+        self.send_response(404 if page is None else 302 if isinstance(page, str) else 200)
+        if isinstance(page, str):
+            self.send_header("Location", page)
+        if isinstance(page, bytes):
+            self.send_header("Content-Length", len(page))
+        self.end_headers()
+        with contextlib.suppress(OSError):
+            if isinstance(page, bytes):
+                self.wfile.write(page)
+            elif callable(page):
+                page(self.wfile)
+
+    def log_message(self, *_):
+        pass

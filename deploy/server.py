@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import os
 import signal
 import socket
 import ssl
@@ -45,6 +46,7 @@ def run_server(
     config, resources = with_absolute_paths(config), {}
     if is_embedded := address is None and shared_ray.would_embed():
         _check_listening(http)
+        os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's, about itself
         config = fitted_to_this_machine(config)
         cpus = sum(model.num_cpus * model.most_replicas for model in config.models)
         resources = {"num_cpus": max(1, math.ceil(cpus))}

@@ -1,9 +1,12 @@
 """Structured output through llguidance: which tokens may come next in an answer."""
 
+import copy
 import json
 import threading
+import time
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 from foveate.processors.errors import RequestError
 from foveate.workers.structured import StructuredOutputsParams
@@ -11,17 +14,28 @@ from foveate.workers.structured import StructuredOutputsParams
 # Unbounded, a model that is unsure writes blank lines to the end of its context.
 _WHITESPACE = r"[ \t]?|\n[ \t]{0,20}"
 _LONGEST_REASON = 300
+_SECONDS_A_TOKEN = 0.02  # an ordinary schema takes well under a millisecond
+
+
+@dataclass(slots=True)
+class _Allowance:
+    """A request's grammars run in the engine's thread, so they may not hold up the others."""
+
+    seconds: float = 2.0
 
 
 class Grammar:
     """One answer's place in a grammar."""
 
     def __init__(self, matcher: Any) -> None:
-        self._matcher = matcher
+        self._matcher, self._allowance = matcher, _Allowance()
         self.allowed = self._next_mask()  # a bit for each token, the lowest first
 
-    def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy())
+    def copy(self) -> Self:
+        """For another answer to the same request."""
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     @property
     def may_end(self) -> bool:
@@ -32,18 +46,27 @@ class Grammar:
         return bool(self._matcher.is_stopped())
 
     def advance(self, token_id: int) -> None:
+        began = time.thread_time()
         self._matcher.consume_token(token_id)
         self.allowed = self._next_mask()
+        self._allowance.seconds += _SECONDS_A_TOKEN - (time.thread_time() - began)
+        if self._allowance.seconds < 0:
+            raise _cannot_follow("it takes too long at each token")
 
     def _next_mask(self) -> bytes:
         mask: bytes = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            reason = " ".join(self._matcher.get_error().partition("<state>")[0].split())
-            raise RequestError(
-                f"The structured output cannot be followed ({reason[:_LONGEST_REASON]}): correct "
-                "or simplify the schema, pattern or grammar."
+            raise _cannot_follow(
+                " ".join(self._matcher.get_error().partition("<state>")[0].split())
             )
         return mask
+
+
+def _cannot_follow(reason: str) -> RequestError:
+    return RequestError(
+        f"The structured output cannot be followed ({reason[:_LONGEST_REASON]}): correct or "
+        "simplify the schema, pattern or grammar."
+    )
 
 
 class Grammars:

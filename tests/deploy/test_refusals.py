@@ -94,7 +94,7 @@ def test_wrong_routes_and_types(server):
 
 
 def test_an_error_in_the_middle_of_a_stream(server):
-    """Each `a` doubles the ways to parse the answer, until the parser gives up."""
+    """Each `a` multiplies the ways to parse the answer, until the engine gives up."""
     grammar = 'start: s "b"\ns: s s s | s s | "a"'
     extra = {"structured_outputs": {"grammar": grammar}}
     (letter,) = server.post("/tokenize", {"model": "tiny", "prompt": "a"}).json()["tokens"]
@@ -203,6 +203,8 @@ def test_schemathesis_finds_no_server_error(server, path, mode, examples):
         if isinstance(case.body, dict):  # or nearly all would end at the model's name
             case.body |= {"model": "tiny"} | ({"max_tokens": 4} if "v1" in path else {})
             case.body = json.loads(re.sub("(?i)http", "", json.dumps(case.body)))  # no fetches
+            if path == "/tokenize" and not mode.is_negative:  # it takes one or the other
+                case.body |= {"prompt": None, "messages": case.body.get("messages") or HELLO}
         response = case.call(headers={"Authorization": f"Bearer {KEY}"})
         statuses.add(response.status_code)
         assert response.status_code < 500, response.text

@@ -1,0 +1,82 @@
+"""Many clients at once, some with bad requests and some that hang up."""
+
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from foveate import SamplingParams
+from tests.support.pictures import encoded, picture
+from tests.support.server import about, data_url
+
+CLIENTS, ROUNDS, TOKENS = 32, 4, 16
+SIDES = (1, 20, 64, 200, 640)
+
+
+def messages_of(number):
+    rng = random.Random(number)
+    sizes = [(rng.choice(SIDES), rng.choice(SIDES)) for _ in range(rng.choice((0, 1, 1, 1, 2)))]
+    return about(*(picture(*size, rng.randrange(300)) for size in sizes), question=f"{number}?")
+
+
+def bad_request(server, number):
+    cut = data_url(encoded(picture(99, 99), "JPEG")[:900])
+    fields = [
+        {"messages": about(cut)},
+        {"messages": about(data_url(b"%PDF-1.7")), "stream": True},
+        {"messages": about(question="a" * 70_000)},
+        {"messages": messages_of(number), "top_p": 7},
+        {"messages": messages_of(number), "extra": {"structured_outputs": {"regex": "("}}},
+    ]
+    with pytest.raises(openai.BadRequestError):
+        server.chat("tiny", **fields[number // 10 % len(fields)])
+
+
+def hang_up(server, number):
+    fields = {"max_tokens": 60_000, "ignore_eos": True, "stream": number % 20 < 10}
+    connection = server.begin("tiny", messages_of(number), **fields)
+    time.sleep(random.Random(number).choice((0, 0.01, 0.1, 0.5)))
+    connection.close()
+
+
+def send(server, number):
+    """The tokens of a good request."""
+    if number % 10 < 2:
+        return (bad_request, hang_up)[number % 10](server, number)
+    extra, stream = {"ignore_eos": True, "return_token_ids": True}, number % 3 == 0
+    response = server.chat("tiny", messages_of(number), TOKENS, extra, stream=stream)
+    return [n for part in (response if stream else [response]) for n in part.choices[0].token_ids]
+
+
+def assert_equals_offline(llm, answers):
+    params = SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True, logprobs=2)
+    outputs = llm.chat([messages_of(number) for number in answers], params, use_tqdm=False)
+    for tokens, output in zip(answers.values(), outputs, strict=True):
+        steps = [[own.logprob for own in step.values()] for step in output.outputs[0].logprobs]
+        tie = next((n for n, (best, second) in enumerate(steps) if best - second < 1e-4), TOKENS)
+        assert len(tokens) == TOKENS and tokens[:tie] == output.outputs[0].token_ids[:tie]
+
+
+@pytest.mark.parametrize("count", [240, pytest.param(2000, marks=pytest.mark.slow)])
+def test_soak(server, roomy_llm, count):
+    def server_errors():
+        samples = server.samples("http_responses_total")
+        return sum(own.value for own in samples if own.labels["status"] >= "500")
+
+    processes = [*server.replicas("tiny"), *server.replicas("gateway"), *server.processes("Proxy")]
+    answers, memory, errors = {}, [], server_errors()
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        for first in range(0, count, count // ROUNDS):
+            numbers = range(first, first + count // ROUNDS)
+            answers |= zip(numbers, pool.map(lambda n: send(server, n), numbers), strict=True)
+            server.wait_until_idle("tiny")  # so every block has come back
+            memory.append(sum(own.memory_full_info().uss for own in processes) / 2**20)
+    print("MiB after each round:", [round(size) for size in memory])
+    assert len(processes) == 3 and server_errors() == errors
+    good = {number: tokens for number, tokens in answers.items() if tokens is not None}
+    assert len(good) == count * 8 // 10
+    assert_equals_offline(roomy_llm, good)
+    # The bodies of the long form's second half alone are over 200 MiB.
+    assert memory[-1] - memory[1] < 40

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import multiprocessing
+import uuid
 from concurrent.futures import ProcessPoolExecutor
 
 from tqdm import tqdm
@@ -19,13 +20,20 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument(
+        "--peers",
+        nargs="+",
+        default=["transformers"],
+        help="`transformers`, and URLs of OpenAI endpoints that serve the same model",
+    )
     arguments = parser.parse_args()
 
     threads, limits, comparisons = arguments.threads, [], {}
+    names = ["foveate", *arguments.peers]
     with contextlib.ExitStack() as stack:
         # A process each, so that neither's threads or memory count against the other.
         spawn = multiprocessing.get_context("spawn")
-        workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in ENGINES}
+        workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
         starts = {name: own.submit(start, name, threads).result() for name, own in workers.items()}
         for workload in tqdm(arguments.workloads, "Workloads"):
             limits.append(Limit.measure(threads))
@@ -37,33 +45,40 @@ def main() -> None:
         f"{threads} threads reach {limit.flop_rate / 1e9:.0f} GFLOP/s and "
         f"{limit.byte_rate / 1e9:.0f} GB/s. Seconds: best (worst) of {arguments.runs} runs.\n"
     )
-    print("| Workload | Foveate | transformers | Ratio | Limit | Of the limit | Same tokens |")
+    print("| Workload | Foveate | Of the limit | Peer | Its time | Ratio | Same tokens |")
     print("|---" * 7 + "|")
-    for workload, (times, same) in comparisons.items():
+    for workload, (times, answers) in comparisons.items():
         best, least = min(times["foveate"]), limit.seconds(WORKLOADS[workload])
-        spreads = " | ".join(f"{min(own):.2f} ({max(own):.2f})" for own in times.values())
-        print(
-            f"| `{workload}` | {spreads} | {min(times['transformers']) / best:.2f} | {least:.2f} "
-            f"| {least / best:.0%} | {sum(same)} of {len(same)} |"
-        )
+        for peer in arguments.peers:
+            pairs = list(zip(answers["foveate"], answers[peer], strict=True))
+            same = f"{sum(a == b for a, b in pairs)} of {len(pairs)}"
+            print(
+                f"| `{workload}` | {_spread(times['foveate'])} | {least / best:.0%} | {peer} "
+                f"| {_spread(times[peer])} | {min(times[peer]) / best:.2f} "
+                f"| {'not given' if -1 in answers[peer][0] else same} |"
+            )
     print()
-    for name in workers:
+    for name in filter(ENGINES.get, workers):
         print(f"{name}: started in {starts[name]:.1f} s, peak memory {peaks[name] / 1e9:.2f} GB")
+
+
+def _spread(times: list[float]) -> str:
+    return f"{min(times):.2f} ({max(times):.2f})"
 
 
 def _compare(
     workload: str, workers: dict[str, ProcessPoolExecutor], runs: int
-) -> tuple[dict[str, list[float]], list[bool]]:
-    """Each engine's times, and for each answer whether both gave the same tokens."""
+) -> tuple[dict[str, list[float]], dict[str, list[list[int]]]]:
+    """Each engine's times and answers."""
     times: dict[str, list[float]] = {name: [] for name in workers}
-    same = []
-    for run in range(runs):
-        answers = {}
+    answers: dict[str, list[list[int]]] = {name: [] for name in workers}
+    for _ in range(runs):
+        seed = uuid.uuid4().hex  # a server may remember an earlier benchmark's images
         for name, worker in workers.items():
-            seconds, answers[name] = worker.submit(run_workload, workload, run).result()
+            seconds, own = worker.submit(run_workload, workload, seed).result()
             times[name].append(seconds)
-        same += [a == b for a, b in zip(*answers.values(), strict=True)]
-    return times, same
+            answers[name] += own
+    return times, answers
 
 
 if __name__ == "__main__":

@@ -4,12 +4,19 @@ from typing import Any, Protocol
 
 from PIL import Image
 
+from benchmarks.client import Client, data_url, question
+
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_ONE_TILE_AT_MOST = 127  # prompt tokens
 
 
 class Contender(Protocol):
+    def prepare(self, image: Image.Image) -> Any:
+        """The form in which its caller would hold an image. This is not timed."""
+        return image
+
     def answer(
-        self, images: list[Image.Image], questions: list[str], new_tokens: int, split: bool
+        self, images: list[Any], questions: list[str], new_tokens: int, split: bool
     ) -> list[list[int]]: ...
 
 
@@ -17,7 +24,7 @@ def _prompt(question: str) -> str:
     return f"<|im_start|>User:<image>{question}<end_of_utterance>\nAssistant:"
 
 
-class Foveate:
+class Foveate(Contender):
     def __init__(self, threads: int) -> None:
         from foveate import LLM
 
@@ -40,7 +47,7 @@ class Foveate:
         return [output.outputs[0].token_ids for output in outputs]
 
 
-class Transformers:
+class Transformers(Contender):
     def __init__(self, threads: int) -> None:
         import torch
         from transformers import AutoModelForImageTextToText, AutoProcessor, logging
@@ -63,6 +70,32 @@ class Transformers:
         )
         tokens = self._model.generate(**inputs, do_sample=False, max_new_tokens=new_tokens)
         return list(tokens[:, inputs["input_ids"].shape[1] :].tolist())
+
+
+class Endpoint(Contender):
+    """Any OpenAI server that runs the model. Where it gives no token ids, each is -1."""
+
+    def __init__(self, url: str) -> None:
+        self._client = Client(url)
+
+    def prepare(self, image: Image.Image) -> str:
+        return data_url(image, "PNG")
+
+    def answer(
+        self, images: list[str], questions: list[str], new_tokens: int, split: bool
+    ) -> list[list[int]]:
+        extra = {"return_token_ids": True, "mm_processor_kwargs": {"do_image_splitting": split}}
+        pairs = zip(images, questions, strict=True)
+        timings = self._client.send([question(*p, new_tokens, **extra) for p in pairs], len(images))
+        for timing in timings:
+            if timing.error:
+                raise RuntimeError(f"The endpoint failed. {timing.error}")
+            if (timing.prompt_tokens > _ONE_TILE_AT_MOST) != split:
+                raise RuntimeError(
+                    f"The endpoint made {timing.prompt_tokens} prompt tokens of the image, so it "
+                    "does other work: set its tiling, and run only the --workloads that suit it."
+                )
+        return [timing.token_ids or [-1] * timing.tokens for timing in timings]
 
 
 ENGINES = {"foveate": Foveate, "transformers": Transformers}

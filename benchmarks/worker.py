@@ -4,31 +4,43 @@ import resource
 import sys
 import time
 
-from benchmarks.engines import ENGINES, Contender
+from benchmarks.engines import ENGINES, Contender, Endpoint
 from benchmarks.workloads import DESCRIBE, WORKLOADS, photograph
 
 _engine: Contender
+_is_warm = False
 
 
 def start(name: str, threads: int) -> float:
-    """Loads the engine and warms it up. Returns the seconds that loading took, imports included."""
+    """Loads an engine, by its name or URL. Returns the seconds that took, imports included."""
     global _engine
     began = time.perf_counter()
-    _engine = ENGINES[name](threads)
-    seconds = time.perf_counter() - began
-    _engine.answer([photograph((512, 512), "warm-up")], [DESCRIBE], 8, False)
-    return seconds
+    _engine = ENGINES[name](threads) if name in ENGINES else Endpoint(name)
+    return time.perf_counter() - began
 
 
-def run_workload(name: str, run: int) -> tuple[float, list[list[int]]]:
+def run_workload(name: str, run: str) -> tuple[float, list[list[int]]]:
+    global _is_warm
+    if not _is_warm:
+        warm_up(_engine, WORKLOADS[name].split)
+        _is_warm = True
+    return measure(_engine, name, run)
+
+
+def warm_up(engine: Contender, split: bool = False) -> None:
+    engine.answer([engine.prepare(photograph((512, 64), "warm-up"))], [DESCRIBE], 8, split)
+
+
+def measure(engine: Contender, name: str, run: str) -> tuple[float, list[list[int]]]:
     workload = WORKLOADS[name]
-    images, questions = workload.images(f"{name}:{run}"), list(workload.questions)
+    images = [engine.prepare(image) for image in workload.images(f"{name}:{run}")]
+    questions = list(workload.questions)
     size = len(questions) if workload.together else 1
     answers = []
     began = time.perf_counter()
     for first in range(0, len(questions), size):
         own = slice(first, first + size)
-        answers += _engine.answer(images[own], questions[own], workload.new_tokens, workload.split)
+        answers += engine.answer(images[own], questions[own], workload.new_tokens, workload.split)
     seconds = time.perf_counter() - began
     if any(len(answer) != workload.new_tokens for answer in answers):
         raise RuntimeError(f"An answer of {name} is not {workload.new_tokens} tokens long.")

@@ -84,11 +84,11 @@ def _median_milliseconds(*actions: Callable[[], object]) -> float:
 
 def main() -> None:
     start_embedded_ray()
-    peer, meeting = ray.remote(Peer).remote(), collectives.Rendezvous(_HOST)
+    peer, rendezvous = ray.remote(Peer).remote(), collectives.Rendezvous(_HOST)
     address = ray.get(peer.listen.remote())
-    peer.connect.remote(meeting.address)
+    peer.connect.remote(rendezvous.meeting)
     channel = Channel.connect(address, _SECRET)
-    collectives.join(Ranks(0, 2), _HOST, meeting.address, meeting, torch.device("cpu"))
+    collectives.join(Ranks(0, 2), _HOST, rendezvous.meeting, rendezvous, torch.device("cpu"))
     print(f"Milliseconds there and back, median of {_ROUNDS}, with {_CONTEXT} tokens a request.\n")
     print("| Requests | Bytes | Channel | gloo | Actor call |\n" + "|---" * 5 + "|")
     for requests in (1, 16, 256):

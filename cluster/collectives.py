@@ -3,16 +3,21 @@
 import ipaddress
 import os
 import socket
+import uuid
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 
 import psutil
+import ray
 import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
 from foveate.cluster.channel import Address, listen
 from foveate.models.parallel import Ranks, even_part
+
+Meeting = Address | str  # or the path of a file
 
 # The engine learns of a dead rank at once. This ends the wait for one that hangs.
 _TIMEOUT = timedelta(minutes=10)
@@ -40,15 +45,23 @@ class JoinedRanks(Ranks):
 
 
 class Rendezvous:
-    """Rank 0's meeting point, on a free port of the node's own address and no other."""
+    """Rank 0's meeting point: a free port of the node's own address and no other, or a file."""
 
     def __init__(self, host: str) -> None:
-        self.socket = listen(host)
-        self.address: Address = (host, self.socket.getsockname()[1])
+        self.socket: socket.socket | None = None
+        self.meeting: Meeting
+        if host in ("127.0.0.1", "::1"):
+            # All ranks are on this machine, and torch's TCP store would ask DNS for their names.
+            context = ray.get_runtime_context()
+            folder = Path(context.get_temp_dir(), context.get_session_name())
+            self.meeting = str(Path(folder, f"foveate-ranks-{uuid.uuid4().hex}"))
+        else:
+            self.socket = listen(host)
+            self.meeting = (host, self.socket.getsockname()[1])
 
 
 def join(
-    ranks: Ranks, host: str, meeting: Address, own: Rendezvous | None, device: torch.device
+    ranks: Ranks, host: str, meeting: Meeting, own: Rendezvous | None, device: torch.device
 ) -> JoinedRanks:
     # Left alone, both go by the host's name, which in a container often means loopback.
     if interface := interface_of(host):
@@ -56,18 +69,23 @@ def join(
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    store = distributed.TCPStore(
-        *meeting,
-        world_size=ranks.size,
-        is_master=own is not None,
-        timeout=_TIMEOUT,
-        master_listen_fd=own.socket.detach() if own else None,
-    )
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    backend, store = "nccl" if device.type == "cuda" else "gloo", _store(ranks, meeting, own)
     distributed.init_process_group(
         backend, store=store, rank=ranks.rank, world_size=ranks.size, timeout=_TIMEOUT
     )
     return JoinedRanks(ranks.rank, ranks.size)
+
+
+def _store(ranks: Ranks, meeting: Meeting, own: Rendezvous | None) -> distributed.Store:
+    if isinstance(meeting, str):
+        return distributed.FileStore(meeting, ranks.size)
+    return distributed.TCPStore(
+        *meeting,
+        world_size=ranks.size,
+        is_master=own is not None,
+        timeout=_TIMEOUT,
+        master_listen_fd=own.socket.detach() if own and own.socket else None,
+    )
 
 
 def interface_of(host: str) -> str | None:

@@ -47,9 +47,9 @@ class Rank:
         self._rendezvous = None if ranks.rank else collectives.Rendezvous(self._host)
         self._runner: Executor
 
-    def addresses(self) -> tuple[Address, Address | None, str, int]:
+    def addresses(self) -> tuple[Address, collectives.Meeting | None, str, int]:
         """For the engine, for the other ranks, and the kind of device and process that it has."""
-        meeting = self._rendezvous.address if self._rendezvous else None
+        meeting = self._rendezvous.meeting if self._rendezvous else None
         return (
             (self._host, self._listener.getsockname()[1]),
             meeting,
@@ -57,7 +57,7 @@ class Rank:
             os.getpid(),
         )
 
-    def join(self, meeting: Address) -> None:
+    def join(self, meeting: collectives.Meeting) -> None:
         own = self._rendezvous
         self._ranks = collectives.join(self._ranks, self._host, meeting, own, self._device)
 

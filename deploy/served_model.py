@@ -77,6 +77,8 @@ class ServedModel:
             return first.result()
         finally:
             first.cancel()
+            # Serve turns that into an error of its own, which asyncio would log if left unread.
+            first.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     def _unavailable(self, state: State) -> ApiError:
         what = "could not start" if state.name == "failed" else "has no replica yet"

@@ -119,7 +119,7 @@ def test_a_bad_image_shows_the_servers_message(page):
 
 def test_the_copied_programs_run(page, server):
     question, image = 'It\'s "$HOME" `id` \\ 猫\nJSON\n?', picture(400, 400)
-    page.get_by_label("Question", exact=True).fill(question)
+    page.locator("#question").fill(question)
     give(page, "drop", encoded(image))
     expect(page.locator(".tile")).to_have_count(9)
     expected = server.chat("tiny", about(image, question=question), 20)

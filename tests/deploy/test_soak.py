@@ -78,5 +78,5 @@ def test_soak(server, roomy_llm, count):
     good = {number: tokens for number, tokens in answers.items() if tokens is not None}
     assert len(good) == count * 8 // 10
     assert_equals_offline(roomy_llm, good)
-    # The bodies of the long form's second half alone are over 200 MiB.
+    # The bodies of the long form's second half alone are about 100 MiB.
     assert memory[-1] - memory[1] < 40

@@ -43,7 +43,7 @@ def about(*images, question="What is this?", **image_fields):
 class Endpoint:
     def __init__(self, port):
         self.port, self.url = port, f"http://127.0.0.1:{port}"
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, timeout=120)
         self.headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
 
     def chat(self, model, messages, max_tokens=12, extra=None, **fields):
@@ -56,12 +56,12 @@ class Endpoint:
 
     def post(self, path, body, **options):
         data = json.dumps(body) if isinstance(body, dict) else body
-        options = {"headers": self.headers, "timeout": 300} | options
+        options = {"headers": self.headers, "timeout": 120} | options
         return requests.post(self.url + path, data, **options)
 
     def begin(self, model, messages, **fields):
         """Sends a request and does not wait. Closing the connection hangs up."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
         body = json.dumps({"model": model, "messages": messages, **fields})
         connection.request("POST", "/v1/chat/completions", body, self.headers)
         return connection
@@ -75,7 +75,10 @@ class Endpoint:
         return sum(sample.value for sample in self.samples(name, model_name=model, **labels))
 
     def wait_for(self, model, **values):
-        wait_until(lambda: {name: self.metric(name, model) for name in values} == values)
+        deadline = time.monotonic() + 30
+        while (seen := {name: self.metric(name, model) for name in values}) != values:
+            assert time.monotonic() < deadline, seen
+            time.sleep(0.1)
 
     def wait_until_idle(self, model):
         self.wait_for(model, queued_requests=0, queued_bytes=0)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 import time
 from collections import Counter
@@ -15,12 +16,19 @@ from ray.serve.handle import DeploymentHandle
 from foveate.deploy.admission import Queue
 from foveate.deploy.bodies import read_body
 from foveate.deploy.config import ServerConfig
-from foveate.deploy.jobs import Job
+from foveate.deploy.jobs import Job, JobId
 from foveate.deploy.keys import ApiKeys
 from foveate.deploy.media import Media
 from foveate.deploy.protocol.errors import ApiError, unknown_model
 from foveate.deploy.protocol.requests import Body, Conversation, Sampling
-from foveate.deploy.reports import GatewayReport, Report, Reports, keep_reporting, own_replica
+from foveate.deploy.reports import (
+    EngineReport,
+    GatewayReport,
+    Report,
+    Reports,
+    keep_reporting,
+    own_replica,
+)
 from foveate.deploy.router import affinity_key
 from foveate.deploy.served_model import ServedModel
 from foveate.deploy.states import States
@@ -44,6 +52,8 @@ class Gateway:
         self.responses: Counter[int] = Counter()
         self._uploads = Queue("uploads", math.inf, config.max_queued_bytes)
         self._media, self._reports, self._replica = Media(config), Reports(), own_replica()
+        self._jobs: set[JobId] = set()
+        self._numbers = itertools.count()
         self._reporting = asyncio.ensure_future(keep_reporting(self._report))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -51,8 +61,11 @@ class Gateway:
 
         return web_app(self)
 
-    async def take_report(self, sender: str, report: Report) -> None:
+    async def take_report(self, sender: str, report: Report) -> list[JobId]:
+        """Returns those of the replica's jobs that came from here, and have ended here."""
         self._reports.add(sender, report)
+        jobs = report.jobs if isinstance(report, EngineReport) else []
+        return [job for job in jobs if job[0] == self._replica and job not in self._jobs]
 
     async def drain(self) -> int:
         """Refuses requests from now on. Returns how many are unfinished."""
@@ -84,10 +97,12 @@ class Gateway:
         charge(size)
         sources = await self._media.gather(body.image_urls, model.config.options, charge)
         prompts, subject = body.prompts(sources), next(iter(sources.values()), None)
-        job = Job(prompts)
+        job = Job((self._replica, next(self._numbers)), prompts)
         if isinstance(body, Sampling):
-            job = Job(prompts, body.sampling, body.stream, body.return_token_ids, arrived)
+            job = Job(job.id, prompts, body.sampling, body.stream, body.return_token_ids, arrived)
             subject = body.prompt_cache_key or subject
+        self._jobs.add(job.id)
+        held.callback(self._jobs.discard, job.id)
         replies = model.ask(method, job, affinity_key(subject) if subject else None)
         held.push_async_callback(replies.aclose)
         return body, body.model or model.name, replies

@@ -8,10 +8,12 @@ from foveate.processors.prompts import PromptInput
 from foveate.workers.outputs import CompletionOutput
 
 GATEWAY = "gateway"  # its deployment's name
+JobId = tuple[str, int]  # its gateway, and a number
 
 
 @dataclass(frozen=True, slots=True, repr=False)  # prompts stay out of logs
 class Job:
+    id: JobId
     prompts: list[PromptInput]
     sampling: dict[str, Any] = field(default_factory=dict)
     stream: bool = False

@@ -10,13 +10,14 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from foveate.cluster.settings import Settings, is_setting
-from foveate.deploy.jobs import Job, Update
+from foveate.deploy.jobs import Job, JobId, Update
 from foveate.deploy.protocol.errors import ApiError
 from foveate.deploy.reports import EngineReport, keep_reporting
 from foveate.deploy.updates import updates_of
 from foveate.processors.errors import RequestError
 from foveate.processors.prompts import Chat
 from foveate.processors.tiles import PromptSize
+from foveate.workers.generation import Generation
 from foveate.workers.options import EngineOptions
 from foveate.workers.sampling_params import departing_from
 from foveate.workers.step import EngineStopped
@@ -48,7 +49,8 @@ class ModelReplica:
         self._name, self._engine = name, start_engine(options)
         self._takes_mm_kwargs = trusts_mm_kwargs or self._engine.is_native
         self._streams = 0
-        self._reporting = asyncio.ensure_future(keep_reporting(self._report))
+        self._jobs: dict[JobId, list[Generation]] = {}
+        self._reporting = asyncio.ensure_future(keep_reporting(self._report, self._abandon))
 
     async def check_health(self) -> None:
         self._engine.check()
@@ -59,7 +61,8 @@ class ModelReplica:
 
     async def generate(self, job: Job) -> AsyncIterator[Update | ApiError]:
         engine, waited = self._engine, max(0.0, time.time() - job.arrived)
-        generations = []
+        generations: list[Generation] = []
+        self._jobs[job.id] = generations
         self._streams += job.stream
         try:
             self._check(job)
@@ -77,9 +80,7 @@ class ModelReplica:
             yield _for_client(error)
         finally:  # also when the client hangs up
             self._streams -= job.stream
-            for generation in generations:
-                if not generation.output.finished:
-                    engine.abort(generation)
+            self._abandon(job.id)
 
     async def measure(self, job: Job) -> AsyncIterator[tuple[PromptSize, int] | ApiError]:
         try:
@@ -88,6 +89,11 @@ class ModelReplica:
             yield size, self._engine.max_model_len
         except RequestError as error:
             yield _for_client(error)
+
+    def _abandon(self, job: JobId) -> None:
+        for generation in self._jobs.pop(job, ()):
+            if not generation.output.finished:
+                self._engine.abort(generation)
 
     def _check(self, job: Job) -> None:
         chat = job.prompts[0]
@@ -101,7 +107,8 @@ class ModelReplica:
         return max(_CHUNK_SECONDS, self._streams / _CHUNKS_A_SECOND)
 
     def _report(self) -> EngineReport:
-        return EngineReport(self._name, self._engine.max_model_len, self._engine.stats())
+        engine = self._engine
+        return EngineReport(self._name, engine.max_model_len, engine.stats(), list(self._jobs))
 
 
 def _for_client(error: Exception) -> ApiError:

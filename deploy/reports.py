@@ -5,13 +5,14 @@ The gateways do not ask for them, since Serve would count that as load and never
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ray import serve
 
-from foveate.deploy.jobs import GATEWAY
+from foveate.deploy.jobs import GATEWAY, JobId
 from foveate.workers.stats import Stats
 
 _CHANGE_SECONDS = 0.5
@@ -24,6 +25,7 @@ class EngineReport:
     model: str
     max_model_len: int
     stats: Stats
+    jobs: list[JobId]  # that it is working on
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +42,10 @@ def own_replica() -> str:
     return str(serve.get_replica_context().replica_id.unique_id)
 
 
-async def keep_reporting(make_report: Callable[[], Report]) -> None:
+async def keep_reporting(
+    make_report: Callable[[], Report], abandon: Callable[[JobId], None] = lambda _: None
+) -> None:
+    """Gateways reply with the jobs that nobody waits for, since Ray can lose a cancellation."""
     sender, application = own_replica(), serve.get_replica_context().app_name
     gateways, last, due = None, None, 0.0
     while True:
@@ -49,7 +54,9 @@ async def keep_reporting(make_report: Callable[[], Report]) -> None:
             with contextlib.suppress(Exception):  # a gateway may be starting, or have died
                 gateways = gateways or serve.get_deployment_handle(GATEWAY, application)
                 async with asyncio.timeout(_HEARTBEAT_SECONDS):
-                    await gateways.broadcast("take_report", sender, report).results_async()
+                    calls = gateways.broadcast("take_report", sender, report)
+                    for job in itertools.chain(*await calls.results_async()):
+                        abandon(job)
                 last, due = report, time.monotonic() + _HEARTBEAT_SECONDS
         await asyncio.sleep(_CHANGE_SECONDS)
 

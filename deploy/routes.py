@@ -1,5 +1,6 @@
 """The HTTP routes."""
 
+import asyncio
 import contextlib
 import itertools
 from collections.abc import AsyncIterator
@@ -13,7 +14,9 @@ from fastapi.responses import HTMLResponse, StreamingResponse
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic.json_schema import models_json_schema
 from pydantic_core import to_json
+from ray.exceptions import TaskCancelledError
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from foveate.deploy.jobs import Update
 from foveate.deploy.metrics import exposition
@@ -41,11 +44,24 @@ async def _until_sent() -> AsyncIterator[contextlib.AsyncExitStack]:
 Held = Annotated[contextlib.AsyncExitStack, Depends(_until_sent)]
 
 
+def _quiet_hang_ups(app: ASGIApp) -> ASGIApp:
+    """Serve may cancel a request's calls before its task. That is no fault, and nobody listens."""
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await app(scope, receive, send)
+        except TaskCancelledError:
+            raise asyncio.CancelledError from None
+
+    return call
+
+
 def web_app(gateway: "Gateway") -> FastAPI:
     # FastAPI's own pages load their scripts from other sites.
     app = FastAPI(title="Foveate", version=version("foveate"), docs_url=None, redoc_url=None)
     app.include_router(_api(gateway))
     app.include_router(_open_pages(gateway))
+    app.add_middleware(_quiet_hang_ups)
     if origins := gateway.config.allowed_origins:
         app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
 

@@ -10,6 +10,7 @@ import yaml
 from ray import serve
 
 from foveate import SamplingParams
+from foveate.deploy.jobs import Job
 from tests.support.clusters import assert_nothing_is_left, wait_until
 from tests.support.server import KEY, Endpoint, Server, free_port
 
@@ -19,6 +20,16 @@ HELLO = [{"role": "user", "content": "Hello"}]
 @pytest.fixture
 def expected(tiny_llm):
     return tiny_llm.chat(HELLO, SamplingParams(temperature=0, max_tokens=12))[0].outputs[0].text
+
+
+def assert_a_job_that_nobody_waits_for_is_ended(endpoint):
+    """As if the client had hung up, and Ray had lost the cancellation."""
+    gateway = endpoint.samples("queued_requests")[0].labels["gateway"]
+    job = Job((gateway, -1), ["Hello"] * 10, {"n": 100, "ignore_eos": True})
+    model = serve.get_deployment_handle("half", "default").options(stream=True)
+    (reply,) = model.generate.remote(job)
+    assert reply.status == 503
+    endpoint.wait_until_idle("half")
 
 
 def test_serve_run_with_shared_gpus_and_ranks(nodes, tiny, expected, tmp_path):
@@ -46,6 +57,7 @@ def test_serve_run_with_shared_gpus_and_ranks(nodes, tiny, expected, tmp_path):
                 assert endpoint.chat(name, HELLO).choices[0].message.content == expected
             assert endpoint.get("/v1/models", headers={}).status_code == 401
             assert ray.available_resources()["GPU"] == pytest.approx(0.25)
+            assert_a_job_that_nobody_waits_for_is_ended(endpoint)
         finally:
             serve.shutdown()
         assert_nothing_is_left()

@@ -53,6 +53,7 @@ def test_a_model_that_fails_leaves_the_others_serving(fleet):
 def test_a_full_queue_gives_429_and_hanging_up_frees_a_place_in_any_state(fleet):
     model = "models/narrow"
     aborted = fleet.metric("request_success_total", model, finished_reason="abort")
+    rejected = fleet.metric("admission_rejections_total", model)
     clients = [fleet.begin(model, HELLO, stream=True, **ENDLESS)]
     assert clients[0].getresponse().status == 200
     clients.append(fleet.begin(model, about(question="a" * 60_000), **ENDLESS))
@@ -64,7 +65,7 @@ def test_a_full_queue_gives_429_and_hanging_up_frees_a_place_in_any_state(fleet)
     with pytest.raises(openai.RateLimitError, match="max_num_queued_reqs") as caught:
         fleet.chat(model, HELLO)
     assert int(caught.value.response.headers["Retry-After"]) > 0
-    assert fleet.metric("admission_rejections_total", model) == 1
+    assert fleet.metric("admission_rejections_total", model) == rejected + 1
     assert fleet.chat("pair", HELLO).choices
 
     for client in clients[2:]:

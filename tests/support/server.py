@@ -43,7 +43,9 @@ def about(*images, question="What is this?", **image_fields):
 class Endpoint:
     def __init__(self, port):
         self.port, self.url = port, f"http://127.0.0.1:{port}"
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, timeout=120)
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, timeout=120
+        )
         self.headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
 
     def chat(self, model, messages, max_tokens=12, extra=None, **fields):

@@ -107,11 +107,12 @@ def _scale(model: ModelConfig) -> dict[str, Any]:
 
 def _resources(model: ModelConfig) -> dict[str, Any]:
     options, size = model.options, model.options.tensor_parallel_size
-    actor = {"num_cpus": model.num_cpus}
+    actor = {"num_cpus": model.num_cpus, "resources": model.resources}
     if not uses_gpus(options):
         return {"ray_actor_options": actor}
     if size == 1:
         return {"ray_actor_options": actor | {"num_gpus": options.gpu_share or 1}}
     # The replica shares the first bundle, so it is on a node with a rank.
-    bundles = [{"CPU": model.num_cpus, "GPU": 1}, *[{"GPU": 1}] * (size - 1)]
+    each = {"GPU": 1, **model.resources}
+    bundles = [{"CPU": model.num_cpus, **each}, *[each] * (size - 1)]
     return {"ray_actor_options": actor, "placement_group_bundles": bundles}

@@ -78,6 +78,7 @@ class ModelConfig(_Section):
     replicas: PositiveInt | None = None
     autoscaling: Autoscaling | None = None
     num_cpus: NonNegativeFloat = 1
+    resources: dict[str, PositiveFloat] = {}
     max_num_queued_reqs: PositiveInt | None = None
 
     @model_validator(mode="before")

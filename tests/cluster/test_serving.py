@@ -34,10 +34,12 @@ def assert_a_job_that_nobody_waits_for_is_ended(endpoint):
 
 def test_serve_run_with_shared_gpus_and_ranks(nodes, tiny, expected, tmp_path):
     own = {"model": str(tiny), "dtype": "float32", "num_cpus": 0.5}
+    on_head = own | {"resources": {"node:__internal_head__": 0.01}}
+    from_zero = own | {"autoscaling": {"min_replicas": 0, "max_replicas": 1}}
     models = [
-        own | {"served_model_name": "quarter", "gpu_share": 0.25},
-        own | {"served_model_name": "half", "gpu_share": 0.5},
-        own | {"served_model_name": "ranks", "tensor_parallel_size": 2},
+        on_head | {"served_model_name": "quarter", "gpu_share": 0.25},
+        on_head | {"served_model_name": "half", "gpu_share": 0.5},
+        from_zero | {"served_model_name": "ranks", "tensor_parallel_size": 2},
     ]
     endpoint = Endpoint(free_port())
     application = {"import_path": "foveate:build_app", "args": {"models": models, "api_key": KEY}}
@@ -52,7 +54,7 @@ def test_serve_run_with_shared_gpus_and_ranks(nodes, tiny, expected, tmp_path):
                 cwd=tmp_path,
                 check=True,
             )
-            wait_until(lambda: endpoint.get("/health").status_code == 200, 240)
+            wait_until(lambda: endpoint.get("/health").status_code == 200, 120)
             for name in ("quarter", "half", "ranks"):
                 assert endpoint.chat(name, HELLO).choices[0].message.content == expected
             assert endpoint.get("/v1/models", headers={}).status_code == 401

@@ -38,6 +38,7 @@ models:
     gpu_share: 0.25
     replicas: 2
     num_cpus: 4
+    resources: {small_gpu: 0.01}
     max_num_queued_reqs: 100
     max_model_len: 8K
   - model: org/large

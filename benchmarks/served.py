@@ -1,6 +1,6 @@
-"""Compares `foveate serve` with `LLM` on the workloads, in turns.
+"""Compares `foveate serve` with `LLM` on the workloads, in pairs of runs.
 
-The server is stopped for `LLM`'s turns, since even an idle Ray would slow it.
+The server's processes are suspended for `LLM`'s runs, since even an idle Ray would slow it.
 """
 
 import argparse
@@ -8,8 +8,11 @@ import contextlib
 import socket
 import subprocess
 import sys
-from collections import defaultdict
+import time
 from collections.abc import Iterator
+from statistics import median
+
+import psutil
 
 from benchmarks.engines import MODEL, Endpoint, Foveate
 from benchmarks.worker import measure, warm_up
@@ -22,36 +25,41 @@ def main() -> None:
     parser.add_argument(
         "--workloads", nargs="+", choices=WORKLOADS, default=["latency", "throughput"]
     )
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=9)
     parser.add_argument("--threads", type=int, default=usable_cores())
     arguments = parser.parse_args()
 
-    offline, times, answers = Foveate(arguments.threads), defaultdict(list), defaultdict(list)
-    for turn in range(arguments.turns):
-        for name in ("LLM", "served"):
-            with contextlib.ExitStack() as stack:
-                is_served = name == "served"
-                url = stack.enter_context(_server(arguments.threads)) if is_served else None
-                engine = Endpoint(url) if url else offline
-                warm_up(engine)
-                for workload in arguments.workloads:
-                    for run in range(1 if WORKLOADS[workload].together else 5):
-                        seconds, tokens = measure(engine, workload, f"{turn}:{run}")
-                        times[workload, name].append(seconds)
-                        answers[workload, name] += tokens
+    offline = Foveate(arguments.threads)
+    with _server(arguments.threads) as url:
+        served = Endpoint(url)
+        warm_up(offline)
+        warm_up(served)
+        print(f"Seconds: median (best) of {arguments.runs} runs. The server streams.\n")
+        print("| Workload | `LLM` | Served | Median of the pairs | Same tokens |")
+        print("|---" * 5 + "|")
+        for workload in arguments.workloads:
+            own, theirs, same = [], [], []
+            for run in map(str, range(arguments.runs)):
+                with _suspended():
+                    seconds, expected = measure(offline, workload, run)
+                own.append(seconds)
+                seconds, answers = measure(served, workload, run)
+                theirs.append(seconds)
+                same += [a == b for a, b in zip(expected, answers, strict=True)]
+            longer = median(b / a - 1 for a, b in zip(own, theirs, strict=True))
+            spreads = " | ".join(f"{median(t):.2f} ({min(t):.2f})" for t in (own, theirs))
+            print(f"| `{workload}` | {spreads} | {longer:+.1%} | {sum(same)} of {len(same)} |")
 
-    print(f"Seconds: best (median), over {arguments.turns} turns.\n")
-    print("| Workload | `LLM` | Served, streaming | Longer by | Same tokens |\n" + "|---" * 5 + "|")
-    for workload in arguments.workloads:
-        own, served = (sorted(times[workload, name]) for name in ("LLM", "served"))
-        middle = len(own) // 2
-        pairs = list(zip(answers[workload, "LLM"], answers[workload, "served"], strict=True))
-        print(
-            f"| `{workload}` | {own[0]:.2f} ({own[middle]:.2f}) "
-            f"| {served[0]:.2f} ({served[middle]:.2f}) "
-            f"| {served[0] / own[0] - 1:.1%} ({served[middle] / own[middle] - 1:.1%}) "
-            f"| {sum(a == b for a, b in pairs)} of {len(pairs)} |"
-        )
+
+@contextlib.contextmanager
+def _suspended() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.suspend()
+                stack.callback(process.resume)
+        yield
+    time.sleep(1)  # for Ray's timers to catch up
 
 
 @contextlib.contextmanager

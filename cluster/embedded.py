@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -53,10 +54,9 @@ class _SharedRay:
         self._users = 0
         self._started: str | None = None  # its node's id
 
-    def would_embed(self) -> bool:
-        import ray
-
-        return not ray.is_initialized() and os.environ.get("RAY_ADDRESS", "local") in ("", "local")
+    def would_embed(self, address: str | None = None) -> bool:
+        is_running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        return not is_running and (address or os.environ.get("RAY_ADDRESS") or "local") == "local"
 
     @contextlib.contextmanager
     def use(
@@ -67,7 +67,7 @@ class _SharedRay:
 
         with self._lock:
             if not ray.is_initialized():
-                if address is None and self.would_embed():
+                if self.would_embed(address):
                     start_embedded_ray(show_logs, **resources)
                 else:
                     _connect(address, show_logs)

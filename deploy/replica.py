@@ -18,14 +18,16 @@ from foveate.processors.errors import RequestError
 from foveate.processors.prompts import Chat
 from foveate.processors.tiles import PromptSize
 from foveate.workers.generation import Generation
+from foveate.workers.machine import usable_cores
 from foveate.workers.options import EngineOptions
 from foveate.workers.sampling_params import departing_from
 from foveate.workers.step import EngineStopped
 
 logger = logging.getLogger(__name__)
 
-# A chunk costs about a millisecond on its way through Ray, so tokens travel in groups.
-_CHUNK_SECONDS = 0.05
+# A chunk takes a few milliseconds of CPU on its way through Ray, so tokens travel in groups. On a
+# small machine that time is the model's.
+_CHUNK_SECONDS = 0.1 if usable_cores() <= 4 else 0.025
 _CHUNKS_A_SECOND = 400
 
 

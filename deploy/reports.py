@@ -15,7 +15,7 @@ from ray import serve
 from foveate.deploy.jobs import GATEWAY, JobId
 from foveate.workers.stats import Stats
 
-_CHANGE_SECONDS = 0.5
+_CHANGE_SECONDS = 1
 _HEARTBEAT_SECONDS = 3
 _STALE_SECONDS = 10
 

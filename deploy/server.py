@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import os
 import signal
 import socket
 import ssl
@@ -31,11 +30,6 @@ logger = logging.getLogger(__name__)
 APPLICATION = "foveate"
 _STARTING_POLL_SECONDS = 0.25
 _RUNNING_POLL_SECONDS = 5
-_EMBEDDED_ENVIRONMENT = {
-    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Ray's, about itself
-    # Here Ray shares its cores with the models, so a reply can take longer than Serve's 0.1 s.
-    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
-}
 
 
 def run_server(
@@ -49,9 +43,8 @@ def run_server(
     ):
         logger.warning("Anyone who can reach %s can use the models: set --api-key.", http["host"])
     config, resources = with_absolute_paths(config), {}
-    if is_embedded := address is None and shared_ray.would_embed():
+    if is_embedded := shared_ray.would_embed(address):
         _check_listening(http)
-        os.environ.update(_EMBEDDED_ENVIRONMENT | dict(os.environ))
         config = fitted_to_this_machine(config)
         cpus = sum(model.num_cpus * model.most_replicas for model in config.models)
         resources = {"num_cpus": max(1, math.ceil(cpus))}

@@ -30,7 +30,9 @@ def serve(
     unneeded: Values,
 ) -> None:
     """Serve models behind an OpenAI endpoint."""
+    from foveate.cluster.embedded import shared_ray
     from foveate.deploy.config import ServerConfig, read_settings
+    from foveate.deploy.environment import prepare_for_embedded_ray
 
     settings = (read_settings(config) if config else {}) | server
     if origins := server.get("allowed_origins"):  # vLLM takes one JSON list
@@ -50,6 +52,8 @@ def serve(
     http |= {n: str(Path(path).absolute()) for n, path in http.items() if n.startswith("ssl_")}
     parsed = ServerConfig.parse(settings)
 
+    if shared_ray.would_embed(address):
+        prepare_for_embedded_ray()
     from foveate.deploy.server import run_server
 
     run_server(parsed, http, address, functools.partial(print, flush=True))

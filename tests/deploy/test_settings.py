@@ -1,5 +1,6 @@
 """From flags and files to the application, without starting it."""
 
+import os
 import pickle
 import socket
 from unittest import mock
@@ -47,6 +48,12 @@ models:
     autoscaling: {min_replicas: 0, max_replicas: 3, initial_replicas: 1,
                   target_ongoing_requests: 8, upscale_delay_s: 5, downscale_delay_s: 60}
 """
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    with mock.patch.dict(os.environ):
+        yield
 
 
 def parsed(*arguments):

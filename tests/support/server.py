@@ -84,7 +84,7 @@ class Endpoint:
 
     def wait_until_idle(self, model):
         self.wait_for(model, queued_requests=0, queued_bytes=0)
-        time.sleep(1)  # the replica's last report
+        time.sleep(1.5)  # the replica's last report
         self.wait_for(model, num_requests_running=0, num_requests_waiting=0, kv_cache_usage_perc=0)
 
     def state(self, model):

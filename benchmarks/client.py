@@ -1,4 +1,4 @@
-"""Times streamed chat completions against any OpenAI endpoint."""
+"""Times chat completions against any OpenAI endpoint."""
 
 import asyncio
 import base64
@@ -32,7 +32,9 @@ def data_url(image: Image.Image, file_format: str) -> str:
     return f"data:image/{file_format.lower()};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def question(image_url: str, text: str, new_tokens: int, **extra: Any) -> dict[str, Any]:
+def question(
+    image_url: str, text: str, new_tokens: int, stream: bool = True, **extra: Any
+) -> dict[str, Any]:
     content = [
         {"type": "image_url", "image_url": {"url": image_url}},
         {"type": "text", "text": text},
@@ -42,8 +44,7 @@ def question(image_url: str, text: str, new_tokens: int, **extra: Any) -> dict[s
         "temperature": 0,
         "max_tokens": new_tokens,
         "ignore_eos": True,
-        "stream": True,
-        "stream_options": {"include_usage": True},
+        **({"stream": True, "stream_options": {"include_usage": True}} if stream else {}),
         **extra,
     }
 
@@ -85,13 +86,15 @@ class Client:
             async with session.post(url, json=body) as response:
                 if response.status != 200:
                     return Timing(error=f"{response.status}: {await response.text()}")
+                if not body.get("stream"):
+                    _note(await response.json(), timing, time.perf_counter() - began)
                 async for line in response.content:
                     if line.startswith(b"data:") and b"{" in line:
                         _note(json.loads(line[len("data:") :]), timing, time.perf_counter() - began)
         except (aiohttp.ClientError, TimeoutError) as error:
             return Timing(error=repr(error))
         if not timing.tokens:
-            timing.error = timing.error or "The stream reported no usage."
+            timing.error = timing.error or "The server reported no usage."
         return timing
 
 
@@ -99,7 +102,7 @@ def _note(chunk: dict[str, Any], timing: Timing, now: float) -> None:
     if error := chunk.get("error"):
         timing.error = str(error)
     for choice in chunk.get("choices") or ():
-        if choice["delta"].get("content") or choice.get("finish_reason"):  # not the role alone
+        if choice.get("finish_reason") or choice["delta"].get("content"):  # not the role alone
             timing.first_token, timing.last_token = timing.first_token or now, now
         timing.token_ids += choice.get("token_ids") or ()
     if usage := chunk.get("usage"):

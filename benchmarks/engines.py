@@ -75,8 +75,8 @@ class Transformers(Contender):
 class Endpoint(Contender):
     """Any OpenAI server that runs the model. Where it gives no token ids, each is -1."""
 
-    def __init__(self, url: str) -> None:
-        self._client = Client(url)
+    def __init__(self, url: str, stream: bool = False) -> None:
+        self._client, self._stream = Client(url), stream
 
     def prepare(self, image: Image.Image) -> str:
         return data_url(image, "PNG")
@@ -86,7 +86,9 @@ class Endpoint(Contender):
     ) -> list[list[int]]:
         extra = {"return_token_ids": True, "mm_processor_kwargs": {"do_image_splitting": split}}
         pairs = zip(images, questions, strict=True)
-        timings = self._client.send([question(*p, new_tokens, **extra) for p in pairs], len(images))
+        timings = self._client.send(
+            [question(*p, new_tokens, self._stream, **extra) for p in pairs], len(images)
+        )
         for timing in timings:
             if timing.error:
                 raise RuntimeError(f"The endpoint failed. {timing.error}")

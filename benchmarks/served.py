@@ -31,24 +31,30 @@ def main() -> None:
 
     offline = Foveate(arguments.threads)
     with _server(arguments.threads) as url:
-        served = Endpoint(url)
-        warm_up(offline)
-        warm_up(served)
-        print(f"Seconds: median (best) of {arguments.runs} runs. The server streams.\n")
-        print("| Workload | `LLM` | Served | Median of the pairs | Same tokens |")
-        print("|---" * 5 + "|")
+        ways = {"whole": Endpoint(url), "streamed": Endpoint(url, stream=True)}
+        for engine in (offline, *ways.values()):
+            warm_up(engine)
+        print(f"Seconds: median (best) of {arguments.runs} runs.\n")
+        print("| Workload | Answers | `LLM` | Served | Median of the pairs | Same tokens |")
+        print("|---" * 6 + "|")
         for workload in arguments.workloads:
-            own, theirs, same = [], [], []
-            for run in map(str, range(arguments.runs)):
-                with _suspended():
-                    seconds, expected = measure(offline, workload, run)
-                own.append(seconds)
-                seconds, answers = measure(served, workload, run)
-                theirs.append(seconds)
-                same += [a == b for a, b in zip(expected, answers, strict=True)]
-            longer = median(b / a - 1 for a, b in zip(own, theirs, strict=True))
-            spreads = " | ".join(f"{median(t):.2f} ({min(t):.2f})" for t in (own, theirs))
-            print(f"| `{workload}` | {spreads} | {longer:+.1%} | {sum(same)} of {len(same)} |")
+            for way, served in ways.items():
+                seeds = [f"{way}:{run}" for run in range(arguments.runs)]
+                print(f"| `{workload}` | {way} | {_compare(offline, served, workload, seeds)} |")
+
+
+def _compare(offline: Foveate, served: Endpoint, workload: str, seeds: list[str]) -> str:
+    own, theirs, same = [], [], []
+    for seed in seeds:
+        with _suspended():
+            seconds, expected = measure(offline, workload, seed)
+        own.append(seconds)
+        seconds, answers = measure(served, workload, seed)
+        theirs.append(seconds)
+        same += [a == b for a, b in zip(expected, answers, strict=True)]
+    longer = median(b / a - 1 for a, b in zip(own, theirs, strict=True))
+    spreads = " | ".join(f"{median(times):.2f} ({min(times):.2f})" for times in (own, theirs))
+    return f"{spreads} | {longer:+.1%} | {sum(same)} of {len(same)}"
 
 
 @contextlib.contextmanager

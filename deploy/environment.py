@@ -9,6 +9,7 @@ _SETTINGS = {
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
     "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
     "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_worker_niceness": "0",  # or the models would give way to every other program
     # With no dashboard, nothing reads Ray's own metrics and events.
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
     "RAY_enable_metrics_collection": "0",

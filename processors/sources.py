@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import contextlib
 import http.client
 import io
 import os
@@ -104,6 +105,8 @@ def _decode_data_url(url: str) -> bytes:
     header, _, payload = url.partition(",")
     try:
         if header.lower().endswith(";base64"):
+            with contextlib.suppress(binascii.Error):  # nearly all are in the plain form
+                return binascii.a2b_base64(payload, strict_mode=True)
             text = "".join(urllib.parse.unquote(payload).split())
             return base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True)
     except (binascii.Error, ValueError):

@@ -1,7 +1,10 @@
 """The official client against a real server. Its own types judge each response, strictly."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 
 import jsonschema
 import openai
@@ -15,7 +18,7 @@ from foveate import LLM, SamplingParams
 from foveate.deploy.protocol.requests import ChatRequest, CompletionRequest
 from tests.support.idefics3 import SMOLVLM, Case, Reference
 from tests.support.pictures import photograph, picture
-from tests.support.server import about
+from tests.support.server import KEY, about, data_url
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TOKENS = {"return_token_ids": True, "ignore_eos": True}
@@ -228,3 +231,13 @@ def test_the_real_model_sees_the_picture(server, smolvlm):
     messages = about(photograph("chelsea.png"), question="Which animal is this?", detail="low")
     extra = {"structured_outputs": {"choice": [" Dog", " Cat", " Horse"]}}
     assert server.chat(SMOLVLM, messages, extra=extra).choices[0].message.content == " Cat"
+
+
+def test_the_example(server, request):
+    examples = request.config.rootpath / "examples"
+    command = [sys.executable, examples / "openai_client.py", f"{server.url}/v1"]
+    environment = os.environ | {"FOVEATE_API_KEY": KEY, "PYTHONUTF8": "1"}
+    printed = subprocess.check_output(command, env=environment).decode()
+    image = data_url((examples / "images/stop_sign.jpg").read_bytes())
+    messages = about(image, question="What does the sign say?", detail="low")
+    assert printed == server.chat("tiny", messages, 64).choices[0].message.content + "\n"

@@ -75,11 +75,12 @@ class Transformers(Contender):
 class Endpoint(Contender):
     """Any OpenAI server that runs the model. Where it gives no token ids, each is -1."""
 
-    def __init__(self, url: str, stream: bool = False) -> None:
-        self._client, self._stream = Client(url), stream
+    def __init__(self, url: str, stream: bool = False, file_format: str = "PNG") -> None:
+        """As PNG, the pixels are those that the other engines get."""
+        self._client, self._stream, self._file_format = Client(url), stream, file_format
 
     def prepare(self, image: Image.Image) -> str:
-        return data_url(image, "PNG")
+        return data_url(image, self._file_format)
 
     def answer(
         self, images: list[str], questions: list[str], new_tokens: int, split: bool

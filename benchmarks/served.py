@@ -1,6 +1,6 @@
 """Compares `foveate serve` with `LLM` on the workloads, in pairs of runs.
 
-The server's processes are suspended for `LLM`'s runs, since even an idle Ray would slow it.
+Both get the same image files. The server's processes are suspended for `LLM`'s runs, since even an idle Ray would slow it.
 """
 
 import argparse
@@ -13,11 +13,22 @@ from collections.abc import Iterator
 from statistics import median
 
 import psutil
+from PIL import Image
 
+from benchmarks.client import data_url
 from benchmarks.engines import MODEL, Endpoint, Foveate
 from benchmarks.worker import measure, warm_up
 from benchmarks.workloads import WORKLOADS
 from foveate.workers.machine import usable_cores
+
+
+class Offline(Foveate):
+    def __init__(self, threads: int, file_format: str) -> None:
+        super().__init__(threads)
+        self._file_format = file_format
+
+    def prepare(self, image: Image.Image) -> str:
+        return data_url(image, self._file_format)
 
 
 def main() -> None:
@@ -27,11 +38,14 @@ def main() -> None:
     )
     parser.add_argument("--runs", type=int, default=9)
     parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--format", choices=("JPEG", "PNG"), default="JPEG")
     arguments = parser.parse_args()
 
-    offline = Foveate(arguments.threads)
+    offline = Offline(arguments.threads, arguments.format)
     with _server(arguments.threads) as url:
-        ways = {"whole": Endpoint(url), "streamed": Endpoint(url, stream=True)}
+        ways = {
+            way: Endpoint(url, way == "streamed", arguments.format) for way in ("whole", "streamed")
+        }
         for engine in (offline, *ways.values()):
             warm_up(engine)
         print(f"Seconds: median (best) of {arguments.runs} runs.\n")

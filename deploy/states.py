@@ -13,13 +13,13 @@ _FRESH_SECONDS = 0.5
 class State(NamedTuple):
     """A model that is `asleep` has scaled to zero, and a request wakes it."""
 
-    name: Literal["ready", "asleep", "starting", "failed"] = "starting"
+    name: Literal["ready", "asleep", "waking", "starting", "failed"] = "starting"
     replicas: int = 0
     cause: str = ""
 
     @property
     def can_answer(self) -> bool:
-        return self.name in ("ready", "asleep")
+        return self.name in ("ready", "asleep", "waking")
 
 
 def read_states(application: str) -> dict[str, State]:
@@ -37,7 +37,10 @@ def read_states(application: str) -> dict[str, State]:
             states[name] = State("asleep")
         else:
             is_stuck = "to be scheduled" in deployment.message
-            states[name] = State("starting", cause=deployment.message * is_stuck)
+            is_waking = deployment.status == "UPSCALING" and not is_stuck
+            states[name] = State(
+                "waking" if is_waking else "starting", 0, deployment.message * is_stuck
+            )
     return states
 
 

@@ -153,9 +153,11 @@ def test_bad_words(tiny_llm):
         ({"structured_outputs": {"regex": "a", "disable_any_whitespace": True}}, "only to JSON"),
         ({"structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"}}, "one"),
         ({"structured_outputs": {"regex": "a"}, "ignore_eos": True}, "ignore_eos"),
+        ({"response_format": {"type": "json_schema", "json_schema": SCHEMA}}, "must be"),
+        ({"response_format": {"type": "json_object", "schema": SCHEMA}}, "must be"),
         ({"allowed_token_ids": []}, "empty"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_mistake(fields, message):
     with pytest.raises(ValueError, match=message):

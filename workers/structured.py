@@ -43,11 +43,13 @@ class StructuredOutputsParams:
     def for_response_format(cls, given: object) -> Self | None:
         """OpenAI's way to say it. None for plain text."""
         match given:
-            case {"type": "text"}:
+            case {"type": "text", **rest} if not _stated(rest):
                 return None
-            case {"type": "json_object"}:
+            case {"type": "json_object", **rest} if not _stated(rest):
                 return cls(json_object=True)
-            case {"type": "json_schema", "json_schema": Mapping() as named}:
+            case {"type": "json_schema", "json_schema": Mapping() as named, **rest} if not _stated(
+                rest
+            ) and _stated(named) <= {"name", "description", "schema", "strict"}:
                 schema = named.get("schema")
                 return cls(json_object=True) if schema is None else cls(json=schema)
         raise ValueError(
@@ -74,6 +76,10 @@ class StructuredOutputsParams:
             object.__setattr__(self, "choice", _checked_choices(self.choice))
         if kinds == ["json"]:
             object.__setattr__(self, "json", _schema_text(self.json))
+
+
+def _stated(fields: Mapping[Any, Any]) -> set[Any]:
+    return {name for name, value in fields.items() if value is not None}
 
 
 def _checked_choices(given: Any) -> tuple[str, ...]:

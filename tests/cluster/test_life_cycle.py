@@ -40,7 +40,8 @@ def job(nodes):
 
 
 @pytest.mark.parametrize(
-    ("rank", "model_impl"), [(0, "native"), (1, "native"), (1, "transformers")]
+    ("rank", "model_impl"),
+    [(0, "native"), (1, "native"), pytest.param(1, "transformers", marks=pytest.mark.slow)],
 )
 def test_after_a_rank_is_killed_the_answers_are_completed(
     job, tiny, tiny_llm, tiny_cases, caplog, rank, model_impl
@@ -216,7 +217,14 @@ exec(input())
 
 @pytest.mark.parametrize(
     ("on_cluster", "ending"),
-    [(False, "exit"), (False, "close"), (False, "kill"), (True, "exit"), (True, "kill")],
+    [
+        (False, "exit"),
+        (True, "kill"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [(False, "close"), (False, "kill"), (True, "exit")]
+        ),
+    ],
 )
 def test_a_plain_script(nodes, tiny, tiny_cases, on_cluster, ending):
     case = tiny_cases[-1]
@@ -249,6 +257,7 @@ def test_a_plain_script(nodes, tiny, tiny_cases, on_cluster, ending):
             assert_nothing_is_left()
 
 
+@pytest.mark.slow
 def test_ranks_come_with_a_new_node_and_move_when_one_is_lost(tmp_path, tiny, tiny_llm, tiny_cases):
     small = {"num_cpus": 1, "object_store_memory": 2**27}
     with Nodes(tmp_path) as nodes:

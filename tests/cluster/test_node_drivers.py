@@ -48,7 +48,7 @@ def foveate(*arguments, **variables):
     return subprocess.run(command, capture_output=True, text=True, env=environment)
 
 
-@pytest.mark.parametrize("rounds", [2, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [1, pytest.param(20, marks=pytest.mark.slow)])
 def test_four_workers_on_two_nodes_start_together_from_cold_caches(
     nodes, hub, toy, toy_cases, rounds
 ):

@@ -19,8 +19,14 @@ def job(nodes):
         yield
 
 
-@pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [  # the quick tier has each layout on one of the sizes
+        pytest.param(name, size, marks=[pytest.mark.slow] * ((number + size) % 2))
+        for number, name in enumerate(NAMES)
+        for size in (2, 3)
+    ],
+)
 def test_the_reference_cases(checkpoint_of, name, size):
     with LLM(checkpoint_of(name), dtype="float32", tensor_parallel_size=size) as llm:
         check_together(llm, load_cases(CARRIED / name))

@@ -136,7 +136,11 @@ def test_a_model_wakes_and_sleeps_again_while_it_is_watched(fleet):
     assert fleet.state("sleepy") == {"state": "asleep", "replicas": 0}
     assert fleet.get("/health?model=sleepy").status_code == 200 and not fleet.replicas("sleepy")
     messages = about(picture(50, 40))
-    chunks = fleet.chat("sleepy", messages, stream=True)
+    with ThreadPoolExecutor(1) as pool:
+        pending = pool.submit(fleet.chat, "sleepy", messages, stream=True)
+        wait_until(lambda: fleet.state("sleepy")["state"] == "waking")
+        assert fleet.get("/health?model=sleepy").status_code == 200
+    chunks = pending.result()
     native = fleet.chat("pair", messages).choices[0].message.content
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == native
     with pytest.raises(openai.BadRequestError, match="--trust-request-mm-kwargs"):

@@ -1,5 +1,6 @@
 """A checkpoint's own code, in one process."""
 
+import inspect
 import os
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 from foveate import LLM, ModelError
 from foveate.models.files import FileRequest, resolve_files
+from foveate.models.remote_code import use_modules_cache
 from foveate.processors.prompts import ask_about
 from tests.support.answers import check_alone, check_together, greedy
 from tests.support.pictures import picture
@@ -59,6 +61,18 @@ def test_a_built_in_family_uses_the_checkpoints_config_and_tokenizer(witnessed, 
         tilde, question = llm.generate(["~", "?"], greedy(1))
         assert type(llm.get_tokenizer()).__module__.startswith("transformers_modules.")
     assert tilde.prompt_token_ids == question.prompt_token_ids
+
+
+def test_a_process_follows_its_node_to_another_cache(witnessed, toy, tmp_path, monkeypatch):
+    LLM(toy, trust_remote_code=True).close()
+    earlier = Path(os.environ["HF_MODULES_CACHE"])
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "other"))
+    try:
+        with LLM(witnessed, trust_remote_code=True) as llm:
+            source = inspect.getfile(type(llm.get_tokenizer()))
+    finally:
+        use_modules_cache(earlier)
+    assert Path(source).is_relative_to(tmp_path / "other")
 
 
 def test_no_code_runs_without_trust(witnessed, toy, tmp_path, tiny_cases):

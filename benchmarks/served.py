@@ -1,6 +1,7 @@
 """Compares `foveate serve` with `LLM` on the workloads, in pairs of runs.
 
-Both get the same image files. The server's processes are suspended for `LLM`'s runs, since even an idle Ray would slow it.
+Both get the same image files. The server's processes are suspended for `LLM`'s runs, since even an
+idle Ray would slow it.
 """
 
 import argparse

@@ -63,10 +63,11 @@ def test_a_built_in_family_uses_the_checkpoints_config_and_tokenizer(witnessed, 
     assert tilde.prompt_token_ids == question.prompt_token_ids
 
 
-def test_a_process_follows_its_node_to_another_cache(witnessed, toy, tmp_path, monkeypatch):
+def test_a_process_follows_its_node_to_another_cache(witnessed, toy, tmp_path):
     LLM(toy, trust_remote_code=True).close()
+    prepend(witnessed / "tokenization_toy.py", "# No other test has imported this text.")
     earlier = Path(os.environ["HF_MODULES_CACHE"])
-    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "other"))
+    use_modules_cache(tmp_path / "other")
     try:
         with LLM(witnessed, trust_remote_code=True) as llm:
             source = inspect.getfile(type(llm.get_tokenizer()))

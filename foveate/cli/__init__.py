@@ -9,7 +9,7 @@ from foveate.cli.ask import ask
 from foveate.cli.batch import batch
 from foveate.cli.doctor import doctor
 from foveate.cli.download import download
-from foveate.cli.serve import serve
+from foveate.cli.serve import ServeCommand, serve
 
 app = typer.Typer(
     help="Run images through a vision-language model.",
@@ -19,7 +19,7 @@ app = typer.Typer(
 )
 app.command()(ask)
 app.command()(batch)
-app.command()(serve)
+app.command(cls=ServeCommand)(serve)
 app.command()(download)
 app.command()(doctor)
 

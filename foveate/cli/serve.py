@@ -6,9 +6,29 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from foveate.cli.flags import Values, with_shared_flags
 from foveate.workers.options import DEFAULT_MODEL
+
+_LIST_FLAGS = ("--api-key", "--served-model-name", "--allowed-media-domains")
+
+
+class ServeCommand(TyperCommand):
+    """After the models, a list flag takes all the words that follow it, as in vLLM."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spelled_out: list[str] = []
+        for word in args:
+            flag = spelled_out[-2] if len(spelled_out) > 2 else None
+            if flag in _LIST_FLAGS and not word.startswith("-") and not args[0].startswith("-"):
+                if flag == "--api-key" and ("/" in word or Path(word).exists()):
+                    raise ValueError(
+                        "Name all models before --api-key, and repeat it for each key."
+                    )
+                spelled_out.append(flag)
+            spelled_out.append(word)
+        return super().parse_args(ctx, spelled_out)
 
 
 @with_shared_flags

@@ -86,8 +86,8 @@ def test_the_application_holds_no_key(stored):
 
 
 def test_a_command_line_of_vllm(caplog):
-    line = """org/model --host 0.0.0.0 --port 9000 --api-key k --served-model-name name -tp 2 -dp 3
-        -pp 1 --dtype bfloat16 --max-model-len 8k --trust-remote-code --seed 5 --enforce-eager
+    line = """org/model --host 0.0.0.0 --port 9000 --api-key k l --served-model-name a b -tp 2
+        -dp 3 -pp 1 --dtype bfloat16 --max-model-len 8k --trust-remote-code --seed 5 --enforce-eager
         --gpu-memory-utilization 0.8 --limit-mm-per-prompt {"image":2} --load-format auto
         --no-enable-prefix-caching --enable-prompt-tokens-details --max-num-queued-reqs 50
         --allowed-origins ["https://a.example"] --allowed-media-domains a.example"""
@@ -95,10 +95,11 @@ def test_a_command_line_of_vllm(caplog):
     (model,) = config.models
     assert (http["port"], model.names, model.replicas, model.most_requests) == (
         9000,
-        ["name"],
+        ["a", "b"],
         3,
         50,
     )
+    assert (config.api_key, config.allowed_media_domains) == (["k", "l"], ["a.example"])
     assert config.allowed_origins == ["https://a.example"]
     assert model.options == EngineOptions(
         model="org/model",
@@ -119,6 +120,7 @@ def test_a_command_line_of_vllm(caplog):
     [
         ("a/b a/b", "two models are named"),
         ("a/b c/d --served-model-name e", "is for one model"),
+        ("a/b --api-key k c/d", "Name all models before"),
         ("-pp 2", "only pipeline_parallel_size=1"),
         ("-q awq", "no option 'quantization'"),
         ("--replicas 3:1", "min_replicas <="),

@@ -66,7 +66,7 @@ def test_preemption_and_neighbours_change_nothing(tiny, tiny_llm):
 
 
 def test_choices_that_share_a_start_or_look_like_syntax(tiny_llm):
-    choices = ["a", "ab", '"|\\\n', "<end_of_utterance>", ".*"]
+    choices = ["a", "ab", '"|\\\n', "<end_of_utterance>", ".*", "\x7f🦊"]
     wanted = StructuredOutputsParams(choice=choices)
     given = answers(tiny_llm, 200, structured_outputs=wanted, temperature=100)
     assert {answer.text for answer in given} == set(choices)
@@ -114,6 +114,35 @@ def test_a_bad_grammar_fails_alone(tiny_llm):
     assert "cannot be followed" in bad.error and good.outputs[0].text == "ok"
     with pytest.raises(RequestError, match="cannot be followed"):
         answers(tiny_llm, structured_outputs={"json": {"$ref": "http://127.0.0.1:1/schema"}})
+
+
+def chain(length):
+    links = {
+        str(n): {"type": "array", "items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(length)
+    }
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        {"json": chain(2000)},
+        {
+            "grammar": "start: a0\n"
+            + "".join(f"a{n}: a{n + 1}\n" for n in range(8000))
+            + 'a8000: "x"'
+        },
+        {"regex": "a?" * 60_000},
+    ],
+    ids=["schema", "grammar", "regex"],
+)
+def test_what_would_crash_or_stall_the_compiler_fails_alone(tiny_llm, wanted):
+    params = [
+        SamplingParams(max_tokens=60, structured_outputs=own)
+        for own in (wanted, {"json": chain(30)})
+    ]
+    bad, good = tiny_llm.generate(["Hi", "Hi"], params)
+    assert "too deep or too large" in bad.error and good.outputs[0].text.startswith("[")
 
 
 def test_rows_of_a_batch(tiny):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from foveate.processors.errors import RequestError
+from foveate.workers.grammar_trial import is_tractable
 from foveate.workers.structured import StructuredOutputsParams
 
 # Unbounded, a model that is unsure writes blank lines to the end of its context.
@@ -90,6 +91,8 @@ class Grammars:
             source = _source(wanted)
         except ValueError as error:
             raise RequestError(f"The structured output is malformed ({error}).") from None
+        if not is_tractable(source):
+            raise _cannot_follow("it is too deep or too large to compile")
         return Grammar(LLMatcher(vocabulary, source, log_level=0))
 
     def token_bytes(self, token_id: int) -> bytes | None:
@@ -118,7 +121,7 @@ def _source(wanted: StructuredOutputsParams) -> str:
     if wanted.regex is not None:
         return LLMatcher.grammar_from_regex(wanted.regex)
     if wanted.choice is not None:
-        choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in wanted.choice)
+        choices = " | ".join(map(json.dumps, wanted.choice))
         return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {choices}")
     if wanted.grammar is not None:
         return grammar_from("gbnf" if "::=" in wanted.grammar else "lark", wanted.grammar)

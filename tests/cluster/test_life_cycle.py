@@ -210,7 +210,8 @@ import sys
 from foveate import LLM, SamplingParams
 llm = LLM(sys.argv[1], tensor_parallel_size=2, dtype="float32")
 params = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
-print(llm.generate(sys.argv[2], params, use_tqdm=False)[0].outputs[0].token_ids, flush=True)
+(output,) = llm.generate(sys.argv[2], params, use_tqdm=False)
+print("Answer:", output.outputs[0].token_ids, flush=True)
 exec(input())
 """
 
@@ -237,7 +238,10 @@ def test_a_plain_script(nodes, tiny, tiny_cases, on_cluster, ending):
         text=True,
     )
     with script:
-        assert script.stdout.readline().strip() == str(case.token_ids), script.stderr.read()
+        # A cluster may pass notes of its own to a script.
+        answer = next((line for line in script.stdout if line.startswith("Answer:")), None)
+        assert answer, script.stderr.read()
+        assert answer == f"Answer: {case.token_ids}\n"
         # Ray's own two agents spend a minute on reporting a killed node, and then leave.
         family = psutil.Process(script.pid).children(recursive=True)
         children = [c.pid for c in family if ending != "kill" or not _is_agent(c)]

@@ -3,12 +3,16 @@
 import contextlib
 import logging
 import os
+import socket
 import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+import psutil
+
+_CONNECT_SECONDS = 10
 _QUIET_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Despite its name this works on Linux too. Without it Ray listens on the LAN address.
@@ -85,11 +89,37 @@ class _SharedRay:
 
 
 def _connect(address: str | None, show_logs: bool) -> None:
-    import ray
-    from ray._private import ray_constants
+    with contextlib.ExitStack() as stack:
+        if _is_only_on_loopback(address or os.environ.get("RAY_ADDRESS", "")):
+            stack.enter_context(quiet_ray())  # or Ray would look for it at the LAN address
+        import ray
+        from ray._private import ray_constants
 
-    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-    ray.init(address, logging_level=logging.ERROR, log_to_driver=show_logs)
+        ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=show_logs)
+
+
+def _is_only_on_loopback(address: str) -> bool:
+    """Raises where nothing listens, since Ray would go on trying for many minutes."""
+    host, _, port = address.rpartition(":")
+    if not port.isdecimal() or "://" in address:
+        return False
+    if not _listens(host.strip("[]"), port):
+        raise ConnectionError(
+            f"No Ray cluster answers at {address}: give the head's address and port, usually 6379."
+        )
+    interfaces = psutil.net_if_addrs().values()
+    own = {entry.address for one in interfaces for entry in one if entry.family == socket.AF_INET}
+    others = own - {"127.0.0.1"}
+    return host in ("127.0.0.1", "localhost") and not any(_listens(ip, port) for ip in others)
+
+
+def _listens(host: str, port: str) -> bool:
+    try:
+        socket.create_connection((host, int(port)), _CONNECT_SECONDS).close()
+    except (OSError, OverflowError):
+        return False
+    return True
 
 
 shared_ray = _SharedRay()

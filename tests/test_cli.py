@@ -15,6 +15,7 @@ from foveate.workers.options import EngineOptions
 from tests.support.hosts import need_namespaces
 from tests.support.idefics3 import Case
 from tests.support.pictures import encoded, picture
+from tests.support.server import free_port
 
 PROMPT = "What is this?"
 
@@ -146,6 +147,11 @@ def test_batch_listens_and_connects_on_loopback_only(flags, tiny_reference, tmp_
     assert texts == [text_for(tiny_reference, picture(9, 9))]
     addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', trace.read_text()))
     assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_an_address_at_which_nothing_listens():
+    done = foveate("doctor", "--address", f"127.0.0.1:{free_port()}")
+    assert done.returncode == 1 and "No Ray cluster answers" in done.stderr
 
 
 def test_doctor_with_no_cluster(tiny):

@@ -240,7 +240,9 @@ def test_a_driver_is_shared_outlives_its_creator_and_leaves_when_idle(nodes, tin
 
 def test_doctor(nodes, hub, tiny):
     hub.publish("acme/tiny", tiny)
-    done = foveate("doctor", "acme/tiny", "--address", nodes.address, HF_ENDPOINT=hub.url)
+    # As in a user's shell, where Ray would look for a loopback cluster at the LAN address.
+    variables = {"HF_ENDPOINT": hub.url, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+    done = foveate("doctor", "acme/tiny", "--address", nodes.address, **variables)
     assert all(node in done.stdout for node in nodes.homes), done.stderr
     assert done.stdout.count("runs natively, acme/tiny at") == 3
     assert done.stdout.count("in torch.float32") == 3

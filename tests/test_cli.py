@@ -132,7 +132,7 @@ def test_overwrite_keeps_the_old_answers_if_the_model_cannot_start(flags, tiny_c
     assert (out / "part-000000.parquet").read_text() == "old"
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_batch_listens_and_connects_on_loopback_only(flags, tiny_reference, tmp_path, ranks):
     need_namespaces("strace")
     picture(9, 9).save(tmp_path / "a.png")
@@ -154,6 +154,7 @@ def test_an_address_at_which_nothing_listens():
     assert done.returncode == 1 and "No Ray cluster answers" in done.stderr
 
 
+@pytest.mark.slow
 def test_doctor_with_no_cluster(tiny):
     done = foveate("doctor", tiny)
     assert done.returncode == 0, done.stdout + done.stderr

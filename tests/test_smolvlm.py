@@ -36,7 +36,9 @@ def test_together_then_alone_on_warm_caches(smolvlm, cases):
     assert all(output.num_cached_tokens for output in outputs)
 
 
-@pytest.mark.parametrize("budget", [17, 64, 80, 81, 82])
+@pytest.mark.parametrize(
+    "budget", [17, 80, *(pytest.param(n, marks=pytest.mark.slow) for n in (64, 81, 82))]
+)
 def test_any_step_budget(smolvlm, cases, budget):
     assert len(cases["one tile"].prompt_token_ids) == 81
     options = {"max_num_batched_tokens": budget, "enable_prefix_caching": False}

@@ -41,7 +41,11 @@ def job(nodes):
 
 @pytest.mark.parametrize(
     ("rank", "model_impl"),
-    [(0, "native"), (1, "native"), pytest.param(1, "transformers", marks=pytest.mark.slow)],
+    [
+        (0, "native"),
+        pytest.param(1, "native", marks=pytest.mark.slow),
+        pytest.param(1, "transformers", marks=pytest.mark.slow),
+    ],
 )
 def test_after_a_rank_is_killed_the_answers_are_completed(
     job, tiny, tiny_llm, tiny_cases, caplog, rank, model_impl

@@ -102,8 +102,9 @@ def test_without_the_drivers_runtime_env_a_worker_cannot_import_the_code(nodes, 
         assert ray.get(helped.side.remote(config)) == 16
 
 
-def test_map_batches_with_two_ranks_on_two_nodes_runs_twice(
-    nodes, hub, witnessed, tiny_cases, tiny_reference, tmp_path
+@pytest.mark.parametrize("times", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_map_batches_with_two_ranks_on_two_nodes_runs_again_in_one_driver(
+    nodes, hub, witnessed, tiny_cases, tiny_reference, tmp_path, times
 ):
     case, expected = few_cases()[0], tiny_cases[0]
     options = {"tensor_parallel_size": 2, "trust_remote_code": True, "dtype": "float32"}
@@ -123,7 +124,7 @@ def test_map_batches_with_two_ranks_on_two_nodes_runs_twice(
     text = tiny_reference.processor.decode(expected.token_ids, skip_special_tokens=True)
     hub.publish("acme/witnessed", witnessed)
     with nodes.job():
-        for predictor, given in [(LLMImagePredictor, arguments), (Own, None)] * 2:
+        for predictor, given in [(LLMImagePredictor, arguments), (Own, None)] * times:
             shutil.rmtree(tmp_path / "witness")
             (tmp_path / "witness").mkdir()
             rows = (
@@ -183,6 +184,7 @@ def test_a_download_that_was_cut_is_never_used(nodes, hub, tiny, tiny_cases):
             check_together(llm, tiny_cases)
 
 
+@pytest.mark.slow
 def test_code_from_another_repository_is_downloaded_ahead_and_used_offline(
     nodes, hub, witnessed, tiny_cases, tmp_path
 ):
@@ -215,6 +217,7 @@ def test_a_missing_package_is_reported_before_any_worker_starts(nodes, toy, tmp_
         assert sum(started.values()) - before <= 1  # at most the driver
 
 
+@pytest.mark.slow
 def test_a_driver_is_shared_outlives_its_creator_and_leaves_when_idle(nodes, tiny, tiny_cases):
     @ray.remote(num_cpus=0)
     class Creator:

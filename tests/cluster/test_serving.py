@@ -65,6 +65,7 @@ def test_serve_run_with_shared_gpus_and_ranks(nodes, tiny, expected, tmp_path):
         assert_nothing_is_left()
 
 
+@pytest.mark.slow
 def test_foveate_serve_with_an_address_and_tls(nodes, hub, tiny, expected, tmp_path):
     certificate = ["-keyout", "key.pem", "-out", "cert.pem", "-subj", "/CN=test", "-nodes"]
     subject = ["-addext", "subjectAltName=IP:127.0.0.1"]

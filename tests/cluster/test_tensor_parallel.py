@@ -76,6 +76,7 @@ def test_the_transformers_back_end_shards_by_its_own_plan(tiny, toy, tiny_cases,
         check_together(llm, toy_cases)
 
 
+@pytest.mark.slow
 def test_a_model_with_no_plan_is_refused(toy, tmp_path):
     code = shutil.copytree(toy, tmp_path / "model") / "modeling_toy.py"
     without = "self.decoder._tp_plan = {}; self.post_init()"

@@ -46,6 +46,7 @@ def test_ranks_find_each_other_and_a_killed_one_is_replaced(hosts, tiny, tiny_ll
     assert_same_answer(output, tiny_llm.generate(prompt, params)[0])
 
 
+@pytest.mark.slow
 def test_an_interface_that_the_user_set_is_used(hosts, tiny):
     def peers_of_rank_0():
         os.environ["GLOO_SOCKET_IFNAME"] = "fast"

@@ -123,6 +123,8 @@ def test_the_copied_programs_run(page, server):
     give(page, "drop", encoded(image))
     expect(page.locator(".tile")).to_have_count(9)
     expected = server.chat("tiny", about(image, question=question), 20)
+    # The first click leaves the question, which is then counted again. Nothing may move meanwhile.
+    page.route("**/tokenize", lambda route: None)
 
     def run(button, *command):
         page.get_by_role("button", name=button).click()

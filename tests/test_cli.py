@@ -119,6 +119,7 @@ def test_batch_gives_every_image_file_a_row(flags, tiny_reference, tmp_path):
     assert "--overwrite" in foveate("batch", folder, out, *flags).stderr
 
 
+@pytest.mark.slow
 def test_overwrite_keeps_the_old_answers_if_the_model_cannot_start(flags, tiny_copy, tmp_path):
     picture(9, 9).save(tmp_path / "a.png")
     (tiny_copy / "model.safetensors").write_bytes(b"junk")

@@ -44,6 +44,7 @@ def test_smolvlm(printed_by, tiny):
     assert printed_by("smolvlm.py", tiny) == "".join(lines)
 
 
+@pytest.mark.slow
 def test_phi3_vision(printed_by, checkpoint_of):
     folder, names = checkpoint_of("phi35_vision"), ["house.png", "stop_sign.jpg"]
     with LLM(folder) as llm:
@@ -51,6 +52,7 @@ def test_phi3_vision(printed_by, checkpoint_of):
     assert printed_by("phi3_vision.py", folder) == f"{text}\n"
 
 
+@pytest.mark.slow
 def test_deepseek_vl2(printed_by, checkpoint_of):
     folder = checkpoint_of("deepseek_vl2_tiny")
     with LLM(folder) as llm:
@@ -58,6 +60,7 @@ def test_deepseek_vl2(printed_by, checkpoint_of):
     assert printed_by("deepseek_vl2.py", folder) == f"{text}\n"
 
 
+@pytest.mark.slow
 def test_h2ovl(printed_by, checkpoint_of):
     folder = checkpoint_of("h2ovl_800m")
     with LLM(folder) as llm:
@@ -65,6 +68,7 @@ def test_h2ovl(printed_by, checkpoint_of):
     assert printed_by("h2ovl.py", folder) == f"{text}\n"
 
 
+@pytest.mark.slow
 def test_llava_next(printed_by, checkpoint_of):
     folder = checkpoint_of("llava_next")
     with LLM(folder) as llm:

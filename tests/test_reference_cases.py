@@ -9,14 +9,16 @@ from foveate import LLM
 from tests.support.answers import check_alone, check_together
 from tests.support.recipes import CARRIED, NAMES, SHARED, load_cases, needs_shared
 
-RECIPES = [
-    *(pytest.param(CARRIED / name, id=name) for name in NAMES),
-    *(pytest.param(SHARED / name, id=f"shared-{name}", marks=needs_shared) for name in NAMES),
-]
+
+def runs(way):
+    # The carried recipes differ from the shared ones in their chat templates alone.
+    repeated = [pytest.mark.slow] if way == "prompt" and SHARED.is_dir() else []
+    for name in NAMES:
+        yield pytest.param(CARRIED / name, way, id=f"{way}-{name}", marks=repeated)
+        yield pytest.param(SHARED / name, way, id=f"{way}-shared-{name}", marks=needs_shared)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("way", ["prompt", "messages"])
+@pytest.mark.parametrize(("recipe", "way"), [*runs("prompt"), *runs("messages")])
 def test_alone_together_in_small_steps_and_on_warm_caches(checkpoint_of, recipe, way):
     cases = load_cases(recipe)
     if way == "messages":

@@ -63,6 +63,7 @@ def test_after_a_rank_is_killed_the_answers_are_completed(
     assert drawn.outputs[0].text == tiny_llm.generate(prompts[0], sampled)[0].outputs[0].text
 
 
+@pytest.mark.slow
 def test_a_request_that_keeps_breaking_a_rank_fails_alone(job, tiny, tiny_cases, caplog):
     with LLM(tiny, **TWO) as llm:
         executor = llm._engine.batcher.executor
@@ -109,6 +110,7 @@ def test_a_rank_that_dies_while_loading_is_replaced(job, tiny, tiny_cases, caplo
     assert "The process of rank 1" in caplog.text
 
 
+@pytest.mark.slow
 def test_ranks_that_cannot_be_rebuilt_stop_the_job_and_make_no_error_rows(job, tiny_copy):
     predictor = LLMImagePredictor(str(tiny_copy), prompt="What?", **TWO)
     (tiny_copy / "model.safetensors").unlink()
@@ -155,6 +157,7 @@ def test_more_gpus_than_there_are(job, tiny, monkeypatch, limits, message):
         LLM(tiny, tensor_parallel_size=4)
 
 
+@pytest.mark.slow
 def test_a_num_gpus_that_does_not_suit_the_options(job, tiny):
     @ray.remote(num_cpus=0, num_gpus=1)
     def start(**options):
@@ -177,6 +180,7 @@ def test_a_num_gpus_that_does_not_suit_the_options(job, tiny):
     assert "num_gpus=0)" in two and "num_gpus=0)" in on_cpu and "num_gpus=1)" in beside
 
 
+@pytest.mark.slow
 def test_a_serve_replica_gives_its_own_placement_group(job, tiny, tiny_cases):
     @serve.deployment(placement_group_bundles=[{"CPU": 1}, {"GPU": 1}, {"GPU": 1}])
     class Replica:

@@ -32,6 +32,7 @@ def assert_a_job_that_nobody_waits_for_is_ended(endpoint):
     endpoint.wait_until_idle("half")
 
 
+@pytest.mark.slow
 def test_serve_run_with_shared_gpus_and_ranks(nodes, tiny, expected, tmp_path):
     own = {"model": str(tiny), "dtype": "float32", "num_cpus": 0.5}
     on_head = own | {"resources": {"node:__internal_head__": 0.01}}

@@ -32,6 +32,7 @@ def test_the_reference_cases(checkpoint_of, name, size):
         check_together(llm, load_cases(CARRIED / name))
 
 
+@pytest.mark.slow
 def test_real_smolvlm_gives_the_same_tokens_on_one_rank_and_two(smolvlm):
     images = [photograph("chelsea.png"), photograph("coffee.png")]
     conversations = [Case("How do these differ?", images).messages, Case("Name a river.").messages]
@@ -68,6 +69,7 @@ def test_cpu_ranks_pack_onto_one_node_and_a_failed_draw_costs_no_rebuild(tiny, t
         assert crew_of(llm) is crew
 
 
+@pytest.mark.slow
 def test_the_transformers_back_end_shards_by_its_own_plan(tiny, toy, tiny_cases, toy_cases):
     options = {"dtype": "float32", "tensor_parallel_size": 2, "model_impl": "transformers"}
     with LLM(tiny, **options) as llm:

@@ -92,6 +92,7 @@ def test_the_queue_is_bounded_in_bytes(fleet):
     assert fleet.chat("pair", about(data_url(picture(1100, 1100)))).choices  # alone, it fits
 
 
+@pytest.mark.slow
 def test_an_image_keeps_to_its_replica_unless_that_is_busy(fleet):
     def requests_by_replica(name="request_params_n_count"):
         return {s.labels["engine"]: s.value for s in fleet.samples(name, model_name="pair")}
@@ -132,6 +133,7 @@ def test_a_dead_replica_is_replaced(fleet, roomy_llm):
     assert fleet.get(f"/health?model={model}").status_code == 200
 
 
+@pytest.mark.slow
 def test_a_model_wakes_and_sleeps_again_while_it_is_watched(fleet):
     assert fleet.state("sleepy") == {"state": "asleep", "replicas": 0}
     assert fleet.get("/health?model=sleepy").status_code == 200 and not fleet.replicas("sleepy")

@@ -48,7 +48,9 @@ def foveate(*arguments, **variables):
     return subprocess.run(command, capture_output=True, text=True, env=environment)
 
 
-@pytest.mark.parametrize("rounds", [1, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "rounds", [1, pytest.param(20, marks=[pytest.mark.slow, pytest.mark.timeout(2400)])]
+)
 def test_four_workers_on_two_nodes_start_together_from_cold_caches(
     nodes, hub, toy, toy_cases, rounds
 ):

@@ -1,4 +1,4 @@
-"""Between Ray Data's batches and the engine: images out of a column, answers into new ones."""
+"""Between Ray Data's batches and the engine: cells out of a column, answers into new ones."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 
 from foveate.models.errors import suggestion
-from foveate.workers.outputs import RequestOutput
 
 IMAGE_COLUMNS = ("image", "images", "bytes", "path", "url")
 # Stated, so that a block in which every row failed, or none did, has the same types.
@@ -30,33 +29,36 @@ def as_table(batch: Any) -> pa.Table:
     from ray.data.block import BlockAccessor
 
     if not isinstance(batch, Mapping):
-        batch = {name: batch[name].to_numpy() for name in batch.columns}
+        batch = {name: _from_pandas(batch[name]) for name in batch.columns}
     return BlockAccessor.for_block(BlockAccessor.batch_to_block(dict(batch))).to_arrow()
 
 
-def choose_image_column(names: Sequence[str], wanted: str | None) -> str:
+def _from_pandas(column: Any) -> Any:
+    """NumPy has no null, so a column that has a type for it goes straight to Arrow."""
+    return pa.array(column) if hasattr(column.array, "__arrow_array__") else column.to_numpy()
+
+
+def choose_column(
+    names: Sequence[str], wanted: str | None, option: str, usual: Sequence[str]
+) -> str | None:
     if wanted is not None and wanted not in names:
-        raise ValueError(f"There is no image_column {wanted!r}. {suggestion(wanted, names)}")
-    found = wanted or next((name for name in IMAGE_COLUMNS if name in names), None)
-    if found is None:
-        raise ValueError(
-            f"None of the columns {', '.join(names)} is named {', '.join(IMAGE_COLUMNS)}: "
-            "say which holds the images with image_column."
-        )
-    return found
+        raise ValueError(f"There is no {option} {wanted!r}. {suggestion(wanted, names)}")
+    return wanted or next((name for name in usual if name in names), None)
+
+
+def cells_of(table: pa.Table, name: str) -> list[Any]:
+    column = table.column(name)
+    if not isinstance(column.type, pa.BaseExtensionType):
+        return list(column.to_pylist())
+    from ray.data.block import BlockAccessor
+
+    arrays: Any = BlockAccessor.for_block(table.select([name])).to_numpy()
+    return list(arrays[name])  # Ray's tensors and Python objects
 
 
 def images_by_row(table: pa.Table, name: str) -> list[list[object]]:
     """Each row's images. A cell holds one, or a list of them."""
-    from ray.data.block import BlockAccessor
-
-    column = table.column(name)
-    if isinstance(column.type, pa.BaseExtensionType):  # Ray's tensors and Python objects
-        arrays: Any = BlockAccessor.for_block(table.select([name])).to_numpy()
-        cells = list(arrays[name])
-    else:
-        cells = column.to_pylist()
-    return [list(cell) if _holds_several(cell) else [cell] for cell in cells]
+    return [list(cell) if _holds_several(cell) else [cell] for cell in cells_of(table, name)]
 
 
 def _holds_several(cell: object) -> bool:
@@ -73,19 +75,7 @@ def check_no_clash(names: Sequence[str]) -> None:
         )
 
 
-def with_answers(table: pa.Table, outputs: Sequence[RequestOutput]) -> pa.Table:
-    rows = [
-        {
-            "generated_text": None if output.error else output.outputs[0].text,
-            "finish_reason": output.outputs[0].finish_reason,
-            "prompt_tokens": len(output.prompt_token_ids),
-            "generated_tokens": len(output.outputs[0].token_ids),
-            "detail_reduced": output.detail_reduced,
-            "error": output.error,
-        }
-        for output in outputs
-    ]
-    answers = pa.Table.from_pylist(rows, ANSWER_SCHEMA)
-    for field, column in zip(ANSWER_SCHEMA, answers.columns, strict=True):
+def joined(table: pa.Table, more: pa.Table) -> pa.Table:
+    for field, column in zip(more.schema, more.columns, strict=True):
         table = table.append_column(field, column)
     return table

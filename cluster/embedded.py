@@ -20,6 +20,24 @@ _QUIET_ENVIRONMENT = {
     # Under `uv run`, Ray would upload the working directory and build a second environment.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
+# With its defaults, which suit a cluster that changes, Ray's housekeeping takes a fifth of a core.
+_FRUGAL_ENVIRONMENT = {
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_worker_niceness": "0",  # or the models would give way to every other program
+    # With no dashboard, nothing reads Ray's own metrics and events.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Ray's, about itself
+}
+
+
+def spare_the_cores() -> None:
+    """For a command whose embedded Ray shares its cores with the models."""
+    for name, value in _FRUGAL_ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,8 @@ from foveate.cluster.rank_group import RankGroup
 from foveate.cluster.resolution import anchored, resolve_at_home
 from foveate.models.errors import ModelError
 from foveate.models.files import resolve_files
-from foveate.workers.engine import Engine
+from foveate.workers.blueprint import Blueprint
+from foveate.workers.engine import ThreadedEngine
 from foveate.workers.machine import usable_cores
 from foveate.workers.options import EngineOptions
 from foveate.workers.startup import draw_blueprint, start_local_engine, with_weights
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 _RAY_PRECISION = 1e-4  # of a resource's amount
 
 
-def start_on_ray(options: EngineOptions) -> Engine:
+def start_on_ray(options: EngineOptions) -> ThreadedEngine:
     options = replace(options, model=anchored(options.model))
     if ray_client.is_connected():  # this process is on no node
         if options.tensor_parallel_size == 1:
@@ -44,7 +45,15 @@ def start_on_ray(options: EngineOptions) -> Engine:
         nodes.release()
 
 
-def _start_with_ranks(options: EngineOptions) -> Engine:
+def draw_on_ray(options: EngineOptions) -> Blueprint:
+    nodes = Nodes()
+    try:
+        return draw_blueprint(options, partial(resolve_at_home, nodes))[0]
+    finally:
+        nodes.release()
+
+
+def _start_with_ranks(options: EngineOptions) -> ThreadedEngine:
     size = options.tensor_parallel_size
     if ray.is_initialized() and in_worker() and (held := len(ray.get_gpu_ids())):
         raise ModelError(

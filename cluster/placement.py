@@ -37,7 +37,7 @@ def in_worker() -> bool:
 def wants_gpus(options: EngineOptions) -> bool:
     if options.device != "auto":
         return options.device != "cpu"
-    return max(ray.cluster_resources().get("GPU", 0), (_scaling_limits() or {}).get("GPU", 0)) > 0
+    return max(ray.cluster_resources().get("GPU", 0), (scaling_limits() or {}).get("GPU", 0)) > 0
 
 
 class Reservation:
@@ -101,7 +101,7 @@ class Reservation:
 
     def _why_not_yet(self) -> tuple[str, float]:
         """The reason, and for how many seconds waiting makes sense."""
-        resource, size, limits = self._resource, self._size, _scaling_limits()
+        resource, size, limits = self._resource, self._size, scaling_limits()
         sizes = [node["Resources"].get(resource, 0) for node in ray.nodes() if node["Alive"]]
         room = sum(int(amount // self._each) for amount in sizes)
         if self._gpus:
@@ -132,6 +132,6 @@ def _table(group: PlacementGroup) -> dict[str, Any]:
     return dict(ray.util.placement_group_table(group) or {"state": "PENDING"})
 
 
-def _scaling_limits() -> dict[str, int] | None:
+def scaling_limits() -> dict[str, int] | None:
     """The most of each resource that an autoscaler may bring. None where none has said."""
     return cluster_state.get_max_resources_from_cluster_config()

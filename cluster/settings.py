@@ -44,6 +44,10 @@ class Settings:
                 chosen[name] = value
         return chosen | dict(self.stated)
 
+    def adopt(self) -> None:
+        """In an actor, which does not have the environment of the process that asked for it."""
+        os.environ |= self.on_node({n: v for n, v in os.environ.items() if is_setting(n)})
+
 
 def _is_path(name: str) -> bool:
     return name.endswith(_PATH_ENDINGS)

@@ -3,13 +3,12 @@
 import asyncio
 import contextlib
 import logging
-import os
 import secrets
 import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from foveate.cluster.settings import Settings, is_setting
+from foveate.cluster.settings import Settings
 from foveate.deploy.jobs import Job, JobId, Update
 from foveate.deploy.protocol.errors import ApiError
 from foveate.deploy.reports import EngineReport, keep_reporting
@@ -43,7 +42,7 @@ class ModelReplica:
         settings: Settings | None,
     ) -> None:
         if settings is not None:
-            os.environ |= settings.on_node({n: v for n, v in os.environ.items() if is_setting(n)})
+            settings.adopt()
         from foveate.cluster.launch import start_engine
 
         if not is_seeded:  # or all replicas would draw the same numbers

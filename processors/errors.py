@@ -3,3 +3,7 @@
 
 class RequestError(ValueError):
     """Something is wrong with one prompt, image or setting. The message names cause and cure."""
+
+
+class PassingFetchError(RequestError):
+    """A download failed in a way that another attempt may not."""

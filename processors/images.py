@@ -50,7 +50,7 @@ def open_image(source: object, limits: ImageLimits) -> OpenedImage:
         source = source.get("bytes") or source.get("path") or source
     if isinstance(source, Image.Image):
         name, opened = "the image", _from_pil(source)
-    elif isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
+    elif isinstance(source, str | os.PathLike | bytes | bytearray | memoryview | EncodedImage):
         encoded = locate(source, limits)
         name, opened = encoded.name, _from_encoded(encoded)
     elif hasattr(source, "__array__"):

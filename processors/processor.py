@@ -132,6 +132,8 @@ class Processor:
         next(family.plans((1, 1), 1, self._options({})))
 
     def __call__(self, given: PromptInput) -> ProcessedPrompt:
+        if isinstance(given, ProcessedPrompt):
+            return given
         prompt, token_ids, images = self._lay_out(given, must_fit=True)
         positions = np.flatnonzero(np.array(token_ids) == self.family.image_token_id)
         collector = TileCollector(positions)

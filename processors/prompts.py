@@ -7,6 +7,7 @@ from typing import Any, Literal, cast, get_args
 
 from foveate.models.errors import suggestion
 from foveate.processors.errors import RequestError
+from foveate.processors.tiles import ProcessedPrompt
 
 Detail = Literal["auto", "low", "high"]
 
@@ -49,7 +50,8 @@ class Chat:
     cache_salt: str | None = None
 
 
-PromptInput = str | Mapping[str, Any] | Chat
+# A `ProcessedPrompt` was made elsewhere by the same processor, and fits the context.
+PromptInput = str | Mapping[str, Any] | Chat | ProcessedPrompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,10 +75,11 @@ class Prompt:
     from_chat: bool = False
 
 
-def ask_about(images: Sequence[object], question: str) -> Chat:
+def ask_about(images: Sequence[object], question: str, system: str | None = None) -> Chat:
     """One user message: the images, then the question."""
     parts = [{"type": "image", "image": image} for image in images]
-    return Chat(messages=[{"role": "user", "content": [*parts, question]}])
+    before = [{"role": "system", "content": system}] if system else []
+    return Chat(messages=[*before, {"role": "user", "content": [*parts, question]}])
 
 
 def parse_prompt(prompt: object) -> Prompt:

@@ -6,6 +6,7 @@ import contextlib
 import http.client
 import io
 import os
+import socket
 import stat
 import time
 import urllib.error
@@ -15,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from foveate.processors.errors import RequestError
+from foveate.processors.errors import PassingFetchError, RequestError
 
 _SILENCE_SECONDS = 10
 _DOWNLOAD_SECONDS = 120
@@ -45,8 +46,13 @@ class EncodedImage:
 
 
 def locate(
-    source: str | os.PathLike[str] | bytes | bytearray | memoryview, limits: ImageLimits
+    source: str | os.PathLike[str] | bytes | bytearray | memoryview | EncodedImage,
+    limits: ImageLimits,
 ) -> EncodedImage:
+    if isinstance(source, EncodedImage):
+        if isinstance(source.content, Path):
+            return _on_disk(source.content, limits)
+        return _in_memory(source.content, source.name, limits)
     if isinstance(source, bytes | bytearray | memoryview):
         return _in_memory(bytes(source), "the image", limits)
     if not isinstance(source, str):
@@ -60,8 +66,7 @@ def locate(
         quoted = source[len("file://") :].removeprefix("localhost")
         return _on_disk(Path(os.fsdecode(urllib.parse.unquote_to_bytes(quoted))), limits)
     if scheme in ("http", "https"):
-        name = without_secrets(source)
-        return _in_memory(_download(source, name, limits), name, limits)
+        return _in_memory(download(source, limits.max_bytes), without_secrets(source), limits)
     raise RequestError(f"Cannot fetch {scheme}:// URLs: give http(s), a path or the image's bytes.")
 
 
@@ -72,7 +77,7 @@ def scheme_of(source: str) -> str | None:
     return scheme.lower() if is_url else None
 
 
-def printable(path: Path) -> str:
+def printable(path: Path | str) -> str:
     """A file's name need not be UTF-8, but a message or a column must be."""
     return str(path).encode(errors="backslashreplace").decode()
 
@@ -114,20 +119,34 @@ def _decode_data_url(url: str) -> bytes:
     raise RequestError("The data URL is malformed: write data:image/png;base64,<the base64>.")
 
 
-def _download(url: str, name: str, limits: ImageLimits) -> bytes:
+def download(url: str, most_bytes: int) -> bytes:
+    """Stops soon after `most_bytes`, so the result is whole only if it is no longer than that."""
     deadline = time.monotonic() + _DOWNLOAD_SECONDS
     content = bytearray()
     try:
         quoted = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
         request = urllib.request.Request(quoted, headers={"User-Agent": "foveate"})
         with urllib.request.urlopen(request, timeout=_SILENCE_SECONDS) as response:
-            while len(content) <= limits.max_bytes and (part := response.read1(2**16)):
+            while len(content) <= most_bytes and (part := response.read1(2**16)):
                 content += part
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"not done after {_DOWNLOAD_SECONDS} s")
+            if len(content) <= most_bytes and getattr(response, "length", None):
+                raise ConnectionError("the connection closed before the end")
     except (OSError, ValueError, http.client.HTTPException) as error:
-        raise RequestError(f"Cannot fetch {name} ({error}): check the URL.") from None
+        kind = PassingFetchError if _may_pass(error) else RequestError
+        raise kind(f"Cannot fetch {without_secrets(url)} ({error}): check the URL.") from None
     return bytes(content)
+
+
+def _may_pass(error: Exception) -> bool:
+    if isinstance(error, urllib.error.HTTPError):
+        return error.code in (408, 425, 429) or error.code >= 500
+    cause = error.reason if isinstance(error, urllib.error.URLError) else error
+    if isinstance(cause, socket.gaierror):
+        return cause.errno == socket.EAI_AGAIN
+    is_wrong = isinstance(cause, ValueError | http.client.InvalidURL)  # a bad certificate too
+    return isinstance(cause, OSError | http.client.HTTPException) and not is_wrong
 
 
 def without_secrets(url: str) -> str:

@@ -84,6 +84,8 @@ class TransformersProcessor:
         return PromptSize(prompt.token_ids, len(prompt.image_positions), [])
 
     def __call__(self, given: PromptInput) -> ProcessedPrompt:
+        if isinstance(given, ProcessedPrompt):
+            return given
         prompt = self._process(given)
         if (count := len(prompt.token_ids)) >= (limit := self.settings.max_model_len):
             raise RequestError(

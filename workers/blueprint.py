@@ -39,6 +39,10 @@ class Blueprint(ABC):
         self.default_params = default_sampling_params(self._generation)
 
     @abstractmethod
+    def prompt_processor(self) -> PromptProcessor:
+        """For the longest context that the options allow. An engine's may turn out shorter."""
+
+    @abstractmethod
     def engine(self, executor: Executor, loaded: Sequence[Loaded]) -> ThreadedEngine:
         """`loaded` has an entry for each rank."""
 
@@ -77,7 +81,10 @@ class NativeBlueprint(Blueprint):
         stated = self._generation.ids("eos_token_id") | checkpoint.config.ids("eos_token_id")
         self._eos_ids = self._family.eos_ids | (stated or self._decoder.eos_ids)
         checkpoint.check_overrides()
-        self.processor(options.max_model_len or self._decoder.max_positions)
+        self.prompt_processor()
+
+    def prompt_processor(self) -> PromptProcessor:
+        return self.processor(self.options.max_model_len or self._decoder.max_positions)
 
     def processor(self, max_model_len: int) -> Processor:
         return Processor(self._family, self._settings(max_model_len, self._decoder.vocab_size))

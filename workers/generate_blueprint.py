@@ -57,6 +57,9 @@ class TransformersBlueprint(Blueprint):
         can_pad = {"attention_mask", "position_ids"} <= accepted.parameters.keys()
         self._pad_id = (tokenizer.pad_id or tokenizer.eos_id or 0) if can_pad else None
 
+    def prompt_processor(self) -> TransformersProcessor:
+        return self._processor
+
     def engine(self, executor: Executor, loaded: Sequence[Loaded]) -> ThreadedEngine:
         logger.warning(
             "%s runs through transformers. This is the slower path: it has no tuned kernels or "

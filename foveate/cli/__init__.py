@@ -9,6 +9,7 @@ from foveate.cli.ask import ask
 from foveate.cli.batch import batch
 from foveate.cli.doctor import doctor
 from foveate.cli.download import download
+from foveate.cli.report import report
 from foveate.cli.serve import ServeCommand, serve
 
 app = typer.Typer(
@@ -19,6 +20,7 @@ app = typer.Typer(
 )
 app.command()(ask)
 app.command()(batch)
+app.command()(report)
 app.command(cls=ServeCommand)(serve)
 app.command()(download)
 app.command()(doctor)

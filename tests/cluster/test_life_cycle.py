@@ -114,7 +114,7 @@ def test_a_rank_that_dies_while_loading_is_replaced(job, tiny, tiny_cases, caplo
 def test_ranks_that_cannot_be_rebuilt_stop_the_job_and_make_no_error_rows(job, tiny_copy):
     predictor = LLMImagePredictor(str(tiny_copy), prompt="What?", **TWO)
     (tiny_copy / "model.safetensors").unlink()
-    os.kill(crew_of(predictor).pids[1], signal.SIGKILL)
+    os.kill(predictor._answerer.engine.batcher.executor.crew.pids[1], signal.SIGKILL)
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"could not be rebuilt.*no model\.safetensors"):
             predictor({"bytes": [encoded(picture(9, 9))]})

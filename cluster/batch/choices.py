@@ -1,0 +1,71 @@
+"""A label for each row, with its probability among the choices."""
+
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from foveate.cluster.asking import Answer, Answerer, Question, answer_of, failed, finished, prepared
+from foveate.workers.outputs import CompletionOutput
+from foveate.workers.sampling_params import SamplingParams
+
+_ROWS_AT_ONCE = 64  # each holds its tiles
+
+
+class Chooser:
+    """Scores every choice, since the likeliest first token need not start the likeliest label."""
+
+    def __init__(self, answerer: Answerer, choices: Sequence[str]) -> None:
+        self._answerer, self._choices = answerer, choices
+        self._threads = ThreadPoolExecutor(_ROWS_AT_ONCE)
+        self._spellings = spellings_of(choices)
+        self._params = [
+            SamplingParams(temperature=0, logprobs=0, structured_outputs={"choice": [text]})
+            for text in self._spellings
+        ]
+
+    def __call__(self, questions: Sequence[Question]) -> list[Answer]:
+        return list(self._threads.map(self._choose, questions))
+
+    def _choose(self, question: Question) -> Answer:
+        engine = self._answerer.engine
+        question = prepared(self._answerer.ready(question), engine.processor)
+        if (prompt := question.prepared) is None:
+            return failed(question.error or "")
+        # The first fills the caches, so that the others compute little but their own tokens.
+        outputs = [finished(engine.submit(prompt, self._params[0]))]
+        if not outputs[0].error:
+            outputs += map(finished, [engine.submit(prompt, one) for one in self._params[1:]])
+        for output in outputs:
+            if output.error or output.outputs[0].finish_reason != "stop":
+                return failed(output.error or "The prompt takes so many tokens that no label fits.")
+        shares = _shares([output.outputs[0] for output in outputs])
+        totals = dict.fromkeys(self._choices, 0.0)
+        for label, share in zip(self._spellings.values(), shares, strict=True):
+            totals[label] += share
+        label = max(totals, key=totals.__getitem__)
+        own = outputs[list(self._spellings).index(label)]
+        probability = totals[label] / sum(shares)
+        return answer_of(own) | {"label": label, "probability": probability}
+
+
+def spellings_of(choices: Sequence[str]) -> dict[str, str]:
+    """The ways in which a model may start its answer with a choice, each with that choice."""
+    spellings = {choice: choice for choice in choices}
+    for cased in (str, lambda choice: choice[0].upper() + choice[1:]):
+        for choice in choices:
+            spellings.setdefault(cased(choice), choice)
+            spellings.setdefault(f" {cased(choice)}", choice)
+    return spellings
+
+
+def _shares(answers: list[CompletionOutput]) -> list[float]:
+    """In proportion to their probabilities. That of "red" leaves out that of "red car"."""
+    logprobs = {tuple(answer.token_ids): answer.cumulative_logprob or 0.0 for answer in answers}
+    best = max(logprobs.values())
+    whole = {tokens: math.exp(logprob - best) for tokens, logprob in logprobs.items()}
+    own = dict(whole)
+    for tokens in whole:
+        starts = (tokens[:length] for length in range(len(tokens) - 1, 0, -1))
+        if longest := next((start for start in starts if start in whole), None):
+            own[longest] -= whole[tokens]
+    return [max(own[tuple(answer.token_ids)], 0.0) for answer in answers]

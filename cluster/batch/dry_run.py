@@ -1,0 +1,101 @@
+"""What a job would cost, and which rows would fail, from the images' headers alone."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+
+from foveate.cluster.batch.rows import Row, question_of, with_images
+from foveate.cluster.batch.scratch import explaining_full_disk
+from foveate.cluster.batch.spec import JobSpec
+from foveate.cluster.batch.survey import Survey
+from foveate.cluster.fetching import fetch, has_remote_images, with_fetched_images
+from foveate.models.files import resolve_files
+from foveate.processors.errors import RequestError
+from foveate.processors.processor import PromptProcessor
+from foveate.processors.tiles import PromptSize
+from foveate.workers.startup import draw_blueprint
+
+_HEADER_BYTES = 2**17
+_ROWS_AT_ONCE = 32
+_ROWS_NAMED = 20
+
+
+@dataclass(slots=True)
+class Refusals:
+    count: int = 0
+    first: list[tuple[str, str]] = field(default_factory=list)  # ids and reasons
+
+    def add(self, row_id: str, reason: str) -> None:
+        self.count += 1
+        self.first += [(row_id, reason)] * (self.count <= _ROWS_NAMED)
+
+
+@dataclass(slots=True)
+class Estimate:
+    max_model_len: int
+    rows: int = 0
+    finished: int = 0
+    skipped_files: int = 0
+    prompt_tokens: int = 0  # of the rows that fit
+    longest: int = 0
+    reduced: int = 0
+    too_long: Refusals = field(default_factory=Refusals)
+    unreadable: Refusals = field(default_factory=Refusals)
+
+    @property
+    def fitting(self) -> int:
+        return self.rows - self.too_long.count - self.unreadable.count
+
+    def add(self, row_id: str, size: PromptSize | str) -> None:
+        self.rows += 1
+        if isinstance(size, str):
+            is_long = size.startswith("The prompt has") and "characters" in size
+            (self.too_long if is_long else self.unreadable).add(row_id, size)
+        elif (tokens := len(size.token_ids)) >= self.max_model_len:
+            self.too_long.add(row_id, f"{tokens:,} tokens")
+        else:
+            self.prompt_tokens += tokens
+            self.longest = max(self.longest, tokens)
+            self.reduced += size.detail_reduced
+
+
+def estimate(spec: JobSpec, on_progress: Callable[[int], object]) -> Estimate:
+    with explaining_full_disk(), ThreadPoolExecutor(_ROWS_AT_ONCE) as threads:
+        survey = Survey(spec)
+        survey.read_output()
+        processor = draw_blueprint(survey.model.options, resolve_files)[0].prompt_processor()
+        result = Estimate(processor.settings.max_model_len)
+        rows, measure = _rows(survey), partial(_measure, processor, spec.system_prompt)
+        while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+            for row, size in zip(some, threads.map(measure, some), strict=True):
+                result.add(row.id, size)
+            on_progress(len(some))
+    result.finished = survey.input_rows - result.rows
+    result.skipped_files = survey.source.skipped_files
+    return result
+
+
+def _rows(survey: Survey) -> Iterator[Row]:
+    for container, sheets in itertools.groupby(survey.unanswered(), lambda sheet: sheet.container):
+        yield from with_images((row for sheet in sheets for row in sheet.rows), container)
+
+
+def _measure(processor: PromptProcessor, system_prompt: str | None, row: Row) -> PromptSize | str:
+    question = question_of(row, system_prompt)
+    if question.error:
+        return question.error
+
+    def from_first(count: int) -> PromptSize:
+        chat = with_fetched_images(question.chat, partial(fetch, most_bytes=count))
+        return processor.measure(chat)
+
+    try:
+        if has_remote_images(question.chat):
+            with contextlib.suppress(RequestError):  # some formats keep their header at the end
+                return from_first(_HEADER_BYTES)
+        return from_first(processor.settings.image_limits.max_bytes)
+    except RequestError as error:
+        return str(error)

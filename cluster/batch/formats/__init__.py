@@ -1,0 +1,1 @@
+"""The kinds of table that a batch job reads. One file a format."""

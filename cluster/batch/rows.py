@@ -1,0 +1,62 @@
+"""The rows of a job's input, in the one form that every kind of input takes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import pyarrow as pa
+
+from foveate.cluster.asking import Question, unanswerable
+from foveate.cluster.batch.formats.base import Container
+from foveate.cluster.storage import Location
+from foveate.processors.prompts import ask_about
+
+
+class Row(NamedTuple):
+    id: str
+    images: Any  # paths and URLs, or their place in the sheet's container
+    prompt: str
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Sheet:
+    """Neighbouring rows. Rows that have a container are all from one file."""
+
+    rows: list[Row]
+    kept: pa.Table  # what goes into the output as it is, from `id` on
+    container: Container | None = None
+    file: Location | None = None
+    places: Sequence[int] = ()  # in that file, for messages
+
+    def take(self, numbers: Sequence[int]) -> Self:
+        if len(numbers) == len(self.rows):
+            return self
+        kept = self.kept.take(pa.array(numbers, pa.int64()))
+        places = [self.places[number] for number in numbers] if self.places else ()
+        rows = [self.rows[number] for number in numbers]
+        return type(self)(rows, kept, self.container, self.file, places)
+
+
+def with_images(rows: Iterable[Row], container: Container | None) -> Iterator[Row]:
+    """Reads the images that lie inside a file, one row at a time and in one pass."""
+    if container is None:
+        yield from rows
+        return
+    current: list[Row] = []
+
+    def places() -> Iterator[Any]:
+        for row in rows:
+            current[:] = [row]
+            yield row.images
+
+    for images in container.images(places()):
+        is_error = isinstance(images, str)
+        row = current[0]._replace(images=[] if is_error else images)
+        yield row._replace(error=str(images)) if is_error else row
+
+
+def question_of(row: Row, system_prompt: str | None) -> Question:
+    if row.error or not row.images:
+        return unanswerable(row.error or "The row has no image: fill in its image column.")
+    return Question(ask_about(row.images, row.prompt, system_prompt))

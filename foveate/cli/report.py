@@ -1,0 +1,27 @@
+"""`foveate report`"""
+
+from typing import Annotated
+
+import typer
+
+
+def report(
+    folder: Annotated[str, typer.Argument(help="The output folder of `foveate batch`.")],
+    output: Annotated[
+        str | None, typer.Option(help="The page to write.", show_default="FOLDER/_report.html")
+    ] = None,
+    limit: Annotated[
+        int, typer.Option(min=1, help="The most answers to show, and errors of each cause.")
+    ] = 200,
+) -> None:
+    """Write one HTML page of a batch job's thumbnails, answers and errors."""
+    from foveate.cluster.batch.output import REPORT
+    from foveate.cluster.batch.report import render
+    from foveate.cluster.storage import Location
+
+    answers = Location.parse(folder)
+    page = Location.parse(output) if output else answers / REPORT
+    if page.parent == answers and not page.name.startswith(("_", ".")):
+        raise ValueError(f"Parquet readers would trip over {page}: start its name with _.")
+    page.write(render(answers, limit).encode(errors="backslashreplace"))
+    print(f"Wrote {page}.")

@@ -55,6 +55,20 @@ def quiet_ray() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without_core_log() -> Iterator[None]:
+    """Ray Data makes the C++ client log an error, which needs no action, for every actor pool."""
+    from ray._private import worker
+
+    def connect(*arguments: Any, _connect: Any = worker.connect, **options: Any) -> Any:
+        # Only now, or an embedded Ray's other processes would inherit it.
+        with mock.patch.dict(os.environ, {"RAY_BACKEND_LOG_LEVEL": "fatal", **os.environ}):
+            return _connect(*arguments, **options)
+
+    with mock.patch.object(worker, "connect", connect):
+        yield
+
+
 def start_embedded_ray(show_logs: bool = False, **resources: Any) -> None:
     with quiet_ray():
         import ray

@@ -75,7 +75,7 @@ def test_ask(flags, tiny_reference, tmp_path):
         (["ask", "absent.png"], "Cannot read absent.png"),
         (["ask", "--top-p", 2], "top_p must be"),
         (["ask", "--hf-overrides", "{"], "--hf-overrides must be JSON"),
-        (["batch", "absent", "out"], "absent is not a folder"),
+        (["batch", "absent", "out"], "absent does not exist"),
         (["batch", "examples/images", "examples"], "holds other files"),
     ],
 )
@@ -116,7 +116,9 @@ def test_batch_gives_every_image_file_a_row(flags, tiny_reference, tmp_path):
     assert "empty" in rows["empty.webp"]["error"]
     assert "No such file" in rows["dangling.gif"]["error"]
     assert json.loads((out / "_foveate.json").read_text())["format_version"] == 1
-    assert "--overwrite" in foveate("batch", folder, out, *flags).stderr
+    assert " E " not in done.stderr and "14/14" in done.stderr
+    assert "Wrote 0 rows" in foveate("batch", folder, out, *flags).stdout
+    assert "--overwrite" in foveate("batch", folder, out, *flags, "--prompt", "Why?").stderr
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ from foveate.cluster.batch.stages import Orders
 from foveate.cluster.batch.summary import Summary
 from foveate.cluster.batch.survey import Survey
 from foveate.cluster.columns import joined
-from foveate.cluster.embedded import shared_ray, spare_the_cores
+from foveate.cluster.embedded import shared_ray, spare_the_cores, without_core_log
 from foveate.cluster.pools import Scale
 from foveate.cluster.settings import Settings
 from foveate.cluster.storage import storage_settings
@@ -138,7 +138,11 @@ class BatchJob(contextlib.ExitStack):
         )
         if is_embedded:
             spare_the_cores()
-        with shared_ray.use(self._address, **store), self._explaining_the_wait():
+        with (
+            without_core_log(),
+            shared_ray.use(self._address, **store),
+            self._explaining_the_wait(),
+        ):
             pipeline = Pipeline(self._spool, orders, self._scale)
             if is_embedded:
                 _check_gpus(pipeline.pools.gpus_a_replica * self._scale.replicas.least)

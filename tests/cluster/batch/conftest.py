@@ -1,0 +1,46 @@
+import pytest
+
+from tests.support.idefics3 import Case
+from tests.support.jobs import PROMPT
+from tests.support.pictures import encoded, picture
+from tests.support.stores import WebServer, s3_server
+
+IMAGES = {f"{n}.png": picture(40 + 9 * n, 70 - 5 * n, n) for n in range(7)}
+
+
+@pytest.fixture(scope="session")
+def files():
+    return {name: encoded(image) for name, image in IMAGES.items()}
+
+
+@pytest.fixture
+def folder(files, tmp_path):
+    (tmp_path / "images").mkdir()
+    for name, content in files.items():
+        (tmp_path / "images" / name).write_bytes(content)
+    return tmp_path / "images"
+
+
+@pytest.fixture(scope="session")
+def texts(tiny_reference):
+    """transformers' answer for each image, under the `flags`."""
+    answers = {n: tiny_reference.answer(Case(PROMPT, [image]), 4) for n, image in IMAGES.items()}
+    decode = tiny_reference.processor.decode
+    return {name: decode(one.token_ids, skip_special_tokens=True) for name, one in answers.items()}
+
+
+@pytest.fixture
+def flags(tiny):
+    return ["--model", tiny, "--prompt", PROMPT, "--max-tokens", 4, "--ignore-eos"]
+
+
+@pytest.fixture
+def web(files):
+    with WebServer(dict(files)) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    with s3_server(tmp_path_factory.mktemp("s3")) as client:
+        yield client

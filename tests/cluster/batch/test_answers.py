@@ -1,0 +1,176 @@
+"""Downloads, typed columns, choices, the dry run and the report, all without Ray."""
+
+import math
+import shutil
+
+import pyarrow as pa
+import pytest
+import torch
+from playwright.sync_api import sync_playwright
+from pydantic import BaseModel
+
+from foveate.cli.report import report
+from foveate.cluster import storage
+from foveate.cluster.asking import Answerer, Preparer, Question, failed
+from foveate.cluster.batch.choices import Chooser
+from foveate.cluster.batch.dry_run import estimate
+from foveate.cluster.batch.output import OutputFolder
+from foveate.cluster.batch.summary import cause_of
+from foveate.cluster.batch.typed import AnswerColumns
+from foveate.cluster.columns import joined
+from foveate.cluster.storage import Location
+from foveate.processors.prompts import ask_about
+from foveate.workers.options import EngineOptions
+from foveate.workers.sampling_params import SamplingParams
+from tests.support.idefics3 import Case
+from tests.support.jobs import PROMPT, spec_of, write_manifest
+from tests.support.pictures import encoded, picture
+
+FOUR = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def answerer(tiny):
+    return Answerer(EngineOptions(model=str(tiny), max_image_bytes=50_000))
+
+
+def ask(answerer, *images, prompt=PROMPT):
+    return answerer([Question(ask_about([one], prompt)) for one in images], [FOUR] * len(images))
+
+
+def test_downloads_are_retried_while_that_can_help(answerer, web, texts, monkeypatch):
+    monkeypatch.setattr(storage, "_PAUSES", (0.01,) * 3)
+    web.faults.update({"0.png": [503, 429, 0], "1.png": [500] * 4, "2.png": [403]})
+    answers = ask(answerer, *(f"{web.url}/{n}.png?key=secret" for n in range(3)))
+    assert answers[0]["generated_text"] == texts["0.png"]
+    assert "500" in answers[1]["error"] and "403" in answers[2]["error"]
+    assert [web.hits[f"/{n}.png?key=secret"] for n in range(3)] == [4, 4, 1]
+    assert "secret" not in str(answers)
+
+
+def test_each_kind_of_failure_has_its_cause(answerer, web, files):
+    web.files["big.png"] = bytes(60_000)
+    images = {
+        f"{web.url}/absent": "download failed",
+        f"{web.url}/big.png": "image too large",
+        "/absent.png": "file not readable",
+        b"junk": "damaged or not an image",
+        files["0.png"][:200]: "damaged or not an image",
+    }
+    assert [cause_of(answer["error"]) for answer in ask(answerer, *images)] == [*images.values()]
+    assert cause_of(ask(answerer, files["0.png"], prompt="a" * 600)[0]["error"]) == "too long"
+
+
+def test_tiles_that_were_cut_for_a_longer_context_are_cut_again(tiny, files, tiny_reference):
+    options = EngineOptions(model=str(tiny))
+    (question,) = Preparer(options)([Question(ask_about([files["0.png"]], PROMPT))])
+    short = Answerer(EngineOptions(model=str(tiny), max_model_len=60))
+    assert len(question.prepared.token_ids) > 60
+    (answer,) = short([question], [FOUR])
+    assert answer["detail_reduced"] and answer == ask(short, files["0.png"])[0]
+
+
+def test_a_label_s_probability_is_that_of_transformers(answerer, tiny_reference):
+    image = picture(50, 40)
+    inputs = tiny_reference.inputs(Case(PROMPT, [image]))
+
+    def starts_with(text):
+        tokens = torch.tensor([tiny_reference.processor.tokenizer.encode(text)])
+        whole = torch.cat([inputs["input_ids"], tokens], 1)
+        given = {**inputs, "input_ids": whole, "attention_mask": torch.ones_like(whole)}
+        rows = tiny_reference.model(**given).logits[0, -len(tokens[0]) - 1 : -1].log_softmax(-1)
+        return math.exp(rows.gather(1, tokens.T).sum().item())
+
+    choices = ["a", "ab", "b", "c"]
+    mass = {c: sum(map(starts_with, (c, f" {c}", c.title(), f" {c.title()}"))) for c in choices}
+    mass["a"] -= mass["ab"]
+    questions = [Question(ask_about([one], PROMPT)) for one in (image, b"junk")]
+    good, bad = Chooser(answerer, choices)(questions)
+    best = max(mass, key=mass.get)
+    assert good["label"] == good["generated_text"] == best
+    assert good["probability"] == pytest.approx(mass[best] / sum(mass.values()), rel=1e-4)
+    assert bad["error"] and "label" not in bad
+
+
+class Item(BaseModel):
+    name: str
+    price: float | None
+    parts: list["Item"] = []
+
+
+class Receipt(BaseModel):
+    id: int
+    paid: bool
+    items: list[Item]
+    note: int | str = 0
+
+
+def typed(schema, text, finish_reason="stop"):
+    answer = failed("") | {"generated_text": text, "finish_reason": finish_reason, "error": None}
+    return AnswerColumns(schema, None).table([answer])
+
+
+def test_a_schema_gives_typed_columns():
+    text = '{"id": 7, "paid": true, "items": [{"name": "Tea", "price": 2, "parts": [{"name": 1}]}]}'
+    table = typed(Receipt.model_json_schema(), text).select(range(5, 10))
+    item = {"name": pa.string(), "price": pa.float64(), "parts": pa.list_(pa.string())}
+    assert table.schema.types[1:] == [
+        pa.int64(),
+        pa.bool_(),
+        pa.list_(pa.struct(item)),
+        pa.string(),
+    ]
+    items = [{"name": "Tea", "price": 2.0, "parts": ['{"name": 1}']}]
+    assert table.to_pylist() == [
+        {"error": None, "answer_id": 7, "paid": True, "items": items, "note": None}
+    ]
+    assert typed({"enum": [1, 2, None]}, "2")["answer"].to_pylist() == [2]
+    assert typed({"type": "object"}, '{"a":1}')["answer"].to_pylist() == ['{"a": 1}']
+
+
+@pytest.mark.parametrize(("text", "reason"), [("12", "length"), ("9" * 30, "stop")])
+def test_json_that_cannot_be_typed_is_an_error_row_that_keeps_its_text(text, reason):
+    (row,) = typed({"type": "integer"}, text, reason).to_pylist()
+    assert (row["answer"], row["generated_text"]) == (None, text)
+    assert cause_of(row["error"]) == "incomplete JSON"
+
+
+def test_a_dry_run_reads_headers_and_writes_nothing(tiny, tiny_reference, web, tmp_path):
+    large = picture(900, 700)
+    (tmp_path / "cut.png").write_bytes(encoded(large)[:200])
+    web.files["large.png"] = encoded(large)
+    rows = [("cut.png", PROMPT), (f"{web.url}/large.png", PROMPT), ("absent.png", PROMPT)]
+    rows += [("./cut.png", "a" * 600), ("././cut.png", "a" * 450)]
+    manifest = write_manifest(tmp_path / "list.csv", ["image", "prompt"], rows)
+    spec = spec_of(tiny, manifest, tmp_path / "out", prompt=None, limit=4)
+    found = estimate(spec, lambda rows: None)
+    tokens = tiny_reference.inputs(Case(PROMPT, [large]))["input_ids"].shape[1]
+    assert (found.rows, found.prompt_tokens, found.longest) == (4, 2 * tokens, tokens)
+    assert [one for one, _ in found.too_long.first] == ["./cut.png"]
+    assert [one for one, _ in found.unreadable.first] == ["absent.png"]
+    assert estimate(spec_of(tiny, manifest, tmp_path / "out", prompt=None), int).reduced == 1
+    assert web.hits["/large.png"] == 2 and not (tmp_path / "out").exists()
+
+
+def test_the_report_shows_thumbnails_and_runs_no_text(folder, tmp_path):
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs Chromium")
+    markup = "\"'><script>document.title='run'</script><img src=x>"
+    ids = [f"{n}{markup}" for n in range(3)]
+    rows = [(one.replace('"', '""').join('""'), f"images/{n}.png") for n, one in enumerate(ids)]
+    manifest = write_manifest(tmp_path / "list.csv", ["id", "image"], rows)
+    (out := tmp_path / "out").mkdir()
+    output = OutputFolder(Location(str(out)))
+    record = {"inputs": [str(manifest)], "image_columns": [], "id_columns": [], "encoding": None}
+    output.write_record(record | {"model": markup, "prompt": markup})
+    answers = [failed(markup), *[failed("") | {"generated_text": markup, "error": None}] * 2]
+    kept = pa.table({"id": ids, markup: [markup] * 3})
+    output.write_part(0, joined(kept, AnswerColumns(None, None).table(answers)), lambda: None)
+    report(str(out), None, 200)
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium).new_page()
+        page.goto((out / "_report.html").as_uri())
+        assert page.locator("script").count() == 0
+        widths = page.eval_on_selector_all("img", "all => all.map(one => one.naturalWidth)")
+        assert widths == [49, 58, 40]
+        assert page.inner_text("body").count(markup) == 2 + 3 * 4

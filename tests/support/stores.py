@@ -1,0 +1,115 @@
+"""Servers on loopback that hold images: a real S3 server, and a web server that can misbehave."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import threading
+from collections import Counter, defaultdict
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
+
+import pytest
+from pyarrow import fs
+
+from tests.support.clusters import wait_until
+from tests.support.server import free_port
+
+BUCKET = "photos"
+
+
+@contextlib.contextmanager
+def s3_server(folder):
+    """Gives a client, and sets the variables that lead every other client to it."""
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS, whose program is `weed`")
+    key = {"accessKey": "dummy", "secretKey": "dummy-secret"}
+    identity = {
+        "name": "tests",
+        "credentials": [key],
+        "actions": ["Admin", "Read", "Write", "List"],
+    }
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    port = free_port()
+    flags = {"dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "s3": "true"}
+    flags |= {"s3.config": folder / "s3.json", "s3.port": port, "s3.port.grpc": free_port()}
+    flags |= {"s3.port.iceberg": 0, "master.telemetry": "false", "master.raftHashicorp": "true"}
+    flags |= {"master.electionTimeout": "1s", "master.volumeSizeLimitMB": 64, "volume.max": 50}
+    for part in ("master", "volume", "filer"):
+        flags |= {f"{part}.port": free_port(), f"{part}.port.grpc": free_port()}
+    variables = {
+        "AWS_ACCESS_KEY_ID": key["accessKey"],
+        "AWS_SECRET_ACCESS_KEY": key["secretKey"],
+        "AWS_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+    }
+    command = ["weed", "server", *(f"-{name}={value}" for name, value in flags.items())]
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(command, stdout=log, stderr=log, cwd=folder) as server,
+        mock.patch.dict(os.environ, variables),
+    ):
+        try:
+            client = fs.S3FileSystem(
+                endpoint_override=variables["AWS_ENDPOINT_URL"],
+                region="us-east-1",
+                allow_bucket_creation=True,
+            )
+            wait_until(lambda: _has_bucket(client, server, folder))
+            yield client
+        finally:
+            server.kill()
+
+
+def upload(client, key, content):
+    with client.open_output_stream(f"{BUCKET}/{key}", compression=None) as stream:
+        stream.write(content)
+
+
+def _has_bucket(client, server, folder):
+    assert server.poll() is None, (folder / "log").read_text()[-2000:]
+    with contextlib.suppress(OSError):
+        client.create_dir(BUCKET)
+        upload(client, "ready", b"1")
+        return True
+
+
+class WebServer(ThreadingHTTPServer):
+    """A query is ignored. `faults` has, by name, the statuses to give first; 0 cuts a body."""
+
+    daemon_threads, request_queue_size = True, 256
+
+    def __init__(self, files):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.files, self.faults, self.hits = files, defaultdict(list), Counter()
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.before_each = lambda path: None
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
+
+    def handle_error(self, *_):
+        """Its clients are killed, or read only a header."""
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server, name = self.server, self.path[1:].partition("?")[0]
+        server.hits[self.path] += 1
+        server.before_each(self.path)
+        fault = server.faults[name].pop(0) if server.faults[name] else None
+        if fault or name not in server.files:
+            return self.send_error(fault or 404)
+        content = server.files[name]
+        self.send_response(200)
+        self.send_header("Content-Length", len(content))
+        self.end_headers()
+        self.wfile.write(content if fault is None else content[:20])
+        return None
+
+    def log_message(self, *_):
+        pass

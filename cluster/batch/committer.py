@@ -28,10 +28,10 @@ class Committer:
         self._closed.set()
         self._commit(1)
 
-    def add(self, rows: pa.Table) -> None:
+    def add(self, rows: pa.Table, is_last: bool = False) -> None:
         with self._lock:
             self._next[1].append(rows)
-            self._commit(ROWS_A_PART)
+            self._commit(1 if is_last else ROWS_A_PART)
 
     def _commit(self, least_rows: int) -> None:
         with self._lock:

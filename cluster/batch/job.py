@@ -74,9 +74,9 @@ class BatchJob(contextlib.ExitStack):
                 if committer is None:  # a model that cannot start has cost no earlier answers
                     self._begin()
                     committer = stack.enter_context(Committer(self._survey.folder, self._check))
-                committer.add(table)
-                self.summary.count(table)
                 self.written += len(table)
+                committer.add(table, is_last=self.written == self.unanswered)
+                self.summary.count(table)
                 on_progress(len(table))
 
     def verdict(self) -> str | None:

@@ -96,8 +96,8 @@ class Location:
     def info(self) -> fs.FileInfo:
         return patiently(lambda: self.filesystem.get_file_info(self.path))
 
-    def children(self) -> list[fs.FileInfo]:
-        selector = fs.FileSelector(self.path, allow_not_found=True)
+    def children(self, recursive: bool = False) -> list[fs.FileInfo]:
+        selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
         return list(patiently(lambda: self.filesystem.get_file_info(selector)))
 
     def open(self, buffered: bool = True) -> BinaryIO:

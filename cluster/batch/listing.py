@@ -81,9 +81,12 @@ class Listing:
             root, pattern = root.at("/".join(parts[:first]) or "/"), parts[first:]
         root, is_empty = _real(root), True
         start = len(root.path.rstrip("/")) + 1
+        output = f"{self._output.path}/" if self._output.scheme == root.scheme else None
+        if output and f"{root.path}/".startswith(output):  # the input lies inside it
+            output = None
 
         def enters(folder: str) -> bool:
-            is_output = (root.scheme, folder) == (self._output.scheme, self._output.path)
+            is_output = output is not None and f"{folder}/".startswith(output)
             return not is_output and _matches(folder[start:].split("/"), pattern, is_folder=True)
 
         if _type_of(root) == FileType.Directory:
@@ -146,6 +149,10 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 def _walk_bucket(root: Location, enters: Callable[[str], bool]) -> Iterator[str]:
     """A folder at a time, since pyarrow returns a listing only when it has all of it."""
+    if root.scheme != "s3":  # there it shows only those folders that have a marker object
+        paths = (entry.path for entry in root.children(recursive=True) if entry.is_file)
+        yield from filter(enters, paths)
+        return
     waiting = [root]
     with ThreadPoolExecutor(_LISTINGS_AT_ONCE) as threads:
         while waiting:

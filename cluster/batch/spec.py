@@ -78,6 +78,7 @@ class JobModel:
             options,
             model=options.model if self._commit else str(self.files.folder),
             revision=self._commit,
+            download_dir=options.download_dir and Location.parse(options.download_dir).path,
             chat_template=given_template(options.chat_template),
         )
 

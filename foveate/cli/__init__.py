@@ -1,5 +1,6 @@
 """The `foveate` command. Each command imports what it needs when it runs, so help is instant."""
 
+import io
 import logging
 import sys
 
@@ -30,6 +31,8 @@ def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
     logging.getLogger("foveate").addHandler(handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack an answer's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (ValueError, OSError) as error:  # the user's to fix, and the message says how

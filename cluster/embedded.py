@@ -12,6 +12,8 @@ from unittest import mock
 
 import psutil
 
+from foveate.models.errors import ModelError
+
 _CONNECT_SECONDS = 10
 _QUIET_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -79,6 +81,17 @@ def start_embedded_ray(show_logs: bool = False, **resources: Any) -> None:
             logging_level=logging.ERROR,
             log_to_driver=show_logs,
             **resources,
+        )
+
+
+def check_embedded_gpus(needed: float) -> None:
+    """An embedded Ray gains no nodes, so a replica that does not fit would wait for ever."""
+    import ray
+
+    if round(needed, 4) > (present := ray.cluster_resources().get("GPU", 0)):
+        raise ModelError(
+            f"The models need {needed:g} GPUs, and this machine has {present:g}: let them share "
+            "with --gpu-share, start fewer replicas, or use --device cpu."
         )
 
 

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-import ray
-
+from foveate.cluster.embedded import check_embedded_gpus
 from foveate.cluster.resolution import anchored
 from foveate.deploy.app import uses_gpus
 from foveate.deploy.config import ServerConfig
@@ -46,14 +45,9 @@ def fitted_to_this_machine(config: ServerConfig) -> ServerConfig:
 
 
 def check_gpus(config: ServerConfig) -> None:
-    """An embedded Ray gains no nodes, so a replica that does not fit would wait for ever."""
     needed = sum(
         model.least_replicas * (model.options.gpu_share or model.options.tensor_parallel_size)
         for model in config.models
         if uses_gpus(model.options)
     )
-    if round(needed, 4) > (present := ray.cluster_resources().get("GPU", 0)):
-        raise ModelError(
-            f"The models need {needed:g} GPUs, and this machine has {present:g}: let them share "
-            "with --gpu-share, start fewer replicas, or use --device cpu."
-        )
+    check_embedded_gpus(needed)

@@ -28,6 +28,7 @@ from foveate.models.errors import ModelError
 logger = logging.getLogger(__name__)
 
 APPLICATION = "foveate"
+_LOOPBACK = ("127.0.0.1", "::1", "localhost")
 _STARTING_POLL_SECONDS = 0.25
 _RUNNING_POLL_SECONDS = 5
 
@@ -36,11 +37,7 @@ def run_server(
     config: ServerConfig, http: Mapping[str, Any], address: str | None, say: Callable[[str], None]
 ) -> None:
     """`http` holds Serve's `HTTPOptions`. Returns after SIGTERM or Ctrl-C."""
-    if not ApiKeys(config.api_key).required and http["host"] not in (
-        "127.0.0.1",
-        "::1",
-        "localhost",
-    ):
+    if not ApiKeys(config.api_key).required and http["host"] not in _LOOPBACK:
         logger.warning("Anyone who can reach %s can use the models: set --api-key.", http["host"])
     config, resources = with_absolute_paths(config), {}
     if is_embedded := shared_ray.would_embed(address):

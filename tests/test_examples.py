@@ -1,14 +1,20 @@
 """The examples, as real processes. Each must print what `chat` answers to the same question."""
 
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
+import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 from foveate import LLM, SamplingParams
+from foveate.cluster.embedded import quiet_ray
 from foveate.processors.prompts import ask_about
+from tests.support.clusters import Nodes
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -35,13 +41,45 @@ def answer(llm, names, question, *, max_tokens=64, skip_special_tokens=True, **o
     return text
 
 
-def test_smolvlm(printed_by, tiny):
-    with LLM(tiny, detail="low") as llm:
+def described(model):
+    with LLM(model, detail="low") as llm:
         lines = [
             f"{name}: {answer(llm, [name], 'Describe this image.', max_tokens=32)}\n"
             for name in ("house.png", "receipt.webp", "stop_sign.jpg")
         ]
-    assert printed_by("smolvlm.py", tiny) == "".join(lines)
+    return "".join(lines)
+
+
+def test_smolvlm(printed_by, tiny):
+    assert printed_by("smolvlm.py", tiny) == described(tiny)
+
+
+@pytest.mark.slow
+def test_several_images(printed_by, tiny):
+    images = [Image.open(EXAMPLES / "images" / name) for name in ("house.png", "stop_sign.jpg")]
+    texts = ["The first:", "The second:", "How do they differ?"]
+    content = [texts[0], {"image": images[0]}, texts[1], {"image": images[1]}, texts[2]]
+    with LLM(tiny, detail="low") as llm:
+        params = SamplingParams(temperature=0, max_tokens=32)
+        (output,) = llm.chat([{"role": "user", "content": content}], params)
+    assert printed_by("several_images.py", tiny) == f"{output.outputs[0].text.strip()}\n"
+
+
+@pytest.mark.slow
+def test_ray_data(printed_by, tiny, tmp_path):
+    with mock.patch.dict(os.environ), quiet_ray(), Nodes(tmp_path) as nodes:
+        nodes.add(num_cpus=2)
+        os.environ["RAY_ADDRESS"] = nodes.address
+        assert described(tiny) in printed_by("ray_data.py", tiny)
+
+
+@pytest.mark.slow
+def test_extract_columns(printed_by, tiny, tmp_path):
+    printed = printed_by("extract_columns.py", tiny)
+    rows = pq.read_table(tmp_path / "extracted").to_pylist()
+    assert len(rows) == 3
+    for row in rows:
+        assert str({"id": row["id"], **json.loads(row["generated_text"])}) in printed
 
 
 @pytest.mark.slow

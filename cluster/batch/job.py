@@ -21,11 +21,15 @@ from foveate.cluster.batch.stages import Orders
 from foveate.cluster.batch.summary import Summary
 from foveate.cluster.batch.survey import Survey
 from foveate.cluster.columns import joined
-from foveate.cluster.embedded import shared_ray, spare_the_cores, without_core_log
+from foveate.cluster.embedded import (
+    check_embedded_gpus,
+    shared_ray,
+    spare_the_cores,
+    without_core_log,
+)
 from foveate.cluster.pools import Scale
 from foveate.cluster.settings import Settings
 from foveate.cluster.storage import storage_settings
-from foveate.models.errors import ModelError
 from foveate.models.files import resolve_files
 from foveate.workers.options import EngineOptions
 
@@ -145,7 +149,7 @@ class BatchJob(contextlib.ExitStack):
         ):
             pipeline = Pipeline(self._spool, orders, self._scale)
             if is_embedded:
-                _check_gpus(pipeline.pools.gpus_a_replica * self._scale.replicas.least)
+                check_embedded_gpus(pipeline.pools.gpus_a_replica * self._scale.replicas.least)
             with contextlib.closing(pipeline.answers()) as parcels:
                 for (sheet, first), kept, answers in parcels:
                     self._answered.set()
@@ -178,15 +182,6 @@ class BatchJob(contextlib.ExitStack):
             yield
         finally:
             timer.cancel()
-
-
-def _check_gpus(needed: float) -> None:
-    """An embedded Ray gains no nodes, so a replica that does not fit would wait for ever."""
-    if round(needed, 4) > (present := ray.cluster_resources().get("GPU", 0)):
-        raise ModelError(
-            f"The replicas need {needed:g} GPUs, and this machine has {present:g}: lower "
-            "--replicas or --tensor-parallel-size, give --gpu-share, or use --device cpu."
-        )
 
 
 def _all_failed(first: Summary) -> ValueError:

@@ -28,10 +28,11 @@ class Nodes:
         self._folder, self._cluster = folder, Cluster()
         self.homes, self._nodes = {}, {}  # by node id
 
-    def add(self, **resources):
+    def add(self, own_home=True, **resources):
         home = self._folder / f"home-{len(self.homes)}"
         own = {"HF_HOME": str(home), "PYTHONPATH": str(ROOT)}
-        with mock.patch.dict(os.environ, without_hub_settings() | own, clear=True), quiet_ray():
+        variables = without_hub_settings() | own if own_home else dict(os.environ)
+        with mock.patch.dict(os.environ, variables, clear=True), quiet_ray():
             node = self._cluster.add_node(
                 include_dashboard=False, node_ip_address="127.0.0.1", **resources
             )

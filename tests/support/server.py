@@ -22,6 +22,7 @@ from tests.support.clusters import wait_until
 from tests.support.pictures import encoded
 
 KEY = "sk-a-key-for-tests"
+_PROGRAM = (sys.executable, "-m", "foveate")
 
 
 def free_port():
@@ -92,13 +93,13 @@ class Endpoint:
 
 
 class Server(Endpoint, contextlib.AbstractContextManager):
-    def __init__(self, folder, *arguments, settings=None, environment=None):
+    def __init__(self, folder, *arguments, settings=None, environment=None, program=_PROGRAM):
         super().__init__(free_port())
         self._log = folder / "server.log"
         if settings:
             (folder / "server.yaml").write_text(yaml.safe_dump(settings))
             arguments = ("--config", "server.yaml", *arguments)
-        command = [sys.executable, "-m", "foveate", "serve", "--port", self.port, *arguments]
+        command = [*program, "serve", "--port", self.port, *arguments]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*map(str, command)],

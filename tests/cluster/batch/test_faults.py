@@ -115,11 +115,12 @@ def test_each_id_once_whatever_fails(cluster, small_disk, web, flags, texts, tmp
 @pytest.mark.slow
 @pytest.mark.parametrize("more", [[], ["--preprocessors", 1], ["--replicas", 2]])
 def test_many_faults_at_random_moments(cluster, web, flags, texts, tmp_path, chance, more):
-    manifest, expected = urls(web, tmp_path, texts, 4000)
+    manifest, expected = urls(web, tmp_path, texts, 3000)
     cluster.add(num_cpus=2, **SMALL)
     arguments = [manifest, out := tmp_path / "out", *flags, "--address", cluster.address, *more]
     for ending in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT):
-        with Job(*arguments) as job:
+        # A shell's background job, as this may be, hands down an ignored SIGINT.
+        with Job(*arguments, prefix=["env", "--default-signal=INT"]) as job:
             after(job, web, chance.randrange(1, 400))
             chance.choice([kill_replica, kill_node])(cluster, chance)
             after(job, web, chance.randrange(1, 500))

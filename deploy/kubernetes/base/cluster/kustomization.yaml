@@ -1,0 +1,6 @@
+# The pods are described once, as a RayCluster. ../service and ../job take over its spec.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - cluster.yaml
+  - network-policy.yaml

@@ -1,0 +1,24 @@
+# Whoever can use Ray's ports can run code in the pods.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: foveate-cluster
+spec:
+  podSelector:
+    matchLabels:
+      foveate/workload: cluster
+  policyTypes: [Ingress]
+  ingress:
+    # Ray, the ranks and NCCL choose their ports at random.
+    - from:
+        - podSelector:
+            matchLabels:
+              foveate/workload: cluster
+    # The operator deploys applications and follows jobs through the dashboard, with the token.
+    - from:
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels:
+              app.kubernetes.io/component: kuberay-operator
+      ports:
+        - {port: 8265}

@@ -1,0 +1,16 @@
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: foveate
+spec:
+  # One page holds the figures of all replicas, so only the head is asked.
+  selector:
+    matchLabels:
+      foveate/workload: service
+      ray.io/node-type: head
+  podMetricsEndpoints:
+    - port: serve
+      path: /metrics
+      interval: 15s
+      relabelings:
+        - {action: replace, targetLabel: job, replacement: foveate}

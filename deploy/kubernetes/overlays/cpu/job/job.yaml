@@ -1,0 +1,10 @@
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: foveate-batch
+spec:
+  entrypoint: >-
+    foveate batch s3://BUCKET/images s3://BUCKET/answers --address auto
+    --prompt "Describe this image." --max-tokens 256
+    --model HuggingFaceTB/SmolVLM-256M-Instruct
+    --device cpu --num-threads 4 --replicas 1:8

@@ -1,0 +1,8 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../cluster
+components:
+  - ../../../base/service
+patches:
+  - path: service.yaml

@@ -1,0 +1,31 @@
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: foveate
+spec:
+  serveConfigV2: |
+    proxy_location: HeadOnly
+    http_options: {host: 0.0.0.0, port: 8000}
+    applications:
+      - name: foveate
+        import_path: foveate:build_app
+        args:
+          shutdown_timeout: 120
+          models:
+            - model: microsoft/Phi-3.5-vision-instruct
+              served_model_name: phi
+              device: cuda
+              tensor_parallel_size: 2
+              num_cpus: 2
+              autoscaling: {min_replicas: 1, max_replicas: 4}
+            # Ranks take whole GPUs, so this one runs on the workers' spare cores.
+            - model: HuggingFaceTB/SmolVLM-256M-Instruct
+              served_model_name: smolvlm
+              device: cpu
+              num_cpus: 2
+              max_num_seqs: 16
+              autoscaling: {min_replicas: 1, max_replicas: 2}
+        deployments:
+          # On a worker, it would keep that one from scaling down, and be lost with it.
+          - name: gateway
+            ray_actor_options: {num_cpus: 0, resources: {"node:__internal_head__": 0.001}}

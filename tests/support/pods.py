@@ -1,0 +1,123 @@
+"""A rendered workload's Ray pods as hosts, started with the command that KubeRay gives them."""
+
+import contextlib
+import ctypes
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import requests
+
+from tests.support.clusters import wait_until
+from tests.support.hosts import Host
+from tests.support.manifests import container_of, variables_of
+
+NETWORK = "10.99.3"
+HEAD = f"{NETWORK}.1"
+_CLONE_NEWNET = 0x40000000
+
+
+class Pod(Host):
+    """It has the container's variables and probes, and can write only in /tmp and /dev/shm."""
+
+    def __init__(self, name, folder, group, address, secrets):
+        super().__init__(name, folder)
+        self.address, self._group, self._container = address, group, container_of(group)
+        self.models, self._log = self._home / "models", self._home / "ray.log"
+        own = self._environment
+        own["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), own["PATH"]])
+        own["RAY_ADDRESS"] = f"{HEAD}:6379"
+        for variable, value in variables_of(group).items():
+            own[variable] = value if type(value) is str else secrets[value["secretKeyRef"]["key"]]
+        own["HF_HOME"] = str(self.models)
+        self.token = own["RAY_AUTH_TOKEN"]
+        (self._home / "ray").mkdir()
+        self.run("mount", "--bind", "/tmp", "/tmp")
+        self.run("mount", "--mkdir", "--bind", self._home / "ray", "/tmp/ray")
+        self.run("mount", "-t", "tmpfs", "shared-memory", "/dev/shm")
+        self.run("mount", "-o", "remount,bind,ro", "/")
+
+    def start(self, **variables):
+        limits = self._container["resources"]["limits"]
+        flags = {"num-cpus": limits.get("cpu"), "num-gpus": limits.get("nvidia.com/gpu", 0)}
+        flags |= self._group["rayStartParams"] | {"object-store-memory": 2**28}
+        flags |= {"node-ip-address": self.address, "dashboard-agent-listen-port": 52365}
+        is_head = self.address == HEAD
+        role = "--head --dashboard-host=0.0.0.0" if is_head else f"--address={HEAD}:6379"
+        words = " ".join(f"--{name}={value}" for name, value in flags.items())
+        self._environment |= variables
+        # The shell must hand SIGTERM on, so the command has KubeRay's form.
+        script = f"ulimit -n $(ulimit -Hn); ray start {role} --block {words}"
+        with self._log.open("w") as log:
+            self.process = self._keep(
+                self._inside("bash", "-c", "--", script), stdout=log, stderr=subprocess.STDOUT
+            )
+        self.callback(self.kill)
+
+    def wait_until_started(self):
+        def has_started():
+            assert self.process.poll() is None, self._log.read_text()
+            return self.passes("startupProbe")
+
+        wait_until(has_started, 300)
+
+    def passes(self, kind):
+        probe = self._container[kind]
+        url = "http://{0}:{port}{path}".format(self.address, **probe["httpGet"])
+        with contextlib.suppress(requests.RequestException):
+            return requests.get(url, timeout=probe["timeoutSeconds"]).ok
+        return False
+
+    def kill(self):
+        """Ends all that was started in it, with no warning, as when a spot node goes."""
+        own = Path(f"/proc/{self.pid}/ns/uts").readlink()
+        for link in Path("/proc").glob("[0-9]*/ns/uts"):
+            with contextlib.suppress(OSError):
+                if link.readlink() == own and int(link.parts[2]) != self.pid:
+                    os.kill(int(link.parts[2]), 9)
+
+
+class Pods(contextlib.ExitStack):
+    """Within it, this thread is on the head's network, which has no route out."""
+
+    def __init__(self, folder, workload, secrets):
+        super().__init__()
+        self._folder, self._workload, self._secrets = folder, workload, secrets
+        self.workers = []
+
+    def __enter__(self):
+        with contextlib.ExitStack() as stack:
+            head = Pod("head", self._folder, self._workload.head, HEAD, self._secrets)
+            self.head = stack.enter_context(head)
+            head.run("ip", "link", "add", "eth0", "type", "bridge")
+            head.run("ip", "link", "set", "eth0", "address", "02:00:00:00:00:01", "up")
+            head.run("ip", "address", "add", f"{HEAD}/24", "dev", "eth0")
+            stack.callback(_join, stack.enter_context(Path("/proc/thread-self/ns/net").open()))
+            _join(stack.enter_context(Path(f"/proc/{head.pid}/ns/net").open()))
+            self.push(stack.pop_all())
+        return self
+
+    def add_worker(self, **variables):
+        name, address = f"worker{len(self.workers)}", f"{NETWORK}.{len(self.workers) + 2}"
+        pod = Pod(name, self._folder, self._workload.workers, address, self._secrets)
+        self.workers.append(self.enter_context(pod))
+        peer = ("peer", "name", "eth0", "netns", pod.pid)
+        self.head.run("ip", "link", "add", name, "type", "veth", *peer)
+        self.head.run("ip", "link", "set", name, "master", "eth0", "up")
+        pod.run("ip", "address", "add", f"{address}/24", "dev", "eth0")
+        pod.run("ip", "link", "set", "eth0", "up")
+        pod.start(**variables)
+        pod.wait_until_started()
+        return pod
+
+    def dashboard(self, method, path, **options):
+        """As the operator calls it."""
+        headers = {"Authorization": f"Bearer {self.head.token}"}
+        url = f"http://{HEAD}:8265{path}"
+        return requests.request(method, url, **{"headers": headers, "timeout": 120} | options)
+
+
+def _join(namespace):
+    if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
+        raise OSError(ctypes.get_errno(), "setns failed")

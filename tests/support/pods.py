@@ -19,7 +19,7 @@ _CLONE_NEWNET = 0x40000000
 
 
 class Pod(Host):
-    """It has the container's variables and probes, and can write only in /tmp and /dev/shm."""
+    """It has the container's variables and probes, and can write only in its volumes' places."""
 
     def __init__(self, name, folder, group, address, secrets):
         super().__init__(name, folder)
@@ -33,7 +33,8 @@ class Pod(Host):
         own["HF_HOME"] = str(self.models)
         self.token = own["RAY_AUTH_TOKEN"]
         (self._home / "ray").mkdir()
-        self.run("mount", "--bind", "/tmp", "/tmp")
+        for writable in ("/tmp", folder):
+            self.run("mount", "--bind", writable, writable)
         self.run("mount", "--mkdir", "--bind", self._home / "ray", "/tmp/ray")
         self.run("mount", "-t", "tmpfs", "shared-memory", "/dev/shm")
         self.run("mount", "-o", "remount,bind,ro", "/")

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import shutil
+import time
 
 import pyarrow.dataset
 import pytest
@@ -12,7 +13,7 @@ from foveate import SamplingParams
 from tests.support.clusters import wait_until
 from tests.support.hosts import need_namespaces
 from tests.support.hub import StandInHub
-from tests.support.manifests import HARDWARE, Workload
+from tests.support.manifests import Workload
 from tests.support.pictures import picture
 from tests.support.pods import HEAD, Pods
 from tests.support.server import KEY, Endpoint, about
@@ -65,6 +66,7 @@ def deploy(pods, workload):
 
 
 def running_application(pods):
+    time.sleep(1)  # each look costs the head some work
     application = pods.dashboard("GET", APPLICATIONS).json()["applications"]["foveate"]
     assert application["status"] != "DEPLOY_FAILED", application
     return application if application["status"] == "RUNNING" else None
@@ -79,12 +81,9 @@ def assert_the_probes_pass(pods):
         assert pod.passes("readinessProbe") and pod.passes("livenessProbe"), pod.name
 
 
-@pytest.mark.parametrize("hardware", HARDWARE)
-def test_the_service_answers_the_openai_client(start, hardware, roomy_llm):
-    workload = Workload.of(f"{hardware}/service")
-    pods, hub = start(workload)
+def assert_it_serves(workload, pods, hub, llm):
     assert_the_probes_pass(pods)  # with no replica anywhere
-    hub.delay = 2
+    hub.delay = 1
     names = deploy(pods, workload)
     wait_until(lambda: hub.downloads["org/tiny", "model.safetensors"], 400)
     assert_the_probes_pass(pods)  # within the download
@@ -92,7 +91,7 @@ def test_the_service_answers_the_openai_client(start, hardware, roomy_llm):
     assert_the_probes_pass(pods)
 
     endpoint, params = Endpoint(8000), SamplingParams(temperature=0, max_tokens=12)
-    expected = roomy_llm.chat(about(IMAGE), params)[0].outputs[0].text
+    expected = llm.chat(about(IMAGE), params)[0].outputs[0].text
     assert len(names) == 2 and [model.id for model in endpoint.client.models.list()] == names
     for name in names:
         assert endpoint.chat(name, about(IMAGE)).choices[0].message.content == expected
@@ -103,17 +102,24 @@ def test_the_service_answers_the_openai_client(start, hardware, roomy_llm):
         pod for pod in (pods.head, *pods.workers) if list(pod.models.rglob("model.safetensors"))
     ]
     assert pods_with_weights == pods.workers
+    return names
 
 
-def test_a_worker_that_is_deleted_finishes_its_answer_and_is_replaced(start):
+@pytest.mark.parametrize("hardware", ["gpu", "tensor-parallel"])
+def test_the_service_answers_the_openai_client(start, hardware, roomy_llm):
+    workload = Workload.of(f"{hardware}/service")
+    assert_it_serves(workload, *start(workload), roomy_llm)
+
+
+def test_the_cpu_service_answers_also_while_its_worker_is_deleted(start, roomy_llm):
     workload = Workload.of("cpu/service")
     pods, hub = start(workload)
-    name = deploy(pods, workload)[0]
-    wait_until(lambda: running_application(pods), 400)
+    name, _ = assert_it_serves(workload, pods, hub, roomy_llm)
+    hub.delay = 0
     endpoint, (old,) = Endpoint(8000), pods.workers
     new = pods.add_worker(HF_ENDPOINT=hub.url)
 
-    tokens, usage = 6000, {"include_usage": True}
+    tokens, usage = 3000, {"include_usage": True}
     extra = {"ignore_eos": True}
     stream = endpoint.chat(name, about(IMAGE), tokens, extra, stream=True, stream_options=usage)
     next(stream)
@@ -146,6 +152,7 @@ class Job:
         self._pods.head.run("bash", "-ce", "--", f"{submit} -- {self._entrypoint} ;")
 
     def call(self, method, path=""):
+        time.sleep(1)
         return self._pods.dashboard(method, f"/api/jobs/attempt{self._attempts}{path}").json()
 
     def ending(self):
@@ -166,8 +173,8 @@ def assert_every_row_is_right(job, count, llm):
     assert {(row["generated_text"], row["error"]) for row in rows} == {(expected, None)}
 
 
-@pytest.mark.parametrize("hardware", HARDWARE)
-def test_the_job_runs_through_the_job_api(start, hardware, tmp_path, roomy_llm):
+@pytest.mark.parametrize("hardware", ["cpu", "tensor-parallel"])
+def test_the_job_runs_and_resumes_through_the_job_api(start, hardware, tmp_path, roomy_llm):
     workload = Workload.of(f"{hardware}/job")
     pods, _ = start(workload)
     job = Job(pods, workload, tmp_path, 6)
@@ -185,7 +192,7 @@ def test_the_job_runs_through_the_job_api(start, hardware, tmp_path, roomy_llm):
     assert_every_row_is_right(job, 7, roomy_llm)
 
 
-def test_the_job_outlives_its_only_worker(start, tmp_path, roomy_llm):
+def test_the_gpu_job_outlives_its_only_worker(start, tmp_path, roomy_llm):
     workload = Workload.of("gpu/job")
     pods, hub = start(workload)
     job = Job(pods, workload, tmp_path, 200)

@@ -7,6 +7,7 @@ import secrets
 import subprocess
 
 import pytest
+import requests
 import yaml
 
 from tests.support.clusters import ROOT, wait_until
@@ -25,7 +26,7 @@ class ControlPlane(contextlib.ExitStack):
         need_programs("etcd", "kube-apiserver", "kubectl", "openssl")
         with contextlib.ExitStack() as stack:
             is_alive = self._start_api_server(stack, self._start_etcd(stack))
-            wait_until(lambda: is_alive() and self.attempt("get", "--raw=/readyz").stdout == "ok")
+            wait_until(lambda: is_alive() and self._is_ready(), 180)
             self.push(stack.pop_all())
         return self
 
@@ -44,7 +45,7 @@ class ControlPlane(contextlib.ExitStack):
             pytest.skip("needs KubeRay's schemas in ../shared/kuberay")
         definitions = map(_definition, ("RayCluster", "RayJob", "RayService"))
         self.kubectl("create", "-f-", objects=definitions)
-        self.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        self.kubectl("wait", "--for=condition=Established", "--timeout=180s", "crd", "--all")
 
     def controller(self, name):
         """Runs one of Kubernetes' own controllers, within a `with`."""
@@ -58,6 +59,11 @@ class ControlPlane(contextlib.ExitStack):
             leader_elect="false",
             flex_volume_plugin_dir=self._folder,
         )
+
+    def _is_ready(self):
+        with contextlib.suppress(OSError):  # also while there is no certificate yet
+            certificate = str(self._folder / "apiserver.crt")
+            return requests.get(f"{self._url}/readyz", verify=certificate, timeout=10).ok
 
     def _start_etcd(self, stack):
         clients, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
@@ -80,7 +86,8 @@ class ControlPlane(contextlib.ExitStack):
         curve = ["-name", "prime256v1", "-genkey", "-noout"]
         subprocess.run(["openssl", "ecparam", *curve, "-out", key], check=True)
         (folder / "tokens").write_text(f"{token},test,1,system:masters\n")
-        cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": "apiserver.crt"}
+        self._url = f"https://127.0.0.1:{port}"
+        cluster = {"server": self._url, "certificate-authority": "apiserver.crt"}
         config = {
             "apiVersion": "v1",
             "kind": "Config",

@@ -16,6 +16,13 @@ from tests.support.manifests import container_of, variables_of
 NETWORK = "10.99.3"
 HEAD = f"{NETWORK}.1"
 _CLONE_NEWNET = 0x40000000
+# The pods claim many more cores than they share here.
+_FRUGAL = {
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_worker_niceness": "0",
+}
 
 
 class Pod(Host):
@@ -27,6 +34,7 @@ class Pod(Host):
         self.models, self._log = self._home / "models", self._home / "ray.log"
         own = self._environment
         own["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), own["PATH"]])
+        own |= _FRUGAL
         own["RAY_ADDRESS"] = f"{HEAD}:6379"
         for variable, value in variables_of(group).items():
             own[variable] = value if type(value) is str else secrets[value["secretKeyRef"]["key"]]
@@ -45,7 +53,9 @@ class Pod(Host):
         flags |= self._group["rayStartParams"] | {"object-store-memory": 2**28}
         flags |= {"node-ip-address": self.address, "dashboard-agent-listen-port": 52365}
         is_head = self.address == HEAD
-        role = "--head --dashboard-host=0.0.0.0" if is_head else f"--address={HEAD}:6379"
+        role = (
+            "--head --dashboard-host=0.0.0.0 --no-monitor" if is_head else f"--address={HEAD}:6379"
+        )
         words = " ".join(f"--{name}={value}" for name, value in flags.items())
         self._environment |= variables
         # The shell must hand SIGTERM on, so the command has KubeRay's form.

@@ -37,7 +37,6 @@ def start(tmp_path, roomy):
         hub.publish("org/tiny", roomy)
         hub.gated["org/tiny"] = SECRETS["hf-token"]
         pods.head.start(HF_ENDPOINT=hub.url)
-        pods.head.wait_until_started()
         wait_until(lambda: answers(pods, "/api/gcs_healthz"), 200)
         for _ in range(workload.workers["minReplicas"]):
             pods.add_worker(HF_ENDPOINT=hub.url)

@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import os
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import requests
@@ -60,18 +62,21 @@ class Pod(Host):
         self._environment |= variables
         # The shell must hand SIGTERM on, so the command has KubeRay's form.
         script = f"ulimit -n $(ulimit -Hn); ray start {role} --block {words}"
-        with self._log.open("w") as log:
-            self.process = self._keep(
-                self._inside("bash", "-c", "--", script), stdout=log, stderr=subprocess.STDOUT
-            )
         self.callback(self.kill)
+        # KubeRay replaces a pod whose Ray gave up, as it does after 30 s on a busy machine.
+        for _ in range(3):
+            with self._log.open("w") as log:
+                command = self._inside("bash", "-c", "--", script)
+                self.process = self._keep(command, stdout=log, stderr=subprocess.STDOUT)
+            wait_until(lambda: self.process.poll() is not None or self._has_started(), 300)
+            time.sleep(2)  # in which `ray start` notices a child that has died
+            if self.process.poll() is None:
+                return
+            self.kill()
+        raise AssertionError(self._log.read_text())
 
-    def wait_until_started(self):
-        def has_started():
-            assert self.process.poll() is None, self._log.read_text()
-            return self.passes("startupProbe")
-
-        wait_until(has_started, 300)
+    def _has_started(self):
+        return "block forever" in self._log.read_text() and self.passes("startupProbe")
 
     def passes(self, kind):
         probe = self._container[kind]
@@ -86,7 +91,7 @@ class Pod(Host):
         for link in Path("/proc").glob("[0-9]*/ns/uts"):
             with contextlib.suppress(OSError):
                 if link.readlink() == own and int(link.parts[2]) != self.pid:
-                    os.kill(int(link.parts[2]), 9)
+                    os.kill(int(link.parts[2]), signal.SIGKILL)
 
 
 class Pods(contextlib.ExitStack):
@@ -119,7 +124,6 @@ class Pods(contextlib.ExitStack):
         pod.run("ip", "address", "add", f"{address}/24", "dev", "eth0")
         pod.run("ip", "link", "set", "eth0", "up")
         pod.start(**variables)
-        pod.wait_until_started()
         return pod
 
     def dashboard(self, method, path, **options):

@@ -62,12 +62,12 @@ class Pod(Host):
         self._environment |= variables
         # The shell must hand SIGTERM on, so the command has KubeRay's form.
         script = f"ulimit -n $(ulimit -Hn); ray start {role} --block {words}"
-        self.callback(self.kill)
         # KubeRay replaces a pod whose Ray gave up, as it does after 30 s on a busy machine.
         for _ in range(3):
             with self._log.open("w") as log:
                 command = self._inside("bash", "-c", "--", script)
                 self.process = self._keep(command, stdout=log, stderr=subprocess.STDOUT)
+            self.callback(self.kill)  # before the SIGTERM, on which it would drain for minutes
             wait_until(lambda: self.process.poll() is not None or self._has_started(), 300)
             time.sleep(2)  # in which `ray start` notices a child that has died
             if self.process.poll() is None:

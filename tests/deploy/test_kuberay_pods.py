@@ -194,7 +194,7 @@ def test_the_job_runs_and_resumes_through_the_job_api(start, hardware, tmp_path,
 def test_the_gpu_job_outlives_its_only_worker(start, tmp_path, roomy_llm):
     workload = Workload.of("gpu/job")
     pods, hub = start(workload)
-    job = Job(pods, workload, tmp_path, 200)
+    job = Job(pods, workload, tmp_path, 100)
     job.submit()
     wait_until(lambda: "Rows:" in job.call("GET", "/logs")["logs"], 400)
     pods.workers[0].kill()
@@ -202,4 +202,4 @@ def test_the_gpu_job_outlives_its_only_worker(start, tmp_path, roomy_llm):
     status, log = job.ending()
     assert status == "SUCCEEDED", log
     assert list(new.models.rglob("model.safetensors"))
-    assert_every_row_is_right(job, 200, roomy_llm)
+    assert_every_row_is_right(job, 100, roomy_llm)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from foveate.models.kernels.int8 import Int8Weight, quantize
 from foveate.models.kernels.twins import Activation
 from foveate.models.weights import Weights
 
@@ -21,10 +22,19 @@ ACTIVATIONS: dict[str, Activation] = {
 
 class Linear:
     def __init__(
-        self, weights: Weights, weight: Tensor, bias: Tensor | None = None, gated: bool = False
+        self,
+        weights: Weights,
+        weight: Tensor | Int8Weight,
+        bias: Tensor | None = None,
+        gated: bool = False,
     ) -> None:
-        self._kernels = weights.kernels
-        self._matrix = weights.kernels.pack(weight, bias, gated)
+        self._kernels = kernels = weights.kernels
+        if isinstance(weight, Tensor) and weights.int8:
+            weight = quantize(weight, kernels.device)
+        if isinstance(weight, Int8Weight):
+            self.matrix = kernels.pack(weight.values, bias, gated, weight.scales)
+        else:
+            self.matrix = kernels.pack(weight, bias, gated)
 
     @classmethod
     def load(
@@ -62,8 +72,19 @@ class Linear:
     ) -> "Linear":
         """A rank's part of the inputs. The ranks' results add up, so only one has the bias."""
         offsets = weights.stored("bias", outputs) if bias else None
-        weight = weights.stored("weight", outputs, inputs)[:, columns]
+        whole, device = weights.stored("weight", outputs, inputs), weights.kernels.device
+        weight = quantize(whole, device, columns) if weights.int8 else whole[:, columns]
         return cls(weights, weight, offsets if weights.ranks.rank == 0 else None)
+
+    @classmethod
+    def stack_columns(
+        cls, weights: Weights, matrices: Sequence[Tensor], columns: slice
+    ) -> "Linear":
+        """A rank's part of the inputs of each matrix, as one stack."""
+        if not weights.int8:
+            return cls(weights, torch.stack([matrix[:, columns] for matrix in matrices]))
+        parts = [quantize(matrix, weights.kernels.device, columns) for matrix in matrices]
+        return cls(weights, Int8Weight(*map(torch.stack, zip(*parts, strict=True))))
 
     def __call__(
         self,
@@ -72,7 +93,7 @@ class Linear:
         residual: Tensor | None = None,
         group_ends: Tensor | None = None,
     ) -> Tensor:
-        return self._kernels.linear(x, self._matrix, activation, residual, group_ends)
+        return self._kernels.linear(x, self.matrix, activation, residual, group_ends)
 
 
 class RmsNorm:

@@ -31,12 +31,19 @@ def read_model_config(checkpoint: Checkpoint) -> ModelConfig:
             f"{', '.join(NATIVE_ARCHITECTURES.values())}: leave out model_impl='native'."
         )
     if config.optional("quantization_config", dict):
-        raise config.error("quantization_config", "is set: use the unquantized checkpoint")
+        cure = "use the unquantized checkpoint, with quantization='int8' to save memory"
+        raise config.error("quantization_config", f"is set: {cure}")
     return FAMILIES[family].read(checkpoint)
 
 
-def load_model(config: ModelConfig, source: TensorSource, kernels: Kernels, ranks: Ranks) -> Model:
-    weights = Weights(source, kernels, ranks)
+def load_model(
+    config: ModelConfig,
+    source: TensorSource,
+    kernels: Kernels,
+    ranks: Ranks,
+    quantization: str | None = None,
+) -> Model:
+    weights = Weights(source, kernels, ranks, quantization=quantization)
     model = config.build(weights)
     weights.check_all_claimed()
     return model

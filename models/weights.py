@@ -55,10 +55,19 @@ class Weights:
     kernels: Kernels
     ranks: Ranks
     prefix: str = ""
+    quantization: str | None = None  # as the user asked for it
+    int8: bool = False  # whether the matrices under this prefix are quantized
     _claimed: set[str] = field(default_factory=set)
 
     def __truediv__(self, scope: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{scope}.")
+
+    def for_decoder(self) -> "Weights":
+        """Only the decoder is quantized. A tower is small, and bound by arithmetic, not memory."""
+        return replace(self, int8=self.quantization == "int8")
+
+    def exact(self) -> "Weights":
+        return replace(self, int8=False)
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.source.shapes

@@ -64,7 +64,8 @@ def load_runner(options: EngineOptions, files: ModelFiles, seat: Seat) -> tuple[
     if device.type == "cpu" and options.gpu_memory_utilization is not None:
         logger.warning("gpu_memory_utilization has no effect on a CPU: see kv_cache_memory_bytes.")
     config, kernels = read_model_config(checkpoint), select_kernels(device, dtype, threads)
-    native = load_model(config, SafetensorsFiles(checkpoint), kernels, seat.ranks)
+    source = SafetensorsFiles(checkpoint)
+    native = load_model(config, source, kernels, seat.ranks, options.quantization)
     room = measure_room(options, config.decoder, kernels, seat.ranks, seat.neighbours)
     blocks = seat.blocks or room.blocks
     return (

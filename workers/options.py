@@ -35,7 +35,6 @@ _NOT_NEEDED = {
     "image_feature_size": "each image's token count is worked out",
     "image_token_id": "it is read from the checkpoint",
     "enable_chunked_prefill": "prefill is always chunked, by max_num_batched_tokens",
-    "enforce_eager": "no graphs are captured",
     "disable_custom_all_reduce": "there is no custom all-reduce",
     "disable_log_stats": "no statistics are logged",
 }
@@ -79,6 +78,8 @@ class EngineOptions:
 
     device: str = "auto"
     dtype: str = "auto"
+    quantization: Literal["int8"] | None = None
+    enforce_eager: bool | None = None
     tensor_parallel_size: int = 1
     placement_timeout: float | None = None
     num_threads: int | None = None
@@ -152,14 +153,17 @@ class EngineOptions:
         alone = self.tensor_parallel_size == 1 and self.device != "cpu"
         self._check("gpu_share", alone or self.gpu_share is None, "left out with ranks or a CPU")
         flag("trust_remote_code", self.trust_remote_code)
-        if self.enable_prefix_caching is not None:
-            flag("enable_prefix_caching", self.enable_prefix_caching)
+        for name in ("enable_prefix_caching", "enforce_eager"):
+            if (value := getattr(self, name)) is not None:
+                flag(name, value)
         for name in ("hf_overrides", "mm_processor_kwargs", "limit_mm_per_prompt"):
             self._check(name, isinstance(getattr(self, name), Mapping | None), "a dict")
         for name in ("revision", "download_dir", "chat_template", "allowed_local_media_path"):
             self._check(name, isinstance(getattr(self, name), str | None), "a string")
         self._check("model", isinstance(self.model, str) and self.model, "a hub id or a folder")
         self._check("dtype", self.dtype in _DTYPES.values(), "auto, float32, bfloat16 or float16")
+        known_quantization = self.quantization in (None, "int8")
+        self._check("quantization", known_quantization, "int8, made from an unquantized checkpoint")
         self._check("detail", self.detail in ("auto", "low", "high"), "auto, low or high")
         known_device = re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device)
         self._check("device", known_device, "auto, cpu, cuda or cuda:N")
@@ -173,6 +177,13 @@ class EngineOptions:
             # Scripts turn other modalities off with a 0, which is what they get.
             self._check("limit_mm_per_prompt", kind == "image" or limit == 0, "like {'image': 4}")
             whole("limit_mm_per_prompt", limit, 0)
+
+    @property
+    def wants_graphs(self) -> bool:
+        """On a GPU. Graphs that hold NCCL's collectives have to be asked for."""
+        if self.enforce_eager is None:
+            return self.tensor_parallel_size == 1
+        return not self.enforce_eager
 
     @property
     def tokens_a_block(self) -> int:

@@ -35,6 +35,8 @@ ENGINE_FLAGS = {
     "max_image_bytes": Flag(int, "Larger image files are refused."),
     "device": Flag(str, "auto, cpu, cuda or cuda:N."),
     "dtype": Flag(str, "auto, float32, bfloat16 or float16."),
+    "quantization": Flag(str, "int8: the decoder's weights in half the memory.", aliases=("-q",)),
+    "enforce_eager": Flag(bool, "Capture no CUDA graphs. With several devices, the default."),
     "tensor_parallel_size": Flag(
         int, "Devices that share one copy of the model.", aliases=("-tp",)
     ),
@@ -116,14 +118,12 @@ _SERVED_ENGINE_FLAGS = ENGINE_FLAGS | {
 # vLLM's, so that its command lines carry over. The engine's options say what each comes to.
 _UNNEEDED_FLAGS = {
     **dict.fromkeys(("enable_chunked_prefill", "enable_prompt_tokens_details"), Flag(bool, "")),
-    **dict.fromkeys(("enforce_eager", "disable_log_stats"), Flag(bool, "")),
     **dict.fromkeys(("swap_space", "distributed_executor_backend", "tokenizer"), Flag(str, "")),
     **dict.fromkeys(("generation_config", "kv_cache_dtype", "load_format"), Flag(str, "")),
     **dict.fromkeys(("scheduling_policy", "tokenizer_mode"), Flag(str, "")),
     "chat_template_content_format": Flag(str, ""),
-    "disable_custom_all_reduce": Flag(bool, ""),
+    **dict.fromkeys(("disable_custom_all_reduce", "disable_log_stats"), Flag(bool, "")),
     "pipeline_parallel_size": Flag(int, "", aliases=("-pp",)),
-    "quantization": Flag(str, "", aliases=("-q",)),
 }
 
 _SOURCE_NAMES = ("revision", "download_dir", "hf_overrides", "trust_remote_code", "model_impl")

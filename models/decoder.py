@@ -104,6 +104,7 @@ class DecoderLayer:
 
 class Decoder:
     def __init__(self, body: Weights, head: Weights, config: DecoderConfig) -> None:
+        body, head = body.for_decoder(), head.for_decoder()
         self._kernels, self._ranks, self._vocab_size = body.kernels, body.ranks, config.vocab_size
         self.hidden = config.hidden
         self._vocabulary = own = body.ranks.share(config.vocab_size)

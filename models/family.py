@@ -6,6 +6,7 @@ from torch import Tensor
 
 from foveate.models.checkpoint import Checkpoint
 from foveate.models.decoder import Decoder, DecoderConfig
+from foveate.models.tower import TowerConfig
 from foveate.models.weights import Weights
 
 
@@ -24,6 +25,9 @@ class ModelConfig(Protocol):
 
     @property
     def decoder(self) -> DecoderConfig: ...
+
+    @property
+    def tower(self) -> TowerConfig: ...
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self: ...

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from foveate.models.attention import Attention, StepContext, empty_pages
 from foveate.models.config import Config
-from foveate.models.kernels.twins import LayerCache, rotate
+from foveate.models.kernels.twins import LayerCache
 from foveate.models.layers import Linear, RmsNorm
 from foveate.models.parallel import Ranks, scaled
 from foveate.models.weights import Weights
@@ -81,15 +81,13 @@ class LatentAttention:
     ) -> Tensor:
         config, tokens = self._config, len(x)
         latent, rotary_key = self._compress(x).split([config.latent_size, config.rotary_size], -1)
-        key = [self._norm(latent), rotate(rotary_key[:, None], step.cos, step.sin)[:, 0]]
-        cache.keys.flatten(0, 2).index_copy_(0, step.batch.slots, torch.cat(key, dim=-1))
-
         queries = self._queries(x).view(tokens, -1, config.plain_size + config.rotary_size)
         plain, rotary = queries.split([config.plain_size, config.rotary_size], -1)
-        query = [_by_head(self._into_latent, plain), rotate(rotary, step.cos, step.sin)]
-        attended = self._kernels.paged_attention(
-            torch.cat(query, -1), cache, step.batch, self._scale
-        )
+        query = (_by_head(self._into_latent, plain), rotary)
+        key = (self._norm(latent)[:, None], rotary_key[:, None])
+        kernels, batch = self._kernels, step.batch
+        joined = kernels.rotate_and_cache_latent(query, key, step.cos, step.sin, cache, batch.slots)
+        attended = kernels.paged_attention(joined, cache, batch, self._scale)
         values = _by_head(self._out_of_latent, attended.view(tokens, -1, config.latent_size))
         return self._out(values.flatten(1), residual=residual)
 
@@ -97,7 +95,7 @@ class LatentAttention:
 def _by_head(stack: Linear, x: Tensor) -> Tensor:
     """[tokens, heads, size], each head through its own matrix."""
     tokens, heads, _ = x.shape
-    ends = torch.arange(1, heads + 1, device=x.device) * tokens
+    ends = torch.arange(tokens, (heads + 1) * tokens, tokens, device=x.device)
     out = stack(x.transpose(0, 1).flatten(0, 1), group_ends=ends)
     return out.view(heads, tokens, -1).transpose(0, 1)
 

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from foveate.models.kernels import int8
+
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -29,6 +31,17 @@ class PackedMatrix:
     inputs: int
     outputs: int
     gated: bool
+    scales: Tensor | None = None  # float32 [matrices, rows], where the weight is int8
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Routing:
+    """How a token's scores for the experts become its choice of them."""
+
+    active: int
+    sigmoid: bool  # or softmax
+    normalised: bool
+    scale: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,15 +76,28 @@ class Kernels:
         self.device = device
         self.dtype = dtype
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> PackedMatrix:
-        """Prepares `weight`, [outputs, inputs] or a stack of such. Gated rows are gate, then up."""
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        gated: bool = False,
+        scales: Tensor | None = None,
+    ) -> PackedMatrix:
+        """Prepares `weight`, [outputs, inputs] or a stack of such. Gated rows are gate, then up.
+
+        With `scales`, one for each row, it is int8 and already a copy.
+        """
         rows, inputs = weight.shape[-2:]
+        stack = weight.reshape(-1, rows, inputs)
+        if scales is None:
+            stack = stack.to(self.device, self.dtype, copy=True)
         return PackedMatrix(
-            weight.reshape(-1, rows, inputs).to(self.device, self.dtype, copy=True),
+            stack.to(self.device).contiguous(),
             None if bias is None else bias.to(self.device, self.dtype, copy=True),
             inputs,
             rows // 2 if gated else rows,
             gated,
+            None if scales is None else scales.reshape(-1, rows).to(self.device).contiguous(),
         )
 
     def linear(
@@ -87,10 +113,10 @@ class Kernels:
         With a stack, matrix i takes the rows of `x` from group_ends[i - 1] to group_ends[i].
         """
         if group_ends is None:
-            out = functional.linear(x, matrix.weight[0], matrix.bias)
+            out = _product(x, matrix, 0)
         else:
-            groups = zip(x.tensor_split(group_ends[:-1].tolist()), matrix.weight, strict=True)
-            out = torch.cat([functional.linear(rows, w, matrix.bias) for rows, w in groups])
+            groups = x.tensor_split(group_ends[:-1].tolist())
+            out = torch.cat([_product(rows, matrix, n) for n, rows in enumerate(groups)])
         out, up = out.chunk(2, dim=-1) if matrix.gated else (out, None)
         if activation is not None:
             out = _ACTIVATIONS[activation](out)
@@ -119,6 +145,23 @@ class Kernels:
         cache.keys[blocks, :, offsets] = rotated[:, -kv_heads:]
         cache.values[blocks, :, offsets] = heads[:, -kv_heads:]
         return rotated[:, :-kv_heads]
+
+    def rotate_and_cache_latent(
+        self,
+        queries: tuple[Tensor, Tensor],
+        key: tuple[Tensor, Tensor],
+        cos: Tensor,
+        sin: Tensor,
+        cache: LayerCache,
+        slots: Tensor,
+    ) -> Tensor:
+        """Joins each latent part to its rotary part, rotated. Stores the key, returns the queries.
+
+        The queries' parts are [tokens, heads, size], and the key's [tokens, 1, size].
+        """
+        joined = torch.cat([key[0], rotate(key[1], cos, sin)], dim=-1)
+        cache.keys.flatten(0, 2).index_copy_(0, slots, joined[:, 0])
+        return torch.cat([queries[0], rotate(queries[1], cos, sin)], dim=-1)
 
     def paged_attention(
         self, queries: Tensor, cache: LayerCache, batch: PagedBatch, scale: float
@@ -150,9 +193,66 @@ class Kernels:
         attended = functional.scaled_dot_product_attention(split[0], split[1], split[2])
         return attended.transpose(1, 2).reshape(qkv.shape[0], -1)
 
+    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Each token's experts and their shares, both [tokens, active], from float32 logits.
+
+        `bias` sways the choice, and not the shares.
+        """
+        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
+        chosen = (scores if bias is None else scores + bias).topk(routing.active).indices
+        shares = scores.gather(1, chosen)
+        if routing.normalised:
+            shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
+        return chosen, shares * routing.scale
+
+    def mix_experts(
+        self,
+        x: Tensor,
+        gate_up: PackedMatrix,
+        down: PackedMatrix,
+        chosen: Tensor,
+        shares: Tensor,
+        activation: Activation,
+        residual: Tensor | None,
+    ) -> Tensor:
+        """The sum of each token's chosen experts, by their shares, plus the residual."""
+        experts, order = chosen.flatten().sort(stable=True)
+        numbers = torch.arange(len(down.weight), device=x.device)
+        ends = torch.searchsorted(experts, numbers, right=True)
+        grouped = x.index_select(0, order // chosen.shape[1])
+        inner = self.linear(grouped, gate_up, activation, group_ends=ends)
+        outputs = self.linear(inner, down, group_ends=ends).index_select(0, order.argsort())
+        mixed = (outputs.view(*chosen.shape, -1) * shares[..., None]).sum(1).to(x.dtype)
+        return mixed if residual is None else mixed.add_(residual)
+
+    def add_gumbel_noise(self, logits: Tensor, seeds: Tensor) -> Tensor:
+        """After this a row's largest entry is a sample. Its noise depends on its seed alone."""
+        bits = _philox(seeds[:, None], torch.arange(logits.shape[1], device=logits.device))
+        uniform = ((bits >> 9).float() + 0.5) / 2**23  # exact, and never 0 or 1
+        return logits - uniform.log_().neg_().log_()
+
     def argmax(self, logits: Tensor) -> Tensor:
         """Each row's first largest entry. NaN counts as the largest."""
         return logits.argmax(dim=-1)
+
+
+def _product(x: Tensor, matrix: PackedMatrix, index: int) -> Tensor:
+    if matrix.scales is None:
+        return functional.linear(x, matrix.weight[index], matrix.bias)
+    return int8.linear(x, matrix.weight[index], matrix.scales[index], matrix.bias)
+
+
+def _philox(key: Tensor, counter: Tensor) -> Tensor:
+    """The first word of Philox4x32-10 (Salmon et al., 2011). Each word is held in an int64."""
+    word, zero = 2**32 - 1, torch.zeros_like(counter)
+    low, high = key & word, key >> 32 & word
+    a, b, c, d = counter, zero, zero, zero
+    for _ in range(10):
+        first, second = a * 0xD2511F53, c * 0xCD9E8D57  # they may wrap, which keeps their bits
+        a, b = (second >> 32 & word) ^ b ^ low, second & word
+        c, d = (first >> 32 & word) ^ d ^ high, first & word
+        low, high = (low + 0x9E3779B9) & word, (high + 0xBB67AE85) & word
+    return a
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

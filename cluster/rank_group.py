@@ -52,7 +52,7 @@ class RankGroup:
         self.crew: Crew
         self.loaded = self._build(retried=RankDied)
         # New ranks must have as many, since the scheduler keeps its plan.
-        self._blocks = min((rank.room.blocks for rank in self.loaded if rank.room), default=None)
+        self._blocks = min(rank.plan.blocks for rank in self.loaded)
 
     def execute(self, step: Any) -> list[Sampled]:
         if not self._channels:

@@ -13,6 +13,8 @@ from foveate.models.code_references import MODEL_CLASSES
 from foveate.models.config import leaf_paths, merged
 from foveate.models.errors import ModelError, suggestion
 from foveate.models.files import ModelFiles
+from foveate.models.kernels.twins import Kernels
+from foveate.models.transformers_int8 import quantize_decoder
 
 
 def needs_trust(checkpoint: Checkpoint, what: str) -> ModelError:
@@ -43,6 +45,16 @@ def read_config(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Any:
                     f"{suggestion(key, known)}"
                 )
         return type(config).from_dict(merged(values, overrides))
+
+
+def decoder_value(config: Any, key: str) -> Any:
+    """Checkpoints with their own code keep the decoder's config under names of their own."""
+    nested = (getattr(config, name, None) for name in ("llm_config", "language_config"))
+    for section in (config.get_text_config(decoder=True), *nested, config):
+        value = section.get(key) if isinstance(section, dict) else getattr(section, key, None)
+        if value is not None:
+            return value
+    return None
 
 
 def _check_is_runnable(files: ModelFiles) -> None:
@@ -79,17 +91,19 @@ def model_class(files: ModelFiles, config: Any) -> Any:
 def load(
     files: ModelFiles,
     overrides: Mapping[str, Any] | None,
-    device: torch.device,
-    dtype: torch.dtype,
+    kernels: Kernels,
     ranks: int,
+    quantization: str | None = None,
 ) -> Any:
     """With several ranks, call it on each, after their default process group is made."""
     config = read_config(files, overrides)
-    loader = model_class(files, config)
+    loader, device, dtype = model_class(files, config), kernels.device, kernels.dtype
     arguments: dict[str, Any] = {"config": config, "dtype": dtype, "output_loading_info": True}
     with remote_code.explaining(f"{loader.__name__} from {files.folder}"):
         if ranks == 1:
             model, report = loader.from_pretrained(files.folder, **arguments)
+            if quantization:
+                quantize_decoder(model, kernels)
             model.to(device)
         else:
             model, report = _load_shard(loader, files, arguments, device, ranks)

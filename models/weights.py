@@ -1,5 +1,7 @@
 """Hands a checkpoint's tensors to the layers that ask for them, one at a time, and keeps count."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -25,6 +27,7 @@ class SafetensorsFiles:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._files: dict[str, Path] = {}
+        self._numbers: Counter[str] = Counter()  # by type
         for file_name in checkpoint.weight_files():
             path = checkpoint.folder / file_name
             if not path.is_file():
@@ -32,13 +35,20 @@ class SafetensorsFiles:
             try:
                 with safe_open(path, "pt") as file:
                     for name in file.keys():  # noqa: SIM118 (not a dict)
-                        self.shapes[name] = tuple(file.get_slice(name).get_shape())
+                        header = file.get_slice(name)
+                        self.shapes[name] = tuple(header.get_shape())
+                        self._numbers[header.get_dtype()] += math.prod(self.shapes[name])
                         self._files[name] = path
             except (SafetensorError, OSError) as error:
                 raise ModelError(
                     f"Cannot read {path} ({error}). It may be cut short, or a Git LFS pointer: "
                     "delete it and download it again."
                 ) from None
+
+    @property
+    def is_mostly_wide(self) -> bool:
+        """Whether most numbers are stored in more than 16 bits."""
+        return 2 * (self._numbers["F32"] + self._numbers["F64"]) > self._numbers.total()
 
     def read(self, name: str) -> Tensor:
         # A mapping for each tensor: its pages leave memory as soon as the layer has its copy.

@@ -1,37 +1,38 @@
 """Everything about an engine but its weights. Making a blueprint checks the options."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from foveate.models.config import Config
-from foveate.models.errors import ModelError
 from foveate.models.files import ModelFiles
-from foveate.models.parallel import Ranks
 from foveate.models.registry import read_model_config
 from foveate.processors.chat import given_template
 from foveate.processors.processor import Processor, ProcessorSettings, PromptProcessor
 from foveate.processors.registry import load_family_processor
 from foveate.workers.batcher import Batcher
 from foveate.workers.batching import Batching
+from foveate.workers.demand import NativeSizing, Sizing, fullest_rank
 from foveate.workers.detokenizer import TokenTexts
 from foveate.workers.engine import ThreadedEngine
 from foveate.workers.intake import Intake
 from foveate.workers.loading import Loaded, open_checkpoint
 from foveate.workers.machine import usable_cores
-from foveate.workers.memory import check_context, plan_cache
+from foveate.workers.memory import MemoryPlan, check_context, tightest
+from foveate.workers.memory_advice import readable
 from foveate.workers.options import GIB, EngineOptions
 from foveate.workers.sampling_params import default_sampling_params
 from foveate.workers.scheduler import Scheduler, SchedulerConfig
 from foveate.workers.step import Executor
 
-# By device. On a CPU a tile takes about a second, for which every running answer waits.
-_TOKENS_A_STEP = {"cpu": 1024, "cuda": 8192}
-_TILES_A_STEP = {"cpu": 1, "cuda": 32}  # for each rank
+logger = logging.getLogger(__name__)
+
 _LOOK_AHEAD_BYTES = {"cpu": GIB // 16, "cuda": GIB}
 
 
 class Blueprint(ABC):
     config_summary = ""  # what every rank must have read too
+    sizing: Sizing
 
     def __init__(self, options: EngineOptions, files: ModelFiles) -> None:
         self.options, self.checkpoint = options, open_checkpoint(options, files)
@@ -41,6 +42,21 @@ class Blueprint(ABC):
     @abstractmethod
     def engine(self, executor: Executor, loaded: Sequence[Loaded]) -> ThreadedEngine:
         """`loaded` has an entry for each rank."""
+
+    def _shared_plan(self, loaded: Sequence[Loaded]) -> MemoryPlan:
+        plan, limit = tightest([rank.plan for rank in loaded]), self.sizing.max_positions
+        if not self.options.max_model_len and plan.max_model_len < limit:
+            logger.warning(
+                "max_model_len is %d, the longest that fits in %s of KV cache; the model allows "
+                "%d. `foveate plan` shows where the memory goes.",
+                plan.max_model_len,
+                readable(plan.kv_cache_bytes),
+                limit,
+            )
+        wanted = self.sizing.is_paged and self.options.wants_graphs
+        if loaded[0].device_type == "cuda" and wanted and not plan.graph_bytes:
+            logger.warning("Memory is too short for CUDA graphs, so decoding is slower.")
+        return plan
 
     def _settings(self, max_model_len: int, vocab_size: int) -> ProcessorSettings:
         options = self.options
@@ -71,7 +87,8 @@ class NativeBlueprint(Blueprint):
         config = read_model_config(checkpoint)
         self._decoder, self.config_summary = config.decoder, repr(config)
         check_context(options, self._decoder.max_positions)
-        self._check_ranks()
+        self.sizing = NativeSizing(checkpoint, config)
+        fullest_rank(self.sizing, options)
         self._family = load_family_processor(checkpoint, config)
         # Publishers disagree with themselves on where an answer ends, so several sources count.
         stated = self._generation.ids("eos_token_id") | checkpoint.config.ids("eos_token_id")
@@ -84,28 +101,18 @@ class NativeBlueprint(Blueprint):
 
     def engine(self, executor: Executor, loaded: Sequence[Loaded]) -> ThreadedEngine:
         options, decoder, device_type = self.options, self._decoder, loaded[0].device_type
-        tightest = min((rank.room for rank in loaded if rank.room), key=lambda room: room.blocks)
-        plan = plan_cache(options, decoder, tightest)
+        plan = self._shared_plan(loaded)
         config = SchedulerConfig(
             blocks=plan.blocks,
             block_size=options.tokens_a_block,
             max_seqs=options.max_num_seqs,
-            max_tokens=options.max_num_batched_tokens or _TOKENS_A_STEP[device_type],
-            max_tiles=options.max_num_batched_tiles or _TILES_A_STEP[device_type] * len(loaded),
+            max_tokens=plan.step.tokens,
+            max_tiles=options.max_num_batched_tiles or plan.step.tiles * len(loaded),
             prefix_caching=options.enable_prefix_caching is not False,
-            tile_cache_bytes=options.tile_cache_bytes,
+            tile_cache_bytes=plan.tile_cache_bytes,
             rope_switch=decoder.rope.switch,
             bytes_per_row=decoder.hidden * loaded[0].dtype.itemsize,
         )
         texts = TokenTexts(self._family.tokenizer)
         batcher = Batcher(Scheduler(config), executor, texts, self._eos_ids, plan.max_model_len)
         return self._assemble(self.processor(plan.max_model_len), batcher, device_type)
-
-    def _check_ranks(self) -> None:
-        size, attention = self.options.tensor_parallel_size, self._decoder.attention
-        shares = (attention.own_heads(Ranks(rank, size)) for rank in range(size))
-        if not all(own.stop > own.start for own in shares):
-            raise ModelError(
-                f"tensor_parallel_size={size} would leave a rank with none of this model's "
-                f"{attention.heads} attention heads: lower it."
-            )

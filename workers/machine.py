@@ -2,11 +2,19 @@
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+_OWN_GROUPS = Path("/proc/self/cgroup")
+# For each version of cgroups: the folder, its name in _OWN_GROUPS, the limit's file, and the
+# entries of memory.stat that the kernel cannot drop, as it can the cache of files.
+_MEMORY_CONTROLLERS = (
+    ("", "", "memory.max", ("anon", "shmem")),
+    ("memory", "memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
+)
 
 
 def usable_cores() -> int:
@@ -21,10 +29,32 @@ def usable_cores() -> int:
 
 
 def available_memory() -> int:
-    available = int(psutil.virtual_memory().available)
-    if limit := _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes"):
-        available = min(available, limit[0] - int(psutil.Process().memory_info().rss))
-    return max(available, 0)
+    left = [limit - used for limit, used in _memory_limits()]
+    return max(0, min([int(psutil.virtual_memory().available), *left]))
+
+
+def resident_memory() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def _memory_limits() -> Iterator[tuple[int, int]]:
+    """Each limit from this process's group up to the root, and what is used of it."""
+    own = dict(line.split(":", 2)[1:] for line in _lines(_OWN_GROUPS))
+    for folder, controller, limit_file, entries in _MEMORY_CONTROLLERS:
+        innermost = Path(own.get(controller, "").lstrip("/"))
+        for group in (innermost, *innermost.parents):
+            limit = _numbers(str(folder / group / limit_file))
+            if limit and limit[0] < psutil.virtual_memory().total:
+                stat = map(str.split, _lines(_CGROUP / folder / group / "memory.stat"))
+                used = sum(int(words[1]) for words in stat if words[0] in entries)
+                yield limit[0], used or resident_memory()
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        return path.read_text().splitlines()
+    except OSError:
+        return []
 
 
 def _numbers(*names: str) -> list[int]:

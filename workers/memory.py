@@ -1,31 +1,64 @@
-"""How large the KV cache is, and so how long a context can be."""
+"""The memory plan: how one rank's memory is divided, and so how long a context can be."""
 
-import logging
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-import torch
-
-from foveate.models.decoder import DecoderConfig
 from foveate.models.errors import ModelError
-from foveate.models.kernels.twins import Kernels
 from foveate.models.parallel import Ranks
-from foveate.workers.machine import available_memory
+from foveate.workers.demand import Sizing, StepSize
+from foveate.workers.hardware import Hardware
 from foveate.workers.options import GIB, EngineOptions
 
-logger = logging.getLogger(__name__)
+# On a CPU a tile takes about a second, for which every running answer waits.
+_STEP = {"cpu": StepSize(1024, 1), "cuda": StepSize(8192, 32)}
+_EFFICIENT_TOKENS, _FEWEST_TOKENS = 1024, 64  # in a step
+# Defaults give way to the KV cache: each may take this part of what the weights leave.
+_STEP_PART, _EFFICIENT_STEP_PART, _TILE_CACHE_PART, _GRAPH_PART = 1 / 8, 1 / 3, 1 / 16, 1 / 3
+_TILE_CACHE_BYTES = GIB // 4
+_LEAST_CPU_CACHE_BYTES = GIB
+_AMPLE_CONTEXT = 8192  # which a CPU's cache does not give up for other workers' sake
+_SHORTEST_CONTEXT = 2  # a token of prompt, and one of answer
 
-_GPU_MEMORY_UTILIZATION = 0.92
-_GPU_STEP_RESERVE = 0.1  # of the share, for a step's activations
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MemoryPlan:
+    """Bytes are one rank's."""
 
-@dataclass(frozen=True, slots=True)
-class CachePlan:
+    fits: bool
+    max_model_len: int  # where it does not fit, the longest that would, which may be 0
+    longest_context: int  # that an explicit max_model_len could be
     blocks: int
-    max_model_len: int
+    step: StepSize
+    kv_bytes_per_token: int
+
+    budget_bytes: int
+    runtime_bytes: int
+    weight_bytes: int
+    loading_bytes: int
+    activation_bytes: int
+    tile_cache_bytes: int
+    graph_bytes: int  # 0 means that none are captured
+    kv_cache_bytes: int  # where it does not fit, what was asked for
+
+    @property
+    def parts(self) -> dict[str, int]:
+        return {
+            "weights": self.weight_bytes,
+            "activations": self.activation_bytes,
+            "tile cache": self.tile_cache_bytes,
+            "CUDA graphs": self.graph_bytes,
+            "KV cache": self.kv_cache_bytes,
+            "runtime": self.runtime_bytes,
+        }
+
+    @property
+    def total_bytes(self) -> int:
+        """The peak: with full caches and the largest step, or else while loading."""
+        loading = self.runtime_bytes + self.weight_bytes + self.loading_bytes
+        return max(sum(self.parts.values()), loading)
 
 
 def check_context(options: EngineOptions, max_positions: int) -> None:
-    """Needs no weights, so it comes before they are fetched."""
     if (options.max_model_len or 0) > max_positions:
         raise ModelError(
             f"max_model_len={options.max_model_len} is longer than this model's context of "
@@ -33,62 +66,87 @@ def check_context(options: EngineOptions, max_positions: int) -> None:
         )
 
 
-@dataclass(frozen=True, slots=True)
-class CacheRoom:
-    """What one rank can give its KV cache."""
+def plan_memory(
+    sizing: Sizing, options: EngineOptions, hardware: Hardware, ranks: Ranks
+) -> MemoryPlan:
+    """Needs no weights. A plan that does not fit says so, and still has its figures."""
+    demand = sizing.demand(options, hardware, ranks)
+    budget, runtime = hardware.budget(options), hardware.runtime_bytes(options)
+    spare = max(0, budget - runtime - demand.footprint.weights)
+    loading = 0 if hardware.is_gpu else demand.footprint.loading  # which is the host's work
+    step = _choose_step(sizing, options, hardware, ranks, spare)
+    activations = sizing.step_bytes(options, hardware, ranks, step)
+    tile_cache = _tile_cache_bytes(options, spare) if sizing.is_paged else 0
+    graphs = sizing.graph_bytes(options, hardware, ranks)
+    if options.enforce_eager is None and graphs > _GRAPH_PART * spare:
+        graphs = 0
 
-    budget: int
-    block_bytes: int
-
-    @property
-    def blocks(self) -> int:
-        return self.budget // self.block_bytes
-
-
-def measure_room(
-    options: EngineOptions, decoder: DecoderConfig, kernels: Kernels, ranks: Ranks, neighbours: int
-) -> CacheRoom:
-    """Call with the weights loaded. `neighbours` ranks, this one included, share the machine."""
-    numbers = decoder.layers * decoder.attention.cached_per_token(ranks) * options.tokens_a_block
-    block_bytes = numbers * kernels.dtype.itemsize
-    if options.kv_cache_memory_bytes:
-        return CacheRoom(options.kv_cache_memory_bytes, block_bytes)
-    if kernels.device.type == "cuda":
-        return CacheRoom(_gpu_budget(options, kernels.device), block_bytes)
-    # Old prefixes fill whatever they are given, and a CPU's memory is shared with other programs.
-    wanted = max(_context_blocks(options, decoder) * block_bytes, GIB)
-    return CacheRoom(min(wanted, available_memory() // (2 * neighbours)), block_bytes)
-
-
-def plan_cache(options: EngineOptions, decoder: DecoderConfig, room: CacheRoom) -> CachePlan:
-    wanted, budget = options.max_model_len or decoder.max_positions, room.budget
-    context_bytes = _context_blocks(options, decoder) * room.block_bytes
-    fitting = room.blocks * options.tokens_a_block
-    if fitting < (options.max_model_len or 2):
-        raise ModelError(
-            f"A context of {wanted} tokens needs {context_bytes:,} bytes of KV cache, but there "
-            f"are {budget:,}, which hold {fitting}. Lower max_model_len, or give the cache more "
-            "with kv_cache_memory_bytes."
-        )
-    if fitting < wanted:
-        logger.warning(
-            "max_model_len is %d, the longest that fits in %.2f GiB of KV cache; the model "
-            "allows %d.",
-            fitting,
-            budget / GIB,
-            wanted,
-        )
-    return CachePlan(room.blocks, min(wanted, fitting))
+    size, limit = options.tokens_a_block, sizing.max_positions
+    block = size * (demand.kv_bytes_per_token + demand.prefill_bytes_per_token) or 1
+    graphs += block if graphs else 0  # which takes what their padding writes
+    room = max(0, spare - activations - tile_cache - graphs) if loading <= spare else 0
+    given, asked = options.kv_cache_memory_bytes, options.max_model_len
+    longest = min(limit, min(room, given or room) // block * size)
+    fits = longest >= (asked or _SHORTEST_CONTEXT) and (given or 0) <= room
+    context = -(-(asked or limit) // size) * block
+    if given:
+        cache = given
+    elif not fits:
+        cache = context if asked else 0
+    elif not sizing.is_paged:
+        cache = min(room, context)
+    elif hardware.is_gpu:
+        cache = room
+    else:
+        # A CPU's pages are taken only when written, but old prefixes fill all that they are given.
+        cache = min(room, max(context, _LEAST_CPU_CACHE_BYTES))
+        if hardware.has_neighbours:
+            needed = context if asked else min(context, -(-_AMPLE_CONTEXT // size) * block)
+            cache = min(cache, max(room // 2, needed))
+    blocks = cache // block
+    return MemoryPlan(
+        fits=fits,
+        max_model_len=min(asked or limit, blocks * size) if fits else longest,
+        longest_context=longest,
+        blocks=blocks,
+        step=step,
+        kv_bytes_per_token=demand.kv_bytes_per_token,
+        budget_bytes=budget,
+        runtime_bytes=runtime,
+        weight_bytes=demand.footprint.weights,
+        loading_bytes=loading,
+        activation_bytes=activations + blocks * size * demand.prefill_bytes_per_token,
+        tile_cache_bytes=tile_cache,
+        graph_bytes=graphs,
+        kv_cache_bytes=blocks * size * demand.kv_bytes_per_token,
+    )
 
 
-def _context_blocks(options: EngineOptions, decoder: DecoderConfig) -> int:
-    return -(-(options.max_model_len or decoder.max_positions) // options.tokens_a_block)
+def tightest(plans: Sequence[MemoryPlan]) -> MemoryPlan:
+    """What all ranks can follow, since one scheduler serves them."""
+    return replace(
+        min(plans, key=lambda plan: plan.blocks),
+        step=min(plan.step for plan in plans),
+        tile_cache_bytes=min(plan.tile_cache_bytes for plan in plans),
+    )
 
 
-def _gpu_budget(options: EngineOptions, device: torch.device) -> int:
-    free, total = torch.cuda.mem_get_info(device)
-    # From the whole device, not from what is free, so it is the same whichever model starts first.
-    utilization = options.gpu_memory_utilization or _GPU_MEMORY_UTILIZATION
-    share = (options.gpu_share or 1) * utilization * total
-    left = min(free, share - torch.cuda.memory_reserved(device))
-    return max(0, int(left - _GPU_STEP_RESERVE * share - options.tile_cache_bytes))
+def _choose_step(
+    sizing: Sizing, options: EngineOptions, hardware: Hardware, ranks: Ranks, spare: int
+) -> StepSize:
+    """Halves the default until it is in proportion. What the user gave stays."""
+    tokens, tiles = _STEP[hardware.device_type]
+    given_tiles = -(-(options.max_num_batched_tiles or 0) // ranks.size)
+    while True:
+        step = StepSize(options.max_num_batched_tokens or tokens, given_tiles or tiles)
+        part = _STEP_PART if tokens > _EFFICIENT_TOKENS else _EFFICIENT_STEP_PART
+        is_modest = sizing.step_bytes(options, hardware, ranks, step) <= part * spare
+        if is_modest or tokens <= _FEWEST_TOKENS:
+            return step
+        tokens, tiles = tokens // 2, max(tiles // 2, 1)
+
+
+def _tile_cache_bytes(options: EngineOptions, spare: int) -> int:
+    if options.mm_processor_cache_gb is not None:
+        return int(options.mm_processor_cache_gb * GIB)
+    return min(_TILE_CACHE_BYTES, int(_TILE_CACHE_PART * spare))

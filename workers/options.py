@@ -190,11 +190,6 @@ class EngineOptions:
         return self.block_size or 16
 
     @property
-    def tile_cache_bytes(self) -> int:
-        given = self.mm_processor_cache_gb
-        return GIB // 4 if given is None else int(given * GIB)
-
-    @property
     def file_request(self) -> FileRequest:
         return FileRequest(
             model=self.model,

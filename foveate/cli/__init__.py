@@ -9,6 +9,7 @@ from foveate.cli.ask import ask
 from foveate.cli.batch import batch
 from foveate.cli.doctor import doctor
 from foveate.cli.download import download
+from foveate.cli.plan import plan
 from foveate.cli.serve import ServeCommand, serve
 
 app = typer.Typer(
@@ -20,6 +21,7 @@ app = typer.Typer(
 app.command()(ask)
 app.command()(batch)
 app.command(cls=ServeCommand)(serve)
+app.command()(plan)
 app.command()(download)
 app.command()(doctor)
 

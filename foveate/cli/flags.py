@@ -127,6 +127,10 @@ _UNNEEDED_FLAGS = {
 }
 
 _SOURCE_NAMES = ("revision", "download_dir", "hf_overrides", "trust_remote_code", "model_impl")
+_NOT_PLANNED = (
+    *("model", "chat_template", "limit_mm_per_prompt", "max_image_bytes", "placement_timeout"),
+    *("num_threads", "enable_prefix_caching"),
+)
 _GROUPS = {
     "engine": ENGINE_FLAGS,
     "sampling": SAMPLING_FLAGS,
@@ -134,6 +138,7 @@ _GROUPS = {
     "server": SERVER_FLAGS,
     "replicas": REPLICA_FLAGS,
     "served_engine": _SERVED_ENGINE_FLAGS,
+    "planned_engine": {n: flag for n, flag in ENGINE_FLAGS.items() if n not in _NOT_PLANNED},
     "unneeded": _UNNEEDED_FLAGS,
     "source": {name: ENGINE_FLAGS[name] for name in _SOURCE_NAMES},
 }
@@ -157,7 +162,7 @@ def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     parameters = [parameter for name, parameter in own.items() if name not in groups]
     for group, flags in groups.items():
-        panel = "HTTP" if group == "http" else group.removeprefix("served_").title()
+        panel = "HTTP" if group == "http" else group.rpartition("_")[2].title()
         parameters += [_parameter(name, flag, panel) for name, flag in flags.items()]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

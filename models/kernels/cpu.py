@@ -11,7 +11,7 @@ from foveate.models.kernels import _cpu
 from foveate.models.kernels.twins import Activation, Kernels, LayerCache, PackedMatrix, PagedBatch
 
 # As csrc/ops.h numbers them.
-_WEIGHT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_WEIGHT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 _ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "quick_gelu": 4}
 _FLOAT, _INDEX = torch.float32, torch.int64
 _CPU = torch.device("cpu")
@@ -29,7 +29,13 @@ class CpuKernels(Kernels):
         self._set = instruction_sets().index(instruction_set) if instruction_set else 0
         self.name, self._lanes, self._panel = _cpu.instruction_sets()[self._set]
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> PackedMatrix:
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        gated: bool = False,
+        scales: Tensor | None = None,
+    ) -> PackedMatrix:
         rows, inputs = weight.shape[-2:]
         if weight.dtype not in _WEIGHT_TYPES:
             weight = weight.float()
@@ -41,7 +47,9 @@ class CpuKernels(Kernels):
         packed = ordered.clone(memory_format=torch.contiguous_format).flatten(3)
         if bias is not None:
             bias = self._split_into_panels(bias.float().view(1, rows, 1), gated).flatten().clone()
-        return PackedMatrix(packed, bias, inputs, rows // 2 if gated else rows, gated)
+        if scales is not None:
+            scales = self._split_into_panels(scales.reshape(-1, rows, 1), gated).flatten(1).clone()
+        return PackedMatrix(packed, bias, inputs, rows // 2 if gated else rows, gated, scales)
 
     def _split_into_panels(self, stack: Tensor, gated: bool) -> Tensor:
         """[matrices, rows, inputs] to [matrices, panels, panel width, inputs], padded with 0."""
@@ -69,6 +77,7 @@ class CpuKernels(Kernels):
             self._set, self._threads,
             _address(x, (rows, inputs)),
             weight.data_ptr(),
+            0 if matrix.scales is None else _address(matrix.scales, (groups, panels * panel)),
             0 if matrix.bias is None else matrix.bias.data_ptr(),
             0 if residual is None else _address(residual, (rows, outputs)),
             out.data_ptr(),

@@ -6,7 +6,6 @@ import socket
 from unittest import mock
 
 import pytest
-import torch
 from typer.testing import CliRunner
 
 from foveate import build_app
@@ -14,8 +13,7 @@ from foveate.cli import app
 from foveate.deploy.config import ServerConfig
 from foveate.deploy.keys import ApiKeys
 from foveate.deploy.router import choose
-from foveate.workers import memory
-from foveate.workers.options import GIB, EngineOptions
+from foveate.workers.options import EngineOptions
 
 # As a user may have stored it. It must open in every later release.
 FORMAT_1 = """
@@ -90,7 +88,8 @@ def test_a_command_line_of_vllm(caplog):
         -dp 3 -pp 1 --dtype bfloat16 --max-model-len 8k --trust-remote-code --seed 5 --enforce-eager
         --gpu-memory-utilization 0.8 --limit-mm-per-prompt {"image":2} --load-format auto
         --no-enable-prefix-caching --enable-prompt-tokens-details --max-num-queued-reqs 50
-        --allowed-origins ["https://a.example"] --allowed-media-domains a.example"""
+        --allowed-origins ["https://a.example"] --allowed-media-domains a.example
+        --disable-log-stats"""
     config, http = parsed(*line.split())
     (model,) = config.models
     assert (http["port"], model.names, model.replicas, model.most_requests) == (
@@ -108,11 +107,12 @@ def test_a_command_line_of_vllm(caplog):
         max_model_len=8000,
         trust_remote_code=True,
         seed=5,
+        enforce_eager=True,
         gpu_memory_utilization=0.8,
         limit_mm_per_prompt={"image": 2},
         enable_prefix_caching=False,
     )
-    assert "enforce_eager is not needed" in caplog.text
+    assert "disable_log_stats is not needed" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_a_command_line_of_vllm(caplog):
         ("a/b c/d --served-model-name e", "is for one model"),
         ("a/b --api-key k c/d", "Name all models before"),
         ("-pp 2", "only pipeline_parallel_size=1"),
-        ("-q awq", "no option 'quantization'"),
+        ("-q awq", "quantization must be int8"),
         ("--replicas 3:1", "min_replicas <="),
         ("--replicas many", "replicas: .*integer"),
         ("--gpu-share 0.5 -tp 2", "gpu_share must be left out"),
@@ -168,18 +168,6 @@ def test_a_port_that_is_taken():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(ValueError, match="--port"):
         arguments = ["serve", "--port", str(taken.getsockname()[1])]
         CliRunner().invoke(app, arguments, catch_exceptions=False)
-
-
-def test_a_share_of_a_gpu_gives_the_same_budget_whoever_starts_first(monkeypatch):
-    def budget(share, used_by_others):
-        monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 4 * GIB)
-        free = 76 * GIB - used_by_others
-        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, 80 * GIB))
-        return memory._gpu_budget(EngineOptions(gpu_share=share), torch.device("cuda"))
-
-    assert budget(0.25, 0) == budget(0.25, 60 * GIB) > 10 * GIB
-    assert budget(0.75, 0) == budget(0.75, 20 * GIB) > 3 * budget(0.25, 0)
-    assert budget(0.25, 0) + 4 * GIB < 20 * GIB
 
 
 def test_a_new_replica_takes_only_its_own_part_of_the_images():

@@ -1,4 +1,4 @@
-// Linear layers on packed weights of 16 or 32 bits, with bias, activation, gate and residual
+// Linear layers on packed weights of 8, 16 or 32 bits, with bias, activation, gate and residual
 // applied while the sums are still in the cache.
 
 // A block of rows and a stretch of one panel stay in the L2 cache together.
@@ -14,6 +14,11 @@ struct LinearJob {
   const RowBlock* blocks;
   int64_t panels_per_task, tasks_per_block;
 };
+
+void scale_panel(const float* scales, int64_t rows, float* sums) {
+  for (; rows; --rows, sums += kPanel)
+    for (int i = 0; i < kPanel; i += kLanes) store(sums + i, load(sums + i) * load(scales + i));
+}
 
 void finish_panel(const LinearArgs& args, RowBlock block, int64_t panel, const float* sums) {
   const int64_t width = args.gated ? kPanel / 2 : kPanel;
@@ -40,13 +45,14 @@ void linear_task(const void* context, int64_t index) {
   const int64_t last = std::min(first + job.panels_per_task, args.panels);
   alignas(64) float sums[kBlockRows * kPanel];
   for (int64_t panel = first; panel < last; ++panel) {
-    const Weight* weight = static_cast<const Weight*>(args.weight) +
-                           (block.group * args.panels + panel) * args.depth * kPanel;
+    const int64_t column = (block.group * args.panels + panel) * kPanel;
+    const Weight* weight = static_cast<const Weight*>(args.weight) + column * args.depth;
     for (int64_t k = 0; k < args.depth; k += kBlockDepth) {
       Strided x{args.x + block.first * args.depth + k, args.depth, 1};
       const int64_t depth = std::min(kBlockDepth, args.depth - k);
       multiply_panel(x, block.rows, weight + k * kPanel, depth, sums, k > 0);
     }
+    if (args.scales) scale_panel(args.scales + column, block.rows, sums);
     finish_panel(args, block, panel, sums);
   }
 }
@@ -64,6 +70,7 @@ void linear(const LinearArgs& args, int threads) {
   const LinearJob job{args, blocks.data(), run, ceil_div(args.panels, run)};
   const Task task = args.type == WeightType::kBfloat16  ? linear_task<Bfloat16>
                     : args.type == WeightType::kFloat16 ? linear_task<Float16>
+                    : args.type == WeightType::kInt8    ? linear_task<int8_t>
                                                         : linear_task<float>;
   parallel_for(threads, count * job.tasks_per_block, task, &job);
 }

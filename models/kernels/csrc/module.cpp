@@ -47,7 +47,7 @@ struct Reader {
   }
 };
 
-void read(Reader& r, LinearArgs& args) { args = {r, r, r, r, r, r, r, r, r, r, r, r, r, r}; }
+void read(Reader& r, LinearArgs& args) { args = {r, r, r, r, r, r, r, r, r, r, r, r, r, r, r}; }
 void read(Reader& r, NormArgs& args) { args = {r, r, r, r, r, r, r}; }
 void read(Reader& r, RotaryArgs& args) { args = {r, r, r, r, r, r, r, r, r, r, r, r, r}; }
 void read(Reader& r, AttentionArgs& args) {
@@ -58,6 +58,8 @@ void read(Reader& r, AttentionArgs& args) {
 const char* fault(const NormArgs&) { return nullptr; }
 
 const char* fault(const LinearArgs& args) {
+  if ((args.type == WeightType::kInt8) != (args.scales != nullptr))
+    return "int8 weights, and no others, need scales";
   if (!args.group_ends) return args.groups == 1 ? nullptr : "several matrices need group ends";
   int64_t row = 0;
   for (int64_t group = 0; group < args.groups; row = args.group_ends[group++])

@@ -18,13 +18,14 @@
 namespace foveate {
 
 // The numbering is shared with cpu.py.
-enum class WeightType : int64_t { kFloat32, kBfloat16, kFloat16 };
+enum class WeightType : int64_t { kFloat32, kBfloat16, kFloat16, kInt8 };
 enum class Activation : int64_t { kNone, kSilu, kGelu, kGeluTanh, kQuickGelu };
 
 // out = activation(x weight^T + bias) + residual. Rows come in groups, each with its own matrix.
 struct LinearArgs {
   const float* x;             // [rows, depth]
   const void* weight;         // [groups, panels, depth, panel width]
+  const float* scales;        // [groups, panels * panel width] with int8 weights, otherwise null
   const float* bias;          // [panels * panel width] or null
   const float* residual;      // [rows, columns] or null
   float* out;                 // [rows, columns]

@@ -45,6 +45,27 @@ FOVEATE_INLINE void widen(const Float16* from, Vec& first, Vec& second) {
   second = widen_halves(from + kLanes);
 }
 
+// The scales wait for the finished sums, so a weight costs two instructions here.
+FOVEATE_INLINE Vec widen_bytes(const int8_t* from) {
+#if FOVEATE_LANES == 16
+  const Ints wide = (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from));
+#elif FOVEATE_LANES == 8
+  const Ints wide = (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
+#elif defined(__x86_64__)
+  const __m128i bytes = _mm_cvtsi32_si128(load<int32_t>(from));
+  const __m128i doubled = _mm_unpacklo_epi8(bytes, bytes);
+  const Ints wide = (Ints)_mm_unpacklo_epi16(doubled, doubled) >> 24;
+#else
+  const Ints wide = {from[0], from[1], from[2], from[3]};
+#endif
+  return __builtin_convertvector(wide, Vec);
+}
+
+FOVEATE_INLINE void widen(const int8_t* from, Vec& first, Vec& second) {
+  first = widen_bytes(from);
+  second = widen_bytes(from + kLanes);
+}
+
 struct Strided {
   const float* data;
   int64_t row, step;  // strides between rows, and along the depth
@@ -68,7 +89,7 @@ void multiply_tile(Strided a, const Weight* b, int64_t depth, float* c, bool acc
     Vec weights[kPanelVectors];
     FOVEATE_UNROLL
     for (int v = 0; v < kPanelVectors; v += 2) {
-      if (sizeof(Weight) == 2)
+      if (sizeof(Weight) == 2 || (sizeof(Weight) == 1 && v == 0))
         __builtin_prefetch((const void*)(uintptr_t(b + v * kLanes) + kPrefetchBytes));
       widen(b + v * kLanes, weights[v], weights[v + 1]);
     }

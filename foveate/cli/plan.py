@@ -1,0 +1,141 @@
+"""`foveate plan`"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from foveate.cli.flags import Values, with_shared_flags
+
+if TYPE_CHECKING:
+    from foveate.workers.forecast import Forecast, ImageCost
+    from foveate.workers.memory_advice import Remedy
+
+_POWERS = {"m": 2, "g": 3, "t": 4}
+
+
+@with_shared_flags
+def plan(
+    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
+    *,
+    device_memory: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="Plan for a GPU of this size, such as 8GiB, in place of this machine. With "
+            "--device cpu, for a container with this limit.",
+        ),
+    ] = None,
+    image: Annotated[
+        str | None, typer.Option(metavar="WxH", help="Also count an image, such as 1008x1344.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    planned_engine: Values,
+) -> None:
+    """Show where a model's memory would go, and the context that fits. It reads no weights.
+
+    The exit status is 1 if the model does not fit.
+    """
+    from foveate.workers.options import EngineOptions
+
+    options = EngineOptions.parse({"model": model, **planned_engine})
+    memory = None if device_memory is None else _bytes(device_memory)
+    size = None if image is None else _image_size(image, options.max_image_pixels)
+
+    from foveate.workers.forecast import forecast
+    from foveate.workers.hardware import Hardware
+
+    if memory is None:
+        hardware = Hardware.measure(options, options.tensor_parallel_size)
+    else:
+        hardware = Hardware.container(memory) if options.device == "cpu" else Hardware.gpu(memory)
+    hardware.warn_of_idle_options(options)
+    found = forecast(options, hardware, size)
+    print(json.dumps(found.as_json(), indent=2) if as_json else "\n".join(_lines(found)))
+    raise typer.Exit(0 if found.plan.fits else 1)
+
+
+def _bytes(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d*)?) ?([mgt])(i?)b?", text.strip().lower())
+    size = match and int(float(match[1]) * (1024 if match[3] else 1000) ** _POWERS[match[2]])
+    if not size:
+        raise ValueError(f"--device-memory must be a size such as 8GiB or 512MB, not {text!r}.")
+    return size
+
+
+def _image_size(text: str, most_pixels: int) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9]\d*) ?[x\u00d7] ?([1-9]\d*)", text.strip().lower())
+    if match is None:
+        raise ValueError(f"--image must be a width and a height such as 1008x1344, not {text!r}.")
+    width, height = int(match[1]), int(match[2])
+    if width * height > most_pixels:
+        raise ValueError(
+            f"--image {text} has more than the {most_pixels:,} pixels that the engine accepts: "
+            "raise --max-image-pixels."
+        )
+    return width, height
+
+
+def _lines(found: "Forecast") -> Iterator[str]:
+    from foveate.workers.memory_advice import budget_source, no_remedy, readable
+
+    options, hardware, plan = found.options, found.hardware, found.plan
+    ranks, kind = options.tensor_parallel_size, "GPU" if hardware.is_gpu else "CPU"
+    place = f"a {kind}" if ranks == 1 else f"the fullest of {ranks} {kind} ranks"
+    dtype = str(hardware.dtype(options)).removeprefix("torch.")
+    rounded = f", with {options.quantization} weights" if options.quantization else ""
+    yield f"{options.model} on {place}, in {dtype}{rounded}\n"
+    tokens = plan.blocks * options.tokens_a_block
+    step = f"a step of {plan.step.tokens:,} tokens and {_tiles(found.tiles_a_step)}"
+    notes = {
+        "activations": step if found.is_native else "one prompt, through transformers",
+        "KV cache": f"{tokens:,} tokens of {plan.kv_bytes_per_token:,} bytes",
+        "runtime": "CUDA itself" if hardware.is_gpu else "Python, torch and images",
+        "budget": budget_source(options, hardware),
+    }
+    if plan.total_bytes > sum(plan.parts.values()):
+        notes["total"] = "while the weights load"
+    rows = {name: size for name, size in plan.parts.items() if size}
+    for name, size in (rows | {"total": plan.total_bytes, "budget": plan.budget_bytes}).items():
+        yield f"  {name:<12}{readable(size):>11}  {notes.get(name, '')}".rstrip()
+    yield ""
+    if found.problem is None:
+        most = f"the model allows {found.model_context:,}"
+        yield f"It fits, with a context of {plan.max_model_len:,} tokens; {most}."
+        if found.context_on_ray < plan.longest_context and not options.max_model_len:
+            yield (
+                f"On Ray, which leaves memory for other workers, it is {found.context_on_ray:,} "
+                f"unless you give --max-model-len, of up to {plan.longest_context}."
+            )
+    else:
+        yield found.problem
+        yield "Each of these would work:" if found.remedies else no_remedy(hardware)
+        yield from (
+            f"  {_as_flags(remedy)}, for a context of {remedy.max_model_len:,} tokens"
+            for remedy in found.remedies
+        )
+    if found.image is not None:
+        yield _about_image(found.image, plan.max_model_len)
+
+
+def _as_flags(remedy: "Remedy") -> str:
+    flags = ((f"--{name.replace('_', '-')}", value) for name, value in remedy.options.items())
+    return " ".join(
+        f"(without {flag})" if value is None else flag if value is True else f"{flag} {value}"
+        for flag, value in flags
+    )
+
+
+def _about_image(image: "ImageCost", context: int) -> str:
+    reduced = " at reduced detail" * image.detail_reduced
+    left = f"leaves {context - image.tokens:,} for text and the answer"
+    return (
+        f"An image of {image.width}x{image.height} is {_tiles(image.tiles)} and {image.tokens:,} "
+        f"tokens{reduced}, which {left if image.fits else 'does not fit'}."
+    )
+
+
+def _tiles(count: int) -> str:
+    return f"{count} tile{'s' * (count != 1)}"

@@ -1,0 +1,139 @@
+"""What a native model asks of one rank's memory, worked out from its config."""
+
+from typing import NamedTuple, Protocol
+
+from foveate.models.checkpoint import Checkpoint
+from foveate.models.errors import ModelError
+from foveate.models.family import ModelConfig
+from foveate.models.footprint import Footprint, stored_dtype, weigh
+from foveate.models.latent_attention import LatentAttentionConfig
+from foveate.models.parallel import Ranks
+from foveate.workers.hardware import Hardware
+from foveate.workers.options import GIB, EngineOptions
+
+_FLOAT32 = 4
+_LOGIT_COPIES = 3  # in float32: as computed, as logprobs, and adjusted for sampling
+_SORTED_ROWS, _SORT_BYTES = 32, 48  # top_p sorts so many rows at once, at this cost for each logit
+_ATTENTION_SCRATCH_BYTES = GIB // 32  # on a GPU, for the parts of a long context
+_GRAPH_BYTES = GIB // 4  # the driver's records, block tables and cuBLAS's second work space
+_LARGEST_GRAPH = 256
+
+
+class StepSize(NamedTuple):
+    tokens: int
+    tiles: int  # that one rank encodes
+
+
+class Demand(NamedTuple):
+    footprint: Footprint
+    kv_bytes_per_token: int
+    # transformers computes a prompt in one piece, so there a step grows with the context.
+    prefill_bytes_per_token: int = 0
+
+
+class Sizing(Protocol):
+    """A back end's account of a model's memory."""
+
+    max_positions: int
+    heads: int
+    is_paged: bool
+
+    def fullest_rank(self, size: int) -> Ranks | None:
+        """The one of `size` that holds the most. None if the model cannot be split so."""
+
+    def demand(self, options: EngineOptions, hardware: Hardware, ranks: Ranks) -> Demand: ...
+
+    def step_bytes(
+        self, options: EngineOptions, hardware: Hardware, ranks: Ranks, step: StepSize
+    ) -> int: ...
+
+    def graph_bytes(self, options: EngineOptions, hardware: Hardware, ranks: Ranks) -> int: ...
+
+
+def fullest_rank(sizing: Sizing, options: EngineOptions) -> Ranks:
+    if (ranks := sizing.fullest_rank(options.tensor_parallel_size)) is None:
+        raise ModelError(
+            f"tensor_parallel_size={options.tensor_parallel_size} would leave a rank with none of "
+            f"this model's {sizing.heads} attention heads: lower it."
+        )
+    return ranks
+
+
+class NativeSizing:
+    is_paged = True
+
+    def __init__(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
+        self._config, self._decoder = config, config.decoder
+        self._stored = stored_dtype(checkpoint)
+        self._footprints: dict[object, Footprint] = {}
+        self.max_positions = config.decoder.max_positions
+        self.heads = config.decoder.attention.heads
+
+    def fullest_rank(self, size: int) -> Ranks | None:
+        ranks = [Ranks(rank, size) for rank in reversed(range(size))]  # the last has any remainder
+        return max(ranks, key=self._heads) if all(map(self._heads, ranks)) else None
+
+    def demand(self, options: EngineOptions, hardware: Hardware, ranks: Ranks) -> Demand:
+        dtype, decoder = hardware.dtype(options), self._decoder
+        kept = self._stored if hardware.is_tuned_cpu(options) else dtype
+        key = (ranks.rank, ranks.size, dtype, kept, options.quantization)
+        if key not in self._footprints:
+            self._footprints[key] = weigh(
+                self._config,
+                Ranks(ranks.rank, ranks.size),
+                stored=self._stored,
+                arithmetic=dtype,
+                kept=kept,
+                quantization=options.quantization,
+            )
+        cached = decoder.layers * decoder.attention.cached_per_token(ranks)
+        return Demand(self._footprints[key], cached * dtype.itemsize)
+
+    def step_bytes(
+        self, options: EngineOptions, hardware: Hardware, ranks: Ranks, step: StepSize
+    ) -> int:
+        """The tower, the layers and the sampler run in turn, so the largest of them counts."""
+        size, fused = hardware.dtype(options).itemsize, hardware.is_tuned_cpu(options)
+        draws = min(options.max_num_seqs, step.tokens)
+        logit = draws * _LOGIT_COPIES * _FLOAT32 + min(draws, _SORTED_ROWS) * _SORT_BYTES
+        stream = step.tokens * self._decoder.hidden * size
+        scratch = _ATTENTION_SCRATCH_BYTES if hardware.is_gpu else 0
+        return stream + max(  # one more stream for the tiles' rows, which wait to be placed
+            step.tiles * self._tile_bytes(size, fused),
+            step.tokens * self._token_bytes(size, fused, ranks) + scratch,
+            2 * stream + logit * self._decoder.vocab_size,
+        )
+
+    def graph_bytes(self, options: EngineOptions, hardware: Hardware, ranks: Ranks) -> int:
+        """Graphs share one pool, which holds the largest one's activations for good."""
+        if not (hardware.is_gpu and options.wants_graphs):
+            return 0
+        row = self._token_bytes(hardware.dtype(options).itemsize, False, ranks)
+        return _GRAPH_BYTES + min(options.max_num_seqs, _LARGEST_GRAPH) * row
+
+    def _heads(self, ranks: Ranks) -> int:
+        own = self._decoder.attention.own_heads(ranks)
+        return int(own.stop - own.start)
+
+    def _tile_bytes(self, size: int, fused: bool) -> int:
+        tower = self._config.tower
+        # Five streams and the queries, keys and values are alive while a block's MLP runs.
+        patch = 8 * tower.width + (1 if fused else 3) * tower.mlp_width
+        pixels = 2 * 3 * tower.tile_size**2 * _FLOAT32
+        return (tower.side**2 + 1) * patch * size + pixels
+
+    def _token_bytes(self, size: int, fused: bool, ranks: Ranks) -> int:
+        """At the widest point of a layer."""
+        decoder, attention, heads = self._decoder, self._decoder.attention, self._heads(ranks)
+        copies = 1 if fused else 4  # gate, up, the activation and their product
+        if isinstance(attention, LatentAttentionConfig):
+            head = 4 * attention.cached_per_token(ranks) + 2 * attention.plain_size
+            widths = [heads * head]
+        else:
+            widths = [3 * heads * attention.rotary_size + 2 * attention.cached_per_token(ranks)]
+        widths.append(copies * decoder.mlp_width // ranks.size)
+        if experts := decoder.experts:
+            # Each of a token's experts has its input, its output, and that weighted in float32.
+            ends = (3 + _FLOAT32 // size) * decoder.hidden
+            widths.append(experts.active * (copies * experts.width // ranks.size + ends))
+        return (5 * decoder.hidden + max(widths)) * size

@@ -1,0 +1,143 @@
+"""Why a plan does not fit, and which options would work. Each is planned before it is offered."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import torch
+
+from foveate.models.errors import ModelError
+from foveate.models.parallel import Ranks
+from foveate.workers.demand import Sizing
+from foveate.workers.hardware import UTILIZATION, Hardware
+from foveate.workers.memory import MemoryPlan, plan_memory
+from foveate.workers.options import GIB, EngineOptions
+
+_USEFUL_CONTEXT = 1024  # less holds few images, so it is not worth advising
+_HIGH_UTILIZATION = 0.97
+_RANK_COUNTS = (2, 4, 8, 16)
+_SIZES_A_USER_MAY_GIVE = (
+    "kv_cache_memory_bytes",
+    "max_num_batched_tokens",
+    "max_num_batched_tiles",
+    "mm_processor_cache_gb",
+)
+
+
+class Remedy(NamedTuple):
+    options: Mapping[str, Any]  # None means leaving it out
+    max_model_len: int
+
+    def __str__(self) -> str:
+        changes = " and ".join(
+            f"no {name}" if value is None else f"{name}={value!r}"
+            for name, value in self.options.items()
+        )
+        if self.options.get("max_model_len"):
+            return changes
+        return f"{changes} (a context of {self.max_model_len:,} tokens)"
+
+
+def require_fit(
+    sizing: Sizing, options: EngineOptions, hardware: Hardware, ranks: Ranks
+) -> MemoryPlan:
+    plan = plan_memory(sizing, options, hardware, ranks)
+    if not plan.fits:
+        remedies = "; ".join(map(str, find_remedies(sizing, options, hardware)))
+        cure = f"Each of these would work: {remedies}." if remedies else no_remedy(hardware)
+        raise ModelError(f"{shortfall(plan, options, hardware)} {cure}")
+    return plan
+
+
+def shortfall(plan: MemoryPlan, options: EngineOptions, hardware: Hardware) -> str:
+    asked, given = options.max_model_len, options.kv_cache_memory_bytes
+    if given and plan.total_bytes <= plan.budget_bytes:
+        return (
+            f"kv_cache_memory_bytes={given} holds {plan.max_model_len} tokens, at "
+            f"{plan.kv_bytes_per_token:,} bytes each in blocks of {options.tokens_a_block}. "
+            + (f"Lower max_model_len from {asked}, or raise it." if asked else "Raise it.")
+        )
+    subject = f" with max_model_len={asked}" if asked and plan.longest_context else ""
+    place = "each rank" if options.tensor_parallel_size > 1 else "it"
+    parts = ", ".join(f"{name} {readable(size)}" for name, size in plan.parts.items() if size)
+    if plan.total_bytes > sum(plan.parts.values()):
+        parts += f", or {readable(plan.loading_bytes)} beside the weights while they load"
+    return (
+        f"{options.model} does not fit{subject}: {place} needs "
+        f"{'' if plan.kv_cache_bytes else 'over '}{readable(plan.total_bytes)} ({parts}), and has "
+        f"{readable(plan.budget_bytes)} ({budget_source(options, hardware)})."
+    )
+
+
+def budget_source(options: EngineOptions, hardware: Hardware) -> str:
+    budget, total = hardware.budget(options), readable(hardware.total)
+    if not hardware.is_gpu:
+        return f"{UTILIZATION:.0%} of {total} of free memory"
+    if budget == hardware.free < hardware.total:
+        return f"all that is free of the GPU's {total}"
+    return f"{budget / hardware.total:.0%} of the GPU's {total}"
+
+
+def no_remedy(hardware: Hardware) -> str:
+    device = "a larger GPU" if hardware.is_gpu else "more memory"
+    return f"No option would make it fit: use a smaller model, or {device}."
+
+
+def readable(size: int) -> str:
+    return f"{size / GIB:.2f} GiB" if size >= GIB // 10 else f"{size / 2**20:.1f} MiB"
+
+
+def find_remedies(sizing: Sizing, options: EngineOptions, hardware: Hardware) -> list[Remedy]:
+    """The fewest changes that work: single ones if there are any, then pairs, then threes."""
+
+    def attempt(changes: Mapping[str, Any]) -> Remedy | None:
+        try:
+            changed = replace(options, **changes)
+        except ValueError:  # options that exclude each other
+            return None
+        ranks = sizing.fullest_rank(changed.tensor_parallel_size)
+        if ranks is None or (not sizing.is_paged and changed.quantization and ranks.size > 1):
+            return None
+        plan = plan_memory(sizing, changed, hardware, ranks)
+        least = min(options.max_model_len or _USEFUL_CONTEXT, _USEFUL_CONTEXT, sizing.max_positions)
+        if not plan.fits or plan.max_model_len < least:
+            return None
+        if "max_model_len" in changes:
+            changes = {**changes, "max_model_len": plan.longest_context}
+        return Remedy(changes, plan.max_model_len)
+
+    levers = list(_levers(sizing, options, hardware))
+    for count in (1, 2, 3):
+        found = []
+        for chosen in combinations(levers, count):
+            trials: list[dict[str, Any]] = [{}]
+            for name, values in chosen:
+                trials = [trial | {name: value} for trial in trials for value in values]
+            found.append(next(filter(None, map(attempt, trials)), None))
+        if any(found):
+            return list(filter(None, found))
+    return []
+
+
+def _levers(
+    sizing: Sizing, options: EngineOptions, hardware: Hardware
+) -> Iterator[tuple[str, list[Any]]]:
+    """Options that could help, each with its values from the mildest on."""
+    if options.max_model_len:
+        yield "max_model_len", [None]
+    yield from ((name, [None]) for name in _SIZES_A_USER_MAY_GIVE if getattr(options, name))
+    if not options.quantization:
+        yield "quantization", ["int8"]
+    if hardware.dtype(options) == torch.float32 and not hardware.is_tuned_cpu(options):
+        yield "dtype", ["float16" if hardware.default_dtype == torch.float16 else "bfloat16"]
+    if not hardware.is_gpu:
+        return
+    yield "tensor_parallel_size", [n for n in _RANK_COUNTS if n > options.tensor_parallel_size]
+    if options.gpu_share is not None:
+        yield "gpu_share", [share for share in (0.25, 0.5, 1) if share > options.gpu_share]
+    if sizing.is_paged:
+        used = options.gpu_memory_utilization or UTILIZATION
+        yield "gpu_memory_utilization", [n for n in (UTILIZATION, _HIGH_UTILIZATION) if n > used]
+        if options.wants_graphs:
+            yield "enforce_eager", [True]

@@ -7,7 +7,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save_file
@@ -15,8 +15,13 @@ from safetensors.torch import save_file
 from benchmarks.worker import peak_memory
 from benchmarks.workloads import DESCRIBE, photograph
 from foveate import LLM, SamplingParams
+from foveate.workers.forecast import forecast
+from foveate.workers.hardware import Hardware
+from foveate.workers.options import EngineOptions
 
 NEW_TOKENS = 33
+# A context that is short enough to fill, so that the peak can be held against the plan.
+FILLED = ({"max_model_len": 1024}, {"max_model_len": 1024, "quantization": "int8"})
 _RECIPE = Path(__file__).parents[1] / "tests/reference/phi35_vision"
 _HIDDEN, _MLP, _LAYERS, _HEADS, _VOCABULARY = 3072, 8192, 32, 32, 32064
 _TOWER, _TOWER_MLP, _TOWER_LAYERS = 1024, 4096, 24
@@ -30,6 +35,8 @@ class Figures(NamedTuple):
     first_token_seconds: float
     tokens_a_second: float
     peak_bytes: int
+    planned_bytes: int
+    max_model_len: int
 
 
 def shards() -> list[dict[str, list[int]]]:
@@ -96,9 +103,11 @@ def save_checkpoint(folder: Path) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
 
 
-def _answer(folder: Path) -> Figures:
+def _answer(folder: Path, options: dict[str, Any]) -> Figures:
+    parsed = EngineOptions.parse({"model": folder, "device": "cpu", **options})
+    plan = forecast(parsed, Hardware.measure(parsed)).plan
     began = time.perf_counter()
-    with LLM(folder, device="cpu") as llm:
+    with LLM(folder, device="cpu", **options) as llm:
         loaded = time.perf_counter()
         prompt = {
             "prompt": f"<|user|>\n<|image_1|>\n{DESCRIBE}<|end|>\n<|assistant|>\n",
@@ -108,13 +117,22 @@ def _answer(folder: Path) -> Figures:
         generation = llm._engine.submit(prompt, params)
         times = [time.perf_counter() for piece in generation.stream() for _ in piece.token_ids]
         prompt_tokens = len(generation.result().prompt_token_ids)
-    rate = (len(times) - 1) / (times[-1] - times[0])
+        if parsed.max_model_len:  # the largest step, which also takes the rest of the KV cache
+            longest = {"prompt_token_ids": [100] * (parsed.max_model_len - 1)}
+            llm.generate(longest, SamplingParams(max_tokens=1), use_tqdm=False)
     return Figures(
-        prompt_tokens, len(times), loaded - began, times[0] - loaded, rate, peak_memory()
+        prompt_tokens=prompt_tokens,
+        new_tokens=len(times),
+        load_seconds=loaded - began,
+        first_token_seconds=times[0] - loaded,
+        tokens_a_second=(len(times) - 1) / (times[-1] - times[0]),
+        peak_bytes=peak_memory(),
+        planned_bytes=plan.total_bytes,
+        max_model_len=plan.max_model_len,
     )
 
 
-def measure() -> Figures:
+def measure(*option_sets: dict[str, Any]) -> list[Figures]:
     """Each part in a new process, so that drawing the weights does not count as peak memory."""
     spawn = multiprocessing.get_context("spawn")
     with (
@@ -122,13 +140,17 @@ def measure() -> Figures:
         ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool,
     ):
         pool.submit(save_checkpoint, Path(name)).result()
-        return pool.submit(_answer, Path(name)).result()
+        return [pool.submit(_answer, Path(name), options).result() for options in option_sets]
+
+
+def describe(options: dict[str, Any], figures: Figures) -> str:
+    return (
+        f"{options}: loaded in {figures.load_seconds:.0f} s. The first token after "
+        f"{figures.prompt_tokens} of prompt took {figures.first_token_seconds:.1f} s, then "
+        f"{figures.tokens_a_second:.2f} tokens a second. Peak memory: "
+        f"{figures.peak_bytes / 1e9:.2f} GB, of {figures.planned_bytes / 1e9:.2f} GB planned."
+    )
 
 
 if __name__ == "__main__":
-    figures = measure()
-    print(
-        f"Loaded in {figures.load_seconds:.0f} s. The first token after {figures.prompt_tokens} "
-        f"of prompt took {figures.first_token_seconds:.1f} s, then {figures.tokens_a_second:.2f} "
-        f"tokens a second. Peak memory: {figures.peak_bytes / 1e9:.2f} GB."
-    )
+    print(*map(describe, FILLED, measure(*FILLED)), sep="\n")

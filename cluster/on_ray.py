@@ -19,12 +19,7 @@ from foveate.models.files import resolve_files
 from foveate.workers.engine import Engine
 from foveate.workers.machine import usable_cores
 from foveate.workers.options import EngineOptions
-from foveate.workers.startup import (
-    check_before_download,
-    draw_blueprint,
-    start_local_engine,
-    with_weights,
-)
+from foveate.workers.startup import draw_blueprint, start_local_engine, with_weights
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +57,8 @@ def _start_with_ranks(options: EngineOptions) -> Engine:
         if shared_ray.would_embed():
             # Here a mistake costs no cluster, and a download has a terminal for its progress.
             drawn = draw_blueprint(options, resolve_files)
-            check_before_download(*drawn)
+            if not drawn[1].has_weights:
+                drawn[0].plan_here()
             drawn = drawn[0], with_weights(options, drawn[1], resolve_files)
         stack.enter_context(shared_ray.use())
         nodes = Nodes()

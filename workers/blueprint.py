@@ -15,11 +15,12 @@ from foveate.workers.batching import Batching
 from foveate.workers.demand import NativeSizing, Sizing, fullest_rank
 from foveate.workers.detokenizer import TokenTexts
 from foveate.workers.engine import ThreadedEngine
+from foveate.workers.hardware import Hardware
 from foveate.workers.intake import Intake
 from foveate.workers.loading import Loaded, open_checkpoint
 from foveate.workers.machine import usable_cores
 from foveate.workers.memory import MemoryPlan, check_context, tightest
-from foveate.workers.memory_advice import readable
+from foveate.workers.memory_advice import readable, require_fit
 from foveate.workers.options import GIB, EngineOptions
 from foveate.workers.sampling_params import default_sampling_params
 from foveate.workers.scheduler import Scheduler, SchedulerConfig
@@ -42,6 +43,11 @@ class Blueprint(ABC):
     @abstractmethod
     def engine(self, executor: Executor, loaded: Sequence[Loaded]) -> ThreadedEngine:
         """`loaded` has an entry for each rank."""
+
+    def plan_here(self) -> MemoryPlan:
+        """For this machine, with no weights at hand. Raises if the model cannot fit it."""
+        sizing, hardware = self.sizing, Hardware.at_best(self.options)
+        return require_fit(sizing, self.options, hardware, fullest_rank(sizing, self.options))
 
     def _shared_plan(self, loaded: Sequence[Loaded]) -> MemoryPlan:
         plan, limit = tightest([rank.plan for rank in loaded]), self.sizing.max_positions

@@ -126,11 +126,12 @@ class NativeSizing:
         """At the widest point of a layer."""
         decoder, attention, heads = self._decoder, self._decoder.attention, self._heads(ranks)
         copies = 1 if fused else 4  # gate, up, the activation and their product
+        cached = attention.cached_per_token(ranks)
         if isinstance(attention, LatentAttentionConfig):
-            head = 4 * attention.cached_per_token(ranks) + 2 * attention.plain_size
-            widths = [heads * head]
+            # A query in the latent's space, with its rotary part, attended, and sorted by head.
+            widths = [heads * (4 * cached + 2 * attention.plain_size) + 2 * cached]
         else:
-            widths = [3 * heads * attention.rotary_size + 2 * attention.cached_per_token(ranks)]
+            widths = [3 * heads * attention.rotary_size + 2 * cached]
         widths.append(copies * decoder.mlp_width // ranks.size)
         if experts := decoder.experts:
             # Each of a token's experts has its input, its output, and that weighted in float32.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from foveate.workers.options import GIB, EngineOptions
 
 _USEFUL_CONTEXT = 1024  # less holds few images, so it is not worth advising
 _HIGH_UTILIZATION = 0.97
+_MOST_CHANGES = 3
 _RANK_COUNTS = (2, 4, 8, 16)
 _SIZES_A_USER_MAY_GIVE = (
     "kv_cache_memory_bytes",
@@ -23,6 +24,8 @@ _SIZES_A_USER_MAY_GIVE = (
     "max_num_batched_tiles",
     "mm_processor_cache_gb",
 )
+
+_Lever = tuple[str, list[Any]]  # an option that could help, and its values from the mildest on
 
 
 class Remedy(NamedTuple):
@@ -89,7 +92,7 @@ def readable(size: int) -> str:
 
 
 def find_remedies(sizing: Sizing, options: EngineOptions, hardware: Hardware) -> list[Remedy]:
-    """The fewest changes that work: single ones if there are any, then pairs, then threes."""
+    """The fewest changes that work on the devices at hand, and then those with more GPUs."""
 
     def attempt(changes: Mapping[str, Any]) -> Remedy | None:
         try:
@@ -107,23 +110,25 @@ def find_remedies(sizing: Sizing, options: EngineOptions, hardware: Hardware) ->
             changes = {**changes, "max_model_len": plan.longest_context}
         return Remedy(changes, plan.max_model_len)
 
+    def fewest(base: list[_Lever]) -> list[Remedy]:
+        for count in range(len(base) == 0, _MOST_CHANGES + 1 - len(base)):
+            chosen = ([*more, *base] for more in combinations(levers, count))
+            found = [next(filter(None, map(attempt, _trials(own))), None) for own in chosen]
+            if any(found):
+                return list(filter(None, found))
+        return []
+
     levers = list(_levers(sizing, options, hardware))
-    for count in (1, 2, 3):
-        found = []
-        for chosen in combinations(levers, count):
-            trials: list[dict[str, Any]] = [{}]
-            for name, values in chosen:
-                trials = [trial | {name: value} for trial in trials for value in values]
-            found.append(next(filter(None, map(attempt, trials)), None))
-        if any(found):
-            return list(filter(None, found))
-    return []
+    sizes = [size for size in _RANK_COUNTS if size > options.tensor_parallel_size]
+    return fewest([]) + (fewest([("tensor_parallel_size", sizes)]) if hardware.is_gpu else [])
 
 
-def _levers(
-    sizing: Sizing, options: EngineOptions, hardware: Hardware
-) -> Iterator[tuple[str, list[Any]]]:
-    """Options that could help, each with its values from the mildest on."""
+def _trials(levers: list[_Lever]) -> Iterator[dict[str, Any]]:
+    names, values = zip(*levers, strict=True)
+    return (dict(zip(names, choice, strict=True)) for choice in product(*values))
+
+
+def _levers(sizing: Sizing, options: EngineOptions, hardware: Hardware) -> Iterator[_Lever]:
     if options.max_model_len:
         yield "max_model_len", [None]
     yield from ((name, [None]) for name in _SIZES_A_USER_MAY_GIVE if getattr(options, name))
@@ -133,7 +138,6 @@ def _levers(
         yield "dtype", ["float16" if hardware.default_dtype == torch.float16 else "bfloat16"]
     if not hardware.is_gpu:
         return
-    yield "tensor_parallel_size", [n for n in _RANK_COUNTS if n > options.tensor_parallel_size]
     if options.gpu_share is not None:
         yield "gpu_share", [share for share in (0.25, 0.5, 1) if share > options.gpu_share]
     if sizing.is_paged:

@@ -6,13 +6,10 @@ from dataclasses import replace
 
 from foveate.models.files import FileRequest, ModelFiles, resolve_files
 from foveate.workers.blueprint import Blueprint, NativeBlueprint
-from foveate.workers.demand import fullest_rank
 from foveate.workers.devices import choose_device
 from foveate.workers.engine import ThreadedEngine
 from foveate.workers.generate_blueprint import TransformersBlueprint
-from foveate.workers.hardware import Hardware
 from foveate.workers.loading import Seat, load_runner
-from foveate.workers.memory_advice import require_fit
 from foveate.workers.options import EngineOptions
 
 logger = logging.getLogger(__name__)
@@ -32,20 +29,14 @@ def with_weights(options: EngineOptions, files: ModelFiles, resolve: Resolve) ->
     return resolve(replace(options.file_request, commits=files.commits))
 
 
-def check_before_download(blueprint: Blueprint, files: ModelFiles) -> None:
-    """For a model that will run on this machine. Loading plans again, with what is free then."""
-    if not files.has_weights:
-        options, sizing = blueprint.options, blueprint.sizing
-        require_fit(sizing, options, Hardware.at_best(options), fullest_rank(sizing, options))
-
-
 def start_local_engine(
     options: EngineOptions, resolve: Resolve = resolve_files, on_ray: bool = False
 ) -> ThreadedEngine:
     """An engine whose model runs in this process."""
     choose_device(options)
     blueprint, files = draw_blueprint(options, resolve)
-    check_before_download(blueprint, files)
+    if not files.has_weights:
+        blueprint.plan_here()  # loading plans again, with what is free then
     files = with_weights(options, files, resolve)
     runner, loaded = load_runner(options, files, Seat(on_ray=on_ray))
     logger.info(

@@ -44,6 +44,18 @@ def test_real_smolvlm_gives_the_same_tokens_on_one_rank_and_two(smolvlm):
         assert_same_answer(two, one)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["deepseek_vl2_small", "phi3_vision"])
+def test_int8_gives_the_same_answers_on_one_rank_and_three(checkpoint_of, name):
+    prompts, answers = [case.prompt for case in load_cases(CARRIED / name)[:2]], []
+    for size in (1, 3):
+        options = {"dtype": "float32", "quantization": "int8", "tensor_parallel_size": size}
+        with LLM(checkpoint_of(name), **options) as llm:
+            answers.append(llm.generate(prompts, greedy(8, logprobs=2)))
+    for one, three in zip(*answers, strict=True):
+        assert_same_answer(three, one)
+
+
 def test_ranks_share_the_tiles_and_a_decode_step_is_small(tiny, tiny_cases):
     with LLM(tiny, dtype="float32", tensor_parallel_size=3) as llm:
         assert len({name.partition(" on ")[2] for name in crew_of(llm).names}) == 3

@@ -18,7 +18,7 @@ from foveate.workers.devices import choose_device
 from foveate.workers.loading import Loaded, Seat, load_runner
 from foveate.workers.machine import usable_cores
 from foveate.workers.options import EngineOptions
-from foveate.workers.step import Executor
+from foveate.workers.step import Executor, OutOfMemory
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,7 @@ class Failure(NamedTuple):
     message: str
     trace: str
     in_sampler: bool  # which comes after the step's last collective
+    short_in_tower: bool | None = None  # None unless it ran out of memory
 
 
 class Rank:
@@ -79,12 +80,15 @@ class Rank:
         return loaded
 
     def serve(self, secret: bytes) -> None:
-        """Replies to every step, until the engine hangs up."""
+        """Replies to every call of the runner, until the engine hangs up."""
         with Channel.accept(self._listener, secret) as engine:
             while True:
-                step = engine.recv()
+                method, *arguments = engine.recv()
                 try:
-                    engine.send((self._runner.execute(step), self._runner.encoder_seconds))
+                    results = getattr(self._runner, method)(*arguments)
+                    engine.send((results, self._runner.encoder_seconds))
                 except Exception as error:
                     message, trace = f"{type(error).__name__}: {error}", traceback.format_exc()
-                    engine.send(Failure(message, trace, isinstance(error, FloatingPointError)))
+                    short = error.in_tower if isinstance(error, OutOfMemory) else None
+                    in_sampler = isinstance(error, FloatingPointError)
+                    engine.send(Failure(message, trace, in_sampler, short))

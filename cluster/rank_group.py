@@ -21,7 +21,7 @@ from foveate.models.errors import ModelError
 from foveate.models.files import ModelFiles
 from foveate.workers.loading import Loaded, Seat
 from foveate.workers.options import EngineOptions
-from foveate.workers.step import EngineStopped, RanksLost, Sampled
+from foveate.workers.step import EngineStopped, OutOfMemory, RanksLost, Sampled, Step
 
 logger = logging.getLogger(__name__)
 
@@ -55,20 +55,13 @@ class RankGroup:
         self._blocks = min(rank.plan.blocks for rank in self.loaded)
 
     def execute(self, step: Any) -> list[Sampled]:
-        if not self._channels:
-            self._rebuild()
-        replies = self._exchange(step)
-        failures = [reply for reply in replies.values() if isinstance(reply, Failure)]
-        if len(replies) == self._size:
-            if not failures:
-                results, self.encoder_seconds = replies[0]
-                return list(results)
-            if self._left_in_step(failures):
-                logger.debug("%s", failures[0].trace)
-                raise RuntimeError(failures[0].message)
-        cause = self._cause(replies)
-        self._disband()
-        raise RanksLost(cause)
+        return self._call("execute", step)
+
+    def launch(self, step: Step) -> None:
+        self._call("launch", step)
+
+    def collect(self) -> list[Sampled]:
+        return self._call("collect", None)
 
     def interrupt(self) -> None:
         self._nodes.interrupt()
@@ -77,17 +70,36 @@ class RankGroup:
         self._disband()
         self._on_close()
 
-    def _exchange(self, step: Any) -> dict[int, Any]:
+    def _call(self, method: str, step: Any) -> list[Sampled]:
+        """Calls every rank's runner, and returns what rank 0's gave."""
+        if not self._channels:
+            self._rebuild()
+        replies = self._exchange(method, step)
+        failures = [reply for reply in replies.values() if isinstance(reply, Failure)]
+        short = (f for f in failures if f.short_in_tower is not None)
+        shortage = next((OutOfMemory(f.message, bool(f.short_in_tower)) for f in short), None)
+        if len(replies) == self._size:
+            if not failures:
+                results, self.encoder_seconds = replies[0]
+                return list(results or ())
+            if self._left_in_step(failures):
+                logger.debug("%s", failures[0].trace)
+                raise shortage or RuntimeError(failures[0].message)
+        cause = self._cause(replies)
+        self._disband()
+        raise RanksLost(cause) from shortage
+
+    def _exchange(self, method: str, step: Any) -> dict[int, Any]:
         """Replies by rank. It stops waiting soon after one fails, since the rest may hang."""
         replies: dict[int, Any] = {}
         pending, patience = list(self._channels), None
         with contextlib.suppress(OSError, EOFError):
-            whole = None
+            whole, call = None, (method,) if step is None else (method, step)
             for rank, channel in enumerate(pending):
-                if (own := step.for_rank(rank, self._size)) is step:
-                    channel.send_bytes(whole := whole or pickle.dumps(step, protocol=5))
+                if step is None or (own := step.for_rank(rank, self._size)) is step:
+                    channel.send_bytes(whole := whole or pickle.dumps(call, protocol=5))
                 else:
-                    channel.send_bytes(pickle.dumps(own, protocol=5))
+                    channel.send_bytes(pickle.dumps((method, own), protocol=5))
             while pending and (ready := wait(pending, patience)):
                 for channel in [channel for channel in pending if channel in ready]:
                     pending.remove(channel)

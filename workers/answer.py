@@ -46,13 +46,21 @@ class Answer:
         # Each step sends the parameters to the ranks, which have no use for the bulky ones.
         self._sent = replace(params, **_NOT_SENT)
 
+    @property
+    def draws_unseen(self) -> bool:
+        """Whether the next draw can be described while the last token is still on the device."""
+        return self._constraint.grammar is None and not self._constraint.bad_words
+
+    def has_room_for(self, tokens: int) -> bool:
+        return self._sequence.generated + tokens <= self.max_tokens
+
     def draw(self) -> Draw:
-        token_ids, generated = self._sequence.token_ids, self._sequence.generated
-        constraint = self._constraint
+        sequence, constraint = self._sequence, self._constraint
+        token_ids, generated = sequence.token_ids, sequence.generated
         banned = constraint.banned(token_ids, generated) if constraint.bad_words else []
         if generated < self._params.min_tokens and constraint.allows_other_than(self._end_ids):
             banned += sorted(self._end_ids)
-        history = token_ids if self._penalised else ()
+        history = sequence.tokens(0, sequence.length) if self._penalised else ()
         return Draw(self._sent, self._seed, generated, history, banned, constraint.mask)
 
     def append(self, sampled: Sampled) -> CompletionOutput:

@@ -1,10 +1,24 @@
 """One step of continuous batching, from the scheduler's grant to the callers' streams."""
 
+import logging
+import traceback
+from collections.abc import Callable
+
 from foveate.workers.batching import Batching
 from foveate.workers.detokenizer import TokenTexts
 from foveate.workers.scheduler import Scheduler
 from foveate.workers.sequence import Sequence
-from foveate.workers.step import Chunk, EngineStopped, Executor, RanksLost, Step
+from foveate.workers.step import (
+    Chunk,
+    EngineStopped,
+    Executor,
+    OutOfMemory,
+    RanksLost,
+    Sampled,
+    Step,
+)
+
+logger = logging.getLogger(__name__)
 
 Grants = list[tuple[Sequence, int]]
 
@@ -46,40 +60,92 @@ class Batcher(Batching):
     def _release(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
 
-    def _run(self, granted: Grants, evict: list[int]) -> None:
-        """If a step fails, its halves are run apart, down to the request that is at fault."""
+    def _run(self, granted: Grants, evict: list[int]) -> bool:
+        """False if the grants that were left are taken back, to be scheduled in smaller steps."""
         granted = [grant for grant in granted if grant[0] in self._answers]
         if not granted:
-            return
-        suspected = self._losses and any(self._is_suspect(sequence) for sequence, _ in granted)
-        if (suspected and len(granted) > 1) or not self._attempt(granted, evict):
-            self._run(granted[: len(granted) // 2], evict)
-            self._run(granted[len(granted) // 2 :], evict)
-
-    def _attempt(self, granted: Grants, evict: list[int]) -> bool:
-        """False if it failed, and which request caused that is still open."""
+            return True
+        if len(granted) > 1 and self._losses and any(self._is_suspect(s) for s, _ in granted):
+            return self._run_halves(granted, evict)
         step = self._describe(granted, evict)
+        results: list[Sampled] = []
+        if error := self._try(
+            lambda own: results.extend(self.executor.execute(own)), step, granted
+        ):
+            return self._recover(granted, evict, error)
+        self._values["encoder_seconds"] += self.executor.encoder_seconds
+        self._commit(granted, step)
+        for sequence, sampled in zip(self._drawn(granted, step), results, strict=True):
+            self._deliver(sequence, sampled)
+        return True
+
+    def _run_halves(self, granted: Grants, evict: list[int]) -> bool:
+        half = len(granted) // 2
+        return self._run(granted[:half], evict) and self._run(granted[half:], evict)
+
+    def _try(self, run: Callable[[Step], None], step: Step, granted: Grants) -> Exception | None:
+        """Returns the error, if it is one that leaves the executor's caches whole."""
         self._note_step(sequence for sequence, _ in granted if not sequence.generated)
         try:
-            results = iter(self.executor.execute(step))
+            run(step)
         except EngineStopped:
             raise
         except RanksLost as error:
-            self._note_loss([sequence for sequence, _ in granted], error)
+            # Where a smaller step is left to try, no request is under suspicion yet.
+            is_cured = self._shrink(granted, error.__cause__)
+            self._note_loss([] if is_cured else [sequence for sequence, _ in granted], error)
             raise
         except Exception as error:
-            if len(granted) == 1:
-                self._fail(granted[0][0], error)
-            return len(granted) == 1
-        self._values["encoder_tiles"] += len(step.encode)
-        self._values["encoder_seconds"] += self.executor.encoder_seconds
-        self._histograms["iteration_tokens_total"].add(sum(count for _, count in granted))
-        for sequence, count in granted:
-            self.scheduler.commit(sequence, count)
-        for (sequence, _), chunk in zip(granted, step.chunks, strict=True):
-            if chunk.draw is not None:
-                self._deliver(sequence, next(results))
+            # Its frames hold the step's tensors, and the next attempt needs that memory.
+            for each in filter(None, (error, error.__cause__)):
+                traceback.clear_frames(each.__traceback__)
+            return error
+        return None
+
+    def _recover(self, granted: Grants, evict: list[int], error: Exception) -> bool:
+        """A step that was too large shrinks. Any other is halved, down to the request at fault."""
+        if self._shrink(granted, error):
+            self.scheduler.take_back()
+            return False
+        if len(granted) > 1:
+            return self._run_halves(granted, evict)
+        if isinstance(error, OutOfMemory):  # so size was not the trouble
+            self.scheduler.token_limit.restore()
+            self.scheduler.tile_limit.restore()
+        if granted[0][0] in self._answers:
+            self._fail(granted[0][0], error)
         return True
+
+    def _shrink(self, granted: Grants, error: BaseException | None) -> bool:
+        if not isinstance(error, OutOfMemory):
+            return False
+        if error.in_tower:
+            tiles = {e.slot for s, _ in granted for e in s.pins.values() if not e.encoded}
+            limit, used, unit = self.scheduler.tile_limit, len(tiles), "tiles"
+        else:
+            limit, used, unit = self.scheduler.token_limit, sum(n for _, n in granted), "tokens"
+        if not limit.halve(used):
+            return False
+        logger.warning(
+            "A step of %d %s ran out of memory, so it is retried in steps of %d. If this recurs, "
+            "lower max_num_batched_%s, gpu_memory_utilization or kv_cache_memory_bytes.",
+            *(used, unit, limit.value, unit),
+        )
+        return True
+
+    def _commit(self, granted: Grants, step: Step) -> None:
+        self._values["encoder_tiles"] += len(step.encode)
+        self._histograms["iteration_tokens_total"].add(sum(count for _, count in granted))
+        self.scheduler.token_limit.note_success()
+        self.scheduler.tile_limit.note_success()
+        for sequence, count in granted:
+            if sequence in self._answers:
+                self.scheduler.commit(sequence, count)
+
+    @staticmethod
+    def _drawn(granted: Grants, step: Step) -> list[Sequence]:
+        pairs = zip(granted, step.chunks, strict=True)
+        return [sequence for (sequence, _), chunk in pairs if chunk.draw is not None]
 
     def _describe(self, granted: Grants, evict: list[int]) -> Step:
         step = Step([], evict=evict)
@@ -90,7 +156,7 @@ class Batcher(Batching):
                     tile = prompt.tiles[prompt.tile_uses[use].tile]
                     step.encode[entry.slot], step.tile_rows[entry.slot] = tile.pixels, tile.rows
             draw = self._answers[sequence][0].draw() if count == sequence.pending else None
-            tokens = sequence.token_ids[start : start + count]
+            tokens = sequence.tokens(start, start + count)
             rows = sequence.image_rows(count)
             step.chunks.append(
                 Chunk(tokens, start, sequence.blocks, rows, sequence.long_rope, draw)

@@ -6,15 +6,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from foveate.models.kernels import current_device
 from foveate.models.kernels.twins import Kernels
+from foveate.workers.batch_sampler import Samples
 from foveate.workers.sampling_params import SamplingParams
-from foveate.workers.step import Draw, Sampled
+from foveate.workers.step import NO_FINITE_SCORE, NO_TOKEN, Draw, Sampled
 
 _FIRST_CANDIDATES = 256  # nearly every nucleus is smaller, and sorting a vocabulary is slow
 
 
 def sample(logits: Tensor, draws: list[Draw], kernels: Kernels) -> list[Sampled]:
     """`logits` is float32 [draws, vocabulary], and is overwritten."""
+    if logits.is_cpu:
+        return _sample_by_row(logits, draws, kernels)
+    with current_device(logits.device):
+        results = Samples(logits, draws, kernels).wait()
+    if any(result.token_id == NO_TOKEN for result in results):
+        raise FloatingPointError(NO_FINITE_SCORE)
+    return results
+
+
+def _sample_by_row(logits: Tensor, draws: list[Draw], kernels: Kernels) -> list[Sampled]:
+    """On a CPU reading a value back is free, and spares most rows a sort."""
     # Logprobs are the model's own, before any penalty or temperature, as in vLLM.
     raw = {
         row: logits[row].log_softmax(-1)
@@ -28,7 +41,7 @@ def sample(logits: Tensor, draws: list[Draw], kernels: Kernels) -> list[Sampled]
             _perturb(logits[row], draw)
     chosen = kernels.argmax(logits)
     if not all(map(math.isfinite, logits.gather(1, chosen[:, None])[:, 0].tolist())):
-        raise FloatingPointError("no token has a finite score; in float16, try dtype='float32'")
+        raise FloatingPointError(NO_FINITE_SCORE)
     return [
         Sampled(token_id, _logprobs(raw[row], token_id, draw) if row in raw else None)
         for row, (token_id, draw) in enumerate(zip(chosen.tolist(), draws, strict=True))

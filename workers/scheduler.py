@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from foveate.workers.blocks import BlockPool
 from foveate.workers.sequence import Sequence
+from foveate.workers.step_limits import Limit
 from foveate.workers.tile_cache import TileCache
 
 
@@ -38,12 +39,12 @@ class Scheduler:
         self.tiles = TileCache(config.tile_cache_bytes)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # oldest first
+        self.token_limit, self.tile_limit = Limit(config.max_tokens), Limit(config.max_tiles)
         self.preemptions = 0
         self.lookups: Counter[str] = Counter()  # in the two caches, by the metric's name
 
     def add(self, sequence: Sequence) -> None:
-        if self._outgrew_rope(sequence):
-            sequence.switch_to_long_rope()
+        sequence.choose_rope(self._needs_long_rope(sequence))
         self.waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
@@ -63,9 +64,9 @@ class Scheduler:
         self.tiles = TileCache(self.config.tile_cache_bytes)
 
     def schedule(self) -> list[tuple[Sequence, int]]:
-        """Sequences, each with a number of tokens. Follow each by `commit` or `remove`."""
+        """Sequences, each with a number of tokens. Then `commit`, `remove` or `take_back`."""
         config = self.config
-        budget = _Budget(config.max_tokens, config.max_tiles)
+        budget = _Budget(self.token_limit.value, self.tile_limit.value)
         if config.rope_switch is not None:
             for sequence in list(filter(self._outgrew_rope, reversed(self.running))):
                 self._requeue(sequence)  # to be recomputed, as Phi-3.5 does
@@ -73,8 +74,9 @@ class Scheduler:
             if sequence not in self.running or not self._grow(sequence):
                 break  # it was preempted, and so was every later one
             # A token is set aside for each later sequence, so that no prefill stalls an answer.
-            self._grant(sequence, budget.tokens - (len(self.running) - index - 1), budget)
-        most = min(config.max_seqs, config.max_tokens)
+            spare = budget.tokens - (len(self.running) - index - 1)
+            self._grant(sequence, max(spare, min(budget.tokens, 1)), budget)
+        most = min(config.max_seqs, self.token_limit.value)
         while self.waiting and budget.tokens and len(self.running) < most:
             if not self._admit(next(iter(self.waiting)), budget):
                 break
@@ -92,13 +94,24 @@ class Scheduler:
             if sequence.prompt.tile_uses[use].end <= sequence.computed:
                 self.tiles.unpin(sequence.pins.pop(use))
 
-    def _outgrew_rope(self, sequence: Sequence) -> bool:
+    def take_back(self) -> None:
+        """Undoes the grants that were not committed, and gives up the tiles that nothing needs."""
+        for sequence in self.running:
+            for use, entry in list(sequence.pins.items()):
+                if not entry.encoded:
+                    self.tiles.unpin(sequence.pins.pop(use))
+        self.tiles.drop_idle()
+
+    def _needs_long_rope(self, sequence: Sequence) -> bool:
         switch = self.config.rope_switch
-        return switch is not None and not sequence.long_rope and len(sequence.token_ids) > switch
+        return switch is not None and sequence.length > switch
+
+    def _outgrew_rope(self, sequence: Sequence) -> bool:
+        return not sequence.long_rope and self._needs_long_rope(sequence)
 
     def _grow(self, sequence: Sequence) -> bool:
         """Finds blocks for all its tokens, at the cost of the newest sequences, itself included."""
-        while len(sequence.blocks) * self.config.block_size < len(sequence.token_ids):
+        while len(sequence.blocks) * self.config.block_size < sequence.length:
             if self.pool.free:
                 sequence.blocks.append(self.pool.allocate())
                 continue
@@ -118,7 +131,7 @@ class Scheduler:
         size, prompt = self.config.block_size, sequence.prompt
         hits: list[int] = []
         # The last token is always computed, for its logits.
-        for index in range((len(sequence.token_ids) - 1) // size * self.config.prefix_caching):
+        for index in range((sequence.length - 1) // size * self.config.prefix_caching):
             prefix = sequence.prefix(index, size)
             if (block := self.pool.find(prefix)) is not None:
                 hits.append(block)
@@ -127,7 +140,7 @@ class Scheduler:
             else:
                 break
         start = len(hits) * size
-        needed = -(-len(sequence.token_ids) // size) - sum(map(self.pool.is_held, hits))
+        needed = -(-sequence.length // size) - sum(map(self.pool.is_held, hits))
         needs_encoder = any(
             use.end > start and prompt.tiles[use.tile].key not in self.tiles
             for use in prompt.tile_uses

@@ -19,19 +19,29 @@ class Sequence:
         self.blocks: list[int] = []
         self.pins: dict[int, TileEntry] = {}  # by index into the prompt's tile uses
         self.long_rope = False
+        self.carried: int | None = None  # stands for a last token that is still on the device
         self._prefixes: list[bytes] = []
 
     @property
+    def length(self) -> int:
+        return len(self.token_ids) + (self.carried is not None)
+
+    @property
     def pending(self) -> int:
-        return len(self.token_ids) - self.computed
+        return self.length - self.computed
 
     @property
     def generated(self) -> int:
-        return len(self.token_ids) - len(self.prompt.token_ids)
+        return self.length - len(self.prompt.token_ids)
 
-    def switch_to_long_rope(self) -> None:
+    def tokens(self, start: int, end: int) -> list[int]:
+        known = self.token_ids[start:end]
+        return known if self.carried is None or end < self.length else [*known, self.carried]
+
+    def choose_rope(self, is_long: bool) -> None:
         """Keys that were rotated with one table are of no use with the other."""
-        self.long_rope, self._prefixes = True, []
+        if is_long != self.long_rope:
+            self.long_rope, self._prefixes = is_long, []
 
     def prefix(self, block: int, block_size: int) -> bytes:
         """A hash of everything up to the end of a full block, image rows included."""

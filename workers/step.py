@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from foveate.processors.tiles import Pixels
 from foveate.workers.sampling_params import SamplingParams
 
+NO_TOKEN = -1  # what `collect` gives a draw for this reason:
+NO_FINITE_SCORE = "no token has a finite score; in float16, try dtype='float32'"
+
 
 class ImageRows(NamedTuple):
     """The chunk's token `offsets[i]` takes row `rows[i]` of the tile in slot `slots[i]`."""
@@ -31,7 +34,11 @@ class Draw(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence."""
+    """Consecutive tokens of one sequence.
+
+    In a launched step the last may be -1 - n, here and in the draw's history. That is the token
+    which draw n of the launch before chose.
+    """
 
     token_ids: list[int]
     start: int
@@ -48,6 +55,10 @@ class Step:
     evict: list[int] = field(default_factory=list)
     tile_rows: dict[int, int] = field(default_factory=dict)  # of all tiles, whoever encodes them
 
+    @property
+    def draws(self) -> list[Draw]:
+        return [chunk.draw for chunk in self.chunks if chunk.draw is not None]
+
     def for_rank(self, rank: int, size: int) -> Self:
         """With only the pixels of the tiles that this rank encodes."""
         if not self.encode:
@@ -61,8 +72,19 @@ class Sampled(NamedTuple):
     logprobs: list[tuple[int, float, int]] | None = None  # (token, logprob, rank), chosen first
 
 
+class OutOfMemory(RuntimeError):
+    """The step was too large. A smaller one may fit."""
+
+    def __init__(self, message: str, in_tower: bool = False) -> None:
+        super().__init__(message)
+        self.in_tower = in_tower
+
+
 class RanksLost(RuntimeError):
-    """The step failed and every cache is gone. The executor is whole again for the next step."""
+    """The step failed and every cache is gone. The executor is whole again for the next step.
+
+    Where a rank ran out of memory, its cause is that `OutOfMemory`.
+    """
 
 
 class EngineStopped(RuntimeError):
@@ -84,3 +106,13 @@ class Executor(Protocol):
         """From any thread, before `close`: ends any wait that is longer than a step."""
 
     def close(self) -> None: ...
+
+
+class TwoPhaseExecutor(Executor, Protocol):
+    """Can start a step before the one before it has ended."""
+
+    def launch(self, step: Step) -> None:
+        """Queues it on the device. If this raises, there is nothing to collect."""
+
+    def collect(self) -> list[Sampled]:
+        """Waits for the oldest launched step."""

@@ -61,6 +61,10 @@ class TileCache:
         slots, self._evicted = self._evicted, []
         return slots
 
+    def drop_idle(self) -> None:
+        while self._idle:
+            self._drop(self._idle.popitem()[1])
+
     def _drop(self, entry: TileEntry) -> None:
         del self._entries[entry.key]
         self.used -= entry.size

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -12,6 +13,8 @@ logger = logging.getLogger(__name__)
 
 def select_kernels(device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
     """The fastest kernels for this device and arithmetic."""
+    if device.type == "cuda":
+        return _cuda_kernels(device, dtype)
     if device.type != "cpu":
         return Kernels(device, dtype)
     if dtype != torch.float32:
@@ -30,6 +33,25 @@ def select_kernels(device: torch.device, dtype: torch.dtype, threads: int) -> Ke
         )
         return Kernels(device, dtype)
     return CpuKernels(threads)
+
+
+def current_device(device: torch.device) -> AbstractContextManager[object]:
+    """Triton, graphs and events go by the thread's current GPU, whatever their tensors are on."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def _cuda_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+    try:
+        from foveate.models.kernels.cuda import CudaKernels
+        from foveate.models.kernels.gpu.chip import Chip
+    except ImportError as error:
+        _warn_once(
+            f"Triton cannot be imported ({error}), so plain torch runs on the GPU, without CUDA "
+            "graphs. Answers are the same, but several times slower. Install the triton package "
+            "that your torch asks for."
+        )
+        return Kernels(device, dtype)
+    return CudaKernels(device, dtype, Chip.of(device))
 
 
 @functools.cache

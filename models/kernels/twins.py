@@ -75,6 +75,7 @@ class Kernels:
         self.name = "torch"
         self.device = device
         self.dtype = dtype
+        self.capturable = False  # by a CUDA graph: no decoder's kernel waits for the device
 
     def pack(
         self,

@@ -1,0 +1,215 @@
+"""Causal attention over the paged cache, by online softmax.
+
+A row is one query head of one token. A program takes a tile of the rows that share a KV head, so
+grouped heads read their keys once. Sequences with one new token and those with more each have a
+launch, with tiles that suit them. Where a launch has too few programs to fill the GPU, each
+tile's keys are split among several, and a second kernel merges the parts.
+
+Triton's blocks are powers of two, so a head is taken in two pieces: 96 as 64 and 32. Latent
+attention's 576 is 512 and 64, and its values are the first piece of its keys.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from foveate.models.kernels.gpu.chip import Chip, ceil_div, power_of_two
+from foveate.models.kernels.twins import LayerCache, PagedBatch
+
+_LOG2_E = 1.4426950408889634
+_SPAN = tl.constexpr(128)  # a split's keys are a multiple of this, as it is of every tile's
+_MOST_SPLITS = 32
+
+
+class _Tile(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+@triton.jit
+def _locate(
+    starts: tl.tensor, lengths: tl.tensor, sequences: tl.tensor, splits: tl.tensor,
+    GROUP: tl.constexpr, ROWS: tl.constexpr, DECODE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """This program's sequence; its rows' tokens, heads and positions; and its keys and span.
+
+    A row past the sequence's last has position -1, and a tile with nothing to do has no keys.
+    """
+    tile = tl.program_id(0)
+    if DECODE:
+        sequence = tile // ((GROUP + ROWS - 1) // ROWS)
+        first = tile % ((GROUP + ROWS - 1) // ROWS) * ROWS
+    else:
+        # Sequence s has the tiles from starts[s] * GROUP // ROWS + s on: enough, and one to spare.
+        tile = tl.num_programs(0) - 1 - tile  # those with the most keys start first
+        sequence, beyond = tile * 0, sequences
+        while beyond - sequence > 1:
+            middle = (sequence + beyond) // 2
+            reached = tl.load(starts + middle) * GROUP // ROWS + middle <= tile
+            sequence = tl.where(reached, middle, sequence)
+            beyond = tl.where(reached, beyond, middle)
+        first = (tile - sequence - tl.load(starts + sequence).to(tl.int32) * GROUP // ROWS) * ROWS
+    start = tl.load(starts + sequence)
+    count = (tl.load(starts + sequence + 1) - start).to(tl.int32)
+    cached = tl.load(lengths + sequence).to(tl.int32) - count
+    is_ours = count == 1 if DECODE else (count > 1) & (first < count * GROUP)
+    keys = tl.where(is_ours, cached + tl.minimum(count, (first + ROWS - 1) // GROUP + 1), 0)
+    span = (tl.maximum(keys, 1) + splits * _SPAN - 1) // (splits * _SPAN) * _SPAN
+
+    row = first + tl.arange(0, ROWS)[:, None]
+    position = tl.where(row < count * GROUP, cached + row // GROUP, -1)
+    head = tl.program_id(1) * GROUP + row % GROUP
+    return sequence, start + row // GROUP, head, position, keys, span
+
+
+@triton.jit(do_not_specialize=["sequences", "splits", "table_stride"])
+def attention_kernel(
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor,
+    parts: tl.tensor, log_sums: tl.tensor, starts: tl.tensor, lengths: tl.tensor, tables: tl.tensor,
+    sequences: tl.tensor, splits: tl.tensor, table_stride: tl.tensor, scale: tl.tensor,
+    GROUP: tl.constexpr, PAGE: tl.constexpr, SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
+    FRONT: tl.constexpr, FRONT_COLUMNS: tl.constexpr, BACK_COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, DECODE: tl.constexpr,
+) -> None:  # fmt: skip
+    sequence, token, head, position, length, span = _locate(
+        starts, lengths, sequences, splits, GROUP, ROWS, DECODE
+    )
+    kv_head, kv_heads, split = tl.program_id(1), tl.num_programs(1), tl.program_id(2)
+    if split * span >= length:
+        return
+    row, has_row = token * kv_heads * GROUP + head, position >= 0
+    front = tl.arange(0, FRONT_COLUMNS)[None, :]
+    back = FRONT + tl.arange(0, BACK_COLUMNS)[None, :]
+    query_front = tl.load(queries + row * SIZE + front, has_row & (front < FRONT), 0.0)
+    if SIZE > FRONT:
+        query_back = tl.load(queries + row * SIZE + back, has_row & (back < SIZE), 0.0)
+
+    # Finite, so that a row which sees none of this split's keys gives no NaN.
+    highest = tl.full((ROWS,), -1e30, tl.float32)
+    total = tl.full((ROWS,), 0.0, tl.float32)
+    sum_front = tl.full((ROWS, FRONT_COLUMNS), 0.0, tl.float32)
+    sum_back = tl.full((ROWS, BACK_COLUMNS), 0.0, tl.float32)
+    table = tables + sequence.to(tl.int64) * table_stride
+    for first in range(split * span, tl.minimum((split + 1) * span, length), KEYS):
+        key = first + tl.arange(0, KEYS)
+        block = tl.load(table + key // PAGE, key < length, 0)
+        place = (((block * kv_heads + kv_head) * PAGE + key % PAGE) * SIZE)[:, None]
+        # What was never written may be NaN, which a weight of 0 would not cancel.
+        in_front = (key < length)[:, None] & (front < FRONT)
+        in_back = (key < length)[:, None] & (back < SIZE)
+        key_front = tl.load(keys + place + front, in_front, 0.0)
+        scores = tl.dot(query_front, tl.trans(key_front), input_precision="ieee")
+        if SIZE > FRONT:
+            key_back = tl.load(keys + place + back, in_back, 0.0)
+            scores = tl.dot(query_back, tl.trans(key_back), scores, input_precision="ieee")
+        scores = tl.where(key[None, :] <= position, scores * scale, -float("inf"))
+
+        raised = tl.maximum(highest, tl.max(scores, 1))
+        fade, weights = tl.exp2(highest - raised), tl.exp2(scores - raised[:, None])
+        highest, total = raised, total * fade + tl.sum(weights, 1)
+        narrow = weights.to(key_front.dtype)
+        value_front = (
+            key_front if values is None else tl.load(values + place + front, in_front, 0.0)
+        )
+        sum_front = tl.dot(narrow, value_front, sum_front * fade[:, None], input_precision="ieee")
+        if VALUE_SIZE > FRONT:
+            value_back = tl.load(values + place + back, in_back, 0.0)
+            sum_back = tl.dot(narrow, value_back, sum_back * fade[:, None], input_precision="ieee")
+
+    total = tl.where(total == 0, 1.0, total)[:, None]
+    sum_front, sum_back = sum_front / total, sum_back / total
+    if length <= span:
+        tl.store(out + row * VALUE_SIZE + front, sum_front, has_row & (front < FRONT))
+        if VALUE_SIZE > FRONT:
+            tl.store(out + row * VALUE_SIZE + back, sum_back, has_row & (back < SIZE))
+    else:
+        part = ((tl.program_id(0).to(tl.int64) * kv_heads + kv_head) * splits + split) * ROWS
+        part_row = part + tl.arange(0, ROWS)[:, None]
+        tl.store(log_sums + part_row, highest[:, None] + tl.log2(total), has_row)
+        tl.store(parts + part_row * VALUE_SIZE + front, sum_front, has_row & (front < FRONT))
+        if VALUE_SIZE > FRONT:
+            tl.store(parts + part_row * VALUE_SIZE + back, sum_back, has_row & (back < SIZE))
+
+
+@triton.jit(do_not_specialize=["sequences", "splits"])
+def merge_kernel(
+    parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, starts: tl.tensor, lengths: tl.tensor,
+    sequences: tl.tensor, splits: tl.tensor,
+    GROUP: tl.constexpr, VALUE_SIZE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DECODE: tl.constexpr,
+) -> None:  # fmt: skip
+    _, token, head, position, length, span = _locate(
+        starts, lengths, sequences, splits, GROUP, ROWS, DECODE
+    )
+    if length <= span:
+        return
+    kv_heads, has_row = tl.num_programs(1), position >= 0
+    column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = has_row & (column < VALUE_SIZE)
+    part = (tl.program_id(0).to(tl.int64) * kv_heads + tl.program_id(1)) * splits * ROWS
+    highest = tl.full((ROWS, 1), -1e30, tl.float32)
+    total = tl.full((ROWS, 1), 0.0, tl.float32)
+    sums = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+    for split in tl.range(0, (length + span - 1) // span, loop_unroll_factor=4):
+        part_row = part + split * ROWS + tl.arange(0, ROWS)[:, None]
+        log_sum = tl.load(log_sums + part_row, has_row, 0.0)
+        attended = tl.load(parts + part_row * VALUE_SIZE + column, inside, 0.0)
+        raised = tl.maximum(highest, log_sum)
+        fade, weight = tl.exp2(highest - raised), tl.exp2(log_sum - raised)
+        highest, total, sums = raised, total * fade + weight, sums * fade + attended * weight
+    tl.store(out + (token * kv_heads * GROUP + head) * VALUE_SIZE + column, sums / total, inside)
+
+
+def paged_attention(
+    chip: Chip, queries: Tensor, cache: LayerCache, batch: PagedBatch, scale: float
+) -> Tensor:
+    queries, keys, tables = queries.contiguous(), cache.keys, batch.block_tables
+    tokens, heads, size = queries.shape
+    _, kv_heads, page, value_size = cache.values.shape
+    is_latent = value_size < size
+    if not keys.is_contiguous() or keys.stride() != cache.values.stride() or tables.stride(1) != 1:
+        raise ValueError("expected contiguous pages, with values laid out as the keys are")
+    front = value_size if is_latent else max(1 << size.bit_length() - 1, min(size, 16))
+    columns = [max(16, power_of_two(piece)) for piece in (front, size - front)]  # tl.dot's least
+    (sequences, table_width), group = tables.shape, heads // kv_heads
+
+    out = queries.new_empty(tokens, heads * value_size)
+    for decode in (True, False) if tokens > sequences else (True,):
+        tile = _choose_tile(chip, queries.dtype, size, decode)
+        tiles = sequences * ceil_div(group, tile.rows)
+        if not decode:
+            tiles = tokens * group // tile.rows + sequences
+        # Decoding is bound by memory, and needs several programs a processor to hide its latency.
+        wanted = chip.processors * (4 if decode else 1) // (tiles * kv_heads)
+        splits = max(1, min(wanted, _MOST_SPLITS, ceil_div(table_width * page, _SPAN.value)))
+        part_rows = tiles * kv_heads * splits * tile.rows if splits > 1 else 1
+        parts = queries.new_empty(part_rows, value_size, dtype=torch.float32)
+        log_sums = parts.new_empty(part_rows)
+        attention_kernel[(tiles, kv_heads, splits)](
+            queries, keys, None if is_latent else cache.values, out, parts, log_sums,
+            batch.query_starts, batch.lengths, tables,
+            sequences, splits, tables.stride(0), scale * _LOG2_E,
+            group, page, size, value_size, front, *columns, tile.rows, tile.keys, decode,
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+        if splits > 1:
+            merge_kernel[(tiles, kv_heads, ceil_div(value_size, 32))](
+                parts, log_sums, out, batch.query_starts, batch.lengths, sequences, splits,
+                group, value_size, tile.rows, 32, decode,
+            )  # fmt: skip
+    return out
+
+
+def _choose_tile(chip: Chip, dtype: torch.dtype, size: int, decode: bool) -> _Tile:
+    """Each fits the 99 KiB of shared memory of a consumer card."""
+    is_wide = size > 128
+    if not chip.has_matrix_units(dtype):
+        return _Tile(16, 16, 8, 1) if is_wide else _Tile(16 if decode else 32, 32, 4, 1)
+    if is_wide:
+        return _Tile(16 if decode else 32, 32, 8, 2)
+    return _Tile(16, 64, 4, 3) if decode else _Tile(128, 64, 8, 3)

@@ -1,0 +1,100 @@
+"""Rotary embedding, fused with the write to the cache. A row is one head of one token."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from foveate.models.kernels.gpu.chip import ceil_div, power_of_two, rows_a_program
+from foveate.models.kernels.twins import LayerCache
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def rotary_kernel(
+    qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, slots: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, tokens: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    token, head = row // (HEADS + 2 * KV_HEADS), row % (HEADS + 2 * KV_HEADS)
+    column = tl.arange(0, COLUMNS)[None, :]
+    inside = (token < tokens) & (column < HALF)
+    first = tl.load(qkv + row * 2 * HALF + column, inside, 0.0).to(tl.float32)
+    second = tl.load(qkv + row * 2 * HALF + HALF + column, inside, 0.0).to(tl.float32)
+    cosine = tl.load(cos + token * HALF + column, inside, 0.0).to(tl.float32)
+    sine = tl.load(sin + token * HALF + column, inside, 0.0).to(tl.float32)
+    turned_first, turned_second = first * cosine - second * sine, second * cosine + first * sine
+
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    target = queries + (token * HEADS + head) * 2 * HALF + column
+    tl.store(target, turned_first, inside & is_query)
+    tl.store(target + HALF, turned_second, inside & is_query)
+    slot = tl.load(slots + token, token < tokens, 0)
+    kv_head = tl.where(is_value, head - HEADS - KV_HEADS, head - HEADS)
+    place = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * 2 * HALF + column
+    tl.store(keys + place, turned_first, inside & ~is_query & ~is_value)
+    tl.store(keys + place + HALF, turned_second, inside & ~is_query & ~is_value)
+    tl.store(values + place, first, inside & is_value)
+    tl.store(values + place + HALF, second, inside & is_value)
+
+
+def rotate_and_cache(
+    qkv: Tensor, cos: Tensor, sin: Tensor, cache: LayerCache, slots: Tensor
+) -> Tensor:
+    _, kv_heads, page, size = cache.keys.shape
+    tokens, all_heads = qkv.shape[0], qkv.shape[1] // size
+    queries = qkv.new_empty(tokens, all_heads - 2 * kv_heads, size)
+    columns = power_of_two(size // 2)
+    together = rows_a_program(2 * columns)
+    rotary_kernel[(ceil_div(tokens * all_heads, together),)](
+        qkv.contiguous(), cos.contiguous(), sin.contiguous(), slots,
+        queries, cache.keys, cache.values, tokens,
+        queries.shape[1], kv_heads, size // 2, page, together, columns, num_warps=8,
+    )  # fmt: skip
+    return queries
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def join_kernel(
+    latent: tl.tensor, rotary: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    slots: tl.tensor, out: tl.tensor, tokens: tl.tensor,
+    latent_token_stride: tl.tensor, latent_head_stride: tl.tensor,
+    rotary_token_stride: tl.tensor, rotary_head_stride: tl.tensor,
+    HEADS: tl.constexpr, LATENT: tl.constexpr, HALF: tl.constexpr,
+    ROWS: tl.constexpr, LATENT_COLUMNS: tl.constexpr, HALF_COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    token, head = row // HEADS, row % HEADS
+    if slots is not None:
+        row = tl.load(slots + token, token < tokens, 0)
+    target = out + row * (LATENT + 2 * HALF)
+
+    wide = tl.arange(0, LATENT_COLUMNS)[None, :]
+    copied = (token < tokens) & (wide < LATENT)
+    plain = tl.load(latent + token * latent_token_stride + head * latent_head_stride + wide, copied)
+    tl.store(target + wide, plain, copied)
+
+    column = tl.arange(0, HALF_COLUMNS)[None, :]
+    inside = (token < tokens) & (column < HALF)
+    source = rotary + token * rotary_token_stride + head * rotary_head_stride + column
+    first = tl.load(source, inside, 0.0).to(tl.float32)
+    second = tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    cosine = tl.load(cos + token * HALF + column, inside, 0.0).to(tl.float32)
+    sine = tl.load(sin + token * HALF + column, inside, 0.0).to(tl.float32)
+    tl.store(target + LATENT + column, first * cosine - second * sine, inside)
+    tl.store(target + LATENT + HALF + column, second * cosine + first * sine, inside)
+
+
+def join_rotated(
+    parts: tuple[Tensor, Tensor], cos: Tensor, sin: Tensor, out: Tensor, slots: Tensor | None = None
+) -> Tensor:
+    """Writes the latent part, then the rotary part rotated, to the rows of `out` or its `slots`."""
+    latent, rotary = (part if part.stride(2) == 1 else part.contiguous() for part in parts)
+    (tokens, heads, size), half = latent.shape, rotary.shape[2] // 2
+    together = rows_a_program(power_of_two(size))
+    join_kernel[(ceil_div(tokens * heads, together),)](
+        latent, rotary, cos.contiguous(), sin.contiguous(), slots, out, tokens,
+        *latent.stride()[:2], *rotary.stride()[:2],
+        heads, size, half, together, power_of_two(size), power_of_two(half),
+    )  # fmt: skip
+    return out

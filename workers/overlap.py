@@ -1,0 +1,83 @@
+"""Continuous batching that prepares and launches a step while the one before still runs.
+
+The new step needs tokens that the host has not seen. So it names them by their place among the
+running step's draws, and the device fills them in. An answer that turns out to have ended has one
+token computed in vain, in a block that is still its own: the device runs steps in their order.
+"""
+
+from typing import NamedTuple, cast
+
+from foveate.workers.batcher import Batcher, Grants
+from foveate.workers.sequence import Sequence
+from foveate.workers.step import NO_FINITE_SCORE, NO_TOKEN, RanksLost, Step, TwoPhaseExecutor
+
+
+class _Flight(NamedTuple):
+    granted: Grants
+    drawn: list[Sequence]
+
+
+class OverlappingBatcher(Batcher):
+    _flight: _Flight | None = None
+
+    @property
+    def busy(self) -> bool:
+        return super().busy or self._flight is not None
+
+    def step(self) -> None:
+        try:
+            if self._flight and not all(map(self._can_draw_unseen, self._flight.drawn)):
+                self._land()
+            if not (granted := self.scheduler.schedule()):
+                self._land()
+            elif self._losses:  # one step at a time, to find out which request is to blame
+                self._land()
+                self._run(granted, self.scheduler.tiles.evict())
+            else:
+                self._launch(granted, self.scheduler.tiles.evict())
+        except RanksLost:
+            self._forget_flight()
+            self.scheduler.start_over()
+
+    def _can_draw_unseen(self, sequence: Sequence) -> bool:
+        return sequence not in self._answers or self._answers[sequence][0].draws_unseen
+
+    def _launch(self, granted: Grants, evict: list[int]) -> None:
+        step = self._describe(granted, evict)
+        error = self._try(cast(TwoPhaseExecutor, self.executor).launch, step, granted)
+        self._land()
+        if error is None:
+            self._take_off(granted, step)
+        else:
+            self._recover(granted, evict, error)
+
+    def _take_off(self, granted: Grants, step: Step) -> None:
+        """The books move on as if the step were done. All of its inputs are known by now."""
+        self._commit(granted, step)
+        drawn = self._drawn(granted, step)
+        for row, sequence in enumerate(drawn):
+            if sequence in self._answers and self._answers[sequence][0].has_room_for(2):
+                sequence.carried = -1 - row
+        self._flight = _Flight(granted, drawn)
+
+    def _land(self) -> None:
+        """Waits for the running step, and delivers its tokens."""
+        if (flight := self._forget_flight()) is None:
+            return
+        try:
+            results = cast(TwoPhaseExecutor, self.executor).collect()
+        except RanksLost as error:
+            self._note_loss([sequence for sequence, _ in flight.granted], error)
+            raise
+        self._values["encoder_seconds"] += self.executor.encoder_seconds
+        for sequence, sampled in zip(flight.drawn, results, strict=True):
+            if sampled.token_id != NO_TOKEN:
+                self._deliver(sequence, sampled)
+            elif sequence in self._answers:
+                self._fail(sequence, FloatingPointError(NO_FINITE_SCORE))
+
+    def _forget_flight(self) -> _Flight | None:
+        flight, self._flight = self._flight, None
+        for sequence in flight.drawn if flight else ():
+            sequence.carried = None
+        return flight

@@ -1,0 +1,63 @@
+"""A step's chunks as the index arrays that the decoder takes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from foveate.workers.step import Chunk
+
+Indices = dict[str, NDArray[Any]]
+
+
+def locate(chunks: Sequence[Chunk], block_size: int) -> Indices:
+    """Each token with its position and its place in the KV cache, and the rows that are drawn."""
+    counts = np.array([len(chunk.token_ids) for chunk in chunks], np.int64)
+    starts = np.zeros(len(chunks) + 1, np.int64)
+    ends = counts.cumsum(out=starts[1:])
+    tables = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int64)
+    for table, chunk in zip(tables, chunks, strict=True):
+        table[: len(chunk.blocks)] = chunk.blocks
+    lengths = counts + [chunk.start for chunk in chunks]
+    owners = np.repeat(np.arange(len(chunks)), counts)
+    positions = np.arange(ends[-1]) + (lengths - ends)[owners]
+    return {
+        "token_ids": np.array([token for chunk in chunks for token in chunk.token_ids], np.int64),
+        "positions": positions,
+        "long_rope": np.array([chunk.long_rope for chunk in chunks], np.int64)[owners],
+        "slots": tables[owners, positions // block_size] * block_size + positions % block_size,
+        "starts": starts,
+        "lengths": lengths,
+        "tables": tables,
+        "drawn": ends[[chunk.draw is not None for chunk in chunks]] - 1,
+    }
+
+
+def place_images(
+    chunks: Sequence[Chunk], starts: NDArray[Any], rows: Mapping[int, Tensor]
+) -> tuple[list[Tensor], Indices]:
+    """The tiles that the step reads, and which of their joined rows each image token takes."""
+    placed = [
+        (start + chunk.image_rows.offsets, chunk.image_rows.slots, chunk.image_rows.rows)
+        for chunk, start in zip(chunks, starts, strict=False)
+        if chunk.image_rows is not None
+    ]
+    if not placed:
+        return [], {}
+    tokens, slots, within = map(np.concatenate, zip(*placed, strict=True))
+    distinct, tile_of = np.unique(slots, return_inverse=True)
+    tiles = [rows[slot] for slot in distinct.tolist()]
+    counts = np.array([len(tile) for tile in tiles])
+    if (within >= counts[tile_of]).any():  # on a GPU, a wild index would end the process
+        raise IndexError("the layout names a row that the tower did not give")
+    return tiles, {
+        "image_tokens": tokens,
+        "image_rows": (counts.cumsum() - counts)[tile_of] + within,
+    }
+
+
+def with_carried(token_ids: Tensor, chosen: Tensor) -> Tensor:
+    """Fills in the ids that stand for what the step before has `chosen`."""
+    return token_ids.where(token_ids >= 0, chosen.index_select(0, (-1 - token_ids).clamp_(min=0)))

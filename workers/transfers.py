@@ -1,0 +1,97 @@
+"""Copies to and from a device, and timing on it, none of which makes the host wait.
+
+Each copy has a pinned buffer of its own. torch's allocator hands such a buffer out again only once
+the copy has run, so a later step cannot overwrite what an earlier one has yet to send.
+"""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Arrays = Mapping[str, NDArray[Any]]
+
+_ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that has less
+_TYPES: dict[np.dtype[Any], torch.dtype] = {
+    np.dtype(np.int64): torch.int64,
+    np.dtype(np.float32): torch.float32,
+    np.dtype(np.uint8): torch.uint8,
+}
+
+
+def upload(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
+    if device.type == "cpu":
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return upload_joined(arrays, device)
+
+
+def upload_joined(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
+    """All in one copy."""
+    spans, end = {}, 0
+    for name, array in arrays.items():
+        spans[name] = slice(end, end + array.nbytes)
+        end += array.nbytes + -array.nbytes % _ALIGNMENT
+    host = _host_buffer((end,), torch.uint8, device)
+    staged = host.numpy()
+    for name, array in arrays.items():
+        staged[spans[name]] = array.ravel().view(np.uint8)
+    sent = host.to(device, non_blocking=True)
+    return {n: sent[spans[n]].view(_TYPES[a.dtype]).view(a.shape) for n, a in arrays.items()}
+
+
+def upload_stacked(arrays: Sequence[NDArray[Any]], device: torch.device) -> Tensor:
+    """They keep their type: 8-bit pixels are a quarter of the traffic of normalised ones."""
+    host = _host_buffer((len(arrays), *arrays[0].shape), _TYPES[arrays[0].dtype], device)
+    np.stack(arrays, out=host.numpy())
+    return host.to(device, non_blocking=True)
+
+
+class Download:
+    """Starts at once. Waiting for it does not wait for work that was queued after it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._host, self._arrived = tensor, None
+        if tensor.is_cuda:
+            self._host = _host_buffer(tensor.shape, tensor.dtype, tensor.device)
+            self._host.copy_(tensor, non_blocking=True)
+            self._arrived = _event(tensor.device)
+
+    def wait(self) -> list[Any]:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._host.tolist()
+
+
+class Stopwatch:
+    """Times the device's work from its making to `stop`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._began = self._ended = self._now()
+
+    def stop(self) -> None:
+        self._ended = self._now()
+
+    def seconds(self) -> float:
+        if isinstance(self._ended, float):
+            return float(self._ended - self._began)
+        self._ended.synchronize()
+        return float(self._began.elapsed_time(self._ended) / 1000)
+
+    def _now(self) -> Any:
+        is_gpu = self._device.type == "cuda"
+        return _event(self._device, timed=True) if is_gpu else time.perf_counter()
+
+
+def _host_buffer(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+
+
+def _event(device: torch.device, timed: bool = False) -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=timed)
+    event.record(torch.cuda.current_stream(device))
+    return event

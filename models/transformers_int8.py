@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from foveate.models.errors import ModelError
+from foveate.models.kernels import current_device
 from foveate.models.kernels.int8 import quantize
 from foveate.models.kernels.twins import Kernels
 
@@ -24,7 +25,9 @@ class Int8Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.in_features).to(self._kernels.dtype)
-        return self._kernels.linear(rows, self._matrix).view(*x.shape[:-1], self.out_features)
+        with current_device(self._kernels.device):  # `generate` has a thread of its own
+            out = self._kernels.linear(rows, self._matrix)
+        return out.view(*x.shape[:-1], self.out_features)
 
 
 def decoder_layers(model: Any) -> list[str]:

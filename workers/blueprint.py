@@ -22,6 +22,7 @@ from foveate.workers.machine import usable_cores
 from foveate.workers.memory import MemoryPlan, check_context, tightest
 from foveate.workers.memory_advice import readable, require_fit
 from foveate.workers.options import GIB, EngineOptions
+from foveate.workers.overlap import OverlappingBatcher
 from foveate.workers.sampling_params import default_sampling_params
 from foveate.workers.scheduler import Scheduler, SchedulerConfig
 from foveate.workers.step import Executor
@@ -120,5 +121,6 @@ class NativeBlueprint(Blueprint):
             bytes_per_row=decoder.hidden * loaded[0].dtype.itemsize,
         )
         texts = TokenTexts(self._family.tokenizer)
-        batcher = Batcher(Scheduler(config), executor, texts, self._eos_ids, plan.max_model_len)
+        kind = OverlappingBatcher if device_type == "cuda" else Batcher
+        batcher = kind(Scheduler(config), executor, texts, self._eos_ids, plan.max_model_len)
         return self._assemble(self.processor(plan.max_model_len), batcher, device_type)

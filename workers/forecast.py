@@ -9,6 +9,7 @@ from foveate.models.registry import read_model_config
 from foveate.processors.family import Size
 from foveate.processors.processor import ProcessorSettings
 from foveate.processors.registry import load_family_processor
+from foveate.workers.blueprint import NativeBlueprint
 from foveate.workers.demand import fullest_rank
 from foveate.workers.hardware import Hardware
 from foveate.workers.loading import open_checkpoint, read_sizing
@@ -72,6 +73,8 @@ class Forecast:
 def forecast(options: EngineOptions, hardware: Hardware, image: Size | None = None) -> Forecast:
     files = resolve_files(replace(options.file_request, weights=False))
     sizing = read_sizing(options, files)
+    if files.native and options.hf_overrides:
+        _check_overrides(options, files)
     ranks = fullest_rank(sizing, options)
     plan = plan_memory(sizing, options, hardware, ranks)
     on_ray = plan_memory(sizing, options, replace(hardware, has_neighbours=True), ranks)
@@ -91,6 +94,15 @@ def forecast(options: EngineOptions, hardware: Hardware, image: Size | None = No
         remedies=[] if plan.fits else find_remedies(sizing, options, hardware),
         image=image and _image_cost(options, files, plan, image),
     )
+
+
+def _check_overrides(options: EngineOptions, files: ModelFiles) -> None:
+    """As the engine does. In a folder of configs alone, only the model's keys can be known."""
+    if any(files.folder.glob("tokenizer.*")):
+        NativeBlueprint(replace(options, max_model_len=None), files)
+    else:
+        read_model_config(checkpoint := open_checkpoint(options, files))
+        checkpoint.check_overrides()
 
 
 def _image_cost(

@@ -16,7 +16,6 @@ _EFFICIENT_TOKENS, _FEWEST_TOKENS = 1024, 64  # in a step
 _STEP_PART, _EFFICIENT_STEP_PART, _TILE_CACHE_PART, _GRAPH_PART = 1 / 8, 1 / 3, 1 / 16, 1 / 3
 _TILE_CACHE_BYTES = GIB // 4
 _LEAST_CPU_CACHE_BYTES = GIB
-_AMPLE_CONTEXT = 8192  # which a CPU's cache does not give up for other workers' sake
 _SHORTEST_CONTEXT = 2  # a token of prompt, and one of answer
 
 
@@ -101,8 +100,7 @@ def plan_memory(
         # A CPU's pages are taken only when written, but old prefixes fill all that they are given.
         cache = min(room, max(context, _LEAST_CPU_CACHE_BYTES))
         if hardware.has_neighbours:
-            needed = context if asked else min(context, -(-_AMPLE_CONTEXT // size) * block)
-            cache = min(cache, max(room // 2, needed))
+            cache = min(cache, max(room // 2, context if asked else block))
     blocks = cache // block
     return MemoryPlan(
         fits=fits,

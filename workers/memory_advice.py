@@ -134,7 +134,7 @@ def _levers(sizing: Sizing, options: EngineOptions, hardware: Hardware) -> Itera
     yield from ((name, [None]) for name in _SIZES_A_USER_MAY_GIVE if getattr(options, name))
     if not options.quantization:
         yield "quantization", ["int8"]
-    if hardware.dtype(options) == torch.float32 and not hardware.is_tuned_cpu(options):
+    if hardware.dtype(options) == torch.float32:
         yield "dtype", ["float16" if hardware.default_dtype == torch.float16 else "bfloat16"]
     if not hardware.is_gpu:
         return

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import weakref
 from dataclasses import replace
-from unittest.mock import ANY
+from unittest.mock import ANY, call, patch
 
 import pytest
 import torch
@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from foveate import LLM, ModelError
 from foveate.models.checkpoint import Checkpoint
+from foveate.models.files import resolve_files
 from foveate.models.footprint import bytes_held
 from foveate.models.kernels.cpu import CpuKernels
 from foveate.models.kernels.twins import Kernels
@@ -29,8 +30,10 @@ from foveate.workers import hardware, machine
 from foveate.workers.demand import NativeSizing
 from foveate.workers.forecast import forecast
 from foveate.workers.hardware import Hardware
+from foveate.workers.loading import Seat, load_runner
 from foveate.workers.memory import tightest
 from foveate.workers.options import GIB, EngineOptions
+from foveate.workers.runner import ModelRunner
 from tests.support.answers import greedy
 from tests.support.hub import StandInHub
 from tests.support.recipes import CARRIED, NAMES, SHARED, load_cases, needs_shared, read
@@ -170,8 +173,13 @@ def test_defaults_give_way_on_a_small_card_and_given_values_do_not(phi3):
     ],
     ids=str,
 )
-def test_graphs_are_planned_where_they_are_wanted(phi3, options, captured):
-    assert bool(planned(phi3, Hardware.gpu(80 * GIB), **options).plan.graph_bytes) == captured
+def test_graphs_are_captured_where_they_are_wanted(tiny, options, captured, monkeypatch):
+    monkeypatch.setattr(Hardware, "measure", lambda *_: Hardware.gpu(4 * GIB))
+    options = EngineOptions(model=str(tiny), device="cpu", dtype="float32", **options)
+    with patch.object(ModelRunner, "capture_graphs") as capture:
+        _, loaded = load_runner(options, resolve_files(options.file_request), Seat())
+    assert capture.call_args_list == [call(256, 512)] * captured
+    assert bool(loaded.plan.graph_bytes) == captured
 
 
 @pytest.mark.parametrize(
@@ -275,6 +283,15 @@ def test_the_engine_follows_the_plan(checkpoint_of, free_memory, caplog):
     assert f"max_model_len is {plan.max_model_len}," in caplog.text
     with pytest.raises(ModelError, match=rf"would work: max_model_len={plan.max_model_len}\b"):
         LLM(folder, device="cpu", max_model_len=131072)
+
+
+def test_on_ray_the_cache_shrinks_if_others_loaded_meanwhile(checkpoint_of, monkeypatch):
+    options = EngineOptions(model=str(checkpoint_of("phi3_vision")), device="cpu")
+    readings = iter([64 * GIB, GIB])
+    monkeypatch.setattr(hardware, "available_memory", lambda: next(readings))
+    monkeypatch.setattr(hardware, "resident_memory", lambda: 0)
+    _, loaded = load_runner(options, resolve_files(options.file_request), Seat(on_ray=True))
+    assert 0 < loaded.plan.kv_cache_bytes < GIB // 4
 
 
 @pytest.mark.parametrize("back_end", ["native", "transformers"])

@@ -8,7 +8,7 @@ import bisect
 import gc
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Protocol
 
@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256)
 _BY_ROW = ("token_ids", "positions", "long_rope", "slots", "lengths")
+_VOIDED: list[torch.cuda.CUDAGraph] = []  # which must never be freed
 
 Work = Callable[[], object]
 Forward = Callable[[Mapping[str, Tensor]], Tensor]
@@ -53,15 +54,23 @@ class CudaRecorder:
         # Not `torch.cuda.graph`, which leaves the thread on the wrong stream if a capture fails.
         graph = torch.cuda.CUDAGraph()
         with self._aside(), _no_collection():
-            # It makes tensors for the process's random generator, which others must be able to use.
-            with torch.inference_mode(False):
-                # Other threads may go on: NCCL's watchdog, or another engine.
-                graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+            # Other threads may go on: NCCL's watchdog, or another engine.
+            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
             try:
                 work()
             finally:
-                graph.capture_end()
+                self._end(graph)
         return graph.replay
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # If CUDA has voided the capture, torch's allocators stay in it and point at the graph.
+            _VOIDED.append(graph)
+            with suppress(AttributeError, RuntimeError):
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+            raise
 
     @contextmanager
     def _aside(self) -> Iterator[None]:

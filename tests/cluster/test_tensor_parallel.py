@@ -1,13 +1,17 @@
 """Ranks on several nodes give the answers of one."""
 
+import itertools
+import os
 import pickle
 import shutil
+import signal
 
 import pytest
 
 from foveate import LLM, ModelError
 from tests.support.answers import assert_same_answer, check_together, greedy
 from tests.support.clusters import crew_of
+from tests.support.gpu import overlapping_llm
 from tests.support.idefics3 import Case
 from tests.support.pictures import photograph
 from tests.support.recipes import CARRIED, NAMES, load_cases
@@ -64,10 +68,27 @@ def test_ranks_share_the_tiles_and_a_decode_step_is_small(tiny, tiny_cases):
             send = channel.send_bytes
             channel.send_bytes = lambda data, own=own, send=send: (own.append(data), send(data))
         check_together(llm, tiny_cases[:1])
-    encoded = [[slot for data in own for slot in pickle.loads(data).encode] for own in sent]
+    encoded = [[slot for data in own for slot in pickle.loads(data)[1].encode] for own in sent]
     assert sorted(sum(encoded, [])) == list(range(7))  # noqa: RUF017
     assert sorted(map(len, encoded)) == [2, 2, 3]
     assert max(len(own[-1]) for own in sent) < 1000
+
+
+@pytest.mark.slow
+def test_overlapped_steps_across_ranks_and_across_the_loss_of_one(tiny, tiny_cases):
+    with overlapping_llm(tiny, dtype="float32", tensor_parallel_size=2) as llm:
+        check_together(llm, tiny_cases)
+        executor, pids, calls = llm._engine.batcher.executor, crew_of(llm).pids, itertools.count()
+        collect = executor.collect
+
+        def collect_after_a_death():
+            if next(calls) == 8:
+                os.kill(pids[1], signal.SIGKILL)
+            return collect()
+
+        executor.collect = collect_after_a_death
+        check_together(llm, tiny_cases)
+        assert not set(pids) & set(crew_of(llm).pids)
 
 
 def test_cpu_ranks_pack_onto_one_node_and_a_failed_draw_costs_no_rebuild(tiny, tiny_cases):

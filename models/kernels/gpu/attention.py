@@ -206,10 +206,10 @@ def paged_attention(
 
 
 def _choose_tile(chip: Chip, dtype: torch.dtype, size: int, decode: bool) -> _Tile:
-    """Each fits the 99 KiB of shared memory of a consumer card."""
+    """Each fits a consumer card's shared memory: 99 KiB, and 64 before Ampere."""
     is_wide = size > 128
     if not chip.has_matrix_units(dtype):
-        return _Tile(16, 16, 8, 1) if is_wide else _Tile(16 if decode else 32, 32, 4, 1)
+        return _Tile(8, 16, 8, 1) if is_wide else _Tile(8 if decode else 32, 32, 8, 1)
     if is_wide:
         return _Tile(16 if decode else 32, 32, 8, 2)
     return _Tile(16, 64, 4, 3) if decode else _Tile(128, 64, 8, 3)

@@ -138,7 +138,7 @@ def matmul(
 def _choose_tile(chip: Chip, dtype: torch.dtype, matrix: PackedMatrix, rows: int) -> _Tile:
     """For `rows` rows a matrix. Each fits the 99 KiB of shared memory of a consumer card."""
     if not chip.has_matrix_units(dtype):
-        return _Tile(16 if rows <= 16 else 64, 64, 32, 4, 2)
+        return _Tile(8, 32, 64, 8, 2) if rows <= 16 else _Tile(64, 64, 16, 8, 2)
     if rows <= 16:  # bound by memory: many narrow programs, each with long reads under way
         return _Tile(16, 32, 256 // matrix.weight.element_size(), 4, 4)
     if rows <= 256:

@@ -1,0 +1,1 @@
+"""The CUDA path on real hardware. Start with `python -m benchmarks.gpu`."""

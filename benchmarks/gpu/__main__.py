@@ -1,0 +1,142 @@
+"""Tests the CUDA path on this machine's GPU, then times two real-size models with random weights.
+
+It needs pytest and 9 GB of temporary disk, but no Ray, no download and no compiled extension.
+"""
+
+import argparse
+import gc
+import logging
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from benchmarks.gpu.checkpoints import DEEPSEEK, PHI, RandomModel, bytes_a_token, save_weights
+from benchmarks.gpu.speed import IMAGE_SIZE, Speed, Work, bandwidth, time_foveate, time_transformers
+from foveate import ModelError
+from foveate.workers.devices import choose_dtype
+
+_ROOT = Path(__file__).parents[2]
+# Side by side, since most of their time is one core's, compiling kernels.
+SUITES = {
+    "kernels": ["tests/models/test_gpu_kernels.py", "-k", "not real_sizes"],
+    "kernels at the real sizes": ["tests/models/test_gpu_kernels.py", "-k", "real_sizes"],
+    "sampler": ["tests/workers/test_sampler.py"],
+    "DeepSeek's reference cases": ["tests/test_gpu_path.py", "-k", "deepseek"],
+    "the other reference cases": ["tests/test_gpu_path.py", "-k", "not deepseek"],
+}
+
+
+class Alarms(logging.Handler):
+    """An engine that falls back to a twin still answers, but has not passed."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.raised: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        print(message, file=sys.stderr)
+        if "SELF-CHECK FAILED" in message or "without CUDA graphs" in message:
+            self.raised.append(message)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("--only", choices=["tests", "speed"])
+    only, began = parser.parse_args().only, time.monotonic()
+    if not torch.cuda.is_available():
+        sys.exit("torch sees no GPU. Without one, `pytest` runs the kernels in an interpreter.")
+    device, alarms = torch.device("cuda:0"), Alarms()
+    logging.getLogger("foveate").addHandler(alarms)
+    packages = (f"{name} {version(name)}" for name in ("torch", "triton", "transformers"))
+    print(torch.cuda.get_device_name(device), *packages, sep=", ", flush=True)
+    failed = [] if only == "speed" else run_tests(SUITES)
+    if only != "tests":
+        for line in speed_table([PHI, DEEPSEEK], Work(), device):
+            print(line, flush=True)
+    print(f"\nIn all: {time.monotonic() - began:.0f} s.")
+    if faults := failed + alarms.raised:
+        sys.exit("FAILED: " + "; ".join(faults))
+    print("Passed.")
+
+
+def run_tests(suites: dict[str, list[str]]) -> list[str]:
+    """Returns the names of those that failed."""
+    command, failed = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"], []
+    with tempfile.TemporaryDirectory() as folder:
+        runs = {}
+        for number, (name, arguments) in enumerate(suites.items()):
+            log, own = Path(folder, f"{number}.log"), f"--basetemp={folder}/{number}"
+            with log.open("w") as out:
+                options = {"cwd": _ROOT, "stdout": out, "stderr": subprocess.STDOUT}
+                runs[name] = log, subprocess.Popen([*command, own, *arguments], **options)
+        for name, (log, process) in runs.items():
+            if process.wait():
+                failed.append(name)
+            lines = log.read_text().strip().splitlines()
+            print(f"{name}:", "\n".join(lines if process.returncode else lines[-1:]), flush=True)
+    return failed
+
+
+def speed_table(models: Sequence[RandomModel], work: Work, device: torch.device) -> Iterator[str]:
+    rate = bandwidth(device)
+    yield (
+        f"\nA copy moves {rate / 1e9:.0f} GB/s. Images are {IMAGE_SIZE[0]}x{IMAGE_SIZE[1]}. Images "
+        f"a second are for {work.images} at once, with {work.tokens_an_image} new tokens each.\n"
+    )
+    yield "| Model | Engine | First token | Tokens a second | Of the limit | Images a second |"
+    yield "|---" * 6 + "|"
+    for model in models:
+        with tempfile.TemporaryDirectory() as folder:
+            yield from _rows(model, Path(folder), work, device, rate)
+
+
+def _rows(
+    model: RandomModel, folder: Path, work: Work, device: torch.device, rate: float
+) -> Iterator[str]:
+    config, dtype, shape = model.save_config(folder), choose_dtype("auto", device), None
+    save_weights(config, folder, device)
+
+    def row(engine: str, speed: Speed, tokens: int, int8: bool = False) -> str:
+        limit = rate / bytes_a_token(config, tokens + work.new_tokens / 2, dtype.itemsize, int8)
+        return (
+            f"| {model.name} | {engine} | {speed.first_token_seconds * 1000:.0f} ms, after "
+            f"{tokens} tokens | {speed.tokens_a_second:.0f} | {speed.tokens_a_second / limit:.0%} "
+            f"of {limit:.0f} | {speed.images_a_second:.1f} |"
+        )
+
+    for engine, quantization in (("Foveate", None), ("Foveate, int8", "int8")):
+        _free_memory()
+        try:
+            speed, shape = time_foveate(
+                folder, model.prompt, work, device=str(device), quantization=quantization
+            )
+            yield row(engine, speed, shape.tokens, quantization is not None)
+        except ModelError as error:
+            if "does not fit" not in str(error):
+                raise
+            yield f"| {model.name} | {engine} | does not fit | | | |"
+    if not model.has_peer:
+        yield f"| {model.name} | transformers | has no such architecture | | | |"
+    elif shape:
+        _free_memory()
+        try:
+            speed = time_transformers(config, shape, work, device, dtype)
+            yield row("transformers", speed, shape.tokens)
+        except torch.OutOfMemoryError:
+            yield f"| {model.name} | transformers | does not fit | | | |"
+
+
+def _free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,144 @@
+"""Checkpoints of the real models' sizes, with random weights and a reference recipe's tokenizer."""
+
+import json
+import math
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from foveate.models.checkpoint import Checkpoint
+from foveate.models.family import ModelConfig
+from foveate.models.kernels.twins import Kernels
+from foveate.models.parallel import Ranks
+from foveate.models.registry import read_model_config
+from foveate.models.weights import Weights
+
+_RECIPES = Path(__file__).parents[2] / "tests/reference"
+_NUMBERS_A_FILE = 2**28
+_NOT_READ_A_TOKEN = ("vision", "projector", "embed_tokens", "image_newline", "view_seperator")
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class RandomModel:
+    name: str
+    recipe: str
+    prompt: str
+    sizes: Mapping[str, Any]  # laid over the recipe's tiny config
+    has_peer: bool = False  # in transformers' own classes
+
+    def save_config(self, folder: Path) -> ModelConfig:
+        shutil.copytree(_RECIPES / self.recipe / "checkpoint", folder, dirs_exist_ok=True)
+        config = json.loads((folder / "config.json").read_text())
+        for key, value in self.sizes.items():
+            config[key] = config[key] | value if isinstance(value, dict) else value
+        (folder / "config.json").write_text(json.dumps(config))
+        return read_model_config(Checkpoint(folder))
+
+
+PHI = RandomModel(
+    "Phi-3.5-vision",
+    "phi35_vision",
+    "<|user|>\n<|image_1|>\nDescribe this image in detail.<|end|>\n<|assistant|>\n",
+    {
+        "hidden_size": 3072,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 32,
+        "vocab_size": 32064,
+        "original_max_position_embeddings": 4096,
+        "rope_scaling": {"short_factor": [1.0] * 48, "long_factor": [32.0] * 48},
+        "vision_config": {
+            "hidden_size": 1024,
+            "intermediate_size": 4096,
+            "num_hidden_layers": 24,
+            "num_attention_heads": 16,
+        },
+    },
+    has_peer=True,
+)
+DEEPSEEK = RandomModel(
+    "DeepSeek-VL2-tiny",
+    "deepseek_vl2_tiny",
+    "<|User|>: <image>\nDescribe this image in detail.\n\n<|Assistant|>:",
+    {
+        "language_config": {
+            "hidden_size": 1280,
+            "intermediate_size": 6848,
+            "moe_intermediate_size": 896,
+            "n_routed_experts": 64,
+            "num_experts_per_tok": 6,
+            "num_hidden_layers": 12,
+            "num_attention_heads": 10,
+            "num_key_value_heads": 10,
+            "vocab_size": 129280,
+        },
+        "projector_config": {"input_dim": 1152, "n_embed": 1280},
+        "vision_config": {"layers": 27, "mlp_ratio": 3.7362, "width": 1152},
+    },
+)
+
+
+@dataclass(frozen=True)
+class _Wishes:
+    """A source that has nothing, and a list of what was asked of it."""
+
+    shapes: Shapes = field(default_factory=dict)
+    asked: Shapes = field(default_factory=dict)
+
+    def read(self, name: str) -> torch.Tensor:
+        raise KeyError(name)
+
+
+@dataclass(frozen=True, slots=True)
+class _Asking(Weights):
+    source: _Wishes
+
+    def stored(self, name: str, *shape: int) -> torch.Tensor:
+        self.source.asked[self.prefix + name] = shape
+        return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+
+def tensor_shapes(config: ModelConfig) -> Shapes:
+    wishes = _Wishes()
+    config.build(_Asking(wishes, Kernels(torch.device("meta"), torch.bfloat16), Ranks()))
+    return wishes.asked
+
+
+def save_weights(config: ModelConfig, folder: Path, device: torch.device) -> None:
+    """Drawn on `device`, a few hundred megabytes at a time."""
+    shards: list[Shapes] = [{}]
+    for name, shape in tensor_shapes(config).items():
+        if sum(map(math.prod, shards[-1].values())) > _NUMBERS_A_FILE:
+            shards.append({})
+        shards[-1][name] = shape
+    files = {}
+    for number, shapes in enumerate(shards):
+        file = f"model-{number:03}.safetensors"
+        save_file({n: _draw(n, shape, device) for n, shape in shapes.items()}, folder / file)
+        files |= dict.fromkeys(shapes, file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+
+
+def _draw(name: str, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    centre = float("norm" in name and name.endswith("weight"))
+    drawn = torch.empty(shape, device=device).uniform_(centre - 0.03, centre + 0.03)
+    return drawn.bfloat16().cpu()
+
+
+def bytes_a_token(config: ModelConfig, context: float, width: int, int8: bool) -> float:
+    """That one sequence's decode step must read. `width` is the bytes of a number."""
+    decoder, weights = config.decoder, 0.0
+    used = decoder.experts.active / decoder.experts.experts if decoder.experts else 1
+    for name, shape in tensor_shapes(config).items():
+        if not any(part in name for part in _NOT_READ_A_TOKEN):
+            weights += math.prod(shape) * (used if ".experts." in name else 1)
+    cached = context * decoder.layers * decoder.attention.cached_per_token(Ranks())
+    return weights * (1 if int8 else width) + cached * width

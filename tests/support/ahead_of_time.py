@@ -1,0 +1,80 @@
+"""Compiles what the launchers would launch, for GPUs that are not here, down to machine code.
+
+A process of its own runs this, since Triton either interprets or compiles. It prints JSON.
+"""
+
+import contextlib
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import KernelInterface
+
+from foveate.models.checkpoint import Checkpoint
+from foveate.models.kernels.trials import Bench, trials
+from foveate.models.registry import read_model_config
+from tests.support.dry_run import META, meta_runner, typical_steps
+from tests.support.gpu import REAL_SIZES, gpu_kernels
+
+
+class AbsentGpu:
+    """All that Triton asks of a driver before it compiles."""
+
+    def __init__(self, capability):
+        self._capability = capability
+
+    def get_current_device(self):
+        return self._capability  # which keeps the targets' kernels apart
+
+    def get_current_stream(self, _device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self._capability, 32)
+
+
+def run_trials(kernels, model, wanted, **changes):
+    sizes = replace(REAL_SIZES[model], **changes)
+    for trial in trials(sizes):
+        if not wanted or any(f"{trial.kernel}: {trial.case}".startswith(w) for w in wanted):
+            with contextlib.suppress(NotImplementedError):  # it went on to read a result
+                trial.run(Bench(kernels, sizes, kernels.dtype))
+
+
+def run_steps(kernels, folder, quantization):
+    config = read_model_config(Checkpoint(Path(folder)))
+    runner = meta_runner(config, kernels, quantization)
+    for step in typical_steps(config):
+        runner.launch(step)
+
+
+def compile_for(capability, dtype, jobs):
+    compiled = {}
+
+    def launcher(kernel, grid):
+        def launch(*args, **kwargs):
+            binary = kernel.warmup(*args, grid=grid, **kwargs)
+            compiled[binary.hash] = {
+                "name": binary.name,
+                "shared": binary.metadata.shared,
+                "bytes": len(binary.asm["cubin"]),
+                "matrix_units": "mma" in binary.asm["ptx"],
+            }
+
+        return launch
+
+    KernelInterface.__getitem__ = launcher
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    kernels = gpu_kernels(getattr(torch, dtype), 108, capability, META)
+    for job in jobs:
+        (run_steps if "folder" in job else run_trials)(kernels, **job)
+    return list(compiled.values())
+
+
+if __name__ == "__main__":
+    targets, jobs = json.loads(sys.argv[1])
+    print(json.dumps([compile_for(capability, dtype, jobs) for capability, dtype in targets]))

@@ -1,0 +1,145 @@
+"""The CUDA path: on a GPU where there is one, and else on the CPU, in Triton's interpreter."""
+
+import contextlib
+import importlib.util
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+from foveate import LLM
+from foveate.models.kernels.gpu.chip import Chip
+from foveate.models.kernels.trials import Sizes
+from foveate.models.kernels.twins import Routing
+from foveate.workers import blueprint, loading
+from foveate.workers.overlap import OverlappingBatcher
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda:0" if HAS_GPU else "cpu")
+needs_triton = pytest.mark.skipif(
+    importlib.util.find_spec("triton") is None, reason="needs triton, which is for Linux"
+)
+slow_without_gpu = [] if HAS_GPU else [pytest.mark.slow]
+
+_CLIP = {"tower_width": 1024, "tower_heads": 16, "tower_activation": "quick_gelu"}
+_SIGLIP = {"tower_width": 1152, "tower_heads": 16, "tower_activation": "gelu_tanh"}
+_INTERN = {"tower_width": 1024, "tower_heads": 16, "tower_activation": "gelu"}
+_SOFTMAX = {"experts": 64, "routing": Routing(active=6, sigmoid=False, normalised=False, scale=1.0)}
+_SIGMOID = {"experts": 72, "routing": Routing(active=6, sigmoid=True, normalised=True, scale=2.0)}
+_LATENT = {"kv_heads": 1, "head_size": 576, "latent_size": 512}
+# By their folders among the publishers' own files, which a test holds them to.
+REAL_SIZES = {
+    "phi35_vision": Sizes(hidden=3072, heads=32, kv_heads=32, head_size=96, **_CLIP),
+    "deepseek_vl2_tiny": Sizes(
+        hidden=1280, heads=10, kv_heads=10, head_size=128, **_SIGLIP, **_SOFTMAX
+    ),
+    "deepseek_vl2_small": Sizes(hidden=2048, heads=16, **_LATENT, **_SIGLIP, **_SOFTMAX),
+    "deepseek_vl2": Sizes(hidden=2560, heads=32, **_LATENT, **_SIGLIP, **_SIGMOID),
+    "h2ovl_2b": Sizes(hidden=2560, heads=32, kv_heads=8, head_size=80, **_INTERN),
+    "h2ovl_800m": Sizes(hidden=1536, heads=16, kv_heads=8, head_size=96, **_INTERN),
+    "mistral-7b": Sizes(hidden=4096, heads=32, kv_heads=8, head_size=128, **_CLIP),
+    "34b": Sizes(hidden=7168, heads=56, kv_heads=8, head_size=128, **_CLIP),
+    "smolvlm": Sizes(
+        hidden=576,
+        heads=9,
+        kv_heads=3,
+        head_size=64,
+        tower_width=768,
+        tower_heads=12,
+        tower_activation="gelu_tanh",
+    ),
+}
+
+
+def gpu_kernels(dtype, processors=4, capability=80, device=DEVICE):
+    """In the interpreter every program takes its time, so the pretended GPU is a small one."""
+    from foveate.models.kernels.cuda import CudaKernels
+
+    chip = Chip.of(device) if device.type == "cuda" else Chip(processors, capability)
+    return CudaKernels(device, dtype, chip)
+
+
+class EagerRecorder:
+    """A replay runs the work again. Like a graph, it can take no arguments."""
+
+    def warm_up(self, work):
+        work()
+
+    def record(self, work):
+        return work
+
+
+def overlapping_llm(folder, **options):
+    """On the CPU's kernels, with the GPU's way of running steps and of sampling."""
+    with mock.patch.object(blueprint, "Batcher", OverlappingBatcher):
+        return LLM(folder, device="cpu", **options)
+
+
+@contextlib.contextmanager
+def gpu_llm(folder, dtype="float32", **options):
+    with contextlib.ExitStack() as stack:
+        if HAS_GPU:
+            llm = LLM(folder, dtype=dtype, kv_cache_memory_bytes=2**28, max_num_seqs=16, **options)
+        else:
+            stack.enter_context(_large_tiles())
+            stack.enter_context(_lean_interpreter())
+            kernels = gpu_kernels(getattr(torch, dtype), processors=1)
+            changes = {"select_kernels": lambda *_: kernels, "check_kernels": mock.DEFAULT}
+            with mock.patch.multiple(loading, **changes):
+                llm = overlapping_llm(folder, dtype=dtype, **options)
+        runner = runner_of(stack.enter_context(llm))
+        assert runner._kernels.name == "Triton"  # and no twin stands in
+        assert runner.graphs.sizes or not HAS_GPU
+        yield llm
+
+
+@contextlib.contextmanager
+def _large_tiles():
+    """The interpreter's time goes by the number of tiles, and it has no registers to run out of.
+
+    The kernels' own tests run the real tiles.
+    """
+    from foveate.models.kernels.gpu import attention, chip, matmul
+
+    def for_attention(_chip, _dtype, _size, decode):
+        return attention._Tile(4 if decode else 512, 128, 4, 1)
+
+    def for_product(_chip, _dtype, _matrix, rows):
+        return matmul._Tile(4 if rows <= 16 else 256, 128, 128, 4, 1)
+
+    with (
+        mock.patch.object(attention, "_choose_tile", for_attention),
+        mock.patch.object(matmul, "_choose_tile", for_product),
+        mock.patch.object(chip, "_NUMBERS_A_PROGRAM", 2**16),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _lean_interpreter():
+    """Without two chores that change no result: it works out overflow checks that it then ignores,
+    and swaps the language's functions for its own again on every call of a helper."""
+    from triton.runtime import interpreter
+
+    builder, call, seen = (
+        interpreter.interpreter_builder,
+        interpreter.InterpretedFunction.__call__,
+        set(),
+    )
+
+    def call_helper(helper, *args, **kwargs):
+        if helper.fn in seen:
+            return helper.rewrite()(*args, **kwargs)
+        seen.add(helper.fn)
+        return call(helper, *args, **kwargs)
+
+    with (
+        mock.patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
+        mock.patch.object(interpreter.InterpretedFunction, "__call__", call_helper),
+    ):
+        yield
+
+
+def runner_of(llm):
+    return llm._engine.batcher.executor

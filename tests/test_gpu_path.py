@@ -1,0 +1,76 @@
+"""Every family against its publisher's outputs, on the Triton kernels and with overlapped steps.
+
+On a GPU that is every case, with the self-check and CUDA graphs.
+"""
+
+import sys
+from dataclasses import replace
+
+import pytest
+
+from foveate import LLM
+from tests.support.answers import assert_same_answer, check_together, greedy
+from tests.support.gpu import (
+    HAS_GPU,
+    EagerRecorder,
+    gpu_llm,
+    needs_triton,
+    runner_of,
+    slow_without_gpu,
+)
+from tests.support.recipes import CARRIED, NAMES, load_cases
+
+pytestmark = needs_triton
+QUICK = ["deepseek_vl2_tiny", "h2ovl_800m", "llava_next", "phi35_vision"]  # one of each family
+
+
+def shortest_with_an_image(name):
+    cases = (c for c in load_cases(CARRIED / name) if c.prompt["multi_modal_data"]["image"])
+    return min(cases, key=lambda case: len(case.prompt_token_ids))
+
+
+def first_tokens(case, count):
+    return replace(case, token_ids=case.token_ids[:count], logprobs=case.logprobs[:count])
+
+
+@pytest.mark.skipif(HAS_GPU, reason="the whole cases run")
+@pytest.mark.parametrize("name", QUICK)
+def test_the_start_of_a_reference_case(checkpoint_of, name):
+    with gpu_llm(checkpoint_of(name)) as llm:
+        check_together(llm, [first_tokens(shortest_with_an_image(name), 3)])
+
+
+@pytest.mark.skipif(HAS_GPU, reason="the whole cases run")
+def test_latent_attention_and_a_biased_choice_of_experts(checkpoint_of):
+    with gpu_llm(checkpoint_of("deepseek_vl2")) as llm:
+        check_together(llm, [first_tokens(load_cases(CARRIED / "deepseek_vl2")[0], 3)])
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=slow_without_gpu) for name in NAMES])
+def test_whole_reference_cases_in_mixed_steps(checkpoint_of, name):
+    cases = load_cases(CARRIED / name)
+    with gpu_llm(checkpoint_of(name), max_num_batched_tokens=300) as llm:
+        check_together(llm, cases if HAS_GPU else [cases[0], shortest_with_an_image(name)])
+
+
+def test_idefics3_through_graphs(tiny, tiny_cases):
+    with gpu_llm(tiny) as llm:
+        if not HAS_GPU:
+            runner_of(llm).capture_graphs(1, 512, EagerRecorder())
+        assert runner_of(llm).graphs.sizes
+        check_together(llm, tiny_cases if HAS_GPU else [first_tokens(tiny_cases[0], 3)])
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=slow_without_gpu) for name in ("deepseek_vl2", "phi3_vision")]
+)
+def test_int8_gives_what_its_twins_give(checkpoint_of, name, monkeypatch):
+
+    prompt, params = load_cases(CARRIED / name)[0].prompt, greedy(4, logprobs=2)
+    with gpu_llm(checkpoint_of(name), quantization="int8") as llm:
+        (output,) = llm.generate(prompt, params)
+    for kernels in ("cpu", "cuda"):
+        monkeypatch.setitem(sys.modules, f"foveate.models.kernels.{kernels}", None)
+    options = {"dtype": "float32", "quantization": "int8", "kv_cache_memory_bytes": 2**24}
+    with LLM(checkpoint_of(name), **options) as llm:
+        assert_same_answer(output, llm.generate(prompt, params)[0])

@@ -53,6 +53,17 @@ def test_whole_reference_cases_in_mixed_steps(checkpoint_of, name):
         check_together(llm, cases if HAS_GPU else [cases[0], shortest_with_an_image(name)])
 
 
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=slow_without_gpu) for name in ("h2ovl_800m", "phi35_vision")]
+)
+def test_float16_stays_near_the_reference(checkpoint_of, name):
+    """The publishers' answers are in float32. The twins in float16 are within 0.004 of them."""
+    with gpu_llm(checkpoint_of(name), "float16") as llm:
+        check_together(
+            llm, [replace(first_tokens(shortest_with_an_image(name), 3), tolerance=0.02)]
+        )
+
+
 def test_idefics3_through_graphs(tiny, tiny_cases):
     with gpu_llm(tiny) as llm:
         if not HAS_GPU:

@@ -22,7 +22,7 @@ def locate(chunks: Sequence[Chunk], block_size: int) -> Indices:
         table[: len(chunk.blocks)] = chunk.blocks
     lengths = counts + [chunk.start for chunk in chunks]
     owners = np.repeat(np.arange(len(chunks)), counts)
-    positions = np.arange(ends[-1]) + (lengths - ends)[owners]
+    positions = np.arange(len(owners)) + (lengths - ends)[owners]
     return {
         "token_ids": np.array([token for chunk in chunks for token in chunk.token_ids], np.int64),
         "positions": positions,

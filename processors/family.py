@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
 from PIL import Image
@@ -32,9 +33,19 @@ class FamilyProcessor(ABC, Generic[Plan]):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self.tokenizer = Tokenizer(self.load_tokenizer(), self.image_tag, self.typable_tokens)
-        self.image_token_id = self.tokenizer.require(self.image_token)
-        self.chat_template = stored_template(checkpoint) or self.fallback_template
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """Loaded when first used, since tiling an image needs only the configs."""
+        return Tokenizer(self.load_tokenizer(), self.image_tag, self.typable_tokens)
+
+    @cached_property
+    def image_token_id(self) -> int:
+        return self.tokenizer.require(self.image_token)
+
+    @cached_property
+    def chat_template(self) -> str:
+        return stored_template(self._checkpoint) or self.fallback_template
 
     @abstractmethod
     def plans(self, size: Size, image_count: int, options: Mapping[str, Any]) -> Iterator[Plan]:
@@ -67,6 +78,10 @@ class FamilyProcessor(ABC, Generic[Plan]):
     def image_token_ids(self, plan: Plan) -> list[int]:
         """What that one token grows into."""
         return [self.image_token_id] * len(plan.layout)
+
+    def token_count(self, plan: Plan) -> int:
+        """The length of `image_token_ids`, without the tokenizer where that can be."""
+        return len(plan.layout)
 
     def template_messages(self, messages: Sequence[Message]) -> TemplateMessages:
         return as_parts(messages)

@@ -92,6 +92,9 @@ class Idefics3Processor(FamilyProcessor[Idefics3Plan]):
         tiles = cut_grid(np.asarray(image), self._tile_size) if plan.rows else []
         return [*tiles, np.asarray(image.resize((self._tile_size,) * 2, self._filter))]
 
+    def token_count(self, plan: Idefics3Plan) -> int:
+        return len(self.image_token_ids(plan))
+
     def image_token_ids(self, plan: Idefics3Plan) -> list[int]:
         tile = self.image_token * self._rows_per_tile
         lines = [

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from PIL import Image
 
 from foveate.models.checkpoint import Checkpoint
 from foveate.models.llava_next import ROW_END, LlavaNextConfig
+from foveate.processors.chat import stored_template
 from foveate.processors.family import FamilyProcessor, Size, coarser_canvases, padded_grid
 from foveate.processors.tiles import (
     ImagePlan,
@@ -60,21 +62,26 @@ class LlavaNextProcessor(FamilyProcessor[LlavaNextPlan]):
         self._tile_size, self._side = config.tower.tile_size, config.tower.side
         self._canvases = config.canvases
         self._filter = Image.Resampling(checkpoint.image_processor_config().get("resample", 3))
-        # A template that came with the decoder's tokenizer knows nothing of images.
-        if "image" not in self.chat_template or self.chat_template is self.fallback_template:
-            self.chat_template = self._own_template(checkpoint)
-        stated = checkpoint.config.get("image_token_index", self.image_token_id)
-        if stated != self.image_token_id:
+
+    @cached_property
+    def image_token_id(self) -> int:
+        own = self.tokenizer.require(self.image_token)
+        if (stated := self._checkpoint.config.get("image_token_index", own)) != own:
             logger.warning(
                 "<image> has the id %d in config.json and %d in the tokenizer. The latter is used.",
                 stated,
-                self.image_token_id,
+                own,
             )
+        return own
 
-    def _own_template(self, checkpoint: Checkpoint) -> str:
+    @cached_property
+    def chat_template(self) -> str:
+        # A template that came with the decoder's tokenizer knows nothing of images.
+        if (stored := stored_template(self._checkpoint)) and "image" in stored:
+            return stored
         if self.tokenizer.find("<|im_start|>") is not None:
             return _YI_TEMPLATE
-        decoder = checkpoint.config.section("text_config").get("model_type", "llama")
+        decoder = self._checkpoint.config.section("text_config").get("model_type", "llama")
         return _MISTRAL_TEMPLATE if decoder == "mistral" else _VICUNA_TEMPLATE
 
     def plans(

@@ -26,5 +26,12 @@ _PROCESSORS: dict[type[ModelConfig], Callable[[Checkpoint, Any], FamilyProcessor
 }
 
 
-def load_family_processor(checkpoint: Checkpoint, config: ModelConfig) -> FamilyProcessor[Any]:
+def read_family_processor(checkpoint: Checkpoint, config: ModelConfig) -> FamilyProcessor[Any]:
+    """From the configs alone, which is enough to plan an image's tiles."""
     return _PROCESSORS[type(config)](checkpoint, config)
+
+
+def load_family_processor(checkpoint: Checkpoint, config: ModelConfig) -> FamilyProcessor[Any]:
+    family = read_family_processor(checkpoint, config)
+    _ = family.image_token_id, family.chat_template  # so that a fault in their files shows now
+    return family

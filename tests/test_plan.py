@@ -61,6 +61,20 @@ def test_phi3_vision_has_its_whole_context_on_80_gib():
     assert 0.5 < halved["weight_bytes"] / found["weight_bytes"] < 0.55  # the tower is on each
 
 
+@needs_shared
+@pytest.mark.parametrize(
+    ("folder", "tokens"),
+    [
+        ("phi35_vision/published", 757),
+        ("deepseek_vl2_tiny/published", 1023),
+        ("llava_next/published/mistral-7b", 2928),
+    ],
+)
+def test_an_image_is_counted_without_a_tokenizer(folder, tokens):
+    assert not (SHARED / folder / "tokenizer.json").exists()
+    assert figures(SHARED / folder, "--image 672x672")["image"]["tokens"] == tokens
+
+
 def test_an_image_costs_what_the_engine_makes_of_it(checkpoint_of):
     folder = checkpoint_of("phi3_vision")
     text = next(c for c in load_cases(CARRIED / "phi3_vision") if "image_1" in c.prompt["prompt"])

@@ -8,7 +8,7 @@ from foveate.models.files import ModelFiles, resolve_files
 from foveate.models.registry import read_model_config
 from foveate.processors.family import Size
 from foveate.processors.processor import ProcessorSettings
-from foveate.processors.registry import load_family_processor
+from foveate.processors.registry import read_family_processor
 from foveate.workers.blueprint import NativeBlueprint
 from foveate.workers.demand import fullest_rank
 from foveate.workers.hardware import Hardware
@@ -115,13 +115,13 @@ def _image_cost(
         )
     checkpoint = open_checkpoint(options, files)
     config = read_model_config(checkpoint)
-    family = load_family_processor(checkpoint, config)
+    family = read_family_processor(checkpoint, config)
     settings = ProcessorSettings(
         max_model_len=plan.max_model_len, vocab_size=config.decoder.vocab_size
     )
     given = settings.options(options.mm_processor_kwargs or {}, family.option_names)
     tilings = [
-        (len(family.image_token_ids(tiling)), len(tiling.tile_rows))
+        (family.token_count(tiling), len(tiling.tile_rows))
         for tiling in family.plans(size, 1, given)
     ]
     allowed = {"auto": tilings, "high": tilings[:1], "low": tilings[-1:]}[options.detail]

@@ -3,24 +3,18 @@
 import logging
 import traceback
 from collections.abc import Callable
+from typing import TypeVar
 
 from foveate.workers.batching import Batching
 from foveate.workers.detokenizer import TokenTexts
 from foveate.workers.scheduler import Scheduler
 from foveate.workers.sequence import Sequence
-from foveate.workers.step import (
-    Chunk,
-    EngineStopped,
-    Executor,
-    OutOfMemory,
-    RanksLost,
-    Sampled,
-    Step,
-)
+from foveate.workers.step import Chunk, EngineStopped, Executor, OutOfMemory, RanksLost, Step
 
 logger = logging.getLogger(__name__)
 
 Grants = list[tuple[Sequence, int]]
+_T = TypeVar("_T")
 
 
 class Batcher(Batching):
@@ -60,19 +54,25 @@ class Batcher(Batching):
     def _release(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
 
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        self.scheduler.distrust(sequence)
+        if isinstance(error, OutOfMemory) or isinstance(error.__cause__, OutOfMemory):
+            # Even the smallest step was too much for it, so the others' steps were not too large.
+            self.scheduler.token_limit.restore()
+            self.scheduler.tile_limit.restore()
+        super()._fail(sequence, error)
+
     def _run(self, granted: Grants, evict: list[int]) -> bool:
         """False if the grants that were left are taken back, to be scheduled in smaller steps."""
-        granted = [grant for grant in granted if grant[0] in self._answers]
+        granted = [grant for grant in granted if grant[0] in self.scheduler.running]
         if not granted:
             return True
         if len(granted) > 1 and self._losses and any(self._is_suspect(s) for s, _ in granted):
             return self._run_halves(granted, evict)
         step = self._describe(granted, evict)
-        results: list[Sampled] = []
-        if error := self._try(
-            lambda own: results.extend(self.executor.execute(own)), step, granted
-        ):
-            return self._recover(granted, evict, error)
+        results = self._try(self.executor.execute, step, granted)
+        if isinstance(results, Exception):
+            return self._recover(granted, evict, results)
         self._values["encoder_seconds"] += self.executor.encoder_seconds
         self._commit(granted, step)
         for sequence, sampled in zip(self._drawn(granted, step), results, strict=True):
@@ -83,16 +83,16 @@ class Batcher(Batching):
         half = len(granted) // 2
         return self._run(granted[:half], evict) and self._run(granted[half:], evict)
 
-    def _try(self, run: Callable[[Step], None], step: Step, granted: Grants) -> Exception | None:
+    def _try(self, run: Callable[[Step], _T], step: Step, granted: Grants) -> _T | Exception:
         """Returns the error, if it is one that leaves the executor's caches whole."""
         self._note_step(sequence for sequence, _ in granted if not sequence.generated)
         try:
-            run(step)
+            return run(step)
         except EngineStopped:
             raise
         except RanksLost as error:
             # Where a smaller step is left to try, no request is under suspicion yet.
-            is_cured = self._shrink(granted, error.__cause__)
+            is_cured = self._shrink(granted, error.__cause__, for_good=True)
             self._note_loss([] if is_cured else [sequence for sequence, _ in granted], error)
             raise
         except Exception as error:
@@ -100,7 +100,6 @@ class Batcher(Batching):
             for each in filter(None, (error, error.__cause__)):
                 traceback.clear_frames(each.__traceback__)
             return error
-        return None
 
     def _recover(self, granted: Grants, evict: list[int], error: Exception) -> bool:
         """A step that was too large shrinks. Any other is halved, down to the request at fault."""
@@ -109,14 +108,11 @@ class Batcher(Batching):
             return False
         if len(granted) > 1:
             return self._run_halves(granted, evict)
-        if isinstance(error, OutOfMemory):  # so size was not the trouble
-            self.scheduler.token_limit.restore()
-            self.scheduler.tile_limit.restore()
-        if granted[0][0] in self._answers:
+        if granted[0][0] in self.scheduler.running:
             self._fail(granted[0][0], error)
         return True
 
-    def _shrink(self, granted: Grants, error: BaseException | None) -> bool:
+    def _shrink(self, granted: Grants, error: BaseException | None, for_good: bool = False) -> bool:
         if not isinstance(error, OutOfMemory):
             return False
         if error.in_tower:
@@ -124,7 +120,7 @@ class Batcher(Batching):
             limit, used, unit = self.scheduler.tile_limit, len(tiles), "tiles"
         else:
             limit, used, unit = self.scheduler.token_limit, sum(n for _, n in granted), "tokens"
-        if not limit.halve(used):
+        if not limit.halve(used, for_good):
             return False
         logger.warning(
             "A step of %d %s ran out of memory, so it is retried in steps of %d. If this recurs, "
@@ -139,7 +135,7 @@ class Batcher(Batching):
         self.scheduler.token_limit.note_success()
         self.scheduler.tile_limit.note_success()
         for sequence, count in granted:
-            if sequence in self._answers:
+            if sequence in self.scheduler.running:
                 self.scheduler.commit(sequence, count)
 
     @staticmethod

@@ -46,6 +46,11 @@ class BlockPool:
         if self._block_of.setdefault(prefix, block) == block:
             self._prefix_of[block] = prefix
 
+    def withdraw(self, block: int) -> None:
+        """Takes back the offer of a block that is held."""
+        if (prefix := self._prefix_of.pop(block, None)) is not None:
+            del self._block_of[prefix]
+
     def release(self, blocks: list[int]) -> None:
         # Last first: a prefix's end is of no use without its start, so it must be evicted sooner.
         for block in reversed(blocks):

@@ -14,7 +14,7 @@ from foveate.workers.step import NO_FINITE_SCORE, NO_TOKEN, RanksLost, Step, Two
 
 class _Flight(NamedTuple):
     granted: Grants
-    drawn: list[Sequence]
+    drawn: dict[int, Sequence]  # by their places among the step's draws
 
 
 class OverlappingBatcher(Batcher):
@@ -26,7 +26,7 @@ class OverlappingBatcher(Batcher):
 
     def step(self) -> None:
         try:
-            if self._flight and not all(map(self._can_draw_unseen, self._flight.drawn)):
+            if self._flight and not all(map(self._can_draw_unseen, self._flight.drawn.values())):
                 self._land()
             if not (granted := self.scheduler.schedule()):
                 self._land()
@@ -54,9 +54,10 @@ class OverlappingBatcher(Batcher):
     def _take_off(self, granted: Grants, step: Step) -> None:
         """The books move on as if the step were done. All of its inputs are known by now."""
         self._commit(granted, step)
-        drawn = self._drawn(granted, step)
-        for row, sequence in enumerate(drawn):
-            if sequence in self._answers and self._answers[sequence][0].has_room_for(2):
+        running = self.scheduler.running  # the last step's results may have ended some
+        drawn = {row: s for row, s in enumerate(self._drawn(granted, step)) if s in running}
+        for row, sequence in drawn.items():
+            if self._answers[sequence][0].has_room_for(2):
                 sequence.carried = -1 - row
         self._flight = _Flight(granted, drawn)
 
@@ -70,14 +71,14 @@ class OverlappingBatcher(Batcher):
             self._note_loss([sequence for sequence, _ in flight.granted], error)
             raise
         self._values["encoder_seconds"] += self.executor.encoder_seconds
-        for sequence, sampled in zip(flight.drawn, results, strict=True):
-            if sampled.token_id != NO_TOKEN:
-                self._deliver(sequence, sampled)
-            elif sequence in self._answers:
+        for row, sequence in flight.drawn.items():
+            if results[row].token_id != NO_TOKEN:
+                self._deliver(sequence, results[row])
+            elif sequence in self.scheduler.running:  # one that waits will be computed afresh
                 self._fail(sequence, FloatingPointError(NO_FINITE_SCORE))
 
     def _forget_flight(self) -> _Flight | None:
         flight, self._flight = self._flight, None
-        for sequence in flight.drawn if flight else ():
+        for sequence in flight.drawn.values() if flight else ():
             sequence.carried = None
         return flight

@@ -44,7 +44,6 @@ class Scheduler:
         self.lookups: Counter[str] = Counter()  # in the two caches, by the metric's name
 
     def add(self, sequence: Sequence) -> None:
-        sequence.choose_rope(self._needs_long_rope(sequence))
         self.waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
@@ -94,6 +93,16 @@ class Scheduler:
             if sequence.prompt.tile_uses[use].end <= sequence.computed:
                 self.tiles.unpin(sequence.pins.pop(use))
 
+    def distrust(self, sequence: Sequence) -> None:
+        """For one that has failed. A NaN also spoils the earlier tokens of its chunk, so nothing
+        that this sequence computed may serve another."""
+        own = set(sequence.blocks[(sequence.cached or 0) // self.config.block_size :])
+        sharers = [s for s in self.running if s is not sequence and not own.isdisjoint(s.blocks)]
+        for block in own:
+            self.pool.withdraw(block)
+        for sharer in reversed(sharers):
+            self._requeue(sharer)
+
     def take_back(self) -> None:
         """Undoes the grants that were not committed, and gives up the tiles that nothing needs."""
         for sequence in self.running:
@@ -129,6 +138,7 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence, budget: _Budget) -> bool:
         size, prompt = self.config.block_size, sequence.prompt
+        sequence.choose_rope(self._needs_long_rope(sequence))
         hits: list[int] = []
         # The last token is always computed, for its logits.
         for index in range((sequence.length - 1) // size * self.config.prefix_caching):

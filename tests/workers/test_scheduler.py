@@ -324,6 +324,29 @@ def test_ranks_that_are_lost_for_want_of_memory_get_smaller_steps_and_blame_nobo
             raise RanksLost("A step failed.") from error
 
     executor.most_tokens, executor._compute = 3, compute_on_ranks
-    generation = submit(batcher, prompt)
+    generation = submit(batcher, prompt, tokens=300)
     finish(batcher)
-    assert generation.output.outputs[0].token_ids == expected_answer(labels, 3)
+    assert generation.output.outputs[0].token_ids == expected_answer(labels, 300)
+    assert batcher.scheduler.token_limit.value == 2  # and it has not grown back
+
+
+@BOTH
+def test_nan_that_spreads_over_a_shared_prefix_harms_no_other_request(kind):
+    batcher, (prompt, labels) = make_batcher(kind), make_prompt([3] * 20)
+    executor, compute = batcher.executor, batcher.executor._compute
+
+    def spread(step):
+        results = compute(step)
+        for chunk in step.chunks:
+            if NAN in chunk.token_ids:
+                executor.slots[chunk.blocks[0], 0] = NAN
+        return results
+
+    executor._compute = spread
+    bad, beside = submit(batcher, make_prompt([3] * 20, tail=[NAN])[0]), submit(batcher, prompt)
+    finish(batcher)
+    later = submit(batcher, prompt)
+    finish(batcher)
+    assert "FloatingPointError" in bad.output.error
+    for good in (beside, later):
+        assert good.output.outputs[0].token_ids == expected_answer(labels, 3)

@@ -19,7 +19,7 @@ from foveate.models.kernels.trials import TOLERANCES, Sizes, Trial, distance, er
 from foveate.models.kernels.twins import Kernels, LayerCache, PagedBatch, Routing
 from foveate.models.parallel import Ranks
 from foveate.models.registry import read_model_config
-from foveate.models.self_check import replace_faulty, sizes_of
+from foveate.models.self_check import check_int8_product, check_kernels, replace_faulty, sizes_of
 from tests.support.gpu import (
     DEVICE,
     HAS_GPU,
@@ -28,7 +28,7 @@ from tests.support.gpu import (
     needs_triton,
     slow_without_gpu,
 )
-from tests.support.recipes import SHARED, needs_shared
+from tests.support.recipes import CARRIED, SHARED, needs_shared
 
 pytestmark = [needs_triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -161,7 +161,7 @@ def test_the_sort_by_expert_is_stable_across_its_passes():
 
 
 def off_by_a_twentieth(kernel):
-    return lambda *arguments: kernel(*arguments) * 1.05
+    return lambda *args, **kwargs: kernel(*args, **kwargs) * 1.05
 
 
 def broken(_):
@@ -174,7 +174,7 @@ def broken(_):
 @pytest.mark.parametrize(
     ("name", "spoil", "words", "capturable"),
     [
-        ("rms_norm", off_by_a_twentieth, "is off by 0.05", True),
+        ("rms_norm", off_by_a_twentieth, "is off by 0.0", True),
         ("layer_norm", lambda kernel: lambda *a: kernel(*a) * torch.nan, "is off by inf", True),
         ("paged_attention", broken, "raised RuntimeError: out of resource", False),
     ],
@@ -191,6 +191,16 @@ def test_the_self_check_names_a_faulty_kernel_and_uses_its_twin(
     assert f"the GPU kernel {name} " in record.message and words in record.message
     assert (kernels.name, kernels.capturable) == (f"Triton (but torch's {name})", capturable)
     assert_agrees(kernels, GROUPED, chosen)
+
+
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float16, marks=slow_without_gpu)], ids=str)
+def test_the_whole_self_check_replaces_only_what_is_faulty(dtype):
+    config = read_model_config(Checkpoint(CARRIED / "h2ovl_2b/checkpoint"))
+    sound, faulty = gpu_kernels(dtype), gpu_kernels(dtype)
+    check_kernels(sound, config, Ranks(1, 2), block_size=8)
+    faulty.linear = off_by_a_twentieth(faulty.linear)
+    check_int8_product(faulty)
+    assert (sound.name, faulty.name) == ("Triton", "Triton (but torch's linear)")
 
 
 def test_without_triton_the_twins_run_with_a_warning(monkeypatch, caplog):

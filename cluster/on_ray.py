@@ -40,7 +40,8 @@ def start_on_ray(options: EngineOptions) -> ThreadedEngine:
         return _start_with_ranks(options)
     nodes = Nodes()
     try:
-        return start_local_engine(_for_one_rank(options), partial(resolve_at_home, nodes))
+        resolve = partial(resolve_at_home, nodes)
+        return start_local_engine(_for_one_rank(options), resolve, on_ray=True)
     finally:
         nodes.release()
 
@@ -65,6 +66,8 @@ def _start_with_ranks(options: EngineOptions) -> ThreadedEngine:
         if shared_ray.would_embed():
             # Here a mistake costs no cluster, and a download has a terminal for its progress.
             drawn = draw_blueprint(options, resolve_files)
+            if not drawn[1].has_weights:
+                drawn[0].plan_here()
             drawn = drawn[0], with_weights(options, drawn[1], resolve_files)
         stack.enter_context(shared_ray.use())
         nodes = Nodes()

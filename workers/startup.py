@@ -29,11 +29,16 @@ def with_weights(options: EngineOptions, files: ModelFiles, resolve: Resolve) ->
     return resolve(replace(options.file_request, commits=files.commits))
 
 
-def start_local_engine(options: EngineOptions, resolve: Resolve = resolve_files) -> ThreadedEngine:
+def start_local_engine(
+    options: EngineOptions, resolve: Resolve = resolve_files, on_ray: bool = False
+) -> ThreadedEngine:
     """An engine whose model runs in this process."""
     choose_device(options)
     blueprint, files = draw_blueprint(options, resolve)
-    runner, loaded = load_runner(options, with_weights(options, files, resolve), Seat())
+    if not files.has_weights:
+        blueprint.plan_here()  # loading plans again, with what is free then
+    files = with_weights(options, files, resolve)
+    runner, loaded = load_runner(options, files, Seat(on_ray=on_ray))
     logger.info(
         "%s runs on %s in %s, with %s kernels.",
         options.model,

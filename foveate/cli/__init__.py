@@ -10,6 +10,7 @@ from foveate.cli.ask import ask
 from foveate.cli.batch import batch
 from foveate.cli.doctor import doctor
 from foveate.cli.download import download
+from foveate.cli.plan import plan
 from foveate.cli.report import report
 from foveate.cli.serve import ServeCommand, serve
 
@@ -23,6 +24,7 @@ app.command()(ask)
 app.command()(batch)
 app.command()(report)
 app.command(cls=ServeCommand)(serve)
+app.command()(plan)
 app.command()(download)
 app.command()(doctor)
 

@@ -35,6 +35,8 @@ ENGINE_FLAGS = {
     "max_image_bytes": Flag(int, "Larger image files are refused."),
     "device": Flag(str, "auto, cpu, cuda or cuda:N."),
     "dtype": Flag(str, "auto, float32, bfloat16 or float16."),
+    "quantization": Flag(str, "int8: the decoder's weights in half the memory.", aliases=("-q",)),
+    "enforce_eager": Flag(bool, "Capture no CUDA graphs. With several devices, the default."),
     "tensor_parallel_size": Flag(
         int, "Devices that share one copy of the model.", aliases=("-tp",)
     ),
@@ -116,17 +118,19 @@ _SERVED_ENGINE_FLAGS = ENGINE_FLAGS | {
 # vLLM's, so that its command lines carry over. The engine's options say what each comes to.
 _UNNEEDED_FLAGS = {
     **dict.fromkeys(("enable_chunked_prefill", "enable_prompt_tokens_details"), Flag(bool, "")),
-    **dict.fromkeys(("enforce_eager", "disable_log_stats"), Flag(bool, "")),
     **dict.fromkeys(("swap_space", "distributed_executor_backend", "tokenizer"), Flag(str, "")),
     **dict.fromkeys(("generation_config", "kv_cache_dtype", "load_format"), Flag(str, "")),
     **dict.fromkeys(("scheduling_policy", "tokenizer_mode"), Flag(str, "")),
     "chat_template_content_format": Flag(str, ""),
-    "disable_custom_all_reduce": Flag(bool, ""),
+    **dict.fromkeys(("disable_custom_all_reduce", "disable_log_stats"), Flag(bool, "")),
     "pipeline_parallel_size": Flag(int, "", aliases=("-pp",)),
-    "quantization": Flag(str, "", aliases=("-q",)),
 }
 
 _SOURCE_NAMES = ("revision", "download_dir", "hf_overrides", "trust_remote_code", "model_impl")
+_NOT_PLANNED = (
+    *("model", "chat_template", "limit_mm_per_prompt", "max_image_bytes", "placement_timeout"),
+    *("num_threads", "enable_prefix_caching"),
+)
 _GROUPS = {
     "engine": ENGINE_FLAGS,
     "sampling": SAMPLING_FLAGS,
@@ -134,6 +138,7 @@ _GROUPS = {
     "server": SERVER_FLAGS,
     "replicas": REPLICA_FLAGS,
     "served_engine": _SERVED_ENGINE_FLAGS,
+    "planned_engine": {n: flag for n, flag in ENGINE_FLAGS.items() if n not in _NOT_PLANNED},
     "unneeded": _UNNEEDED_FLAGS,
     "source": {name: ENGINE_FLAGS[name] for name in _SOURCE_NAMES},
 }
@@ -157,7 +162,7 @@ def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     parameters = [parameter for name, parameter in own.items() if name not in groups]
     for group, flags in groups.items():
-        panel = "HTTP" if group == "http" else group.removeprefix("served_").title()
+        panel = "HTTP" if group == "http" else group.rpartition("_")[2].title()
         parameters += [_parameter(name, flag, panel) for name, flag in flags.items()]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -2,9 +2,10 @@
 
 import contextlib
 import itertools
+import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from foveate.cluster.batch.rows import Row, question_of, with_images
@@ -12,11 +13,15 @@ from foveate.cluster.batch.scratch import explaining_full_disk
 from foveate.cluster.batch.spec import JobSpec
 from foveate.cluster.batch.survey import Survey
 from foveate.cluster.fetching import fetch, has_remote_images, with_fetched_images
+from foveate.models.errors import ModelError
 from foveate.models.files import resolve_files
 from foveate.processors.errors import RequestError
 from foveate.processors.processor import PromptProcessor
 from foveate.processors.tiles import PromptSize
+from foveate.workers.options import EngineOptions
 from foveate.workers.startup import draw_blueprint
+
+logger = logging.getLogger(__name__)
 
 _HEADER_BYTES = 2**17
 _ROWS_AT_ONCE = 32
@@ -66,7 +71,7 @@ def estimate(spec: JobSpec, on_progress: Callable[[int], object]) -> Estimate:
     with explaining_full_disk(), ThreadPoolExecutor(_ROWS_AT_ONCE) as threads:
         survey = Survey(spec)
         survey.read_output()
-        processor = draw_blueprint(survey.model.options, resolve_files)[0].prompt_processor()
+        processor = _processor(survey.model.options)
         result = Estimate(processor.settings.max_model_len)
         rows, measure = _rows(survey), partial(_measure, processor, spec.system_prompt)
         while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
@@ -76,6 +81,21 @@ def estimate(spec: JobSpec, on_progress: Callable[[int], object]) -> Estimate:
     result.finished = survey.input_rows - result.rows
     result.skipped_files = survey.source.skipped_files
     return result
+
+
+def _processor(options: EngineOptions) -> PromptProcessor:
+    """For the context that was asked for, or else the one that this machine would have."""
+    blueprint, _ = draw_blueprint(options, resolve_files)
+    if options.max_model_len:
+        return blueprint.prompt_processor()
+    try:
+        planned = blueprint.plan_here().max_model_len
+    except ModelError as error:  # the job itself may be meant for a cluster
+        logger.warning("Counting with the model's whole context, since on this machine %s", error)
+        return blueprint.prompt_processor()
+    return draw_blueprint(replace(options, max_model_len=planned), resolve_files)[
+        0
+    ].prompt_processor()
 
 
 def _rows(survey: Survey) -> Iterator[Row]:

@@ -162,7 +162,9 @@ class BatchJob(contextlib.ExitStack):
         if not files.has_weights:
             from foveate.workers.startup import draw_blueprint, with_weights
 
-            files = with_weights(options, draw_blueprint(options, resolve_files)[1], resolve_files)
+            blueprint, files = draw_blueprint(options, resolve_files)
+            blueprint.plan_here()
+            files = with_weights(options, files, resolve_files)
         return replace(options, model=str(files.folder), revision=None)
 
     @contextlib.contextmanager

@@ -7,7 +7,15 @@ from typing import Any
 from foveate.cluster.storage import Location
 
 _COMPARED = (
-    *("model", "revision", "hf_overrides", "dtype", "detail", "mm_processor_kwargs"),
+    *(
+        "model",
+        "revision",
+        "hf_overrides",
+        "dtype",
+        "quantization",
+        "detail",
+        "mm_processor_kwargs",
+    ),
     *("chat_template", "prompt", "prompt_column", "system_prompt", "image_columns", "id_columns"),
     *("json_schema", "choices", "sampling_params"),
 )

@@ -18,7 +18,10 @@ from foveate.workers.sampling_params import SamplingParams, default_sampling_par
 
 logger = logging.getLogger(__name__)
 
-_RECORDED_OPTIONS = ("model", "revision", "hf_overrides", "dtype", "detail", "mm_processor_kwargs")
+_RECORDED_OPTIONS = (
+    *("model", "revision", "hf_overrides", "dtype", "quantization"),
+    *("detail", "mm_processor_kwargs"),
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

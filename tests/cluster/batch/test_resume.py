@@ -77,6 +77,7 @@ def test_only_what_is_missing_is_asked(tiny, manifest, out):
         ({"sampling": {"max_tokens": 9}}, "max_tokens was None and is now 9"),
         ({"options": {"detail": "low"}}, "detail was"),
         ({"options": {"chat_template": "{{ messages }}"}}, "chat_template was"),
+        ({"options": {"quantization": "int8"}}, "quantization was"),
         ({"choices": ["a", "b"]}, "choices was"),
         ({"id_columns": ["image"]}, "id_columns was"),
     ],

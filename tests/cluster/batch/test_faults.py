@@ -7,6 +7,7 @@ import os
 import random
 import signal
 import subprocess
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -59,8 +60,8 @@ def urls(web, tmp_path, texts, count):
     return write_manifest(tmp_path / "list.csv", ["id", "url"], rows), expected
 
 
-def replicas(name=REPLICA):
-    return [actor for actor in live_actors(name) if actor["State"] == "ALIVE"]
+def replicas():
+    return [actor for actor in live_actors(REPLICA) if actor["State"] == "ALIVE"]
 
 
 def after(job, web, images):
@@ -164,15 +165,28 @@ def test_a_row_that_kills_its_process_fails_alone(cluster, web, flags, texts, tm
 
 
 @pytest.mark.slow
-def test_a_range_grows_and_preprocessors_keep_off_the_gpus(cluster, web, flags, texts, tmp_path):
+def test_a_range_grows_while_rows_wait(cluster, web, flags, texts, tmp_path):
     with_gpus = {cluster.add(num_cpus=2, num_gpus=1, **SMALL) for _ in range(2)}
-    manifest, expected = urls(web, tmp_path, texts, 3000)
-    scale = ["--replicas", "1:2", "--preprocessors", 1, "--max-num-seqs", 16]
+    manifest, expected = urls(web, tmp_path, texts, 400)
+    has_grown = threading.Event()
+    web.before_each = lambda path: has_grown.wait(3)
+    scale = ["--replicas", "1:2", "--max-num-seqs", 2, "--batch-size", 4]
     with Job(manifest, tmp_path / "out", *flags, "--address", cluster.address, *scale) as job:
-        wait_until(lambda: len(live_actors(REPLICA)) == 2 or job.poll() is not None, 300)
-        wait_until(lambda: {actor["Address"]["NodeID"] for actor in replicas()} == with_gpus, 120)
-        (preprocessor,) = replicas("MapWorker(MapBatches(Preprocess))")
-        assert preprocessor["Address"]["NodeID"] not in with_gpus
+        wait_until(lambda: {actor["Address"]["NodeID"] for actor in replicas()} == with_gpus, 300)
+        has_grown.set()
+        job.finish()
+    assert column_by_id(tmp_path / "out", "generated_text") == expected
+
+
+@pytest.mark.slow
+def test_preprocessors_keep_off_the_gpus(cluster, web, flags, texts, tmp_path):
+    with_gpu = cluster.add(num_cpus=16, num_gpus=1, **SMALL)
+    manifest, expected = urls(web, tmp_path, texts, 40)
+    more = ["--address", cluster.address, "--preprocessors", 2]
+    with Job(manifest, tmp_path / "out", *flags, *more) as job:
+        after(job, web, 1)
+        both = live_actors("MapWorker(MapBatches(Preprocess))")
+        assert [actor["Address"]["NodeID"] != with_gpu for actor in both] == [True, True]
         job.finish()
     assert column_by_id(tmp_path / "out", "generated_text") == expected
 

@@ -64,7 +64,8 @@ def test_a_fallback_to_a_twin_is_a_failure():
 
 @pytest.mark.slow
 def test_its_suites_pass_without_ray_or_the_extension(tmp_path, monkeypatch):
-    absent = ["ray", "fastapi", "pydantic", "typer", "llguidance", "pillow_heif", "pyarrow"]
+    (tmp_path / "ray.py").write_text("raise ImportError('Ray is not installed')")
+    absent = ["fastapi", "pydantic", "typer", "llguidance", "pillow_heif", "pyarrow"]
     (tmp_path / "sitecustomize.py").write_text(
         f"import sys; sys.modules.update(dict.fromkeys({[*absent, 'foveate.models.kernels._cpu']}))"
     )

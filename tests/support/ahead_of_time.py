@@ -47,7 +47,7 @@ def run_trials(kernels, model, wanted, **changes):
 
 def run_steps(kernels, folder, quantization):
     config = read_model_config(Checkpoint(Path(folder)))
-    runner = meta_runner(config, kernels, quantization)
+    runner = meta_runner(config, kernels, quantization, files_device="meta")
     for step in typical_steps(config):
         runner.launch(step)
 

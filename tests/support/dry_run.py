@@ -22,16 +22,17 @@ class _NoTensors:
 
 
 @dataclass(frozen=True, slots=True)
-class _HostWeights(Weights):
-    """Whatever is asked for, on the CPU as a file's tensors are, and taking no memory."""
+class _AnyWeights(Weights):
+    files_device: str = "cpu"
 
     def stored(self, name, *shape):
-        return torch.zeros((), dtype=torch.bfloat16).expand(shape)
+        return torch.zeros((), dtype=torch.bfloat16, device=self.files_device).expand(shape)
 
 
-def meta_runner(config, kernels, quantization=None, ranks=None):
-    ranks = ranks or Ranks()
-    model = config.build(_HostWeights(_NoTensors(), kernels, ranks, quantization=quantization))
+def meta_runner(config, kernels, quantization=None, files_device="cpu"):
+    """A file's tensors are on the CPU. A real-size model's had better be on the meta device."""
+    ranks, options = Ranks(), {"quantization": quantization, "files_device": files_device}
+    model = config.build(_AnyWeights(_NoTensors(), kernels, ranks, **options))
     return ModelRunner(model, kernels, ranks, blocks=1000, block_size=16)
 
 

@@ -20,9 +20,9 @@ def locate(chunks: Sequence[Chunk], block_size: int) -> Indices:
     tables = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int64)
     for table, chunk in zip(tables, chunks, strict=True):
         table[: len(chunk.blocks)] = chunk.blocks
-    lengths = counts + [chunk.start for chunk in chunks]
+    lengths = counts + np.array([chunk.start for chunk in chunks], np.int64)
     owners = np.repeat(np.arange(len(chunks)), counts)
-    positions = np.arange(len(owners)) + (lengths - ends)[owners]
+    positions: NDArray[np.int64] = np.arange(len(owners)) + (lengths - ends)[owners]
     return {
         "token_ids": np.array([token for chunk in chunks for token in chunk.token_ids], np.int64),
         "positions": positions,

@@ -72,9 +72,12 @@ def without_core_log() -> Iterator[None]:
 
 
 def start_embedded_ray(show_logs: bool = False, **resources: Any) -> None:
-    with quiet_ray():
+    with quiet_ray(), contextlib.ExitStack() as stack:
         import ray
+        from ray._private import node
 
+        if not show_logs:  # it would poll the log files for nobody
+            stack.enter_context(mock.patch.object(node.Node, "start_log_monitor"))
         ray.init(
             address="local",
             include_dashboard=False,

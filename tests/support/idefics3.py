@@ -1,10 +1,12 @@
 """A tiny Idefics3 checkpoint, and transformers' answers for any Idefics3 checkpoint."""
 
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from tests.support.answers import Expected
@@ -86,9 +88,18 @@ def few_cases():
     ]
 
 
+def _pillow_processor(model):
+    if transformers.AutoConfig.from_pretrained(model).model_type != "idefics3":
+        return transformers.AutoProcessor.from_pretrained(model, backend="pil")
+    # By its class, since transformers 5.17 believes that this one needs torchvision.
+    images = Idefics3ImageProcessorPil.from_pretrained(model)
+    with mock.patch.object(AutoImageProcessor, "from_pretrained", return_value=images):
+        return transformers.AutoProcessor.from_pretrained(model)
+
+
 class Reference:
     def __init__(self, model):
-        self.processor = transformers.AutoProcessor.from_pretrained(model, backend="pil")
+        self.processor = _pillow_processor(model)
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(
             model, dtype=torch.float32
         )

@@ -152,7 +152,7 @@ def test_more_gpus_than_there_are(job, tiny, monkeypatch, limits, message):
     monkeypatch.setattr(placement, "_SCALING_SECONDS", 0)
     monkeypatch.setattr(placement, "_SILENT_SECONDS", 0.5)
     if limits:
-        monkeypatch.setattr(placement, "_scaling_limits", lambda: limits)
+        monkeypatch.setattr(placement, "scaling_limits", lambda: limits)
     with pytest.raises(ModelError, match=f"needs 4 GPUs.*{message}"):
         LLM(tiny, tensor_parallel_size=4)
 

@@ -93,6 +93,7 @@ def test_a_rank_that_cannot_load_is_named_and_hangs_nobody(job, tiny_copy):
         LLM(tiny_copy, **TWO)
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_while_loading_is_replaced(job, tiny, tiny_cases, caplog, monkeypatch):
     from foveate.cluster.crew import Crew
 
@@ -120,6 +121,7 @@ def test_ranks_that_cannot_be_rebuilt_stop_the_job_and_make_no_error_rows(job, t
             predictor({"bytes": [encoded(picture(9, 9))]})
 
 
+@pytest.mark.slow
 def test_two_replicas_of_two_ranks_on_three_gpus(job, tiny, tiny_cases, caplog):
     @ray.remote(num_cpus=0)
     class Replica:
@@ -200,6 +202,7 @@ def test_a_serve_replica_gives_its_own_placement_group(job, tiny, tiny_cases):
         serve.shutdown()
 
 
+@pytest.mark.slow
 def test_del_leaves_nothing(job, tiny):
     llm = LLM(tiny, **TWO)
     pids = crew_of(llm).pids

@@ -161,6 +161,7 @@ def test_settings_reach_the_nodes_and_the_token_no_log(nodes, hub, tiny, tiny_ca
         LLM("acme/gated")  # on the same driver, which has kept no token
 
 
+@pytest.mark.slow
 def test_the_revision_is_pinned_for_a_job(nodes, hub, tiny, tiny_cases, tmp_path):
     first = hub.publish("acme/tiny", tiny)
     request = FileRequest(model="acme/tiny", weights=False)
@@ -243,6 +244,7 @@ def test_a_driver_is_shared_outlives_its_creator_and_leaves_when_idle(nodes, tin
         wait_until(lambda: not drivers())
 
 
+@pytest.mark.slow
 def test_doctor(nodes, hub, tiny):
     hub.publish("acme/tiny", tiny)
     # As in a user's shell, where Ray would look for a loopback cluster at the LAN address.

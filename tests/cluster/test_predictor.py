@@ -46,7 +46,7 @@ class TestOnRay:
     @pytest.mark.parametrize(
         ("reader", "batch_format"),
         [
-            ("read_images", "numpy"),
+            pytest.param("read_images", "numpy", marks=pytest.mark.slow),
             pytest.param("read_images", "pandas", marks=pytest.mark.slow),
             pytest.param("read_binary_files", "pyarrow", marks=pytest.mark.slow),
         ],

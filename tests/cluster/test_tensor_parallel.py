@@ -91,6 +91,7 @@ def test_overlapped_steps_across_ranks_and_across_the_loss_of_one(tiny, tiny_cas
         assert not set(pids) & set(crew_of(llm).pids)
 
 
+@pytest.mark.slow
 def test_cpu_ranks_pack_onto_one_node_and_a_failed_draw_costs_no_rebuild(tiny, tiny_cases):
     with LLM(tiny, dtype="float32", tensor_parallel_size=2, device="cpu") as llm:
         crew, good = crew_of(llm), tiny_cases[0]

@@ -93,9 +93,9 @@ def _processor(options: EngineOptions) -> PromptProcessor:
     except ModelError as error:  # the job itself may be meant for a cluster
         logger.warning("Counting with the model's whole context, since on this machine %s", error)
         return blueprint.prompt_processor()
-    return draw_blueprint(replace(options, max_model_len=planned), resolve_files)[
-        0
-    ].prompt_processor()
+    if planned < blueprint.sizing.max_positions:
+        blueprint, _ = draw_blueprint(replace(options, max_model_len=planned), resolve_files)
+    return blueprint.prompt_processor()
 
 
 def _rows(survey: Survey) -> Iterator[Row]:

@@ -1,6 +1,5 @@
 """The settings that shape a job's answers, which a run that resumes it must share."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,7 +23,6 @@ _LONGEST_VALUE = 200
 
 
 def check_same(stored: Mapping[str, Any], given: Mapping[str, Any], folder: Location) -> None:
-    given = json.loads(json.dumps(given))
     changes = []
     for name in _COMPARED:
         old, new = stored.get(name) or None, given[name] or None

@@ -6,6 +6,7 @@ Each carries the step to a process that opens it and replies with a token for ev
 import pickle
 import statistics
 import time
+from array import array
 from collections.abc import Callable
 from functools import partial
 
@@ -29,7 +30,7 @@ def decode_step(requests: int) -> Step:
     blocks = _CONTEXT // _BLOCK
     return Step(
         [
-            Chunk([n], _CONTEXT - 1, [*range(n * blocks, (n + 1) * blocks)], draw=_draw(n))
+            Chunk([n], _CONTEXT - 1, array("i", range(n * blocks, (n + 1) * blocks)), draw=_draw(n))
             for n in range(requests)
         ]
     )

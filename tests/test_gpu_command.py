@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from benchmarks.gpu import __main__ as command
-from benchmarks.gpu.checkpoints import DEEPSEEK, PHI, bytes_a_token, tensor_shapes
 from benchmarks.gpu.speed import Work
+from benchmarks.random_models import DEEPSEEK, PHI, bytes_a_token, tensor_shapes
 from foveate.models.checkpoint import Checkpoint
 from foveate.models.registry import read_model_config
 from tests.support.recipes import SHARED, needs_shared

@@ -14,6 +14,7 @@ from foveate.workers.step import Draw, Sampled
 _NOT_SENT: dict[str, Any] = dict.fromkeys(
     ("stop", "structured_outputs", "response_format", "allowed_token_ids", "bad_words")
 )
+_GREEDY = Draw(SamplingParams(temperature=0), 0, 0, is_greedy=True)
 
 
 class Answer:
@@ -28,7 +29,7 @@ class Answer:
         eos_ids: frozenset[int],
         max_model_len: int,
     ) -> None:
-        self._index, self._sequence, self._params, self._texts = index, sequence, params, texts
+        self.index, self._sequence, self._params, self._texts = index, sequence, params, texts
         # Hashed, so that neighbouring seeds and answers share no stream of random numbers.
         self._seed = int.from_bytes(hashlib.sha256(f"{seed}:{index}".encode()).digest()[:7])
         self._stop_ids = frozenset(params.stop_token_ids or ())
@@ -45,16 +46,17 @@ class Answer:
         self.last_token_time = 0.0
         # Each step sends the parameters to the ranks, which have no use for the bulky ones.
         self._sent = replace(params, **_NOT_SENT)
-
-    @property
-    def draws_unseen(self) -> bool:
-        """Whether the next draw can be described while the last token is still on the device."""
-        return self._constraint.grammar is None and not self._constraint.bad_words
-
-    def has_room_for(self, tokens: int) -> bool:
-        return self._sequence.generated + tokens <= self.max_tokens
+        # Whether the next draw can be described while the last token is still on the device.
+        self.draws_unseen = constraint.grammar is None and not constraint.bad_words
+        self.full_length = len(sequence.token_ids) + self.max_tokens
+        is_scored = params.logprobs is not None
+        self._is_plain = not (is_scored or params.stop or constraint.grammar)
+        is_swayed = params.temperature or self._penalised or params.logit_bias or params.min_tokens
+        self._is_greedy = self.draws_unseen and not (is_swayed or is_scored or constraint.allowed)
 
     def draw(self) -> Draw:
+        if self._is_greedy:
+            return _GREEDY
         sequence, constraint = self._sequence, self._constraint
         token_ids, generated = sequence.token_ids, sequence.generated
         banned = constraint.banned(token_ids, generated) if constraint.bad_words else []
@@ -62,6 +64,15 @@ class Answer:
             banned += sorted(self._end_ids)
         history = sequence.tokens(0, sequence.length) if self._penalised else ()
         return Draw(self._sent, self._seed, generated, history, banned, constraint.mask)
+
+    def append_plain(self, token_id: int) -> str | None:
+        """Takes a token that adds only its text, and returns that. None: it needs `append`."""
+        token_ids = self._sequence.token_ids
+        may_end = token_id in self._end_ids or len(token_ids) + 1 >= self.full_length
+        if may_end or not self._is_plain:
+            return None
+        token_ids.append(token_id)
+        return self._detokenizer.push(token_id)
 
     def append(self, sampled: Sampled) -> CompletionOutput:
         """Takes the next token, and returns what it adds to the output.
@@ -71,7 +82,7 @@ class Answer:
         token_id, params = sampled.token_id, self._params
         self._sequence.token_ids.append(token_id)
         generated = self._sequence.generated
-        piece = CompletionOutput(index=self._index, token_ids=[token_id])
+        piece = CompletionOutput(index=self.index, token_ids=[token_id])
         if sampled.logprobs is not None:
             self._cumulative_logprob += sampled.logprobs[0][1]
             piece.cumulative_logprob = self._cumulative_logprob

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from foveate.models.kernels.twins import Kernels
-from foveate.workers.step import NO_TOKEN, Draw, Sampled
+from foveate.workers.step import NO_TOKEN, Draw, Sampled, bare_token, fussy
 from foveate.workers.step_inputs import Indices, with_carried
 from foveate.workers.transfers import Download, upload
 
@@ -32,10 +32,13 @@ class Samples:
         self, logits: Tensor, draws: Sequence[Draw], kernels: Kernels, carried: Tensor | None = None
     ) -> None:
         logits, vocabulary = logits.contiguous(), logits.shape[1]
-        self._wanted = [draw.params.logprobs for draw in draws]
-        self._best = min(max(wanted or 0 for wanted in self._wanted), vocabulary)
-        arrays = _adjustments(draws, vocabulary, carried is not None) | _shaping(draws, vocabulary)
-        if reported := [row for row, wanted in enumerate(self._wanted) if wanted is not None]:
+        self._count, shaped = len(draws), fussy(draws)
+        asked = ((row, draw.params.logprobs) for row, draw in shaped.items())
+        self._wanted = {row: wanted for row, wanted in asked if wanted is not None}
+        self._best = min(max(self._wanted.values(), default=0), vocabulary)
+        arrays = _adjustments(shaped, len(draws), vocabulary, carried is not None)
+        arrays |= _shaping(shaped, vocabulary)
+        if reported := list(self._wanted):
             arrays["reported"] = np.array(reported, np.int64)
         sent = upload(arrays, logits.device) if arrays else {}
 
@@ -55,40 +58,39 @@ class Samples:
         self._download = Download(results)
 
     def wait(self) -> list[Sampled]:
-        numbers, results = iter(self._download.wait()), []
-        tokens = [int(token) for token in islice(numbers, len(self._wanted))]
-        for token, wanted in zip(tokens, self._wanted, strict=True):
-            if wanted is None:
-                results.append(Sampled(token))
-                continue
+        numbers = iter(self._download.wait())
+        results = list(map(bare_token, map(int, islice(numbers, self._count))))
+        for row, wanted in self._wanted.items():
+            token = results[row].token_id
             own, own_rank, *best = islice(numbers, 2 + 2 * self._best)
             pairs = zip(map(int, best[self._best :]), best[:wanted], strict=False)
             others = [(n, value, rank) for rank, (n, value) in enumerate(pairs, 1) if n != token]
-            results.append(Sampled(token, [(token, own, int(own_rank)), *others]))
+            results[row] = Sampled(token, [(token, own, int(own_rank)), *others])
         return results
 
 
-def _adjustments(draws: Sequence[Draw], vocabulary: int, carries: bool) -> Indices:
+def _adjustments(draws: Mapping[int, Draw], rows: int, vocabulary: int, carries: bool) -> Indices:
     """Biases, penalties, bans and masks, for the rows that have any."""
     arrays: Indices = {}
     biases = {
         row * vocabulary + token: bias
-        for row, draw in enumerate(draws)
+        for row, draw in draws.items()
         for token, bias in (draw.params.logit_bias or {}).items()
         if token < vocabulary  # on a GPU, a wild index would end the process
     }
     if biases:
         arrays["biased"] = np.array(list(biases), np.int64)
         arrays["biases"] = np.array(list(biases.values()), np.float32)
-    if histories := [_history(r, d, vocabulary, carries) for r, d in enumerate(draws) if d.history]:
+    if histories := [_history(r, d, vocabulary, carries) for r, d in draws.items() if d.history]:
         arrays["history"] = np.concatenate(histories, axis=1)
         fields = ("repetition_penalty", "frequency_penalty", "presence_penalty")
-        penalties = [[getattr(draw.params, field) for field in fields] for draw in draws]
-        arrays["penalties"] = np.array(penalties, np.float32)
-    banned = [r * vocabulary + n for r, d in enumerate(draws) for n in d.banned if n < vocabulary]
+        arrays["penalties"] = np.ones((rows, len(fields)), np.float32)
+        penalties = [[getattr(draw.params, field) for field in fields] for draw in draws.values()]
+        arrays["penalties"][list(draws)] = penalties
+    banned = [r * vocabulary + n for r, d in draws.items() for n in d.banned if n < vocabulary]
     if banned:
         arrays["banned"] = np.array(banned, np.int64)
-    if masks := {row: draw.allowed for row, draw in enumerate(draws) if draw.allowed}:
+    if masks := {row: draw.allowed for row, draw in draws.items() if draw.allowed}:
         size = -(-vocabulary // 8)
         packed = bytearray().join(mask[:size].ljust(size, b"\0") for mask in masks.values())
         arrays["masked"] = np.array(list(masks), np.int64)
@@ -104,9 +106,9 @@ def _history(row: int, draw: Draw, vocabulary: int, carries: bool) -> NDArray[np
     return np.stack([np.full_like(tokens, row), tokens, answered])[:, is_real]
 
 
-def _shaping(draws: Sequence[Draw], vocabulary: int) -> Indices:
+def _shaping(draws: Mapping[int, Draw], vocabulary: int) -> Indices:
     """For the rows that are sampled. Those that need a sort come first."""
-    params = {row: draw.params for row, draw in enumerate(draws) if draw.params.temperature}
+    params = {row: draw.params for row, draw in draws.items() if draw.params.temperature}
     if not params:
         return {}
     top_k = {row: p.top_k if 0 < p.top_k < vocabulary else vocabulary for row, p in params.items()}

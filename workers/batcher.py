@@ -3,17 +3,17 @@
 import logging
 import traceback
 from collections.abc import Callable
+from operator import itemgetter
 from typing import TypeVar
 
 from foveate.workers.batching import Batching
 from foveate.workers.detokenizer import TokenTexts
-from foveate.workers.scheduler import Scheduler
+from foveate.workers.scheduler import Grants, Scheduler
 from foveate.workers.sequence import Sequence
 from foveate.workers.step import Chunk, EngineStopped, Executor, OutOfMemory, RanksLost, Step
 
 logger = logging.getLogger(__name__)
 
-Grants = list[tuple[Sequence, int]]
 _T = TypeVar("_T")
 
 
@@ -69,14 +69,13 @@ class Batcher(Batching):
             return True
         if len(granted) > 1 and self._losses and any(self._is_suspect(s) for s, _ in granted):
             return self._run_halves(granted, evict)
-        step = self._describe(granted, evict)
+        step, drawn = self._describe(granted, evict)
         results = self._try(self.executor.execute, step, granted)
         if isinstance(results, Exception):
             return self._recover(granted, evict, results)
         self._values["encoder_seconds"] += self.executor.encoder_seconds
         self._commit(granted, step)
-        for sequence, sampled in zip(self._drawn(granted, step), results, strict=True):
-            self._deliver(sequence, sampled)
+        self._deliver(zip(drawn, results, strict=True))
         return True
 
     def _run_halves(self, granted: Grants, evict: list[int]) -> bool:
@@ -85,7 +84,6 @@ class Batcher(Batching):
 
     def _try(self, run: Callable[[Step], _T], step: Step, granted: Grants) -> _T | Exception:
         """Returns the error, if it is one that leaves the executor's caches whole."""
-        self._note_step(sequence for sequence, _ in granted if not sequence.generated)
         try:
             return run(step)
         except EngineStopped:
@@ -131,30 +129,35 @@ class Batcher(Batching):
 
     def _commit(self, granted: Grants, step: Step) -> None:
         self._values["encoder_tiles"] += len(step.encode)
-        self._histograms["iteration_tokens_total"].add(sum(count for _, count in granted))
+        self._histograms["iteration_tokens_total"].add(sum(map(itemgetter(1), granted)))
         self.scheduler.token_limit.note_success()
         self.scheduler.tile_limit.note_success()
-        for sequence, count in granted:
-            if sequence in self.scheduler.running:
-                self.scheduler.commit(sequence, count)
+        self.scheduler.commit(granted)
 
-    @staticmethod
-    def _drawn(granted: Grants, step: Step) -> list[Sequence]:
-        pairs = zip(granted, step.chunks, strict=True)
-        return [sequence for (sequence, _), chunk in pairs if chunk.draw is not None]
-
-    def _describe(self, granted: Grants, evict: list[int]) -> Step:
-        step = Step([], evict=evict)
+    def _describe(self, granted: Grants, evict: list[int]) -> tuple[Step, list[Sequence]]:
+        """The step, and the sequences that draw a token in it."""
+        step, drawn = Step([], evict=evict), []
         for sequence, count in granted:
-            start, prompt = sequence.computed, sequence.prompt
-            for use, entry in sequence.pins.items():
-                if not entry.encoded:
-                    tile = prompt.tiles[prompt.tile_uses[use].tile]
-                    step.encode[entry.slot], step.tile_rows[entry.slot] = tile.pixels, tile.rows
-            draw = self._answers[sequence][0].draw() if count == sequence.pending else None
-            tokens = sequence.tokens(start, start + count)
-            rows = sequence.image_rows(count)
+            start, draw, rows = sequence.computed, None, None
+            if sequence.is_decoding():
+                tokens, is_last = [sequence.carried or sequence.token_ids[start]], True
+            else:
+                self._note_step([sequence])
+                _ask_for_tiles(sequence, step)
+                tokens, rows = sequence.tokens(start, start + count), sequence.image_rows(count)
+                is_last = count == sequence.pending
+            if is_last:
+                draw = self._answers[sequence][0].draw()
+                drawn.append(sequence)
             step.chunks.append(
                 Chunk(tokens, start, sequence.blocks, rows, sequence.long_rope, draw)
             )
-        return step
+        return step, drawn
+
+
+def _ask_for_tiles(sequence: Sequence, step: Step) -> None:
+    prompt = sequence.prompt
+    for use, entry in sequence.pins.items():
+        if not entry.encoded:
+            tile = prompt.tiles[prompt.tile_uses[use].tile]
+            step.encode[entry.slot], step.tile_rows[entry.slot] = tile.pixels, tile.rows

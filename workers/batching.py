@@ -1,5 +1,6 @@
 """What both back ends do between steps: keep each request's answers, and survive a lost rank."""
 
+import itertools
 import logging
 import time
 from abc import ABC, abstractmethod
@@ -107,9 +108,28 @@ class Batching(ABC):
             self.drop(generation)
         self.executor.close()
 
-    def _deliver(self, sequence: Sequence, sampled: Sampled) -> None:
-        if sequence not in self._answers:  # a sibling has just failed
-            return
+    def _deliver(self, results: Iterable[tuple[Sequence, Sampled]]) -> None:
+        """A step's tokens. On a GPU this loop is a large part of a step, so it makes few calls."""
+        now, earlier = time.monotonic(), []
+        for sequence, sampled in results:
+            if (entry := self._answers.get(sequence)) is None:  # a sibling has just failed
+                continue
+            answer, generation = entry
+            if answer.last_token_time:
+                earlier.append(answer.last_token_time)
+            else:
+                self._note_first_token(sequence, generation, now)
+            answer.last_token_time = now
+            if self._losses:
+                self._losses.pop(sequence, None)
+            if (text := answer.append_plain(token_id := sampled.token_id)) is not None:
+                generation.extend(answer.index, token_id, text)
+            else:
+                self._note_later_tokens(earlier, now)  # a caller that wakes may read the figures
+                self._append(sequence, sampled)
+        self._note_later_tokens(earlier, now)
+
+    def _append(self, sequence: Sequence, sampled: Sampled) -> None:
         answer, generation = self._answers[sequence]
         try:
             piece = answer.append(sampled)
@@ -117,8 +137,6 @@ class Batching(ABC):
             self.drop(generation)
             generation.end("error", RequestError(*error.args))
             return
-        self._note_token(sequence, answer, generation)
-        self._losses.pop(sequence, None)
         if piece.finish_reason is not None:
             siblings = self._sequences[generation]
             generation.output.num_cached_tokens = siblings[0].cached or 0
@@ -133,16 +151,19 @@ class Batching(ABC):
             times = self._answers[sequence][1].times
             times.first_step = times.first_step or time.monotonic()
 
-    def _note_token(self, sequence: Sequence, answer: Answer, generation: Generation) -> None:
-        now, times = time.monotonic(), generation.times
+    def _note_later_tokens(self, earlier: list[float], now: float) -> None:
+        """Empties `earlier`: for each token, the time of the one before it."""
+        self._values["generation_tokens"] += len(earlier)
+        for then, same in itertools.groupby(earlier):
+            self._histograms["inter_token_latency_seconds"].add(now - then, len(list(same)))
+        earlier.clear()
+
+    def _note_first_token(self, sequence: Sequence, generation: Generation, now: float) -> None:
         self._values["generation_tokens"] += 1
-        if answer.last_token_time:
-            self._histograms["inter_token_latency_seconds"].add(now - answer.last_token_time)
-        answer.last_token_time = now
-        if not times.first_token:
+        if not (times := generation.times).first_token:
             times.first_token = now
             self._histograms["time_to_first_token_seconds"].add(now - times.arrived)
-            self._values["prompt_tokens"] += len(sequence.prompt.token_ids)
+            self._values["prompt_tokens"] += sequence.prompt_length
             self._values["prompt_tokens_cached"] += sequence.cached or 0
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:

@@ -1,6 +1,7 @@
 """The books of the KV cache: who holds which block, and which prefix a free block still stores."""
 
 from collections import OrderedDict
+from collections.abc import Reversible
 
 
 class BlockPool:
@@ -51,7 +52,7 @@ class BlockPool:
         if (prefix := self._prefix_of.pop(block, None)) is not None:
             del self._block_of[prefix]
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: Reversible[int]) -> None:
         # Last first: a prefix's end is of no use without its start, so it must be evicted sooner.
         for block in reversed(blocks):
             self._holders[block] -= 1

@@ -6,6 +6,7 @@ from foveate.processors.tokenizer import Tokenizer
 
 _REPLACEMENT = "\ufffd"
 _LONGEST_CHARACTER = 4  # bytes, and so tokens
+_RUNS_KEPT = 2**15
 
 
 class TokenTexts:
@@ -18,8 +19,17 @@ class TokenTexts:
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._anchor_length = len(tokenizer.decode(self._anchor))
         self._single: dict[int, str] = {}
+        self._runs: dict[tuple[int, ...], str] = {}  # the tokens of one character, mostly
 
     def of(self, token_ids: Sequence[int]) -> str:
+        text = self._runs.get(run := tuple(token_ids))
+        if text is None:
+            if len(self._runs) >= _RUNS_KEPT:
+                self._runs.clear()
+            text = self._runs[run] = self._decode(run)
+        return text
+
+    def _decode(self, token_ids: Sequence[int]) -> str:
         return self._tokenizer.decode([*self._anchor, *token_ids])[self._anchor_length :]
 
     def spellings(self, word: str) -> list[list[int]]:
@@ -30,7 +40,7 @@ class TokenTexts:
     def of_one(self, token_id: int) -> str:
         text = self._single.get(token_id)
         if text is None:
-            text = self._single[token_id] = self.of((token_id,))
+            text = self._single[token_id] = self._decode((token_id,))
         return text
 
 
@@ -46,8 +56,11 @@ class Detokenizer:
     def push(self, token_id: int) -> str:
         if token_id in self._skipped:
             return ""
+        if self._open:
+            text = self._texts.of([*self._open, token_id])
+        elif _REPLACEMENT not in (text := self._texts.of_one(token_id)):
+            return text
         self._open.append(token_id)
-        text = self._texts.of(self._open) if len(self._open) > 1 else self._texts.of_one(token_id)
         complete = text.rstrip(_REPLACEMENT)
         if len(text) - len(complete) > _LONGEST_CHARACTER:
             return self._pass_invalid_bytes(text)

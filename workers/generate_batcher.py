@@ -91,7 +91,7 @@ class GenerateBatcher(Batching):
         return rows
 
     def _fits(self, rows: list[Sequence]) -> bool:
-        limits, lengths = self._limits, {len(row.prompt.token_ids) for row in rows}
+        limits, lengths = self._limits, {row.prompt_length for row in rows}
         shapes = _shapes(rows[0])
         return (
             len(rows) <= limits.rows
@@ -123,11 +123,10 @@ class GenerateBatcher(Batching):
             self._retry(error)
             return
         self._steps += 1
-        for row, sampled in zip(drawn.values(), results, strict=True):
-            self._deliver(row, sampled)
+        self._deliver(zip(drawn.values(), results, strict=True))
 
     def _token(self, row: Sequence, step: int) -> int:
-        return row.token_ids[min(len(row.prompt.token_ids) + step, len(row.token_ids) - 1)]
+        return row.token_ids[min(row.prompt_length + step, len(row.token_ids) - 1)]
 
     def _retry(self, error: Exception) -> None:
         """Halves run apart, down to the request that is at fault."""
@@ -151,7 +150,7 @@ class GenerateBatcher(Batching):
 
 
 def _is_by_token(value: Tensor, row: Sequence) -> bool:
-    return value.shape == (1, len(row.prompt.token_ids))
+    return value.shape == (1, row.prompt_length)
 
 
 def _shapes(row: Sequence) -> dict[str, object]:
@@ -165,11 +164,11 @@ def _shapes(row: Sequence) -> dict[str, object]:
 def _collate(rows: list[Sequence], pad_id: int) -> dict[str, Any]:
     if len(rows) == 1:
         return dict(rows[0].prompt.model_inputs)
-    longest = max(len(row.prompt.token_ids) for row in rows)
+    longest = max(row.prompt_length for row in rows)
 
     def padded(name: str, row: Sequence) -> Tensor:
         value: Tensor = row.prompt.model_inputs[name]
-        left = longest - len(row.prompt.token_ids) if _is_by_token(value, row) else 0
+        left = longest - row.prompt_length if _is_by_token(value, row) else 0
         return functional.pad(value, (left, 0), value=pad_id if name == "input_ids" else 0)
 
     return {n: torch.cat([padded(n, row) for row in rows]) for n in rows[0].prompt.model_inputs}

@@ -8,7 +8,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Literal
 
-from foveate.workers.outputs import CompletionOutput, RequestOutput, joined
+from foveate.workers.outputs import CompletionOutput, RequestOutput
+from foveate.workers.transcript import Bookmark, Transcript
 
 
 @dataclass(slots=True)
@@ -31,8 +32,8 @@ class Generation:
         self.future.set_running_or_notify_cancel()  # only the engine can end it: see `abort`
         self.exception: BaseException | None = None
         self._unfinished = set(range(answers))
-        self._pieces: list[CompletionOutput] = []
-        self._readers: list[Callable[[], object]] = []
+        self._transcripts = [Transcript(index) for index in range(answers)]
+        self._readers: tuple[Callable[[], object], ...] = ()
         self._lock = threading.Lock()
 
     def result(self) -> RequestOutput:
@@ -52,6 +53,16 @@ class Generation:
                     news.wait()
                     news.clear()
 
+    def extend(self, index: int, token_id: int, text: str) -> None:
+        """A quicker `publish`, for a token that has no logprobs and ends nothing."""
+        transcript = self._transcripts[index]
+        with self._lock:
+            if index in self._unfinished:
+                transcript.output.token_ids.append(token_id)
+                transcript.texts.append(text)
+        for wake in self._readers:
+            wake()
+
     def publish(self, piece: CompletionOutput) -> None:
         with self._lock:
             if piece.index in self._unfinished:
@@ -70,7 +81,7 @@ class Generation:
         self._announce()
 
     def _add(self, piece: CompletionOutput) -> None:
-        self._pieces.append(piece)
+        self._transcripts[piece.index].add(piece)
         if piece.finish_reason is not None:
             self._unfinished.remove(piece.index)
 
@@ -78,13 +89,12 @@ class Generation:
         with self._lock:
             completes = not self._unfinished and not self.output.finished
             if completes:
-                self.output.outputs, self.output.finished = joined(self._pieces), True
-                if not self._readers:  # a million finished requests should each be one object
-                    self._pieces = list(self.output.outputs)
-            readers = list(self._readers)
+                is_read = bool(self._readers)
+                self.output.outputs = [own.whole(is_read) for own in self._transcripts]
+                self.output.finished = True
         if completes:
             self.future.set_result(self.output)
-        for wake in readers:
+        for wake in self._readers:
             wake()
 
     @contextlib.contextmanager
@@ -95,18 +105,20 @@ class Generation:
 
         `wake` is called, from any thread, when there is news.
         """
-        cursor = 0
+        bookmarks = [Bookmark()] * len(self._transcripts)
 
         def read() -> list[CompletionOutput] | None:
-            nonlocal cursor
             with self._lock:
-                unread, cursor = self._pieces[cursor:], len(self._pieces)
-                return None if self.output.finished and not unread else joined(unread)
+                pairs = zip(self._transcripts, bookmarks, strict=True)
+                unread = [own.since(start) for own, start in pairs if own.end != start]
+                bookmarks[:] = [own.end for own in self._transcripts]
+                return None if self.output.finished and not unread else unread
 
         with self._lock:
-            self._readers.append(wake)
+            self._readers += (wake,)
         try:
             yield read
         finally:
             with self._lock:
-                self._readers.remove(wake)
+                at = self._readers.index(wake)
+                self._readers = self._readers[:at] + self._readers[at + 1 :]

@@ -7,7 +7,8 @@ token computed in vain, in a block that is still its own: the device runs steps 
 
 from typing import NamedTuple, cast
 
-from foveate.workers.batcher import Batcher, Grants
+from foveate.workers.batcher import Batcher
+from foveate.workers.scheduler import Grants
 from foveate.workers.sequence import Sequence
 from foveate.workers.step import NO_FINITE_SCORE, NO_TOKEN, RanksLost, Step, TwoPhaseExecutor
 
@@ -15,6 +16,7 @@ from foveate.workers.step import NO_FINITE_SCORE, NO_TOKEN, RanksLost, Step, Two
 class _Flight(NamedTuple):
     granted: Grants
     drawn: dict[int, Sequence]  # by their places among the step's draws
+    can_overlap: bool  # whether their next draws can be described before it lands
 
 
 class OverlappingBatcher(Batcher):
@@ -26,7 +28,7 @@ class OverlappingBatcher(Batcher):
 
     def step(self) -> None:
         try:
-            if self._flight and not all(map(self._can_draw_unseen, self._flight.drawn.values())):
+            if self._flight and not self._flight.can_overlap:
                 self._land()
             if not (granted := self.scheduler.schedule()):
                 self._land()
@@ -39,27 +41,26 @@ class OverlappingBatcher(Batcher):
             self._forget_flight()
             self.scheduler.start_over()
 
-    def _can_draw_unseen(self, sequence: Sequence) -> bool:
-        return sequence not in self._answers or self._answers[sequence][0].draws_unseen
-
     def _launch(self, granted: Grants, evict: list[int]) -> None:
-        step = self._describe(granted, evict)
+        step, drawn = self._describe(granted, evict)
         error = self._try(cast(TwoPhaseExecutor, self.executor).launch, step, granted)
         self._land()
         if error is None:
-            self._take_off(granted, step)
+            self._take_off(granted, step, drawn)
         else:
             self._recover(granted, evict, error)
 
-    def _take_off(self, granted: Grants, step: Step) -> None:
+    def _take_off(self, granted: Grants, step: Step, drawn: list[Sequence]) -> None:
         """The books move on as if the step were done. All of its inputs are known by now."""
         self._commit(granted, step)
         running = self.scheduler.running  # the last step's results may have ended some
-        drawn = {row: s for row, s in enumerate(self._drawn(granted, step)) if s in running}
-        for row, sequence in drawn.items():
-            if self._answers[sequence][0].has_room_for(2):
+        live, can_overlap = {row: s for row, s in enumerate(drawn) if s in running}, True
+        for row, sequence in live.items():
+            answer = self._answers[sequence][0]
+            can_overlap &= answer.draws_unseen
+            if len(sequence.token_ids) + 1 < answer.full_length:
                 sequence.carried = -1 - row
-        self._flight = _Flight(granted, drawn)
+        self._flight = _Flight(granted, live, can_overlap)
 
     def _land(self) -> None:
         """Waits for the running step, and delivers its tokens."""
@@ -71,11 +72,13 @@ class OverlappingBatcher(Batcher):
             self._note_loss([sequence for sequence, _ in flight.granted], error)
             raise
         self._values["encoder_seconds"] += self.executor.encoder_seconds
+        delivered = []
         for row, sequence in flight.drawn.items():
-            if results[row].token_id != NO_TOKEN:
-                self._deliver(sequence, results[row])
+            if (sampled := results[row]).token_id != NO_TOKEN:
+                delivered.append((sequence, sampled))
             elif sequence in self.scheduler.running:  # one that waits will be computed afresh
                 self._fail(sequence, FloatingPointError(NO_FINITE_SCORE))
+        self._deliver(delivered)
 
     def _forget_flight(self) -> _Flight | None:
         flight, self._flight = self._flight, None

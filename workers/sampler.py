@@ -10,7 +10,7 @@ from foveate.models.kernels import current_device
 from foveate.models.kernels.twins import Kernels
 from foveate.workers.batch_sampler import Samples
 from foveate.workers.sampling_params import SamplingParams
-from foveate.workers.step import NO_FINITE_SCORE, NO_TOKEN, Draw, Sampled
+from foveate.workers.step import NO_FINITE_SCORE, NO_TOKEN, Draw, Sampled, bare_token, fussy
 
 _FIRST_CANDIDATES = 256  # nearly every nucleus is smaller, and sorting a vocabulary is slow
 
@@ -28,13 +28,10 @@ def sample(logits: Tensor, draws: list[Draw], kernels: Kernels) -> list[Sampled]
 
 def _sample_by_row(logits: Tensor, draws: list[Draw], kernels: Kernels) -> list[Sampled]:
     """On a CPU reading a value back is free, and spares most rows a sort."""
+    shaped = fussy(draws)
     # Logprobs are the model's own, before any penalty or temperature, as in vLLM.
-    raw = {
-        row: logits[row].log_softmax(-1)
-        for row, draw in enumerate(draws)
-        if draw.params.logprobs is not None
-    }
-    for row, draw in enumerate(draws):
+    raw = {r: logits[r].log_softmax(-1) for r, d in shaped.items() if d.params.logprobs is not None}
+    for row, draw in shaped.items():
         if draw.history or draw.banned or draw.allowed or draw.params.logit_bias:
             _adjust(logits[row], draw)
         if draw.params.temperature:
@@ -42,10 +39,11 @@ def _sample_by_row(logits: Tensor, draws: list[Draw], kernels: Kernels) -> list[
     chosen = kernels.argmax(logits)
     if not all(map(math.isfinite, logits.gather(1, chosen[:, None])[:, 0].tolist())):
         raise FloatingPointError(NO_FINITE_SCORE)
-    return [
-        Sampled(token_id, _logprobs(raw[row], token_id, draw) if row in raw else None)
-        for row, (token_id, draw) in enumerate(zip(chosen.tolist(), draws, strict=True))
-    ]
+    results = list(map(bare_token, chosen.tolist()))
+    for row, logprobs in raw.items():
+        token_id = results[row].token_id
+        results[row] = Sampled(token_id, _logprobs(logprobs, token_id, draws[row]))
+    return results
 
 
 def _adjust(logits: Tensor, draw: Draw) -> None:

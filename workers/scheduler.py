@@ -1,5 +1,6 @@
 """Decides what each step computes: first come, first served, with prefill mixed into decode."""
 
+from array import array
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 
@@ -7,6 +8,8 @@ from foveate.workers.blocks import BlockPool
 from foveate.workers.sequence import Sequence
 from foveate.workers.step_limits import Limit
 from foveate.workers.tile_cache import TileCache
+
+Grants = list[tuple[Sequence, int]]  # each with a number of tokens
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,7 +29,7 @@ class SchedulerConfig:
 class _Budget:
     tokens: int
     tiles: int
-    granted: list[tuple[Sequence, int]] = field(default_factory=list)
+    granted: Grants = field(default_factory=list)
     coming: set[bytes] = field(default_factory=set)  # prefixes that running prefills will publish
 
 
@@ -53,7 +56,7 @@ class Scheduler:
         self.pool.release(sequence.blocks)
         for entry in sequence.pins.values():
             self.tiles.unpin(entry)
-        sequence.blocks, sequence.pins, sequence.computed = [], {}, 0
+        sequence.blocks, sequence.pins, sequence.computed = array("i"), {}, 0
 
     def start_over(self) -> None:
         """The executor lost its caches: every sequence waits to be recomputed, in its order."""
@@ -62,14 +65,18 @@ class Scheduler:
         self.pool = BlockPool(self.config.blocks)
         self.tiles = TileCache(self.config.tile_cache_bytes)
 
-    def schedule(self) -> list[tuple[Sequence, int]]:
-        """Sequences, each with a number of tokens. Then `commit`, `remove` or `take_back`."""
-        config = self.config
+    def schedule(self) -> Grants:
+        """Follow it with `commit`, `remove` or `take_back`."""
+        config, size = self.config, self.config.block_size
         budget = _Budget(self.token_limit.value, self.tile_limit.value)
         if config.rope_switch is not None:
             for sequence in list(filter(self._outgrew_rope, reversed(self.running))):
                 self._requeue(sequence)  # to be recomputed, as Phi-3.5 does
         for index, sequence in enumerate(list(self.running)):
+            if sequence.computed % size and budget.tokens and sequence.is_decoding():
+                budget.tokens -= 1  # the usual case: one token, in a block that it has
+                budget.granted.append((sequence, 1))
+                continue
             if sequence not in self.running or not self._grow(sequence):
                 break  # it was preempted, and so was every later one
             # A token is set aside for each later sequence, so that no prefill stalls an answer.
@@ -81,13 +88,20 @@ class Scheduler:
                 break
         return budget.granted
 
-    def commit(self, sequence: Sequence, count: int) -> None:
+    def commit(self, granted: Grants) -> None:
         """Records that the executor computed what was granted. Only now do others see it."""
-        size, before = self.config.block_size, sequence.computed
-        sequence.computed += count
-        if self.config.prefix_caching:
-            for block in range(before // size, sequence.computed // size):
-                self.pool.publish(sequence.blocks[block], sequence.prefix(block, size))
+        size, publishes = self.config.block_size, self.config.prefix_caching
+        for sequence, count in granted:
+            if sequence not in self.running:
+                continue
+            sequence.computed = end = sequence.computed + count
+            if end % size < count and publishes:
+                for block in range((end - count) // size, end // size):
+                    self.pool.publish(sequence.blocks[block], sequence.prefix(block, size))
+            if sequence.pins:
+                self._unpin_used(sequence)
+
+    def _unpin_used(self, sequence: Sequence) -> None:
         for use, entry in list(sequence.pins.items()):
             entry.encoded = True
             if sequence.prompt.tile_uses[use].end <= sequence.computed:
@@ -139,7 +153,7 @@ class Scheduler:
     def _admit(self, sequence: Sequence, budget: _Budget) -> bool:
         size, prompt = self.config.block_size, sequence.prompt
         sequence.choose_rope(self._needs_long_rope(sequence))
-        hits: list[int] = []
+        hits = array("i")
         # The last token is always computed, for its logits.
         for index in range((sequence.length - 1) // size * self.config.prefix_caching):
             prefix = sequence.prefix(index, size)
@@ -175,7 +189,7 @@ class Scheduler:
     def _grant(self, sequence: Sequence, most: int, budget: _Budget) -> None:
         config, start = self.config, sequence.computed
         end = start + min(sequence.pending, most)
-        if start < len(sequence.prompt.token_ids):
+        if start < sequence.prompt_length:
             end = self._pin_tiles(sequence, end, budget)
             if config.prefix_caching and self.waiting:
                 size = config.block_size

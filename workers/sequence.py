@@ -14,9 +14,10 @@ class Sequence:
     def __init__(self, prompt: ProcessedPrompt) -> None:
         self.prompt = prompt  # kept to the end, with its pixels: preemption may need them again
         self.token_ids = list(prompt.token_ids)
+        self.prompt_length = len(prompt.token_ids)
         self.computed = 0  # tokens whose keys and values are in `blocks`
         self.cached: int | None = None  # tokens that the prefix cache gave on first admission
-        self.blocks: list[int] = []
+        self.blocks = array("i")  # not a list, since each step copies all of them
         self.pins: dict[int, TileEntry] = {}  # by index into the prompt's tile uses
         self.long_rope = False
         self.carried: int | None = None  # stands for a last token that is still on the device
@@ -32,7 +33,11 @@ class Sequence:
 
     @property
     def generated(self) -> int:
-        return self.length - len(self.prompt.token_ids)
+        return self.length - self.prompt_length
+
+    def is_decoding(self) -> bool:
+        """Whether all that is left to compute is the token that it last drew."""
+        return self.prompt_length <= self.computed == len(self.token_ids) - (self.carried is None)
 
     def tokens(self, start: int, end: int) -> list[int]:
         known = self.token_ids[start:end]
@@ -79,7 +84,7 @@ class Sequence:
         return b"".join([self.prompt.image_positions[span].tobytes(), rows.tobytes(), *keys])
 
     def _image_span(self, start: int, count: int) -> slice | None:
-        if start >= len(self.prompt.token_ids):
+        if start >= self.prompt_length:
             return None
         first, end = self.prompt.image_positions.searchsorted((start, start + count))
         return slice(first, end) if end > first else None

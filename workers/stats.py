@@ -55,9 +55,9 @@ class Histogram:
     counts: list[int]  # for each bound, and then for larger values
     total: float = 0.0
 
-    def add(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
-        self.total += value
+    def add(self, value: float, times: int = 1) -> None:
+        self.counts[bisect_left(self.bounds, value)] += times
+        self.total += value * times
 
 
 def _histograms() -> dict[str, Histogram]:

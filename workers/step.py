@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -31,6 +32,12 @@ class Draw(NamedTuple):
     history: Sequence[int] = ()  # the prompt and those tokens, where a penalty needs them
     banned: Sequence[int] = ()
     allowed: bytes | None = None  # a bit for each token, the lowest first; None allows all
+    is_greedy: bool = False  # if True, the rest need not be read: the largest logit wins
+
+
+def fussy(draws: Sequence[Draw]) -> dict[int, Draw]:
+    """By row, those that want more than the token with the largest logit."""
+    return {row: draw for row, draw in enumerate(draws) if not draw.is_greedy}
 
 
 class Chunk(NamedTuple):
@@ -42,7 +49,7 @@ class Chunk(NamedTuple):
 
     token_ids: list[int]
     start: int
-    blocks: list[int]
+    blocks: Sequence[int]
     image_rows: ImageRows | None = None
     long_rope: bool = False
     draw: Draw | None = None  # set where the chunk ends at the sequence's last token
@@ -70,6 +77,9 @@ class Step:
 class Sampled(NamedTuple):
     token_id: int
     logprobs: list[tuple[int, float, int]] | None = None  # (token, logprob, rank), chosen first
+
+
+bare_token = cache(Sampled)  # looking one up is several times quicker than making it
 
 
 class OutOfMemory(RuntimeError):

@@ -1,6 +1,8 @@
 """A step's chunks as the index arrays that the decoder takes."""
 
+from array import array
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,25 +16,33 @@ Indices = dict[str, NDArray[Any]]
 
 def locate(chunks: Sequence[Chunk], block_size: int) -> Indices:
     """Each token with its position and its place in the KV cache, and the rows that are drawn."""
-    counts = np.array([len(chunk.token_ids) for chunk in chunks], np.int64)
+    token_ids, firsts, blocks, _, long_rope, draws = zip(*chunks, strict=True)
+    counts = np.array(list(map(len, token_ids)), np.int64)
     starts = np.zeros(len(chunks) + 1, np.int64)
     ends = counts.cumsum(out=starts[1:])
-    tables = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int64)
-    for table, chunk in zip(tables, chunks, strict=True):
-        table[: len(chunk.blocks)] = chunk.blocks
-    lengths = counts + np.array([chunk.start for chunk in chunks], np.int64)
+    tables, lengths = _block_tables(blocks), counts + np.array(firsts, np.int64)
     owners = np.repeat(np.arange(len(chunks)), counts)
     positions: NDArray[np.int64] = np.arange(len(owners)) + (lengths - ends)[owners]
     return {
-        "token_ids": np.array([token for chunk in chunks for token in chunk.token_ids], np.int64),
+        "token_ids": np.fromiter(chain.from_iterable(token_ids), np.int64, len(owners)),
         "positions": positions,
-        "long_rope": np.array([chunk.long_rope for chunk in chunks], np.int64)[owners],
+        "long_rope": np.array(long_rope, np.int64)[owners],
         "slots": tables[owners, positions // block_size] * block_size + positions % block_size,
         "starts": starts,
         "lengths": lengths,
         "tables": tables,
-        "drawn": ends[[chunk.draw is not None for chunk in chunks]] - 1,
+        "drawn": ends[np.array([draw is not None for draw in draws])] - 1,
     }
+
+
+def _block_tables(blocks: Sequence[Sequence[int]]) -> NDArray[np.int64]:
+    """Padded with zeros. Arrays are copied whole, so a long answer costs hardly more."""
+    flat, zeros = array("i"), array("i", [0]) * max(map(len, blocks))
+    for own in blocks:
+        flat.extend(own)
+        if len(own) < len(zeros):
+            flat += zeros[len(own) :]
+    return np.frombuffer(flat, np.intc).astype(np.int64).reshape(len(blocks), -1)
 
 
 def place_images(

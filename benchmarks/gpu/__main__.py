@@ -16,8 +16,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu.checkpoints import DEEPSEEK, PHI, RandomModel, bytes_a_token, save_weights
 from benchmarks.gpu.speed import IMAGE_SIZE, Speed, Work, bandwidth, time_foveate, time_transformers
+from benchmarks.random_models import DEEPSEEK, PHI, RandomModel, bytes_a_token, save_weights
 from foveate import ModelError
 from foveate.workers.devices import choose_dtype
 

@@ -18,7 +18,7 @@ from foveate.models.parallel import Ranks
 from foveate.models.registry import read_model_config
 from foveate.models.weights import Weights
 
-_RECIPES = Path(__file__).parents[2] / "tests/reference"
+_RECIPES = Path(__file__).parents[1] / "tests/reference"
 _NUMBERS_A_FILE = 2**28
 _NOT_READ_A_TOKEN = ("vision", "projector", "embed_tokens", "image_newline", "view_seperator")
 

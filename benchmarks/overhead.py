@@ -1,0 +1,125 @@
+"""The host's time for a decode step: all of the engine but the model and the logits' arithmetic."""
+
+import argparse
+import time
+from collections import deque
+from statistics import median
+
+import torch
+
+from benchmarks.engines import MODEL
+from foveate import SamplingParams
+from foveate.models.files import resolve_files
+from foveate.models.kernels.twins import Kernels
+from foveate.workers.batch_sampler import Samples
+from foveate.workers.batcher import Batcher
+from foveate.workers.batching import Request
+from foveate.workers.detokenizer import TokenTexts
+from foveate.workers.generation import Generation
+from foveate.workers.options import EngineOptions
+from foveate.workers.overlap import OverlappingBatcher
+from foveate.workers.sampler import sample
+from foveate.workers.scheduler import Scheduler, SchedulerConfig
+from foveate.workers.startup import draw_blueprint
+from foveate.workers.step import Sampled, Step
+from foveate.workers.step_inputs import locate
+
+RUNNING, BLOCK_SIZE, CONTEXT = 256, 16, 8192
+_STEPS_A_TURN = BLOCK_SIZE  # so that each turn fills a block of every answer
+_ANSWER = "A café's red sign stands by the road, under a clear sky — 晴れ. Two people walk past it."
+# Requests that wait, and tokens that each answer already has.
+CASES = ((0, 0), (10_000, 0), (0, 4000))
+
+
+class _Recital(Kernels):
+    """Its largest logits spell out a text."""
+
+    def __init__(self, token_ids: list[int]) -> None:
+        super().__init__(torch.device("cpu"), torch.float32)
+        text = torch.tensor(token_ids)
+        self._turns = deque(text.roll(-n).repeat(RUNNING)[:RUNNING] for n in range(len(text)))
+
+    def argmax(self, logits: torch.Tensor) -> torch.Tensor:
+        self._turns.rotate(-1)
+        return self._turns[0][: len(logits)]
+
+
+class _NoModel:
+    """An executor that works out a step's inputs and samples, with nothing between."""
+
+    encoder_seconds = 0.0
+
+    def __init__(self, kernels: Kernels, vocabulary: int) -> None:
+        self._kernels, self._logits = kernels, torch.empty(RUNNING, vocabulary).zero_()
+        self._launched: deque[Samples] = deque()
+
+    def _logits_of(self, step: Step) -> torch.Tensor:
+        return self._logits[: len(locate(step.chunks, BLOCK_SIZE)["drawn"])]
+
+    def execute(self, step: Step) -> list[Sampled]:
+        return sample(self._logits_of(step), step.draws, self._kernels)
+
+    def launch(self, step: Step) -> None:
+        self._launched.append(Samples(self._logits_of(step), step.draws, self._kernels))
+
+    def collect(self) -> list[Sampled]:
+        return self._launched.popleft().wait()
+
+
+def decoding(kind: type[Batcher], model: str, waiting: int, generated: int) -> Batcher:
+    """A batcher whose running requests are all past their prompts."""
+    blueprint, _ = draw_blueprint(EngineOptions.parse({"model": model}), resolve_files)
+    processor = blueprint.prompt_processor()
+    tokenizer = processor.family.tokenizer
+    config = SchedulerConfig(
+        blocks=RUNNING * CONTEXT // BLOCK_SIZE,
+        block_size=BLOCK_SIZE,
+        max_seqs=RUNNING,
+        max_tokens=CONTEXT,
+        max_tiles=1,
+        prefix_caching=True,
+        tile_cache_bytes=0,
+        bytes_per_row=0,
+    )
+    executor = _NoModel(_Recital(tokenizer.encode(_ANSWER, False)), processor.settings.vocab_size)
+    batcher = kind(Scheduler(config), executor, TokenTexts(tokenizer), frozenset(), CONTEXT)
+    for number in range(RUNNING + waiting):
+        prompt = processor({"prompt_token_ids": [100 + number % RUNNING] * (64 + number % 32)})
+        batcher.add(Request(Generation(str(number), 1), prompt, SamplingParams(temperature=0), 0))
+    for _ in range(generated + 2 * _STEPS_A_TURN):
+        batcher.step()
+    return batcher
+
+
+def step_seconds(batchers: list[Batcher], turns: int) -> list[list[float]]:
+    """The mean of each turn. Batchers alternate, so that a slow spell of the machine hits all."""
+    times: list[list[float]] = [[] for _ in batchers]
+    for _ in range(turns):
+        for own, batcher in zip(times, batchers, strict=True):
+            before, began = _tokens(batcher), time.perf_counter()
+            for _ in range(_STEPS_A_TURN):
+                batcher.step()
+            own.append((time.perf_counter() - began) / _STEPS_A_TURN)
+            if _tokens(batcher) - before != _STEPS_A_TURN * RUNNING:
+                raise RuntimeError("A step did not give every running request a token.")
+    return times
+
+
+def _tokens(batcher: Batcher) -> float:
+    return batcher.recorder.stats.values["generation_tokens"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.overhead", description=__doc__)
+    parser.add_argument("--turns", type=int, default=15)
+    turns = parser.parse_args().turns
+    print(f"Milliseconds a step with {RUNNING} running: median (best) of {turns} turns.\n")
+    print("| Loop |", *(f"{w:,} waiting, answers of {g:,} tokens |" for w, g in CASES))
+    print("|---" * (len(CASES) + 1) + "|")
+    for name, kind in (("CPU", Batcher), ("GPU", OverlappingBatcher)):
+        times = step_seconds([decoding(kind, MODEL, *case) for case in CASES], turns)
+        print(f"| {name} |", *(f"{median(t) * 1e3:.2f} ({min(t) * 1e3:.2f}) |" for t in times))
+
+
+if __name__ == "__main__":
+    main()

@@ -20,7 +20,7 @@ from foveate.workers.blueprint import Blueprint
 from foveate.workers.engine import ThreadedEngine
 from foveate.workers.machine import usable_cores
 from foveate.workers.options import EngineOptions
-from foveate.workers.startup import draw_blueprint, start_local_engine, with_weights
+from foveate.workers.startup import draw_blueprint, fetch_if_it_fits, start_local_engine
 
 logger = logging.getLogger(__name__)
 
@@ -62,13 +62,8 @@ def _start_with_ranks(options: EngineOptions) -> ThreadedEngine:
             f"actor would be idle or in their way: use num_gpus=0, as in {_map_batches(0)}."
         )
     with contextlib.ExitStack() as stack:
-        drawn = None
-        if shared_ray.would_embed():
-            # Here a mistake costs no cluster, and a download has a terminal for its progress.
-            drawn = draw_blueprint(options, resolve_files)
-            if not drawn[1].has_weights:
-                drawn[0].plan_here()
-            drawn = drawn[0], with_weights(options, drawn[1], resolve_files)
+        # Before Ray starts, a mistake costs no cluster, and a download has a terminal.
+        drawn = fetch_if_it_fits(options, resolve_files) if shared_ray.would_embed() else None
         stack.enter_context(shared_ray.use())
         nodes = Nodes()
         stack.callback(nodes.release)

@@ -23,10 +23,13 @@ def draw_blueprint(options: EngineOptions, resolve: Resolve) -> tuple[Blueprint,
     return (NativeBlueprint if files.native else TransformersBlueprint)(options, files), files
 
 
-def with_weights(options: EngineOptions, files: ModelFiles, resolve: Resolve) -> ModelFiles:
+def fetch_if_it_fits(options: EngineOptions, resolve: Resolve) -> tuple[Blueprint, ModelFiles]:
+    """With the weights, for a model that is to run on this machine."""
+    blueprint, files = draw_blueprint(options, resolve)
     if files.has_weights:
-        return files
-    return resolve(replace(options.file_request, commits=files.commits))
+        return blueprint, files
+    blueprint.plan_here()  # loading plans again, with what is free then
+    return blueprint, resolve(replace(options.file_request, commits=files.commits))
 
 
 def start_local_engine(
@@ -34,10 +37,7 @@ def start_local_engine(
 ) -> ThreadedEngine:
     """An engine whose model runs in this process."""
     choose_device(options)
-    blueprint, files = draw_blueprint(options, resolve)
-    if not files.has_weights:
-        blueprint.plan_here()  # loading plans again, with what is free then
-    files = with_weights(options, files, resolve)
+    blueprint, files = fetch_if_it_fits(options, resolve)
     runner, loaded = load_runner(options, files, Seat(on_ray=on_ray))
     logger.info(
         "%s runs on %s in %s, with %s kernels.",

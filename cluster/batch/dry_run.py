@@ -11,6 +11,7 @@ from functools import partial
 from foveate.cluster.batch.rows import Row, question_of, with_images
 from foveate.cluster.batch.scratch import explaining_full_disk
 from foveate.cluster.batch.spec import JobSpec
+from foveate.cluster.batch.summary import cause_of
 from foveate.cluster.batch.survey import Survey
 from foveate.cluster.fetching import fetch, has_remote_images, with_fetched_images
 from foveate.models.errors import ModelError
@@ -57,8 +58,7 @@ class Estimate:
     def add(self, row_id: str, size: PromptSize | str) -> None:
         self.rows += 1
         if isinstance(size, str):
-            is_long = size.startswith("The prompt has") and "characters" in size
-            (self.too_long if is_long else self.unreadable).add(row_id, size)
+            (self.too_long if cause_of(size) == "too long" else self.unreadable).add(row_id, size)
         elif (tokens := len(size.token_ids)) >= self.max_model_len:
             self.too_long.add(row_id, f"{tokens:,} tokens")
         else:

@@ -160,11 +160,9 @@ class BatchJob(contextlib.ExitStack):
         """Fetches the weights here, where a download has a terminal for its progress."""
         options, files = self._survey.model.options, self._survey.model.files
         if not files.has_weights:
-            from foveate.workers.startup import draw_blueprint, with_weights
+            from foveate.workers.startup import fetch_if_it_fits
 
-            blueprint, files = draw_blueprint(options, resolve_files)
-            blueprint.plan_here()
-            files = with_weights(options, files, resolve_files)
+            _, files = fetch_if_it_fits(options, resolve_files)
         return replace(options, model=str(files.folder), revision=None)
 
     @contextlib.contextmanager

@@ -5,16 +5,12 @@ from typing import Any
 
 from foveate.cluster.storage import Location
 
+RECORDED_OPTIONS = (
+    *("model", "revision", "hf_overrides", "dtype", "quantization"),
+    *("detail", "mm_processor_kwargs"),
+)
 _COMPARED = (
-    *(
-        "model",
-        "revision",
-        "hf_overrides",
-        "dtype",
-        "quantization",
-        "detail",
-        "mm_processor_kwargs",
-    ),
+    *RECORDED_OPTIONS,
     *("chat_template", "prompt", "prompt_column", "system_prompt", "image_columns", "id_columns"),
     *("json_schema", "choices", "sampling_params"),
 )

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from foveate.cluster.batch.inputs import InputOptions
+from foveate.cluster.batch.record import RECORDED_OPTIONS
 from foveate.cluster.predictor import row_params
 from foveate.cluster.storage import Location
 from foveate.models.checkpoint import Checkpoint
@@ -17,11 +18,6 @@ from foveate.workers.options import EngineOptions
 from foveate.workers.sampling_params import SamplingParams, default_sampling_params
 
 logger = logging.getLogger(__name__)
-
-_RECORDED_OPTIONS = (
-    *("model", "revision", "hf_overrides", "dtype", "quantization"),
-    *("detail", "mm_processor_kwargs"),
-)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -88,7 +84,7 @@ class JobModel:
     def record(self) -> dict[str, Any]:
         spec, given = self._spec, self._spec.input
         record = {
-            **{name: getattr(spec.options, name) for name in _RECORDED_OPTIONS},
+            **{name: getattr(spec.options, name) for name in RECORDED_OPTIONS},
             "commit": self._commit,
             "model_files": self.files.digests,
             "chat_template": self.options.chat_template,

@@ -14,7 +14,7 @@ from foveate.cluster.columns import ANSWER_SCHEMA
 from foveate.cluster.embedded import start_embedded_ray
 from tests.support.idefics3 import Case
 from tests.support.pictures import encoded, picture
-from tests.support.stores import WebServer
+from tests.support.web import WebServer
 
 IMAGES = {f"{n}.png": picture(40 + 9 * n, 70 - 5 * n, n) for n in range(5)}
 PROMPT = "What is this?"

@@ -12,7 +12,7 @@ from foveate.deploy.addresses import is_allowed
 from foveate.deploy.config import ServerConfig
 from foveate.deploy.media import Media
 from foveate.deploy.protocol.errors import ApiError
-from tests.support.server import ImageHost
+from tests.support.web import WebServer
 
 # One loopback address plays the public web, and another a private service.
 OPEN, CLOSED = "127.0.0.2", "127.0.0.1"
@@ -50,14 +50,14 @@ def fetch(*urls, names=None, charge=lambda size: None, **settings):
 
 @pytest.fixture
 def private():
-    with ImageHost(CLOSED, {"/a": b"secret"}) as host:
+    with WebServer({"a": b"secret"}, CLOSED) as host:
         yield host
-        assert not host.requested
+        assert not host.hits
 
 
 @pytest.fixture
 def public():
-    with ImageHost(OPEN, {"/a": b"pixels"}) as host:
+    with WebServer({"a": b"pixels"}, OPEN) as host:
         yield host
 
 
@@ -76,7 +76,7 @@ def test_addresses_are_sorted_without_a_connection():
 
 
 def test_names_redirects_and_signed_queries(public):
-    public.pages |= {"/b%2Fc?s=x%2By%3D": "/d", "/d": f"{public.url}/a", "/%C3%A9%20x": b"accent"}
+    public.files |= {"b%2Fc?s=x%2By%3D": "/d", "d": f"{public.url}/a", "%C3%A9%20x": b"accent"}
     base, sizes = f"http://images.test:{public.port}", []
     urls = (f"{base}/b%2Fc?s=x%2By%3D", f"{base}/é x")
     names = {"images.test": [OPEN] * 3}
@@ -86,7 +86,7 @@ def test_names_redirects_and_signed_queries(public):
 
 @pytest.mark.parametrize("host", [CLOSED, "inner.test", "[::ffff:127.0.0.1]", f"{OPEN}@{CLOSED}"])
 def test_a_private_address_is_refused_directly_and_after_a_redirect(public, private, host):
-    public.pages["/hop"] = target = f"http://{host}:{private.port}/a"
+    public.files["hop"] = target = f"http://{host}:{private.port}/a"
     for url in (target, f"{public.url}/hop"):
         with pytest.raises(ApiError, match="private, loopback or link-local"):
             fetch(url, names={"inner.test": [CLOSED]})
@@ -99,7 +99,7 @@ def test_odd_spellings_of_an_address(private, host):
 
 
 def test_the_address_that_was_checked_is_the_one_connected_to(private):
-    with ImageHost(OPEN, {"/a": b"pixels"}, private.port):
+    with WebServer({"a": b"pixels"}, OPEN, private.port):
         url = f"http://shifty.test:{private.port}/a"
         assert fetch(url, names={"shifty.test": [OPEN, CLOSED]}) == [b"pixels"]
         assert fetch(url, names={"shifty.test": [f"{CLOSED} {OPEN}"]}) == [b"pixels"]
@@ -117,7 +117,7 @@ def test_allowed_domains_hold_at_every_hop(public):
         url = f"http://{host}:{public.port}{path}"
         return fetch(url, names=names, allowed_media_domains=["Good.test"])
 
-    public.pages["/hop"] = f"http://bad.test:{public.port}/a"
+    public.files["hop"] = f"http://bad.test:{public.port}/a"
     assert at("good.test") == [b"pixels"]
     for target in (
         ["bad.test"],
@@ -127,7 +127,7 @@ def test_allowed_domains_hold_at_every_hop(public):
     ):
         with pytest.raises(ApiError, match=r"bad\.test is not in --allowed-media-domains"):
             at(*target)
-    assert public.requested == ["/a", "/hop"]
+    assert public.hits == {"/a": 1, "/hop": 1}
 
 
 def much(file):
@@ -155,7 +155,7 @@ def slow(file):
     ids=range(7),
 )
 def test_a_server_that_misbehaves(public, page, message):
-    public.pages["/b?token=hidden"], sizes = page, []
+    public.files["b?token=hidden"], sizes = page, []
     with pytest.raises(ApiError, match=message) as caught:
         fetch(f"{public.url}/b?token=hidden", media_timeout=1, charge=sizes.append)
     assert caught.value.status == 400 and "hidden" not in caught.value.message
@@ -163,7 +163,7 @@ def test_a_server_that_misbehaves(public, page, message):
 
 
 def test_the_downloads_of_one_request_have_a_limit_together(public):
-    public.pages |= {f"/{n}": bytes(60_000) for n in range(3)}
+    public.files |= {str(n): bytes(60_000) for n in range(3)}
     with pytest.raises(ApiError, match="downloads are over 150,000"):
         fetch(*(f"{public.url}/{n}" for n in range(3)), max_request_bytes=150_000)
 

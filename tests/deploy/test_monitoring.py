@@ -15,7 +15,8 @@ from foveate.workers.stats import Stats
 from tests.support.clusters import wait_until
 from tests.support.manifests import MANIFESTS, Workload, container_of, selects
 from tests.support.programs import need_programs, running
-from tests.support.server import ImageHost, about, free_port
+from tests.support.server import about, free_port
+from tests.support.web import WebServer
 
 MONITOR, ALERTS = (
     yaml.safe_load((MANIFESTS / "monitoring" / name).read_text())["spec"]
@@ -73,7 +74,7 @@ def troubled(tmp_path):
     """A Prometheus that watches a namespace for each alert, and one where all is well."""
     need_programs("prometheus")
     names = ["well", *(rule["alert"] for rule in RULES)]
-    with ImageHost("127.0.0.1", {f"/{name}": page(name) for name in names}) as host:
+    with WebServer({name: page(name) for name in names}) as host:
         targets = [
             {
                 "targets": [f"127.0.0.1:{host.port}"],

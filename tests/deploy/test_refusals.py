@@ -12,7 +12,8 @@ import schemathesis
 from hypothesis import HealthCheck, given, settings
 
 from tests.support.pictures import encoded, picture
-from tests.support.server import KEY, ImageHost, about, data_url
+from tests.support.server import KEY, about, data_url
+from tests.support.web import WebServer
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -149,12 +150,12 @@ def test_an_image_from_a_url_or_an_allowed_folder(server, media_folder, tmp_path
 
     content = encoded(picture(60, 40, 5))
     expected = answer(data_url(content))
-    with ImageHost("127.0.0.2", {"/a": content}) as host:
+    with WebServer({"a": content}, "127.0.0.2") as host:
         assert answer(f"{host.url}/a") == expected
-    with ImageHost("127.0.0.1", {"/a": content}) as host:
+    with WebServer({"a": content}) as host:
         with pytest.raises(openai.BadRequestError, match="--allowed-media-networks"):
             answer(f"{host.url}/a")
-        assert not host.requested
+        assert not host.hits
 
     inside, outside = media_folder / "a.png", tmp_path / "b.png"
     inside.write_bytes(content)

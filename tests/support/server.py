@@ -8,9 +8,7 @@ import os
 import socket
 import subprocess
 import sys
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import openai
 import psutil
@@ -138,40 +136,3 @@ class Server(Endpoint, contextlib.AbstractContextManager):
             self.process.wait(60)
         finally:
             self.process.kill()
-
-
-class ImageHost(ThreadingHTTPServer):
-    """`pages` maps a path to bytes, to a URL to redirect to, or to a function of the handler."""
-
-    daemon_threads = True
-
-    def __init__(self, address, pages, port=0):
-        self.pages, self.requested = pages, []
-        super().__init__((address, port), _Handler)
-        self.port = self.server_address[1]
-        self.url = f"http://{address}:{self.port}"
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
-
-
-class _Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.requested.append(self.path)
-        page = self.server.pages.get(self.path)
-        self.send_response(404 if page is None else 302 if isinstance(page, str) else 200)
-        if isinstance(page, str):
-            self.send_header("Location", page)
-        if isinstance(page, bytes):
-            self.send_header("Content-Length", len(page))
-        self.end_headers()
-        with contextlib.suppress(OSError):
-            if isinstance(page, bytes):
-                self.wfile.write(page)
-            elif callable(page):
-                page(self.wfile)
-
-    def log_message(self, *_):
-        pass

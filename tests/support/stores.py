@@ -5,9 +5,6 @@ import json
 import os
 import shutil
 import subprocess
-import threading
-from collections import Counter, defaultdict
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 
 import pytest
@@ -74,42 +71,3 @@ def _has_bucket(client, server, folder):
         client.create_dir(BUCKET)
         upload(client, "ready", b"1")
         return True
-
-
-class WebServer(ThreadingHTTPServer):
-    """A query is ignored. `faults` has, by name, the statuses to give first; 0 cuts a body."""
-
-    daemon_threads, request_queue_size = True, 256
-
-    def __init__(self, files):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.files, self.faults, self.hits = files, defaultdict(list), Counter()
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.before_each = lambda path: None
-        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
-
-    def handle_error(self, *_):
-        """Its clients are killed, or read only a header."""
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
-
-
-class _Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        server, name = self.server, self.path[1:].partition("?")[0]
-        server.hits[self.path] += 1
-        server.before_each(self.path)
-        fault = server.faults[name].pop(0) if server.faults[name] else None
-        if fault or name not in server.files:
-            return self.send_error(fault or 404)
-        content = server.files[name]
-        self.send_response(200)
-        self.send_header("Content-Length", len(content))
-        self.end_headers()
-        self.wfile.write(content if fault is None else content[:20])
-        return None
-
-    def log_message(self, *_):
-        pass

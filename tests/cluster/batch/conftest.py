@@ -3,7 +3,8 @@ import pytest
 from tests.support.idefics3 import Case
 from tests.support.jobs import PROMPT
 from tests.support.pictures import encoded, picture
-from tests.support.stores import WebServer, s3_server
+from tests.support.stores import s3_server
+from tests.support.web import WebServer
 
 IMAGES = {f"{n}.png": picture(40 + 9 * n, 70 - 5 * n, n) for n in range(7)}
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch.nn import functional
 
 from foveate.models.attention import AttentionConfig, GroupedAttentionConfig, StepContext
 from foveate.models.config import Config
@@ -11,6 +12,8 @@ from foveate.models.kernels.twins import Activation, LayerCache, PagedBatch
 from foveate.models.layers import ACTIVATIONS, GatedMlp, Linear, RmsNorm
 from foveate.models.rope import Rope, RopeConfig
 from foveate.models.weights import Weights
+
+_TABLE_STEP = 64  # blocks: a replay needs a step's shapes to stay as they were
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -95,11 +98,16 @@ class DecoderLayer:
             else GatedMlp(mlp, hidden, config.mlp_width, config.activation, config.mlp_bias)
         )
 
-    def __call__(self, x: Tensor, cache: LayerCache, step: StepContext) -> Tensor:
-        # The ranks' parts are summed, so only the first adds the residual.
-        total, first = self._ranks.all_reduce, self._ranks.rank == 0
-        x = total(self.attention(self._attention_norm(x), x if first else None, cache, step))
-        return total(self._mlp(self._mlp_norm(x), x if first else None))
+    def attend(self, x: Tensor, cache: LayerCache, step: StepContext) -> Tensor:
+        part = self.attention(self._attention_norm(x), self._residual(x), cache, step)
+        return self._ranks.all_reduce(part)
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        return self._ranks.all_reduce(self._mlp(self._mlp_norm(x), self._residual(x)))
+
+    def _residual(self, x: Tensor) -> Tensor | None:
+        """The ranks' parts are summed, so only the first adds it."""
+        return x if self._ranks.rank == 0 else None
 
 
 class Decoder:
@@ -116,11 +124,16 @@ class Decoder:
         self._layers = [DecoderLayer(body / "layers" / i, config, i) for i in range(config.layers)]
         self._norm = RmsNorm(body / "norm", config.hidden, config.eps)
         self._rope = Rope(config.rope, device, body.kernels.dtype)
+        # Experts, latent attention and the sums of ranks call torch between their kernels.
+        is_plain = isinstance(config.attention, GroupedAttentionConfig) and not config.experts
+        self._replayer = body.kernels.replayer() if is_plain and body.ranks.size == 1 else None
 
     def allocate_cache(self, blocks: int, block_size: int) -> list[LayerCache]:
         return [layer.attention.allocate_cache(blocks, block_size) for layer in self._layers]
 
     def embed(self, token_ids: Tensor) -> Tensor:
+        if self._ranks.size == 1:
+            return self._embeddings.index_select(0, token_ids).to(self._kernels.dtype)
         wanted = token_ids - self._vocabulary.start
         held = wanted.clamp(0, len(self._embeddings) - 1)
         rows = self._embeddings.index_select(0, held).to(self._kernels.dtype)
@@ -133,10 +146,29 @@ class Decoder:
         long_rope: Tensor,
         caches: list[LayerCache],
         batch: PagedBatch,
+        wanted: Tensor | None = None,
     ) -> Tensor:
-        step = StepContext(batch, *self._rope(positions, long_rope))
+        """The last layer's output, for the `wanted` tokens or for all."""
+        cos, sin = self._rope(positions, long_rope)
+        if self._replayer is None or wanted is not None:
+            return self._run_layers(x, caches, StepContext(batch, cos, sin), wanted)
+
+        def work(x: Tensor, cos: Tensor, sin: Tensor, *indices: Tensor) -> Tensor:
+            return self._run_layers(x, caches, StepContext(PagedBatch(*indices), cos, sin))
+
+        spare = -batch.block_tables.shape[1] % _TABLE_STEP
+        tables = functional.pad(batch.block_tables, (0, spare))
+        inputs = (x, cos, sin, batch.slots, batch.query_starts, batch.lengths, tables)
+        return self._replayer(work, inputs, caches)
+
+    def _run_layers(
+        self, x: Tensor, caches: list[LayerCache], step: StepContext, wanted: Tensor | None = None
+    ) -> Tensor:
         for layer, cache in zip(self._layers, caches, strict=True):
-            x = layer(x, cache, step)
+            x = layer.attend(x, cache, step)
+            if wanted is not None and layer is self._layers[-1]:
+                x = x.index_select(0, wanted)  # of the others, only keys and values are ever read
+            x = layer.feed_forward(x) if len(x) else x
         return x
 
     def logits(self, hidden: Tensor) -> Tensor | None:

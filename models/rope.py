@@ -72,5 +72,7 @@ class Rope:
     def __call__(self, positions: Tensor, is_long: Tensor) -> tuple[Tensor, Tensor]:
         """Cosines and sines, each [tokens, size / 2]. `is_long` is 0 or 1 for each token."""
         angles = positions[:, None] * self._tables.index_select(0, is_long)
-        cos, sin = angles.cos() * self._amplitude, angles.sin() * self._amplitude
+        cos, sin = angles.cos(), angles.sin()
+        if self._amplitude != 1:
+            cos, sin = cos * self._amplitude, sin * self._amplitude
         return cos.to(self._dtype), sin.to(self._dtype)

@@ -138,9 +138,13 @@ class TowerBlocks:
     ) -> None:
         self._blocks = [TowerBlock(weights / i, config, names) for i in range(count)]
         weights.skip(*map(str, range(count, config.layers)))
+        self._replayer = None if names.scales else weights.kernels.replayer()  # scales are torch's
 
     def __call__(self, embedded: Tensor) -> Tensor:
         """[tiles, positions, width], in and out."""
+        return self._replayer(self._run, [embedded]) if self._replayer else self._run(embedded)
+
+    def _run(self, embedded: Tensor) -> Tensor:
         x = embedded.flatten(0, 1)
         for block in self._blocks:
             x = block(x, len(embedded))

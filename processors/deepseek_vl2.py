@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from foveate.models.checkpoint import Checkpoint
 from foveate.models.deepseek_vl2 import AFTER_OVERVIEW, ROW_END, DeepseekVl2Config
 from foveate.processors.chat import TemplateMessages, as_text
 from foveate.processors.family import FamilyProcessor, Size, coarser_canvases, padded_grid
 from foveate.processors.prompts import Message
+from foveate.processors.resize import centred, resize
 from foveate.processors.tiles import (
     ImagePlan,
     Pixels,
@@ -75,11 +76,16 @@ class DeepseekVl2Processor(FamilyProcessor[DeepseekVl2Plan]):
         return [overview, *cut_grid(canvas, self._tile_size)]
 
     def _fit(self, image: Image.Image, canvas: Size) -> Pixels:
+        """What Pillow's `ImageOps.pad` gives."""
         width, height = image.size
-        if not round(height / width * canvas[0]) or not round(width / height * canvas[1]):
+        if width / height > canvas[0] / canvas[1]:
+            fitted = canvas[0], round(height / width * canvas[0])
+        else:
+            fitted = round(width / height * canvas[1]), canvas[1]
+        if not min(fitted):
             # Thinner than half a pixel: Pillow 13 gives plain grey, and earlier releases raise.
             return np.asarray(Image.new("RGB", canvas, self._grey))
-        return np.asarray(ImageOps.pad(image, canvas, Image.Resampling.BICUBIC, self._grey))
+        return centred(resize(image, fitted, Image.Resampling.BICUBIC), canvas, self._grey, round)
 
     def tokenize(self, text: str) -> list[int]:
         """A start token always comes first, and each stretch between tags is encoded alone."""

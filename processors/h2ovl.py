@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from foveate.models.checkpoint import Checkpoint
@@ -14,6 +13,7 @@ from foveate.models.h2ovl import H2oVlConfig
 from foveate.processors.chat import TemplateMessages, as_text
 from foveate.processors.family import MOST_TILES, FamilyProcessor, Size, count_option, flag_option
 from foveate.processors.prompts import Message
+from foveate.processors.resize import resize
 from foveate.processors.tiles import ImagePlan, Pixels, TileGrid, cut_grid, tiles_in_order
 
 Grid = tuple[int, int]  # columns, rows
@@ -89,8 +89,8 @@ class H2oVlProcessor(FamilyProcessor[H2oVlPlan]):
     def cut(self, image: Image.Image, plan: H2oVlPlan) -> list[Pixels]:
         size, tiles = self._tile_size, []
         for columns, rows in plan.grids:
-            stretched = image.resize((columns * size, rows * size), Image.Resampling.BICUBIC)
-            tiles += cut_grid(np.asarray(stretched), size)
+            stretched = resize(image, (columns * size, rows * size), Image.Resampling.BICUBIC)
+            tiles += cut_grid(stretched, size)
         return tiles
 
     def tokenize(self, text: str) -> list[int]:

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from foveate.models.checkpoint import Checkpoint
 from foveate.models.idefics3 import Idefics3Config
 from foveate.processors.errors import RequestError
 from foveate.processors.family import FamilyProcessor, Size, count_option, flag_option
+from foveate.processors.resize import resize
 from foveate.processors.tiles import ImagePlan, Pixels, TileGrid, cut_grid, tiles_in_order
 
 _LONGEST_EDGE_CAP = 4096  # the publisher's
@@ -87,10 +87,11 @@ class Idefics3Processor(FamilyProcessor[Idefics3Plan]):
         return [TileGrid(plan.rows, plan.columns)] if plan.rows else []
 
     def cut(self, image: Image.Image, plan: Idefics3Plan) -> list[Pixels]:
-        for size in plan.resizes:
-            image = image.resize(size, self._filter)
-        tiles = cut_grid(np.asarray(image), self._tile_size) if plan.rows else []
-        return [*tiles, np.asarray(image.resize((self._tile_size,) * 2, self._filter))]
+        pixels = resize(image, plan.resizes[0], self._filter)
+        for size in plan.resizes[1:]:
+            pixels = resize(pixels, size, self._filter)
+        tiles = cut_grid(pixels, self._tile_size) if plan.rows else []
+        return [*tiles, resize(pixels, (self._tile_size,) * 2, self._filter)]
 
     def token_count(self, plan: Idefics3Plan) -> int:
         return len(self.image_token_ids(plan))

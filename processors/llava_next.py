@@ -14,6 +14,7 @@ from foveate.models.checkpoint import Checkpoint
 from foveate.models.llava_next import ROW_END, LlavaNextConfig
 from foveate.processors.chat import stored_template
 from foveate.processors.family import FamilyProcessor, Size, coarser_canvases, padded_grid
+from foveate.processors.resize import centred, resize
 from foveate.processors.tiles import (
     ImagePlan,
     Pixels,
@@ -105,13 +106,11 @@ class LlavaNextProcessor(FamilyProcessor[LlavaNextPlan]):
         return [padded_grid(size, plan.canvas, self._tile_size)] if plan.canvas else []
 
     def cut(self, image: Image.Image, plan: LlavaNextPlan) -> list[Pixels]:
-        overview = np.asarray(image.resize((self._tile_size,) * 2, self._filter))
+        overview = resize(image, (self._tile_size,) * 2, self._filter)
         if plan.canvas is None:
             return [overview]
-        canvas, (width, height) = Image.new("RGB", plan.canvas), plan.resized
-        corner = ((canvas.width - width) // 2, (canvas.height - height) // 2)
-        canvas.paste(image.resize(plan.resized, self._filter), corner)
-        return [overview, *cut_grid(np.asarray(canvas), self._tile_size)]
+        canvas = centred(resize(image, plan.resized, self._filter), plan.canvas, (0, 0, 0))
+        return [overview, *cut_grid(canvas, self._tile_size)]
 
 
 def _fitted(size: Size, canvas: Size) -> Size:

@@ -18,6 +18,7 @@ from foveate.processors.chat import TemplateMessages, as_text
 from foveate.processors.errors import RequestError
 from foveate.processors.family import MOST_TILES, FamilyProcessor, Size, count_option, padded_grid
 from foveate.processors.prompts import Message
+from foveate.processors.resize import centred, resize
 from foveate.processors.tiles import (
     ImagePlan,
     Pixels,
@@ -92,13 +93,10 @@ class Phi3VisionProcessor(FamilyProcessor[Phi3VisionPlan]):
         if image.width < image.height:
             # As the publisher does. Pillow rounds between its two passes, so their order shows.
             flat = image.transpose(Image.Transpose.TRANSPOSE)
-            flat = flat.resize((height, width), Image.Resampling.BILINEAR)
-            resized = flat.transpose(Image.Transpose.TRANSPOSE)
+            resized = resize(flat, (height, width), Image.Resampling.BILINEAR).swapaxes(0, 1)
         else:
-            resized = image.resize(plan.resized, Image.Resampling.BILINEAR)
-        canvas = Image.new("RGB", (plan.columns * size, plan.rows * size), "white")
-        canvas.paste(resized, ((canvas.width - width) // 2, (canvas.height - height) // 2))
-        pixels = np.asarray(canvas)
+            resized = resize(image, plan.resized, Image.Resampling.BILINEAR)
+        pixels = centred(resized, (plan.columns * size, plan.rows * size), (255, 255, 255))
         return [*cut_grid(pixels, size), self._overview(pixels)]
 
     def _overview(self, pixels: Pixels) -> Pixels:

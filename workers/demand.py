@@ -92,17 +92,22 @@ class NativeSizing:
     def step_bytes(
         self, options: EngineOptions, hardware: Hardware, ranks: Ranks, step: StepSize
     ) -> int:
-        """The tower, the layers and the sampler run in turn, so the largest of them counts."""
+        """The tower, the layers and the sampler run in turn, so the largest of them counts.
+
+        The CPU's tuned kernels keep the tower's memory, to replay their calls in it.
+        """
         size, fused = hardware.dtype(options).itemsize, hardware.is_tuned_cpu(options)
         draws = min(options.max_num_seqs, step.tokens)
         logit = draws * _LOGIT_COPIES * _FLOAT32 + min(draws, _SORTED_ROWS) * _SORT_BYTES
         stream = step.tokens * self._decoder.hidden * size
         scratch = _ATTENTION_SCRATCH_BYTES if hardware.is_gpu else 0
-        return stream + max(  # one more stream for the tiles' rows, which wait to be placed
-            step.tiles * self._tile_bytes(size, fused),
+        tower = step.tiles * self._tile_bytes(size, fused)
+        rest = max(
             step.tokens * self._token_bytes(size, fused, ranks) + scratch,
             2 * stream + logit * self._decoder.vocab_size,
         )
+        # One more stream for the tiles' rows, which wait to be placed.
+        return stream + (tower + rest if fused else max(tower, rest))
 
     def graph_bytes(self, options: EngineOptions, hardware: Hardware, ranks: Ranks) -> int:
         """Graphs share one pool, which holds the largest one's activations for good."""

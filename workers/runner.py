@@ -99,7 +99,7 @@ class ModelRunner:
     def _guarded(self, in_tower: bool = False) -> Iterator[None]:
         """Tells apart a step that was too large, a device that is broken, and any other error."""
         try:
-            with current_device(self._device):
+            with current_device(self._device), self._kernels.reusing_memory():
                 yield
         except Exception as error:
             if self._device.type == "cuda":
@@ -155,16 +155,24 @@ class ModelRunner:
         inputs = upload(indices | image_indices, self._device)
         if carried is not None:
             inputs["token_ids"] = with_carried(inputs["token_ids"], carried)
-        hidden = self.graphs.replay(inputs) if padded else self._forward(inputs, tiles)
-        if not len(inputs["drawn"]):
-            return None
-        return self._model.decoder.logits(hidden.index_select(0, inputs["drawn"]))
+        drawn = inputs["drawn"]
+        if padded:
+            hidden = self.graphs.replay(inputs).index_select(0, drawn)
+        else:
+            draws_all = len(drawn) == len(inputs["token_ids"])
+            hidden = self._forward(inputs, tiles, None if draws_all else drawn)
+        return self._model.decoder.logits(hidden) if len(drawn) else None
 
-    def _forward(self, inputs: Mapping[str, Tensor], tiles: Sequence[Tensor] = ()) -> Tensor:
+    def _forward(
+        self,
+        inputs: Mapping[str, Tensor],
+        tiles: Sequence[Tensor] = (),
+        wanted: Tensor | None = None,
+    ) -> Tensor:
         decoder = self._model.decoder
         x = decoder.embed(inputs["token_ids"])
         if tiles:
             rows = torch.cat(list(tiles)).index_select(0, inputs["image_rows"])
             x.index_copy_(0, inputs["image_tokens"], rows)
         batch = PagedBatch(inputs["slots"], inputs["starts"], inputs["lengths"], inputs["tables"])
-        return decoder(x, inputs["positions"], inputs["long_rope"], self._caches, batch)
+        return decoder(x, inputs["positions"], inputs["long_rope"], self._caches, batch, wanted)

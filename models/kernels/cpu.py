@@ -3,16 +3,25 @@
 The extension takes addresses, so every tensor's type and shape is checked here first.
 """
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from foveate.models.kernels import _cpu
+from foveate.models.kernels.pages import Pool, Regions
+from foveate.models.kernels.tape import Replayer, Tape
 from foveate.models.kernels.twins import Activation, Kernels, LayerCache, PackedMatrix, PagedBatch
 
-# As csrc/ops.h numbers them.
+# As csrc/module.cpp and ops.h number them.
+_LINEAR, _NORM, _ROTARY, _ATTENTION, _RESAMPLE = range(5)
 _WEIGHT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 _ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "quick_gelu": 4}
+_ROWS_WORTH_POOLING = 128
 _FLOAT, _INDEX = torch.float32, torch.int64
 _CPU = torch.device("cpu")
 
@@ -28,6 +37,39 @@ class CpuKernels(Kernels):
         self._threads = threads
         self._set = instruction_sets().index(instruction_set) if instruction_set else 0
         self.name, self._lanes, self._panel = _cpu.instruction_sets()[self._set]
+        self._weights = Regions()
+        self._pool: Pool | None = None
+        self._tape: Tape | None = None
+
+    @contextmanager
+    def reusing_memory(self) -> Iterator[None]:
+        self._pool = Pool()
+        try:
+            yield
+        finally:
+            self._pool = None
+
+    def replayer(self) -> Replayer:
+        return Replayer(self._record, lambda tape: _cpu.run(self._set, self._threads, tape.calls))
+
+    def _record(self, tape: Tape, work: Callable[[], Tensor]) -> Tensor:
+        self._tape = tape
+        try:
+            return work()
+        finally:
+            self._tape = None
+
+    def _call(self, *call: float) -> None:
+        _cpu.run(self._set, self._threads, [call])
+        if self._tape:
+            self._tape.calls.append(call)
+
+    def _empty(self, *shape: int) -> Tensor:
+        if self._tape:
+            return self._tape.pool.empty(shape)
+        if self._pool and shape[0] >= _ROWS_WORTH_POOLING:
+            return self._pool.empty(shape)
+        return torch.empty(shape, dtype=_FLOAT, device=_CPU)
 
     def pack(
         self,
@@ -44,7 +86,7 @@ class CpuKernels(Kernels):
         ordered = panels.unflatten(2, (-1, 2, self._lanes)).movedim(-1, 2)
         if weight.dtype == torch.bfloat16:
             ordered = ordered.transpose(-1, -2)
-        packed = ordered.clone(memory_format=torch.contiguous_format).flatten(3)
+        packed = self._weights.copy(ordered).flatten(3)
         if bias is not None:
             bias = self._split_into_panels(bias.float().view(1, rows, 1), gated).flatten().clone()
         if scales is not None:
@@ -72,13 +114,13 @@ class CpuKernels(Kernels):
         groups, panels, _, panel = weight.shape
         if panel != self._panel:
             raise ValueError(f"this matrix was not packed for {self.name}")
-        out = torch.empty(rows, outputs, dtype=_FLOAT, device=_CPU)
-        _cpu.linear(
-            self._set, self._threads,
+        out = self._empty(rows, outputs)
+        self._call(
+            _LINEAR,
             _address(x, (rows, inputs)),
-            weight.data_ptr(),
+            _address(weight, (groups, panels, inputs, panel), weight.dtype),
             0 if matrix.scales is None else _address(matrix.scales, (groups, panels * panel)),
-            0 if matrix.bias is None else matrix.bias.data_ptr(),
+            0 if matrix.bias is None else _address(matrix.bias, (panels * panel,)),
             0 if residual is None else _address(residual, (rows, outputs)),
             out.data_ptr(),
             0 if group_ends is None else _address(group_ends, (groups,), _INDEX),
@@ -96,9 +138,9 @@ class CpuKernels(Kernels):
     def _norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         x = x.contiguous()
         rows, width = x.shape
-        out = torch.empty_like(x)
-        _cpu.norm(
-            self._set, self._threads,
+        out = self._empty(rows, width)
+        self._call(
+            _NORM,
             _address(x, (rows, width)),
             _address(weight, (width,)),
             0 if bias is None else _address(bias, (width,)),
@@ -112,9 +154,9 @@ class CpuKernels(Kernels):
         blocks, kv_heads, block_size, size = pages = cache.keys.shape
         tokens, width = qkv.shape
         heads = width // size - 2 * kv_heads
-        queries = torch.empty(tokens, heads, size, dtype=_FLOAT, device=_CPU)
-        _cpu.rotate_and_cache(
-            self._set, self._threads,
+        queries = self._empty(tokens, heads, size)
+        self._call(
+            _ROTARY,
             _address(qkv, (tokens, (heads + 2 * kv_heads) * size)),
             _address(cos, (tokens, size // 2)),
             _address(sin, (tokens, size // 2)),
@@ -139,6 +181,8 @@ class CpuKernels(Kernels):
             lengths=torch.full((tiles,), patches),
             block_tables=torch.arange(tiles)[:, None],
         )
+        if self._tape:
+            self._tape.indices.append(batch)
         scale = queries.shape[-1] ** -0.5
         return self._attend(queries.flatten(0, 1), pages, batch, scale, causal=False)
 
@@ -148,11 +192,11 @@ class CpuKernels(Kernels):
         tokens, heads, size = queries.shape
         blocks, kv_heads, block_size, value_size = cache.values.shape
         sequences, table_width = batch.block_tables.shape
-        if heads % kv_heads or queries.dtype is not _FLOAT or not queries.is_cpu:
-            raise ValueError(f"expected float32 queries with a multiple of {kv_heads} heads")
-        out = torch.empty(tokens, heads * value_size, dtype=_FLOAT, device=_CPU)
-        _cpu.attention(
-            self._set, self._threads, queries.data_ptr(), queries.stride(0),
+        if not queries.is_contiguous() or queries.dtype is not _FLOAT or not queries.is_cpu:
+            _address(queries[:1], (1, heads, size))  # only its tokens may lie apart
+        out = self._empty(tokens, heads * value_size)
+        self._call(
+            _ATTENTION, queries.data_ptr(), queries.stride(0),
             *_paged(cache.keys, (blocks, kv_heads, block_size, size)),
             *_paged(cache.values, (blocks, kv_heads, block_size, value_size)),
             out.data_ptr(),
@@ -166,6 +210,29 @@ class CpuKernels(Kernels):
     def argmax(self, logits: Tensor) -> Tensor:
         # NumPy's is vectorised, and leaves torch's threads asleep.
         return torch.from_numpy(logits.numpy().argmax(axis=-1))
+
+
+def resample(
+    pixels: NDArray[np.uint8],
+    starts: NDArray[np.int32],
+    weights: NDArray[np.int32],
+    out: NDArray[np.uint8],
+    across: bool,
+    instruction_set: int = 0,
+) -> None:
+    """One pass of a resize, along the rows or down the columns. Its twin is Pillow's."""
+    (rows, columns, _), (outputs, taps) = pixels.shape, weights.shape
+    arrays = (
+        (pixels, np.uint8, (rows, columns, 3)),
+        (starts, np.int32, (outputs,)),
+        (weights, np.int32, (outputs, taps)),
+        (out, np.uint8, (rows, outputs, 3) if across else (outputs, columns, 3)),
+    )
+    for array, dtype, shape in arrays:
+        if array.dtype != dtype or array.shape != shape or not array.flags.c_contiguous:
+            raise ValueError(f"expected contiguous {dtype.__name__} of shape {shape}")
+    addresses = (array.ctypes.data for array, _, _ in arrays)
+    _cpu.run(instruction_set, 1, [(_RESAMPLE, *addresses, rows, columns, outputs, taps, across)])
 
 
 def _address(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = _FLOAT) -> int:

@@ -1,6 +1,7 @@
 """Every kernel in plain torch: the interface, the fallback on any device, and the tests' oracle."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from foveate.models.kernels import int8
+from foveate.models.kernels.tape import Replayer
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 
@@ -76,6 +78,14 @@ class Kernels:
         self.device = device
         self.dtype = dtype
         self.capturable = False  # by a CUDA graph: no decoder's kernel waits for the device
+
+    def reusing_memory(self) -> AbstractContextManager[None]:
+        """Around many layers of the same shapes. What they return should not be kept for long."""
+        return nullcontext()
+
+    def replayer(self) -> Replayer | None:
+        """Where repeating a step's kernel calls is quicker than making them from Python."""
+        return None
 
     def pack(
         self,

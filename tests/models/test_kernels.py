@@ -11,6 +11,7 @@ import torch
 from torch.testing import assert_close
 
 from foveate.models import kernels as selection
+from foveate.models.kernels import _cpu
 from foveate.models.kernels.cpu import CpuKernels, instruction_sets
 from foveate.models.kernels.twins import Kernels, LayerCache, PagedBatch
 
@@ -28,6 +29,7 @@ def fast(request):
 @pytest.mark.parametrize("stored", STORED, ids=str)
 def test_linear(fast, stored):
     shapes = [(1, 1, 1), (1, 577, 67), (5, 3, 130), (7, 1025, 17), (97, 33, 129), (200, 2100, 65)]
+    shapes += [(47, 70, 33), (48, 1024, 64), (259, 1030, 70), (520, 9, 200)]  # the blocks' edges
     activations = itertools.cycle([None, "silu", "gelu", "gelu_tanh", "quick_gelu"])
     for (rows, inputs, outputs), gated, extras in itertools.product(shapes, *[[False, True]] * 2):
         weight = (torch.randn(outputs * (1 + gated), inputs) / inputs**0.5).to(stored)
@@ -125,7 +127,8 @@ def test_paged_attention(fast, heads, kv_heads, size, value_size, block_size):
 
 
 @pytest.mark.parametrize(
-    ("tiles", "patches", "heads", "size"), [(1, 1, 1, 5), (3, 49, 2, 72), (2, 577, 3, 64)]
+    ("tiles", "patches", "heads", "size"),
+    [(1, 1, 1, 5), (3, 49, 2, 72), (2, 577, 3, 64), (1, 1030, 1, 8)],
 )
 def test_tile_attention(fast, tiles, patches, heads, size):
     qkv = torch.randn(tiles * patches, 3 * heads * size)
@@ -153,6 +156,16 @@ def test_wrong_shapes_and_indices_are_refused(fast):
         "last row": lambda: fast.linear(
             torch.randn(3, 8), matrix, None, None, torch.tensor([1, 9])
         ),
+        r"shape \(2, 1, 9": lambda: fast.linear(torch.randn(3, 9), replace(matrix, inputs=9)),
+        "panels": lambda: fast.linear(torch.randn(3, 8), replace(matrix, outputs=999)),
+        r"shape \(\d+,\)": lambda: fast.linear(
+            torch.randn(3, 8), replace(matrix, bias=torch.ones(1))
+        ),
+        "not empty": lambda: fast.rms_norm(torch.ones(2, 0), torch.ones(0), 1.0),
+        "heads of an even": lambda: fast.rotate_and_cache(
+            torch.randn(1, 8), angles, angles, cache, torch.tensor([0])
+        ),
+        "strides": lambda: fast.tile_attention(torch.randn(2, 24)[:, ::2], 1, 1),
         "slot lies outside": lambda: fast.rotate_and_cache(
             torch.randn(1, 12), angles, angles, cache, torch.tensor([8])
         ),
@@ -163,6 +176,14 @@ def test_wrong_shapes_and_indices_are_refused(fast):
     for message, call in calls.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize(
+    "calls", [[()], [(99,)], [(1, 2)], [[1]], [(1, *"abcdefg")], [(1,) * 9], 1]
+)
+def test_malformed_calls_are_refused(calls):
+    with pytest.raises((TypeError, ValueError, SystemError)):
+        _cpu.run(0, 1, calls)
 
 
 def test_threads_that_call_at_once_each_get_their_own_results():

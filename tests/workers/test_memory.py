@@ -23,6 +23,7 @@ from foveate.models.files import resolve_files
 from foveate.models.footprint import bytes_held
 from foveate.models.kernels.cpu import CpuKernels
 from foveate.models.kernels.twins import Kernels
+from foveate.models.kernels.pages import Regions
 from foveate.models.parallel import Ranks
 from foveate.models.registry import load_model, read_model_config
 from foveate.models.weights import SafetensorsFiles
@@ -105,11 +106,11 @@ def test_a_cpu_keeps_weights_as_the_files_store_them(checkpoint_of, tmp_path, ph
 
 
 class PeakBytes(TorchDispatchMode):
-    """Of the tensors that are made under it."""
+    """Of the tensors that are made under it, and of what the kernels' pools have taken."""
 
-    def __init__(self):
+    def __init__(self, pooled):
         super().__init__()
-        self.peak, self._alive = 0, weakref.WeakSet()
+        self.peak, self._alive, self._pooled = 0, weakref.WeakSet(), pooled
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         def storages(values):
@@ -117,7 +118,8 @@ class PeakBytes(TorchDispatchMode):
 
         result = func(*args, **(kwargs or {}))
         self._alive |= storages(result) - storages((args, kwargs))
-        self.peak = max(self.peak, sum(storage.nbytes() for storage in self._alive))
+        held = sum(storage.nbytes() for storage in self._alive) + sum(self._pooled.values())
+        self.peak = max(self.peak, held)
         return result
 
 
@@ -127,15 +129,20 @@ def test_planned_activations_cover_a_full_step(checkpoint_of, name, monkeypatch)
     case = max(load_cases(CARRIED / name), key=lambda case: len(case.prompt_token_ids))
     with LLM(checkpoint_of(name), **options) as llm:
         runner, peaks = llm._engine.batcher.executor, []
-        execute = runner.execute
+        execute, take, pooled = runner.execute, Regions.take, weakref.WeakKeyDictionary()
+
+        def counted(regions, size):
+            pooled[regions] = pooled.get(regions, 0) + size
+            return take(regions, size)
 
         def watched(step):
-            with PeakBytes() as watch:
+            with PeakBytes(pooled) as watch:
                 results = execute(step)
             peaks.append(watch.peak)
             return results
 
         monkeypatch.setattr(runner, "execute", watched)
+        monkeypatch.setattr(Regions, "take", counted)
         llm.generate([case.prompt, {"prompt_token_ids": [9] * 1024}], greedy(1))
     plan = planned(checkpoint_of(name), ROOMY, **options).plan
     assert max(peaks) <= plan.activation_bytes <= 2 * max(peaks)

@@ -83,7 +83,7 @@ def test_answers_survive_running_out_of_memory(tiny, tiny_llm, tiny_cases, caplo
     with start(tiny, dtype="float32", max_num_batched_tiles=16) as llm:
         model = runner_of(llm)._model
         model.encode_tiles = within(2, model.encode_tiles)
-        layer = model.decoder._layers[-1]  # so that the others have written to the cache
+        layer = model.decoder._layers[-2]  # the last MLP gets only the tokens that draw
         layer._mlp = within(20, layer._mlp)
         outputs = llm.generate(prompts, params)
     for output, expected in zip(outputs, tiny_llm.generate(prompts, params), strict=True):

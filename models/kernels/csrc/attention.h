@@ -3,9 +3,10 @@
 // A task serves queries that share a KV head: query q of a sequence is token q / group at head
 // q % group of that KV head's group.
 
-constexpr int64_t kQueriesPerTask = 256;  // a multiple of every kPanel
-constexpr int64_t kKeysPerChunk = 8 * kTileRows;
+constexpr int64_t kQueriesPerTask = 512;  // a multiple of every kPanel
+constexpr int64_t kKeysPerChunk = 43 * kTileRows;
 constexpr int kDecodeHeads = 4;
+constexpr int64_t kRowsAhead = 8;  // a tower's rows lie too far apart for the hardware to foresee
 
 struct QueryRange {
   int64_t sequence, kv_head, first, count;
@@ -25,8 +26,9 @@ struct Queries {
         tokens(args.query_starts[range.sequence + 1] - first_token),
         length(args.lengths[range.sequence]) {}
 
-  int64_t token(int64_t q) const { return (range.first + q) / group; }
-  int64_t head(int64_t q) const { return range.kv_head * group + (range.first + q) % group; }
+  // Dividing 64-bit numbers is several times slower.
+  int64_t token(int64_t q) const { return uint32_t(range.first + q) / uint32_t(group); }
+  int64_t head(int64_t q) const { return (range.kv_head - token(q)) * group + range.first + q; }
   int64_t visible(int64_t q) const { return args.causal ? length - tokens + token(q) + 1 : length; }
 
   const float* query(int64_t q) const {
@@ -44,6 +46,7 @@ struct Queries {
     int64_t index = first / args.block_size, offset = first % args.block_size;
     for (int64_t key = 0; key < count; ++key, to += cache.size) {
       const float* from = page(cache, index) + offset * cache.token_stride;
+      prefetch(from, kRowsAhead * cache.token_stride, cache.size);
       for (int64_t i = 0; i < cache.size; i += kLanes)
         store_some(to + i, load_some(from + i, cache.size - i), cache.size - i);
       if (++offset == args.block_size) ++index, offset = 0;
@@ -51,36 +54,42 @@ struct Queries {
   }
 };
 
-// The running softmax of kPanel queries, one in each lane.
+template <class Visit>
+FOVEATE_INLINE void each_vector(float* panel, int64_t rows, Visit visit) {
+  for (; rows; --rows, panel += kPanel) {
+    FOVEATE_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) visit(panel + v * kLanes, v);
+  }
+}
+
+// The running softmax of kPanel queries, one in each lane. Scores are powers of 2, not of e.
 struct Softmax {
   float peak[kPanel], total[kPanel];
   int32_t visible[kPanel];
 
   // Turns scores[keys, kPanel] into weights, and brings sums[size, kPanel] to the new peak.
   void update(float* scores, int64_t first_key, int64_t keys, float* sums, int64_t size) {
-    const bool masked = first_key + keys > visible[0];
-    for (int lane = 0; lane < kPanel; lane += kLanes) {
-      const Vec before = load(peak + lane);
-      const Ints limit = load<Ints>(visible + lane);
-      Vec now = before;
-      for (int64_t key = 0; key < keys; ++key) {
-        float* at = scores + key * kPanel + lane;
-        if (masked) store(at, limit > int32_t(first_key + key) ? load(at) : splat(-kInfinity));
-        now = larger(load(at), now);
-      }
-      const Vec shrink = exponential(before - now);
-      Vec added{};
-      for (int64_t key = 0; key < keys; ++key) {
-        float* at = scores + key * kPanel + lane;
-        const Vec weight = exponential(load(at) - now);
-        store(at, weight);
-        added += weight;
-      }
-      store(peak + lane, now);
-      store(total + lane, load(total + lane) * shrink + added);
-      for (float* at = sums + lane; at < sums + size * kPanel; at += kPanel)
-        store(at, load(at) * shrink);
+    if (first_key + keys > visible[0]) hide_later_keys(scores, first_key, keys);
+    Vec now[kPanelVectors], shrink[kPanelVectors], added[kPanelVectors] = {};
+    std::memcpy(now, peak, sizeof now);
+    each_vector(scores, keys, [&](float* at, int v) { now[v] = larger(load(at), now[v]); });
+    each_vector(scores, keys, [&](float* at, int v) {
+      const Vec weight = power_of_two(load(at) - now[v]);
+      store(at, weight);
+      added[v] += weight;
+    });
+    for (int v = 0; v < kPanelVectors; ++v) {
+      shrink[v] = power_of_two(load(peak + v * kLanes) - now[v]);
+      store(peak + v * kLanes, now[v]);
+      store(total + v * kLanes, load(total + v * kLanes) * shrink[v] + added[v]);
     }
+    each_vector(sums, size, [&](float* at, int v) { store(at, load(at) * shrink[v]); });
+  }
+
+  void hide_later_keys(float* scores, int64_t first_key, int64_t keys) const {
+    for (int32_t key = first_key; key < first_key + keys; ++key)
+      for (int lane = 0; lane < kPanel; lane += kLanes, scores += kLanes)
+        store(scores, load<Ints>(visible + lane) > key ? load(scores) : splat(-kInfinity));
   }
 };
 
@@ -99,10 +108,11 @@ void attend_many(const Queries& queries) {
   Softmax softmax[kQueriesPerTask / kPanel];
 
   std::memset(sums, 0, panels * value_size * kPanel * sizeof(float));
-  const float scale = args.scale;
+  const float scale = args.scale * kLog2E;
   for (int64_t q = 0; q < panels * kPanel; ++q) {
     const int64_t real = std::min(q, count - 1), panel = q / kPanel, lane = q % kPanel;
     const float* query = queries.query(real);
+    prefetch(query, kRowsAhead * args.query_stride, key_size);
     for (int64_t i = 0; i < key_size; ++i)
       packed[(panel * key_size + i) * kPanel + lane] = query[i] * scale;
     softmax[panel].peak[lane] = -kInfinity;
@@ -110,6 +120,7 @@ void attend_many(const Queries& queries) {
     softmax[panel].visible[lane] = queries.visible(real);
   }
 
+  const Lookahead cached{uintptr_t(scores), 0};  // there is nothing to fetch
   const int64_t length = queries.visible(count - 1);
   for (int64_t first = 0; first < length; first += kKeysPerChunk) {
     const int64_t chunk = std::min(kKeysPerChunk, length - first);
@@ -120,9 +131,9 @@ void attend_many(const Queries& queries) {
       if (seen <= 0) continue;
       float* sum = sums + panel * value_size * kPanel;
       const float* query = packed + panel * key_size * kPanel;
-      multiply_panel({keys, key_size, 1}, seen, query, key_size, scores, false);
+      multiply_panel({keys, key_size, 1}, seen, query, key_size, scores, false, cached);
       softmax[panel].update(scores, first, seen, sum, value_size);
-      multiply_panel({values, 1, value_size}, value_size, scores, seen, sum, true);
+      multiply_panel({values, 1, value_size}, value_size, scores, seen, sum, true, cached);
     }
   }
 
@@ -130,6 +141,7 @@ void attend_many(const Queries& queries) {
     const int64_t panel = q / kPanel, lane = q % kPanel;
     const float inverse = 1.f / softmax[panel].total[lane];
     float* out = queries.out(q);
+    prefetch(out, kRowsAhead * args.heads * value_size, value_size);
     for (int64_t i = 0; i < value_size; ++i)
       out[i] = sums[(panel * value_size + i) * kPanel + lane] * inverse;
   }
@@ -143,7 +155,7 @@ float exponentiate(float* scores, int64_t length) {
   for (int64_t i = length; i % kLanes; ++i) scores[i] = -kInfinity;
   Vec total{};
   for (int64_t i = 0; i < length; i += kLanes) {
-    const Vec weight = exponential(load(scores + i) - peak);
+    const Vec weight = power_of_two(load(scores + i) - peak);
     store(scores + i, weight);
     total += weight;
   }
@@ -159,14 +171,19 @@ void attend_one(const Queries& queries) {
   const int64_t length = queries.length, room = ceil_div(length, kLanes) * kLanes;
   const int64_t key_size = args.keys.size, value_size = args.values.size;
   const float* query = queries.query(0);
-  const float scale = args.scale;
+  const float scale = args.scale * kLog2E;
   float* out = queries.out(0);
   float* scores = scratch(kHeads * room);
 
   for (int64_t first = 0, page = 0; first < length; first += args.block_size, ++page) {
     const float* key = queries.page(args.keys, page);
     const int64_t last = std::min(first + args.block_size, length);
+    // Pages lie anywhere in memory, so the next keys and these values are asked for by hand.
+    const float* next_keys = queries.page(args.keys, last < length ? page + 1 : page);
+    const float* values = queries.page(args.values, page);
     for (int64_t at = first; at < last; ++at, key += args.keys.token_stride) {
+      prefetch(next_keys, (at - first) * args.keys.token_stride, key_size);
+      prefetch(values, (at - first) * args.values.token_stride, value_size);
       Vec dots[kHeads] = {};
       for (int64_t i = 0; i < key_size; i += kLanes) {
         const Vec part = load_some(key + i, key_size - i);

@@ -9,10 +9,11 @@ namespace {
 #include "linear.h"
 #include "rowwise.h"
 #include "attention.h"
+#include "resample.h"
 // clang-format on
 
 constexpr InstructionSet instruction_set(const char* name) {
-  return {name, kLanes, kPanel, linear, norm, rotate_and_cache, attention};
+  return {name, kLanes, kPanel, linear, norm, rotate_and_cache, attention, resample};
 }
 
 }  // namespace

@@ -1,13 +1,14 @@
 // The Python module. It uses the stable ABI and no torch header, so one build serves every Python
-// and torch release. Tensors arrive as addresses: cpu.py checks their shapes, and this file the
+// and torch release. Tensors arrive as addresses: Python checks their shapes, and checks.h the
 // indices that they hold.
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
+#include <functional>
 #include <new>
 #include <type_traits>
 
-#include "ops.h"
+#include "checks.h"
 
 namespace foveate {
 namespace {
@@ -29,18 +30,18 @@ std::vector<const InstructionSet*> detect_instruction_sets() {
 
 const std::vector<const InstructionSet*> kAvailable = detect_instruction_sets();
 
-// Converts the next Python argument to whichever field it initialises.
+// Converts a tuple's next item to whichever field it initialises.
 struct Reader {
-  PyObject* const* next;
-  PyObject* const* end;
+  PyObject* tuple;
+  Py_ssize_t next, size;
 
   template <class T, class = std::enable_if_t<std::is_scalar_v<T>>>
   operator T() {
-    if (next == end) {
-      PyErr_SetString(PyExc_TypeError, "too few arguments for this kernel");
+    if (next >= size || PyErr_Occurred()) {
+      if (!PyErr_Occurred()) PyErr_SetString(PyExc_TypeError, "too few arguments for this kernel");
       return T{};
     }
-    PyObject* value = *next++;
+    PyObject* value = PyTuple_GetItem(tuple, next++);
     if constexpr (std::is_pointer_v<T>) return static_cast<T>(PyLong_AsVoidPtr(value));
     else if constexpr (std::is_floating_point_v<T>) return PyFloat_AsDouble(value);
     else return static_cast<T>(PyLong_AsLongLong(value));
@@ -53,68 +54,66 @@ void read(Reader& r, RotaryArgs& args) { args = {r, r, r, r, r, r, r, r, r, r, r
 void read(Reader& r, AttentionArgs& args) {
   args = {r, r, {r, r, r, r, r}, {r, r, r, r, r}, r, r, r, r, r, r, r, r, r, r, r, r, r};
 }
+void read(Reader& r, ResampleArgs& args) { args = {r, r, r, r, r, r, r, r, r}; }
 
-// Each returns what is wrong with the indices, or null.
-const char* fault(const NormArgs&) { return nullptr; }
+using Call = std::function<void(int threads)>;
 
-const char* fault(const LinearArgs& args) {
-  if ((args.type == WeightType::kInt8) != (args.scales != nullptr))
-    return "int8 weights, and no others, need scales";
-  if (!args.group_ends) return args.groups == 1 ? nullptr : "several matrices need group ends";
-  int64_t row = 0;
-  for (int64_t group = 0; group < args.groups; row = args.group_ends[group++])
-    if (args.group_ends[group] < row) return "group ends must not fall";
-  return row == args.rows ? nullptr : "the last group must end at the last row";
-}
-
-const char* fault(const RotaryArgs& args) {
-  for (int64_t token = 0; token < args.tokens; ++token)
-    if (args.slots[token] < 0 || args.slots[token] >= args.blocks * args.block_size)
-      return "a slot lies outside the KV cache";
-  return nullptr;
-}
-
-const char* fault(const AttentionArgs& args) {
-  if (args.query_starts[0] != 0 || args.query_starts[args.sequences] != args.tokens)
-    return "query starts must run from 0 to the number of tokens";
-  for (int64_t sequence = 0; sequence < args.sequences; ++sequence) {
-    const int64_t tokens = args.query_starts[sequence + 1] - args.query_starts[sequence];
-    const int64_t length = args.lengths[sequence];
-    if (tokens < 1 || tokens > length) return "a sequence needs from one query to one a key";
-    if (length > args.table_width * args.block_size) return "a block table is too short";
-    const int64_t* table = args.block_tables + sequence * args.table_width;
-    for (int64_t page = 0; page * args.block_size < length; ++page)
-      if (table[page] < 0 || table[page] >= args.blocks) return "a block lies outside the KV cache";
-  }
-  return nullptr;
-}
-
-// kernel(instruction_set, threads, *fields of Args)
+// Sets Python's error if the arguments are wrong.
 template <class Args, void (*InstructionSet::*kKernel)(const Args&, int)>
-PyObject* call(PyObject*, PyObject* const* values, Py_ssize_t count) {
-  Reader reader{values, values + count};
-  const size_t set = reader;
-  const int threads = reader;
+Call prepare(Reader& reader, const InstructionSet& set) {
   Args args;
   read(reader, args);
-  if (PyErr_Occurred()) return nullptr;
-  const char* problem = reader.next != reader.end  ? "too many arguments for this kernel"
-                        : set >= kAvailable.size() ? "no such instruction set"
-                        : threads < 1              ? "a kernel needs a thread"
-                                                   : fault(args);
-  if (problem) {
+  if (PyErr_Occurred()) return {};
+  const bool is_long = reader.next < reader.size;
+  if (const char* problem = is_long ? "too many arguments for this kernel" : fault(args, set))
     PyErr_SetString(PyExc_ValueError, problem);
-    return nullptr;
+  return [args, kernel = set.*kKernel](int threads) { kernel(args, threads); };
+}
+
+// The numbering is shared with cpu.py.
+constexpr Call (*kKernels[])(Reader&, const InstructionSet&) = {
+    prepare<LinearArgs, &InstructionSet::linear>,
+    prepare<NormArgs, &InstructionSet::norm>,
+    prepare<RotaryArgs, &InstructionSet::rotate_and_cache>,
+    prepare<AttentionArgs, &InstructionSet::attention>,
+    prepare<ResampleArgs, &InstructionSet::resample>,
+};
+
+std::vector<Call> prepare_all(PyObject* list, const InstructionSet& set) {
+  std::vector<Call> calls;
+  for (Py_ssize_t i = 0; i < PyList_Size(list) && !PyErr_Occurred(); ++i) {
+    PyObject* tuple = PyList_GetItem(list, i);
+    Reader reader{tuple, 0, PyTuple_Size(tuple)};
+    const size_t kernel = reader;
+    if (kernel < std::size(kKernels)) calls.push_back(kKernels[kernel](reader, set));
+    else PyErr_SetString(PyExc_ValueError, "no such kernel");
   }
-  bool out_of_memory = false;
+  return calls;
+}
+
+struct WithoutGil {
   PyThreadState* state = PyEval_SaveThread();
+  ~WithoutGil() noexcept(false) { PyEval_RestoreThread(state); }  // at exit, this ends the thread
+};
+
+// run(instruction_set, threads, [(kernel, *fields of its arguments), ...])
+// All are checked first. That is sound, since no kernel writes an index.
+PyObject* run(PyObject*, PyObject* arguments) {
+  unsigned set;
+  int threads;
+  PyObject* list;
+  if (!PyArg_ParseTuple(arguments, "IiO!", &set, &threads, &PyList_Type, &list)) return nullptr;
+  if (set >= kAvailable.size() || threads < 1)
+    return PyErr_Format(PyExc_ValueError, "no instruction set %u with %d threads", set, threads);
   try {
-    (kAvailable[set]->*kKernel)(args, threads);
+    const std::vector<Call> calls = prepare_all(list, *kAvailable[set]);
+    if (PyErr_Occurred()) return nullptr;
+    const WithoutGil released;
+    for (const Call& call : calls) call(threads);
   } catch (const std::bad_alloc&) {
-    out_of_memory = true;
+    return PyErr_NoMemory();
   }
-  PyEval_RestoreThread(state);
-  return out_of_memory ? PyErr_NoMemory() : Py_BuildValue("");
+  return Py_BuildValue("");
 }
 
 PyObject* instruction_sets(PyObject*, PyObject*) {
@@ -127,17 +126,9 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
   return sets;
 }
 
-template <class Args, void (*InstructionSet::*kKernel)(const Args&, int)>
-PyMethodDef method(const char* name) {
-  return {name, (PyCFunction)(void (*)())call<Args, kKernel>, METH_FASTCALL, nullptr};
-}
-
 PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
-    method<LinearArgs, &InstructionSet::linear>("linear"),
-    method<NormArgs, &InstructionSet::norm>("norm"),
-    method<RotaryArgs, &InstructionSet::rotate_and_cache>("rotate_and_cache"),
-    method<AttentionArgs, &InstructionSet::attention>("attention"),
+    {"run", run, METH_VARARGS, nullptr},
     {},
 };
 

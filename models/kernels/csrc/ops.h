@@ -1,5 +1,5 @@
 // The kernels' arguments, and the table through which an instruction set offers them.
-// Strides count elements. All arithmetic is float32.
+// Strides count elements. All of a model's arithmetic is float32.
 #pragma once
 // Every standard header is included here, ahead of any target pragma: an inline function compiled
 // for AVX-512 could otherwise be the copy that the linker keeps for all.
@@ -73,6 +73,15 @@ struct AttentionArgs {
   double scale;
 };
 
+// Output i is the sum over `taps` pixels from starts[i] on, each times its weight.
+struct ResampleArgs {
+  const uint8_t* pixels;   // [rows, columns, 3]
+  const int32_t* starts;   // [outputs]
+  const int32_t* weights;  // [outputs, taps]
+  uint8_t* out;            // [rows, outputs, 3] across, and [outputs, columns, 3] down
+  int64_t rows, columns, outputs, taps, across;
+};
+
 struct InstructionSet {
   const char* name;
   int lanes, panel_width;
@@ -80,6 +89,7 @@ struct InstructionSet {
   void (*norm)(const NormArgs&, int threads);
   void (*rotate_and_cache)(const RotaryArgs&, int threads);
   void (*attention)(const AttentionArgs&, int threads);
+  void (*resample)(const ResampleArgs&, int threads);
 };
 
 extern const InstructionSet kGeneric;

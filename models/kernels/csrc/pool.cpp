@@ -17,7 +17,7 @@ namespace foveate {
 namespace {
 
 // Longer than the Python between two kernels or two steps, so that helpers sleep only when idle.
-constexpr auto kSpinTime = std::chrono::milliseconds(1);
+constexpr auto kSpinTime = std::chrono::milliseconds(3);
 
 template <class Ready>
 bool spin_briefly(Ready ready) {
@@ -33,47 +33,62 @@ bool spin_briefly(Ready ready) {
   return false;
 }
 
+// Each thread works through a slice of its own, since neighbouring tasks share or continue their
+// memory. Then it helps with the others'.
+struct alignas(64) Slice {
+  std::atomic<int64_t> untaken{0};
+  int64_t end = 0;
+};
+
 class Pool {
  public:
   ~Pool() { resize(0); }
 
   void run(int threads, int64_t count, Task task, const void* context) {
-    if (wanted_ != threads - 1) resize(threads - 1);
+    if (slices_.size() != size_t(threads)) resize(threads);
     task_ = task;
     context_ = context;
-    count_ = count;
     unfinished_ = count;
-    untaken_ = count;  // publishes the fields above
+    for (int i = 0; i < threads; ++i) {
+      slices_[i].end = count * (i + 1) / threads;
+      slices_[i].untaken = slices_[i].end - count * i / threads;  // publishes the fields above
+    }
+    ++loops_;
     if (sleepers_ > 0) {
       std::lock_guard<std::mutex> lock(mutex_);
       wake_.notify_all();
     }
-    take_tasks();
+    take_tasks(0);
     while (!spin_briefly([this] { return unfinished_ == 0; })) {
     }
     if (out_of_memory_.exchange(false)) throw std::bad_alloc();
   }
 
  private:
-  void take_tasks() {
-    int64_t left = untaken_;
-    while (left > 0) {
-      // Holding a task keeps its loop open, so the fields read below are that loop's.
-      if (!untaken_.compare_exchange_weak(left, left - 1)) continue;
-      try {
-        task_(context_, count_ - left);
-      } catch (const std::bad_alloc&) {
-        out_of_memory_ = true;
+  void take_tasks(size_t own) {
+    int64_t done = 0;
+    for (size_t i = 0; i < slices_.size(); ++i) {
+      Slice& slice = slices_[(own + i) % slices_.size()];
+      for (int64_t left = slice.untaken; left > 0; left = slice.untaken) {
+        // Holding a task keeps its loop open, so the fields read below are that loop's.
+        if (!slice.untaken.compare_exchange_weak(left, left - 1)) continue;
+        try {
+          task_(context_, slice.end - left);
+        } catch (const std::bad_alloc&) {
+          out_of_memory_ = true;
+        }
+        ++done;
       }
-      --unfinished_;
-      left = untaken_;
     }
+    if (done) unfinished_ -= done;
   }
 
-  void help() {
-    auto called = [this] { return untaken_ > 0 || stopping_; };
+  void help(size_t own) {
+    uint64_t seen;
+    auto called = [&] { return loops_ != seen || stopping_; };
     while (!stopping_) {
-      take_tasks();
+      seen = loops_;
+      take_tasks(own);
       auto deadline = std::chrono::steady_clock::now() + kSpinTime;
       while (!spin_briefly(called)) {
         if (std::chrono::steady_clock::now() < deadline) continue;
@@ -86,7 +101,7 @@ class Pool {
     }
   }
 
-  void resize(int helpers) {
+  void resize(int threads) {
     {
       std::lock_guard<std::mutex> lock(mutex_);
       stopping_ = true;
@@ -95,9 +110,9 @@ class Pool {
     for (auto& helper : helpers_) helper.join();
     helpers_.clear();
     stopping_ = false;
-    wanted_ = helpers;
+    slices_ = std::vector<Slice>(threads);
     try {
-      for (int i = 0; i < helpers; ++i) helpers_.emplace_back([this] { help(); });
+      for (int i = 1; i < threads; ++i) helpers_.emplace_back([this, i] { help(i); });
     } catch (const std::system_error&) {
       // At a container's thread limit, the threads that did start share the work.
     }
@@ -105,9 +120,9 @@ class Pool {
 
   Task task_ = nullptr;
   const void* context_ = nullptr;
-  int64_t count_ = 0;
-  int wanted_ = 0;
-  std::atomic<int64_t> untaken_{0}, unfinished_{0};
+  std::vector<Slice> slices_;
+  std::atomic<uint64_t> loops_{0};
+  std::atomic<int64_t> unfinished_{0};
   std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false}, out_of_memory_{false};
   std::mutex mutex_;

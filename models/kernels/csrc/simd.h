@@ -3,6 +3,7 @@
 #define FOVEATE_UNROLL _Pragma("GCC unroll 16")
 
 constexpr int kLanes = FOVEATE_LANES;
+constexpr int kCacheLine = 64;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
@@ -33,6 +34,13 @@ FOVEATE_INLINE void store_some(float* to, Vec value, int64_t count) {
   std::memcpy(to, &value, count * sizeof(float));
 }
 
+// Asks for memory that is needed soon. It need not exist.
+FOVEATE_INLINE void prefetch(const float* from, int64_t offset, int64_t count) {
+  const uintptr_t first = uintptr_t(from) + offset * sizeof(float);
+  for (uintptr_t at = first; at < first + count * sizeof(float); at += kCacheLine)
+    __builtin_prefetch((const void*)at, 0, 2);
+}
+
 FOVEATE_INLINE Vec splat(float value) { return value - Vec{}; }
 FOVEATE_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
@@ -44,28 +52,25 @@ FOVEATE_INLINE float sum_lanes(Vec v) {
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
-// e^x = 2^n e^r with |r| <= ln(2)/2, within 2 ulp. Below e^-60 it gives zero, which keeps slow
-// subnormal numbers out of the products that follow. NaN stays NaN.
-FOVEATE_INLINE Vec exponential(Vec x) {
-  constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: the sum's low bits are the nearest integer
-  Vec capped = x > 87.f ? splat(87.f) : x;
-  Vec shifted = capped * 1.44269504f + kRounder;
-  Vec n = shifted - kRounder;
-  Vec r = capped - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts
-  Vec series = r * (1.f / 5040) + 1.f / 720;
-  series = series * r + 1.f / 120;
-  series = series * r + 1.f / 24;
-  series = series * r + 1.f / 6;
-  series = series * r + 0.5f;
-  series = series * r + 1.f;
-  series = series * r + 1.f;
-  Vec power = (Vec)(((Bits)shifted + 127) << 23);
-  return x < -60.f ? Vec{} : series * power;
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x = 2^n 2^r with |r| <= 1/2, within 2 ulp, for x up to 127. Below 2^-86 it gives zero, which
+// keeps slow subnormal numbers out of the products that follow. NaN stays NaN.
+FOVEATE_INLINE Vec power_of_two(Vec x) {
+  // 1.5 * 2^23 and the exponent's bias: the sum's low bits are those of the exponent of 2^n.
+  constexpr float kRounder = 12582912.f + 127;
+  const Vec shifted = x + kRounder, r = x - (shifted - kRounder);
+  Vec fit = r * 0.00132647272f + 0.00967151281f;  // least largest relative error
+  fit = fit * r + 0.0555073374f;
+  fit = fit * r + 0.240222421f;
+  fit = fit * r + 0.693146978f;
+  fit = fit * r + 1.f;
+  return x < -86.f ? Vec{} : fit * (Vec)((Bits)shifted << 23);
 }
 
 // x * sigmoid(gate). The cap keeps the quotient a normal number.
 FOVEATE_INLINE Vec times_sigmoid(Vec x, Vec gate) {
-  return x / (1.f + exponential(larger(gate, splat(-50.f)) * -1.f));
+  return x / (1.f + power_of_two(larger(gate, splat(-50.f)) * -kLog2E));
 }
 
 // Abramowitz and Stegun's formula 7.1.26 for erfc, good to 1.5e-7.
@@ -76,7 +81,7 @@ FOVEATE_INLINE Vec gelu(Vec x) {
   series = series * t + 1.421413741f;
   series = series * t - 0.284496736f;
   series = series * t + 0.254829592f;
-  Vec tail = 0.5f * series * t * exponential(-z * z);
+  Vec tail = 0.5f * series * t * power_of_two(z * z * -kLog2E);
   return x * (x < 0.f ? tail : 1.f - tail);
 }
 

@@ -74,9 +74,17 @@ struct Strided {
 // How far ahead of its use a panel is asked for. Decoding reads each weight once, from memory.
 constexpr int kPrefetchBytes = 2048;
 
+// Memory that is needed next. Each step of a tile asks for a little more of it, so that it arrives
+// while the multipliers are busy.
+struct Lookahead {
+  uintptr_t at = 0;
+  int64_t step = 0;
+};
+
 // c[kRows, kPanel] (+)= a[kRows, depth] b[depth, kPanel]
 template <int kRows, class Weight>
-void multiply_tile(Strided a, const Weight* b, int64_t depth, float* c, bool accumulate) {
+void multiply_tile(Strided a, const Weight* b, int64_t depth, float* c, bool accumulate,
+                   Lookahead next) {
   Vec sums[kRows][kPanelVectors];
   FOVEATE_UNROLL
   for (int r = 0; r < kRows; ++r) {
@@ -85,7 +93,9 @@ void multiply_tile(Strided a, const Weight* b, int64_t depth, float* c, bool acc
       sums[r][v] = accumulate ? load(c + r * kPanel + v * kLanes) : Vec{};
   }
   const float* column = a.data;
+  _Pragma("GCC unroll 2")
   for (const Weight* end = b + depth * kPanel; b != end; b += kPanel, column += a.step) {
+    if (kRows > 3) __builtin_prefetch((const void*)(next.at += next.step), 0, 2);
     Vec weights[kPanelVectors];
     FOVEATE_UNROLL
     for (int v = 0; v < kPanelVectors; v += 2) {
@@ -110,9 +120,9 @@ void multiply_tile(Strided a, const Weight* b, int64_t depth, float* c, bool acc
 // The same for any number of rows.
 template <class Weight, int kRows = kTileRows>
 void multiply_panel(Strided a, int64_t rows, const Weight* b, int64_t depth, float* c,
-                    bool accumulate) {
+                    bool accumulate, Lookahead next) {
   for (; rows >= kRows; rows -= kRows, a.data += kRows * a.row, c += kRows * kPanel)
-    multiply_tile<kRows>(a, b, depth, c, accumulate);
+    multiply_tile<kRows>(a, b, depth, c, accumulate, next);
   if constexpr (kRows > 1)
-    if (rows) multiply_panel<Weight, kRows - 1>(a, rows, b, depth, c, accumulate);
+    if (rows) multiply_panel<Weight, kRows - 1>(a, rows, b, depth, c, accumulate, next);
 }

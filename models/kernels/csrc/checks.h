@@ -1,0 +1,66 @@
+// What is wrong with a kernel's sizes or indices, or null. Python has checked that each tensor has
+// the shape which these sizes imply.
+#pragma once
+#include "ops.h"
+
+namespace foveate {
+
+inline const char* fault(const LinearArgs& args, const InstructionSet& set) {
+  if (args.rows < 0 || args.depth < 1 || args.columns < 1 || args.groups < 1)
+    return "a product needs a matrix that is not empty";
+  const int64_t width = args.gated ? set.panel_width / 2 : set.panel_width;
+  if (args.panels != (args.columns + width - 1) / width) return "the panels do not fit the outputs";
+  if (uint64_t(args.type) > uint64_t(WeightType::kInt8) ||
+      uint64_t(args.activation) > uint64_t(Activation::kQuickGelu))
+    return "no such weight type or activation";
+  if ((args.type == WeightType::kInt8) != (args.scales != nullptr))
+    return "int8 weights, and no others, need scales";
+  if (!args.group_ends) return args.groups == 1 ? nullptr : "several matrices need group ends";
+  int64_t row = 0;
+  for (int64_t group = 0; group < args.groups; row = args.group_ends[group++])
+    if (args.group_ends[group] < row) return "group ends must not fall";
+  return row == args.rows ? nullptr : "the last group must end at the last row";
+}
+
+inline const char* fault(const NormArgs& args, const InstructionSet&) {
+  return args.rows < 0 || args.width < 1 ? "a norm needs rows that are not empty" : nullptr;
+}
+
+inline const char* fault(const RotaryArgs& args, const InstructionSet&) {
+  if (args.heads < 1 || args.kv_heads < 1 || args.head_size < 2 || args.head_size % 2)
+    return "rotation needs heads of an even size";
+  for (int64_t token = 0; token < args.tokens; ++token)
+    if (args.slots[token] < 0 || args.slots[token] >= args.blocks * args.block_size)
+      return "a slot lies outside the KV cache";
+  return nullptr;
+}
+
+inline const char* fault(const AttentionArgs& args, const InstructionSet&) {
+  if (args.kv_heads < 1 || args.heads < 1 || args.heads % args.kv_heads)
+    return "the heads must be a multiple of the KV heads";
+  if (args.sequences < 0 || args.query_starts[0] != 0 ||
+      args.query_starts[args.sequences] != args.tokens)
+    return "query starts must run from 0 to the number of tokens";
+  for (int64_t sequence = 0; sequence < args.sequences; ++sequence) {
+    const int64_t start = args.query_starts[sequence], end = args.query_starts[sequence + 1];
+    const int64_t length = args.lengths[sequence];
+    if (end <= start || end - start > length) return "a sequence needs from one query to one a key";
+    if (length > args.table_width * args.block_size) return "a block table is too short";
+    const int64_t* table = args.block_tables + sequence * args.table_width;
+    for (int64_t page = 0; page * args.block_size < length; ++page)
+      if (table[page] < 0 || table[page] >= args.blocks) return "a block lies outside the KV cache";
+  }
+  return nullptr;
+}
+
+inline const char* fault(const ResampleArgs& args, const InstructionSet& set) {
+  if (args.rows < 1 || args.columns < 1 || args.outputs < 1 || args.taps < 1)
+    return "a resize needs pixels";
+  if (!args.across && 3 * args.columns < 4 * set.lanes) return "the image is too narrow";
+  for (int64_t i = 0; i < args.outputs; ++i)
+    if (args.starts[i] < 0 || args.starts[i] + args.taps > (args.across ? args.columns : args.rows))
+      return "a filter's window lies outside the image";
+  return nullptr;
+}
+
+}  // namespace foveate

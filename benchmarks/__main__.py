@@ -2,15 +2,15 @@
 
 import argparse
 import contextlib
-import multiprocessing
+import sys
 import uuid
-from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 from tqdm import tqdm
 
-from benchmarks.engines import ENGINES
 from benchmarks.limit import Limit
-from benchmarks.worker import peak_memory, run_workload, start
+from benchmarks.results import OURS, Results
+from benchmarks.worker import Worker
 from benchmarks.workloads import WORKLOADS
 from foveate.workers.machine import usable_cores
 
@@ -22,63 +22,46 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument(
         "--peers",
-        nargs="+",
+        nargs="*",
         default=["transformers"],
-        help="`transformers`, and URLs of OpenAI endpoints that serve the same model",
+        metavar="[LABEL=]PEER",
+        help="`transformers`, URLs of OpenAI endpoints, and folders of OpenVINO exports",
     )
+    parser.add_argument("--openvino-python", default=sys.executable, help="one that has OpenVINO")
+    parser.add_argument("--plot", type=Path, help="an image to write; it needs matplotlib")
     arguments = parser.parse_args()
+    if arguments.plot:
+        from benchmarks.plot import plot
 
-    threads, limits, comparisons = arguments.threads, [], {}
-    names = ["foveate", *arguments.peers]
+    threads, limits = arguments.threads, []
+    engines = OURS | {peer.partition("=")[0]: peer.split("=", 1)[-1] for peer in arguments.peers}
+    results = Results(list(engines), arguments.workloads)
     with contextlib.ExitStack() as stack:
-        # A process each, so that neither's threads or memory count against the other.
-        spawn = multiprocessing.get_context("spawn")
-        workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
-        starts = {name: own.submit(start, name, threads).result() for name, own in workers.items()}
-        for workload in tqdm(arguments.workloads, "Workloads"):
+        workers = {}
+        for label, engine in engines.items():
+            is_export = Path(engine, "openvino_language_model.xml").is_file()
+            python = arguments.openvino_python if is_export else sys.executable
+            workers[label] = stack.enter_context(Worker(engine, threads, python))
+        for worker in workers.values():
+            worker.run("latency", WORKLOADS["latency"].images(uuid.uuid4().hex))  # to warm it up
+        for workload in tqdm(arguments.workloads * arguments.runs, "Rounds"):
             limits.append(Limit.measure(threads))
-            comparisons[workload] = _compare(workload, workers, arguments.runs)
-        peaks = {name: own.submit(peak_memory).result() for name, own in workers.items()}
+            # A server may remember an earlier benchmark's images.
+            images = WORKLOADS[workload].images(uuid.uuid4().hex)
+            for label, worker in workers.items():
+                results.add(label, workload, worker.run(workload, images))
+        peaks = {
+            label: own.peak_bytes for label, own in workers.items() if "://" not in engines[label]
+        }
 
-    limit = Limit.best_of([*limits, Limit.measure(threads)])
+    limit = Limit.best_of(limits)
     print(
         f"{threads} threads reach {limit.flop_rate / 1e9:.0f} GFLOP/s and "
-        f"{limit.byte_rate / 1e9:.0f} GB/s. Seconds: best (worst) of {arguments.runs} runs.\n"
+        f"{limit.byte_rate / 1e9:.1f} GB/s. Seconds: best (worst) of {arguments.runs} runs.\n"
     )
-    print("| Workload | Foveate | Of the limit | Peer | Its time | Ratio | Same tokens |")
-    print("|---" * 7 + "|")
-    for workload, (times, answers) in comparisons.items():
-        best, least = min(times["foveate"]), limit.seconds(WORKLOADS[workload])
-        for peer in arguments.peers:
-            pairs = list(zip(answers["foveate"], answers[peer], strict=True))
-            same = f"{sum(a == b for a, b in pairs)} of {len(pairs)}"
-            print(
-                f"| `{workload}` | {_spread(times['foveate'])} | {least / best:.0%} | {peer} "
-                f"| {_spread(times[peer])} | {min(times[peer]) / best:.2f} "
-                f"| {'not given' if -1 in answers[peer][0] else same} |"
-            )
-    print()
-    for name in filter(ENGINES.get, workers):
-        print(f"{name}: started in {starts[name]:.1f} s, peak memory {peaks[name] / 1e9:.2f} GB")
-
-
-def _spread(times: list[float]) -> str:
-    return f"{min(times):.2f} ({max(times):.2f})"
-
-
-def _compare(
-    workload: str, workers: dict[str, ProcessPoolExecutor], runs: int
-) -> tuple[dict[str, list[float]], dict[str, list[list[int]]]]:
-    """Each engine's times and answers."""
-    times: dict[str, list[float]] = {name: [] for name in workers}
-    answers: dict[str, list[list[int]]] = {name: [] for name in workers}
-    for _ in range(runs):
-        seed = uuid.uuid4().hex  # a server may remember an earlier benchmark's images
-        for name, worker in workers.items():
-            seconds, own = worker.submit(run_workload, workload, seed).result()
-            times[name].append(seconds)
-            answers[name] += own
-    return times, answers
+    print(*results.table(limit, peaks), "", *results.rates(limit), sep="\n")
+    if arguments.plot:
+        plot(results, limit, arguments.plot)
 
 
 if __name__ == "__main__":

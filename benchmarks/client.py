@@ -33,12 +33,10 @@ def data_url(image: Image.Image, file_format: str) -> str:
 
 
 def question(
-    image_url: str, text: str, new_tokens: int, stream: bool = True, **extra: Any
+    image_url: str | None, text: str, new_tokens: int, stream: bool = True, **extra: Any
 ) -> dict[str, Any]:
-    content = [
-        {"type": "image_url", "image_url": {"url": image_url}},
-        {"type": "text", "text": text},
-    ]
+    images = [{"type": "image_url", "image_url": {"url": image_url}}] if image_url else []
+    content = [*images, {"type": "text", "text": text}]
     return {
         "messages": [{"role": "user", "content": content}],
         "temperature": 0,

@@ -1,13 +1,18 @@
-"""Each engine behind one call: images and questions in, greedy token ids out."""
+"""Each engine behind one call: images and questions in, greedy token ids out.
+
+OpenVINO needs an environment of its own, so each engine imports what it needs when it starts.
+"""
 
 from typing import Any, Protocol
 
 from PIL import Image
 
-from benchmarks.client import Client, data_url, question
-
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _ONE_TILE_AT_MOST = 127  # prompt tokens
+
+
+class OtherWork(RuntimeError):
+    """A peer tiles the image in another way, so its time says nothing."""
 
 
 class Contender(Protocol):
@@ -17,18 +22,28 @@ class Contender(Protocol):
 
     def answer(
         self, images: list[Any], questions: list[str], new_tokens: int, split: bool
-    ) -> list[list[int]]: ...
+    ) -> list[list[int]]:
+        """`images` has one for each question, or is empty."""
+
+    def tower_seconds(self) -> float:
+        """So far, where it is known."""
+        return 0.0
 
 
-def _prompt(question: str) -> str:
-    return f"<|im_start|>User:<image>{question}<end_of_utterance>\nAssistant:"
+def _prompts(questions: list[str], images: list[Any]) -> list[str]:
+    tag = "<image>" if images else " "
+    return [f"<|im_start|>User:{tag}{text}<end_of_utterance>\nAssistant:" for text in questions]
 
 
 class Foveate(Contender):
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, quantization: str | None = None) -> None:
         from foveate import LLM
 
-        self._llm = LLM(MODEL, device="cpu", dtype="float32", num_threads=threads)
+        options = {"device": "cpu", "dtype": "float32", "quantization": quantization}
+        self._llm = LLM(MODEL, num_threads=threads, **options)
+
+    def tower_seconds(self) -> float:
+        return self._llm._engine.stats().values["encoder_seconds"]
 
     def answer(
         self, images: list[Image.Image], questions: list[str], new_tokens: int, split: bool
@@ -37,8 +52,8 @@ class Foveate(Contender):
 
         outputs = self._llm.generate(
             [
-                {"prompt": _prompt(question), "multi_modal_data": {"image": image}}
-                for image, question in zip(images, questions, strict=True)
+                {"prompt": prompt, "multi_modal_data": {"image": images[n : n + 1]}}
+                for n, prompt in enumerate(_prompts(questions, images))
             ],
             SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True),
             use_tqdm=False,
@@ -63,8 +78,8 @@ class Transformers(Contender):
         self, images: list[Image.Image], questions: list[str], new_tokens: int, split: bool
     ) -> list[list[int]]:
         inputs = self._processor(
-            text=[_prompt(question) for question in questions],
-            images=[[image] for image in images],
+            text=_prompts(questions, images),
+            images=[[image] for image in images] or None,
             do_image_splitting=split,
             return_tensors="pt",
         )
@@ -72,33 +87,54 @@ class Transformers(Contender):
         return list(tokens[:, inputs["input_ids"].shape[1] :].tolist())
 
 
+class OpenVino(Transformers):
+    def __init__(self, threads: int, folder: str) -> None:
+        from optimum.intel import OVModelForVisualCausalLM
+        from transformers import AutoProcessor, logging
+
+        logging.set_verbosity_error()
+        settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+        self._processor = AutoProcessor.from_pretrained(folder)
+        self._model = OVModelForVisualCausalLM.from_pretrained(folder, ov_config=settings)
+        self._model.generation_config.eos_token_id = None
+
+
 class Endpoint(Contender):
     """Any OpenAI server that runs the model. Where it gives no token ids, each is -1."""
 
     def __init__(self, url: str, stream: bool = False, file_format: str = "PNG") -> None:
         """As PNG, the pixels are those that the other engines get."""
+        from benchmarks.client import Client
+
         self._client, self._stream, self._file_format = Client(url), stream, file_format
 
     def prepare(self, image: Image.Image) -> str:
+        from benchmarks.client import data_url
+
         return data_url(image, self._file_format)
 
     def answer(
         self, images: list[str], questions: list[str], new_tokens: int, split: bool
     ) -> list[list[int]]:
+        from benchmarks.client import question
+
         extra = {"return_token_ids": True, "mm_processor_kwargs": {"do_image_splitting": split}}
-        pairs = zip(images, questions, strict=True)
+        pairs = zip(images or [None] * len(questions), questions, strict=True)
         timings = self._client.send(
-            [question(*p, new_tokens, self._stream, **extra) for p in pairs], len(images)
+            [question(*p, new_tokens, self._stream, **extra) for p in pairs], len(questions)
         )
         for timing in timings:
             if timing.error:
                 raise RuntimeError(f"The endpoint failed. {timing.error}")
             if (timing.prompt_tokens > _ONE_TILE_AT_MOST) != split:
-                raise RuntimeError(
-                    f"The endpoint made {timing.prompt_tokens} prompt tokens of the image, so it "
-                    "does other work: set its tiling, and run only the --workloads that suit it."
-                )
+                raise OtherWork(f"It made {timing.prompt_tokens} prompt tokens of the image.")
         return [timing.token_ids or [-1] * timing.tokens for timing in timings]
 
 
-ENGINES = {"foveate": Foveate, "transformers": Transformers}
+def start_engine(name: str, threads: int) -> Contender:
+    """By its name, the URL of a server, or the folder of an OpenVINO export."""
+    if name == "transformers":
+        return Transformers(threads)
+    if name in ("foveate", "foveate-int8"):
+        return Foveate(threads, name.partition("-")[2] or None)
+    return Endpoint(name) if "://" in name else OpenVino(threads, name)

@@ -1,7 +1,5 @@
-"""int8 against float32 on the real SmolVLM: how often the top token is the same, and the speed."""
+"""int8 against float32 on the real SmolVLM: how often the top token is the same."""
 
-import argparse
-import time
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -75,28 +73,9 @@ def agreement() -> Agreement:
         return teacher_forced(exact, rounded, prompts())
 
 
-def decode_rates(runs: int = 5) -> dict[str, list[float]]:
-    """Tokens a second of one answer, after its first. The two engines take turns."""
-    params = SamplingParams(temperature=0, max_tokens=NEW_TOKENS + 1, ignore_eos=True)
-    prompt, rates = prompts()[len(_QUESTIONS)], {"16 bits": [], "int8": []}
-    with LLM() as stored, LLM(quantization="int8") as rounded:
-        for _ in range(runs):
-            for own, llm in zip(rates.values(), (stored, rounded), strict=True):
-                pieces = llm._engine.submit(prompt, params).stream()
-                times = [time.perf_counter() for piece in pieces for _ in piece.token_ids]
-                own.append(NEW_TOKENS / (times[-1] - times[0]))
-    return rates
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("agreement", "speed"))
-    if parser.parse_args().what == "agreement":
-        found = agreement()
-        print(
-            f"Over {found.prompts} prompts, the top token was the same at {found.same} of "
-            f"{found.positions} positions: {found.same / found.positions:.1%}."
-        )
-    else:
-        for name, rates in decode_rates().items():
-            print(f"{name}: {', '.join(f'{rate:.1f}' for rate in sorted(rates))} tokens a second")
+    found = agreement()
+    print(
+        f"Over {found.prompts} prompts, the top token was the same at {found.same} of "
+        f"{found.positions} positions: {found.same / found.positions:.1%}."
+    )

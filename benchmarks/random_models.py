@@ -133,12 +133,12 @@ def _draw(name: str, shape: tuple[int, ...], device: torch.device) -> torch.Tens
     return drawn.bfloat16().cpu()
 
 
-def bytes_a_token(config: ModelConfig, context: float, width: int, int8: bool) -> float:
-    """That one sequence's decode step must read. `width` is the bytes of a number."""
+def bytes_a_token(config: ModelConfig, context: float, weight_size: int, cached_size: int) -> float:
+    """That one sequence's decode step must read. The sizes are the bytes of a number."""
     decoder, weights = config.decoder, 0.0
     used = decoder.experts.active / decoder.experts.experts if decoder.experts else 1
     for name, shape in tensor_shapes(config).items():
         if not any(part in name for part in _NOT_READ_A_TOKEN):
             weights += math.prod(shape) * (used if ".experts." in name else 1)
     cached = context * decoder.layers * decoder.attention.cached_per_token(Ranks())
-    return weights * (1 if int8 else width) + cached * width
+    return weights * weight_size + cached * cached_size

@@ -61,10 +61,11 @@ def main() -> None:
 def _compare(offline: Foveate, served: Endpoint, workload: str, seeds: list[str]) -> str:
     own, theirs, same = [], [], []
     for seed in seeds:
+        work = WORKLOADS[workload], WORKLOADS[workload].images(f"{workload}:{seed}")
         with _suspended():
-            seconds, expected = measure(offline, workload, seed)
+            seconds, expected, _ = measure(offline, *work)
         own.append(seconds)
-        seconds, answers = measure(served, workload, seed)
+        seconds, answers, _ = measure(served, *work)
         theirs.append(seconds)
         same += [a == b for a, b in zip(expected, answers, strict=True)]
     longer = median(b / a - 1 for a, b in zip(own, theirs, strict=True))

@@ -1,52 +1,81 @@
-"""What runs inside an engine's own process."""
+"""An engine in a process of its own, so that no other's threads or memory count against it."""
 
 import resource
+import socket
+import subprocess
 import sys
 import time
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, Self
 
-from benchmarks.engines import ENGINES, Contender, Endpoint
-from benchmarks.workloads import DESCRIBE, WORKLOADS, photograph
+from PIL import Image
 
-_engine: Contender
-_is_warm = False
-
-
-def start(name: str, threads: int) -> float:
-    """Loads an engine, by its name or URL. Returns the seconds that took, imports included."""
-    global _engine
-    began = time.perf_counter()
-    _engine = ENGINES[name](threads) if name in ENGINES else Endpoint(name)
-    return time.perf_counter() - began
+from benchmarks.engines import Contender, OtherWork, start_engine
+from benchmarks.workloads import DESCRIBE, WORKLOADS, Workload, photograph
 
 
-def run_workload(name: str, run: str) -> tuple[float, list[list[int]]]:
-    global _is_warm
-    if not _is_warm:
-        warm_up(_engine, WORKLOADS[name].split)
-        _is_warm = True
-    return measure(_engine, name, run)
+class Run(NamedTuple):
+    seconds: float
+    answers: list[list[int]]
+    tower_seconds: float
 
 
-def warm_up(engine: Contender, split: bool = False) -> None:
-    engine.answer([engine.prepare(photograph((512, 64), "warm-up"))], [DESCRIBE], 8, split)
+def warm_up(engine: Contender) -> None:
+    engine.answer([engine.prepare(photograph((512, 64), "warm-up"))], [DESCRIBE], 8, False)
 
 
-def measure(engine: Contender, name: str, run: str) -> tuple[float, list[list[int]]]:
-    workload = WORKLOADS[name]
-    images = [engine.prepare(image) for image in workload.images(f"{name}:{run}")]
-    questions = list(workload.questions)
-    size = len(questions) if workload.together else 1
-    answers = []
-    began = time.perf_counter()
+def measure(engine: Contender, workload: Workload, photographs: list[Image.Image]) -> Run:
+    images, questions = list(map(engine.prepare, photographs)), list(workload.questions)
+    size, answers = len(questions) if workload.together else 1, []
+    in_tower, began = engine.tower_seconds(), time.perf_counter()
     for first in range(0, len(questions), size):
         own = slice(first, first + size)
         answers += engine.answer(images[own], questions[own], workload.new_tokens, workload.split)
     seconds = time.perf_counter() - began
     if any(len(answer) != workload.new_tokens for answer in answers):
-        raise RuntimeError(f"An answer of {name} is not {workload.new_tokens} tokens long.")
-    return seconds, answers
+        raise RuntimeError(f"An answer is not {workload.new_tokens} tokens long.")
+    return Run(seconds, answers, engine.tower_seconds() - in_tower)
 
 
 def peak_memory() -> int:
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+class Worker:
+    def __init__(self, engine: str, threads: int, python: str = sys.executable) -> None:
+        ours, theirs = socket.socketpair()
+        command = [python, "-m", __name__, engine, str(threads), str(theirs.fileno())]
+        with theirs:
+            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+        self._engine, self._connection, self.peak_bytes = engine, Connection(ours.detach()), 0
+
+    def run(self, workload: str, images: list[Image.Image]) -> Run | None:
+        """None if it does other work than the workload's."""
+        try:
+            self._connection.send((workload, images))
+            fields, self.peak_bytes = self._connection.recv()
+        except (EOFError, OSError):
+            sys.exit(f"{self._engine} failed: its error is above.")
+        return fields and Run(*fields)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._process.kill()
+        self._process.wait()
+
+
+def _serve(engine: Contender, connection: Connection) -> None:
+    while True:
+        workload, images = connection.recv()
+        try:
+            fields = tuple(measure(engine, WORKLOADS[workload], images))
+        except OtherWork:
+            fields = None
+        connection.send((fields, peak_memory()))
+
+
+if __name__ == "__main__":
+    _serve(start_engine(sys.argv[1], int(sys.argv[2])), Connection(int(sys.argv[3])))

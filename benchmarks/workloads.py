@@ -1,4 +1,4 @@
-"""The four workloads, and photographs that no cache has seen."""
+"""The workloads, and photographs that no cache has seen."""
 
 import random
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Workload:
     def images(self, seed: str) -> list[Image.Image]:
         """One for each question. Those asked in turn are about the same image."""
         size = (640, 427) if self.split else (512, 512)
-        count = len(self.questions)
+        count = len(self.questions) if self.tiles else 0
         return [photograph(size, f"{seed}:{n if self.together else 0}") for n in range(count)]
 
 
@@ -37,6 +37,7 @@ WORKLOADS = {
         tiles=1,
         prompt_tokens=81 + 3 * 11,
     ),
+    "decode": Workload(("Tell a long story.",), 128, tiles=0, prompt_tokens=14),
 }
 
 

@@ -52,7 +52,7 @@ def test_the_bytes_of_a_decode_step_by_hand(tmp_path):
     deepseek = 12 * 4 * 1280**2 + experts + 129280 * 1280 + 1000 * 12 * 2 * 1280
     for model, numbers in ((PHI, phi), (DEEPSEEK, deepseek)):
         config = model.save_config(tmp_path / model.recipe)
-        assert bytes_a_token(config, 1000, 2, False) == pytest.approx(2 * numbers, rel=3e-3)
+        assert bytes_a_token(config, 1000, 2, 2) == pytest.approx(2 * numbers, rel=3e-3)
 
 
 def test_a_fallback_to_a_twin_is_a_failure():

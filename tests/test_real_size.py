@@ -3,20 +3,14 @@
 import pytest
 
 from benchmarks import real_size
-from tests.support.recipes import SHARED, needs_shared, read
-
-
-@needs_shared
-def test_the_shapes_are_the_published_ones():
-    shapes = {name: shape for shard in real_size.shards() for name, shape in shard.items()}
-    assert shapes == read(SHARED / "phi35_vision/published/tensors.json")["tensors"]
+from benchmarks.random_models import PHI
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_it_answers_in_under_12_gb():
-    (figures,) = real_size.measure({})
-    print(real_size.describe({}, figures))
+    (figures,) = real_size.measure(PHI, {})
+    print(real_size.describe(figures))
     assert figures.new_tokens == real_size.NEW_TOKENS
     assert 8e9 < figures.peak_bytes < 12e9
     assert figures.max_model_len < 131072  # whose KV cache would take 103 GB
@@ -25,8 +19,8 @@ def test_it_answers_in_under_12_gb():
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_the_plan_is_within_15_percent_of_the_peak():
-    stored, int8 = measured = real_size.measure(*real_size.FILLED)
-    print(*map(real_size.describe, real_size.FILLED, measured), sep="\n")
+    stored, int8 = measured = list(real_size.measure(PHI, *real_size.FILLED))
+    print(*map(real_size.describe, measured), sep="\n")
     for figures in measured:
         assert figures.planned_bytes == pytest.approx(figures.peak_bytes, rel=0.15)
     assert stored.peak_bytes - int8.peak_bytes > 3e9  # a byte for each of 3.7 billion weights

@@ -104,7 +104,8 @@ def _rows(
     save_weights(config, folder, device)
 
     def row(engine: str, speed: Speed, tokens: int, int8: bool = False) -> str:
-        limit = rate / bytes_a_token(config, tokens + work.new_tokens / 2, dtype.itemsize, int8)
+        context, size = tokens + work.new_tokens / 2, dtype.itemsize
+        limit = rate / bytes_a_token(config, context, 1 if int8 else size, size)
         return (
             f"| {model.name} | {engine} | {speed.first_token_seconds * 1000:.0f} ms, after "
             f"{tokens} tokens | {speed.tokens_a_second:.0f} | {speed.tokens_a_second / limit:.0%} "

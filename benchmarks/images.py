@@ -1,0 +1,57 @@
+"""From a 12-megapixel JPEG to SmolVLM's tiles on one core, beside transformers' processor."""
+
+import argparse
+import io
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from transformers import AutoProcessor
+
+from benchmarks.engines import MODEL
+from benchmarks.workloads import photograph
+from foveate.models.files import resolve_files
+from foveate.workers.options import EngineOptions
+from foveate.workers.startup import draw_blueprint
+
+
+def jpeg(size: tuple[int, int]) -> bytes:
+    """With a sensor's noise, since an enlarged photograph would decode too easily."""
+    noise = np.random.default_rng(0).normal(0, 4, (size[1], size[0], 1))
+    pixels = (np.asarray(photograph(size, "large")) + noise).clip(0, 255).astype(np.uint8)
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=90)
+    return file.getvalue()
+
+
+def timed(work: Callable[[], Any]) -> float:
+    began = time.process_time()
+    work()
+    return time.process_time() - began
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.images", description=__doc__)
+    parser.add_argument("--runs", type=int, default=9)
+    runs, content = parser.parse_args().runs, jpeg((4000, 3000))
+    blueprint, _ = draw_blueprint(EngineOptions.parse({"model": MODEL}), resolve_files)
+    ours = blueprint.prompt_processor()
+    theirs = AutoProcessor.from_pretrained(MODEL, backend="pil").image_processor
+    ways = {
+        "Foveate": lambda: ours({"prompt": "<image>", "multi_modal_data": {"image": content}}),
+        "transformers": lambda: theirs([Image.open(io.BytesIO(content))]),
+        "Pillow's decoder alone": lambda: Image.open(io.BytesIO(content)).load(),
+    }
+    tiles = np.stack([tile.pixels for tile in ways["Foveate"]().tiles])
+    scaled = np.asarray(ways["transformers"]()["pixel_values"])[0].transpose(0, 2, 3, 1)
+    differing = np.count_nonzero(np.rint((scaled + 1) * 127.5) != tiles)
+    print(f"{len(content) / 1e6:.1f} MB, {len(tiles)} tiles, {differing} values that differ.")
+    rounds = [[timed(work) * 1e3 for work in ways.values()] for _ in range(runs)]
+    for name, times in zip(ways, zip(*rounds, strict=True), strict=True):
+        print(f"{name}: {median(times):.0f} ms of CPU, from {min(times):.0f} to {max(times):.0f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -35,6 +35,11 @@ def _prompts(questions: list[str], images: list[Any]) -> list[str]:
     return [f"<|im_start|>User:{tag}{text}<end_of_utterance>\nAssistant:" for text in questions]
 
 
+def _check_tiling(prompt_tokens: int, split: bool) -> None:
+    if (prompt_tokens > _ONE_TILE_AT_MOST) != split:
+        raise OtherWork(f"It made {prompt_tokens} prompt tokens of the image.")
+
+
 class Foveate(Contender):
     def __init__(self, threads: int, quantization: str | None = None) -> None:
         from foveate import LLM
@@ -77,12 +82,13 @@ class Transformers(Contender):
     def answer(
         self, images: list[Image.Image], questions: list[str], new_tokens: int, split: bool
     ) -> list[list[int]]:
+        self._processor.image_processor.do_image_splitting = split  # release 4 drops the keyword
         inputs = self._processor(
             text=_prompts(questions, images),
             images=[[image] for image in images] or None,
-            do_image_splitting=split,
             return_tensors="pt",
         )
+        _check_tiling(inputs["input_ids"].shape[1], split)
         tokens = self._model.generate(**inputs, do_sample=False, max_new_tokens=new_tokens)
         return list(tokens[:, inputs["input_ids"].shape[1] :].tolist())
 
@@ -126,8 +132,7 @@ class Endpoint(Contender):
         for timing in timings:
             if timing.error:
                 raise RuntimeError(f"The endpoint failed. {timing.error}")
-            if (timing.prompt_tokens > _ONE_TILE_AT_MOST) != split:
-                raise OtherWork(f"It made {timing.prompt_tokens} prompt tokens of the image.")
+            _check_tiling(timing.prompt_tokens, split)
         return [timing.token_ids or [-1] * timing.tokens for timing in timings]
 
 

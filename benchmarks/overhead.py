@@ -3,8 +3,8 @@
 import argparse
 import time
 from collections import deque
-from statistics import median
 
+import numpy as np
 import torch
 
 from benchmarks.engines import MODEL
@@ -47,14 +47,17 @@ class _Recital(Kernels):
 class _NoModel:
     """An executor that works out a step's inputs and samples, with nothing between."""
 
-    encoder_seconds = 0.0
+    encoder_seconds = input_seconds = 0.0
 
     def __init__(self, kernels: Kernels, vocabulary: int) -> None:
         self._kernels, self._logits = kernels, torch.empty(RUNNING, vocabulary).zero_()
         self._launched: deque[Samples] = deque()
 
     def _logits_of(self, step: Step) -> torch.Tensor:
-        return self._logits[: len(locate(step.chunks, BLOCK_SIZE)["drawn"])]
+        began = time.perf_counter()
+        draws = len(locate(step.chunks, BLOCK_SIZE)["drawn"])
+        self.input_seconds += time.perf_counter() - began
+        return self._logits[:draws]
 
     def execute(self, step: Step) -> list[Sampled]:
         return sample(self._logits_of(step), step.draws, self._kernels)
@@ -91,22 +94,16 @@ def decoding(kind: type[Batcher], model: str, waiting: int, generated: int) -> B
     return batcher
 
 
-def step_seconds(batchers: list[Batcher], turns: int) -> list[list[float]]:
-    """The mean of each turn. Batchers alternate, so that a slow spell of the machine hits all."""
-    times: list[list[float]] = [[] for _ in batchers]
-    for _ in range(turns):
-        for own, batcher in zip(times, batchers, strict=True):
-            before, began = _tokens(batcher), time.perf_counter()
-            for _ in range(_STEPS_A_TURN):
-                batcher.step()
-            own.append((time.perf_counter() - began) / _STEPS_A_TURN)
-            if _tokens(batcher) - before != _STEPS_A_TURN * RUNNING:
-                raise RuntimeError("A step did not give every running request a token.")
-    return times
-
-
-def _tokens(batcher: Batcher) -> float:
-    return batcher.recorder.stats.values["generation_tokens"]
+def take_turn(batcher: Batcher) -> tuple[float, float]:
+    """A step's mean milliseconds: without the making of the model's inputs, and of that."""
+    values, executor = batcher.recorder.stats.values, batcher.executor
+    executor.input_seconds, before, began = 0.0, values["generation_tokens"], time.perf_counter()
+    for _ in range(_STEPS_A_TURN):
+        batcher.step()
+    seconds, inputs = time.perf_counter() - began, executor.input_seconds
+    if values["generation_tokens"] - before != _STEPS_A_TURN * RUNNING:
+        raise RuntimeError("A step did not give every running request a token.")
+    return (seconds - inputs) * 1e3 / _STEPS_A_TURN, inputs * 1e3 / _STEPS_A_TURN
 
 
 def main() -> None:
@@ -117,8 +114,12 @@ def main() -> None:
     print("| Loop |", *(f"{w:,} waiting, answers of {g:,} tokens |" for w, g in CASES))
     print("|---" * (len(CASES) + 1) + "|")
     for name, kind in (("CPU", Batcher), ("GPU", OverlappingBatcher)):
-        times = step_seconds([decoding(kind, MODEL, *case) for case in CASES], turns)
-        print(f"| {name} |", *(f"{median(t) * 1e3:.2f} ({min(t) * 1e3:.2f}) |" for t in times))
+        batchers = [decoding(kind, MODEL, *case) for case in CASES]
+        # They alternate, so that a slow spell of the machine hits all.
+        times = np.array([list(map(take_turn, batchers)) for _ in range(turns)])
+        for part, title in enumerate(("scheduler, sampler and detokenizer", "the model's inputs")):
+            cells = (f"{np.median(own):.2f} ({own.min():.2f}) |" for own in times[..., part].T)
+            print(f"| {name}: {title} |", *cells)
 
 
 if __name__ == "__main__":

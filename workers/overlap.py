@@ -54,9 +54,11 @@ class OverlappingBatcher(Batcher):
         """The books move on as if the step were done. All of its inputs are known by now."""
         self._commit(granted, step)
         running = self.scheduler.running  # the last step's results may have ended some
-        live, can_overlap = {row: s for row, s in enumerate(drawn) if s in running}, True
-        for row, sequence in live.items():
-            answer = self._answers[sequence][0]
+        live, can_overlap = {}, True
+        for row, sequence in enumerate(drawn):
+            if sequence not in running:
+                continue
+            live[row], answer = sequence, self._answers[sequence][0]
             can_overlap &= answer.draws_unseen
             if len(sequence.token_ids) + 1 < answer.full_length:
                 sequence.carried = -1 - row

@@ -36,13 +36,18 @@ def locate(chunks: Sequence[Chunk], block_size: int) -> Indices:
 
 
 def _block_tables(blocks: Sequence[Sequence[int]]) -> NDArray[np.int64]:
-    """Padded with zeros. Arrays are copied whole, so a long answer costs hardly more."""
-    flat, zeros = array("i"), array("i", [0]) * max(map(len, blocks))
+    """Arrays are copied whole, so a long answer costs hardly more than a short one.
+
+    A short row runs on into the next one's blocks, which its sequence's length never reaches.
+    """
+    flat, starts, width = array("i"), [], max(map(len, blocks))
     for own in blocks:
+        starts.append(len(flat))
         flat.extend(own)
-        if len(own) < len(zeros):
-            flat += zeros[len(own) :]
-    return np.frombuffer(flat, np.intc).astype(np.int64).reshape(len(blocks), -1)
+    flat += array("i", [0]) * width
+    numbers = np.frombuffer(flat, np.intc).astype(np.int64)
+    rows = np.ndarray((starts[-1] + 1, width), np.int64, numbers, strides=(8, 8))
+    return rows[starts]
 
 
 def place_images(

@@ -22,8 +22,8 @@ from foveate.models.checkpoint import Checkpoint
 from foveate.models.files import resolve_files
 from foveate.models.footprint import bytes_held
 from foveate.models.kernels.cpu import CpuKernels
-from foveate.models.kernels.twins import Kernels
 from foveate.models.kernels.pages import Regions
+from foveate.models.kernels.twins import Kernels
 from foveate.models.parallel import Ranks
 from foveate.models.registry import load_model, read_model_config
 from foveate.models.weights import SafetensorsFiles

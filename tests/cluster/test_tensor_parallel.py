@@ -16,6 +16,8 @@ from tests.support.idefics3 import Case
 from tests.support.pictures import photograph
 from tests.support.recipes import CARRIED, NAMES, load_cases
 
+QUICK = {"deepseek_vl2_small": 3, "deepseek_vl2_tiny": 2, "h2ovl_2b": 3, "phi35_vision": 2}
+
 
 @pytest.fixture(scope="module", autouse=True)
 def job(nodes):
@@ -25,9 +27,9 @@ def job(nodes):
 
 @pytest.mark.parametrize(
     ("name", "size"),
-    [  # the quick tier has each layout on one of the sizes
-        pytest.param(name, size, marks=[pytest.mark.slow] * ((number + size) % 2))
-        for number, name in enumerate(NAMES)
+    [  # the quick tier has each kind of layer once
+        pytest.param(name, size, marks=[pytest.mark.slow] * (QUICK.get(name) != size))
+        for name in NAMES
         for size in (2, 3)
     ],
 )

@@ -12,7 +12,7 @@ from tests.support.recipes import CARRIED, NAMES, SHARED, load_cases, needs_shar
 
 def runs(way):
     # The carried recipes differ from the shared ones in their chat templates alone.
-    repeated = [pytest.mark.slow] if way == "prompt" and SHARED.is_dir() else []
+    repeated = [pytest.mark.slow] if SHARED.is_dir() else []
     for name in NAMES:
         yield pytest.param(CARRIED / name, way, id=f"{way}-{name}", marks=repeated)
         yield pytest.param(SHARED / name, way, id=f"{way}-shared-{name}", marks=needs_shared)

@@ -37,7 +37,7 @@ def test_together_then_alone_on_warm_caches(smolvlm, cases):
 
 
 @pytest.mark.parametrize(
-    "budget", [17, 80, *(pytest.param(n, marks=pytest.mark.slow) for n in (64, 81, 82))]
+    "budget", [17, *(pytest.param(n, marks=pytest.mark.slow) for n in (64, 80, 81, 82))]
 )
 def test_any_step_budget(smolvlm, cases, budget):
     assert len(cases["one tile"].prompt_token_ids) == 81

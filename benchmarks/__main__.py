@@ -12,7 +12,7 @@ from benchmarks.limit import Limit
 from benchmarks.results import OURS, Results
 from benchmarks.worker import Worker
 from benchmarks.workloads import WORKLOADS
-from foveate.workers.machine import usable_cores
+from foveate.workers.memory.machine import usable_cores
 
 
 def main() -> None:

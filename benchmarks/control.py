@@ -14,12 +14,12 @@ import ray
 import torch
 from torch import distributed
 
-from foveate.cluster import collectives
-from foveate.cluster.channel import Address, Channel, listen
 from foveate.cluster.embedded import start_embedded_ray
-from foveate.models.parallel import Ranks
-from foveate.workers.sampling_params import SamplingParams
-from foveate.workers.step import Chunk, Draw, Sampled, Step
+from foveate.cluster.parallel import collectives
+from foveate.cluster.parallel.channel import Address, Channel, listen
+from foveate.models.parallel import TPGroup
+from foveate.workers.config.sampling_params import SamplingParams
+from foveate.workers.step import Chunk, SampledToken, SamplingMetadata, Step
 
 _HOST, _SECRET = "127.0.0.1", b"benchmark"
 _ROUNDS = 500
@@ -36,8 +36,8 @@ def decode_step(requests: int) -> Step:
     )
 
 
-def _draw(seed: int) -> Draw:
-    return Draw(SamplingParams(temperature=0), seed, generated=50)
+def _draw(seed: int) -> SamplingMetadata:
+    return SamplingMetadata(SamplingParams(temperature=0), seed, generated=50)
 
 
 def _send(value: object, peer: int) -> None:
@@ -59,10 +59,10 @@ class Peer:
 
     def connect(self, meeting: Address) -> None:
         self._channel = Channel.accept(self._listener, _SECRET)
-        collectives.join(Ranks(1, 2), _HOST, meeting, None, torch.device("cpu"))
+        collectives.join(TPGroup(1, 2), _HOST, meeting, None, torch.device("cpu"))
 
-    def reply(self, step: Step) -> list[Sampled]:
-        return [Sampled(chunk.token_ids[0]) for chunk in step.chunks]
+    def reply(self, step: Step) -> list[SampledToken]:
+        return [SampledToken(chunk.token_ids[0]) for chunk in step.chunks]
 
     def over_channel(self) -> None:
         for _ in range(_ROUNDS):
@@ -89,7 +89,7 @@ def main() -> None:
     address = ray.get(peer.listen.remote())
     peer.connect.remote(rendezvous.meeting)
     channel = Channel.connect(address, _SECRET)
-    collectives.join(Ranks(0, 2), _HOST, rendezvous.meeting, rendezvous, torch.device("cpu"))
+    collectives.join(TPGroup(0, 2), _HOST, rendezvous.meeting, rendezvous, torch.device("cpu"))
     print(f"Milliseconds there and back, median of {_ROUNDS}, with {_CONTEXT} tokens a request.\n")
     print("| Requests | Bytes | Channel | gloo | Actor call |\n" + "|---" * 5 + "|")
     for requests in (1, 16, 256):

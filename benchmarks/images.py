@@ -13,9 +13,9 @@ from transformers import AutoProcessor
 
 from benchmarks.engines import MODEL
 from benchmarks.workloads import photograph
-from foveate.models.files import resolve_files
-from foveate.workers.options import EngineOptions
-from foveate.workers.startup import draw_blueprint
+from foveate.models.loading.files import resolve_files
+from foveate.workers.config.options import EngineOptions
+from foveate.workers.startup import make_builder
 
 
 def jpeg(size: tuple[int, int]) -> bytes:
@@ -36,8 +36,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.images", description=__doc__)
     parser.add_argument("--runs", type=int, default=9)
     runs, content = parser.parse_args().runs, jpeg((4000, 3000))
-    blueprint, _ = draw_blueprint(EngineOptions.parse({"model": MODEL}), resolve_files)
-    ours = blueprint.prompt_processor()
+    builder, _ = make_builder(EngineOptions.parse({"model": MODEL}), resolve_files)
+    ours = builder.prompt_processor()
     theirs = AutoProcessor.from_pretrained(MODEL, backend="pil").image_processor
     ways = {
         "Foveate": lambda: ours({"prompt": "<image>", "multi_modal_data": {"image": content}}),

@@ -9,20 +9,20 @@ import torch
 
 from benchmarks.engines import MODEL
 from foveate import SamplingParams
-from foveate.models.files import resolve_files
-from foveate.models.kernels.twins import Kernels
-from foveate.workers.batch_sampler import Samples
-from foveate.workers.batcher import Batcher
-from foveate.workers.batching import Request
-from foveate.workers.detokenizer import TokenTexts
-from foveate.workers.generation import Generation
-from foveate.workers.options import EngineOptions
-from foveate.workers.overlap import OverlappingBatcher
-from foveate.workers.sampler import sample
-from foveate.workers.scheduler import Scheduler, SchedulerConfig
-from foveate.workers.startup import draw_blueprint
-from foveate.workers.step import Sampled, Step
-from foveate.workers.step_inputs import locate
+from foveate.models.kernels.reference import Kernels
+from foveate.models.loading.files import resolve_files
+from foveate.workers.config.options import EngineOptions
+from foveate.workers.engine.batching import Request
+from foveate.workers.engine.core import Batcher
+from foveate.workers.engine.detokenizer import TokenTexts
+from foveate.workers.engine.overlap import OverlappingBatcher
+from foveate.workers.engine.request_handle import RequestHandle
+from foveate.workers.runner.step_inputs import locate
+from foveate.workers.sampling.batch_sampler import Samples
+from foveate.workers.sampling.sampler import sample
+from foveate.workers.scheduler.scheduler import Scheduler, SchedulerConfig
+from foveate.workers.startup import make_builder
+from foveate.workers.step import SampledToken, Step
 
 RUNNING, BLOCK_SIZE, CONTEXT = 256, 16, 8192
 _STEPS_A_TURN = BLOCK_SIZE  # so that each turn fills a block of every answer
@@ -59,20 +59,20 @@ class _NoModel:
         self.input_seconds += time.perf_counter() - began
         return self._logits[:draws]
 
-    def execute(self, step: Step) -> list[Sampled]:
+    def execute(self, step: Step) -> list[SampledToken]:
         return sample(self._logits_of(step), step.draws, self._kernels)
 
     def launch(self, step: Step) -> None:
         self._launched.append(Samples(self._logits_of(step), step.draws, self._kernels))
 
-    def collect(self) -> list[Sampled]:
+    def collect(self) -> list[SampledToken]:
         return self._launched.popleft().wait()
 
 
 def decoding(kind: type[Batcher], model: str, waiting: int, generated: int) -> Batcher:
     """A batcher whose running requests are all past their prompts."""
-    blueprint, _ = draw_blueprint(EngineOptions.parse({"model": model}), resolve_files)
-    processor = blueprint.prompt_processor()
+    builder, _ = make_builder(EngineOptions.parse({"model": model}), resolve_files)
+    processor = builder.prompt_processor()
     tokenizer = processor.family.tokenizer
     config = SchedulerConfig(
         blocks=RUNNING * CONTEXT // BLOCK_SIZE,
@@ -88,7 +88,9 @@ def decoding(kind: type[Batcher], model: str, waiting: int, generated: int) -> B
     batcher = kind(Scheduler(config), executor, TokenTexts(tokenizer), frozenset(), CONTEXT)
     for number in range(RUNNING + waiting):
         prompt = processor({"prompt_token_ids": [100 + number % RUNNING] * (64 + number % 32)})
-        batcher.add(Request(Generation(str(number), 1), prompt, SamplingParams(temperature=0), 0))
+        batcher.add(
+            Request(RequestHandle(str(number), 1), prompt, SamplingParams(temperature=0), 0)
+        )
     for _ in range(generated + 2 * _STEPS_A_TURN):
         batcher.step()
     return batcher

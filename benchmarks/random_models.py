@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from foveate.models.checkpoint import Checkpoint
-from foveate.models.family import ModelConfig
-from foveate.models.kernels.twins import Kernels
-from foveate.models.parallel import Ranks
-from foveate.models.registry import read_model_config
-from foveate.models.weights import Weights
+from foveate.models.families.base import ModelConfig
+from foveate.models.families.registry import read_model_config
+from foveate.models.kernels.reference import Kernels
+from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.weights import Weights
+from foveate.models.parallel import TPGroup
 
 _RECIPES = Path(__file__).parents[1] / "tests/reference"
 _NUMBERS_A_FILE = 2**28
@@ -108,7 +108,7 @@ class _Asking(Weights):
 
 def tensor_shapes(config: ModelConfig) -> Shapes:
     wishes = _Wishes()
-    config.build(_Asking(wishes, Kernels(torch.device("meta"), torch.bfloat16), Ranks()))
+    config.build(_Asking(wishes, Kernels(torch.device("meta"), torch.bfloat16), TPGroup()))
     return wishes.asked
 
 
@@ -140,5 +140,5 @@ def bytes_a_token(config: ModelConfig, context: float, weight_size: int, cached_
     for name, shape in tensor_shapes(config).items():
         if not any(part in name for part in _NOT_READ_A_TOKEN):
             weights += math.prod(shape) * (used if ".experts." in name else 1)
-    cached = context * decoder.layers * decoder.attention.cached_per_token(Ranks())
+    cached = context * decoder.layers * decoder.attention.cached_per_token(TPGroup())
     return weights * weight_size + cached * cached_size

@@ -18,12 +18,12 @@ from benchmarks.random_models import DEEPSEEK, PHI, RandomModel, bytes_a_token, 
 from benchmarks.worker import peak_memory
 from benchmarks.workloads import photograph
 from foveate import LLM, SamplingParams
-from foveate.models.checkpoint import Checkpoint
-from foveate.models.registry import read_model_config
-from foveate.workers.forecast import forecast
-from foveate.workers.hardware import Hardware
-from foveate.workers.machine import usable_cores
-from foveate.workers.options import EngineOptions
+from foveate.models.families.registry import read_model_config
+from foveate.models.loading.checkpoint import Checkpoint
+from foveate.workers.config.options import EngineOptions
+from foveate.workers.memory.hardware import Hardware
+from foveate.workers.memory.machine import usable_cores
+from foveate.workers.plan_report import plan_report
 
 NEW_TOKENS = 33
 MODELS = {"phi": PHI, "deepseek": DEEPSEEK}
@@ -49,7 +49,7 @@ def _save(model: RandomModel, folder: Path) -> None:
 
 def _answer(model: RandomModel, folder: Path, options: dict[str, Any]) -> Figures:
     parsed = EngineOptions.parse({"model": folder, "device": "cpu", **options})
-    plan = forecast(parsed, Hardware.measure(parsed)).plan
+    plan = plan_report(parsed, Hardware.measure(parsed)).plan
     began = time.perf_counter()
     with LLM(folder, device="cpu", **options) as llm:
         loaded, image = time.perf_counter(), photograph((640, 427), "real size")

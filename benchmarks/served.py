@@ -20,7 +20,7 @@ from benchmarks.client import data_url
 from benchmarks.engines import MODEL, Endpoint, Foveate
 from benchmarks.worker import measure, warm_up
 from benchmarks.workloads import WORKLOADS
-from foveate.workers.machine import usable_cores
+from foveate.workers.memory.machine import usable_cores
 
 
 class Offline(Foveate):

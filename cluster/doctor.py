@@ -11,18 +11,18 @@ from typing import NamedTuple
 import ray
 import torch
 
-from foveate.cluster.crew import Crew
 from foveate.cluster.embedded import shared_ray
-from foveate.cluster.nodes import Nodes, describe, live_nodes, pinned_to
-from foveate.cluster.placement import Place, Reservation
-from foveate.cluster.resolution import anchored, check_same
+from foveate.cluster.node.leases import Nodes, describe, live_nodes, pinned_to
+from foveate.cluster.node.resolution import anchored, check_same
+from foveate.cluster.parallel.placement import Place, Reservation
+from foveate.cluster.parallel.worker_group import WorkerGroup
 from foveate.models.errors import ModelError
-from foveate.models.files import ModelFiles, is_folder, resolve_files
 from foveate.models.kernels import select_kernels
-from foveate.workers.devices import choose_device, choose_dtype
-from foveate.workers.machine import available_memory, usable_cores
-from foveate.workers.options import GIB, EngineOptions
-from foveate.workers.startup import draw_blueprint
+from foveate.models.loading.files import ModelFiles, is_folder, resolve_files
+from foveate.workers.config.options import GIB, EngineOptions
+from foveate.workers.memory.devices import choose_device, choose_dtype
+from foveate.workers.memory.machine import available_memory, usable_cores
+from foveate.workers.startup import make_builder
 
 _PACKAGES = ("foveate", "ray", "torch", "transformers", "pillow")
 _ALL_REDUCE_SECONDS = 120
@@ -104,7 +104,7 @@ def _node(nodes: Nodes, node: str, machines: dict[str, _Machine]) -> Iterator[Fi
 
 
 def _resolve_and_check(options: EngineOptions) -> ModelFiles:
-    return draw_blueprint(options, resolve_files)[1]
+    return make_builder(options, resolve_files)[1]
 
 
 def _model(
@@ -140,6 +140,6 @@ def _all_reduce(nodes: Nodes, backend: str, places: list[Place], options: Engine
     with contextlib.ExitStack() as stack:
         stack.callback(nodes.dismiss)
         stack.enter_context(nodes.limited(_ALL_REDUCE_SECONDS))
-        seconds = max(Crew(nodes, places, {}, options).ask_all("add", "time_all_reduce"))
+        seconds = max(WorkerGroup(nodes, places, {}, options).ask_all("add", "time_all_reduce"))
     among = f"{len(places)} ranks on {len({place.node for place in places})} node(s)"
     return Finding("cluster", backend, f"an all-reduce among {among} takes {seconds * 1e3:.2f} ms")

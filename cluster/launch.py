@@ -5,11 +5,11 @@ Ray is imported only where it is already in use, or ranks need it.
 
 import sys
 
-from foveate.models.files import resolve_files
-from foveate.workers.blueprint import Blueprint
-from foveate.workers.engine import ThreadedEngine
-from foveate.workers.options import EngineOptions
-from foveate.workers.startup import draw_blueprint, start_local_engine
+from foveate.models.loading.files import resolve_files
+from foveate.workers.config.options import EngineOptions
+from foveate.workers.engine.builder import EngineBuilder
+from foveate.workers.engine.engine import ThreadedEngine
+from foveate.workers.startup import make_builder, start_local_engine
 
 
 def start_engine(options: EngineOptions) -> ThreadedEngine:
@@ -20,13 +20,13 @@ def start_engine(options: EngineOptions) -> ThreadedEngine:
     return start_on_ray(options)
 
 
-def draw_blueprint_here(options: EngineOptions) -> Blueprint:
+def make_builder_here(options: EngineOptions) -> EngineBuilder:
     """Fetches no weights."""
     if not _is_on_ray():
-        return draw_blueprint(options, resolve_files)[0]
-    from foveate.cluster.on_ray import draw_on_ray
+        return make_builder(options, resolve_files)[0]
+    from foveate.cluster.on_ray import make_builder_on_ray
 
-    return draw_on_ray(options)
+    return make_builder_on_ray(options)
 
 
 def _is_on_ray() -> bool:

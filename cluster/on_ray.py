@@ -10,17 +10,17 @@ import torch
 from ray.util.client import ray as ray_client
 
 from foveate.cluster.embedded import shared_ray
-from foveate.cluster.nodes import Nodes
-from foveate.cluster.placement import in_worker
-from foveate.cluster.rank_group import RankGroup
-from foveate.cluster.resolution import anchored, resolve_at_home
+from foveate.cluster.node.leases import Nodes
+from foveate.cluster.node.resolution import anchored, resolve_at_home
+from foveate.cluster.parallel.placement import in_worker
+from foveate.cluster.parallel.ray_executor import RayExecutor
 from foveate.models.errors import ModelError
-from foveate.models.files import resolve_files
-from foveate.workers.blueprint import Blueprint
-from foveate.workers.engine import ThreadedEngine
-from foveate.workers.machine import usable_cores
-from foveate.workers.options import EngineOptions
-from foveate.workers.startup import draw_blueprint, fetch_if_it_fits, start_local_engine
+from foveate.models.loading.files import resolve_files
+from foveate.workers.config.options import EngineOptions
+from foveate.workers.engine.builder import EngineBuilder
+from foveate.workers.engine.engine import ThreadedEngine
+from foveate.workers.memory.machine import usable_cores
+from foveate.workers.startup import fetch_if_it_fits, make_builder, start_local_engine
 
 logger = logging.getLogger(__name__)
 
@@ -46,10 +46,10 @@ def start_on_ray(options: EngineOptions) -> ThreadedEngine:
         nodes.release()
 
 
-def draw_on_ray(options: EngineOptions) -> Blueprint:
+def make_builder_on_ray(options: EngineOptions) -> EngineBuilder:
     nodes = Nodes()
     try:
-        return draw_blueprint(options, partial(resolve_at_home, nodes))[0]
+        return make_builder(options, partial(resolve_at_home, nodes))[0]
     finally:
         nodes.release()
 
@@ -67,12 +67,12 @@ def _start_with_ranks(options: EngineOptions) -> ThreadedEngine:
         stack.enter_context(shared_ray.use())
         nodes = Nodes()
         stack.callback(nodes.release)
-        blueprint, files = drawn or draw_blueprint(options, partial(resolve_at_home, nodes))
+        builder, files = drawn or make_builder(options, partial(resolve_at_home, nodes))
         held_open = contextlib.ExitStack()
-        group = RankGroup(nodes, options, files, blueprint.config_summary, held_open.close)
-        engine = blueprint.engine(group, group.loaded)
+        group = RayExecutor(nodes, options, files, builder.config_summary, held_open.close)
+        engine = builder.engine(group, group.loaded)
         held_open.push(stack.pop_all())
-    logger.info("%s runs as %s.", options.model, ", ".join(group.crew.names))
+    logger.info("%s runs as %s.", options.model, ", ".join(group.worker_group.names))
     return engine
 
 

@@ -15,7 +15,7 @@ from urllib.parse import parse_qsl, unquote
 from pyarrow import fs
 
 from foveate.processors.errors import PassingFetchError
-from foveate.processors.sources import printable, scheme_of
+from foveate.processors.media.sources import printable, scheme_of
 
 Result = TypeVar("Result")
 

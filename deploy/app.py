@@ -9,18 +9,18 @@ import ray
 from ray import serve
 from ray.serve.config import BackpressureConfig
 
-from foveate.cluster.placement import wants_gpus
-from foveate.cluster.settings import Settings
+from foveate.cluster.node.env_vars import Settings
+from foveate.cluster.parallel.placement import wants_gpus
 from foveate.deploy.config import ModelConfig, ServerConfig, read_settings
-from foveate.deploy.gateway import Gateway
-from foveate.deploy.jobs import GATEWAY
-from foveate.deploy.keys import ApiKeys
-from foveate.deploy.replica import ModelReplica
-from foveate.workers.options import EngineOptions
+from foveate.deploy.gateway.auth import ApiKeys
+from foveate.deploy.gateway.gateway import Gateway
+from foveate.deploy.replica.messages import GATEWAY
+from foveate.deploy.replica.replica import ModelReplica
+from foveate.workers.config.options import EngineOptions
 
 logger = logging.getLogger(__name__)
 
-_ROUTER = "foveate.deploy.router:ImageAffinityRouter"
+_ROUTER = "foveate.deploy.gateway.router:ImageAffinityRouter"
 _SPARE_REQUESTS = 1024  # so that the gateway, and not Serve, is the one to say 429
 _START_ATTEMPTS = 3
 

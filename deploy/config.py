@@ -25,7 +25,7 @@ from pydantic import (
 
 from foveate.deploy.protocol.errors import first_mistake
 from foveate.models.errors import suggestion
-from foveate.workers.options import GIB, EngineOptions
+from foveate.workers.config.options import GIB, EngineOptions
 
 MOST_IMAGES = 64
 _QUEUE_DEPTH = 1024

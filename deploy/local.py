@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from foveate.cluster.embedded import check_embedded_gpus
-from foveate.cluster.resolution import anchored
+from foveate.cluster.node.resolution import anchored
 from foveate.deploy.app import uses_gpus
 from foveate.deploy.config import ServerConfig
 from foveate.models.errors import ModelError
-from foveate.models.files import resolve_files
+from foveate.models.loading.files import resolve_files
 from foveate.processors.chat import given_template
-from foveate.workers.machine import usable_cores
+from foveate.workers.memory.machine import usable_cores
 
 
 def with_absolute_paths(config: ServerConfig) -> ServerConfig:

@@ -16,13 +16,13 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from foveate.cluster.embedded import shared_ray
-from foveate.cluster.settings import Settings
+from foveate.cluster.node.env_vars import Settings
 from foveate.deploy.app import assemble, deployment_names
 from foveate.deploy.config import ServerConfig
-from foveate.deploy.jobs import GATEWAY
-from foveate.deploy.keys import ApiKeys
+from foveate.deploy.gateway.auth import ApiKeys
+from foveate.deploy.gateway.states import State, read_states
 from foveate.deploy.local import check_gpus, fitted_to_this_machine, with_absolute_paths
-from foveate.deploy.states import State, read_states
+from foveate.deploy.replica.messages import GATEWAY
 from foveate.models.errors import ModelError
 
 logger = logging.getLogger(__name__)

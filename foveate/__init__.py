@@ -8,14 +8,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from foveate.cluster.predictor import LLMImagePredictor
+    from foveate.cluster.data.predictor import LLMImagePredictor
     from foveate.deploy.app import build_app
     from foveate.llm import LLM
     from foveate.models.errors import ModelError
     from foveate.processors.errors import RequestError
-    from foveate.workers.outputs import CompletionOutput, Logprob, RequestOutput
-    from foveate.workers.sampling_params import SamplingParams
-    from foveate.workers.structured import StructuredOutputsParams
+    from foveate.workers.config.outputs import CompletionOutput, Logprob, RequestOutput
+    from foveate.workers.config.sampling_params import SamplingParams
+    from foveate.workers.config.structured_outputs import StructuredOutputsParams
 
 __all__ = [
     "LLM",

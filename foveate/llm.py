@@ -12,11 +12,11 @@ from tqdm.auto import tqdm
 from foveate.cluster.launch import start_engine
 from foveate.processors.chat import given_template
 from foveate.processors.prompts import Chat, Detail, PromptInput
-from foveate.workers.engine import Engine
-from foveate.workers.generation import Generation
-from foveate.workers.options import DEFAULT_MODEL, EngineOptions
-from foveate.workers.outputs import RequestOutput
-from foveate.workers.sampling_params import SamplingParams
+from foveate.workers.config.options import DEFAULT_MODEL, EngineOptions
+from foveate.workers.config.outputs import RequestOutput
+from foveate.workers.config.sampling_params import SamplingParams
+from foveate.workers.engine.engine import Engine
+from foveate.workers.engine.request_handle import RequestHandle
 
 logger = logging.getLogger(__name__)
 
@@ -104,25 +104,23 @@ class LLM:
     def _run(
         self, prompts: Sequence[PromptInput], params: Params, use_tqdm: bool, alone: bool
     ) -> list[RequestOutput]:
-        generations: list[Generation] = []
+        handles: list[RequestHandle] = []
         try:
             for prompt, own in zip(prompts, self._params_for(len(prompts), params), strict=True):
-                generations.append(self._engine.submit(prompt, own))
-            finished = as_completed([generation.future for generation in generations])
-            for _ in tqdm(
-                finished, "Answers", len(generations), disable=not use_tqdm, unit="prompt"
-            ):
+                handles.append(self._engine.submit(prompt, own))
+            finished = as_completed([handle.future for handle in handles])
+            for _ in tqdm(finished, "Answers", len(handles), disable=not use_tqdm, unit="prompt"):
                 pass
         except BaseException:  # Ctrl-C must not leave the engine at work
-            for generation in generations:
-                self._engine.abort(generation)
+            for handle in handles:
+                self._engine.abort(handle)
             raise
         if alone:
-            return [generations[0].result()]
-        for index, generation in enumerate(generations):
-            if generation.output.error is not None:
-                logger.warning("Prompt %d failed: %s", index, generation.output.error)
-        return [generation.output for generation in generations]
+            return [handles[0].result()]
+        for index, handle in enumerate(handles):
+            if handle.output.error is not None:
+                logger.warning("Prompt %d failed: %s", index, handle.output.error)
+        return [handle.output for handle in handles]
 
     def _params_for(self, count: int, params: Params) -> Sequence[SamplingParams]:
         if params is None or isinstance(params, SamplingParams):

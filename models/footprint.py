@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from foveate.models.checkpoint import Checkpoint
 from foveate.models.errors import ModelError
-from foveate.models.family import ModelConfig
-from foveate.models.kernels.twins import Kernels, PackedMatrix
-from foveate.models.parallel import Ranks
-from foveate.models.weights import SafetensorsFiles, Weights
+from foveate.models.families.base import ModelConfig
+from foveate.models.kernels.reference import Kernels, PackedMatrix
+from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.weights import SafetensorsFiles, Weights
+from foveate.models.parallel import TPGroup
 
 _META = torch.device("meta")
 _DECODER_SECTIONS = ("text_config", "llm_config", "language_config")
@@ -38,7 +38,7 @@ def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
 
 def weigh(
     config: ModelConfig,
-    ranks: Ranks,
+    tp_group: TPGroup,
     *,
     stored: torch.dtype,
     arithmetic: torch.dtype,
@@ -47,7 +47,7 @@ def weigh(
 ) -> Footprint:
     """One rank's part. `kept` is the type in which its kernels hold a matrix that is not int8."""
     kernels = _ShapeKernels(arithmetic, kept)
-    weights = _AnyWeights(_NoTensors(), kernels, ranks, quantization=quantization, dtype=stored)
+    weights = _AnyWeights(_NoTensors(), kernels, tp_group, quantization=quantization, dtype=stored)
     with _ShapesOnly():
         model = config.build(weights)
     return Footprint(bytes_held(model), 2 * kernels.largest * stored.itemsize)

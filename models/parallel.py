@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Ranks:
+class TPGroup:
     """One of `size` ranks. This class has no peers; a subclass brings the collectives."""
 
     rank: int = 0

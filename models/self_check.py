@@ -5,23 +5,23 @@ from collections.abc import Iterable
 from dataclasses import replace
 from types import MethodType
 
-from foveate.models.attention import GroupedAttentionConfig
-from foveate.models.family import ModelConfig
+from foveate.models.families.base import ModelConfig
 from foveate.models.kernels import current_device
-from foveate.models.kernels.trials import TOLERANCES, Sizes, Trial, error_of, trials
-from foveate.models.kernels.twins import Kernels
-from foveate.models.latent_attention import LatentAttentionConfig
-from foveate.models.parallel import Ranks
+from foveate.models.kernels.cases import TOLERANCES, Sizes, Trial, error_of, trials
+from foveate.models.kernels.reference import Kernels
+from foveate.models.layers.attention import GroupedAttentionConfig
+from foveate.models.layers.latent_attention import LatentAttentionConfig
+from foveate.models.parallel import TPGroup
 
 logger = logging.getLogger(__name__)
 
 
 def check_kernels(
-    kernels: Kernels, config: ModelConfig, ranks: Ranks, block_size: int, int8: bool = False
+    kernels: Kernels, config: ModelConfig, tp_group: TPGroup, block_size: int, int8: bool = False
 ) -> None:
     """Call before the weights load. It does nothing to a CPU's kernels, or to the twins."""
     if kernels.capturable:
-        sizes = replace(sizes_of(config, ranks), block_size=block_size, int8=int8)
+        sizes = replace(sizes_of(config, tp_group), block_size=block_size, int8=int8)
         replace_faulty(kernels, sizes, trials(sizes))
 
 
@@ -32,13 +32,13 @@ def check_int8_product(kernels: Kernels) -> None:
         replace_faulty(kernels, sizes, (t for t in trials(sizes) if t.kernel == "linear"))
 
 
-def sizes_of(config: ModelConfig, ranks: Ranks) -> Sizes:
+def sizes_of(config: ModelConfig, tp_group: TPGroup) -> Sizes:
     decoder, attention = config.decoder, config.decoder.attention
-    heads, latent_size = attention.own_heads(ranks), None
+    heads, latent_size = attention.own_heads(tp_group), None
     if isinstance(attention, LatentAttentionConfig):
         kv_heads, latent_size = slice(0, 1), attention.latent_size
     elif isinstance(attention, GroupedAttentionConfig):
-        kv_heads = attention.share(ranks)[1]
+        kv_heads = attention.share(tp_group)[1]
     else:
         raise TypeError(f"the self-check knows no {type(attention).__name__}")
     return Sizes(

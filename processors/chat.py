@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from foveate.models.checkpoint import Checkpoint
+from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.errors import RequestError
 from foveate.processors.prompts import Chat, Message, mapping
 

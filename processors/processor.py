@@ -9,8 +9,16 @@ import numpy as np
 from foveate.models.errors import suggestion
 from foveate.processors.chat import render
 from foveate.processors.errors import RequestError
-from foveate.processors.family import FamilyProcessor
-from foveate.processors.images import OpenedImage, PixelBudget, open_image
+from foveate.processors.families.base import FamilyProcessor
+from foveate.processors.layout import (
+    ImagePlan,
+    ImageSize,
+    ProcessedPrompt,
+    PromptSize,
+    TileCollector,
+)
+from foveate.processors.media.images import OpenedImage, PixelBudget, open_image
+from foveate.processors.media.sources import ImageLimits
 from foveate.processors.prompts import (
     Chat,
     Detail,
@@ -21,14 +29,6 @@ from foveate.processors.prompts import (
     mapping,
     parse_messages,
     parse_prompt,
-)
-from foveate.processors.sources import ImageLimits
-from foveate.processors.tiles import (
-    ImagePlan,
-    ImageSize,
-    ProcessedPrompt,
-    PromptSize,
-    TileCollector,
 )
 from foveate.processors.tokenizer import Tokenizer, unescape
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, cast, get_args
 
 from foveate.models.errors import suggestion
 from foveate.processors.errors import RequestError
-from foveate.processors.tiles import ProcessedPrompt
+from foveate.processors.layout import ProcessedPrompt
 
 Detail = Literal["auto", "low", "high"]
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from tokenizers import normalizers, pre_tokenizers
 
-from foveate.models import remote_code
-from foveate.models.checkpoint import Checkpoint
 from foveate.models.errors import ModelError
+from foveate.models.loading import remote_code
+from foveate.models.loading.checkpoint import Checkpoint
 
 # A break inside a marker keeps it from being recognised, and is removed before the text is cut
 # into pieces. Both are Unicode noncharacters, which are reserved for such internal use.

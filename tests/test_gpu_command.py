@@ -13,8 +13,8 @@ import torch
 from benchmarks.gpu import __main__ as command
 from benchmarks.gpu.speed import Work
 from benchmarks.random_models import DEEPSEEK, PHI, bytes_a_token, tensor_shapes
-from foveate.models.checkpoint import Checkpoint
-from foveate.models.registry import read_model_config
+from foveate.models.families.registry import read_model_config
+from foveate.models.loading.checkpoint import Checkpoint
 from tests.support.recipes import SHARED, needs_shared
 
 ROOT = Path(__file__).parents[1]

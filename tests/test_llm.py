@@ -56,7 +56,7 @@ def test_answers_match_transformers(tiny, expected, options):
 
 
 def test_the_twins_give_the_same_answers(tiny, expected, monkeypatch):
-    monkeypatch.setitem(sys.modules, "foveate.models.kernels.cpu", None)
+    monkeypatch.setitem(sys.modules, "foveate.models.kernels.cpu.ops", None)
     with LLM(tiny, device="cpu", max_num_batched_tokens=17) as llm:
         check_together(llm, expected)
 

@@ -53,6 +53,6 @@ def test_alone_together_in_small_steps_and_on_warm_caches(checkpoint_of, recipe,
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_twins(checkpoint_of, name, monkeypatch):
-    monkeypatch.setitem(sys.modules, "foveate.models.kernels.cpu", None)
+    monkeypatch.setitem(sys.modules, "foveate.models.kernels.cpu.ops", None)
     with LLM(checkpoint_of(name), device="cpu") as llm:
         check_alone(llm, load_cases(CARRIED / name)[:2])

@@ -5,39 +5,40 @@ from typing import Any
 
 import torch
 
-from foveate.models import remote_code, transformers_model
-from foveate.models.checkpoint import Checkpoint
-from foveate.models.files import ModelFiles
+from foveate.models.families.registry import load_model, read_model_config
+from foveate.models.hf_backend import model as transformers_model
 from foveate.models.kernels import current_device, select_kernels
-from foveate.models.kernels.twins import Kernels
-from foveate.models.parallel import Ranks
-from foveate.models.registry import load_model, read_model_config
+from foveate.models.kernels.reference import Kernels
+from foveate.models.loading import remote_code
+from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.files import ModelFiles
+from foveate.models.loading.weights import SafetensorsFiles
+from foveate.models.parallel import TPGroup
 from foveate.models.self_check import check_int8_product, check_kernels
-from foveate.models.weights import SafetensorsFiles
-from foveate.workers.demand import NativeSizing, Sizing
-from foveate.workers.devices import choose_device, claim_threads
-from foveate.workers.generate_demand import TransformersSizing
-from foveate.workers.generate_runner import GenerateRunner
-from foveate.workers.hardware import Hardware
-from foveate.workers.memory import MemoryPlan, plan_memory
-from foveate.workers.memory_advice import require_fit
-from foveate.workers.options import EngineOptions
-from foveate.workers.runner import ModelRunner
+from foveate.workers.config.options import EngineOptions
+from foveate.workers.hf_backend.estimate import TransformersMemoryEstimator
+from foveate.workers.hf_backend.model_runner import GenerateRunner
+from foveate.workers.memory.advice import require_fit
+from foveate.workers.memory.devices import choose_device, claim_threads
+from foveate.workers.memory.estimate import MemoryEstimator, NativeMemoryEstimator
+from foveate.workers.memory.hardware import Hardware
+from foveate.workers.memory.plan import MemoryPlan, plan_memory
+from foveate.workers.runner.model_runner import ModelRunner
 from foveate.workers.step import Executor
 
 
 @dataclass(frozen=True, slots=True)
-class Seat:
+class RankInfo:
     """A process's place among those that share a model."""
 
-    ranks: Ranks = field(default_factory=Ranks)
+    tp_group: TPGroup = field(default_factory=TPGroup)
     neighbours: int = 1  # ranks on this machine
     blocks: int | None = None  # of KV cache, where an engine has already planned with a number
     on_ray: bool = True  # where other engines may come to share the machine
 
 
 @dataclass(frozen=True, slots=True)
-class Loaded:
+class LoadedModel:
     """What the engine has to know of each process that runs its model."""
 
     device_type: str
@@ -53,65 +54,71 @@ def open_checkpoint(options: EngineOptions, files: ModelFiles) -> Checkpoint:
     return Checkpoint(files.folder, options.hf_overrides, files.classes if files.native else None)
 
 
-def read_sizing(options: EngineOptions, files: ModelFiles) -> Sizing:
+def make_estimator(options: EngineOptions, files: ModelFiles) -> MemoryEstimator:
     checkpoint = open_checkpoint(options, files)
     if not files.native:
-        return TransformersSizing(options, files)
-    return NativeSizing(checkpoint, read_model_config(checkpoint))
+        return TransformersMemoryEstimator(options, files)
+    return NativeMemoryEstimator(checkpoint, read_model_config(checkpoint))
 
 
-def load_runner(options: EngineOptions, files: ModelFiles, seat: Seat) -> tuple[Executor, Loaded]:
+def load_runner(
+    options: EngineOptions, files: ModelFiles, rank_info: RankInfo
+) -> tuple[Executor, LoadedModel]:
     """Fails before it reads a weight, if the model will not fit."""
     device, threads = choose_device(options), claim_threads(options)
-    hardware = Hardware.measure(options, seat.neighbours, seat.on_ray)
+    hardware = Hardware.measure(options, rank_info.neighbours, rank_info.on_ray)
     hardware.warn_of_idle_options(options)
     if options.gpu_share is not None and hardware.is_gpu:
         # So that a model which overshoots fails, and not its neighbour.
         torch.cuda.set_per_process_memory_fraction(float(options.gpu_share), device)
-    sizing, dtype = read_sizing(options, files), hardware.dtype(options)
-    options = _with_blocks(options, sizing, hardware, seat)
-    plan = require_fit(sizing, options, hardware, seat.ranks)
+    estimator, dtype = make_estimator(options, files), hardware.dtype(options)
+    options = _with_blocks(options, estimator, hardware, rank_info)
+    plan = require_fit(estimator, options, hardware, rank_info.tp_group)
     if not files.native:
-        model = _load_through_transformers(options, files, seat, Kernels(device, dtype), threads)
-        runner = GenerateRunner(model, Kernels(device, dtype), seat.ranks)
-        return runner, Loaded(device.type, dtype, "transformers'", plan)
-    checkpoint, size = open_checkpoint(options, files), options.tokens_a_block
+        model = _load_through_transformers(
+            options, files, rank_info, Kernels(device, dtype), threads
+        )
+        runner = GenerateRunner(model, Kernels(device, dtype), rank_info.tp_group)
+        return runner, LoadedModel(device.type, dtype, "transformers'", plan)
+    checkpoint, size = open_checkpoint(options, files), options.kv_block_size
     config, kernels = read_model_config(checkpoint), select_kernels(device, dtype, threads)
     source = SafetensorsFiles(checkpoint)
-    check_kernels(kernels, config, seat.ranks, size, int8=options.quantization == "int8")
+    check_kernels(kernels, config, rank_info.tp_group, size, int8=options.quantization == "int8")
     with current_device(device):
-        native = load_model(config, source, kernels, seat.ranks, options.quantization)
+        native = load_model(config, source, kernels, rank_info.tp_group, options.quantization)
     if hardware.has_neighbours:
-        plan = _plan_again(sizing, options, seat, plan)
-    executor = ModelRunner(native, kernels, seat.ranks, plan.blocks, size)
+        plan = _plan_again(estimator, options, rank_info, plan)
+    executor = ModelRunner(native, kernels, rank_info.tp_group, plan.blocks, size)
     if plan.graph_bytes:
         executor.capture_graphs(options.max_num_seqs, plan.max_model_len)
-    return executor, Loaded(device.type, dtype, kernels.name, plan, repr(config))
+    return executor, LoadedModel(device.type, dtype, kernels.name, plan, repr(config))
 
 
 def _load_through_transformers(
-    options: EngineOptions, files: ModelFiles, seat: Seat, kernels: Kernels, threads: int
+    options: EngineOptions, files: ModelFiles, rank_info: RankInfo, kernels: Kernels, threads: int
 ) -> Any:
     if options.quantization:  # nothing else there can use the tuned kernels
         kernels = select_kernels(kernels.device, kernels.dtype, threads)
         check_int8_product(kernels)
     return transformers_model.load(
-        files, options.hf_overrides, kernels, seat.ranks.size, options.quantization
+        files, options.hf_overrides, kernels, rank_info.tp_group.size, options.quantization
     )
 
 
 def _with_blocks(
-    options: EngineOptions, sizing: Sizing, hardware: Hardware, seat: Seat
+    options: EngineOptions, estimator: MemoryEstimator, hardware: Hardware, rank_info: RankInfo
 ) -> EngineOptions:
-    if not (seat.blocks and sizing.is_paged):
+    if not (rank_info.blocks and estimator.is_paged):
         return options
-    token = sizing.demand(options, hardware, seat.ranks).kv_bytes_per_token
-    return replace(options, kv_cache_memory_bytes=seat.blocks * options.tokens_a_block * token)
+    token = estimator.estimate(options, hardware, rank_info.tp_group).kv_bytes_per_token
+    return replace(options, kv_cache_memory_bytes=rank_info.blocks * options.kv_block_size * token)
 
 
-def _plan_again(sizing: Sizing, options: EngineOptions, seat: Seat, plan: MemoryPlan) -> MemoryPlan:
+def _plan_again(
+    estimator: MemoryEstimator, options: EngineOptions, rank_info: RankInfo, plan: MemoryPlan
+) -> MemoryPlan:
     """Workers that started together each counted on the memory that the others have now taken."""
-    now = Hardware.measure(options, seat.neighbours, seat.on_ray)
+    now = Hardware.measure(options, rank_info.neighbours, rank_info.on_ray)
     free = now.free + plan.weight_bytes
-    later = plan_memory(sizing, options, replace(now, total=free, free=free), seat.ranks)
+    later = plan_memory(estimator, options, replace(now, total=free, free=free), rank_info.tp_group)
     return later if later.fits and later.blocks < plan.blocks else plan

@@ -4,32 +4,34 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-from foveate.models.files import FileRequest, ModelFiles, resolve_files
-from foveate.workers.blueprint import Blueprint, NativeBlueprint
-from foveate.workers.devices import choose_device
-from foveate.workers.engine import ThreadedEngine
-from foveate.workers.generate_blueprint import TransformersBlueprint
-from foveate.workers.loading import Seat, load_runner
-from foveate.workers.options import EngineOptions
+from foveate.models.loading.files import FileRequest, ModelFiles, resolve_files
+from foveate.workers.config.options import EngineOptions
+from foveate.workers.engine.builder import EngineBuilder, NativeEngineBuilder
+from foveate.workers.engine.engine import ThreadedEngine
+from foveate.workers.hf_backend.builder import TransformersEngineBuilder
+from foveate.workers.loading import RankInfo, load_runner
+from foveate.workers.memory.devices import choose_device
 
 logger = logging.getLogger(__name__)
 
 Resolve = Callable[[FileRequest], ModelFiles]
 
 
-def draw_blueprint(options: EngineOptions, resolve: Resolve) -> tuple[Blueprint, ModelFiles]:
+def make_builder(options: EngineOptions, resolve: Resolve) -> tuple[EngineBuilder, ModelFiles]:
     """Fetches all but the weights, and so spares the user a download that could not be used."""
     files = resolve(replace(options.file_request, weights=False))
-    return (NativeBlueprint if files.native else TransformersBlueprint)(options, files), files
+    return (NativeEngineBuilder if files.native else TransformersEngineBuilder)(
+        options, files
+    ), files
 
 
-def fetch_if_it_fits(options: EngineOptions, resolve: Resolve) -> tuple[Blueprint, ModelFiles]:
+def fetch_if_it_fits(options: EngineOptions, resolve: Resolve) -> tuple[EngineBuilder, ModelFiles]:
     """With the weights, for a model that is to run on this machine."""
-    blueprint, files = draw_blueprint(options, resolve)
+    builder, files = make_builder(options, resolve)
     if files.has_weights:
-        return blueprint, files
-    blueprint.plan_here()  # loading plans again, with what is free then
-    return blueprint, resolve(replace(options.file_request, commits=files.commits))
+        return builder, files
+    builder.plan_here()  # loading plans again, with what is free then
+    return builder, resolve(replace(options.file_request, commits=files.commits))
 
 
 def start_local_engine(
@@ -37,8 +39,8 @@ def start_local_engine(
 ) -> ThreadedEngine:
     """An engine whose model runs in this process."""
     choose_device(options)
-    blueprint, files = fetch_if_it_fits(options, resolve)
-    runner, loaded = load_runner(options, files, Seat(on_ray=on_ray))
+    builder, files = fetch_if_it_fits(options, resolve)
+    runner, loaded = load_runner(options, files, RankInfo(on_ray=on_ray))
     logger.info(
         "%s runs on %s in %s, with %s kernels.",
         options.model,
@@ -46,4 +48,4 @@ def start_local_engine(
         loaded.dtype,
         loaded.kernels,
     )
-    return blueprint.engine(runner, [loaded])
+    return builder.engine(runner, [loaded])

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from foveate.processors.tiles import Pixels
-from foveate.workers.sampling_params import SamplingParams
+from foveate.processors.layout import Pixels
+from foveate.workers.config.sampling_params import SamplingParams
 
 NO_TOKEN = -1  # what `collect` gives a draw for this reason:
 NO_FINITE_SCORE = "no token has a finite score; in float16, try dtype='float32'"
@@ -23,7 +23,7 @@ class ImageRows(NamedTuple):
     rows: NDArray[np.int64]
 
 
-class Draw(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """All that the choice of one token depends on besides the logits, so a rerun repeats it."""
 
     params: SamplingParams
@@ -35,7 +35,7 @@ class Draw(NamedTuple):
     is_greedy: bool = False  # if True, the rest need not be read: the largest logit wins
 
 
-def fussy(draws: Sequence[Draw]) -> dict[int, Draw]:
+def fussy(draws: Sequence[SamplingMetadata]) -> dict[int, SamplingMetadata]:
     """By row, those that want more than the token with the largest logit."""
     return {row: draw for row, draw in enumerate(draws) if not draw.is_greedy}
 
@@ -52,7 +52,7 @@ class Chunk(NamedTuple):
     blocks: Sequence[int]
     image_rows: ImageRows | None = None
     long_rope: bool = False
-    draw: Draw | None = None  # set where the chunk ends at the sequence's last token
+    draw: SamplingMetadata | None = None  # set where the chunk ends at the sequence's last token
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +63,7 @@ class Step:
     tile_rows: dict[int, int] = field(default_factory=dict)  # of all tiles, whoever encodes them
 
     @property
-    def draws(self) -> list[Draw]:
+    def draws(self) -> list[SamplingMetadata]:
         return [chunk.draw for chunk in self.chunks if chunk.draw is not None]
 
     def for_rank(self, rank: int, size: int) -> Self:
@@ -74,12 +74,12 @@ class Step:
         return replace(self, encode={slot: self.encode[slot] for slot in own})
 
 
-class Sampled(NamedTuple):
+class SampledToken(NamedTuple):
     token_id: int
     logprobs: list[tuple[int, float, int]] | None = None  # (token, logprob, rank), chosen first
 
 
-bare_token = cache(Sampled)  # looking one up is several times quicker than making it
+bare_token = cache(SampledToken)  # looking one up is several times quicker than making it
 
 
 class OutOfMemory(RuntimeError):
@@ -106,7 +106,7 @@ class Executor(Protocol):
 
     encoder_seconds: float  # that the last step spent in the vision tower
 
-    def execute(self, step: Any) -> list[Sampled]:
+    def execute(self, step: Any) -> list[SampledToken]:
         """One result for each draw in a `Step`, or in the other back end's `GenerateStep`.
 
         Running a chunk twice must do no harm.
@@ -124,5 +124,5 @@ class TwoPhaseExecutor(Executor, Protocol):
     def launch(self, step: Step) -> None:
         """Queues it on the device. If this raises, there is nothing to collect."""
 
-    def collect(self) -> list[Sampled]:
+    def collect(self) -> list[SampledToken]:
         """Waits for the oldest launched step."""

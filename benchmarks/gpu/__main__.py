@@ -19,14 +19,14 @@ import torch
 from benchmarks.gpu.speed import IMAGE_SIZE, Speed, Work, bandwidth, time_foveate, time_transformers
 from benchmarks.random_models import DEEPSEEK, PHI, RandomModel, bytes_a_token, save_weights
 from foveate import ModelError
-from foveate.workers.devices import choose_dtype
+from foveate.workers.memory.devices import choose_dtype
 
 _ROOT = Path(__file__).parents[2]
 # Side by side, since most of their time is one core's, compiling kernels.
 SUITES = {
-    "kernels": ["tests/models/test_gpu_kernels.py", "-k", "not real_sizes"],
-    "kernels at the real sizes": ["tests/models/test_gpu_kernels.py", "-k", "real_sizes"],
-    "sampler": ["tests/workers/test_sampler.py"],
+    "kernels": ["tests/models/kernels/test_gpu_kernels.py", "-k", "not real_sizes"],
+    "kernels at the real sizes": ["tests/models/kernels/test_gpu_kernels.py", "-k", "real_sizes"],
+    "sampler": ["tests/workers/sampling/test_sampler.py"],
     "DeepSeek's reference cases": ["tests/test_gpu_path.py", "-k", "deepseek"],
     "the other reference cases": ["tests/test_gpu_path.py", "-k", "not deepseek"],
 }

@@ -14,7 +14,7 @@ import transformers
 from PIL import Image
 
 from foveate import LLM, SamplingParams
-from foveate.models.family import ModelConfig
+from foveate.models.families.base import ModelConfig
 
 IMAGE_SIZE = (1024, 768)
 

@@ -4,9 +4,17 @@ import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from foveate.cluster.asking import Answer, Answerer, Question, answer_of, failed, finished, prepared
-from foveate.workers.outputs import CompletionOutput
-from foveate.workers.sampling_params import SamplingParams
+from foveate.cluster.data.inference import (
+    Answer,
+    Answerer,
+    Question,
+    answer_of,
+    failed,
+    finished,
+    prepared,
+)
+from foveate.workers.config.outputs import CompletionOutput
+from foveate.workers.config.sampling_params import SamplingParams
 
 _ROWS_AT_ONCE = 64  # each holds its tiles
 

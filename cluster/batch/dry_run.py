@@ -13,14 +13,14 @@ from foveate.cluster.batch.scratch import explaining_full_disk
 from foveate.cluster.batch.spec import JobSpec
 from foveate.cluster.batch.summary import cause_of
 from foveate.cluster.batch.survey import Survey
-from foveate.cluster.fetching import fetch, has_remote_images, with_fetched_images
+from foveate.cluster.data.fetching import fetch, has_remote_images, with_fetched_images
 from foveate.models.errors import ModelError
-from foveate.models.files import resolve_files
+from foveate.models.loading.files import resolve_files
 from foveate.processors.errors import RequestError
+from foveate.processors.layout import PromptSize
 from foveate.processors.processor import PromptProcessor
-from foveate.processors.tiles import PromptSize
-from foveate.workers.options import EngineOptions
-from foveate.workers.startup import draw_blueprint
+from foveate.workers.config.options import EngineOptions
+from foveate.workers.startup import make_builder
 
 logger = logging.getLogger(__name__)
 
@@ -85,17 +85,17 @@ def estimate(spec: JobSpec, on_progress: Callable[[int], object]) -> Estimate:
 
 def _processor(options: EngineOptions) -> PromptProcessor:
     """For the context that was asked for, or else the one that this machine would have."""
-    blueprint, _ = draw_blueprint(options, resolve_files)
+    builder, _ = make_builder(options, resolve_files)
     if options.max_model_len:
-        return blueprint.prompt_processor()
+        return builder.prompt_processor()
     try:
-        planned = blueprint.plan_here().max_model_len
+        planned = builder.plan_here().max_model_len
     except ModelError as error:  # the job itself may be meant for a cluster
         logger.warning("Counting with the model's whole context, since on this machine %s", error)
-        return blueprint.prompt_processor()
-    if planned < blueprint.sizing.max_positions:
-        blueprint, _ = draw_blueprint(replace(options, max_model_len=planned), resolve_files)
-    return blueprint.prompt_processor()
+        return builder.prompt_processor()
+    if planned < builder.estimator.max_positions:
+        builder, _ = make_builder(replace(options, max_model_len=planned), resolve_files)
+    return builder.prompt_processor()
 
 
 def _rows(survey: Survey) -> Iterator[Row]:

@@ -26,10 +26,10 @@ from foveate.cluster.batch.listing import IMAGES, Listing
 from foveate.cluster.batch.references import listed, resolved
 from foveate.cluster.batch.rows import Row, Sheet
 from foveate.cluster.batch.template import Template
-from foveate.cluster.columns import IMAGE_COLUMNS
+from foveate.cluster.data.columns import IMAGE_COLUMNS
 from foveate.cluster.storage import Location
 from foveate.models.errors import suggestion
-from foveate.workers.checks import whole
+from foveate.workers.config.checks import whole
 
 logger = logging.getLogger(__name__)
 

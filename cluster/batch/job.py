@@ -20,18 +20,18 @@ from foveate.cluster.batch.spool import Spool
 from foveate.cluster.batch.stages import Orders
 from foveate.cluster.batch.summary import Summary
 from foveate.cluster.batch.survey import Survey
-from foveate.cluster.columns import joined
+from foveate.cluster.data.columns import joined
+from foveate.cluster.data.pools import Scale
 from foveate.cluster.embedded import (
     check_embedded_gpus,
     shared_ray,
     spare_the_cores,
     without_core_log,
 )
-from foveate.cluster.pools import Scale
-from foveate.cluster.settings import Settings
+from foveate.cluster.node.env_vars import Settings
 from foveate.cluster.storage import storage_settings
-from foveate.models.files import resolve_files
-from foveate.workers.options import EngineOptions
+from foveate.models.loading.files import resolve_files
+from foveate.workers.config.options import EngineOptions
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from pyarrow.fs import FileType
 
 from foveate.cluster.batch.scratch import scratch_database
 from foveate.cluster.storage import Location
-from foveate.processors.images import IMAGE_EXTENSIONS
+from foveate.processors.media.images import IMAGE_EXTENSIONS
 
 IMAGES = "images"
 # A job takes the first kind that it finds. Shards often come with Parquet files of metadata.

@@ -15,12 +15,12 @@ import ray.data
 from ray.data.block import BlockMetadata
 from ray.exceptions import RayError
 
-from foveate.cluster.asking import Answer
 from foveate.cluster.batch.clerk import Clerk, ParcelKey
 from foveate.cluster.batch.spool import Spool
 from foveate.cluster.batch.stages import Orders, Predict, Preprocess, Stretch, parcel_in
-from foveate.cluster.nodes import last_line, pinned_to
-from foveate.cluster.pools import Pools, Scale
+from foveate.cluster.data.inference import Answer
+from foveate.cluster.data.pools import Pools, Scale
+from foveate.cluster.node.leases import last_line, pinned_to
 from foveate.models.errors import ModelError
 
 logger = logging.getLogger(__name__)

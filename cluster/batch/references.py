@@ -6,7 +6,7 @@ import posixpath
 from pathlib import Path
 
 from foveate.cluster.storage import Location
-from foveate.processors.sources import scheme_of
+from foveate.processors.media.sources import scheme_of
 
 
 def listed(cell: object) -> list[str]:

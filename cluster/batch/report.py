@@ -18,12 +18,12 @@ from foveate.cluster.batch.inputs import InputOptions, Source
 from foveate.cluster.batch.output import RECORD, OutputFolder
 from foveate.cluster.batch.rows import Row, with_images
 from foveate.cluster.batch.summary import Summary, cause_of
-from foveate.cluster.columns import ANSWER_SCHEMA
-from foveate.cluster.fetching import fetch, remote_url
+from foveate.cluster.data.columns import ANSWER_SCHEMA
+from foveate.cluster.data.fetching import fetch, remote_url
 from foveate.cluster.storage import Location
 from foveate.processors.errors import RequestError
-from foveate.processors.images import open_image
-from foveate.processors.sources import ImageLimits
+from foveate.processors.media.images import open_image
+from foveate.processors.media.sources import ImageLimits
 
 logger = logging.getLogger(__name__)
 

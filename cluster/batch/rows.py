@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 
-from foveate.cluster.asking import Question, unanswerable
 from foveate.cluster.batch.formats.base import Container
+from foveate.cluster.data.inference import Question, unanswerable
 from foveate.cluster.storage import Location
 from foveate.processors.prompts import ask_about
 

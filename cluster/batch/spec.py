@@ -8,14 +8,14 @@ from typing import Any
 
 from foveate.cluster.batch.inputs import InputOptions
 from foveate.cluster.batch.record import RECORDED_OPTIONS
-from foveate.cluster.predictor import row_params
+from foveate.cluster.data.predictor import row_params
 from foveate.cluster.storage import Location
-from foveate.models.checkpoint import Checkpoint
-from foveate.models.files import ModelFiles, resolve_files
+from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.files import ModelFiles, resolve_files
 from foveate.processors.chat import given_template
-from foveate.workers.checks import real
-from foveate.workers.options import EngineOptions
-from foveate.workers.sampling_params import SamplingParams, default_sampling_params
+from foveate.workers.config.checks import real
+from foveate.workers.config.options import EngineOptions
+from foveate.workers.config.sampling_params import SamplingParams, default_sampling_params
 
 logger = logging.getLogger(__name__)
 

@@ -15,18 +15,25 @@ from typing import Any, Generic, TypeVar
 import pyarrow as pa
 import ray
 
-from foveate.cluster.asking import Answer, Answerer, Preparer, Question, failed, unanswerable
 from foveate.cluster.batch.choices import Chooser
 from foveate.cluster.batch.clerk import ParcelKey
 from foveate.cluster.batch.formats.base import Container
 from foveate.cluster.batch.quarantine import Quarantine
 from foveate.cluster.batch.rows import Row, question_of, with_images
 from foveate.cluster.batch.spool import unpacked
-from foveate.cluster.settings import Settings
+from foveate.cluster.data.inference import (
+    Answer,
+    Answerer,
+    Preparer,
+    Question,
+    failed,
+    unanswerable,
+)
+from foveate.cluster.node.env_vars import Settings
 from foveate.cluster.storage import adopt_storage_settings
 from foveate.models.errors import ModelError
-from foveate.workers.options import EngineOptions
-from foveate.workers.sampling_params import SamplingParams
+from foveate.workers.config.options import EngineOptions
+from foveate.workers.config.sampling_params import SamplingParams
 from foveate.workers.step import EngineStopped
 
 logger = logging.getLogger(__name__)

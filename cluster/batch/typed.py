@@ -6,8 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from foveate.cluster.asking import Answer
-from foveate.cluster.columns import ANSWER_SCHEMA
+from foveate.cluster.data.columns import ANSWER_SCHEMA
+from foveate.cluster.data.inference import Answer
 
 _SCALARS = {
     "string": pa.string(),

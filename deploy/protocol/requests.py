@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from foveate.deploy.protocol.fields import Fields, one_or_a_list
 from foveate.deploy.protocol.messages import Message
 from foveate.processors.prompts import Chat, PromptInput
-from foveate.workers.sampling_params import SamplingParams
+from foveate.workers.config.sampling_params import SamplingParams
 
 Sources = dict[str, str | bytes]  # what an engine is given for each image URL
 

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from foveate.deploy.jobs import PromptFacts, Update
 from foveate.deploy.protocol.requests import CompletionRequest, Sampling, StreamOptions
-from foveate.processors.tiles import PromptSize
-from foveate.workers.outputs import CompletionOutput, Logprob
+from foveate.deploy.replica.messages import PromptFacts, Update
+from foveate.processors.layout import PromptSize
+from foveate.workers.config.outputs import CompletionOutput, Logprob
 
 Json = dict[str, Any]
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in, since JSON has no infinity

@@ -20,10 +20,10 @@ def ask(
     sampling: Values,
 ) -> None:
     """Stream one answer about some images."""
-    from foveate.processors.images import open_image
+    from foveate.processors.media.images import open_image
     from foveate.processors.prompts import ask_about
-    from foveate.workers.options import EngineOptions
-    from foveate.workers.sampling_params import SamplingParams, departing_from
+    from foveate.workers.config.options import EngineOptions
+    from foveate.workers.config.sampling_params import SamplingParams, departing_from
 
     # Mistakes should show before the model loads.
     options = EngineOptions.parse(engine)

@@ -78,9 +78,9 @@ def batch(
     from foveate.cluster.batch.inputs import InputOptions
     from foveate.cluster.batch.job import BatchJob
     from foveate.cluster.batch.spec import JobSpec
-    from foveate.cluster.pools import Scale
+    from foveate.cluster.data.pools import Scale
     from foveate.cluster.storage import Location
-    from foveate.workers.options import EngineOptions
+    from foveate.workers.config.options import EngineOptions
 
     scale = Scale.parse(copies, preprocessors, batch_size)
     spec = JobSpec(

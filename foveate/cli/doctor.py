@@ -20,7 +20,7 @@ def doctor(
 ) -> None:
     """Show what this machine or cluster will use, and what is wrong with it."""
     from foveate.cluster.doctor import examine
-    from foveate.workers.options import EngineOptions
+    from foveate.workers.config.options import EngineOptions
 
     if source and model is None:
         raise ValueError(f"--{next(iter(source)).replace('_', '-')} needs a model: name one.")

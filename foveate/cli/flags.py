@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from foveate.workers.options import DEFAULT_MODEL
+from foveate.workers.config.options import DEFAULT_MODEL
 
 Values = dict[str, Any]
 

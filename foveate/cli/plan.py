@@ -10,8 +10,8 @@ import typer
 from foveate.cli.flags import Values, with_shared_flags
 
 if TYPE_CHECKING:
-    from foveate.workers.forecast import Forecast, ImageCost
-    from foveate.workers.memory_advice import Remedy
+    from foveate.workers.memory.advice import Remedy
+    from foveate.workers.plan_report import ImageCost, PlanReport
 
 _POWERS = {"m": 2, "g": 3, "t": 4}
 
@@ -38,21 +38,21 @@ def plan(
 
     The exit status is 1 if the model does not fit.
     """
-    from foveate.workers.options import EngineOptions
+    from foveate.workers.config.options import EngineOptions
 
     options = EngineOptions.parse({"model": model, **planned_engine})
     memory = None if device_memory is None else _bytes(device_memory)
     size = None if image is None else _image_size(image, options.max_image_pixels)
 
-    from foveate.workers.forecast import forecast
-    from foveate.workers.hardware import Hardware
+    from foveate.workers.memory.hardware import Hardware
+    from foveate.workers.plan_report import plan_report
 
     if memory is None:
         hardware = Hardware.measure(options, options.tensor_parallel_size)
     else:
         hardware = Hardware.container(memory) if options.device == "cpu" else Hardware.gpu(memory)
     hardware.warn_of_idle_options(options)
-    found = forecast(options, hardware, size)
+    found = plan_report(options, hardware, size)
     print(json.dumps(found.as_json(), indent=2) if as_json else "\n".join(_lines(found)))
     raise typer.Exit(0 if found.plan.fits else 1)
 
@@ -78,8 +78,8 @@ def _image_size(text: str, most_pixels: int) -> tuple[int, int]:
     return width, height
 
 
-def _lines(found: "Forecast") -> Iterator[str]:
-    from foveate.workers.memory_advice import budget_source, no_remedy, readable
+def _lines(found: "PlanReport") -> Iterator[str]:
+    from foveate.workers.memory.advice import budget_source, no_remedy, readable
 
     options, hardware, plan = found.options, found.hardware, found.plan
     ranks, kind = options.tensor_parallel_size, "GPU" if hardware.is_gpu else "CPU"
@@ -87,7 +87,7 @@ def _lines(found: "Forecast") -> Iterator[str]:
     dtype = str(hardware.dtype(options)).removeprefix("torch.")
     rounded = f", with {options.quantization} weights" if options.quantization else ""
     yield f"{options.model} on {place}, in {dtype}{rounded}\n"
-    tokens = plan.blocks * options.tokens_a_block
+    tokens = plan.blocks * options.kv_block_size
     step = f"a step of {plan.step.tokens:,} tokens and {_tiles(found.tiles_a_step)}"
     notes = {
         "activations": step if found.is_native else "one prompt, through transformers",

@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand
 
 from foveate.cli.flags import Values, with_shared_flags
-from foveate.workers.options import DEFAULT_MODEL
+from foveate.workers.config.options import DEFAULT_MODEL
 
 _LIST_FLAGS = ("--api-key", "--served-model-name", "--allowed-media-domains")
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from foveate.models.kernels.twins import Kernels
+from foveate.models.kernels.reference import Kernels
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def select_kernels(device: torch.device, dtype: torch.dtype, threads: int) -> Ke
         )
         return Kernels(device, dtype)
     try:
-        from foveate.models.kernels.cpu import CpuKernels
+        from foveate.models.kernels.cpu.ops import CpuKernels
     except ImportError:
         _warn_once(
             "Foveate's CPU extension is not built, so plain torch runs instead. Answers are the "
@@ -42,8 +42,8 @@ def current_device(device: torch.device) -> AbstractContextManager[object]:
 
 def _cuda_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
     try:
-        from foveate.models.kernels.cuda import CudaKernels
         from foveate.models.kernels.gpu.chip import Chip
+        from foveate.models.kernels.gpu.ops import CudaKernels
     except ImportError as error:
         _warn_once(
             f"Triton cannot be imported ({error}), so plain torch runs on the GPU, without CUDA "

@@ -10,7 +10,7 @@ import yaml
 from ray import serve
 
 from foveate import SamplingParams
-from foveate.deploy.jobs import Job
+from foveate.deploy.replica.messages import Job
 from tests.support.clusters import assert_nothing_is_left, wait_until
 from tests.support.server import KEY, Endpoint, Server, free_port
 

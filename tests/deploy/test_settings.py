@@ -11,9 +11,9 @@ from typer.testing import CliRunner
 from foveate import build_app
 from foveate.cli import app
 from foveate.deploy.config import ServerConfig
-from foveate.deploy.keys import ApiKeys
-from foveate.deploy.router import choose
-from foveate.workers.options import EngineOptions
+from foveate.deploy.gateway.auth import ApiKeys
+from foveate.deploy.gateway.router import choose
+from foveate.workers.config.options import EngineOptions
 
 # As a user may have stored it. It must open in every later release.
 FORMAT_1 = """

@@ -1,15 +1,15 @@
 import pytest
 
-from foveate.models.files import ModelFiles
-from foveate.workers.blueprint import NativeBlueprint
-from foveate.workers.options import EngineOptions
+from foveate.models.loading.files import ModelFiles
+from foveate.workers.config.options import EngineOptions
+from foveate.workers.engine.builder import NativeEngineBuilder
 
 
 @pytest.fixture(scope="session")
 def make_processor():
     def make(folder, max_model_len=100_000, **options):
-        blueprint = NativeBlueprint(EngineOptions.parse(options), ModelFiles(folder=folder))
-        return blueprint.processor(max_model_len)
+        builder = NativeEngineBuilder(EngineOptions.parse(options), ModelFiles(folder=folder))
+        return builder.processor(max_model_len)
 
     return make
 

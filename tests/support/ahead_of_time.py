@@ -14,9 +14,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import KernelInterface
 
-from foveate.models.checkpoint import Checkpoint
-from foveate.models.kernels.trials import Bench, trials
-from foveate.models.registry import read_model_config
+from foveate.models.families.registry import read_model_config
+from foveate.models.kernels.cases import Bench, trials
+from foveate.models.loading.checkpoint import Checkpoint
 from tests.support.dry_run import META, meta_runner, typical_steps
 from tests.support.gpu import REAL_SIZES, gpu_kernels
 

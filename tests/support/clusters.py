@@ -12,7 +12,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 from foveate.cluster.embedded import quiet_ray
-from foveate.cluster.nodes import NAMESPACE
+from foveate.cluster.node.leases import NAMESPACE
 
 ROOT = Path(__file__).parents[2]
 
@@ -106,7 +106,7 @@ def assert_nothing_is_left():
 
 
 def crew_of(llm):
-    return llm._engine.batcher.executor.crew
+    return llm._engine.batcher.executor.worker_group
 
 
 def at_step(llm, number, action):

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from foveate import SamplingParams
-from foveate.models.parallel import Ranks
-from foveate.models.weights import Weights
-from foveate.workers.runner import ModelRunner
-from foveate.workers.step import Chunk, Draw, ImageRows, Step
+from foveate.models.loading.weights import Weights
+from foveate.models.parallel import TPGroup
+from foveate.workers.runner.model_runner import ModelRunner
+from foveate.workers.step import Chunk, ImageRows, SamplingMetadata, Step
 
 META = torch.device("meta")
 _EVERYTHING = SamplingParams(
@@ -31,9 +31,9 @@ class _AnyWeights(Weights):
 
 def meta_runner(config, kernels, quantization=None, files_device="cpu"):
     """A file's tensors are on the CPU. A real-size model's had better be on the meta device."""
-    ranks, options = Ranks(), {"quantization": quantization, "files_device": files_device}
-    model = config.build(_AnyWeights(_NoTensors(), kernels, ranks, **options))
-    return ModelRunner(model, kernels, ranks, blocks=1000, block_size=16)
+    tp_group, options = TPGroup(), {"quantization": quantization, "files_device": files_device}
+    model = config.build(_AnyWeights(_NoTensors(), kernels, tp_group, **options))
+    return ModelRunner(model, kernels, tp_group, blocks=1000, block_size=16)
 
 
 def typical_steps(config):
@@ -41,8 +41,8 @@ def typical_steps(config):
     side, blocks = config.tower.tile_size, list(range(200))
     tiles = {0: np.zeros((side, side, 3), np.uint8), 1: np.zeros((side, side, 3), np.float32)}
     rows = ImageRows(np.array([1, 2]), np.array([0, 1]), np.array([0, 1]))
-    plain = Draw(SamplingParams(temperature=0), 0, 0)
-    fussy = Draw(_EVERYTHING, 0, 1, history=[5, 6, -1], banned=[4], allowed=b"\xff\x0f")
+    plain = SamplingMetadata(SamplingParams(temperature=0), 0, 0)
+    fussy = SamplingMetadata(_EVERYTHING, 0, 1, history=[5, 6, -1], banned=[4], allowed=b"\xff\x0f")
     return [
         Step([Chunk([1] * 3000, 0, blocks, rows, draw=plain)], encode=tiles),
         Step([Chunk([-1], 3000, blocks, draw=fussy), Chunk([1] * 200, 0, blocks, draw=plain)]),

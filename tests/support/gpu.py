@@ -9,11 +9,12 @@ import pytest
 import torch
 
 from foveate import LLM
+from foveate.models.kernels.cases import Sizes
 from foveate.models.kernels.gpu.chip import Chip
-from foveate.models.kernels.trials import Sizes
-from foveate.models.kernels.twins import Routing
-from foveate.workers import blueprint, loading
-from foveate.workers.overlap import OverlappingBatcher
+from foveate.models.kernels.reference import Routing
+from foveate.workers import loading
+from foveate.workers.engine import builder as builder
+from foveate.workers.engine.overlap import OverlappingBatcher
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if HAS_GPU else "cpu")
@@ -54,7 +55,7 @@ REAL_SIZES = {
 
 def gpu_kernels(dtype, processors=4, capability=80, device=DEVICE):
     """In the interpreter every program takes its time, so the pretended GPU is a small one."""
-    from foveate.models.kernels.cuda import CudaKernels
+    from foveate.models.kernels.gpu.ops import CudaKernels
 
     chip = Chip.of(device) if device.type == "cuda" else Chip(processors, capability)
     return CudaKernels(device, dtype, chip)
@@ -72,7 +73,7 @@ class EagerRecorder:
 
 def overlapping_llm(folder, **options):
     """On the CPU's kernels, with the GPU's way of running steps and of sampling."""
-    with mock.patch.object(blueprint, "Batcher", OverlappingBatcher):
+    with mock.patch.object(builder, "Batcher", OverlappingBatcher):
         return LLM(folder, device="cpu", **options)
 
 

@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 from foveate.cluster.batch.inputs import InputOptions, Source
 from foveate.cluster.batch.rows import with_images
 from foveate.cluster.batch.spec import JobSpec
-from foveate.cluster.columns import ANSWER_SCHEMA
+from foveate.cluster.data.columns import ANSWER_SCHEMA
 from foveate.cluster.storage import Location
-from foveate.workers.options import EngineOptions
+from foveate.workers.config.options import EngineOptions
 
 PROMPT = "What is this?"
 _ABOUT_INPUT = ("prompt", "prompt_column", "image_columns", "id_columns", "encoding", "limit")

@@ -21,7 +21,7 @@ from foveate.cluster.batch.formats.base import (
 )
 from foveate.cluster.batch.references import resolved
 from foveate.cluster.storage import Location
-from foveate.processors.sources import EncodedImage
+from foveate.processors.media.sources import EncodedImage
 
 _FOOTERS_AT_ONCE = 16
 _IMAGES_A_READ = 16

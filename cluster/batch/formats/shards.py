@@ -25,8 +25,8 @@ from foveate.cluster.batch.formats.base import (
     with_place,
 )
 from foveate.cluster.storage import Location
-from foveate.processors.images import IMAGE_EXTENSIONS
-from foveate.processors.sources import EncodedImage, printable
+from foveate.processors.media.images import IMAGE_EXTENSIONS
+from foveate.processors.media.sources import EncodedImage, printable
 
 KEY = "key"
 ALL_IMAGES = "image"  # whatever their extensions

@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from foveate.models.kernels.gpu.chip import Chip, ceil_div, power_of_two
-from foveate.models.kernels.twins import LayerCache, PagedBatch
+from foveate.models.kernels.reference import LayerCache, PagedBatch
 
 _LOG2_E = 1.4426950408889634
 _SPAN = tl.constexpr(128)  # a split's keys are a multiple of this, as it is of every tile's

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from foveate.models.kernels.gpu.chip import ceil_div, power_of_two, rows_a_program
 from foveate.models.kernels.gpu.matmul import Groups
-from foveate.models.kernels.twins import Routing
+from foveate.models.kernels.reference import Routing
 
 _SORTED_AT_ONCE = 1024
 

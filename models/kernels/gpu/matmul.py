@@ -12,7 +12,7 @@ from torch import Tensor
 
 from foveate.models.kernels.gpu.chip import Chip, ceil_div, power_of_two
 from foveate.models.kernels.gpu.rowwise import activated
-from foveate.models.kernels.twins import Activation, PackedMatrix
+from foveate.models.kernels.reference import Activation, PackedMatrix
 
 _BAND = 8  # tiles of rows that run side by side, and so share the weights in the L2 cache
 

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from foveate.models.kernels.gpu.chip import ceil_div, power_of_two, rows_a_program
-from foveate.models.kernels.twins import LayerCache
+from foveate.models.kernels.reference import LayerCache
 
 
 @triton.jit(do_not_specialize=["tokens"])

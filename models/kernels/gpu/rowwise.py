@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from foveate.models.kernels.gpu.chip import ceil_div, power_of_two, rows_a_program
-from foveate.models.kernels.twins import Activation
+from foveate.models.kernels.reference import Activation
 
 _NOISE_COLUMNS = 1024
 

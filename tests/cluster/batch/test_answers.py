@@ -11,17 +11,17 @@ from pydantic import BaseModel
 
 from foveate.cli.report import report
 from foveate.cluster import storage
-from foveate.cluster.asking import Answerer, Preparer, Question, failed
 from foveate.cluster.batch.choices import Chooser
 from foveate.cluster.batch.dry_run import estimate
 from foveate.cluster.batch.output import OutputFolder
 from foveate.cluster.batch.summary import cause_of
 from foveate.cluster.batch.typed import AnswerColumns
-from foveate.cluster.columns import joined
+from foveate.cluster.data.columns import joined
+from foveate.cluster.data.inference import Answerer, Preparer, Question, failed
 from foveate.cluster.storage import Location
 from foveate.processors.prompts import ask_about
-from foveate.workers.options import EngineOptions
-from foveate.workers.sampling_params import SamplingParams
+from foveate.workers.config.options import EngineOptions
+from foveate.workers.config.sampling_params import SamplingParams
 from tests.support.idefics3 import Case
 from tests.support.jobs import PROMPT, spec_of, write_manifest
 from tests.support.pictures import encoded, picture

@@ -8,13 +8,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from foveate import SamplingParams
-from foveate.cluster.asking import failed
 from foveate.cluster.batch import committer, report
 from foveate.cluster.batch.job import BatchJob
 from foveate.cluster.batch.output import OutputFolder
 from foveate.cluster.batch.spool import SpoolReader, unpacked
-from foveate.cluster.columns import ANSWER_SCHEMA, joined
-from foveate.cluster.pools import Scale
+from foveate.cluster.data.columns import ANSWER_SCHEMA, joined
+from foveate.cluster.data.inference import failed
+from foveate.cluster.data.pools import Scale
 from foveate.cluster.storage import Location
 from tests.support.clusters import wait_until
 from tests.support.jobs import PROMPT, column_by_id, spec_of, write_manifest

@@ -11,7 +11,7 @@ import pytest
 from foveate.cluster.batch import exclusion
 from foveate.cluster.batch.exclusion import exclusive
 from foveate.cluster.batch.report import render
-from foveate.cluster.fetching import fetch
+from foveate.cluster.data.fetching import fetch
 from foveate.cluster.storage import Location
 from foveate.processors.errors import RequestError
 from tests.support.clusters import wait_until

@@ -1,0 +1,1 @@
+"""`LLMImagePredictor` and its Ray Data stages."""

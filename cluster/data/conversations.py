@@ -1,0 +1,111 @@
+"""What each row of a Ray Data batch asks: its images with a prompt, or its own messages."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from foveate.cluster.data.columns import IMAGE_COLUMNS, cells_of, choose_column, images_by_row
+from foveate.cluster.data.inference import Question, unanswerable
+from foveate.processors.errors import RequestError
+from foveate.processors.prompts import Chat, ask_about
+
+_IMAGE_KEYS = ("image", "image_url", "image_pil", "url", "path")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Conversations:
+    prompt: str | None = None
+    system_prompt: str | None = None
+    image_column: str | None = None
+    prompt_column: str | None = None
+    messages_column: str | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if not isinstance(value := getattr(self, field.name), str | None):
+                raise TypeError(f"{field.name} must be a string, not {value!r}.")
+        if 3 - [self.prompt, self.prompt_column, self.messages_column].count(None) > 1:
+            raise ValueError("Give only one of prompt, prompt_column and messages_column.")
+
+    def __call__(self, table: pa.Table) -> list[Question]:
+        names = table.column_names
+        column = choose_column(names, self.image_column, "image_column", IMAGE_COLUMNS)
+        images = images_by_row(table, column) if column else [[]] * len(table)
+        found = choose_column(names, self.messages_column, "messages_column", ["messages"])
+        if found and self.prompt is None and self.prompt_column is None:
+            pairs = zip(cells_of(table, found), images, strict=True)
+            return [self._from_messages(*pair) for pair in pairs]
+        if column is None:
+            raise ValueError(
+                f"None of the columns {', '.join(names)} is named {', '.join(IMAGE_COLUMNS)}: "
+                "say which holds the images with image_column."
+            )
+        return [self._from_prompt(*pair) for pair in zip(self._prompts(table), images, strict=True)]
+
+    def _prompts(self, table: pa.Table) -> list[Any]:
+        if self.prompt is not None:
+            return [self.prompt] * len(table)
+        column = choose_column(table.column_names, self.prompt_column, "prompt_column", ["prompt"])
+        if column is None:
+            raise ValueError(
+                "There is no column named prompt or messages: give the question as prompt, or "
+                "name its column with prompt_column or messages_column."
+            )
+        return cells_of(table, column)
+
+    def _from_prompt(self, prompt: object, images: list[object]) -> Question:
+        if not isinstance(prompt, str):
+            return unanswerable(f"The row's prompt is {prompt!r:.80}: give a string.")
+        return Question(ask_about(images, prompt, self.system_prompt))
+
+    def _from_messages(self, cell: Any, images: list[object]) -> Question:
+        try:
+            messages = _plain(json.loads(cell) if isinstance(cell, str) else cell)
+            if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
+                raise ValueError
+            _place(messages, [image for image in images if image is not None], self.image_column)
+        except RequestError as error:
+            return unanswerable(error)
+        except (ValueError, RecursionError):
+            return unanswerable(
+                "The row's messages must be a list such as [{'role': 'user', 'content': 'Hi'}], "
+                "or its JSON."
+            )
+        if self.system_prompt and messages and messages[0].get("role") != "system":
+            messages.insert(0, {"role": "system", "content": self.system_prompt})
+        return Question(Chat(messages=messages))
+
+
+def _plain(value: Any) -> Any:
+    """A copy in lists and dicts, without the nulls that a columnar format gives absent keys."""
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items() if inner is not None}
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object):
+        return [_plain(inner) for inner in value]
+    return value
+
+
+def _place(messages: list[dict[str, Any]], images: list[object], named: str | None) -> None:
+    """The row's images fill the empty image parts, or else lead the first user message."""
+    contents = (m["content"] for m in messages if isinstance(m.get("content"), list))
+    parts = [part for content in contents for part in content if isinstance(part, dict)]
+    has_own = any(key in part for part in parts for key in _IMAGE_KEYS)
+    if empty := [p for p in parts if p.get("type") == "image" and not p.keys() & _IMAGE_KEYS]:
+        if len(empty) != len(images):
+            raise RequestError(
+                f"The row's messages have {len(empty)} empty image parts for its {len(images)} "
+                "images: give one for each."
+            )
+        for part, image in zip(empty, images, strict=True):
+            part["image"] = image
+    elif images and (named or not has_own):
+        first = next((m for m in messages if m.get("role") == "user"), None)
+        if first is None:
+            raise RequestError("The row's messages have none by the user, to take its images.")
+        content = first.get("content", [])
+        rest = content if isinstance(content, list) else [content]
+        first["content"] = [*({"type": "image", "image": image} for image in images), *rest]

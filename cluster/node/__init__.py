@@ -1,0 +1,1 @@
+"""The node driver, which resolves files and remote code, then spawns a node's workers."""

@@ -1,0 +1,1 @@
+"""Tensor parallelism on Ray: placement, the worker group and its executor."""

@@ -1,0 +1,1 @@
+"""Collects the replicas' statistics and exposes them to Prometheus."""

@@ -1,0 +1,105 @@
+"""DeepSeek-VL2: SigLIP, 2x2 cells joined, a projector, and a mixture of experts."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from foveate.models.layers.basic import LayerNorm, Projector
+from foveate.models.layers.decoder import Decoder, DecoderConfig, DecoderDefaults
+from foveate.models.layers.experts import ExpertsConfig
+from foveate.models.layers.latent_attention import LatentAttentionConfig
+from foveate.models.layers.tower import (
+    HALF_SCALE,
+    TIMM_BLOCK,
+    PatchEmbedding,
+    PixelScale,
+    TowerBlocks,
+    TowerConfig,
+)
+from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.config import Config
+from foveate.models.loading.weights import Weights
+
+ROW_END, AFTER_OVERVIEW = range(2)  # the separators
+_DECODER = DecoderDefaults(vocab_size=102400, layers=30)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeepseekVl2Config:
+    decoder: DecoderConfig
+    tower: TowerConfig
+    pixel_scale: PixelScale
+    shuffle: int
+    projector_width: int
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> Self:
+        config = checkpoint.config
+        config.expect("tile_tag", "2D")
+        config.expect("global_view_pos", "head")
+        projector, language = config.section("projector_config"), config.section("language_config")
+        projector.expect("projector_type", "downsample_mlp_gelu")
+        projector.expect("depth", 2)
+        latent = LatentAttentionConfig.read(language) if language.get("use_mla", True) else None
+        decoder = DecoderConfig.read(language, _DECODER, latent)
+        processor = checkpoint.read("processor_config.json", required=False)
+        processor.expect("normalize", True)
+        return cls(
+            decoder=replace(decoder, experts=ExpertsConfig.read(language)),
+            tower=_read_tower(config.section("vision_config")),
+            pixel_scale=HALF_SCALE.updated(processor),
+            shuffle=projector.size("downsample_ratio", 2),
+            projector_width=projector.size("n_embed", 2048) * projector.size("mlp_ratio", 1),
+        )
+
+    @property
+    def cells_a_side(self) -> int:
+        return -(-self.tower.side // self.shuffle)
+
+    def build(self, weights: Weights) -> "DeepseekVl2":
+        return DeepseekVl2(weights, self)
+
+
+def _read_tower(config: Config) -> TowerConfig:
+    config.expect("class_token", False)
+    width = config.size("width", 1024)
+    return TowerConfig(
+        width=width,
+        layers=config.size("layers", 24),
+        heads=config.size("heads", 16),
+        mlp_width=int(width * config.get("mlp_ratio", 4.0)),
+        tile_size=config.size("image_size", 384),
+        patch_size=config.size("patch_size", 16),
+        activation="gelu_tanh",
+        eps=1e-6,
+    )
+
+
+class DeepseekVl2:
+    def __init__(self, weights: Weights, config: DeepseekVl2Config) -> None:
+        self._config, tower, vision = config, config.tower, weights / "vision"
+        self._patches = PatchEmbedding(vision / "patch_embed.proj", tower, config.pixel_scale, True)
+        self._positions = vision.load("pos_embed", 1, tower.side**2, tower.width)
+        self._blocks = TowerBlocks(vision / "blocks", tower, TIMM_BLOCK, tower.layers)
+        self._norm = LayerNorm(vision / "norm", tower.width, tower.eps)
+        vision.skip("attn_pool")
+        hidden = config.decoder.hidden
+        sizes = (tower.width * config.shuffle**2, config.projector_width, hidden)
+        self._projector = Projector(weights / "projector.layers", ("0", "2"), sizes)
+        learned = [weights.load(name, hidden) for name in ("image_newline", "view_seperator")]
+        self.separators: Tensor | None = torch.stack(learned)
+        language = weights / "language"
+        self.decoder = Decoder(language / "model", language / "lm_head", config.decoder)
+
+    def encode_tiles(self, tiles: Tensor) -> Tensor:
+        config, count = self._config, len(tiles)
+        side, cells, factor = config.tower.side, config.cells_a_side, config.shuffle
+        x = self._norm(self._blocks(self._patches(tiles) + self._positions).flatten(0, 1))
+        spare = cells * factor - side
+        grid = functional.pad(x.view(count, side, side, -1), (0, 0, 0, spare, 0, spare))
+        # Channel-major, unlike the other families: [tile, y, x, channel, row, column]
+        joined = grid.view(count, cells, factor, cells, factor, -1).permute(0, 1, 3, 5, 2, 4)
+        return self._projector(joined.reshape(count * cells**2, -1)).view(count, cells**2, -1)

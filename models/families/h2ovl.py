@@ -1,0 +1,94 @@
+"""H2O-VL Mississippi: InternViT, a pixel shuffle, a projector, and Llama or Mistral."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from torch import Tensor
+
+from foveate.models.layers.basic import LayerNorm, Projector, merge_patches
+from foveate.models.layers.decoder import Decoder, DecoderConfig
+from foveate.models.layers.tower import (
+    TIMM_BLOCK,
+    PatchEmbedding,
+    PixelScale,
+    TowerBlocks,
+    TowerConfig,
+    blocks_up_to,
+    with_class_position,
+)
+from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.weights import Weights
+
+_INTERN_VIT = TowerConfig(
+    width=1024,
+    layers=24,
+    heads=16,
+    mlp_width=4096,
+    tile_size=448,
+    patch_size=14,
+    activation="gelu",
+    eps=1e-6,
+)
+_IMAGENET_SCALE = PixelScale((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+_PROJECTOR_EPS = 1e-5  # unlike the tower's
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class H2oVlConfig:
+    decoder: DecoderConfig
+    tower: TowerConfig
+    tower_blocks: int
+    shuffle: int
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> Self:
+        config, vision = checkpoint.config, checkpoint.config.section("vision_config")
+        vision.expect("norm_type", "layer_norm")
+        vision.expect("qk_normalization", False)
+        tower = _INTERN_VIT.updated(vision)
+        config.expect("force_image_size", tower.tile_size)
+        config.expect("ps_version", "v2")
+        ratio = config.get("downsample_ratio", 0.5)
+        if not 0 < ratio <= 1 or tower.side % round(1 / ratio):
+            raise config.error("downsample_ratio", f"must divide {tower.side} patches into cells")
+        return cls(
+            decoder=DecoderConfig.read(config.section("llm_config")),
+            tower=tower,
+            tower_blocks=blocks_up_to(config, "select_layer", -1, tower),
+            shuffle=round(1 / ratio),
+        )
+
+    @property
+    def rows_per_tile(self) -> int:
+        return (self.tower.side // self.shuffle) ** 2
+
+    def build(self, weights: Weights) -> "H2oVl":
+        return H2oVl(weights, self)
+
+
+class H2oVl:
+    separators: Tensor | None = None
+
+    def __init__(self, weights: Weights, config: H2oVlConfig) -> None:
+        self._config, tower = config, config.tower
+        embeddings, width = weights / "vision_model.embeddings", tower.width
+        self._patches = PatchEmbedding(embeddings / "patch_embedding", tower, _IMAGENET_SCALE, True)
+        self._class = embeddings.load("class_embedding", 1, 1, width)
+        self._positions = embeddings.load("position_embedding", 1, tower.side**2 + 1, width)
+        self._blocks = TowerBlocks(
+            weights / "vision_model.encoder.layers",
+            tower,
+            replace(TIMM_BLOCK, scales=("ls1", "ls2")),
+            config.tower_blocks,
+        )
+        joined, hidden = width * config.shuffle**2, config.decoder.hidden
+        self._norm = LayerNorm(weights / "mlp1.0", joined, _PROJECTOR_EPS)
+        self._projector = Projector(weights / "mlp1", ("1", "3"), (joined, hidden, hidden))
+        language = weights / "language_model"
+        self.decoder = Decoder(language / "model", language / "lm_head", config.decoder)
+
+    def encode_tiles(self, tiles: Tensor) -> Tensor:
+        config, count, side = self._config, len(tiles), self._config.tower.side
+        x = self._blocks(with_class_position(self._class, self._patches(tiles)) + self._positions)
+        cells = merge_patches(x[:, 1:].reshape(count, side, side, -1), config.shuffle)
+        return self._projector(self._norm(cells)).view(count, config.rows_per_tile, -1)

@@ -1,0 +1,98 @@
+"""Idefics3, which SmolVLM is: a SigLIP tower, a pixel shuffle, one projection and Llama."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from foveate.models.layers.basic import LayerNorm, Linear, merge_patches
+from foveate.models.layers.decoder import Decoder, DecoderConfig
+from foveate.models.layers.tower import (
+    HALF_SCALE,
+    TRANSFORMERS_BLOCK,
+    PatchEmbedding,
+    PixelScale,
+    TowerBlocks,
+    TowerConfig,
+)
+from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.weights import Weights
+
+_DEFAULT_TOWER = TowerConfig(
+    width=1152,
+    layers=12,
+    heads=16,
+    mlp_width=3072,
+    tile_size=224,
+    patch_size=32,
+    activation="gelu_tanh",
+    eps=1e-6,
+)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Idefics3Config:
+    decoder: DecoderConfig
+    tower: TowerConfig
+    pixel_scale: PixelScale
+    shuffle: int
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> Self:
+        config = checkpoint.config
+        decoder = DecoderConfig.read(config.section("text_config"))
+        tower = _DEFAULT_TOWER.updated(config.section("vision_config"))
+        shuffle = config.size("scale_factor", 2)
+        if tower.side % shuffle:
+            raise config.error("scale_factor", f"must divide a tile's {tower.side} patches a side")
+        return cls(
+            decoder=replace(decoder, tied_head=config.get("tie_word_embeddings", False)),
+            tower=tower,
+            pixel_scale=HALF_SCALE.updated(checkpoint.image_processor_config()),
+            shuffle=shuffle,
+        )
+
+    @property
+    def rows_per_tile(self) -> int:
+        return (self.tower.side // self.shuffle) ** 2
+
+    def build(self, weights: Weights) -> "Idefics3":
+        return Idefics3(weights, self)
+
+
+class Idefics3:
+    separators: Tensor | None = None  # its row and column marks are ordinary tokens
+
+    def __init__(self, weights: Weights, config: Idefics3Config) -> None:
+        self._config = config
+        tower, vision = config.tower, weights / "model.vision_model"
+        self._patches = PatchEmbedding(
+            vision / "embeddings.patch_embedding", tower, config.pixel_scale, bias=True
+        )
+        table = vision.load("embeddings.position_embedding.weight", tower.side**2, tower.width)
+        self._positions = table[_position_ids(tower.side).to(table.device)]
+        self._blocks = TowerBlocks(
+            vision / "encoder.layers", tower, TRANSFORMERS_BLOCK, tower.layers
+        )
+        self._norm = LayerNorm(vision / "post_layernorm", tower.width, tower.eps)
+        self._connector = Linear.load(
+            weights / "model.connector.modality_projection",
+            {"proj": config.decoder.hidden},
+            tower.width * config.shuffle**2,
+        )
+        self.decoder = Decoder(weights / "model.text_model", weights / "lm_head", config.decoder)
+
+    def encode_tiles(self, tiles: Tensor) -> Tensor:
+        count, side = len(tiles), self._config.tower.side
+        features = self._norm(self._blocks(self._patches(tiles) + self._positions).flatten(0, 1))
+        cells = merge_patches(features.view(count, side, side, -1), self._config.shuffle)
+        return self._connector(cells).view(count, self._config.rows_per_tile, -1)
+
+
+def _position_ids(side: int) -> Tensor:
+    """The publisher sorts float32 fractions into buckets. For some sides, such as 19 or 25,
+    rounding gives a patch its neighbour's position."""
+    fractions = torch.arange(side, dtype=torch.float32) * (1 / torch.tensor(side))
+    buckets = torch.bucketize(fractions, torch.arange(1 / side, 1.0, 1 / side), right=True)
+    return (buckets[:, None] * side + buckets).flatten()

@@ -1,0 +1,75 @@
+"""LLaVA-NeXT: CLIP, a projector for each patch, and Mistral, Llama or Yi."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from torch import Tensor
+
+from foveate.models.kernels.reference import Activation
+from foveate.models.layers.basic import ACTIVATIONS, Projector
+from foveate.models.layers.clip import CLIP_LARGE, CLIP_SCALE, ClipTower
+from foveate.models.layers.decoder import Decoder, DecoderConfig
+from foveate.models.layers.tower import PixelScale, TowerConfig, blocks_up_to
+from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.weights import Weights
+
+ROW_END = 0  # the only separator
+_PINPOINTS = [[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LlavaNextConfig:
+    decoder: DecoderConfig
+    tower: TowerConfig
+    tower_blocks: int
+    pixel_scale: PixelScale
+    projector_activation: Activation
+    projector_bias: bool
+    canvases: list[tuple[int, int]]  # width, height
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> Self:
+        config, vision = checkpoint.config, checkpoint.config.section("vision_config")
+        config.expect("vision_feature_select_strategy", "default")
+        vision.expect("model_type", "clip_vision_model")
+        tower = CLIP_LARGE.updated(vision)
+        decoder = DecoderConfig.read(config.section("text_config"))
+        tied = decoder.tied_head or config.get("tie_word_embeddings", False)
+        pinpoints = config.pairs("image_grid_pinpoints", _PINPOINTS, tower.tile_size)
+        return cls(
+            decoder=replace(decoder, tied_head=tied),
+            tower=tower,
+            tower_blocks=blocks_up_to(config, "vision_feature_layer", -2, tower),
+            pixel_scale=CLIP_SCALE.updated(checkpoint.image_processor_config()),
+            projector_activation=config.choice("projector_hidden_act", "gelu", ACTIVATIONS),
+            projector_bias=config.get("multimodal_projector_bias", True),
+            canvases=[(width, height) for height, width in pinpoints],
+        )
+
+    def build(self, weights: Weights) -> "LlavaNext":
+        return LlavaNext(weights, self)
+
+
+class LlavaNext:
+    def __init__(self, weights: Weights, config: LlavaNextConfig) -> None:
+        # Published names come first. transformers 4.52 and 5 each moved some.
+        root = weights.first_with("image_newline", "", "model")
+        vision = root.first_with("pre_layrnorm.bias", "vision_tower.vision_model", "vision_tower")
+        body = root.first_with("norm.weight", "language_model.model", "language_model")
+        head = weights.first_with("weight", "language_model.lm_head", "lm_head")
+
+        hidden = config.decoder.hidden
+        self._tower = ClipTower(vision, config.tower, config.pixel_scale, config.tower_blocks)
+        self._projector = Projector(
+            root / "multi_modal_projector",
+            ("linear_1", "linear_2"),
+            (config.tower.width, hidden, hidden),
+            config.projector_activation,
+            config.projector_bias,
+        )
+        self.separators: Tensor | None = root.load("image_newline", hidden)[None]
+        self.decoder = Decoder(body, head, config.decoder)
+
+    def encode_tiles(self, tiles: Tensor) -> Tensor:
+        features = self._tower(tiles)
+        return self._projector(features.flatten(0, 1)).view(*features.shape[:2], -1)

@@ -1,0 +1,1 @@
+"""Loads models that have no native family through transformers."""

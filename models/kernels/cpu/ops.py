@@ -1,0 +1,261 @@
+"""The C++ kernels behind the twins' signatures: float32 arithmetic on weights as they are stored.
+
+The extension takes addresses, so every tensor's type and shape is checked here first.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from foveate.models.kernels import _cpu
+from foveate.models.kernels.cpu.pages import Pool, Regions
+from foveate.models.kernels.cpu.replay import Replayer, Tape
+from foveate.models.kernels.reference import (
+    Activation,
+    Kernels,
+    LayerCache,
+    PackedMatrix,
+    PagedBatch,
+)
+
+# As csrc/module.cpp and ops.h number them.
+_LINEAR, _NORM, _ROTARY, _ATTENTION, _RESAMPLE = range(5)
+_WEIGHT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
+_ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "quick_gelu": 4}
+_ROWS_WORTH_POOLING = 128
+_FLOAT, _INDEX = torch.float32, torch.int64
+_CPU = torch.device("cpu")
+
+
+def instruction_sets() -> list[str]:
+    """Those that this processor has, best first."""
+    return [name for name, _, _ in _cpu.instruction_sets()]
+
+
+class CpuKernels(Kernels):
+    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+        super().__init__(_CPU, _FLOAT)
+        self._threads = threads
+        self._set = instruction_sets().index(instruction_set) if instruction_set else 0
+        self.name, self._lanes, self._panel = _cpu.instruction_sets()[self._set]
+        self._weights = Regions()
+        self._pool: Pool | None = None
+        self._tape: Tape | None = None
+
+    @contextmanager
+    def reusing_memory(self) -> Iterator[None]:
+        self._pool = Pool()
+        try:
+            yield
+        finally:
+            self._pool = None
+
+    def replayer(self) -> Replayer:
+        return Replayer(self._record, lambda tape: _cpu.run(self._set, self._threads, tape.calls))
+
+    def _record(self, tape: Tape, work: Callable[[], Tensor]) -> Tensor:
+        self._tape = tape
+        try:
+            return work()
+        finally:
+            self._tape = None
+
+    def _call(self, *call: float) -> None:
+        _cpu.run(self._set, self._threads, [call])
+        if self._tape:
+            self._tape.calls.append(call)
+
+    def _empty(self, *shape: int) -> Tensor:
+        if self._tape:
+            return self._tape.pool.empty(shape)
+        if self._pool and shape[0] >= _ROWS_WORTH_POOLING:
+            return self._pool.empty(shape)
+        return torch.empty(shape, dtype=_FLOAT, device=_CPU)
+
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        gated: bool = False,
+        scales: Tensor | None = None,
+    ) -> PackedMatrix:
+        rows, inputs = weight.shape[-2:]
+        if weight.dtype not in _WEIGHT_TYPES:
+            weight = weight.float()
+        panels = self._split_into_panels(weight.reshape(-1, rows, inputs), gated)
+        # [matrices, panels, inputs, pairs of vectors, 2, lanes]
+        ordered = panels.unflatten(2, (-1, 2, self._lanes)).movedim(-1, 2)
+        if weight.dtype == torch.bfloat16:
+            ordered = ordered.transpose(-1, -2)
+        packed = self._weights.copy(ordered).flatten(3)
+        if bias is not None:
+            bias = self._split_into_panels(bias.float().view(1, rows, 1), gated).flatten().clone()
+        if scales is not None:
+            scales = self._split_into_panels(scales.reshape(-1, rows, 1), gated).flatten(1).clone()
+        return PackedMatrix(packed, bias, inputs, rows // 2 if gated else rows, gated, scales)
+
+    def _split_into_panels(self, stack: Tensor, gated: bool) -> Tensor:
+        """[matrices, rows, inputs] to [matrices, panels, panel width, inputs], padded with 0."""
+        parts = stack.unflatten(1, (2 if gated else 1, -1))
+        width = self._panel // parts.shape[1]
+        if padding := -parts.shape[2] % width:
+            parts = functional.pad(parts, (0, 0, 0, padding))
+        return torch.unflatten(parts, 2, (-1, width)).transpose(1, 2).flatten(2, 3)
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: PackedMatrix,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+        group_ends: Tensor | None = None,
+    ) -> Tensor:
+        x, weight = x.contiguous(), matrix.weight
+        rows, inputs, outputs = x.shape[0], matrix.inputs, matrix.outputs
+        groups, panels, _, panel = weight.shape
+        if panel != self._panel:
+            raise ValueError(f"this matrix was not packed for {self.name}")
+        out = self._empty(rows, outputs)
+        self._call(
+            _LINEAR,
+            _address(x, (rows, inputs)),
+            _address(weight, (groups, panels, inputs, panel), weight.dtype),
+            0 if matrix.scales is None else _address(matrix.scales, (groups, panels * panel)),
+            0 if matrix.bias is None else _address(matrix.bias, (panels * panel,)),
+            0 if residual is None else _address(residual, (rows, outputs)),
+            out.data_ptr(),
+            0 if group_ends is None else _address(group_ends, (groups,), _INDEX),
+            groups, rows, inputs, panels, outputs,
+            _WEIGHT_TYPES[weight.dtype], _ACTIVATIONS[activation], matrix.gated,
+        )  # fmt: skip
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._norm(x, weight, None, eps)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return self._norm(x, weight, bias, eps)
+
+    def _norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+        x = x.contiguous()
+        rows, width = x.shape
+        out = self._empty(rows, width)
+        self._call(
+            _NORM,
+            _address(x, (rows, width)),
+            _address(weight, (width,)),
+            0 if bias is None else _address(bias, (width,)),
+            out.data_ptr(), rows, width, eps,
+        )  # fmt: skip
+        return out
+
+    def rotate_and_cache(
+        self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: LayerCache, slots: Tensor
+    ) -> Tensor:
+        blocks, kv_heads, block_size, size = pages = cache.keys.shape
+        tokens, width = qkv.shape
+        heads = width // size - 2 * kv_heads
+        queries = self._empty(tokens, heads, size)
+        self._call(
+            _ROTARY,
+            _address(qkv, (tokens, (heads + 2 * kv_heads) * size)),
+            _address(cos, (tokens, size // 2)),
+            _address(sin, (tokens, size // 2)),
+            _address(slots, (tokens,), _INDEX),
+            queries.data_ptr(), _address(cache.keys, pages), _address(cache.values, pages),
+            tokens, heads, kv_heads, size, blocks, block_size,
+        )  # fmt: skip
+        return queries
+
+    def paged_attention(
+        self, queries: Tensor, cache: LayerCache, batch: PagedBatch, scale: float
+    ) -> Tensor:
+        return self._attend(queries.contiguous(), cache, batch, scale, causal=True)
+
+    def tile_attention(self, qkv: Tensor, tiles: int, heads: int) -> Tensor:
+        patches = qkv.shape[0] // tiles
+        queries, keys, values = qkv.view(tiles, patches, 3, heads, -1).unbind(2)
+        pages = LayerCache(keys.transpose(1, 2), values.transpose(1, 2))
+        batch = PagedBatch(
+            slots=torch.arange(tiles * patches),
+            query_starts=torch.arange(tiles + 1) * patches,
+            lengths=torch.full((tiles,), patches),
+            block_tables=torch.arange(tiles)[:, None],
+        )
+        if self._tape:
+            self._tape.indices.append(batch)
+        scale = queries.shape[-1] ** -0.5
+        return self._attend(queries.flatten(0, 1), pages, batch, scale, causal=False)
+
+    def _attend(
+        self, queries: Tensor, cache: LayerCache, batch: PagedBatch, scale: float, causal: bool
+    ) -> Tensor:
+        tokens, heads, size = queries.shape
+        blocks, kv_heads, block_size, value_size = cache.values.shape
+        sequences, table_width = batch.block_tables.shape
+        if not queries.is_contiguous() or queries.dtype is not _FLOAT or not queries.is_cpu:
+            _address(queries[:1], (1, heads, size))  # only its tokens may lie apart
+        out = self._empty(tokens, heads * value_size)
+        self._call(
+            _ATTENTION, queries.data_ptr(), queries.stride(0),
+            *_paged(cache.keys, (blocks, kv_heads, block_size, size)),
+            *_paged(cache.values, (blocks, kv_heads, block_size, value_size)),
+            out.data_ptr(),
+            _address(batch.query_starts, (sequences + 1,), _INDEX),
+            _address(batch.lengths, (sequences,), _INDEX),
+            _address(batch.block_tables, (sequences, table_width), _INDEX),
+            sequences, table_width, tokens, heads, kv_heads, blocks, block_size, causal, scale,
+        )  # fmt: skip
+        return out
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        # NumPy's is vectorised, and leaves torch's threads asleep.
+        return torch.from_numpy(logits.numpy().argmax(axis=-1))
+
+
+def resample(
+    pixels: NDArray[np.uint8],
+    starts: NDArray[np.int32],
+    weights: NDArray[np.int32],
+    out: NDArray[np.uint8],
+    across: bool,
+    instruction_set: int = 0,
+) -> None:
+    """One pass of a resize, along the rows or down the columns. Its twin is Pillow's."""
+    (rows, columns, _), (outputs, taps) = pixels.shape, weights.shape
+    arrays = (
+        (pixels, np.uint8, (rows, columns, 3)),
+        (starts, np.int32, (outputs,)),
+        (weights, np.int32, (outputs, taps)),
+        (out, np.uint8, (rows, outputs, 3) if across else (outputs, columns, 3)),
+    )
+    for array, dtype, shape in arrays:
+        if array.dtype != dtype or array.shape != shape or not array.flags.c_contiguous:
+            raise ValueError(f"expected contiguous {dtype.__name__} of shape {shape}")
+    addresses = (array.ctypes.data for array, _, _ in arrays)
+    _cpu.run(instruction_set, 1, [(_RESAMPLE, *addresses, rows, columns, outputs, taps, across)])
+
+
+def _address(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = _FLOAT) -> int:
+    if tensor.shape == shape and tensor.dtype is dtype and tensor.is_contiguous() and tensor.is_cpu:
+        return tensor.data_ptr()
+    raise _mismatch(tensor, shape, dtype)
+
+
+def _paged(pages: Tensor, shape: tuple[int, int, int, int]) -> tuple[int, ...]:
+    block, head, token, element = pages.stride()
+    if pages.shape == shape and pages.dtype is _FLOAT and element == 1 and pages.is_cpu:
+        return pages.data_ptr(), block, head, token, shape[3]
+    raise _mismatch(pages, shape, _FLOAT)
+
+
+def _mismatch(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> ValueError:
+    return ValueError(
+        f"expected a contiguous {dtype} tensor of shape {tuple(shape)} on the CPU, got "
+        f"{tensor.dtype} {tuple(tensor.shape)} with strides {tensor.stride()} on {tensor.device}"
+    )

@@ -1,0 +1,108 @@
+"""The GPU's kernels behind the twins' signatures: Triton, cuBLAS and torch's FlashAttention."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from foveate.models.kernels.gpu import attention, experts, rotary, rowwise
+from foveate.models.kernels.gpu.chip import Chip
+from foveate.models.kernels.gpu.matmul import Groups, matmul
+from foveate.models.kernels.reference import (
+    Activation,
+    Kernels,
+    LayerCache,
+    PackedMatrix,
+    PagedBatch,
+    Routing,
+)
+
+# Not cuDNN's, which builds a new plan for each number of tiles.
+_TOWER_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_ROWS_WORTH_WIDENING = 64
+
+
+class CudaKernels(Kernels):
+    """Triton launches on the thread's current device, so call these under `current_device`."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip) -> None:
+        super().__init__(device, dtype)
+        self.name, self.capturable, self._chip = "Triton", True, chip
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: PackedMatrix,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+        group_ends: Tensor | None = None,
+    ) -> Tensor:
+        residual = None if residual is None else residual.contiguous()
+        if group_ends is not None:
+            return matmul(self._chip, x, matrix, activation, residual, Groups(group_ends))
+        if matrix.scales is not None:
+            if len(x) > _ROWS_WORTH_WIDENING and not self._chip.has_matrix_units(x.dtype):
+                return super().linear(x, matrix, activation, residual)  # cuBLAS does use them
+            return matmul(self._chip, x, matrix, activation, residual)
+        weight, is_plain = matrix.weight[0], activation is None and not matrix.gated
+        if is_plain and residual is not None and matrix.bias is None:
+            return torch.addmm(residual, x, weight.T)
+        product = functional.linear(x, weight, matrix.bias)
+        if is_plain:
+            return product if residual is None else product.add_(residual)
+        return rowwise.activate(product, activation, matrix.gated, residual)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return rowwise.norm(x, weight, None, eps)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return rowwise.norm(x, weight, bias, eps)
+
+    def rotate_and_cache(
+        self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: LayerCache, slots: Tensor
+    ) -> Tensor:
+        return rotary.rotate_and_cache(qkv, cos, sin, cache, slots)
+
+    def rotate_and_cache_latent(
+        self,
+        queries: tuple[Tensor, Tensor],
+        key: tuple[Tensor, Tensor],
+        cos: Tensor,
+        sin: Tensor,
+        cache: LayerCache,
+        slots: Tensor,
+    ) -> Tensor:
+        rotary.join_rotated(key, cos, sin, cache.keys, slots)
+        joined = cache.keys.new_empty(*queries[0].shape[:2], cache.keys.shape[-1])
+        return rotary.join_rotated(queries, cos, sin, joined)
+
+    def paged_attention(
+        self, queries: Tensor, cache: LayerCache, batch: PagedBatch, scale: float
+    ) -> Tensor:
+        return attention.paged_attention(self._chip, queries, cache, batch, scale)
+
+    def tile_attention(self, qkv: Tensor, tiles: int, heads: int) -> Tensor:
+        with sdpa_kernel(_TOWER_BACKENDS):
+            return super().tile_attention(qkv, tiles, heads)
+
+    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+        return experts.route(logits, bias, routing)
+
+    def mix_experts(
+        self,
+        x: Tensor,
+        gate_up: PackedMatrix,
+        down: PackedMatrix,
+        chosen: Tensor,
+        shares: Tensor,
+        activation: Activation,
+        residual: Tensor | None,
+    ) -> Tensor:
+        groups = experts.sort_by_expert(chosen, len(down.weight))
+        spread = groups._replace(copies=chosen.shape[1])
+        inner = matmul(self._chip, x, gate_up, activation, groups=spread)
+        outputs = matmul(self._chip, inner, down, groups=groups)
+        return experts.mix(outputs, shares, None if residual is None else residual.contiguous())
+
+    def add_gumbel_noise(self, logits: Tensor, seeds: Tensor) -> Tensor:
+        return rowwise.add_gumbel_noise(logits, seeds)

@@ -1,0 +1,273 @@
+"""Every kernel in plain torch: the interface, the fallback on any device, and the tests' oracle."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from foveate.models.kernels import int8
+from foveate.models.kernels.cpu.replay import Replayer
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class PackedMatrix:
+    """One matrix or a stack of them, laid out for the kernels that packed it."""
+
+    weight: Tensor  # [matrices, ...]
+    bias: Tensor | None
+    inputs: int
+    outputs: int
+    gated: bool
+    scales: Tensor | None = None  # float32 [matrices, rows], where the weight is int8
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Routing:
+    """How a token's scores for the experts become its choice of them."""
+
+    active: int
+    sigmoid: bool  # or softmax
+    normalised: bool
+    scale: float
+
+
+@dataclass(frozen=True, slots=True)
+class LayerCache:
+    """One layer's paged keys and values, each [blocks, kv_heads, block_size, size]."""
+
+    keys: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class PagedBatch:
+    """Where a step's tokens, which lie on one flat axis, belong in the cache. All int64."""
+
+    slots: Tensor  # [tokens]: block * block_size + offset
+    query_starts: Tensor  # [sequences + 1]
+    lengths: Tensor  # [sequences], this step's tokens included
+    block_tables: Tensor  # [sequences, blocks of the longest]
+
+    @cached_property
+    def spans(self) -> list[tuple[int, int, int]]:
+        """Each sequence's (first token, end, length), fetched from the device once a step."""
+        bounds = pairwise(self.query_starts.tolist())
+        return [(*bound, n) for bound, n in zip(bounds, self.lengths.tolist(), strict=True)]
+
+
+class Kernels:
+    """Tuned back ends subclass this and keep its signatures."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.name = "torch"
+        self.device = device
+        self.dtype = dtype
+        self.capturable = False  # by a CUDA graph: no decoder's kernel waits for the device
+
+    def reusing_memory(self) -> AbstractContextManager[None]:
+        """Around many layers of the same shapes. What they return should not be kept for long."""
+        return nullcontext()
+
+    def replayer(self) -> Replayer | None:
+        """Where repeating a step's kernel calls is quicker than making them from Python."""
+        return None
+
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        gated: bool = False,
+        scales: Tensor | None = None,
+    ) -> PackedMatrix:
+        """Prepares `weight`, [outputs, inputs] or a stack of such. Gated rows are gate, then up.
+
+        With `scales`, one for each row, it is int8 and already a copy.
+        """
+        rows, inputs = weight.shape[-2:]
+        stack = weight.reshape(-1, rows, inputs)
+        if scales is None:
+            stack = stack.to(self.device, self.dtype, copy=True)
+        return PackedMatrix(
+            stack.to(self.device).contiguous(),
+            None if bias is None else bias.to(self.device, self.dtype, copy=True),
+            inputs,
+            rows // 2 if gated else rows,
+            gated,
+            None if scales is None else scales.reshape(-1, rows).to(self.device).contiguous(),
+        )
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: PackedMatrix,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+        group_ends: Tensor | None = None,
+    ) -> Tensor:
+        """activation(x @ matrix.T + bias) + residual, or activation(gate) * up + residual.
+
+        With a stack, matrix i takes the rows of `x` from group_ends[i - 1] to group_ends[i].
+        """
+        if group_ends is None:
+            out = _product(x, matrix, 0)
+        else:
+            groups = x.tensor_split(group_ends[:-1].tolist())
+            out = torch.cat([_product(rows, matrix, n) for n, rows in enumerate(groups)])
+        out, up = out.chunk(2, dim=-1) if matrix.gated else (out, None)
+        if activation is not None:
+            out = _ACTIVATIONS[activation](out)
+        if up is not None:
+            out = out * up
+        return out if residual is None else out + residual
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = x.float()
+        return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return functional.layer_norm(x, weight.shape, weight, bias, eps)
+
+    def rotate_and_cache(
+        self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: LayerCache, slots: Tensor
+    ) -> Tensor:
+        """Rotates queries and keys, stores keys and values, and returns [tokens, heads, size].
+
+        `qkv` is [tokens, (heads + 2 * kv_heads) * size]; `cos` and `sin` are [tokens, size / 2].
+        """
+        _, kv_heads, block_size, size = cache.keys.shape
+        heads = qkv.unflatten(-1, (-1, size))
+        rotated = rotate(heads[:, :-kv_heads], cos, sin)
+        blocks, offsets = slots // block_size, slots % block_size
+        cache.keys[blocks, :, offsets] = rotated[:, -kv_heads:]
+        cache.values[blocks, :, offsets] = heads[:, -kv_heads:]
+        return rotated[:, :-kv_heads]
+
+    def rotate_and_cache_latent(
+        self,
+        queries: tuple[Tensor, Tensor],
+        key: tuple[Tensor, Tensor],
+        cos: Tensor,
+        sin: Tensor,
+        cache: LayerCache,
+        slots: Tensor,
+    ) -> Tensor:
+        """Joins each latent part to its rotary part, rotated. Stores the key, returns the queries.
+
+        The queries' parts are [tokens, heads, size], and the key's [tokens, 1, size].
+        """
+        joined = torch.cat([key[0], rotate(key[1], cos, sin)], dim=-1)
+        cache.keys.flatten(0, 2).index_copy_(0, slots, joined[:, 0])
+        return torch.cat([queries[0], rotate(queries[1], cos, sin)], dim=-1)
+
+    def paged_attention(
+        self, queries: Tensor, cache: LayerCache, batch: PagedBatch, scale: float
+    ) -> Tensor:
+        """Causal attention of [tokens, heads, size]. Returns [tokens, heads * value size]."""
+        block_size = cache.keys.shape[2]
+        outputs = []
+        for table, (start, end, length) in zip(batch.block_tables, batch.spans, strict=True):
+            blocks = table[: -(-length // block_size)]
+            keys, values = (
+                pages[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length]
+                for pages in (cache.keys, cache.values)
+            )
+            positions = torch.arange(length, device=queries.device)
+            attended = functional.scaled_dot_product_attention(
+                queries[None, start:end].transpose(1, 2),
+                keys,
+                values,
+                attn_mask=positions <= positions[start - end :, None],
+                scale=scale,
+                enable_gqa=True,
+            )
+            outputs.append(attended[0].transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def tile_attention(self, qkv: Tensor, tiles: int, heads: int) -> Tensor:
+        """Full attention within each tile, from [tiles * patches, 3 * width] to [..., width]."""
+        split = qkv.view(tiles, qkv.shape[0] // tiles, 3, heads, -1).permute(2, 0, 3, 1, 4)
+        attended = functional.scaled_dot_product_attention(split[0], split[1], split[2])
+        return attended.transpose(1, 2).reshape(qkv.shape[0], -1)
+
+    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Each token's experts and their shares, both [tokens, active], from float32 logits.
+
+        `bias` sways the choice, and not the shares.
+        """
+        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
+        chosen = (scores if bias is None else scores + bias).topk(routing.active).indices
+        shares = scores.gather(1, chosen)
+        if routing.normalised:
+            shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
+        return chosen, shares * routing.scale
+
+    def mix_experts(
+        self,
+        x: Tensor,
+        gate_up: PackedMatrix,
+        down: PackedMatrix,
+        chosen: Tensor,
+        shares: Tensor,
+        activation: Activation,
+        residual: Tensor | None,
+    ) -> Tensor:
+        """The sum of each token's chosen experts, by their shares, plus the residual."""
+        experts, order = chosen.flatten().sort(stable=True)
+        numbers = torch.arange(len(down.weight), device=x.device)
+        ends = torch.searchsorted(experts, numbers, right=True)
+        grouped = x.index_select(0, order // chosen.shape[1])
+        inner = self.linear(grouped, gate_up, activation, group_ends=ends)
+        outputs = self.linear(inner, down, group_ends=ends).index_select(0, order.argsort())
+        mixed = (outputs.view(*chosen.shape, -1) * shares[..., None]).sum(1).to(x.dtype)
+        return mixed if residual is None else mixed.add_(residual)
+
+    def add_gumbel_noise(self, logits: Tensor, seeds: Tensor) -> Tensor:
+        """After this a row's largest entry is a sample. Its noise depends on its seed alone."""
+        bits = _philox(seeds[:, None], torch.arange(logits.shape[1], device=logits.device))
+        uniform = ((bits >> 9).float() + 0.5) / 2**23  # exact, and never 0 or 1
+        return logits - uniform.log_().neg_().log_()
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        """Each row's first largest entry. NaN counts as the largest."""
+        return logits.argmax(dim=-1)
+
+
+def _product(x: Tensor, matrix: PackedMatrix, index: int) -> Tensor:
+    if matrix.scales is None:
+        return functional.linear(x, matrix.weight[index], matrix.bias)
+    return int8.linear(x, matrix.weight[index], matrix.scales[index], matrix.bias)
+
+
+def _philox(key: Tensor, counter: Tensor) -> Tensor:
+    """The first word of Philox4x32-10 (Salmon et al., 2011). Each word is held in an int64."""
+    word, zero = 2**32 - 1, torch.zeros_like(counter)
+    low, high = key & word, key >> 32 & word
+    a, b, c, d = counter, zero, zero, zero
+    for _ in range(10):
+        first, second = a * 0xD2511F53, c * 0xCD9E8D57  # they may wrap, which keeps their bits
+        a, b = (second >> 32 & word) ^ b ^ low, second & word
+        c, d = (first >> 32 & word) ^ d ^ high, first & word
+        low, high = (low + 0x9E3779B9) & word, (high + 0xBB67AE85) & word
+    return a
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary embedding of [tokens, heads, size], pairing dimension i with i + size / 2."""
+    first, second = heads.chunk(2, dim=-1)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)

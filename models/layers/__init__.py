@@ -1,0 +1,1 @@
+"""Attention, rope, MLPs, experts, the vision tower and the decoder."""

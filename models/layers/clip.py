@@ -1,0 +1,44 @@
+"""The CLIP tower of Phi-3-vision and LLaVA-NeXT."""
+
+from torch import Tensor
+
+from foveate.models.layers.basic import LayerNorm
+from foveate.models.layers.tower import (
+    TRANSFORMERS_BLOCK,
+    PatchEmbedding,
+    PixelScale,
+    TowerBlocks,
+    TowerConfig,
+    with_class_position,
+)
+from foveate.models.loading.weights import Weights
+
+CLIP_LARGE = TowerConfig(
+    width=1024,
+    layers=24,
+    heads=16,
+    mlp_width=4096,
+    tile_size=336,
+    patch_size=14,
+    activation="quick_gelu",
+    eps=1e-5,
+)
+CLIP_SCALE = PixelScale((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
+
+
+class ClipTower:
+    def __init__(
+        self, weights: Weights, config: TowerConfig, scale: PixelScale, blocks: int
+    ) -> None:
+        embeddings, width = weights / "embeddings", config.width
+        self._patches = PatchEmbedding(embeddings / "patch_embedding", config, scale, bias=False)
+        self._class = embeddings.load("class_embedding", width)
+        self._positions = embeddings.load("position_embedding.weight", config.side**2 + 1, width)
+        self._norm = LayerNorm(weights / "pre_layrnorm", width, config.eps)  # so spelt
+        self._blocks = TowerBlocks(weights / "encoder.layers", config, TRANSFORMERS_BLOCK, blocks)
+        weights.skip("post_layernorm", "embeddings.position_ids")
+
+    def __call__(self, tiles: Tensor) -> Tensor:
+        """[tiles, patches, width], without the class position."""
+        x = with_class_position(self._class, self._patches(tiles)) + self._positions
+        return self._blocks(self._norm(x.flatten(0, 1)).view(x.shape))[:, 1:]

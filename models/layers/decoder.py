@@ -1,0 +1,181 @@
+"""The Llama-style decoder: pre-norm blocks on one flat axis of tokens."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.nn import functional
+
+from foveate.models.kernels.reference import Activation, LayerCache, PagedBatch
+from foveate.models.layers.attention import AttentionConfig, GroupedAttentionConfig, StepContext
+from foveate.models.layers.basic import ACTIVATIONS, GatedMlp, Linear, RmsNorm
+from foveate.models.layers.experts import ExpertsConfig, MixtureOfExperts
+from foveate.models.layers.rope import Rope, RopeConfig
+from foveate.models.loading.config import Config
+from foveate.models.loading.weights import Weights
+
+_TABLE_STEP = 64  # blocks: a replay needs a step's shapes to stay as they were
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DecoderDefaults:
+    """What a config means by leaving a key out. These values are Llama's."""
+
+    vocab_size: int = 32000
+    hidden: int = 4096
+    layers: int = 32
+    mlp_width: int = 11008
+    kv_heads: int | None = None
+    max_positions: int = 2048
+    eps: float = 1e-6
+    sliding_window: int | None = None
+
+
+DECODER_TYPES = {
+    "llama": DecoderDefaults(),
+    "mistral": DecoderDefaults(
+        mlp_width=14336, kv_heads=8, max_positions=131072, sliding_window=4096
+    ),
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DecoderConfig:
+    vocab_size: int
+    hidden: int
+    layers: int
+    mlp_width: int
+    mlp_bias: bool
+    activation: Activation
+    eps: float
+    max_positions: int
+    tied_head: bool
+    eos_ids: frozenset[int]
+    attention: AttentionConfig
+    rope: RopeConfig
+    experts: ExpertsConfig | None = None
+
+    @classmethod
+    def read(
+        cls,
+        config: Config,
+        defaults: DecoderDefaults | None = None,
+        attention: AttentionConfig | None = None,
+    ) -> "DecoderConfig":
+        defaults = defaults or config.choice("model_type", "llama", DECODER_TYPES)
+        hidden = config.size("hidden_size", defaults.hidden)
+        attention = attention or GroupedAttentionConfig.read(config, hidden, defaults.kv_heads)
+        max_positions = config.size("max_position_embeddings", defaults.max_positions)
+        window = defaults.sliding_window
+        if "sliding_window" in config.values:  # null turns it off
+            window = config.optional("sliding_window", int)
+        return cls(
+            vocab_size=config.size("vocab_size", defaults.vocab_size),
+            hidden=hidden,
+            layers=config.size("num_hidden_layers", defaults.layers),
+            mlp_width=config.size("intermediate_size", defaults.mlp_width),
+            mlp_bias=config.get("mlp_bias", False),
+            activation=config.choice("hidden_act", "silu", ACTIVATIONS),
+            eps=config.get("rms_norm_eps", defaults.eps),
+            # Attention here never slides, which is exact for as long as the window holds all.
+            max_positions=min(max_positions, window or max_positions),
+            tied_head=config.get("tie_word_embeddings", False),
+            eos_ids=config.ids("eos_token_id"),
+            attention=attention,
+            rope=RopeConfig.read(config, attention.rotary_size),
+        )
+
+
+class DecoderLayer:
+    def __init__(self, weights: Weights, config: DecoderConfig, index: int) -> None:
+        hidden, mlp = config.hidden, weights / "mlp"
+        self._tp_group = weights.tp_group
+        self.attention = config.attention.build(weights / "self_attn", hidden)
+        self._attention_norm = RmsNorm(weights / "input_layernorm", hidden, config.eps)
+        self._mlp_norm = RmsNorm(weights / "post_attention_layernorm", hidden, config.eps)
+        self._mlp = (
+            MixtureOfExperts(mlp, config.experts, hidden, config.activation)
+            if config.experts is not None and config.experts.covers(index)
+            else GatedMlp(mlp, hidden, config.mlp_width, config.activation, config.mlp_bias)
+        )
+
+    def attend(self, x: Tensor, cache: LayerCache, step: StepContext) -> Tensor:
+        part = self.attention(self._attention_norm(x), self._residual(x), cache, step)
+        return self._tp_group.all_reduce(part)
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        return self._tp_group.all_reduce(self._mlp(self._mlp_norm(x), self._residual(x)))
+
+    def _residual(self, x: Tensor) -> Tensor | None:
+        """The ranks' parts are summed, so only the first adds it."""
+        return x if self._tp_group.rank == 0 else None
+
+
+class Decoder:
+    def __init__(self, body: Weights, head: Weights, config: DecoderConfig) -> None:
+        body, head = body.for_decoder(), head.for_decoder()
+        self._kernels, self._tp_group, self._vocab_size = (
+            body.kernels,
+            body.tp_group,
+            config.vocab_size,
+        )
+        self.hidden = config.hidden
+        self._vocabulary = own = body.tp_group.share(config.vocab_size)
+        device, shape = body.kernels.device, (config.vocab_size, config.hidden)
+        # Kept as stored, and widened a row at a time.
+        self._embeddings = body.stored("embed_tokens.weight", *shape)[own].to(device, copy=True)
+        tied = config.tied_head and not head.has("weight")
+        self._head = Linear(head, self._embeddings if tied else head.stored("weight", *shape)[own])
+        self._layers = [DecoderLayer(body / "layers" / i, config, i) for i in range(config.layers)]
+        self._norm = RmsNorm(body / "norm", config.hidden, config.eps)
+        self._rope = Rope(config.rope, device, body.kernels.dtype)
+        # Experts, latent attention and the sums of ranks call torch between their kernels.
+        is_plain = isinstance(config.attention, GroupedAttentionConfig) and not config.experts
+        self._replayer = body.kernels.replayer() if is_plain and body.tp_group.size == 1 else None
+
+    def allocate_cache(self, blocks: int, block_size: int) -> list[LayerCache]:
+        return [layer.attention.allocate_cache(blocks, block_size) for layer in self._layers]
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        if self._tp_group.size == 1:
+            return self._embeddings.index_select(0, token_ids).to(self._kernels.dtype)
+        wanted = token_ids - self._vocabulary.start
+        held = wanted.clamp(0, len(self._embeddings) - 1)
+        rows = self._embeddings.index_select(0, held).to(self._kernels.dtype)
+        return self._tp_group.all_reduce(rows.masked_fill_((held != wanted)[:, None], 0))
+
+    def __call__(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        long_rope: Tensor,
+        caches: list[LayerCache],
+        batch: PagedBatch,
+        wanted: Tensor | None = None,
+    ) -> Tensor:
+        """The last layer's output, for the `wanted` tokens or for all."""
+        cos, sin = self._rope(positions, long_rope)
+        if self._replayer is None or wanted is not None:
+            return self._run_layers(x, caches, StepContext(batch, cos, sin), wanted)
+
+        def work(x: Tensor, cos: Tensor, sin: Tensor, *indices: Tensor) -> Tensor:
+            return self._run_layers(x, caches, StepContext(PagedBatch(*indices), cos, sin))
+
+        spare = -batch.block_tables.shape[1] % _TABLE_STEP
+        tables = functional.pad(batch.block_tables, (0, spare))
+        inputs = (x, cos, sin, batch.slots, batch.query_starts, batch.lengths, tables)
+        return self._replayer(work, inputs, caches)
+
+    def _run_layers(
+        self, x: Tensor, caches: list[LayerCache], step: StepContext, wanted: Tensor | None = None
+    ) -> Tensor:
+        for layer, cache in zip(self._layers, caches, strict=True):
+            x = layer.attend(x, cache, step)
+            if wanted is not None and layer is self._layers[-1]:
+                x = x.index_select(0, wanted)  # of the others, only keys and values are ever read
+            x = layer.feed_forward(x) if len(x) else x
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor | None:
+        """In float32, on rank 0. The other ranks give their part and get None."""
+        logits = self._tp_group.gather_columns(self._head(self._norm(hidden)), self._vocab_size)
+        return None if logits is None else logits.float()

@@ -1,0 +1,104 @@
+"""DeepSeek's mixture of experts. Tokens are sorted by expert, and all go through one product."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from foveate.models.kernels.reference import Activation, Kernels, Routing
+from foveate.models.layers.basic import GatedMlp, Linear
+from foveate.models.loading.config import Config
+from foveate.models.loading.weights import Weights
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ExpertsConfig:
+    experts: int
+    shared: int
+    width: int
+    first_layer: int
+    layer_step: int
+    biased_choice: bool
+    routing: Routing
+
+    @classmethod
+    def read(cls, config: Config) -> "ExpertsConfig | None":
+        experts = config.optional("n_routed_experts", int)
+        if not experts:
+            return None
+        active = config.size("num_experts_per_tok")
+        if active > experts:
+            raise config.error("num_experts_per_tok", f"is more than the {experts} experts")
+        config.expect("n_group", 1)  # so that group limits do nothing
+        methods = {
+            "greedy": False,
+            "gready": False,
+            "group_limited_greedy": False,
+            "noaux_tc": True,
+        }
+        routing = Routing(
+            active=active,
+            sigmoid=config.choice("scoring_func", "softmax", {"softmax": False, "sigmoid": True}),
+            normalised=config.get("norm_topk_prob", False) and active > 1,
+            scale=config.get("routed_scaling_factor", 1.0),
+        )
+        return cls(
+            experts=experts,
+            shared=config.get("n_shared_experts", 0),
+            width=config.size("moe_intermediate_size", 1407),
+            first_layer=config.get("first_k_dense_replace", 0),
+            layer_step=config.size("moe_layer_freq", 1),
+            biased_choice=config.choice("topk_method", "greedy", methods),
+            routing=routing,
+        )
+
+    @property
+    def active(self) -> int:
+        return self.routing.active
+
+    def covers(self, layer: int) -> bool:
+        return layer >= self.first_layer and layer % self.layer_step == 0
+
+
+class Router:
+    """In float32 whatever the model's type, since rounding would change which experts run."""
+
+    def __init__(self, weights: Weights, config: ExpertsConfig, hidden: int) -> None:
+        self._kernels, self._routing, weights = weights.kernels, config.routing, weights.exact()
+        if weights.kernels.dtype != torch.float32:
+            weights = replace(weights, kernels=Kernels(weights.kernels.device, torch.float32))
+        self._logits = Linear(weights, weights.stored("weight", config.experts, hidden))
+        name = "e_score_correction_bias"
+        self._bias = weights.load(name, config.experts) if config.biased_choice else None
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts and their weights, both [tokens, active]."""
+        return self._kernels.route(self._logits(x.float()), self._bias, self._routing)
+
+
+class MixtureOfExperts:
+    """A rank holds a slice of every expert's width, so the ranks' loads are equal on any input."""
+
+    def __init__(
+        self, weights: Weights, config: ExpertsConfig, hidden: int, activation: Activation
+    ) -> None:
+        self._kernels, self._activation, width = weights.kernels, activation, config.width
+        self._router = Router(weights / "gate", config, hidden)
+        own = weights.tp_group.share(width)
+        experts = [weights / "experts" / number for number in range(config.experts)]
+        names = ("gate_proj.weight", "up_proj.weight")
+        stack = torch.stack([e.stored(name, width, hidden)[own] for e in experts for name in names])
+        self._gate_up = Linear(weights, stack.view(config.experts, -1, hidden), gated=True)
+        downs = [expert.stored("down_proj.weight", hidden, width) for expert in experts]
+        self._down = Linear.stack_columns(weights, downs, own)
+        self._shared = None
+        if config.shared:
+            shared = weights / "shared_experts"
+            self._shared = GatedMlp(shared, hidden, config.shared * width, activation)
+
+    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        chosen, shares = self._router(x)
+        mixed = self._kernels.mix_experts(
+            x, self._gate_up.matrix, self._down.matrix, chosen, shares, self._activation, residual
+        )
+        return mixed if self._shared is None else self._shared(x, mixed)

@@ -1,0 +1,78 @@
+"""Rotary position embedding: a config's frequencies, and a step's cosines and sines."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from foveate.models.loading.config import Config
+
+
+@dataclass(frozen=True, slots=True)
+class RopeConfig:
+    frequencies: tuple[float, ...]
+    # Long rope: a sequence longer than `switch` uses the other table, for all of its positions.
+    long_frequencies: tuple[float, ...] | None = None
+    switch: int | None = None
+    amplitude: float = 1.0
+
+    @classmethod
+    def read(cls, config: Config, size: int) -> "RopeConfig":
+        # transformers 5 moved `rope_scaling` and `rope_theta` into `rope_parameters`.
+        scaling = config.section("rope_scaling")
+        parameters = config.section("rope_parameters")
+        scaling = scaling if scaling.values else parameters
+        theta = config.get("rope_theta", parameters.get("rope_theta", 10000.0))
+        config.expect("partial_rotary_factor", 1.0)
+        # In float32 as the publishers compute them: at position 100,000 the last bit shows.
+        periods = theta ** (torch.arange(0, size, 2, dtype=torch.float32, device="cpu") / size)
+        kind = scaling.get("rope_type", scaling.get("type", "default"))
+        if kind in ("su", "longrope"):
+            return _long_rope(periods, config, scaling)
+        if kind == "default":
+            frequencies = 1 / periods
+        elif kind == "linear":
+            frequencies = 1 / periods / scaling.require("factor", float)
+        elif kind == "llama3":
+            frequencies = _llama3_frequencies(1 / periods, scaling)
+        else:
+            raise scaling.error("rope_type", f"is {kind!r}, which cannot run here")
+        return cls(tuple(frequencies.tolist()))
+
+
+def _long_rope(periods: Tensor, config: Config, scaling: Config) -> RopeConfig:
+    def table(key: str) -> tuple[float, ...]:
+        factors = scaling.require(key, list)
+        if len(factors) != len(periods):
+            raise scaling.error(key, f"must have {len(periods)} entries, half the head size")
+        return tuple((1 / (periods.new_tensor(factors) * periods)).tolist())
+
+    key = "original_max_position_embeddings"
+    original = config.size(key, scaling.optional(key, int))
+    stretch = max(config.size("max_position_embeddings") / original, 1)
+    amplitude = math.sqrt(1 + math.log(stretch) / math.log(original))  # for short sequences too
+    return RopeConfig(table("short_factor"), table("long_factor"), original, amplitude)
+
+
+def _llama3_frequencies(frequencies: Tensor, scaling: Config) -> Tensor:
+    """Slow dimensions are stretched, fast ones kept, and those between are blended."""
+    low, high = (scaling.require(f"{end}_freq_factor", float) for end in ("low", "high"))
+    turns = scaling.size("original_max_position_embeddings") * frequencies / (2 * math.pi)
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    return (1 - kept) * frequencies / scaling.require("factor", float) + kept * frequencies
+
+
+class Rope:
+    def __init__(self, config: RopeConfig, device: torch.device, dtype: torch.dtype) -> None:
+        tables = (config.frequencies, config.long_frequencies or config.frequencies)
+        self._tables = torch.tensor(tables, dtype=torch.float32, device=device)
+        self._amplitude, self._dtype = config.amplitude, dtype
+
+    def __call__(self, positions: Tensor, is_long: Tensor) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, each [tokens, size / 2]. `is_long` is 0 or 1 for each token."""
+        angles = positions[:, None] * self._tables.index_select(0, is_long)
+        cos, sin = angles.cos(), angles.sin()
+        if self._amplitude != 1:
+            cos, sin = cos * self._amplitude, sin * self._amplitude
+        return cos.to(self._dtype), sin.to(self._dtype)

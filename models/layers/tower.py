@@ -1,0 +1,163 @@
+"""The vision transformer that encodes each tile alone, from shared blocks."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from foveate.models.kernels.reference import Activation
+from foveate.models.layers.basic import ACTIVATIONS, LayerNorm, Linear
+from foveate.models.loading.config import Config
+from foveate.models.loading.weights import Weights
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TowerConfig:
+    width: int
+    layers: int
+    heads: int
+    mlp_width: int
+    tile_size: int
+    patch_size: int
+    activation: Activation
+    eps: float
+
+    def updated(self, config: Config) -> "TowerConfig":
+        """These defaults under the values of a `vision_config` with transformers' key names."""
+        config.expect("num_channels", 3)
+        tower = TowerConfig(
+            width=config.size("hidden_size", self.width),
+            layers=config.size("num_hidden_layers", self.layers),
+            heads=config.size("num_attention_heads", self.heads),
+            mlp_width=config.size("intermediate_size", self.mlp_width),
+            tile_size=config.size("image_size", self.tile_size),
+            patch_size=config.size("patch_size", self.patch_size),
+            activation=config.choice("hidden_act", self.activation, ACTIVATIONS),
+            eps=config.get("layer_norm_eps", self.eps),
+        )
+        if tower.width % tower.heads:
+            raise config.error("num_attention_heads", f"must divide the width, {tower.width}")
+        return tower
+
+    @property
+    def side(self) -> int:
+        """Patches along a tile's edge."""
+        return self.tile_size // self.patch_size
+
+
+@dataclass(frozen=True, slots=True)
+class PixelScale:
+    """A value v of 0 to 255 becomes (v / 255 - mean) / std, channel by channel."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def updated(self, config: Config) -> "PixelScale":
+        """These defaults under the values of a preprocessor's config."""
+        config.expect("do_rescale", True)
+        config.expect("rescale_factor", 1 / 255)
+        if not config.get("do_normalize", True):
+            return PixelScale((0.0,) * 3, (1.0,) * 3)
+        mean = config.get("image_mean", list(self.mean))
+        return PixelScale(tuple(mean), tuple(config.get("image_std", list(self.std))))
+
+
+HALF_SCALE = PixelScale((0.5,) * 3, (0.5,) * 3)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BlockNames:
+    """Where a checkpoint keeps a block's parts."""
+
+    attention_norm: str
+    attention: str
+    out: str
+    mlp_norm: str
+    scales: tuple[str, str] | None = None  # for each channel of the two branches
+
+
+TRANSFORMERS_BLOCK = BlockNames(
+    attention_norm="layer_norm1", attention="self_attn", out="out_proj", mlp_norm="layer_norm2"
+)
+TIMM_BLOCK = BlockNames(attention_norm="norm1", attention="attn", out="proj", mlp_norm="norm2")
+
+
+class PatchEmbedding:
+    """The convolution over patches, as a matrix product. Pixels past the last patch are unused."""
+
+    def __init__(
+        self, weights: Weights, config: TowerConfig, scale: PixelScale, bias: bool
+    ) -> None:
+        self._config, self._dtype = config, weights.kernels.dtype
+        kernel = weights.stored("weight", config.width, 3, config.patch_size, config.patch_size)
+        offsets = weights.stored("bias", config.width) if bias else None
+        self._project = Linear(weights, kernel.permute(0, 2, 3, 1).flatten(1), offsets)
+        self._mean = torch.tensor(scale.mean, device=weights.kernels.device)
+        self._std = torch.tensor(scale.std, device=weights.kernels.device)
+
+    def __call__(self, tiles: Tensor) -> Tensor:
+        """[tiles, height, width, 3] to [tiles, patches, width]. Floats come normalised."""
+        side, patch = self._config.side, self._config.patch_size
+        pixels = tiles[:, : side * patch, : side * patch]
+        if pixels.dtype == torch.uint8:
+            pixels = pixels.float().div_(255).sub_(self._mean).div_(self._std)
+        patches = pixels.reshape(-1, patch, side, patch * 3).transpose(1, 2).flatten(2)
+        return self._project(patches.flatten(0, 1).to(self._dtype)).view(len(tiles), side**2, -1)
+
+
+class TowerBlock:
+    def __init__(self, weights: Weights, config: TowerConfig, names: BlockNames) -> None:
+        width = config.width
+        self._kernels, self._heads = weights.kernels, config.heads
+        self._activation = config.activation
+        self._attention_norm = LayerNorm(weights / names.attention_norm, width, config.eps)
+        attention, parts = weights / names.attention, ("q_proj", "k_proj", "v_proj")
+        self._qkv = Linear.load(attention, dict.fromkeys(parts, width), width, True, fused="qkv")
+        self._out = Linear.load(attention, {names.out: width}, width, bias=True)
+        self._mlp_norm = LayerNorm(weights / names.mlp_norm, width, config.eps)
+        self._up = Linear.load(weights, {"mlp.fc1": config.mlp_width}, width, bias=True)
+        self._down = Linear.load(weights, {"mlp.fc2": width}, config.mlp_width, bias=True)
+        self._scales = [weights.load(name, width) for name in names.scales or ()]
+
+    def __call__(self, x: Tensor, tiles: int) -> Tensor:
+        qkv = self._qkv(self._attention_norm(x))
+        x = self._add(x, self._out, self._kernels.tile_attention(qkv, tiles, self._heads), 0)
+        return self._add(x, self._down, self._up(self._mlp_norm(x), self._activation), 1)
+
+    def _add(self, x: Tensor, layer: Linear, branch: Tensor, number: int) -> Tensor:
+        if self._scales:
+            return torch.addcmul(x, layer(branch), self._scales[number])
+        return layer(branch, residual=x)
+
+
+class TowerBlocks:
+    """The first `count` blocks of a tower. Later ones are stored, but never loaded or run."""
+
+    def __init__(
+        self, weights: Weights, config: TowerConfig, names: BlockNames, count: int
+    ) -> None:
+        self._blocks = [TowerBlock(weights / i, config, names) for i in range(count)]
+        weights.skip(*map(str, range(count, config.layers)))
+        self._replayer = None if names.scales else weights.kernels.replayer()  # scales are torch's
+
+    def __call__(self, embedded: Tensor) -> Tensor:
+        """[tiles, positions, width], in and out."""
+        return self._replayer(self._run, [embedded]) if self._replayer else self._run(embedded)
+
+    def _run(self, embedded: Tensor) -> Tensor:
+        x = embedded.flatten(0, 1)
+        for block in self._blocks:
+            x = block(x, len(embedded))
+        return x.view(embedded.shape)
+
+
+def with_class_position(class_vector: Tensor, patches: Tensor) -> Tensor:
+    return torch.cat([class_vector.expand(len(patches), 1, -1), patches], dim=1)
+
+
+def blocks_up_to(config: Config, key: str, default: int, tower: TowerConfig) -> int:
+    """Configs name a hidden state: 0 is the embeddings, and -1 the last block's output."""
+    layer = config.get(key, default)
+    if not -tower.layers - 1 <= layer <= tower.layers:
+        raise config.error(key, f"is {layer}, but the tower has {tower.layers} layers")
+    return layer % (tower.layers + 1)

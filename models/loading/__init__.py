@@ -1,0 +1,1 @@
+"""Hub downloads, checkpoint configs, weights and remote code."""

@@ -1,0 +1,96 @@
+"""A model's folder: its configs, and which files hold its weights."""
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from foveate.models.errors import ModelError, suggestion
+from foveate.models.loading import remote_code
+from foveate.models.loading.code_references import CONFIG_FILES, CodeReference, code_references
+from foveate.models.loading.config import Config, leaf_paths, merged, without_nulls
+
+logger = logging.getLogger(__name__)
+
+_SINGLE_FILE = "model.safetensors"
+_SHARD_INDEX = "model.safetensors.index.json"
+
+
+class Checkpoint:
+    def __init__(
+        self,
+        folder: Path,
+        overrides: Mapping[str, Any] | None = None,
+        classes: Mapping[str, str] | None = None,
+    ) -> None:
+        """`classes` are the checkpoint's own that may run and are installed, by their role."""
+        self.folder, self.classes = folder, classes or {}
+        self._overrides = overrides or {}
+        self._stored = self.read("config.json")
+        if "AutoConfig" in self.classes:
+            with remote_code.or_without():
+                self._stored = self._through_own_class(self._stored)
+        self.config = Config(merged(self._stored.values, self._overrides), self._stored.source)
+
+    def _through_own_class(self, stored: Config) -> Config:
+        """With the defaults and conversions that the checkpoint's config class applies."""
+        name = self.classes["AutoConfig"]
+        with remote_code.explaining(name):
+            values = (
+                remote_code.load_class(name, self.folder).from_pretrained(self.folder).to_dict()
+            )
+        chosen_by = {key: stored.values.get(key) for key in ("architectures", "model_type")}
+        return Config(merged(stored.values, without_nulls(values)) | chosen_by, stored.source)
+
+    def read(self, name: str, required: bool = True) -> Config:
+        """One of the folder's JSON files. One that is optional and absent reads as empty."""
+        path = self.folder / name
+        try:
+            values = json.loads(path.read_text(encoding="utf-8-sig"))
+        except FileNotFoundError:
+            if required:
+                raise self.missing(name) from None
+            values = {}
+        except (OSError, ValueError) as error:
+            raise ModelError(f"Cannot read {path} ({error}): repair or fetch it again.") from None
+        if not isinstance(values, dict):
+            raise ModelError(f"{path} must hold a JSON object: repair or fetch it again.")
+        return Config(values, str(path))
+
+    def code_references(self, native: bool) -> list[CodeReference]:
+        return code_references([self.read(name, required=False) for name in CONFIG_FILES], native)
+
+    def image_processor_config(self) -> Config:
+        """transformers 5 saves it inside the processor's config, earlier releases beside it."""
+        nested = self.read("processor_config.json", required=False).section("image_processor")
+        return nested if nested.values else self.read("preprocessor_config.json")
+
+    def missing(self, name: str) -> ModelError:
+        return ModelError(f"{self.folder} has no {name}: copy or download the whole model.")
+
+    def weight_files(self) -> list[str]:
+        if (self.folder / _SINGLE_FILE).is_file() or not (self.folder / _SHARD_INDEX).is_file():
+            return [_SINGLE_FILE]
+        index = self.read(_SHARD_INDEX)
+        shards = sorted({str(name) for name in index.require("weight_map", dict).values()})
+        if outside := [name for name in shards if Path(name).name != name]:
+            raise index.error("weight_map", f"names {outside[0]}, which is not beside it")
+        return shards
+
+    def check_overrides(self) -> None:
+        """Call once everything has read its settings: reports overrides that nothing read."""
+        stored = set(leaf_paths(self._stored.values))
+        for path in leaf_paths(self._overrides):
+            if path in self.config.keys_read:
+                continue
+            name = ".".join(path)
+            if path in stored:
+                logger.warning("hf_overrides sets %s, which has no effect on this model.", name)
+                continue
+            known = {".".join(key) for key in self.config.keys_read}
+            same_name = {key for key in known if key.endswith(f".{path[-1]}")}
+            raise ModelError(
+                f"hf_overrides sets {name}, which this model does not have. "
+                f"{suggestion(name, same_name or known)} Write a.b as {{'a': {{'b': ...}}}}."
+            )

@@ -1,0 +1,200 @@
+"""From a model's name to its files on this machine: configs, code and weights, and no others."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from foveate.models.errors import ModelError
+from foveate.models.loading import remote_code
+from foveate.models.loading.architectures import native_family
+from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.code_references import CONFIG_FILES, CodeReference, code_files
+from foveate.models.loading.fingerprint import digest
+from foveate.models.loading.hub import HubRepository
+
+logger = logging.getLogger(__name__)
+
+_SMALL_FILES = (
+    *CONFIG_FILES,
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+)
+_WITHOUT_TOKENIZER_JSON = ("added_tokens.json", "merges.txt", "tokenizer.model", "vocab.json")
+# Code that is not ours may read a vocabulary or a config of any name.
+_DATA_SUFFIXES = (
+    ".bpe",
+    ".jinja",
+    ".json",
+    ".model",
+    ".spm",
+    ".tiktoken",
+    ".txt",
+    ".vocab",
+    ".yaml",
+)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FileRequest:
+    model: str
+    revision: str | None = None
+    download_dir: str | None = None
+    token: str | bool | None = field(default=None, repr=False)
+    hf_overrides: Mapping[str, Any] | None = None
+    trust_remote_code: bool = False
+    model_impl: str = "auto"
+    weights: bool = True
+    ahead_of_time: bool = False  # also fetch code that may be trusted only later
+    commits: Mapping[str, str] = field(default_factory=dict)  # already pinned, by repository
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelFiles:
+    """Plain data, which holds for one node."""
+
+    folder: Path
+    native: bool = True
+    classes: Mapping[str, str] = field(default_factory=dict)  # that may be loaded, by their role
+    modules: Path | None = None  # the cache that holds their code
+    commits: Mapping[str, str] = field(default_factory=dict)
+    digests: Mapping[str, str] = field(default_factory=dict)  # by file, to compare between nodes
+    weight_bytes: int = 0
+    has_weights: bool = False
+
+
+def is_folder(model: str) -> bool:
+    """By its look, since a folder may be on another node."""
+    path = Path(model).expanduser()
+    return path.exists() or model.startswith((".", "/", "~")) or model.count("/") > 1
+
+
+def resolve_files(request: FileRequest) -> ModelFiles:
+    """Safe to run in many processes at once: each file is downloaded and installed by one."""
+    if is_folder(request.model):
+        folder = Path(request.model).expanduser()
+        if not folder.is_dir():
+            raise ModelError(f"{folder} is not a folder: give the one that holds config.json.")
+        if request.revision is not None:
+            logger.warning(
+                "%s is a folder, so revision=%r has no effect.", folder, request.revision
+            )
+        return _Resolver(request, folder.resolve(), None).run()
+    hub = _repository(request, request.model, request.revision)
+    with hub.locked():
+        files = _Resolver(request, hub.folder, hub).run()
+        hub.publish(complete=files.has_weights)
+    return files
+
+
+def _repository(request: FileRequest, name: str, revision: str | None) -> HubRepository:
+    commit = request.commits.get(name)
+    return HubRepository(name, revision, commit, request.download_dir, request.token)
+
+
+class _Resolver:
+    def __init__(self, request: FileRequest, folder: Path, hub: HubRepository | None) -> None:
+        self._request, self._folder, self._hub = request, folder, hub
+        self._repositories = {hub.name: hub} if hub else {}
+        self._used: dict[str, Path] = {}
+
+    def run(self) -> ModelFiles:
+        request, hub = self._request, self._hub
+        if self._find("config.json") is None and hub:
+            raise hub.missing("config.json", "use a transformers checkpoint")
+        self._fetch(_SMALL_FILES)
+        checkpoint = Checkpoint(self._folder, request.hf_overrides)
+        native = request.model_impl == "native" or (
+            request.model_impl == "auto" and native_family(checkpoint.config) is not None
+        )
+        wants_code = request.trust_remote_code or request.ahead_of_time
+        references = checkpoint.code_references(native) if wants_code else []
+        if "tokenizer.json" not in self._used:
+            self._fetch(_WITHOUT_TOKENIZER_JSON)
+        if hub and (not native or any(own.role == "AutoTokenizer" for own in references)):
+            self._fetch(n for n in hub.sizes if n.endswith(_DATA_SUFFIXES) and "/" not in n)
+        code: dict[CodeReference, dict[str, Path]] = {}
+        for reference in references:
+            with _optional(native):
+                code[reference] = self._fetch_code(reference)
+        weights = checkpoint.weight_files()
+        has_weights = self._fetch_weights(weights)  # last, so that whoever has them has the rest
+
+        folder, modules, classes = self._folder, None, {}
+        if code and request.trust_remote_code:
+            modules = remote_code.modules_cache()
+            if any(reference.repository for reference in code):
+                folder = remote_code.with_borrowed_code(folder, _joined(code.values()), modules)
+            for reference, files in code.items():
+                with _optional(native):
+                    remote_code.install(reference, files, folder, modules)
+                    classes[reference.role] = reference.name
+        return ModelFiles(
+            folder=folder,
+            native=native,
+            classes=classes,
+            modules=modules,
+            commits={name: own.commit for name, own in self._repositories.items()},
+            digests={} if hub else {name: digest(path) for name, path in self._used.items()},
+            weight_bytes=sum(map(self._size, weights)),
+            has_weights=has_weights,
+        )
+
+    def _find(self, name: str) -> Path | None:
+        path = self._hub.find(name) if self._hub else self._folder / name
+        if path is None or not path.is_file():
+            return None
+        self._used[name] = path
+        return path
+
+    def _fetch(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._find(name)
+
+    def _size(self, name: str) -> int:
+        path = self._folder / name
+        if path.is_file():
+            return path.stat().st_size
+        return self._hub.sizes.get(name, 0) if self._hub else 0
+
+    def _fetch_code(self, reference: CodeReference) -> dict[str, Path]:
+        find: Callable[[str], Path | None] = self._find
+        if name := reference.repository:
+            if name not in self._repositories:
+                self._repositories[name] = _repository(self._request, name, None)
+            find = self._repositories[name].find
+        files = code_files(reference, find)
+        if name and self._repositories[name] is not self._hub:
+            self._repositories[name].publish(complete=True)
+        if self._request.trust_remote_code:
+            remote_code.check_packages(reference, files)
+        return files
+
+    def _fetch_weights(self, names: list[str]) -> bool:
+        if self._request.weights or self._hub is None:
+            for name in names:
+                if self._find(name) is None and self._hub:
+                    raise self._hub.missing(name, "use a safetensors checkpoint")
+        return all((self._folder / name).is_file() for name in names)
+
+
+def _joined(modules: Iterable[Mapping[str, Path]]) -> dict[str, Path]:
+    joined: dict[str, Path] = {}
+    for files in modules:
+        for name, path in files.items():
+            if joined.setdefault(name, path).read_bytes() != path.read_bytes():
+                raise ModelError(
+                    f"auto_map takes two different files named {name} from two repositories: "
+                    "copy the code into one folder with the model, and rename one."
+                )
+    return joined
+
+
+def _optional(native: bool) -> contextlib.AbstractContextManager[None]:
+    return remote_code.or_without() if native else contextlib.nullcontext()

@@ -1,0 +1,127 @@
+"""One commit of a hub repository in this machine's cache, whose files come as they are needed."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from foveate.models.errors import ModelError
+from foveate.models.loading.locks import file_lock
+
+_LISTING_TIMEOUT_SECONDS = 15
+
+
+class HubRepository:
+    """Where the hub cannot be asked, it offers what the cache has."""
+
+    def __init__(
+        self,
+        name: str,
+        revision: str | None,
+        commit: str | None,
+        cache: str | None,
+        token: str | bool | None,
+    ) -> None:
+        """`commit` is what `revision` was found to be, if the cluster has already looked."""
+        from huggingface_hub import HfApi, constants
+
+        self.name, self._revision, self._token = name, revision or "main", token
+        self._cache = Path(cache or constants.HF_HUB_CACHE).expanduser()
+        self._root = self._cache / f"models--{name.replace('/', '--')}"
+        self._unreachable: ModelError | None = None
+        self.sizes: dict[str, int] = {}  # of every file on offer
+        try:
+            info = HfApi(token=token).model_info(
+                name,
+                revision=commit or revision,
+                files_metadata=True,
+                timeout=_LISTING_TIMEOUT_SECONDS,
+            )
+        except Exception as error:  # the HTTP client, and so its errors, differ between releases
+            self._unreachable = self._explain(error)
+            self.commit = commit or self._cached_commit()
+            if not self.commit or not self.folder.is_dir():
+                raise self._unreachable from None
+            cached = (path for path in self.folder.iterdir() if path.is_file())
+            self.sizes = {path.name: path.stat().st_size for path in cached}
+        else:
+            self.commit = str(info.sha)
+            self.sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+
+    @property
+    def folder(self) -> Path:
+        return self._root / "snapshots" / self.commit
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        with file_lock(self._cache / ".locks" / self._root.name / "foveate.lock"):
+            yield
+
+    def find(self, name: str) -> Path | None:
+        """huggingface_hub resumes, draws the progress bar, and lets a file appear only whole."""
+        from huggingface_hub import hf_hub_download
+
+        path = self.folder / name
+        if name not in self.sizes:
+            return None
+        if not path.is_file():
+            try:
+                hf_hub_download(
+                    self.name, name, revision=self.commit, cache_dir=self._cache, token=self._token
+                )
+            except Exception as error:
+                raise self._explain(error) from None
+        return path
+
+    def missing(self, name: str, cure: str) -> ModelError:
+        return self._unreachable or ModelError(f"{self.name} has no {name}: {cure}.")
+
+    def publish(self, complete: bool) -> None:
+        """Points the revision at this commit, for offline use. Call it after the last download.
+
+        Part of a new commit never hides an older one.
+        """
+        ref = self._root / "refs" / self._revision
+        known = self._cached_commit()
+        if known != self.commit and (complete or not known):
+            with contextlib.suppress(OSError):  # a read-only cache
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                draft = ref.with_name(f".{ref.name}.{os.getpid()}")
+                draft.write_text(self.commit)
+                draft.replace(ref)
+
+    def _cached_commit(self) -> str:
+        if re.fullmatch("[0-9a-f]{40}", self._revision):
+            return self._revision
+        try:
+            return (self._root / "refs" / self._revision).read_text().strip()
+        except (OSError, ValueError):
+            return ""
+
+    def _explain(self, error: Exception) -> ModelError:
+        from huggingface_hub import constants, errors
+
+        name = self.name
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, errors.GatedRepoError):
+            problem = f"is gated: accept its terms at huggingface.co/{name} and set HF_TOKEN"
+        elif isinstance(error, errors.RevisionNotFoundError):
+            problem = f"has no revision {self._revision!r}: give a branch, a tag or a commit"
+        elif isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+            problem = (
+                "is neither a folder nor a model that the hub offers you: check the name, "
+                "and set HF_TOKEN if it is private"
+            )
+        elif constants.HF_HUB_OFFLINE:
+            problem = "is not in the cache and HF_HUB_OFFLINE is set: unset it, or give a folder"
+        elif isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+            problem = f"cannot be stored ({error}): free some space or set download_dir"
+        else:
+            cause = f"HTTP {status}" if status else type(error).__name__
+            endpoint = re.sub("//[^/]*@", "//", constants.ENDPOINT)  # without any password
+            problem = (
+                f"is not in the cache and {endpoint} cannot be reached ({cause}): "
+                "check the network or HF_ENDPOINT, or give a folder"
+            )
+        return ModelError(f"The model {name!r} {problem}.")

@@ -1,0 +1,166 @@
+"""A checkpoint's own code in `transformers_modules`: one process puts it there, and many import it.
+
+transformers copies code into that cache as it loads, with no lock and not atomically. It writes
+nothing where the copy is already right, so each load comes after an `install`, which holds a lock.
+"""
+
+import contextlib
+import filecmp
+import hashlib
+import importlib.util
+import json
+import logging
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from foveate.models.errors import ModelError
+from foveate.models.loading.code_references import CONFIG_FILES, CodeReference, auto_maps
+from foveate.models.loading.locks import file_lock
+
+logger = logging.getLogger(__name__)
+
+_DISTRIBUTIONS = {
+    "PIL": "pillow",
+    "cv2": "opencv-python-headless",
+    "flash_attn": "flash-attn",
+    "google": "protobuf",
+    "open_clip": "open-clip-torch",
+    "skimage": "scikit-image",
+    "sklearn": "scikit-learn",
+    "yaml": "pyyaml",
+}
+
+
+def modules_cache() -> Path:
+    """transformers' own, or beside a read-only model cache, a private temporary folder."""
+    from transformers import dynamic_module_utils
+
+    usual = Path(dynamic_module_utils.HF_MODULES_CACHE).expanduser()
+    with contextlib.suppress(OSError):
+        usual.mkdir(parents=True, exist_ok=True)
+        if os.access(usual, os.W_OK):
+            return usual.resolve()
+    private = Path(tempfile.gettempdir(), f"foveate-modules-{os.getuid()}")
+    with contextlib.suppress(OSError):
+        private.mkdir(mode=0o700, exist_ok=True)
+        status = private.lstat()
+        if status.st_uid == os.getuid() and not status.st_mode & 0o022:
+            return private
+    raise ModelError(f"Cannot write to {usual}: set HF_MODULES_CACHE to a writable folder.")
+
+
+def use_modules_cache(cache: Path) -> None:
+    """For a process that was already running when its node's driver chose the cache."""
+    from transformers import dynamic_module_utils
+
+    earlier = str(dynamic_module_utils.HF_MODULES_CACHE)
+    vars(dynamic_module_utils)["HF_MODULES_CACHE"] = str(cache)
+    if earlier != str(cache) and earlier in sys.path:
+        sys.path.remove(earlier)
+    if str(cache) not in sys.path:
+        sys.path.append(str(cache))
+    # Packages that came from another cache would look for their modules only there.
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == "transformers_modules" and hasattr(module, "__path__"):
+            own = str(cache.joinpath(*name.split(".")))
+            module.__path__ = list(dict.fromkeys([own, *module.__path__]))
+    importlib.invalidate_caches()
+
+
+def check_packages(reference: CodeReference, files: Mapping[str, Path]) -> None:
+    from transformers.dynamic_module_utils import get_imports
+
+    imported = {package for path in files.values() for package in get_imports(path)}
+    if missing := sorted(name for name in imported if importlib.util.find_spec(name) is None):
+        line = " ".join(_DISTRIBUTIONS.get(name, name) for name in missing)
+        raise ModelError(
+            f"{reference.name} imports {', '.join(missing)}, which this Python lacks: "
+            f"run `pip install {line}`."
+        )
+
+
+def install(reference: CodeReference, files: Mapping[str, Path], folder: Path, cache: Path) -> None:
+    """Makes the copy whole, also where an earlier writer was killed."""
+    from transformers.dynamic_module_utils import get_cached_module_file
+
+    use_modules_cache(cache)
+    with file_lock(cache / "foveate.lock"), explaining(reference.name):
+        package = (cache / get_cached_module_file(folder, reference.file)).parent
+        for name, path in files.items():  # transformers overlooks `from . import name`
+            if not (package / name).is_file() or not filecmp.cmp(path, package / name, False):
+                shutil.copyfile(path, package / ".draft")
+                (package / ".draft").replace(package / name)
+    importlib.invalidate_caches()
+
+
+def with_borrowed_code(folder: Path, code: Mapping[str, Path], cache: Path) -> Path:
+    """A folder of links in which code from other repositories is the checkpoint's own.
+
+    transformers would ask the hub for that code's newest commit, in each process and on each load.
+    """
+    sources = {path.name: path for path in folder.iterdir() if path.is_file()} | dict(code)
+    configs = {}
+    for name in sources.keys() & CONFIG_FILES:
+        values = json.loads(sources.pop(name).read_text(encoding="utf-8-sig"))
+        for auto_map in auto_maps(values):
+            auto_map.update({role: _as_own(entry) for role, entry in auto_map.items()})
+        configs[name] = json.dumps(values)
+    identity = repr((sorted(sources.items()), sorted(configs.items())))
+    view = cache / "foveate" / hashlib.sha256(identity.encode()).hexdigest()[:24] / folder.name
+    with file_lock(cache / "foveate.lock"):
+        if not view.is_dir():
+            view.parent.mkdir(parents=True, exist_ok=True)
+            draft = Path(tempfile.mkdtemp(dir=view.parent))
+            draft.chmod(0o755)
+            for name, path in sources.items():
+                (draft / name).symlink_to(path)
+            for name, text in configs.items():
+                (draft / name).write_text(text, encoding="utf-8")
+            draft.rename(view)
+    return view
+
+
+def _as_own(entry: Any) -> Any:
+    if isinstance(entry, list):
+        return [_as_own(part) for part in entry]
+    return entry.rpartition("--")[2] if isinstance(entry, str) else entry
+
+
+def load_class(name: str, folder: Path) -> Any:
+    """Not through an Auto class, which would register it for other checkpoints in this process."""
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    with explaining(name):
+        return get_class_from_dynamic_module(name, folder, local_files_only=True)
+
+
+@contextlib.contextmanager
+def explaining(what: str) -> Iterator[None]:
+    """For code that is not ours: it never asks on the terminal, and fails with a `ModelError`."""
+    from transformers import dynamic_module_utils
+
+    patience = dynamic_module_utils.TIME_OUT_REMOTE_CODE
+    dynamic_module_utils.TIME_OUT_REMOTE_CODE = 0
+    try:
+        yield
+    except ModelError:
+        raise
+    except (Exception, SystemExit) as error:
+        cause = " ".join(str(error).split())
+        raise ModelError(f"Cannot load {what} ({type(error).__name__}: {cause}).") from error
+    finally:
+        dynamic_module_utils.TIME_OUT_REMOTE_CODE = patience
+
+
+@contextlib.contextmanager
+def or_without() -> Iterator[None]:
+    """A built-in family needs none of a checkpoint's code, so code that is broken is left out."""
+    try:
+        yield
+    except ModelError as error:
+        logger.warning("%s This model is built in, and goes on without that code.", error)

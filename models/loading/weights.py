@@ -1,0 +1,128 @@
+"""Hands a checkpoint's tensors to the layers that ask for them, one at a time, and keeps count."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Protocol
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from foveate.models.errors import ModelError
+from foveate.models.kernels.reference import Kernels
+from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.parallel import TPGroup
+
+
+class TensorSource(Protocol):
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
+
+    def read(self, name: str) -> Tensor: ...
+
+
+class SafetensorsFiles:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._files: dict[str, Path] = {}
+        self._numbers: Counter[str] = Counter()  # by type
+        for file_name in checkpoint.weight_files():
+            path = checkpoint.folder / file_name
+            if not path.is_file():
+                raise checkpoint.missing(file_name)
+            try:
+                with safe_open(path, "pt") as file:
+                    for name in file.keys():  # noqa: SIM118 (not a dict)
+                        header = file.get_slice(name)
+                        self.shapes[name] = tuple(header.get_shape())
+                        self._numbers[header.get_dtype()] += math.prod(self.shapes[name])
+                        self._files[name] = path
+            except (SafetensorError, OSError) as error:
+                raise ModelError(
+                    f"Cannot read {path} ({error}). It may be cut short, or a Git LFS pointer: "
+                    "delete it and download it again."
+                ) from None
+
+    @property
+    def is_mostly_wide(self) -> bool:
+        """Whether most numbers are stored in more than 16 bits."""
+        return 2 * (self._numbers["F32"] + self._numbers["F64"]) > self._numbers.total()
+
+    def read(self, name: str) -> Tensor:
+        # A mapping for each tensor: its pages leave memory as soon as the layer has its copy.
+        with safe_open(self._files[name], "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    """The tensors under one name prefix, and the kernels and rank that will use them."""
+
+    source: TensorSource
+    kernels: Kernels
+    tp_group: TPGroup
+    prefix: str = ""
+    quantization: str | None = None  # as the user asked for it
+    int8: bool = False  # whether the matrices under this prefix are quantized
+    _claimed: set[str] = field(default_factory=set)
+
+    def __truediv__(self, scope: str | int) -> "Weights":
+        return replace(self, prefix=f"{self.prefix}{scope}.")
+
+    def for_decoder(self) -> "Weights":
+        """Only the decoder is quantized. A tower is small, and bound by arithmetic, not memory."""
+        return replace(self, int8=self.quantization == "int8")
+
+    def exact(self) -> "Weights":
+        return replace(self, int8=False)
+
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.source.shapes
+
+    def first_with(self, name: str, *scopes: str) -> "Weights":
+        """For checkpoints that were renamed over time: the scope that has `name`, or the first."""
+        candidates = [self / scope if scope else self for scope in scopes]
+        return next((weights for weights in candidates if weights.has(name)), candidates[0])
+
+    def stored(self, name: str, *shape: int) -> Tensor:
+        """A view of the file, of which only what is copied gets read. Do not keep it."""
+        name = self.prefix + name
+        found = self.source.shapes.get(name)
+        if found is None:
+            raise ModelError(
+                f"The checkpoint lacks the tensor {name}. Check that config.json and any "
+                "hf_overrides belong to these weights."
+            )
+        if found != shape:
+            raise ModelError(
+                f"The tensor {name} has shape {list(found)}, but the config calls for "
+                f"{list(shape)}. Check that config.json and any hf_overrides belong to it."
+            )
+        self._claimed.add(name)
+        tensor = self.source.read(name)
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise ModelError(
+                f"The tensor {name} is stored as {tensor.dtype}. Use the unquantized checkpoint."
+            )
+        return tensor
+
+    def load(self, name: str, *shape: int) -> Tensor:
+        """The tensor on the device, in the arithmetic's type."""
+        return self.stored(name, *shape).to(self.kernels.device, self.kernels.dtype, copy=True)
+
+    def skip(self, *scopes: str) -> None:
+        """Accounts for tensors that a publisher may store but never uses."""
+        starts = tuple(f"{self.prefix}{scope}." for scope in scopes)
+        self._claimed.update(name for name in self.source.shapes if f"{name}.".startswith(starts))
+
+    def check_all_claimed(self) -> None:
+        if left := sorted(self.source.shapes.keys() - self._claimed):
+            more = f" and {len(left) - 3} more" if len(left) > 3 else ""
+            raise ModelError(
+                f"The checkpoint has tensors that the model has no place for: "
+                f"{', '.join(left[:3])}{more}. Check that config.json and any hf_overrides "
+                "belong to these weights, and merge adapters first."
+            )

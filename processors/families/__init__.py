@@ -1,0 +1,1 @@
+"""One file for each family's tiling and prompt format, and the registry."""

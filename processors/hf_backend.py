@@ -1,0 +1,203 @@
+"""Prompts for the transformers back end: our checks and images, then the model's processor."""
+
+import inspect
+import itertools
+import re
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from foveate.models.errors import ModelError
+from foveate.models.hf_backend.model import needs_trust
+from foveate.models.loading import remote_code
+from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.files import ModelFiles
+from foveate.processors.chat import TemplateMessages, as_parts, as_text, render, stored_template
+from foveate.processors.errors import RequestError
+from foveate.processors.layout import ProcessedPrompt, PromptSize
+from foveate.processors.media.images import PixelBudget, open_image
+from foveate.processors.processor import (
+    PIXELS_IN_FLIGHT,
+    ProcessorSettings,
+    chat_prompt,
+    check_token_ids,
+    escaped_messages,
+)
+from foveate.processors.prompts import Chat, Message, Prompt, PromptInput, parse_prompt
+from foveate.processors.tokenizer import Tokenizer, unescape
+
+_PROCESSOR_ROLES = {"AutoProcessor", "AutoImageProcessor", "AutoTokenizer"}
+_NUMBERED_TAG = "<|image_{}|>\n"  # Phi's, whose processors have no one image token
+
+
+def load_processor(files: ModelFiles) -> Any:
+    from transformers import AutoProcessor
+
+    checkpoint = Checkpoint(files.folder)
+    named = {own.role for own in checkpoint.code_references(native=False)} & _PROCESSOR_ROLES
+    try:
+        with remote_code.explaining(f"the processor in {files.folder}"):
+            name = files.classes.get("AutoProcessor")
+            loader = remote_code.load_class(name, files.folder) if name else AutoProcessor
+            processor = loader.from_pretrained(files.folder, trust_remote_code=bool(files.classes))
+        if not hasattr(processor, "tokenizer"):
+            raise ModelError(
+                f"{files.folder} has no processor that takes both images and text, which the "
+                "transformers back end needs: use a checkpoint that `AutoProcessor` can load."
+            )
+    except ModelError as error:
+        if named and not files.classes:
+            raise needs_trust(checkpoint, "processor") from error
+        raise
+    return processor
+
+
+class TransformersProcessor:
+    """Safe to call from many threads."""
+
+    def __init__(self, files: ModelFiles, config: Any, settings: ProcessorSettings) -> None:
+        self.settings, self._files = settings, files
+        self._processor = processor = load_processor(files)
+        self._image_id: int | None = getattr(config, "image_token_id", None)
+        tag = getattr(processor, "image_token", None)
+        self._tag = None if tag is None else str(tag)
+        self._numbered = config.model_type == "phi3_v"
+        pattern = r"<\|image_\d+\|>" if self._numbered else re.escape(self._tag or "<image>")
+        with remote_code.explaining(f"the tokenizer in {files.folder}"):
+            self.tokenizer = Tokenizer(processor.tokenizer, re.compile(pattern))
+        own = getattr(processor, "chat_template", None)
+        self._template = own if isinstance(own, str) else stored_template(Checkpoint(files.folder))
+        self._option_names = _option_names(processor)
+        self._pixel_budget = PixelBudget(PIXELS_IN_FLIGHT)
+        self._lock = threading.Lock()  # a processor may change its tokenizer's settings as it runs
+        self._options({})
+
+    def load_tokenizer(self) -> Any:
+        return load_processor(self._files).tokenizer
+
+    def measure(self, given: PromptInput) -> PromptSize:
+        prompt = self._process(given)
+        return PromptSize(prompt.token_ids, len(prompt.image_positions), [])
+
+    def __call__(self, given: PromptInput) -> ProcessedPrompt:
+        if isinstance(given, ProcessedPrompt):
+            return given
+        prompt = self._process(given)
+        if (count := len(prompt.token_ids)) >= (limit := self.settings.max_model_len):
+            raise RequestError(
+                f"The prompt takes {count} tokens ({len(prompt.image_positions)} of them for "
+                f"images), which leaves no room for an answer in max_model_len={limit}. Shorten "
+                "the text, send fewer images, or raise max_model_len."
+            )
+        return prompt
+
+    def _process(self, given: PromptInput) -> ProcessedPrompt:
+        prompt = self._render(given) if isinstance(given, Chat) else parse_prompt(given)
+        self.settings.check_image_count(len(prompt.images))
+        if any(image.detail == "low" for image in prompt.images):
+            raise RequestError(
+                "The transformers back end cannot honour detail='low': leave it out, or ask for "
+                "fewer tiles with the model's own mm_processor_kwargs."
+            )
+        inputs = self._inputs(prompt)
+        token_ids: list[int] = inputs["input_ids"][0].tolist()
+        # Some processors mark an image's positions with negative ids.
+        is_image = np.array([number == self._image_id or number < 0 for number in token_ids], bool)
+        self._check(prompt, token_ids, int(is_image.sum()))
+        return ProcessedPrompt(
+            text=unescape(prompt.content) if isinstance(prompt.content, str) else None,
+            token_ids=token_ids,
+            tiles=[],
+            image_positions=np.flatnonzero(is_image),
+            layout=np.empty((0, 2), np.int64),
+            tile_uses=[],
+            model_inputs=inputs,
+        )
+
+    def _render(self, chat: Chat) -> Prompt:
+        template = chat.chat_template or self.settings.chat_template or self._template
+        if template is None:
+            raise RequestError(
+                "This checkpoint has no chat template: give a chat_template, or write the prompt "
+                "yourself and use `generate`."
+            )
+        messages = escaped_messages(chat, self.tokenizer, self.settings)
+        shape = as_parts if "image" in template else self._as_text
+        text = render(template, messages, shape, chat, self.tokenizer.named_tokens)
+        if not self.tokenizer.removes_breaks and unescape(text) != text:
+            raise RequestError(
+                "The text holds one of the model's own markers, which its tokenizer cannot take "
+                "as plain text: remove it."
+            )
+        return chat_prompt(chat, messages, text)
+
+    def _as_text(self, messages: Sequence[Message]) -> TemplateMessages:
+        if self._numbered:
+            return as_text(messages, map(_NUMBERED_TAG.format, itertools.count(1)))
+        if self._tag is None and any(not isinstance(p, str) for m in messages for p in m.parts):
+            raise ValueError("it takes only text, and the processor names no image token")
+        return as_text(messages, itertools.repeat(f"{self._tag}\n"))
+
+    def _options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return self.settings.options(given, self._option_names)
+
+    def _inputs(self, prompt: Prompt) -> dict[str, Any]:
+        options = self._options(prompt.mm_processor_kwargs)
+        if isinstance(prompt.content, list):
+            if prompt.images:
+                raise RequestError(
+                    "The transformers back end takes images only with text: give 'prompt' in "
+                    "place of 'prompt_token_ids'."
+                )
+            check_token_ids(prompt.content, self.settings.vocab_size)
+            token_ids = torch.tensor([prompt.content])
+            return {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
+        self.settings.check_characters(len(prompt.content), self.tokenizer)
+        opened = [open_image(image.source, self.settings.image_limits) for image in prompt.images]
+        with self._pixel_budget.hold(sum(image.size[0] * image.size[1] for image in opened)):
+            images = [image.decode() for image in opened]
+            inputs = self._run(prompt.content, images, options)
+            # Templates that write the start token would get a second from the tokenizer.
+            doubled = inputs["input_ids"][0, :2].tolist() == [self.tokenizer.bos_id] * 2
+            if prompt.from_chat and doubled:
+                start = self.tokenizer.named_tokens["bos_token"]
+                inputs = self._run(prompt.content.removeprefix(start), images, options)
+        return inputs
+
+    def _run(
+        self, text: str, images: list[Image.Image], options: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        try:
+            with self._lock:
+                made = self._processor(
+                    text=text, images=images or None, return_tensors="pt", **options
+                )
+        except Exception as error:
+            raise RequestError(
+                f"The model's processor rejects this prompt ({type(error).__name__}: {error}). "
+                "Check that it has one image tag for each image."
+            ) from None
+        return {name: value for name, value in made.items() if value is not None}
+
+    def _check(self, prompt: Prompt, token_ids: list[int], image_tokens: int) -> None:
+        if not token_ids:
+            raise RequestError("The prompt is empty: give some text.")
+        if self._image_id is not None and bool(image_tokens) != bool(prompt.images):
+            raise RequestError(
+                f"The prompt has {image_tokens} image tokens for {len(prompt.images)} images: "
+                f"write one tag for each image, as {self._tag or 'the model card shows'}."
+            )
+
+
+def _option_names(processor: Any) -> set[str]:
+    """transformers drops a keyword that it does not know, with at most a warning."""
+    images = getattr(processor, "image_processor", None)
+    names = set(getattr(getattr(images, "valid_kwargs", None), "__annotations__", ()))
+    for call in (processor.__call__, getattr(images, "preprocess", processor.__call__)):
+        parameters = inspect.signature(call).parameters.values()
+        names |= {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    return names - {"audio", "images", "return_tensors", "text", "videos"}

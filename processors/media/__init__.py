@@ -1,0 +1,1 @@
+"""Image fetching, decoding, colour conversion and resizing."""

@@ -1,0 +1,153 @@
+"""The running engine, on a tiny model."""
+
+import contextlib
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from foveate import SamplingParams
+from foveate.workers.config.options import EngineOptions
+from foveate.workers.startup import start_local_engine
+from tests.support.answers import greedy
+from tests.support.idefics3 import Case
+from tests.support.pictures import picture
+
+
+@pytest.fixture
+def start(tiny):
+    with contextlib.ExitStack() as stack:
+
+        def make(**options):
+            parsed = EngineOptions.parse({"model": tiny, "dtype": "float32", **options})
+            return stack.enter_context(contextlib.closing(start_local_engine(parsed)))
+
+        yield make
+
+
+def hold_steps(engine):
+    """From now on, each step waits for a release of the returned semaphore."""
+    gate, execute = threading.Semaphore(0), engine.batcher.executor.execute
+    engine.batcher.executor.execute = lambda step: gate.acquire(timeout=60) and execute(step)
+    return gate
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def test_a_stream_comes_as_it_is_made_and_adds_up_to_the_whole(start):
+    engine = start()
+    gate = hold_steps(engine)
+    generation = engine.submit("Hello", greedy(40))
+    stream = generation.stream()
+    gate.release()
+    pieces = [next(stream)]
+    assert len(pieces[0].token_ids) == 1 and not generation.future.done()
+    gate.release(39)
+    pieces += stream
+    whole = generation.result().outputs[0]
+    assert "".join(piece.text for piece in pieces) == whole.text
+    assert [token for piece in pieces for token in piece.token_ids] == whole.token_ids
+    assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["length"]
+
+
+def test_several_answers_stream_together(start):
+    generation = start().submit("Hello", greedy(30, n=2, temperature=1))
+    pieces = list(generation.stream())
+    for whole in generation.result().outputs:
+        assert "".join(piece.text for piece in pieces if piece.index == whole.index) == whole.text
+
+
+def test_abort_frees_a_request_in_any_state(start):
+    engine = start(max_num_seqs=2, max_num_batched_tokens=8)
+    gate, scheduler = hold_steps(engine), engine.batcher.scheduler
+    decoding = engine.submit("Hi", greedy(400))
+    gate.release()
+    next(decoding.stream())
+    prefilling = engine.submit("long " * 60, greedy(9))
+    queued = [engine.submit("later", greedy(9)) for _ in range(9)]
+    wait_until(lambda: prefilling.output.prompt_token_ids)
+    gate.release(4)
+    for generation in (*queued, prefilling, decoding):
+        engine.abort(generation)
+        assert generation.result().outputs[0].finish_reason == "abort"
+    assert decoding.output.outputs[0].token_ids
+    gate.release(10)
+    wait_until(lambda: not engine.batcher.busy)
+    assert scheduler.pool.free == scheduler.pool.size
+    assert engine.submit("Next", greedy(2)).result().outputs[0].finish_reason == "length"
+
+
+def test_a_request_that_breaks_a_step_fails_alone(start, tiny_reference):
+    engine = start()
+    embeddings = engine.batcher.executor._model.decoder._embeddings
+    embeddings[engine.tokenizer.encode("~")] = float("nan")
+    good = [tiny_reference.answer(Case("What?", [picture(40, 60, n)])) for n in range(4)]
+    gate = hold_steps(engine)
+    generations = [engine.submit(case.prompt, case.params) for case in good]
+    bad = engine.submit("a ~ b", greedy(5))
+    wait_until(lambda: all(g.output.prompt_token_ids for g in (*generations, bad)))
+    gate.release(1000)
+    for case, generation in zip(good, generations, strict=True):
+        case.check(generation.result())
+    with pytest.raises(RuntimeError, match="no token has a finite score"):
+        bad.result()
+
+
+def test_images_are_decoded_in_threads_and_only_so_far_ahead(start):
+    class Watched:
+        def __array__(self, *_, **__):
+            readers.append(threading.current_thread().name)
+            return np.zeros((8, 8, 3), np.uint8)
+
+    engine, readers = start(max_num_seqs=2), []
+    gate = hold_steps(engine)
+    prompt = {"prompt": "<image>", "multi_modal_data": {"image": Watched()}}
+    generations = [engine.submit(prompt, greedy(1)) for _ in range(100)]
+    wait_until(lambda: len(readers) >= 4)
+    time.sleep(0.3)
+    assert len(readers) <= 2 + 16  # max_num_seqs, and one for each thread
+    gate.release(1000)
+    assert all(generation.result().finished for generation in generations)
+    assert {name.rpartition("-")[0] for name in readers} == {"foveate-intake"}
+
+
+def test_closing_ends_what_is_left(start):
+    engine = start(max_num_seqs=1)
+    generations = [engine.submit("Hi", greedy(500)) for _ in range(50)]
+    engine.close()
+    assert generations[-1].result().outputs[0].finish_reason == "abort"
+    with pytest.raises(RuntimeError, match="closed"):
+        engine.submit("Hi", SamplingParams())
+
+
+def test_a_fault_in_the_engine_itself_leaves_nobody_waiting(start):
+    engine = start()
+    engine.batcher.scheduler.schedule = lambda: 1 / 0
+    with pytest.raises(RuntimeError, match="The engine stopped"):
+        engine.submit("Hi", greedy(3)).result()
+
+
+def test_kv_memory_is_touched_only_as_it_is_used(start):
+    before = psutil.Process().memory_info().rss
+    start(device="cpu", kv_cache_memory_bytes=2**32).submit("Hi", greedy(100)).result()
+    assert psutil.Process().memory_info().rss - before < 2**27
+
+
+def test_a_plain_script_exits_and_never_imports_ray(tiny):
+    script = (
+        "import sys, foveate; llm = foveate.LLM(sys.argv[1]);"
+        "llm.generate('Hi', foveate.SamplingParams(max_tokens=2));"
+        "print([name for name in ('ray', 'fastapi', 'torchvision') if name in sys.modules])"
+    )
+    done = subprocess.run([sys.executable, "-c", script, tiny], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "[]\n")
+    assert "Answers: 100%" in done.stderr

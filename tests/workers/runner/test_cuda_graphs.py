@@ -1,0 +1,139 @@
+"""The graph runner's padding, buffers and self-check, with replays that run eagerly."""
+
+import gc
+import logging
+from unittest import mock
+
+import pytest
+import torch
+
+from foveate import LLM
+from foveate.workers.runner import cuda_graphs as graphs
+from tests.support.answers import check_together, greedy
+from tests.support.gpu import EagerRecorder, overlapping_llm, runner_of
+from tests.support.idefics3 import Case
+from tests.support.recipes import CARRIED, load_cases
+
+
+def capture(llm, max_seqs, recorder=None):
+    runner = runner_of(llm)
+    runner._kernels.capturable = True
+    runner.capture_graphs(max_seqs, llm._engine.max_model_len, recorder or EagerRecorder())
+    return runner
+
+
+def small(folder, **options):
+    return overlapping_llm(folder, dtype="float32", kv_cache_memory_bytes=2**20, **options)
+
+
+def written_slots(cache, before):
+    """A comparison of bits, since what was never written may be NaN."""
+    changed = (cache.keys.view(torch.int32) != before.view(torch.int32)).any(-1).any(1)
+    return set(changed.flatten().nonzero().flatten().tolist())
+
+
+def test_padded_replays_give_the_right_answers_and_write_only_their_own_slots(tiny, tiny_reference):
+    # They end one after another, so that a row which was live becomes padding.
+    cases = [tiny_reference.answer(Case("Why? " * (9 - n)), tokens=30 - 3 * n) for n in range(7)]
+    with small(tiny, block_size=4) as llm:
+        runner, replays = capture(llm, 8), []
+        cache, launch = runner._caches[-1], runner.launch
+        spare = llm._engine.batcher.scheduler.pool.size
+        addresses = {name: buffer.data_ptr() for name, buffer in runner.graphs._inputs.items()}
+
+        def watch(step):
+            cache.keys[spare] = 7  # so that a write shows, though padding always writes the same
+            before, padded = cache.keys.clone(), runner.graphs.padded(step.chunks)
+            launch(step)
+            if padded:
+                own = {c.blocks[c.start // 4] * 4 + c.start % 4 for c in step.chunks}
+                own |= {spare * 4} if len(padded) > len(step.chunks) else set()
+                replays.append((len(step.chunks), len(padded), written_slots(cache, before), own))
+
+        runner.launch = watch
+        with mock.patch.object(runner.graphs, "replay", wraps=runner.graphs.replay) as replay:
+            check_together(llm, cases)
+        assert addresses == {n: buffer.data_ptr() for n, buffer in runner.graphs._inputs.items()}
+    assert replay.call_count == len(replays) > 20
+    assert {(1, 1), (2, 2), (3, 4), (5, 8)} <= {replayed[:2] for replayed in replays}
+    assert all(written == own for _, _, written, own in replays)
+
+
+@pytest.mark.parametrize("name", ["deepseek_vl2_small", "phi35_vision"])
+def test_experts_latents_and_long_rope_through_graphs(checkpoint_of, name):
+    cases = load_cases(CARRIED / name)
+    cases = [cases[0], cases[2], next(c for c in cases if c.name.startswith("two_images"))]
+    with overlapping_llm(checkpoint_of(name), dtype="float32") as llm:
+        assert capture(llm, 4).graphs.sizes == [1, 2, 4]
+        check_together(llm, cases)
+
+
+def test_more_sequences_than_the_largest_graph_run_eagerly(tiny, tiny_cases):
+    with small(tiny) as llm:
+        assert capture(llm, 2).graphs.sizes == [1, 2]
+        check_together(llm, tiny_cases)
+
+
+class Stale(EagerRecorder):
+    """As a graph that holds a copy of an input, and not its buffer."""
+
+    def __init__(self, llm, name):
+        self._graphs, self._name = runner_of(llm).graphs, name
+
+    def record(self, work):
+        buffer = self._graphs._inputs[self._name]
+        captured = buffer.clone()
+        return lambda: (buffer.copy_(captured), work())
+
+
+class Refusing(EagerRecorder):
+    def record(self, work):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+
+@pytest.mark.parametrize("fault", ["token_ids", "positions", "slots", "lengths", "tables", None])
+def test_a_faulty_graph_is_reported_and_never_used(tiny, tiny_cases, caplog, fault):
+    with small(tiny) as llm, caplog.at_level(logging.WARNING):
+        assert capture(llm, 4, Stale(llm, fault) if fault else Refusing()).graphs.sizes == []
+        check_together(llm, tiny_cases[-1:])
+    assert "SELF-CHECK FAILED: the CUDA graph for 4 sequences" in caplog.text
+    assert ("its replay is off by" if fault else "not permitted") in caplog.text
+
+
+def test_a_graph_that_fails_on_another_rank_is_dropped_here_too(tiny, caplog):
+    with small(tiny) as llm:
+        own = runner_of(llm).graphs
+        with torch.inference_mode():
+            own.capture(EagerRecorder(), mock.Mock(all_reduce=lambda faults: faults + 1), 4, 512)
+        assert own.sizes == [] and "on another rank" in caplog.text
+
+
+def test_kernels_that_wait_for_the_device_are_not_captured(tiny, caplog):
+    with LLM(tiny, device="cpu") as llm:
+        runner_of(llm).capture_graphs(4, 512, Refusing())
+        assert llm.generate("Hi", greedy(2))[0].error is None
+    assert "without CUDA graphs" in caplog.text and "SELF-CHECK" not in caplog.text
+
+
+@pytest.mark.parametrize("voided", [False, True])
+def test_a_capture_that_fails_is_ended_and_leaves_the_thread_as_it_was(monkeypatch, voided):
+    """Against torch's own signatures."""
+    cuda = mock.create_autospec(torch.cuda.CUDAGraph), mock.MagicMock()
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", cuda[0])
+    for name in ("Stream", "stream", "current_stream", "graph_pool_handle", "current_device"):
+        monkeypatch.setattr(torch.cuda, name, getattr(cuda[1], name))
+    graph, streams = cuda[0].return_value, cuda[1]
+    streams.stream.return_value.__exit__.return_value = False
+    graph.capture_end.side_effect = RuntimeError if voided else None
+    monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", streams.end_pool, raising=False)
+
+    def work():
+        assert graph.capture_begin.called and not graph.capture_end.called and not gc.isenabled()
+        raise ZeroDivisionError
+
+    with pytest.raises(RuntimeError if voided else ZeroDivisionError):
+        graphs.CudaRecorder().record(work)
+    assert streams.end_pool.called == (graph in graphs._VOIDED) == voided
+    assert graph.capture_end.called and gc.isenabled()
+    assert streams.stream.return_value.__exit__.called
+    streams.current_stream.return_value.wait_stream.assert_called_with(streams.Stream.return_value)

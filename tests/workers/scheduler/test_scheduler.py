@@ -1,0 +1,352 @@
+"""The batcher and scheduler over a model of the caches that holds labels instead of tensors."""
+
+import random
+import zlib
+from collections import deque
+
+import numpy as np
+import pytest
+
+from foveate import SamplingParams
+from foveate.processors.layout import (
+    SEPARATOR,
+    ImagePlan,
+    ProcessedPrompt,
+    TileCollector,
+    tile_grid,
+)
+from foveate.workers.engine.batching import Request
+from foveate.workers.engine.core import Batcher
+from foveate.workers.engine.overlap import OverlappingBatcher
+from foveate.workers.engine.request_handle import RequestHandle
+from foveate.workers.scheduler.scheduler import Scheduler, SchedulerConfig
+from foveate.workers.step import NO_TOKEN, OutOfMemory, RanksLost, SampledToken
+
+IMAGE, POISON, NAN, BAD_TILE = 9, 666, 777, 99
+BOTH = pytest.mark.parametrize("kind", [Batcher, OverlappingBatcher])
+
+
+class Texts:
+    special_ids = frozenset()
+
+    def of_one(self, token_id):
+        return "x"
+
+
+def next_token(context):
+    return zlib.crc32(repr(context).encode()) % 5
+
+
+class LabelExecutor:
+    """A token depends on all that its blocks hold, so any mix-up in the books changes answers."""
+
+    encoder_seconds = 0
+
+    def __init__(self, config):
+        self.config, self.slots, self.tiles = config, {}, {SEPARATOR: "separator"}
+        self.steps, self.tables = [], {}
+        self.most_tokens = self.most_tiles = 1000  # that its memory holds
+        self.launched, self.chosen, self.overlapped = deque(), [], 0
+
+    def launch(self, step):
+        results = self._compute(step)
+        self.overlapped += bool(self.launched)
+        self.launched.append(results)
+        self.chosen = [result.token_id for result in results]
+
+    def collect(self):
+        return self.launched.popleft()
+
+    def execute(self, step):
+        assert not self.launched
+        self.chosen = []
+        results = self._compute(step)
+        if SampledToken(NO_TOKEN) in results:
+            raise FloatingPointError
+        return results
+
+    def _compute(self, step):
+        self.steps.append(step)
+        for slot in step.evict:
+            self.tiles.pop(slot, None)
+        if len(step.encode) > self.most_tiles:
+            raise OutOfMemory("no room for the tiles", in_tower=True)
+        for slot, pixels in step.encode.items():
+            if pixels.item() == BAD_TILE:
+                raise MemoryError
+            self.tiles[slot] = pixels.item()
+        if sum(len(chunk.token_ids) for chunk in step.chunks) > self.most_tokens:
+            raise OutOfMemory("no room for the tokens")
+        size, results = self.config.block_size, []
+        switch = self.config.rope_switch
+        for chunk in step.chunks:
+            labels = [self.chosen[-1 - n] if n < 0 else n for n in chunk.token_ids]
+            for offset, slot, row in zip(*chunk.image_rows or (), strict=True):
+                labels[offset] = (self.tiles[slot], int(row))
+            places = [(chunk.blocks[n // size], n % size) for n in range(chunk.start + len(labels))]
+            self.slots.update(zip(places[chunk.start :], labels, strict=True))
+            self.tables.update(dict.fromkeys(places[chunk.start :], chunk.long_rope))
+            if POISON in labels:
+                raise RuntimeError("poisoned")
+            if chunk.draw:
+                is_long = switch is not None and len(places) > switch
+                assert {self.tables[place] for place in places} == {is_long}
+                context = [self.slots[place] for place in places]
+                results.append(SampledToken(NO_TOKEN if NAN in context else next_token(context)))
+        return results
+
+
+def make_prompt(text, tile_values=(), tail=(1,)):
+    """Text, then tiles stitched side by side with a separator after each row, then text."""
+    layout = np.empty((0, 2), np.int64)
+    if tile_values:
+        grid = tile_grid(0, 1, len(tile_values), 2)
+        layout = np.concatenate([grid, [[[SEPARATOR, 0]]] * 2], axis=1).reshape(-1, 2)
+    positions = len(text) + np.arange(len(layout))
+    collector = TileCollector(positions)
+    plan = ImagePlan(tile_rows=(4,) * len(tile_values), layout=layout)
+    collector.add(plan, [np.full((1, 1, 1), value) for value in tile_values])
+    prompt = ProcessedPrompt(
+        text=None,
+        token_ids=[*text, *[IMAGE] * len(layout), *tail],
+        tiles=collector.tiles,
+        image_positions=positions,
+        layout=collector.layout,
+        tile_uses=collector.uses,
+    )
+    names = [*tile_values, "separator"]
+    return prompt, [*text, *[(names[tile], row) for tile, row in layout.tolist()], *tail]
+
+
+def make_batcher(kind=Batcher, **changes):
+    defaults = {"blocks": 100, "block_size": 4, "max_seqs": 8, "max_tokens": 64, "max_tiles": 8}
+    caches = {"prefix_caching": True, "tile_cache_bytes": 1000, "bytes_per_row": 1}
+    config = SchedulerConfig(**defaults | caches | changes)
+    return kind(Scheduler(config), LabelExecutor(config), Texts(), frozenset(), 1000)
+
+
+def submit(batcher, prompt, tokens=3, n=1, **fields):
+    handle = RequestHandle("", n)
+    batcher.add(Request(handle, prompt, SamplingParams(n=n, max_tokens=tokens, **fields), 0))
+    return handle
+
+
+def finish(batcher):
+    for _ in range(5000):
+        if not batcher.busy:
+            return batcher.executor.steps
+        batcher.step()
+    pytest.fail("the scheduler makes no progress")
+
+
+def expected_answer(labels, tokens, stop=None):
+    answer = []
+    while len(answer) < tokens and stop not in answer:
+        answer.append(next_token(labels + answer))
+    return answer
+
+
+def run_randomly(seed, kind=Batcher):
+    rng = random.Random(seed)
+    size = rng.choice([1, 3, 4, 16])
+    batcher = make_batcher(
+        kind,
+        block_size=size,
+        blocks=-(-50 // size) + rng.choice([0, 0, 2, 40]),  # the longest sequence has 50 tokens
+        max_seqs=rng.choice([1, 3, 16, 16]),
+        max_tokens=rng.choice([1, 2, 7, 64, 64]),
+        max_tiles=rng.choice([1, 2, 8]),
+        prefix_caching=rng.random() < 0.7,
+        tile_cache_bytes=rng.choice([0, 8, 1000]),
+        rope_switch=rng.choice([None, 16, 23]),
+    )
+    scheduler, requests, aborted = batcher.scheduler, {}, set()
+    if rng.random() < 0.3:
+        # Three tiles side by side can come together, whatever the limit.
+        batcher.executor.most_tokens, batcher.executor.most_tiles = rng.choice([1, 5, 20]), 3
+    for _ in range(30):
+        tiles = rng.choices([1, 2, 3, BAD_TILE], [9, 9, 9, 1], k=rng.randint(0, 3))
+        tail = rng.choices([1, 2, POISON, NAN], [40, 40, 1, 1], k=rng.randint(1, 8))
+        prompt, labels = make_prompt([1] * rng.choice([0, 5, 14]), tiles, tail)
+        tokens, stop = rng.randint(1, 14), rng.choice([4, 5])  # 5 never comes
+        handle = submit(batcher, prompt, tokens, rng.choice([1, 1, 3]), stop_token_ids=[stop])
+        faulty = BAD_TILE in tiles or POISON in tail or NAN in tail
+        requests[handle] = (expected_answer(labels, tokens, stop), stop, faulty)
+        for _ in range(rng.choice([0, 0, 1, 6])):
+            batcher.step()
+            assert len(scheduler.running) <= scheduler.config.max_seqs
+        if rng.random() < 0.15 and not (victim := rng.choice(list(requests))).output.finished:
+            victim.end("abort")
+            batcher.drop(victim)
+            aborted.add(victim)
+    finish(batcher)
+    return batcher, requests, aborted
+
+
+@pytest.mark.parametrize("seed", range(300))
+def test_every_request_ends_rightly_and_every_block_comes_back(seed):
+    batcher, requests, aborted = run_randomly(seed, OverlappingBatcher if seed % 2 else Batcher)
+    for handle, (expected, stop, faulty) in requests.items():
+        assert handle.output.finished
+        reason = "stop" if stop in expected else "length"
+        for answer in handle.output.outputs:
+            if handle in aborted:
+                assert answer.token_ids == expected[: len(answer.token_ids)]
+            elif faulty:
+                assert answer.finish_reason == "error"
+            else:
+                assert (answer.finish_reason, answer.token_ids) == (reason, expected)
+        assert (handle.output.error is not None) == (faulty and handle not in aborted)
+
+    scheduler, executor = batcher.scheduler, batcher.executor
+    assert not scheduler.running and not scheduler.waiting and not executor.launched
+    blocks = [scheduler.pool.allocate() for _ in range(scheduler.pool.size)]
+    assert sorted(blocks) == list(range(scheduler.pool.size))
+    assert scheduler.tiles.pinned == 0
+    kept = executor.tiles.keys() - scheduler.tiles.evict() - {SEPARATOR}
+    assert 4 * len(kept) == scheduler.tiles.used <= scheduler.tiles.capacity
+    for step in executor.steps:
+        assert sum(len(chunk.token_ids) for chunk in step.chunks) <= scheduler.config.max_tokens
+
+
+@BOTH
+def test_those_runs_do_preempt(kind):
+    assert sum(run_randomly(seed, kind)[0].scheduler.preemptions > 0 for seed in range(20)) >= 5
+
+
+def test_a_long_prefill_shares_each_step_with_running_answers():
+    batcher = make_batcher(max_tokens=10)
+    submit(batcher, make_prompt([1])[0], tokens=20)
+    batcher.step()
+    submit(batcher, make_prompt([2] * 35)[0], tokens=1)
+    counts = [[len(chunk.token_ids) for chunk in step.chunks] for step in finish(batcher)]
+    assert counts[:6] == [[2], [1, 9], [1, 9], [1, 9], [1, 9], [1]]
+
+
+def test_tiles_are_budgeted_and_encoded_once():
+    batcher = make_batcher(max_tiles=2)
+    submit(batcher, make_prompt([1], [1, 2, 3, 4, 5])[0])
+    submit(batcher, make_prompt([2], [5, 1, 6])[0])
+    assert [len(step.encode) for step in finish(batcher) if step.encode] == [2, 2, 2]
+
+
+def test_a_cached_prefix_spares_the_encoder_but_only_for_the_same_pixels():
+    batcher = make_batcher(tile_cache_bytes=0)
+    results = []
+    for tiles in ([1, 2], [1, 2], [1, 3]):
+        handle = submit(batcher, make_prompt([1, 1], tiles, [2] * 3)[0])
+        encoded = sum(len(step.encode) for step in finish(batcher))
+        results.append((handle.output.num_cached_tokens, encoded))
+    assert results == [(0, 2), (12, 2), (4, 4)]
+
+
+def test_a_shared_prompt_is_computed_once():
+    batcher = make_batcher()
+    submit(batcher, make_prompt([3] * 40)[0], tokens=1, n=4)
+    assert sum(len(chunk.token_ids) for step in finish(batcher) for chunk in step.chunks) == 41 + 3
+
+
+def test_freed_blocks_are_reused_before_new_memory_is_touched():
+    batcher = make_batcher(prefix_caching=False)
+    for _ in range(5):
+        submit(batcher, make_prompt([3] * 9)[0])
+        finish(batcher)
+    assert {block for block, _ in batcher.executor.slots} == {0, 1, 2}
+
+
+def test_each_step_is_launched_before_the_last_one_is_collected():
+    batcher, (prompt, labels) = make_batcher(OverlappingBatcher), make_prompt([1, 2], [1])
+    handle = submit(batcher, prompt, tokens=20)
+    assert (len(finish(batcher)), batcher.executor.overlapped) == (20, 19)
+    assert handle.output.outputs[0].token_ids == expected_answer(labels, 20)
+
+
+def test_ranks_that_are_lost_with_two_steps_under_way():
+    """The lost token would have crossed into long rope. Its step is run again with the short."""
+    batcher, (prompt, labels) = (
+        make_batcher(OverlappingBatcher, rope_switch=6),
+        make_prompt([1] * 3),
+    )
+    executor, handle = batcher.executor, submit(batcher, prompt, tokens=9)
+
+    def lose():
+        del executor.collect
+        executor.launched.clear()
+        executor.slots.clear()
+        raise RanksLost("A rank died.")
+
+    for _ in range(3):
+        batcher.step()
+    executor.collect = lose
+    finish(batcher)
+    assert handle.output.outputs[0].token_ids == expected_answer(labels, 9)
+
+
+@BOTH
+def test_a_step_that_runs_out_of_memory_shrinks_and_later_grows_back(kind, caplog):
+    batcher, (prompt, labels) = make_batcher(kind, blocks=300), make_prompt([3] * 70, [1, 2, 3, 4])
+    executor, scheduler = batcher.executor, batcher.scheduler
+    executor.most_tokens, executor.most_tiles = 20, 1
+    handle = submit(batcher, prompt)
+    sizes = [len(step.chunks[0].token_ids) for step in finish(batcher)]
+    assert handle.output.outputs[0].token_ids == expected_answer(labels, 3)
+    assert sizes[:4] == [64, 32, 16, 16]
+    assert (scheduler.token_limit.value, scheduler.tile_limit.value) == (16, 1)
+    assert "A step of 64 tokens ran out of memory" in caplog.text
+    assert "lower max_num_batched_tiles" in caplog.text
+
+    submit(batcher, make_prompt([1])[0], tokens=800)
+    finish(batcher)
+    assert (scheduler.token_limit.value, scheduler.tile_limit.value) == (64, 8)
+
+
+@BOTH
+def test_a_request_that_no_step_has_room_for_fails_alone(kind):
+    batcher = make_batcher(kind)
+    batcher.executor.most_tiles = 0
+    image, text = (submit(batcher, make_prompt([1], tiles)[0]) for tiles in ([1, 2], []))
+    finish(batcher)
+    assert "OutOfMemory: no room for the tiles" in image.output.error
+    assert text.output.outputs[0].finish_reason == "length"
+    assert batcher.scheduler.tile_limit.value == 8
+
+
+@BOTH
+def test_ranks_that_are_lost_for_want_of_memory_get_smaller_steps_and_blame_nobody(kind):
+    batcher, (prompt, labels) = make_batcher(kind), make_prompt([3] * 70)
+    executor, compute = batcher.executor, batcher.executor._compute
+
+    def compute_on_ranks(step):
+        try:
+            return compute(step)
+        except OutOfMemory as error:
+            executor.launched.clear()
+            raise RanksLost("A step failed.") from error
+
+    executor.most_tokens, executor._compute = 3, compute_on_ranks
+    handle = submit(batcher, prompt, tokens=300)
+    finish(batcher)
+    assert handle.output.outputs[0].token_ids == expected_answer(labels, 300)
+    assert batcher.scheduler.token_limit.value == 2  # and it has not grown back
+
+
+@BOTH
+def test_nan_that_spreads_over_a_shared_prefix_harms_no_other_request(kind):
+    batcher, (prompt, labels) = make_batcher(kind), make_prompt([3] * 20)
+    executor, compute = batcher.executor, batcher.executor._compute
+
+    def spread(step):
+        results = compute(step)
+        for chunk in step.chunks:
+            if NAN in chunk.token_ids:
+                executor.slots[chunk.blocks[0], 0] = NAN
+        return results
+
+    executor._compute = spread
+    bad, beside = submit(batcher, make_prompt([3] * 20, tail=[NAN])[0]), submit(batcher, prompt)
+    finish(batcher)
+    later = submit(batcher, prompt)
+    finish(batcher)
+    assert "FloatingPointError" in bad.output.error
+    for good in (beside, later):
+        assert good.output.outputs[0].token_ids == expected_answer(labels, 3)

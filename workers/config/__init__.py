@@ -1,0 +1,1 @@
+"""Engine options, sampling parameters and output types."""

@@ -1,0 +1,1 @@
+"""Runs models that have no native family through transformers' `generate`."""

@@ -1,0 +1,112 @@
+"""What a model asks of one rank's memory on the transformers back end, for a single request."""
+
+import copy
+import logging
+from typing import Any, NamedTuple
+
+import torch
+
+from foveate.models.errors import ModelError
+from foveate.models.footprint import Footprint, stored_dtype
+from foveate.models.hf_backend import int8 as transformers_int8
+from foveate.models.hf_backend import model as transformers_model
+from foveate.models.hf_backend.model import decoder_value
+from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.files import ModelFiles
+from foveate.models.parallel import TPGroup
+from foveate.workers.config.options import EngineOptions
+from foveate.workers.memory.estimate import MemoryEstimate, StepSize
+from foveate.workers.memory.hardware import Hardware
+
+logger = logging.getLogger(__name__)
+
+# Each is refused when it is set, unless it turns its feature off.
+_NATIVE_ONLY = (
+    "block_size",
+    "enable_prefix_caching",
+    "gpu_memory_utilization",
+    "kv_cache_memory_bytes",
+    "max_num_batched_tiles",
+    "max_num_batched_tokens",
+    "mm_processor_cache_gb",
+)
+
+
+class _Count(NamedTuple):
+    parameters: int
+    quantizable: int
+
+
+class TransformersMemoryEstimator:
+    is_paged = False
+
+    def __init__(self, options: EngineOptions, files: ModelFiles) -> None:
+        self.config = transformers_model.read_config(files, options.hf_overrides)
+        _check_options(options)
+        limit = decoder_value(self.config, "max_position_embeddings") or options.max_model_len
+        if limit is None:
+            raise ModelError("This model's config does not state its context: give max_model_len.")
+        self.max_positions: int = limit
+        self.heads, self._files = self._size("num_attention_heads"), files
+        self._count: _Count | None = None
+
+    def fullest_rank(self, size: int) -> TPGroup | None:
+        return TPGroup(0, size)
+
+    def estimate(
+        self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup
+    ) -> MemoryEstimate:
+        self._count = self._count or _count_parameters(self._files, self.config)
+        size = hardware.dtype(options).itemsize
+        saved = self._count.quantizable * (size - 1) if options.quantization else 0
+        weights = self._count.parameters * size // tp_group.size - saved
+        hidden, width = self._size("hidden_size"), self._size("intermediate_size")
+        prefill = (5 * hidden + 3 * width // tp_group.size) * size
+        # It is loaded whole, and quantized afterwards.
+        return MemoryEstimate(
+            Footprint(weights, saved), self._cached() * size // tp_group.size, prefill
+        )
+
+    def step_bytes(
+        self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup, step: StepSize
+    ) -> int:
+        return 0
+
+    def graph_bytes(self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup) -> int:
+        return 0
+
+    def _cached(self) -> int:
+        """Numbers for each token. A layer with a window or a state does not grow with them."""
+        heads, kinds = self.heads, decoder_value(self.config, "layer_types")
+        layers = list(kinds).count("full_attention") if kinds else self._size("num_hidden_layers")
+        head_size = self._size("head_dim") or self._size("hidden_size") // max(heads, 1)
+        return 2 * layers * (self._size("num_key_value_heads") or heads) * head_size
+
+    def _size(self, key: str) -> int:
+        value = decoder_value(self.config, key)
+        return value if isinstance(value, int) else 0
+
+
+def _count_parameters(files: ModelFiles, config: Any) -> _Count:
+    loader = transformers_model.model_class(files, config)
+    try:
+        with torch.device("meta"):
+            model = loader(copy.deepcopy(config))
+        layers = [model.get_submodule(name) for name in transformers_int8.decoder_layers(model)]
+    except Exception as error:  # a checkpoint's own code may compute as it builds
+        logger.debug("%s cannot be built without weights: %r", loader.__name__, error)
+        return _Count(files.weight_bytes // stored_dtype(Checkpoint(files.folder)).itemsize, 0)
+    return _Count(model.num_parameters(), sum(layer.weight.numel() for layer in layers))
+
+
+def _check_options(options: EngineOptions) -> None:
+    refused = [name for name in _NATIVE_ONLY if getattr(options, name)]
+    refused += ["detail='low'"] * (options.detail == "low")
+    refused += ["enforce_eager=False"] * (options.enforce_eager is False)
+    if options.quantization and options.tensor_parallel_size > 1:
+        refused.append("quantization with several ranks")
+    if refused:
+        raise ModelError(
+            f"This model runs through transformers, which cannot honour {', '.join(refused)}: "
+            "leave that out. max_num_seqs and max_model_len bound its memory."
+        )

@@ -1,0 +1,1 @@
+"""Memory estimates, the KV cache plan and device discovery."""

@@ -1,0 +1,40 @@
+"""Which device, arithmetic and thread count a process uses for its part of a model."""
+
+import logging
+import os
+
+import torch
+
+from foveate.models.errors import ModelError
+from foveate.workers.config.options import EngineOptions
+from foveate.workers.memory.machine import usable_cores
+
+logger = logging.getLogger(__name__)
+
+
+def choose_device(options: EngineOptions) -> torch.device:
+    gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
+    device = torch.device(options.device.replace("auto", "cuda" if gpus else "cpu"))
+    if device.type == "cuda":
+        if (device.index or 0) >= gpus:
+            raise ModelError(f"device is {device}, but torch sees {gpus} GPUs: use device='cpu'.")
+        return torch.device("cuda", device.index or 0)
+    return device
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        dtype: torch.dtype = getattr(torch, name)
+        return dtype
+    if device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+def claim_threads(options: EngineOptions) -> int:
+    """torch's own count is the application's, unless the user gave one for the model."""
+    if options.num_threads:
+        torch.set_num_threads(options.num_threads)
+        return options.num_threads
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return int(asked) if asked.isdecimal() and int(asked) else usable_cores()

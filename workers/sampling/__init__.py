@@ -1,0 +1,1 @@
+"""The sampler, its logits processors and structured output."""

@@ -1,0 +1,1 @@
+"""Continuous batching: KV block allocation, prefix caching and the encoder cache."""

@@ -32,14 +32,14 @@ __all__ = [
 
 _HOMES = {
     "LLM": "llm",
-    "CompletionOutput": "workers.outputs",
-    "LLMImagePredictor": "cluster.predictor",
-    "Logprob": "workers.outputs",
+    "CompletionOutput": "workers.config.outputs",
+    "LLMImagePredictor": "cluster.data.predictor",
+    "Logprob": "workers.config.outputs",
     "ModelError": "models.errors",
     "RequestError": "processors.errors",
-    "RequestOutput": "workers.outputs",
-    "SamplingParams": "workers.sampling_params",
-    "StructuredOutputsParams": "workers.structured",
+    "RequestOutput": "workers.config.outputs",
+    "SamplingParams": "workers.config.sampling_params",
+    "StructuredOutputsParams": "workers.config.structured_outputs",
     "build_app": "deploy.app",
 }
 

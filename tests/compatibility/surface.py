@@ -26,7 +26,7 @@ from ray import serve
 import foveate
 from foveate.cli import app
 from foveate.deploy.config import ServerConfig, read_settings
-from foveate.workers.options import EngineOptions
+from foveate.workers.config.options import EngineOptions
 from tests.support.clusters import wait_until
 from tests.support.pictures import encoded, picture
 from tests.support.server import KEY, Endpoint, about, free_port

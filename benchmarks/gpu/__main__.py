@@ -27,8 +27,8 @@ SUITES = {
     "kernels": ["tests/models/kernels/test_gpu_kernels.py", "-k", "not real_sizes"],
     "kernels at the real sizes": ["tests/models/kernels/test_gpu_kernels.py", "-k", "real_sizes"],
     "sampler": ["tests/workers/sampling/test_sampler.py"],
-    "DeepSeek's reference cases": ["tests/test_gpu_path.py", "-k", "deepseek"],
-    "the other reference cases": ["tests/test_gpu_path.py", "-k", "not deepseek"],
+    "DeepSeek's reference cases": ["tests/e2e/test_gpu_path.py", "-k", "deepseek"],
+    "the other reference cases": ["tests/e2e/test_gpu_path.py", "-k", "not deepseek"],
 }
 
 

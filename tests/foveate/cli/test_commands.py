@@ -136,14 +136,14 @@ def test_overwrite_keeps_the_old_answers_if_the_model_cannot_start(flags, tiny_c
 
 
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
-def test_batch_listens_and_connects_on_loopback_only(flags, tiny_reference, tmp_path, tp_group):
+def test_batch_listens_and_connects_on_loopback_only(flags, tiny_reference, tmp_path, ranks):
     need_namespaces("strace")
     picture(9, 9).save(tmp_path / "a.png")
     trace, out = tmp_path / "trace", tmp_path / "out"
     # Where nothing but loopback exists, so that a failure of this test reaches nobody.
     isolated = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
     traced = ["strace", "-f", "--seccomp-bpf", "-e", "trace=bind,connect,sendto", "-o", trace]
-    flags += ["--tensor-parallel-size", tp_group]
+    flags += ["--tensor-parallel-size", ranks]
     done = foveate("batch", tmp_path, out, *flags, prefix=isolated + traced)
     assert done.returncode == 0, done.stderr
     texts = pq.read_table(out)["generated_text"].to_pylist()

@@ -16,7 +16,7 @@ from foveate.cluster.embedded import quiet_ray
 from foveate.processors.prompts import ask_about
 from tests.support.clusters import Nodes
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from foveate.models.families.registry import read_model_config
 from foveate.models.loading.checkpoint import Checkpoint
 from tests.support.recipes import SHARED, needs_shared
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def test_the_table_on_tiny_models(monkeypatch):

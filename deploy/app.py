@@ -59,7 +59,7 @@ def assemble(config: ServerConfig, settings: Settings | None = None) -> serve.Ap
     gateway = serve.deployment(serve.ingress()(Gateway)).options(
         name=GATEWAY,
         ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=sum(model.most_requests for model in config.models) + _SPARE_REQUESTS,
+        max_ongoing_requests=sum(model.max_requests for model in config.models) + _SPARE_REQUESTS,
         max_queued_requests=_SPARE_REQUESTS,
         backpressure_config=BackpressureConfig(status_code=429, retry_after_s=2),
         **shared,

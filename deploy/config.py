@@ -23,7 +23,7 @@ from pydantic import (
     model_validator,
 )
 
-from foveate.deploy.protocol.errors import first_mistake
+from foveate.deploy.protocol.errors import first_error
 from foveate.models.errors import suggestion
 from foveate.workers.config.options import GIB, EngineOptions
 
@@ -114,17 +114,17 @@ class ModelConfig(_Section):
         return self.served_model_name or [self.model]
 
     @property
-    def least_replicas(self) -> int:
+    def min_replicas(self) -> int:
         return self.autoscaling.min_replicas if self.autoscaling else self.replicas or 1
 
     @property
-    def most_replicas(self) -> int:
+    def max_replicas(self) -> int:
         return self.autoscaling.max_replicas if self.autoscaling else self.replicas or 1
 
     @property
-    def most_requests(self) -> int:
+    def max_requests(self) -> int:
         """Unfinished ones, running or waiting."""
-        batches = self.most_replicas * self.options.max_num_seqs
+        batches = self.max_replicas * self.options.max_num_seqs
         return self.max_num_queued_reqs or batches + _QUEUE_DEPTH
 
 
@@ -151,7 +151,7 @@ class ServerConfig(_Section):
         try:
             return cls.model_validate(given)
         except ValidationError as error:  # whose own text would show the API key
-            raise ValueError(f"In the server's settings, {first_mistake(error)[1]}") from None
+            raise ValueError(f"In the server's settings, {first_error(error)[1]}") from None
 
     @field_validator("allowed_media_domains")
     @classmethod

@@ -37,8 +37,8 @@ def fitted_to_this_machine(config: ServerConfig) -> ServerConfig:
         except ModelError:
             if len(config.models) == 1:
                 raise  # among several, its replica fails the same way and the others serve
-        if model.most_replicas > 1 and model.options.num_threads is None:
-            processes = model.most_replicas * model.options.tensor_parallel_size
+        if model.max_replicas > 1 and model.options.num_threads is None:
+            processes = model.max_replicas * model.options.tensor_parallel_size
             model = model.with_options(num_threads=max(1, usable_cores() // processes))
         models.append(model)
     return config.model_copy(update={"models": models})
@@ -46,7 +46,7 @@ def fitted_to_this_machine(config: ServerConfig) -> ServerConfig:
 
 def check_gpus(config: ServerConfig) -> None:
     needed = sum(
-        model.least_replicas * (model.options.gpu_share or model.options.tensor_parallel_size)
+        model.min_replicas * (model.options.gpu_share or model.options.tensor_parallel_size)
         for model in config.models
         if uses_gpus(model.options)
     )

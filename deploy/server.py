@@ -43,7 +43,7 @@ def run_server(
     if is_embedded := shared_ray.would_embed(address):
         _check_listening(http)
         config = fitted_to_this_machine(config)
-        cpus = sum(model.num_cpus * model.most_replicas for model in config.models)
+        cpus = sum(model.num_cpus * model.max_replicas for model in config.models)
         resources = {"num_cpus": max(1, math.ceil(cpus))}
     with shared_ray.use(address, show_logs=True, **resources), _stop_signal() as stop:
         if is_embedded:

@@ -19,7 +19,7 @@ from foveate.workers.config.options import EngineOptions
 from foveate.workers.hf_backend.estimate import TransformersMemoryEstimator
 from foveate.workers.hf_backend.model_runner import GenerateRunner
 from foveate.workers.memory.advice import require_fit
-from foveate.workers.memory.devices import choose_device, claim_threads
+from foveate.workers.memory.devices import choose_device, configure_threads
 from foveate.workers.memory.estimate import MemoryEstimator, NativeMemoryEstimator
 from foveate.workers.memory.hardware import Hardware
 from foveate.workers.memory.plan import MemoryPlan, plan_memory
@@ -65,9 +65,9 @@ def load_runner(
     options: EngineOptions, files: ModelFiles, rank_info: RankInfo
 ) -> tuple[Executor, LoadedModel]:
     """Fails before it reads a weight, if the model will not fit."""
-    device, threads = choose_device(options), claim_threads(options)
+    device, threads = choose_device(options), configure_threads(options)
     hardware = Hardware.measure(options, rank_info.neighbours, rank_info.on_ray)
-    hardware.warn_of_idle_options(options)
+    hardware.warn_of_unused_options(options)
     if options.gpu_share is not None and hardware.is_gpu:
         # So that a model which overshoots fails, and not its neighbour.
         torch.cuda.set_per_process_memory_fraction(float(options.gpu_share), device)
@@ -86,7 +86,7 @@ def load_runner(
     check_kernels(kernels, config, rank_info.tp_group, size, int8=options.quantization == "int8")
     with current_device(device):
         native = load_model(config, source, kernels, rank_info.tp_group, options.quantization)
-    if hardware.has_neighbours:
+    if hardware.shares_host:
         plan = _plan_again(estimator, options, rank_info, plan)
     executor = ModelRunner(native, kernels, rank_info.tp_group, plan.blocks, size)
     if plan.graph_bytes:

@@ -12,8 +12,8 @@ from foveate.processors.processor import ProcessorSettings
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import NativeEngineBuilder
 from foveate.workers.loading import make_estimator, open_checkpoint
-from foveate.workers.memory.advice import Remedy, find_remedies, shortfall
-from foveate.workers.memory.estimate import fullest_rank
+from foveate.workers.memory.advice import Suggestion, find_suggestions, shortfall
+from foveate.workers.memory.estimate import largest_rank
 from foveate.workers.memory.hardware import Hardware
 from foveate.workers.memory.plan import MemoryPlan, check_context, plan_memory
 
@@ -38,7 +38,7 @@ class PlanReport:
     context_on_ray: int  # where other workers may share a CPU's memory
     is_native: bool
     problem: str | None
-    remedies: list[Remedy]
+    suggestions: list[Suggestion]
     image: ImageCost | None
 
     def as_json(self) -> dict[str, Any]:
@@ -60,7 +60,7 @@ class PlanReport:
             **sizes,
             "total_bytes": plan.total_bytes,
             "problem": self.problem,
-            "suggestions": [remedy._asdict() for remedy in self.remedies],
+            "suggestions": [suggestion._asdict() for suggestion in self.suggestions],
             "image": self.image and asdict(self.image),
         }
 
@@ -77,9 +77,9 @@ def plan_report(
     estimator = make_estimator(options, files)
     if files.native and options.hf_overrides:
         _check_overrides(options, files)
-    tp_group = fullest_rank(estimator, options)
+    tp_group = largest_rank(estimator, options)
     plan = plan_memory(estimator, options, hardware, tp_group)
-    on_ray = plan_memory(estimator, options, replace(hardware, has_neighbours=True), tp_group)
+    on_ray = plan_memory(estimator, options, replace(hardware, shares_host=True), tp_group)
     try:
         check_context(options, estimator.max_positions)
         problem = None if plan.fits else shortfall(plan, options, hardware)
@@ -93,7 +93,7 @@ def plan_report(
         context_on_ray=on_ray.max_model_len,
         is_native=files.native,
         problem=problem,
-        remedies=[] if plan.fits else find_remedies(estimator, options, hardware),
+        suggestions=[] if plan.fits else find_suggestions(estimator, options, hardware),
         image=image and _image_cost(options, files, plan, image),
     )
 

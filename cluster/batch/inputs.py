@@ -29,7 +29,7 @@ from foveate.cluster.batch.template import Template
 from foveate.cluster.data.columns import IMAGE_COLUMNS
 from foveate.cluster.storage import Location
 from foveate.models.errors import suggestion
-from foveate.workers.config.checks import whole
+from foveate.workers.config.checks import check_int
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class InputOptions:
         if self.prompt is not None and self.prompt_column is not None:
             raise ValueError("Give --prompt or --prompt-column. A --prompt can hold {column}.")
         if self.limit is not None:
-            whole("--limit", self.limit, 1)
+            check_int("--limit", self.limit, 1)
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:

@@ -13,7 +13,7 @@ from foveate.cluster.storage import Location
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.files import ModelFiles, resolve_files
 from foveate.processors.chat import given_template
-from foveate.workers.config.checks import real
+from foveate.workers.config.checks import check_float
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.config.sampling_params import SamplingParams, default_sampling_params
 
@@ -42,7 +42,7 @@ class JobSpec:
         if self.overwrite and self.retry_errors:
             raise ValueError("--overwrite redoes every row: give it or --retry-errors, not both.")
         if self.max_error_rate is not None:
-            real("--max-error-rate", self.max_error_rate, 0, 1)
+            check_float("--max-error-rate", self.max_error_rate, 0, 1)
         if (choices := self.choices) is not None:
             if not all(choices) or len(set(choices)) < max(2, len(choices)):
                 raise ValueError("--choices takes two or more different labels, such as yes,no.")

@@ -8,7 +8,7 @@ import ray
 from ray.data import ActorPoolStrategy
 
 from foveate.cluster.parallel.placement import scaling_limits, wants_gpus
-from foveate.workers.config.checks import whole
+from foveate.workers.config.checks import check_int
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.memory.machine import usable_cores
 
@@ -31,8 +31,8 @@ class Count:
             given = [int(part) if part.isdecimal() else part for part in given.split(":", 1)]
         if not isinstance(given, list | tuple) or len(given) not in (1, 2):
             given = [given]
-        least = whole(name, given[0], smallest if len(given) == 1 else 1)
-        return cls(least, whole(f"The upper end of {name}", given[-1], least))
+        least = check_int(name, given[0], smallest if len(given) == 1 else 1)
+        return cls(least, check_int(f"The upper end of {name}", given[-1], least))
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +46,7 @@ class Scale:
         return cls(
             Count.parse("replicas", replicas, 1),
             Count.parse("preprocessors", preprocessors, 0),
-            None if batch_size is None else whole("batch_size", batch_size, 1),
+            None if batch_size is None else check_int("batch_size", batch_size, 1),
         )
 
 

@@ -11,7 +11,7 @@ from foveate.cluster.data.columns import ANSWER_SCHEMA, as_table, check_no_clash
 from foveate.cluster.data.conversations import Conversations
 from foveate.cluster.data.inference import Answerer, Preparer, Question
 from foveate.workers.config.options import DEFAULT_MODEL, EngineOptions
-from foveate.workers.config.sampling_params import SamplingParams, departing_from
+from foveate.workers.config.sampling_params import SamplingParams, with_overrides
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -126,7 +126,7 @@ class _AfterPreprocessor(LLMImagePredictor):
 def row_params(
     defaults: SamplingParams, given: SamplingParams | Mapping[str, Any] | None
 ) -> SamplingParams:
-    params = given if isinstance(given, SamplingParams) else departing_from(defaults, given or {})
+    params = given if isinstance(given, SamplingParams) else with_overrides(defaults, given or {})
     if params.n != 1 or params.logprobs is not None:
         raise ValueError("A row has one answer and no logprobs: leave out n and logprobs.")
     return params

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from starlette.requests import ClientDisconnect, Request
 
 from foveate.deploy.gateway.admission import Charge
-from foveate.deploy.protocol.errors import ApiError, first_mistake
+from foveate.deploy.protocol.errors import ApiError, first_error
 from foveate.deploy.protocol.requests import Body
 
 Parsed = TypeVar("Parsed", bound=Body)
@@ -37,7 +37,7 @@ async def read_body(
     try:
         return kind.model_validate(fields), len(content)
     except ValidationError as error:
-        place, message = first_mistake(error)
+        place, message = first_error(error)
         raise ApiError(400, message, place) from None
 
 

@@ -29,7 +29,7 @@ class ServedModel:
         states: States,
     ) -> None:
         self.config, self.name = config, config.names[0]
-        self.queue = Queue(self.name, config.most_requests, server.max_queued_bytes)
+        self.queue = Queue(self.name, config.max_requests, server.max_queued_bytes)
         self._handle, self._states, self._start_timeout = handle, states, server.start_timeout
 
     async def state(self) -> State:

@@ -32,7 +32,7 @@ class ApiError(Exception):
         return {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
 
 
-def first_mistake(error: ValidationError) -> tuple[str | None, str]:
+def first_error(error: ValidationError) -> tuple[str | None, str]:
     """Where it is, as `messages[0].content`, and a sentence that says so."""
     mistake = error.errors(include_url=False, include_input=False)[0]
     steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in mistake["loc"])

@@ -17,7 +17,7 @@ from foveate.processors.errors import RequestError
 from foveate.processors.layout import PromptSize
 from foveate.processors.prompts import Chat
 from foveate.workers.config.options import EngineOptions
-from foveate.workers.config.sampling_params import departing_from
+from foveate.workers.config.sampling_params import with_overrides
 from foveate.workers.engine.request_handle import RequestHandle
 from foveate.workers.memory.machine import usable_cores
 from foveate.workers.step import EngineStopped
@@ -68,7 +68,7 @@ class ModelReplica:
         try:
             self._check(job)
             try:
-                params = departing_from(engine.default_params, job.sampling)
+                params = with_overrides(engine.default_params, job.sampling)
             except ValueError as error:
                 raise RequestError(str(error)) from None
             for prompt in job.prompts:

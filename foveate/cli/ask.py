@@ -23,7 +23,7 @@ def ask(
     from foveate.processors.media.images import open_image
     from foveate.processors.prompts import ask_about
     from foveate.workers.config.options import EngineOptions
-    from foveate.workers.config.sampling_params import SamplingParams, departing_from
+    from foveate.workers.config.sampling_params import SamplingParams, with_overrides
 
     # Mistakes should show before the model loads.
     options = EngineOptions.parse(engine)
@@ -35,7 +35,7 @@ def ask(
     from foveate.cluster.launch import start_engine
 
     with contextlib.closing(start_engine(options)) as running:
-        params = departing_from(running.default_params, sampling)
+        params = with_overrides(running.default_params, sampling)
         generation = running.submit(ask_about(images or (), prompt), params)
         started = False
         for piece in generation.stream():

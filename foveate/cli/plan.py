@@ -10,7 +10,7 @@ import typer
 from foveate.cli.flags import Values, with_shared_flags
 
 if TYPE_CHECKING:
-    from foveate.workers.memory.advice import Remedy
+    from foveate.workers.memory.advice import Suggestion
     from foveate.workers.plan_report import ImageCost, PlanReport
 
 _POWERS = {"m": 2, "g": 3, "t": 4}
@@ -51,7 +51,7 @@ def plan(
         hardware = Hardware.measure(options, options.tensor_parallel_size)
     else:
         hardware = Hardware.container(memory) if options.device == "cpu" else Hardware.gpu(memory)
-    hardware.warn_of_idle_options(options)
+    hardware.warn_of_unused_options(options)
     found = plan_report(options, hardware, size)
     print(json.dumps(found.as_json(), indent=2) if as_json else "\n".join(_lines(found)))
     raise typer.Exit(0 if found.plan.fits else 1)
@@ -111,17 +111,17 @@ def _lines(found: "PlanReport") -> Iterator[str]:
             )
     else:
         yield found.problem
-        yield "Each of these would work:" if found.remedies else no_remedy(hardware)
+        yield "Each of these would work:" if found.suggestions else no_remedy(hardware)
         yield from (
-            f"  {_as_flags(remedy)}, for a context of {remedy.max_model_len:,} tokens"
-            for remedy in found.remedies
+            f"  {_as_flags(suggestion)}, for a context of {suggestion.max_model_len:,} tokens"
+            for suggestion in found.suggestions
         )
     if found.image is not None:
         yield _about_image(found.image, plan.max_model_len)
 
 
-def _as_flags(remedy: "Remedy") -> str:
-    flags = ((f"--{name.replace('_', '-')}", value) for name, value in remedy.options.items())
+def _as_flags(suggestion: "Suggestion") -> str:
+    flags = ((f"--{name.replace('_', '-')}", value) for name, value in suggestion.options.items())
     return " ".join(
         f"(without {flag})" if value is None else flag if value is True else f"{flag} {value}"
         for flag, value in flags

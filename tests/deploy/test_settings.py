@@ -72,7 +72,7 @@ def test_a_stored_file_gives_each_model_its_own_options(stored):
     assert (config.max_n, config.media_timeout, config.api_key) == (4, 5, ["first", "second"])
     assert [model.names for model in config.models] == [["org/plain"], ["a", "b"], ["org/large"]]
     assert [model.options.max_model_len for model in config.models] == [None, 8192, None]
-    assert [(m.least_replicas, m.most_replicas) for m in config.models] == [(1, 1), (2, 2), (0, 3)]
+    assert [(m.min_replicas, m.max_replicas) for m in config.models] == [(1, 1), (2, 2), (0, 3)]
     assert {model.options.dtype for model in config.models} == {"float16"}
 
 
@@ -92,7 +92,7 @@ def test_a_command_line_of_vllm(caplog):
         --disable-log-stats"""
     config, http = parsed(*line.split())
     (model,) = config.models
-    assert (http["port"], model.names, model.replicas, model.most_requests) == (
+    assert (http["port"], model.names, model.replicas, model.max_requests) == (
         9000,
         ["a", "b"],
         3,

@@ -4,7 +4,7 @@ import math
 from numbers import Integral, Real
 
 
-def whole(name: str, value: object, least: int, most: int | None = None) -> int:
+def check_int(name: str, value: object, least: int, most: int | None = None) -> int:
     if isinstance(value, Integral) and not isinstance(value, bool):
         number = int(value)
         if least <= number and (most is None or number <= most):
@@ -13,7 +13,7 @@ def whole(name: str, value: object, least: int, most: int | None = None) -> int:
     raise ValueError(f"{name} must be a whole number {limits}, not {value!r}.")
 
 
-def real(
+def check_float(
     name: str, value: object, least: float, most: float = math.inf, exclusive: bool = False
 ) -> float:
     """A finite number in the range. `exclusive` leaves out `least` itself."""
@@ -26,6 +26,6 @@ def real(
     raise ValueError(f"{name} must be a number {limits}, not {value!r}.")
 
 
-def flag(name: str, value: object) -> None:
+def check_bool(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise ValueError(f"{name} must be True or False, not {value!r}.")

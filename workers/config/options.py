@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 from foveate.models.errors import suggestion
 from foveate.models.loading.files import FileRequest
 from foveate.processors.media.sources import ImageLimits
-from foveate.workers.config.checks import flag, real, whole
+from foveate.workers.config.checks import check_bool, check_float, check_int
 
 logger = logging.getLogger(__name__)
 
@@ -140,22 +140,22 @@ class EngineOptions:
     def __post_init__(self) -> None:
         for name in _COUNTS:
             if (value := getattr(self, name)) is not None:
-                whole(name, value, 1)
-        whole("seed", self.seed, 0)
-        whole("max_logprobs", self.max_logprobs, 0)
+                check_int(name, value, 1)
+        check_int("seed", self.seed, 0)
+        check_int("max_logprobs", self.max_logprobs, 0)
         for name in ("mm_processor_cache_gb", "placement_timeout"):
             if (value := getattr(self, name)) is not None:
-                real(name, value, 0)
+                check_float(name, value, 0)
         for name in ("gpu_share", "gpu_memory_utilization"):
             if (value := getattr(self, name)) is not None:
-                real(name, value, 0, 1, exclusive=True)
+                check_float(name, value, 0, 1, exclusive=True)
         # Ray could put two ranks on one GPU, which NCCL refuses.
         alone = self.tensor_parallel_size == 1 and self.device != "cpu"
         self._check("gpu_share", alone or self.gpu_share is None, "left out with ranks or a CPU")
-        flag("trust_remote_code", self.trust_remote_code)
+        check_bool("trust_remote_code", self.trust_remote_code)
         for name in ("enable_prefix_caching", "enforce_eager"):
             if (value := getattr(self, name)) is not None:
-                flag(name, value)
+                check_bool(name, value)
         for name in ("hf_overrides", "mm_processor_kwargs", "limit_mm_per_prompt"):
             self._check(name, isinstance(getattr(self, name), Mapping | None), "a dict")
         for name in ("revision", "download_dir", "chat_template", "allowed_local_media_path"):
@@ -176,7 +176,7 @@ class EngineOptions:
         for kind, limit in (self.limit_mm_per_prompt or {}).items():
             # Scripts turn other modalities off with a 0, which is what they get.
             self._check("limit_mm_per_prompt", kind == "image" or limit == 0, "like {'image': 4}")
-            whole("limit_mm_per_prompt", limit, 0)
+            check_int("limit_mm_per_prompt", limit, 0)
 
     @property
     def wants_graphs(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from foveate.models.errors import suggestion
 from foveate.models.loading.config import Config
-from foveate.workers.config.checks import flag, real, whole
+from foveate.workers.config.checks import check_bool, check_float, check_int
 from foveate.workers.config.structured_outputs import StructuredOutputsParams
 
 _LEAST_TEMPERATURE = 0.01  # as in vLLM
@@ -54,27 +54,29 @@ class SamplingParams:
         return object.__new__(cls)
 
     def __post_init__(self) -> None:
-        self.n = whole("n", self.n, 1, _MOST_ANSWERS)
-        self.temperature = real("temperature", self.temperature, 0, _WIDEST_FACTOR)
+        self.n = check_int("n", self.n, 1, _MOST_ANSWERS)
+        self.temperature = check_float("temperature", self.temperature, 0, _WIDEST_FACTOR)
         if self.temperature:
             self.temperature = max(self.temperature, _LEAST_TEMPERATURE)
-        self.top_p = real("top_p", self.top_p, 0, 1, exclusive=True)
-        self.top_k = whole("top_k", self.top_k, -1)
-        self.min_p = real("min_p", self.min_p, 0, 1)
-        self.presence_penalty = real("presence_penalty", self.presence_penalty, -2, 2)
-        self.frequency_penalty = real("frequency_penalty", self.frequency_penalty, -2, 2)
-        self.repetition_penalty = real(
+        self.top_p = check_float("top_p", self.top_p, 0, 1, exclusive=True)
+        self.top_k = check_int("top_k", self.top_k, -1)
+        self.min_p = check_float("min_p", self.min_p, 0, 1)
+        self.presence_penalty = check_float("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = check_float("frequency_penalty", self.frequency_penalty, -2, 2)
+        self.repetition_penalty = check_float(
             "repetition_penalty", self.repetition_penalty, 1 / _WIDEST_FACTOR, _WIDEST_FACTOR
         )
         if self.seed is not None:
-            self.seed = None if self.seed == -1 else whole("seed", self.seed, -(2**63), 2**64 - 1)
+            self.seed = (
+                None if self.seed == -1 else check_int("seed", self.seed, -(2**63), 2**64 - 1)
+            )
         if self.max_tokens is not None:
-            self.max_tokens = whole("max_tokens", self.max_tokens, 1)
-        self.min_tokens = whole("min_tokens", self.min_tokens, 0, self.max_tokens)
+            self.max_tokens = check_int("max_tokens", self.max_tokens, 1)
+        self.min_tokens = check_int("min_tokens", self.min_tokens, 0, self.max_tokens)
         if self.logprobs is not None:
-            self.logprobs = whole("logprobs", self.logprobs, 0)
+            self.logprobs = check_int("logprobs", self.logprobs, 0)
         for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"):
-            flag(name, getattr(self, name))
+            check_bool(name, getattr(self, name))
         self.stop = [self.stop] if isinstance(self.stop, str) else _listed("stop", self.stop)
         _check_strings("stop", self.stop)
         self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids)
@@ -129,7 +131,7 @@ def default_sampling_params(generation: Config) -> SamplingParams:
     )
 
 
-def departing_from(defaults: SamplingParams, given: Mapping[str, Any]) -> SamplingParams:
+def with_overrides(defaults: SamplingParams, given: Mapping[str, Any]) -> SamplingParams:
     """A field that only sampling reads turns it on, where the defaults are greedy."""
     params, plain = replace(defaults, **given), SamplingParams()
     names = given.keys() & {"n", "seed", "top_p", "top_k", "min_p"}
@@ -140,7 +142,7 @@ def departing_from(defaults: SamplingParams, given: Mapping[str, Any]) -> Sampli
 
 
 def _token_ids(name: str, values: object) -> list[int]:
-    return [whole(f"Each of {name}", number, 0) for number in _listed(name, values)]
+    return [check_int(f"Each of {name}", number, 0) for number in _listed(name, values)]
 
 
 def _check_strings(name: str, values: Sequence[object]) -> None:
@@ -160,5 +162,7 @@ def _checked_bias(bias: object) -> dict[int, float]:
     checked = {}
     for key, value in bias.items():
         number = int(key) if isinstance(key, str) and key.isdecimal() else key  # as JSON has it
-        checked[whole("A key of logit_bias", number, 0)] = real("logit_bias", value, -100, 100)
+        checked[check_int("A key of logit_bias", number, 0)] = check_float(
+            "logit_bias", value, -100, 100
+        )
     return checked

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from foveate.models.errors import suggestion
-from foveate.workers.config.checks import flag
+from foveate.workers.config.checks import check_bool
 
 MOST_CHARACTERS = 2**17
 MOST_DEPTH = 64
@@ -62,8 +62,8 @@ class StructuredOutputsParams:
         if len(kinds) != 1:
             raise ValueError(f"structured_outputs needs exactly one of {', '.join(_KINDS)}.")
         for name in ("disable_any_whitespace", "disable_additional_properties"):
-            flag(name, getattr(self, name))
-        flag("json_object", self.json_object or False)
+            check_bool(name, getattr(self, name))
+        check_bool("json_object", self.json_object or False)
         for name in ("regex", "grammar", "whitespace_pattern"):
             if not isinstance(text := getattr(self, name), str | None):
                 raise ValueError(f"{name} in structured_outputs must be a string.")

@@ -20,10 +20,10 @@ from foveate.workers.engine.input_threads import InputThreads
 from foveate.workers.engine.overlap import OverlappingBatcher
 from foveate.workers.loading import LoadedModel, open_checkpoint
 from foveate.workers.memory.advice import readable, require_fit
-from foveate.workers.memory.estimate import MemoryEstimator, NativeMemoryEstimator, fullest_rank
+from foveate.workers.memory.estimate import MemoryEstimator, NativeMemoryEstimator, largest_rank
 from foveate.workers.memory.hardware import Hardware
 from foveate.workers.memory.machine import usable_cores
-from foveate.workers.memory.plan import MemoryPlan, check_context, tightest
+from foveate.workers.memory.plan import MemoryPlan, check_context, smallest_plan
 from foveate.workers.scheduler.scheduler import Scheduler, SchedulerConfig
 from foveate.workers.step import Executor
 
@@ -52,10 +52,10 @@ class EngineBuilder(ABC):
     def plan_here(self) -> MemoryPlan:
         """For this machine, with no weights at hand. Raises if the model cannot fit it."""
         estimator, hardware = self.estimator, Hardware.at_best(self.options)
-        return require_fit(estimator, self.options, hardware, fullest_rank(estimator, self.options))
+        return require_fit(estimator, self.options, hardware, largest_rank(estimator, self.options))
 
     def _shared_plan(self, loaded: Sequence[LoadedModel]) -> MemoryPlan:
-        plan, limit = tightest([rank.plan for rank in loaded]), self.estimator.max_positions
+        plan, limit = smallest_plan([rank.plan for rank in loaded]), self.estimator.max_positions
         if not self.options.max_model_len and plan.max_model_len < limit:
             logger.warning(
                 "max_model_len is %d, the longest that fits in %s of KV cache; the model allows "
@@ -101,7 +101,7 @@ class NativeEngineBuilder(EngineBuilder):
         self._decoder, self.config_summary = config.decoder, repr(config)
         check_context(options, self._decoder.max_positions)
         self.estimator = NativeMemoryEstimator(checkpoint, config)
-        fullest_rank(self.estimator, options)
+        largest_rank(self.estimator, options)
         self._family = load_family_processor(checkpoint, config)
         # Publishers disagree with themselves on where an answer ends, so several sources count.
         stated = self._generation.ids("eos_token_id") | checkpoint.config.ids("eos_token_id")

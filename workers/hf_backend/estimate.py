@@ -50,7 +50,7 @@ class TransformersMemoryEstimator:
         self.heads, self._files = self._size("num_attention_heads"), files
         self._count: _Count | None = None
 
-    def fullest_rank(self, size: int) -> TPGroup | None:
+    def largest_rank(self, size: int) -> TPGroup | None:
         return TPGroup(0, size)
 
     def estimate(

@@ -28,7 +28,7 @@ _SIZES_A_USER_MAY_GIVE = (
 _Lever = tuple[str, list[Any]]  # an option that could help, and its values from the mildest on
 
 
-class Remedy(NamedTuple):
+class Suggestion(NamedTuple):
     options: Mapping[str, Any]  # None means leaving it out
     max_model_len: int
 
@@ -47,7 +47,7 @@ def require_fit(
 ) -> MemoryPlan:
     plan = plan_memory(estimator, options, hardware, tp_group)
     if not plan.fits:
-        remedies = "; ".join(map(str, find_remedies(estimator, options, hardware)))
+        remedies = "; ".join(map(str, find_suggestions(estimator, options, hardware)))
         cure = f"Each of these would work: {remedies}." if remedies else no_remedy(hardware)
         raise ModelError(f"{shortfall(plan, options, hardware)} {cure}")
     return plan
@@ -91,17 +91,17 @@ def readable(size: int) -> str:
     return f"{size / GIB:.2f} GiB" if size >= GIB // 10 else f"{size / 2**20:.1f} MiB"
 
 
-def find_remedies(
+def find_suggestions(
     estimator: MemoryEstimator, options: EngineOptions, hardware: Hardware
-) -> list[Remedy]:
+) -> list[Suggestion]:
     """The fewest changes that work on the devices at hand, and then those with more GPUs."""
 
-    def attempt(changes: Mapping[str, Any]) -> Remedy | None:
+    def attempt(changes: Mapping[str, Any]) -> Suggestion | None:
         try:
             changed = replace(options, **changes)
         except ValueError:  # options that exclude each other
             return None
-        tp_group = estimator.fullest_rank(changed.tensor_parallel_size)
+        tp_group = estimator.largest_rank(changed.tensor_parallel_size)
         if tp_group is None or (
             not estimator.is_paged and changed.quantization and tp_group.size > 1
         ):
@@ -114,9 +114,9 @@ def find_remedies(
             return None
         if "max_model_len" in changes:
             changes = {**changes, "max_model_len": plan.longest_context}
-        return Remedy(changes, plan.max_model_len)
+        return Suggestion(changes, plan.max_model_len)
 
-    def fewest(base: list[_Lever]) -> list[Remedy]:
+    def fewest(base: list[_Lever]) -> list[Suggestion]:
         for count in range(len(base) == 0, _MOST_CHANGES + 1 - len(base)):
             chosen = ([*more, *base] for more in combinations(levers, count))
             found = [next(filter(None, map(attempt, _trials(own))), None) for own in chosen]

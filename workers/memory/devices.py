@@ -31,7 +31,7 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
 
 
-def claim_threads(options: EngineOptions) -> int:
+def configure_threads(options: EngineOptions) -> int:
     """torch's own count is the application's, unless the user gave one for the model."""
     if options.num_threads:
         torch.set_num_threads(options.num_threads)

@@ -38,7 +38,7 @@ class MemoryEstimator(Protocol):
     heads: int
     is_paged: bool
 
-    def fullest_rank(self, size: int) -> TPGroup | None:
+    def largest_rank(self, size: int) -> TPGroup | None:
         """The one of `size` that holds the most. None if the model cannot be split so."""
 
     def estimate(
@@ -52,8 +52,8 @@ class MemoryEstimator(Protocol):
     def graph_bytes(self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup) -> int: ...
 
 
-def fullest_rank(estimator: MemoryEstimator, options: EngineOptions) -> TPGroup:
-    if (tp_group := estimator.fullest_rank(options.tensor_parallel_size)) is None:
+def largest_rank(estimator: MemoryEstimator, options: EngineOptions) -> TPGroup:
+    if (tp_group := estimator.largest_rank(options.tensor_parallel_size)) is None:
         raise ModelError(
             f"tensor_parallel_size={options.tensor_parallel_size} would leave a rank with none of "
             f"this model's {estimator.heads} attention heads: lower it."
@@ -71,7 +71,7 @@ class NativeMemoryEstimator:
         self.max_positions = config.decoder.max_positions
         self.heads = config.decoder.attention.heads
 
-    def fullest_rank(self, size: int) -> TPGroup | None:
+    def largest_rank(self, size: int) -> TPGroup | None:
         tp_group = [
             TPGroup(rank, size) for rank in reversed(range(size))
         ]  # the last has any remainder

@@ -26,7 +26,7 @@ class Hardware:
     free: int  # both count what the runtime already holds as free
     default_dtype: torch.dtype
     has_extension: bool = False
-    has_neighbours: bool = False  # on Ray, whose other workers will want a CPU's memory too
+    shares_host: bool = False  # on Ray, whose other workers will want a CPU's memory too
 
     @classmethod
     def gpu(cls, total: int) -> "Hardware":
@@ -66,9 +66,7 @@ class Hardware:
             free = min(total, free + _RUNTIME_BYTES["cuda"])
             return replace(cls.gpu(total), free=free, default_dtype=choose_dtype("auto", device))
         free = available_memory() // ranks + min(resident_memory(), _RUNTIME_BYTES["cpu"])
-        return replace(
-            cls.container(free), has_neighbours=on_ray or options.tensor_parallel_size > 1
-        )
+        return replace(cls.container(free), shares_host=on_ray or options.tensor_parallel_size > 1)
 
     @property
     def is_gpu(self) -> bool:
@@ -81,7 +79,7 @@ class Hardware:
         """Whether the C++ kernels will run, which keep weights in their stored type."""
         return self.has_extension and self.dtype(options) == torch.float32
 
-    def warn_of_idle_options(self, options: EngineOptions) -> None:
+    def warn_of_unused_options(self, options: EngineOptions) -> None:
         if self.is_gpu:
             return
         if options.gpu_share is not None:

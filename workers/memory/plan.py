@@ -99,7 +99,7 @@ def plan_memory(
     else:
         # A CPU's pages are taken only when written, but old prefixes fill all that they are given.
         cache = min(room, max(context, _LEAST_CPU_CACHE_BYTES))
-        if hardware.has_neighbours:
+        if hardware.shares_host:
             cache = min(cache, max(room // 2, context if asked else block))
     blocks = cache // block
     return MemoryPlan(
@@ -120,7 +120,7 @@ def plan_memory(
     )
 
 
-def tightest(plans: Sequence[MemoryPlan]) -> MemoryPlan:
+def smallest_plan(plans: Sequence[MemoryPlan]) -> MemoryPlan:
     """What all ranks can follow, since one scheduler serves them."""
     return replace(
         min(plans, key=lambda plan: plan.blocks),

@@ -94,8 +94,8 @@ def test_the_service_builds_and_fits_its_workers(hardware):
     assert port in container_of(workload.head)["ports"]
 
     models = ServerConfig.parse(application.args).models
-    assert len(models) == 2 and all(own.least_replicas < own.most_replicas for own in models)
-    for count, limit in (("least_replicas", "min_workers"), ("most_replicas", "max_workers")):
+    assert len(models) == 2 and all(own.min_replicas < own.max_replicas for own in models)
+    for count, limit in (("min_replicas", "min_workers"), ("max_replicas", "max_workers")):
         cpus = sum(getattr(own, count) * own.num_cpus for own in models)
         gpus = sum(
             getattr(own, count) * (own.options.gpu_share or own.options.tensor_parallel_size)

@@ -32,7 +32,7 @@ from foveate.workers.loading import RankInfo, load_runner
 from foveate.workers.memory import hardware, machine
 from foveate.workers.memory.estimate import NativeMemoryEstimator
 from foveate.workers.memory.hardware import Hardware
-from foveate.workers.memory.plan import tightest
+from foveate.workers.memory.plan import smallest_plan
 from foveate.workers.plan_report import plan_report
 from foveate.workers.runner.model_runner import ModelRunner
 from tests.support.answers import greedy
@@ -209,22 +209,24 @@ def test_graphs_are_captured_where_they_are_wanted(tiny, options, captured, monk
 def test_every_remedy_works(phi3, gib, options, advised):
     card = Hardware.gpu(gib * GIB)
     found = planned(phi3, card, **options)
-    assert not found.plan.fits and advised in [remedy.options for remedy in found.remedies]
-    for remedy in found.remedies:
-        plan = planned(phi3, card, **options | remedy.options).plan
-        assert (plan.fits, plan.max_model_len) == (True, remedy.max_model_len)
+    assert not found.plan.fits and advised in [
+        suggestion.options for suggestion in found.suggestions
+    ]
+    for suggestion in found.suggestions:
+        plan = planned(phi3, card, **options | suggestion.options).plan
+        assert (plan.fits, plan.max_model_len) == (True, suggestion.max_model_len)
 
 
 def test_on_ray_a_cpu_cache_leaves_memory_for_other_workers(phi3):
-    alone, shared = (planned(phi3, replace(ROOMY, has_neighbours=n)).plan for n in (False, True))
+    alone, shared = (planned(phi3, replace(ROOMY, shares_host=n)).plan for n in (False, True))
     assert shared.max_model_len == pytest.approx(alone.max_model_len / 2, abs=16)
-    on_ray = replace(ROOMY, has_neighbours=True)
+    on_ray = replace(ROOMY, shares_host=True)
     assert planned(phi3, on_ray, max_model_len=alone.max_model_len).plan.fits
 
 
 def test_unequal_ranks_follow_the_tightest(phi3):
     large, small = (planned(phi3, Hardware.gpu(n * GIB)).plan for n in (80, 11))
-    assert tightest([large, small]) == small != large
+    assert smallest_plan([large, small]) == small != large
 
 
 def test_a_share_of_a_gpu_gives_the_same_budget_whoever_starts_first(monkeypatch):

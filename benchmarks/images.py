@@ -13,7 +13,7 @@ from transformers import AutoProcessor
 
 from benchmarks.engines import MODEL
 from benchmarks.workloads import photograph
-from foveate.models.loading.files import resolve_files
+from foveate.models.files import resolve_files
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.startup import make_builder
 

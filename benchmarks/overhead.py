@@ -9,8 +9,8 @@ import torch
 
 from benchmarks.engines import MODEL
 from foveate import SamplingParams
+from foveate.models.files import resolve_files
 from foveate.models.kernels.reference import Kernels
-from foveate.models.loading.files import resolve_files
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.batching import Request
 from foveate.workers.engine.core import Batcher

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from foveate.models.families.base import ModelConfig
-from foveate.models.families.registry import read_model_config
+from foveate.models.families.loader import read_model_config
 from foveate.models.kernels.reference import Kernels
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.weights import Weights

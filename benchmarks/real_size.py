@@ -18,7 +18,7 @@ from benchmarks.random_models import DEEPSEEK, PHI, RandomModel, bytes_a_token, 
 from benchmarks.worker import peak_memory
 from benchmarks.workloads import photograph
 from foveate import LLM, SamplingParams
-from foveate.models.families.registry import read_model_config
+from foveate.models.families.loader import read_model_config
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.memory.hardware import Hardware

@@ -17,8 +17,8 @@ from foveate.cluster.node.resolution import anchored, check_same
 from foveate.cluster.parallel.placement import Place, Reservation
 from foveate.cluster.parallel.worker_group import WorkerGroup
 from foveate.models.errors import ModelError
-from foveate.models.kernels import select_kernels
-from foveate.models.loading.files import ModelFiles, is_folder, resolve_files
+from foveate.models.files import ModelFiles, is_folder, resolve_files
+from foveate.models.kernels.selection import select_kernels
 from foveate.workers.config.options import GIB, EngineOptions
 from foveate.workers.memory.devices import choose_device, choose_dtype
 from foveate.workers.memory.machine import available_memory, usable_cores

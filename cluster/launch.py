@@ -5,7 +5,7 @@ Ray is imported only where it is already in use, or ranks need it.
 
 import sys
 
-from foveate.models.loading.files import resolve_files
+from foveate.models.files import resolve_files
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import EngineBuilder
 from foveate.workers.engine.engine import ThreadedEngine

@@ -15,7 +15,7 @@ from foveate.cluster.node.resolution import anchored, resolve_at_home
 from foveate.cluster.parallel.placement import in_worker
 from foveate.cluster.parallel.ray_executor import RayExecutor
 from foveate.models.errors import ModelError
-from foveate.models.loading.files import resolve_files
+from foveate.models.files import resolve_files
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import EngineBuilder
 from foveate.workers.engine.engine import ThreadedEngine

@@ -7,7 +7,7 @@ from foveate.cluster.node.resolution import anchored
 from foveate.deploy.app import uses_gpus
 from foveate.deploy.config import ServerConfig
 from foveate.models.errors import ModelError
-from foveate.models.loading.files import resolve_files
+from foveate.models.files import resolve_files
 from foveate.processors.chat import given_template
 from foveate.workers.memory.machine import usable_cores
 

@@ -36,7 +36,7 @@ def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
     return torch.float32 if next(filter(None, stated), None) == "float32" else torch.bfloat16
 
 
-def weigh(
+def estimate_footprint(
     config: ModelConfig,
     tp_group: TPGroup,
     *,

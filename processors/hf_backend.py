@@ -12,10 +12,10 @@ import torch
 from PIL import Image
 
 from foveate.models.errors import ModelError
+from foveate.models.files import ModelFiles
 from foveate.models.hf_backend.model import needs_trust
 from foveate.models.loading import remote_code
 from foveate.models.loading.checkpoint import Checkpoint
-from foveate.models.loading.files import ModelFiles
 from foveate.processors.chat import TemplateMessages, as_parts, as_text, render, stored_template
 from foveate.processors.errors import RequestError
 from foveate.processors.layout import ProcessedPrompt, PromptSize
@@ -40,7 +40,7 @@ def load_processor(files: ModelFiles) -> Any:
     checkpoint = Checkpoint(files.folder)
     named = {own.role for own in checkpoint.code_references(native=False)} & _PROCESSOR_ROLES
     try:
-        with remote_code.explaining(f"the processor in {files.folder}"):
+        with remote_code.wrap_errors(f"the processor in {files.folder}"):
             name = files.classes.get("AutoProcessor")
             loader = remote_code.load_class(name, files.folder) if name else AutoProcessor
             processor = loader.from_pretrained(files.folder, trust_remote_code=bool(files.classes))
@@ -67,7 +67,7 @@ class TransformersProcessor:
         self._tag = None if tag is None else str(tag)
         self._numbered = config.model_type == "phi3_v"
         pattern = r"<\|image_\d+\|>" if self._numbered else re.escape(self._tag or "<image>")
-        with remote_code.explaining(f"the tokenizer in {files.folder}"):
+        with remote_code.wrap_errors(f"the tokenizer in {files.folder}"):
             self.tokenizer = Tokenizer(processor.tokenizer, re.compile(pattern))
         own = getattr(processor, "chat_template", None)
         self._template = own if isinstance(own, str) else stored_template(Checkpoint(files.folder))

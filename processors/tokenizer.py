@@ -23,7 +23,7 @@ def load_tokenizer(checkpoint: Checkpoint, as_stored: bool = False) -> Any:
 
     folder = checkpoint.folder
     if name := checkpoint.classes.get("AutoTokenizer"):
-        with remote_code.or_without(), remote_code.explaining(name):
+        with remote_code.warn_on_error(), remote_code.wrap_errors(name):
             own = remote_code.load_class(name, folder).from_pretrained(folder)
             own.decode(own.encode("a"))  # code for another transformers often fails only here
             return own

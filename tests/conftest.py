@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from foveate import LLM, ModelError
-from foveate.models.loading.files import FileRequest, resolve_files
+from foveate.models.files import FileRequest, resolve_files
 from foveate.models.loading.remote_code import use_modules_cache
 from tests.support.idefics3 import SMOLVLM, Reference, few_cases, save_tiny_checkpoint
 from tests.support.recipes import CARRIED, materialize

@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from foveate.models.families.registry import load_model, read_model_config
+from foveate.models.families.loader import load_model, read_model_config
+from foveate.models.files import ModelFiles
 from foveate.models.hf_backend import model as transformers_model
-from foveate.models.kernels import current_device, select_kernels
+from foveate.models.kernel_self_check import check_int8_linear, check_kernels
 from foveate.models.kernels.reference import Kernels
+from foveate.models.kernels.selection import current_device, select_kernels
 from foveate.models.loading import remote_code
 from foveate.models.loading.checkpoint import Checkpoint
-from foveate.models.loading.files import ModelFiles
 from foveate.models.loading.weights import SafetensorsFiles
 from foveate.models.parallel import TPGroup
-from foveate.models.self_check import check_int8_product, check_kernels
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.hf_backend.estimate import TransformersMemoryEstimator
 from foveate.workers.hf_backend.model_runner import GenerateRunner
@@ -99,7 +99,7 @@ def _load_through_transformers(
 ) -> Any:
     if options.quantization:  # nothing else there can use the tuned kernels
         kernels = select_kernels(kernels.device, kernels.dtype, threads)
-        check_int8_product(kernels)
+        check_int8_linear(kernels)
     return transformers_model.load(
         files, options.hf_overrides, kernels, rank_info.tp_group.size, options.quantization
     )

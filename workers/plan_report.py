@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from foveate.models.errors import ModelError
-from foveate.models.families.registry import read_model_config
-from foveate.models.loading.files import ModelFiles, resolve_files
+from foveate.models.families.loader import read_model_config
+from foveate.models.files import ModelFiles, resolve_files
 from foveate.processors.families.base import Size
 from foveate.processors.families.registry import read_family_processor
 from foveate.processors.processor import ProcessorSettings

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-from foveate.models.loading.files import FileRequest, ModelFiles, resolve_files
+from foveate.models.files import FileRequest, ModelFiles, resolve_files
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import EngineBuilder, NativeEngineBuilder
 from foveate.workers.engine.engine import ThreadedEngine

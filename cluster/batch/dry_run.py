@@ -15,7 +15,7 @@ from foveate.cluster.batch.summary import cause_of
 from foveate.cluster.batch.survey import Survey
 from foveate.cluster.data.fetching import fetch, has_remote_images, with_fetched_images
 from foveate.models.errors import ModelError
-from foveate.models.loading.files import resolve_files
+from foveate.models.files import resolve_files
 from foveate.processors.errors import RequestError
 from foveate.processors.layout import PromptSize
 from foveate.processors.processor import PromptProcessor

@@ -30,7 +30,7 @@ from foveate.cluster.embedded import (
 )
 from foveate.cluster.node.env_vars import Settings
 from foveate.cluster.storage import storage_settings
-from foveate.models.loading.files import resolve_files
+from foveate.models.files import resolve_files
 from foveate.workers.config.options import EngineOptions
 
 logger = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from foveate.cluster.batch.inputs import InputOptions
 from foveate.cluster.batch.record import RECORDED_OPTIONS
 from foveate.cluster.data.predictor import row_params
 from foveate.cluster.storage import Location
+from foveate.models.files import ModelFiles, resolve_files
 from foveate.models.loading.checkpoint import Checkpoint
-from foveate.models.loading.files import ModelFiles, resolve_files
 from foveate.processors.chat import given_template
 from foveate.workers.config.checks import check_float
 from foveate.workers.config.options import EngineOptions

@@ -9,7 +9,7 @@ from ray.experimental import internal_kv
 
 from foveate.cluster.node.leases import NAMESPACE, Nodes, describe, live_nodes
 from foveate.models.errors import ModelError
-from foveate.models.loading.files import FileRequest, ModelFiles, is_folder, resolve_files
+from foveate.models.files import FileRequest, ModelFiles, is_folder, resolve_files
 
 
 def anchored(model: str) -> str:

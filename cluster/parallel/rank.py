@@ -12,7 +12,7 @@ import torch
 
 from foveate.cluster.parallel import collectives
 from foveate.cluster.parallel.channel import Address, Channel, listen
-from foveate.models.loading.files import ModelFiles
+from foveate.models.files import ModelFiles
 from foveate.models.parallel import TPGroup
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.loading import LoadedModel, RankInfo, load_runner

@@ -18,7 +18,7 @@ from foveate.cluster.parallel.placement import Reservation
 from foveate.cluster.parallel.rank import Failure
 from foveate.cluster.parallel.worker_group import RankDied, WorkerGroup
 from foveate.models.errors import ModelError
-from foveate.models.loading.files import ModelFiles
+from foveate.models.files import ModelFiles
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.loading import LoadedModel, RankInfo
 from foveate.workers.step import EngineStopped, OutOfMemory, RanksLost, SampledToken, Step

@@ -14,7 +14,7 @@ def download(model: Annotated[str, typer.Argument(help="A hub id.")], *, source:
 
     With --trust-remote-code, also check that the packages which the code imports are installed.
     """
-    from foveate.models.loading.files import resolve_files
+    from foveate.models.files import resolve_files
     from foveate.workers.config.options import EngineOptions
 
     request = EngineOptions.parse({"model": model, **source}).file_request

@@ -56,7 +56,7 @@ class DeepseekVl2Config:
         )
 
     @property
-    def cells_a_side(self) -> int:
+    def cells_per_side(self) -> int:
         return -(-self.tower.side // self.shuffle)
 
     def build(self, weights: Weights) -> "DeepseekVl2":
@@ -96,7 +96,7 @@ class DeepseekVl2:
 
     def encode_tiles(self, tiles: Tensor) -> Tensor:
         config, count = self._config, len(tiles)
-        side, cells, factor = config.tower.side, config.cells_a_side, config.shuffle
+        side, cells, factor = config.tower.side, config.cells_per_side, config.shuffle
         x = self._norm(self._blocks(self._patches(tiles) + self._positions).flatten(0, 1))
         spare = cells * factor - side
         grid = functional.pad(x.view(count, side, side, -1), (0, 0, 0, spare, 0, spare))

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from foveate.models.errors import ModelError
-from foveate.models.kernels import current_device
 from foveate.models.kernels.int8 import quantize
 from foveate.models.kernels.reference import Kernels
+from foveate.models.kernels.selection import current_device
 
 _ROUTERS = ("gate", "router")  # rounding would change which experts run
 

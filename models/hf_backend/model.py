@@ -7,14 +7,14 @@ from unittest import mock
 import torch
 
 from foveate.models.errors import ModelError, suggestion
+from foveate.models.families.registry import architecture_name
+from foveate.models.files import ModelFiles
 from foveate.models.hf_backend.int8 import quantize_decoder
 from foveate.models.kernels.reference import Kernels
 from foveate.models.loading import remote_code
-from foveate.models.loading.architectures import architecture_name
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.code_references import MODEL_CLASSES
 from foveate.models.loading.config import leaf_paths, merged
-from foveate.models.loading.files import ModelFiles
 
 
 def needs_trust(checkpoint: Checkpoint, what: str) -> ModelError:
@@ -28,7 +28,7 @@ def read_config(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Any:
     from transformers import AutoConfig
 
     _check_is_runnable(files)
-    with remote_code.explaining(str(files.folder / "config.json")):
+    with remote_code.wrap_errors(str(files.folder / "config.json")):
         if name := files.classes.get("AutoConfig"):
             config = remote_code.load_class(name, files.folder).from_pretrained(files.folder)
         else:
@@ -79,7 +79,7 @@ def model_class(files: ModelFiles, config: Any) -> Any:
 
     role = next((role for role in MODEL_CLASSES if role in files.classes), None)
     if role is None:
-        with remote_code.explaining(f"transformers' {config.model_type}"):
+        with remote_code.wrap_errors(f"transformers' {config.model_type}"):
             return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
     found = remote_code.load_class(files.classes[role], files.folder)
     found = add_generation_mixin_to_remote_model(found)
@@ -99,7 +99,7 @@ def load(
     config = read_config(files, overrides)
     loader, device, dtype = model_class(files, config), kernels.device, kernels.dtype
     arguments: dict[str, Any] = {"config": config, "dtype": dtype, "output_loading_info": True}
-    with remote_code.explaining(f"{loader.__name__} from {files.folder}"):
+    with remote_code.wrap_errors(f"{loader.__name__} from {files.folder}"):
         if ranks == 1:
             model, report = loader.from_pretrained(files.folder, **arguments)
             if quantization:

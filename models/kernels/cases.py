@@ -49,7 +49,7 @@ class Sizes:
     context: int = 700
 
 
-class Bench:
+class CaseInputs:
     """Draws the same values, as `rounding` holds them, for any kernels."""
 
     def __init__(self, kernels: Kernels, sizes: Sizes, rounding: torch.dtype) -> None:
@@ -85,20 +85,20 @@ class Bench:
         return LayerCache(keys, keys[..., :latent] if latent else self.put(values))
 
 
-class Trial(NamedTuple):
+class Case(NamedTuple):
     kernel: str  # the method of `Kernels`
-    case: str
-    run: Callable[[Bench], Sequence[Tensor]]
+    label: str
+    run: Callable[[CaseInputs], Sequence[Tensor]]
 
 
-def error_of(trial: Trial, kernels: Kernels, sizes: Sizes) -> float:
+def error_of(case: Case, kernels: Kernels, sizes: Sizes) -> float:
     """How far the kernels are from the twins, at the worst place."""
-    results = trial.run(Bench(kernels, sizes, kernels.dtype))
-    expected = trial.run(Bench(Kernels(_CPU, torch.float32), sizes, kernels.dtype))
-    return max(map(distance, results, expected))
+    results = case.run(CaseInputs(kernels, sizes, kernels.dtype))
+    expected = case.run(CaseInputs(Kernels(_CPU, torch.float32), sizes, kernels.dtype))
+    return max(map(relative_error, results, expected))
 
 
-def distance(result: Tensor, expected: Tensor) -> float:
+def relative_error(result: Tensor, expected: Tensor) -> float:
     """The largest difference, as a share of its row's largest entry. NaN is infinitely far."""
     if result.shape != expected.shape:
         return torch.inf
@@ -107,147 +107,147 @@ def distance(result: Tensor, expected: Tensor) -> float:
     return float(shares.nan_to_num(torch.inf).max())
 
 
-def trials(sizes: Sizes) -> Iterator[Trial]:
+def kernel_cases(sizes: Sizes) -> Iterator[Case]:
     """For each kernel that a model of these sizes calls."""
-    yield Trial("rms_norm", "", _rms_norm)
-    yield Trial("layer_norm", "", _layer_norm)
+    yield Case("rms_norm", "", _rms_norm)
+    yield Case("layer_norm", "", _layer_norm)
     for activation in dict.fromkeys((sizes.tower_activation, "gelu")):  # a projector's is gelu
-        yield Trial("linear", activation, partial(_tower_mlp, activation))
+        yield Case("linear", activation, partial(_tower_mlp, activation))
     for rows in sizes.rows if sizes.int8 else sizes.rows[:1]:
-        yield Trial("linear", f"a gated MLP of {rows} rows", partial(_decoder_mlp, rows))
+        yield Case("linear", f"a gated MLP of {rows} rows", partial(_decoder_mlp, rows))
     for rows in sizes.rows if sizes.latent_size else ():
-        yield Trial("linear", f"a stack, with {rows} rows each", partial(_stack, rows))
+        yield Case("linear", f"a stack, with {rows} rows each", partial(_stack, rows))
     if sizes.latent_size:
-        yield Trial("rotate_and_cache_latent", "", _rotate_and_cache_latent)
+        yield Case("rotate_and_cache_latent", "", _rotate_and_cache_latent)
     else:
-        yield Trial("rotate_and_cache", "", _rotate_and_cache)
+        yield Case("rotate_and_cache", "", _rotate_and_cache)
     batches = {
         "decode": [(1, sizes.context), (1, 5)],
         "a chunk after a long context": [(3, sizes.context)],
         "prefill and decode": [(1, 1), (2, 2), (1, 49), (sizes.context // 5, sizes.context // 4)],
     }
-    for case, spans in batches.items():
-        yield Trial("paged_attention", case, partial(paged_attention, spans))
-    yield Trial("tile_attention", "", _tile_attention)
+    for label, spans in batches.items():
+        yield Case("paged_attention", label, partial(paged_attention, spans))
+    yield Case("tile_attention", "", _tile_attention)
     if routing := sizes.routing:
-        yield Trial("route", "", partial(_route, routing))
+        yield Case("route", "", partial(_route, routing))
         for rows in sizes.rows:
             tokens = -(-rows * sizes.experts // routing.active) if rows > 16 else rows
-            yield Trial("mix_experts", f"{tokens} tokens", partial(_mix_experts, routing, tokens))
-    yield Trial("add_gumbel_noise", "", _gumbel_noise)
+            yield Case("mix_experts", f"{tokens} tokens", partial(_mix_experts, routing, tokens))
+    yield Case("add_gumbel_noise", "", _gumbel_noise)
 
 
-def _rms_norm(bench: Bench) -> list[Tensor]:
-    widths = filter(None, (bench.sizes.hidden, bench.sizes.latent_size))
+def _rms_norm(make: CaseInputs) -> list[Tensor]:
+    widths = filter(None, (make.sizes.hidden, make.sizes.latent_size))
     # The latent is a slice of a wider product.
     return [
-        bench.kernels.rms_norm(bench.normal(5, width + 64)[:, :width], bench.normal(width), 0.1)
+        make.kernels.rms_norm(make.normal(5, width + 64)[:, :width], make.normal(width), 0.1)
         for width in widths
     ]
 
 
-def _layer_norm(bench: Bench) -> list[Tensor]:
-    width = bench.sizes.tower_width
-    x = bench.put(bench.draw(5, width) + 2)
-    return [bench.kernels.layer_norm(x, bench.normal(width), bench.normal(width), 0.1)]
+def _layer_norm(make: CaseInputs) -> list[Tensor]:
+    width = make.sizes.tower_width
+    x = make.put(make.draw(5, width) + 2)
+    return [make.kernels.layer_norm(x, make.normal(width), make.normal(width), 0.1)]
 
 
-def _tower_mlp(activation: Activation, bench: Bench) -> list[Tensor]:
-    inputs, outputs = bench.sizes.matrix
-    x, matrix = bench.normal(7, inputs), bench.matrix(outputs, inputs, int8=False, bias=True)
-    linear = partial(bench.kernels.linear, x, matrix)
-    return [linear(activation), linear(residual=bench.normal(7, outputs))]
+def _tower_mlp(activation: Activation, make: CaseInputs) -> list[Tensor]:
+    inputs, outputs = make.sizes.matrix
+    x, matrix = make.normal(7, inputs), make.matrix(outputs, inputs, int8=False, bias=True)
+    linear = partial(make.kernels.linear, x, matrix)
+    return [linear(activation), linear(residual=make.normal(7, outputs))]
 
 
-def _decoder_mlp(rows: int, bench: Bench) -> list[Tensor]:
-    (inputs, outputs), int8 = bench.sizes.matrix, bench.sizes.int8
-    linear = partial(bench.kernels.linear, bench.normal(rows, inputs))
-    gated = bench.matrix(outputs, inputs, int8=int8, gated=True)
-    plain, residual = bench.matrix(outputs, inputs, int8=int8), bench.normal(rows, outputs)
-    return [linear(gated, bench.sizes.activation), linear(plain), linear(plain, None, residual)]
+def _decoder_mlp(rows: int, make: CaseInputs) -> list[Tensor]:
+    (inputs, outputs), int8 = make.sizes.matrix, make.sizes.int8
+    linear = partial(make.kernels.linear, make.normal(rows, inputs))
+    gated = make.matrix(outputs, inputs, int8=int8, gated=True)
+    plain, residual = make.matrix(outputs, inputs, int8=int8), make.normal(rows, outputs)
+    return [linear(gated, make.sizes.activation), linear(plain), linear(plain, None, residual)]
 
 
-def _stack(rows: int, bench: Bench) -> list[Tensor]:
-    (inputs, outputs), heads = bench.sizes.stacked_matrix, bench.sizes.heads
-    stack = bench.matrix(heads, outputs, inputs, int8=bench.sizes.int8)
-    ends = bench.put(torch.arange(1, heads + 1) * rows)
-    return [bench.kernels.linear(bench.normal(heads * rows, inputs), stack, group_ends=ends)]
+def _stack(rows: int, make: CaseInputs) -> list[Tensor]:
+    (inputs, outputs), heads = make.sizes.stacked_matrix, make.sizes.heads
+    stack = make.matrix(heads, outputs, inputs, int8=make.sizes.int8)
+    ends = make.put(torch.arange(1, heads + 1) * rows)
+    return [make.kernels.linear(make.normal(heads * rows, inputs), stack, group_ends=ends)]
 
 
-def _blank_cache(bench: Bench, tokens: int) -> tuple[LayerCache, Tensor]:
+def _blank_cache(make: CaseInputs, tokens: int) -> tuple[LayerCache, Tensor]:
     """And scattered slots in it. Its zeros show a write to any other slot."""
-    sizes = bench.sizes
+    sizes = make.sizes
     blocks = tokens // sizes.block_size + 2
     pages = torch.zeros(2, blocks, sizes.kv_heads, sizes.block_size, sizes.head_size)
-    slots = bench.shuffled(blocks * sizes.block_size)[:tokens]
-    return bench.cache(pages[0], pages[1]), bench.put(slots)
+    slots = make.shuffled(blocks * sizes.block_size)[:tokens]
+    return make.cache(pages[0], pages[1]), make.put(slots)
 
 
-def _rotate_and_cache(bench: Bench, tokens: int = 19) -> list[Tensor]:
-    sizes, (cache, slots) = bench.sizes, _blank_cache(bench, tokens)
-    qkv = bench.normal(tokens, (sizes.heads + 2 * sizes.kv_heads) * sizes.head_size)
-    cos, sin = (bench.normal(tokens, sizes.head_size // 2) for _ in range(2))
-    return [bench.kernels.rotate_and_cache(qkv, cos, sin, cache, slots), cache.keys, cache.values]
+def _rotate_and_cache(make: CaseInputs, tokens: int = 19) -> list[Tensor]:
+    sizes, (cache, slots) = make.sizes, _blank_cache(make, tokens)
+    qkv = make.normal(tokens, (sizes.heads + 2 * sizes.kv_heads) * sizes.head_size)
+    cos, sin = (make.normal(tokens, sizes.head_size // 2) for _ in range(2))
+    return [make.kernels.rotate_and_cache(qkv, cos, sin, cache, slots), cache.keys, cache.values]
 
 
-def _rotate_and_cache_latent(bench: Bench, tokens: int = 19) -> list[Tensor]:
-    sizes, (cache, slots) = bench.sizes, _blank_cache(bench, tokens)
+def _rotate_and_cache_latent(make: CaseInputs, tokens: int = 19) -> list[Tensor]:
+    sizes, (cache, slots) = make.sizes, _blank_cache(make, tokens)
     latent = sizes.latent_size or 0
-    queries = bench.normal(sizes.heads, tokens, sizes.head_size).transpose(0, 1)
-    key = bench.normal(tokens, 1, sizes.head_size)
+    queries = make.normal(sizes.heads, tokens, sizes.head_size).transpose(0, 1)
+    key = make.normal(tokens, 1, sizes.head_size)
     query_parts, key_parts = ((x[..., :latent], x[..., latent:]) for x in (queries, key))
-    cos, sin = (bench.normal(tokens, (sizes.head_size - latent) // 2) for _ in range(2))
-    joined = bench.kernels.rotate_and_cache_latent(query_parts, key_parts, cos, sin, cache, slots)
+    cos, sin = (make.normal(tokens, (sizes.head_size - latent) // 2) for _ in range(2))
+    joined = make.kernels.rotate_and_cache_latent(query_parts, key_parts, cos, sin, cache, slots)
     return [joined, cache.keys]
 
 
-def paged_attention(spans: Sequence[tuple[int, int]], bench: Bench) -> list[Tensor]:
+def paged_attention(spans: Sequence[tuple[int, int]], make: CaseInputs) -> list[Tensor]:
     """Sequences of (new tokens, length) in scattered blocks. What was never written is NaN."""
-    sizes, page = bench.sizes, bench.sizes.block_size
+    sizes, page = make.sizes, make.sizes.block_size
     widths = [-(-length // page) for _, length in spans]
     tables = torch.zeros(len(spans), max(widths), dtype=torch.int64)
     pages = torch.full((2, sum(widths), sizes.kv_heads, page, sizes.head_size), torch.nan)
-    owned = bench.shuffled(sum(widths)).split(widths)
+    owned = make.shuffled(sum(widths)).split(widths)
     for table, blocks, (_, length) in zip(tables, owned, spans, strict=True):
         table[: len(blocks)], at = blocks, torch.arange(length)
-        written = bench.draw(length, 2, sizes.kv_heads, sizes.head_size)
+        written = make.draw(length, 2, sizes.kv_heads, sizes.head_size)
         pages[:, blocks[at // page], :, at % page] = written.float()
     counts, lengths = torch.tensor(spans).T.contiguous()
     starts = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
-    batch = PagedBatch(*map(bench.put, (counts[:0], starts, lengths, tables)))
-    queries = bench.normal(int(starts[-1]), sizes.heads, sizes.head_size)
-    cache, scale = bench.cache(pages[0], pages[1]), 2 * sizes.head_size**-0.5
-    return [bench.kernels.paged_attention(queries, cache, batch, scale)]
+    batch = PagedBatch(*map(make.put, (counts[:0], starts, lengths, tables)))
+    queries = make.normal(int(starts[-1]), sizes.heads, sizes.head_size)
+    cache, scale = make.cache(pages[0], pages[1]), 2 * sizes.head_size**-0.5
+    return [make.kernels.paged_attention(queries, cache, batch, scale)]
 
 
-def _tile_attention(bench: Bench) -> list[Tensor]:
-    qkv = bench.normal(2 * 37, 3 * bench.sizes.tower_width)
-    return [bench.kernels.tile_attention(qkv, 2, bench.sizes.tower_heads)]
+def _tile_attention(make: CaseInputs) -> list[Tensor]:
+    qkv = make.normal(2 * 37, 3 * make.sizes.tower_width)
+    return [make.kernels.tile_attention(qkv, 2, make.sizes.tower_heads)]
 
 
-def _route(routing: Routing, bench: Bench, tokens: int = 21) -> list[Tensor]:
-    experts, device, results = bench.sizes.experts, bench.kernels.device, []
+def _route(routing: Routing, make: CaseInputs, tokens: int = 21) -> list[Tensor]:
+    experts, device, results = make.sizes.experts, make.kernels.device, []
     # In float32, where no two scores tie.
-    drawn = torch.randn(tokens + 1, experts, generator=bench.generator, device=_CPU)
+    drawn = torch.randn(tokens + 1, experts, generator=make.generator, device=_CPU)
     for bias in (None, (drawn[0] / 10).to(device)):
-        chosen, shares = bench.kernels.route(drawn[1:].to(device), bias, routing)
+        chosen, shares = make.kernels.route(drawn[1:].to(device), bias, routing)
         by_expert = torch.zeros(tokens, experts)
         results.append(by_expert.scatter_add_(1, chosen.cpu(), shares.cpu()))
     return results
 
 
-def _mix_experts(routing: Routing, tokens: int, bench: Bench) -> list[Tensor]:
-    sizes, (hidden, width) = bench.sizes, bench.sizes.stacked_matrix
-    gate_up = bench.matrix(sizes.experts, width, hidden, int8=sizes.int8, gated=True)
-    down = bench.matrix(sizes.experts, hidden, width, int8=sizes.int8)
-    scores = torch.rand(tokens, sizes.experts, generator=bench.generator, device=_CPU)
+def _mix_experts(routing: Routing, tokens: int, make: CaseInputs) -> list[Tensor]:
+    sizes, (hidden, width) = make.sizes, make.sizes.stacked_matrix
+    gate_up = make.matrix(sizes.experts, width, hidden, int8=sizes.int8, gated=True)
+    down = make.matrix(sizes.experts, hidden, width, int8=sizes.int8)
+    scores = torch.rand(tokens, sizes.experts, generator=make.generator, device=_CPU)
     scores[:, sizes.experts // 2] = 0  # an expert with no tokens
     best = scores.topk(routing.active)
-    chosen, shares = (part.to(bench.kernels.device) for part in (best.indices, best.values))
-    x, residual = bench.normal(tokens, hidden), bench.normal(tokens, hidden)
-    return [bench.kernels.mix_experts(x, gate_up, down, chosen, shares, sizes.activation, residual)]
+    chosen, shares = (part.to(make.kernels.device) for part in (best.indices, best.values))
+    x, residual = make.normal(tokens, hidden), make.normal(tokens, hidden)
+    return [make.kernels.mix_experts(x, gate_up, down, chosen, shares, sizes.activation, residual)]
 
 
-def _gumbel_noise(bench: Bench) -> list[Tensor]:
-    logits = bench.draw(2, 1040).float().to(bench.kernels.device)
-    return [bench.kernels.add_gumbel_noise(logits, bench.put(torch.tensor([7, 2**55 + 12345])))]
+def _gumbel_noise(make: CaseInputs) -> list[Tensor]:
+    logits = make.draw(2, 1040).float().to(make.kernels.device)
+    return [make.kernels.add_gumbel_noise(logits, make.put(torch.tensor([7, 2**55 + 12345])))]

@@ -38,7 +38,7 @@ class AttentionConfig(Protocol):
     @property
     def rotary_size(self) -> int: ...
 
-    def own_heads(self, tp_group: TPGroup) -> slice: ...
+    def local_heads(self, tp_group: TPGroup) -> slice: ...
 
     def cached_per_token(self, tp_group: TPGroup) -> int:
         """Numbers that one layer stores for one token, on this rank."""
@@ -88,7 +88,7 @@ class GroupedAttentionConfig:
         first = kv_head * group
         return slice(first + own.start, first + own.stop), slice(kv_head, kv_head + 1)
 
-    def own_heads(self, tp_group: TPGroup) -> slice:
+    def local_heads(self, tp_group: TPGroup) -> slice:
         return self.share(tp_group)[0]
 
     def cached_per_token(self, tp_group: TPGroup) -> int:

@@ -40,7 +40,7 @@ class LatentAttentionConfig:
             value_size=config.size("v_head_dim", 128),
         )
 
-    def own_heads(self, tp_group: TPGroup) -> slice:
+    def local_heads(self, tp_group: TPGroup) -> slice:
         return tp_group.share(self.heads)
 
     def cached_per_token(self, tp_group: TPGroup) -> int:
@@ -53,7 +53,7 @@ class LatentAttentionConfig:
 class LatentAttention:
     def __init__(self, weights: Weights, config: LatentAttentionConfig, hidden: int) -> None:
         self._kernels, self._config = weights.kernels, config
-        heads, own = config.heads, config.own_heads(weights.tp_group)
+        heads, own = config.heads, config.local_heads(weights.tp_group)
         latent, plain, rotary = config.latent_size, config.plain_size, config.rotary_size
         self._scale = (plain + rotary) ** -0.5
 

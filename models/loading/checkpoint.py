@@ -29,14 +29,14 @@ class Checkpoint:
         self._overrides = overrides or {}
         self._stored = self.read("config.json")
         if "AutoConfig" in self.classes:
-            with remote_code.or_without():
+            with remote_code.warn_on_error():
                 self._stored = self._through_own_class(self._stored)
         self.config = Config(merged(self._stored.values, self._overrides), self._stored.source)
 
     def _through_own_class(self, stored: Config) -> Config:
         """With the defaults and conversions that the checkpoint's config class applies."""
         name = self.classes["AutoConfig"]
-        with remote_code.explaining(name):
+        with remote_code.wrap_errors(name):
             values = (
                 remote_code.load_class(name, self.folder).from_pretrained(self.folder).to_dict()
             )

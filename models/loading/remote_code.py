@@ -89,7 +89,7 @@ def install(reference: CodeReference, files: Mapping[str, Path], folder: Path, c
     from transformers.dynamic_module_utils import get_cached_module_file
 
     use_modules_cache(cache)
-    with file_lock(cache / "foveate.lock"), explaining(reference.name):
+    with file_lock(cache / "foveate.lock"), wrap_errors(reference.name):
         package = (cache / get_cached_module_file(folder, reference.file)).parent
         for name, path in files.items():  # transformers overlooks `from . import name`
             if not (package / name).is_file() or not filecmp.cmp(path, package / name, False):
@@ -135,12 +135,12 @@ def load_class(name: str, folder: Path) -> Any:
     """Not through an Auto class, which would register it for other checkpoints in this process."""
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-    with explaining(name):
+    with wrap_errors(name):
         return get_class_from_dynamic_module(name, folder, local_files_only=True)
 
 
 @contextlib.contextmanager
-def explaining(what: str) -> Iterator[None]:
+def wrap_errors(what: str) -> Iterator[None]:
     """For code that is not ours: it never asks on the terminal, and fails with a `ModelError`."""
     from transformers import dynamic_module_utils
 
@@ -158,7 +158,7 @@ def explaining(what: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def or_without() -> Iterator[None]:
+def warn_on_error() -> Iterator[None]:
     """A built-in family needs none of a checkpoint's code, so code that is broken is left out."""
     try:
         yield

@@ -44,7 +44,7 @@ class DeepseekVl2Processor(FamilyProcessor[DeepseekVl2Plan]):
 
     def __init__(self, checkpoint: Checkpoint, config: DeepseekVl2Config) -> None:
         super().__init__(checkpoint)
-        self._tile_size, self._side = config.tower.tile_size, config.cells_a_side
+        self._tile_size, self._side = config.tower.tile_size, config.cells_per_side
         self._grey = tuple(int(mean * 255) for mean in config.pixel_scale.mean)
         # The publisher's processor reads its own copy of the list.
         stored, key = checkpoint.read("processor_config.json", False), "candidate_resolutions"

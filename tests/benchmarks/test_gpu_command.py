@@ -13,7 +13,7 @@ import torch
 from benchmarks.gpu import __main__ as command
 from benchmarks.gpu.speed import Work
 from benchmarks.random_models import DEEPSEEK, PHI, bytes_a_token, tensor_shapes
-from foveate.models.families.registry import read_model_config
+from foveate.models.families.loader import read_model_config
 from foveate.models.loading.checkpoint import Checkpoint
 from tests.support.recipes import SHARED, needs_shared
 

@@ -1,6 +1,6 @@
 import pytest
 
-from foveate.models.loading.files import ModelFiles
+from foveate.models.files import ModelFiles
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import NativeEngineBuilder
 

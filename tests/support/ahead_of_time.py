@@ -14,8 +14,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import KernelInterface
 
-from foveate.models.families.registry import read_model_config
-from foveate.models.kernels.cases import Bench, trials
+from foveate.models.families.loader import read_model_config
+from foveate.models.kernels.cases import CaseInputs, kernel_cases
 from foveate.models.loading.checkpoint import Checkpoint
 from tests.support.dry_run import META, meta_runner, typical_steps
 from tests.support.gpu import REAL_SIZES, gpu_kernels
@@ -37,12 +37,12 @@ class AbsentGpu:
         return GPUTarget("cuda", self._capability, 32)
 
 
-def run_trials(kernels, model, wanted, **changes):
+def run_cases(kernels, model, wanted, **changes):
     sizes = replace(REAL_SIZES[model], **changes)
-    for trial in trials(sizes):
-        if not wanted or any(f"{trial.kernel}: {trial.case}".startswith(w) for w in wanted):
+    for case in kernel_cases(sizes):
+        if not wanted or any(f"{case.kernel}: {case.label}".startswith(w) for w in wanted):
             with contextlib.suppress(NotImplementedError):  # it went on to read a result
-                trial.run(Bench(kernels, sizes, kernels.dtype))
+                case.run(CaseInputs(kernels, sizes, kernels.dtype))
 
 
 def run_steps(kernels, folder, quantization):
@@ -71,7 +71,7 @@ def compile_for(capability, dtype, jobs):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     kernels = gpu_kernels(getattr(torch, dtype), 108, capability, META)
     for job in jobs:
-        (run_steps if "folder" in job else run_trials)(kernels, **job)
+        (run_steps if "folder" in job else run_cases)(kernels, **job)
     return list(compiled.values())
 
 

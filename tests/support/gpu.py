@@ -10,7 +10,7 @@ import torch
 
 from foveate import LLM
 from foveate.models.kernels.cases import Sizes
-from foveate.models.kernels.gpu.chip import Chip
+from foveate.models.kernels.gpu.launch import GpuProperties
 from foveate.models.kernels.reference import Routing
 from foveate.workers import loading
 from foveate.workers.engine import builder as builder
@@ -57,8 +57,10 @@ def gpu_kernels(dtype, processors=4, capability=80, device=DEVICE):
     """In the interpreter every program takes its time, so the pretended GPU is a small one."""
     from foveate.models.kernels.gpu.ops import CudaKernels
 
-    chip = Chip.of(device) if device.type == "cuda" else Chip(processors, capability)
-    return CudaKernels(device, dtype, chip)
+    gpu = (
+        GpuProperties.of(device) if device.type == "cuda" else GpuProperties(processors, capability)
+    )
+    return CudaKernels(device, dtype, gpu)
 
 
 class EagerRecorder:
@@ -101,18 +103,18 @@ def _large_tiles():
 
     The kernels' own tests run the real tiles.
     """
-    from foveate.models.kernels.gpu import attention, chip, matmul
+    from foveate.models.kernels.gpu import attention, launch, matmul
 
-    def for_attention(_chip, _dtype, _size, decode):
+    def for_attention(_gpu, _dtype, _size, decode):
         return attention._Tile(4 if decode else 512, 128, 4, 1)
 
-    def for_product(_chip, _dtype, _matrix, rows):
+    def for_product(_gpu, _dtype, _matrix, rows):
         return matmul._Tile(4 if rows <= 16 else 256, 128, 128, 4, 1)
 
     with (
         mock.patch.object(attention, "_choose_tile", for_attention),
         mock.patch.object(matmul, "_choose_tile", for_product),
-        mock.patch.object(chip, "_NUMBERS_A_PROGRAM", 2**16),
+        mock.patch.object(launch, "_ELEMENTS_PER_PROGRAM", 2**16),
     ):
         yield
 

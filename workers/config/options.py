@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from foveate.models.errors import suggestion
-from foveate.models.loading.files import FileRequest
+from foveate.models.files import FileRequest
 from foveate.processors.media.sources import ImageLimits
 from foveate.workers.config.checks import check_bool, check_float, check_int
 

@@ -4,9 +4,9 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from foveate.models.families.registry import read_model_config
+from foveate.models.families.loader import read_model_config
+from foveate.models.files import ModelFiles
 from foveate.models.loading.config import Config
-from foveate.models.loading.files import ModelFiles
 from foveate.processors.chat import given_template
 from foveate.processors.families.registry import load_family_processor
 from foveate.processors.processor import Processor, ProcessorSettings, PromptProcessor

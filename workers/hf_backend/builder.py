@@ -5,10 +5,10 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
+from foveate.models.families.registry import architecture_name
+from foveate.models.files import ModelFiles
 from foveate.models.hf_backend import model as transformers_model
 from foveate.models.hf_backend.model import decoder_value
-from foveate.models.loading.architectures import architecture_name
-from foveate.models.loading.files import ModelFiles
 from foveate.processors.hf_backend import TransformersProcessor
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import EngineBuilder

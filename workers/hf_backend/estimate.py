@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from foveate.models.errors import ModelError
+from foveate.models.files import ModelFiles
 from foveate.models.footprint import Footprint, stored_dtype
 from foveate.models.hf_backend import int8 as transformers_int8
 from foveate.models.hf_backend import model as transformers_model
 from foveate.models.hf_backend.model import decoder_value
 from foveate.models.loading.checkpoint import Checkpoint
-from foveate.models.loading.files import ModelFiles
 from foveate.models.parallel import TPGroup
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.memory.estimate import MemoryEstimate, StepSize

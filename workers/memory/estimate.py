@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 from foveate.models.errors import ModelError
 from foveate.models.families.base import ModelConfig
-from foveate.models.footprint import Footprint, stored_dtype, weigh
+from foveate.models.footprint import Footprint, estimate_footprint, stored_dtype
 from foveate.models.layers.latent_attention import LatentAttentionConfig
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.parallel import TPGroup
@@ -84,7 +84,7 @@ class NativeMemoryEstimator:
         kept = self._stored if hardware.is_tuned_cpu(options) else dtype
         key = (tp_group.rank, tp_group.size, dtype, kept, options.quantization)
         if key not in self._footprints:
-            self._footprints[key] = weigh(
+            self._footprints[key] = estimate_footprint(
                 self._config,
                 TPGroup(tp_group.rank, tp_group.size),
                 stored=self._stored,
@@ -123,7 +123,7 @@ class NativeMemoryEstimator:
         return _GRAPH_BYTES + min(options.max_num_seqs, _LARGEST_GRAPH) * row
 
     def _heads(self, tp_group: TPGroup) -> int:
-        own = self._decoder.attention.own_heads(tp_group)
+        own = self._decoder.attention.local_heads(tp_group)
         return int(own.stop - own.start)
 
     def _tile_bytes(self, size: int, fused: bool) -> int:

@@ -15,7 +15,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from foveate.models.kernels.cases import TOLERANCES, distance
+from foveate.models.kernels.cases import TOLERANCES, relative_error
 from foveate.models.parallel import TPGroup
 from foveate.workers.runner.step_inputs import locate
 from foveate.workers.step import Chunk
@@ -155,7 +155,7 @@ class DecodeGraphs:
             chunks = [Chunk([1 + row + start], start, [row]) for row in range(live)]
             inputs = self._send(chunks + [self._padding] * (size - live))
             replayed, eager = self.replay(inputs)[:live], self._forward(inputs)[:live]
-            errors.append(distance(replayed.nan_to_num(), eager.nan_to_num()))
+            errors.append(relative_error(replayed.nan_to_num(), eager.nan_to_num()))
         if max(errors) > TOLERANCES[self._hidden.dtype]:
             raise ArithmeticError(f"its replay is off by {max(errors):.3g}")
 

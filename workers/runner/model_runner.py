@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from foveate.models.families.base import Model
-from foveate.models.kernels import current_device
 from foveate.models.kernels.reference import Kernels, PagedBatch
+from foveate.models.kernels.selection import current_device
 from foveate.models.parallel import TPGroup
 from foveate.processors.layout import SEPARATOR, Pixels
 from foveate.workers.runner.cuda_graphs import CudaRecorder, DecodeGraphs, Recorder

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveate.models.kernels import current_device
 from foveate.models.kernels.reference import Kernels
+from foveate.models.kernels.selection import current_device
 from foveate.workers.config.sampling_params import SamplingParams
 from foveate.workers.sampling.batch_sampler import Samples
 from foveate.workers.step import (

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from foveate.models.kernels import _cpu
-from foveate.models.kernels.cpu.pages import Pool, Regions
+from foveate.models.kernels.cpu.memory import Arena, Pool
 from foveate.models.kernels.cpu.replay import Replayer, Tape
 from foveate.models.kernels.reference import (
     Activation,
@@ -43,7 +43,7 @@ class CpuKernels(Kernels):
         self._threads = threads
         self._set = instruction_sets().index(instruction_set) if instruction_set else 0
         self.name, self._lanes, self._panel = _cpu.instruction_sets()[self._set]
-        self._weights = Regions()
+        self._weights = Arena()
         self._pool: Pool | None = None
         self._tape: Tape | None = None
 

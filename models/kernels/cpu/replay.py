@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from foveate.models.kernels.cpu.pages import Pool
+from foveate.models.kernels.cpu.memory import Pool
 
 Work = Callable[..., Tensor]
 

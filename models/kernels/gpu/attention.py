@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from foveate.models.kernels.gpu.chip import Chip, ceil_div, power_of_two
+from foveate.models.kernels.gpu.launch import GpuProperties, ceil_div, power_of_two
 from foveate.models.kernels.reference import LayerCache, PagedBatch
 
 _LOG2_E = 1.4426950408889634
@@ -166,7 +166,7 @@ def merge_kernel(
 
 
 def paged_attention(
-    chip: Chip, queries: Tensor, cache: LayerCache, batch: PagedBatch, scale: float
+    gpu: GpuProperties, queries: Tensor, cache: LayerCache, batch: PagedBatch, scale: float
 ) -> Tensor:
     queries, keys, tables = queries.contiguous(), cache.keys, batch.block_tables
     tokens, heads, size = queries.shape
@@ -180,12 +180,12 @@ def paged_attention(
 
     out = queries.new_empty(tokens, heads * value_size)
     for decode in (True, False) if tokens > sequences else (True,):
-        tile = _choose_tile(chip, queries.dtype, size, decode)
+        tile = _choose_tile(gpu, queries.dtype, size, decode)
         tiles = sequences * ceil_div(group, tile.rows)
         if not decode:
             tiles = tokens * group // tile.rows + sequences
         # Decoding is bound by memory, and needs several programs a processor to hide its latency.
-        wanted = chip.processors * (4 if decode else 1) // (tiles * kv_heads)
+        wanted = gpu.processors * (4 if decode else 1) // (tiles * kv_heads)
         splits = max(1, min(wanted, _MOST_SPLITS, ceil_div(table_width * page, _SPAN.value)))
         part_rows = tiles * kv_heads * splits * tile.rows if splits > 1 else 1
         parts = queries.new_empty(part_rows, value_size, dtype=torch.float32)
@@ -205,10 +205,10 @@ def paged_attention(
     return out
 
 
-def _choose_tile(chip: Chip, dtype: torch.dtype, size: int, decode: bool) -> _Tile:
+def _choose_tile(gpu: GpuProperties, dtype: torch.dtype, size: int, decode: bool) -> _Tile:
     """Each fits a consumer card's shared memory: 99 KiB, and 64 before Ampere."""
     is_wide = size > 128
-    if not chip.has_matrix_units(dtype):
+    if not gpu.has_matrix_units(dtype):
         return _Tile(8, 16, 8, 1) if is_wide else _Tile(8 if decode else 32, 32, 8, 1)
     if is_wide:
         return _Tile(16 if decode else 32, 32, 8, 2)

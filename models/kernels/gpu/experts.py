@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from foveate.models.kernels.gpu.chip import ceil_div, power_of_two, rows_a_program
+from foveate.models.kernels.gpu.launch import ceil_div, power_of_two, rows_per_program
 from foveate.models.kernels.gpu.matmul import Groups
 from foveate.models.kernels.reference import Routing
 
@@ -57,7 +57,7 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor
     (tokens, experts), active = logits.shape, routing.active
     chosen = logits.new_empty(tokens, active, dtype=torch.int64)
     shares, columns = logits.new_empty(tokens, active), power_of_two(experts)
-    together = rows_a_program(4 * columns)
+    together = rows_per_program(4 * columns)
     route_kernel[(ceil_div(tokens, together),)](
         logits.contiguous(), bias, chosen, shares, tokens, float(routing.scale),
         experts, active, routing.sigmoid, routing.normalised,
@@ -114,7 +114,7 @@ def mix(outputs: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
     """From [tokens * active, width] to each token's weighted sum."""
     (tokens, active), width = shares.shape, outputs.shape[1]
     out, columns = outputs.new_empty(tokens, width), min(power_of_two(width), 256)
-    together = rows_a_program(2 * columns)
+    together = rows_per_program(2 * columns)
     mix_kernel[(ceil_div(tokens, together), ceil_div(width, columns))](
         outputs, shares.contiguous(), residual, out, tokens, width, active, together, columns
     )

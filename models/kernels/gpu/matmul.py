@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from foveate.models.kernels.gpu.chip import Chip, ceil_div, power_of_two
+from foveate.models.kernels.gpu.launch import GpuProperties, ceil_div, power_of_two
 from foveate.models.kernels.gpu.rowwise import activated
 from foveate.models.kernels.reference import Activation, PackedMatrix
 
@@ -111,7 +111,7 @@ def matmul_kernel(
 
 
 def matmul(
-    chip: Chip,
+    gpu: GpuProperties,
     x: Tensor,
     matrix: PackedMatrix,
     activation: Activation | None = None,
@@ -122,7 +122,7 @@ def matmul(
     rows, matrices = x.shape[0] * copies, matrix.weight.shape[0]
     if x.shape[1] != matrix.inputs:
         raise ValueError(f"expected rows of {matrix.inputs} inputs, got {tuple(x.shape)}")
-    tile = _choose_tile(chip, x.dtype, matrix, rows // matrices)
+    tile = _choose_tile(gpu, x.dtype, matrix, rows // matrices)
     # Each group may end in a tile that is not full.
     tiles = min(rows, rows // tile.rows + matrices) if groups else ceil_div(rows, tile.rows)
     out, band = x.new_empty(rows, matrix.outputs), min(tiles, _BAND)
@@ -135,9 +135,9 @@ def matmul(
     return out
 
 
-def _choose_tile(chip: Chip, dtype: torch.dtype, matrix: PackedMatrix, rows: int) -> _Tile:
+def _choose_tile(gpu: GpuProperties, dtype: torch.dtype, matrix: PackedMatrix, rows: int) -> _Tile:
     """For `rows` rows a matrix. Each fits the 99 KiB of shared memory of a consumer card."""
-    if not chip.has_matrix_units(dtype):
+    if not gpu.has_matrix_units(dtype):
         return _Tile(8, 32, 64, 8, 2) if rows <= 16 else _Tile(64, 64, 16, 8, 2)
     if rows <= 16:  # bound by memory: many narrow programs, each with long reads under way
         return _Tile(16, 32, 256 // matrix.weight.element_size(), 4, 4)

@@ -6,7 +6,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from foveate.models.kernels.gpu import attention, experts, rotary, rowwise
-from foveate.models.kernels.gpu.chip import Chip
+from foveate.models.kernels.gpu.launch import GpuProperties
 from foveate.models.kernels.gpu.matmul import Groups, matmul
 from foveate.models.kernels.reference import (
     Activation,
@@ -25,9 +25,9 @@ _ROWS_WORTH_WIDENING = 64
 class CudaKernels(Kernels):
     """Triton launches on the thread's current device, so call these under `current_device`."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, chip: Chip) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, gpu: GpuProperties) -> None:
         super().__init__(device, dtype)
-        self.name, self.capturable, self._chip = "Triton", True, chip
+        self.name, self.capturable, self._gpu = "Triton", True, gpu
 
     def linear(
         self,
@@ -39,11 +39,11 @@ class CudaKernels(Kernels):
     ) -> Tensor:
         residual = None if residual is None else residual.contiguous()
         if group_ends is not None:
-            return matmul(self._chip, x, matrix, activation, residual, Groups(group_ends))
+            return matmul(self._gpu, x, matrix, activation, residual, Groups(group_ends))
         if matrix.scales is not None:
-            if len(x) > _ROWS_WORTH_WIDENING and not self._chip.has_matrix_units(x.dtype):
+            if len(x) > _ROWS_WORTH_WIDENING and not self._gpu.has_matrix_units(x.dtype):
                 return super().linear(x, matrix, activation, residual)  # cuBLAS does use them
-            return matmul(self._chip, x, matrix, activation, residual)
+            return matmul(self._gpu, x, matrix, activation, residual)
         weight, is_plain = matrix.weight[0], activation is None and not matrix.gated
         if is_plain and residual is not None and matrix.bias is None:
             return torch.addmm(residual, x, weight.T)
@@ -79,7 +79,7 @@ class CudaKernels(Kernels):
     def paged_attention(
         self, queries: Tensor, cache: LayerCache, batch: PagedBatch, scale: float
     ) -> Tensor:
-        return attention.paged_attention(self._chip, queries, cache, batch, scale)
+        return attention.paged_attention(self._gpu, queries, cache, batch, scale)
 
     def tile_attention(self, qkv: Tensor, tiles: int, heads: int) -> Tensor:
         with sdpa_kernel(_TOWER_BACKENDS):
@@ -100,8 +100,8 @@ class CudaKernels(Kernels):
     ) -> Tensor:
         groups = experts.sort_by_expert(chosen, len(down.weight))
         spread = groups._replace(copies=chosen.shape[1])
-        inner = matmul(self._chip, x, gate_up, activation, groups=spread)
-        outputs = matmul(self._chip, inner, down, groups=groups)
+        inner = matmul(self._gpu, x, gate_up, activation, groups=spread)
+        outputs = matmul(self._gpu, inner, down, groups=groups)
         return experts.mix(outputs, shares, None if residual is None else residual.contiguous())
 
     def add_gumbel_noise(self, logits: Tensor, seeds: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from foveate.models.kernels.gpu.chip import ceil_div, power_of_two, rows_a_program
+from foveate.models.kernels.gpu.launch import ceil_div, power_of_two, rows_per_program
 from foveate.models.kernels.reference import LayerCache
 
 
@@ -45,7 +45,7 @@ def rotate_and_cache(
     tokens, all_heads = qkv.shape[0], qkv.shape[1] // size
     queries = qkv.new_empty(tokens, all_heads - 2 * kv_heads, size)
     columns = power_of_two(size // 2)
-    together = rows_a_program(2 * columns)
+    together = rows_per_program(2 * columns)
     rotary_kernel[(ceil_div(tokens * all_heads, together),)](
         qkv.contiguous(), cos.contiguous(), sin.contiguous(), slots,
         queries, cache.keys, cache.values, tokens,
@@ -91,7 +91,7 @@ def join_rotated(
     """Writes the latent part, then the rotary part rotated, to the rows of `out` or its `slots`."""
     latent, rotary = (part if part.stride(2) == 1 else part.contiguous() for part in parts)
     (tokens, heads, size), half = latent.shape, rotary.shape[2] // 2
-    together = rows_a_program(power_of_two(size))
+    together = rows_per_program(power_of_two(size))
     join_kernel[(ceil_div(tokens * heads, together),)](
         latent, rotary, cos.contiguous(), sin.contiguous(), slots, out, tokens,
         *latent.stride()[:2], *rotary.stride()[:2],

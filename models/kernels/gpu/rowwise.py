@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from foveate.models.kernels.gpu.chip import ceil_div, power_of_two, rows_a_program
+from foveate.models.kernels.gpu.launch import ceil_div, power_of_two, rows_per_program
 from foveate.models.kernels.reference import Activation
 
 _NOISE_COLUMNS = 1024
@@ -35,7 +35,7 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     rows, width = x.shape
     x = x if x.stride(1) == 1 else x.contiguous()
     out, columns = x.new_empty(rows, width), power_of_two(width)
-    together = rows_a_program(columns)
+    together = rows_per_program(columns)
     norm_kernel[(ceil_div(rows, together),)](
         x, weight, bias, out, rows, x.stride(0), width, eps, together, columns, num_warps=8
     )
@@ -81,7 +81,7 @@ def activate(
     rows, width = product.shape[0], product.shape[1] // (1 + gated)
     out = product.new_empty(rows, width) if gated else product
     columns = min(power_of_two(width), 1024)
-    together = rows_a_program(columns)
+    together = rows_per_program(columns)
     activation_kernel[(ceil_div(rows, together), ceil_div(width, columns))](
         product, residual, out, rows, width, activation, int(gated), together, columns, num_warps=8
     )

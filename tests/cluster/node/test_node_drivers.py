@@ -14,8 +14,8 @@ from foveate import LLM, LLMImagePredictor, ModelError
 from foveate.cluster.node.driver import worker_runtime_env
 from foveate.cluster.node.leases import Nodes, pinned_to
 from foveate.cluster.node.resolution import resolve_at_home
+from foveate.models.files import FileRequest, resolve_files
 from foveate.models.loading import remote_code
-from foveate.models.loading.files import FileRequest, resolve_files
 from tests.support.answers import check_together
 from tests.support.clusters import (
     assert_nothing_is_left,

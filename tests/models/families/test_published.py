@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from foveate import ModelError
-from foveate.models.families.registry import load_model, read_model_config
+from foveate.models.families.loader import load_model, read_model_config
 from foveate.models.kernels.reference import Kernels
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.parallel import TPGroup

@@ -10,8 +10,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from foveate.models import kernels as selection
-from foveate.models.kernels import _cpu
+from foveate.models.kernels import _cpu, selection
 from foveate.models.kernels.cpu.ops import CpuKernels, instruction_sets
 from foveate.models.kernels.reference import Kernels, LayerCache, PagedBatch
 

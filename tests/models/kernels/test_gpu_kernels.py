@@ -12,14 +12,25 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from foveate.models import kernels as selection
-from foveate.models.families.registry import read_model_config
-from foveate.models.kernels import trials as cases
-from foveate.models.kernels.cases import TOLERANCES, Sizes, Trial, distance, error_of, trials
+from foveate.models.families.loader import read_model_config
+from foveate.models.kernel_self_check import (
+    check_int8_linear,
+    check_kernels,
+    replace_faulty,
+    sizes_of,
+)
+from foveate.models.kernels import cases, selection
+from foveate.models.kernels.cases import (
+    TOLERANCES,
+    Case,
+    Sizes,
+    error_of,
+    kernel_cases,
+    relative_error,
+)
 from foveate.models.kernels.reference import Kernels, LayerCache, PagedBatch, Routing
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.parallel import TPGroup
-from foveate.models.self_check import check_int8_product, check_kernels, replace_faulty, sizes_of
 from tests.support.gpu import (
     DEVICE,
     HAS_GPU,
@@ -44,13 +55,15 @@ HALF = torch.bfloat16 if HAS_GPU and torch.cuda.is_bf16_supported(False) else to
 
 
 def assert_agrees(kernels, sizes, chosen=None):
-    errors = {(t.kernel, t.case): error_of(t, kernels, sizes) for t in chosen or trials(sizes)}
+    errors = {
+        (t.kernel, t.label): error_of(t, kernels, sizes) for t in chosen or kernel_cases(sizes)
+    }
     assert errors
     assert {name: e for name, e in errors.items() if not e <= TOLERANCES[kernels.dtype]} == {}
 
 
 def only(kernel, sizes):
-    return [trial for trial in trials(sizes) if trial.kernel == kernel]
+    return [case for case in kernel_cases(sizes) if case.kernel == kernel]
 
 
 @pytest.mark.parametrize("sizes", [GROUPED, MIXTURE], ids=["grouped-int8", "latent-experts"])
@@ -63,13 +76,13 @@ def test_every_kernel_on_odd_shapes(sizes, dtype):
 
 def test_no_kernel_goes_without_a_trial():
     own = {name for name in vars(type(gpu_kernels(HALF))) if not name.startswith("_")}
-    assert own == {trial.kernel for sizes in (GROUPED, MIXTURE) for trial in trials(sizes)}
+    assert own == {case.kernel for sizes in (GROUPED, MIXTURE) for case in kernel_cases(sizes)}
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=slow_without_gpu) for n in REAL_SIZES])
 def test_attention_and_norms_at_the_real_sizes(name):
     sizes = replace(REAL_SIZES[name], context=3000 if HAS_GPU else 300)
-    chosen = [t for t in trials(sizes) if t.kernel not in ("linear", "mix_experts")]
+    chosen = [t for t in kernel_cases(sizes) if t.kernel not in ("linear", "mix_experts")]
     assert_agrees(gpu_kernels(HALF, processors=32), sizes, chosen)
 
 
@@ -103,8 +116,8 @@ def test_a_card_before_ampere():
 )
 def test_attention_at_its_edges(heads, kv_heads, size, latent, spans):
     sizes = Sizes(hidden=1, heads=heads, kv_heads=kv_heads, head_size=size, latent_size=latent)
-    trial = Trial("paged_attention", "", partial(cases.paged_attention, spans))
-    assert_agrees(gpu_kernels(torch.float16, processors=12), sizes, [trial])
+    case = Case("paged_attention", "", partial(cases.paged_attention, spans))
+    assert_agrees(gpu_kernels(torch.float16, processors=12), sizes, [case])
 
 
 def test_blocks_beyond_32_bit_offsets():
@@ -121,7 +134,7 @@ def test_blocks_beyond_32_bit_offsets():
         inputs = (x.half().to(own.device, own.dtype) for x in (qkv, angles.cos(), angles.sin()))
         queries = own.rotate_and_cache(*inputs, cache, batch.slots)
         results.append(own.paged_attention(queries, cache, batch, 0.125))
-    assert distance(*results) <= TOLERANCES[torch.float16]
+    assert relative_error(*results) <= TOLERANCES[torch.float16]
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "quick_gelu"])
@@ -199,7 +212,7 @@ def test_the_whole_self_check_replaces_only_what_is_faulty(dtype):
     sound, faulty = gpu_kernels(dtype), gpu_kernels(dtype)
     check_kernels(sound, config, TPGroup(1, 2), block_size=8)
     faulty.linear = off_by_a_twentieth(faulty.linear)
-    check_int8_product(faulty)
+    check_int8_linear(faulty)
     assert (sound.name, faulty.name) == ("Triton", "Triton (but torch's linear)")
 
 

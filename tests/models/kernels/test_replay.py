@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from foveate import LLM, SamplingParams
 from foveate.models.kernels import _cpu
-from foveate.models.kernels.cpu import pages
+from foveate.models.kernels.cpu import memory
+from foveate.models.kernels.cpu.memory import Arena, Pool
 from foveate.models.kernels.cpu.ops import CpuKernels
-from foveate.models.kernels.cpu.pages import Pool, Regions
 from tests.support.recipes import CARRIED, NAMES, load_cases
 
 
@@ -79,7 +79,7 @@ def test_a_pool_lends_memory_again_only_when_no_view_is_left():
 
 
 def test_a_region_ends_with_its_last_tensor():
-    regions, source = Regions(), torch.randn(5, 7).T
+    regions, source = Arena(), torch.randn(5, 7).T
     copies = [regions.copy(source), regions.copy(torch.zeros(3))]
     region = weakref.ref(regions._current())
     assert torch.equal(copies.pop(0), source) and region() is not None
@@ -90,4 +90,4 @@ def test_a_region_ends_with_its_last_tensor():
 
 def test_a_mapping_that_fails_is_a_memory_error():
     with pytest.raises(MemoryError, match="bytes of memory"):
-        pages._map(2**60)
+        memory._map(2**60)

@@ -20,11 +20,11 @@ SUITES = ["models/test_kernels.py", "models/test_int8.py", "processors/test_resi
 PRELUDE = """
 import importlib.util, sys
 from foveate.models import kernels
-from foveate.models.kernels.cpu.pages import Regions
+from foveate.models.kernels.cpu.memory import Arena
 
 spec = importlib.util.spec_from_file_location("foveate.models.kernels._cpu", sys.argv[1])
 sys.modules[spec.name] = kernels._cpu = importlib.util.module_from_spec(spec)
-Regions.take = lambda self, size: memoryview(bytearray(size))
+Arena.take = lambda self, size: memoryview(bytearray(size))
 """
 
 

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 
 from foveate import ModelError
-from foveate.models.loading.files import FileRequest, resolve_files
+from foveate.models.files import FileRequest, resolve_files
 from tests.support.hub import StandInHub
 from tests.support.idefics3 import save_tiny_checkpoint
 
 SCRIPT = """
 import sys
-from foveate.models.loading.files import FileRequest, resolve_files
+from foveate.models.files import FileRequest, resolve_files
 model, revision, cache = (argument or None for argument in sys.argv[1:])
 try:
     print(resolve_files(FileRequest(model=model, revision=revision, download_dir=cache)).folder)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from foveate import LLM, ModelError
-from foveate.models.loading.files import FileRequest, resolve_files
+from foveate.models.files import FileRequest, resolve_files
 from foveate.models.loading.remote_code import use_modules_cache
 from foveate.processors.prompts import ask_about
 from tests.support.answers import check_alone, check_together, greedy

@@ -18,13 +18,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from foveate import LLM, ModelError
-from foveate.models.families.registry import load_model, read_model_config
+from foveate.models.families.loader import load_model, read_model_config
+from foveate.models.files import resolve_files
 from foveate.models.footprint import bytes_held
+from foveate.models.kernels.cpu.memory import Arena
 from foveate.models.kernels.cpu.ops import CpuKernels
-from foveate.models.kernels.cpu.pages import Regions
 from foveate.models.kernels.reference import Kernels
 from foveate.models.loading.checkpoint import Checkpoint
-from foveate.models.loading.files import resolve_files
 from foveate.models.loading.weights import SafetensorsFiles
 from foveate.models.parallel import TPGroup
 from foveate.workers.config.options import GIB, EngineOptions
@@ -131,7 +131,7 @@ def test_planned_activations_cover_a_full_step(checkpoint_of, name, monkeypatch)
     case = max(load_cases(CARRIED / name), key=lambda case: len(case.prompt_token_ids))
     with LLM(checkpoint_of(name), **options) as llm:
         runner, peaks = llm._engine.batcher.executor, []
-        execute, take, pooled = runner.execute, Regions.take, weakref.WeakKeyDictionary()
+        execute, take, pooled = runner.execute, Arena.take, weakref.WeakKeyDictionary()
 
         def counted(regions, size):
             pooled[regions] = pooled.get(regions, 0) + size
@@ -144,7 +144,7 @@ def test_planned_activations_cover_a_full_step(checkpoint_of, name, monkeypatch)
             return results
 
         monkeypatch.setattr(runner, "execute", watched)
-        monkeypatch.setattr(Regions, "take", counted)
+        monkeypatch.setattr(Arena, "take", counted)
         llm.generate([case.prompt, {"prompt_token_ids": [9] * 1024}], greedy(1))
     plan = planned(checkpoint_of(name), ROOMY, **options).plan
     assert max(peaks) <= plan.activation_bytes <= 2 * max(peaks)

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from foveate.models.families.registry import read_model_config
+from foveate.models.families.loader import read_model_config
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.workers.sampling import batch_sampler
 from tests.support.dry_run import META, meta_runner, typical_steps

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from foveate.models.errors import ModelError
+from foveate.models.families.registry import native_family
 from foveate.models.loading import remote_code
-from foveate.models.loading.architectures import native_family
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.code_references import CONFIG_FILES, CodeReference, code_files
 from foveate.models.loading.fingerprint import digest
@@ -197,4 +197,4 @@ def _joined(modules: Iterable[Mapping[str, Path]]) -> dict[str, Path]:
 
 
 def _optional(native: bool) -> contextlib.AbstractContextManager[None]:
-    return remote_code.or_without() if native else contextlib.nullcontext()
+    return remote_code.warn_on_error() if native else contextlib.nullcontext()

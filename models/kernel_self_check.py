@@ -6,9 +6,9 @@ from dataclasses import replace
 from types import MethodType
 
 from foveate.models.families.base import ModelConfig
-from foveate.models.kernels import current_device
-from foveate.models.kernels.cases import TOLERANCES, Sizes, Trial, error_of, trials
+from foveate.models.kernels.cases import TOLERANCES, Case, Sizes, error_of, kernel_cases
 from foveate.models.kernels.reference import Kernels
+from foveate.models.kernels.selection import current_device
 from foveate.models.layers.attention import GroupedAttentionConfig
 from foveate.models.layers.latent_attention import LatentAttentionConfig
 from foveate.models.parallel import TPGroup
@@ -22,19 +22,19 @@ def check_kernels(
     """Call before the weights load. It does nothing to a CPU's kernels, or to the twins."""
     if kernels.capturable:
         sizes = replace(sizes_of(config, tp_group), block_size=block_size, int8=int8)
-        replace_faulty(kernels, sizes, trials(sizes))
+        replace_faulty(kernels, sizes, kernel_cases(sizes))
 
 
-def check_int8_product(kernels: Kernels) -> None:
+def check_int8_linear(kernels: Kernels) -> None:
     """For a model that calls no other kernel."""
     if kernels.capturable:
         sizes = Sizes(hidden=1, heads=1, kv_heads=1, head_size=1, int8=True)
-        replace_faulty(kernels, sizes, (t for t in trials(sizes) if t.kernel == "linear"))
+        replace_faulty(kernels, sizes, (t for t in kernel_cases(sizes) if t.kernel == "linear"))
 
 
 def sizes_of(config: ModelConfig, tp_group: TPGroup) -> Sizes:
     decoder, attention = config.decoder, config.decoder.attention
-    heads, latent_size = attention.own_heads(tp_group), None
+    heads, latent_size = attention.local_heads(tp_group), None
     if isinstance(attention, LatentAttentionConfig):
         kv_heads, latent_size = slice(0, 1), attention.latent_size
     elif isinstance(attention, GroupedAttentionConfig):
@@ -56,20 +56,20 @@ def sizes_of(config: ModelConfig, tp_group: TPGroup) -> Sizes:
     )
 
 
-def replace_faulty(kernels: Kernels, sizes: Sizes, chosen: Iterable[Trial]) -> None:
+def replace_faulty(kernels: Kernels, sizes: Sizes, chosen: Iterable[Case]) -> None:
     replaced: list[str] = []
-    for trial in chosen:
-        if trial.kernel in replaced or not (fault := _fault_in(trial, kernels, sizes)):
+    for case in chosen:
+        if case.kernel in replaced or not (fault := _fault_in(case, kernels, sizes)):
             continue
         logger.warning(
             "SELF-CHECK FAILED: the GPU kernel %s %s. Its plain torch twin runs instead, which "
             "gives the right answers but is slower. Please report this, with the GPU's name and "
             "the versions of torch and triton.",
-            f"{trial.kernel} ({trial.case})" if trial.case else trial.kernel,
+            f"{case.kernel} ({case.label})" if case.label else case.kernel,
             fault,
         )
-        setattr(kernels, trial.kernel, MethodType(getattr(Kernels, trial.kernel), kernels))
-        replaced.append(trial.kernel)
+        setattr(kernels, case.kernel, MethodType(getattr(Kernels, case.kernel), kernels))
+        replaced.append(case.kernel)
     if replaced:
         kernels.name += f" (but torch's {', '.join(replaced)})"
     # These twins read sizes back from the device, which a graph cannot do.
@@ -77,12 +77,12 @@ def replace_faulty(kernels: Kernels, sizes: Sizes, chosen: Iterable[Trial]) -> N
     kernels.capturable &= waiting.isdisjoint(replaced)
 
 
-def _fault_in(trial: Trial, kernels: Kernels, sizes: Sizes) -> str | None:
+def _fault_in(case: Case, kernels: Kernels, sizes: Sizes) -> str | None:
     try:
         with current_device(kernels.device):
-            error = error_of(trial, kernels, sizes)
+            error = error_of(case, kernels, sizes)
     except Exception as raised:  # from the compiler, the driver, or a missing C compiler
-        logger.debug("The trial of %s raised", trial.kernel, exc_info=raised)
+        logger.debug("The case of %s raised", case.kernel, exc_info=raised)
         return f"raised {type(raised).__name__}: {str(raised).strip()[-300:]}"
     allowed = TOLERANCES[kernels.dtype]
     return f"is off by {error:.3g}, where {allowed:g} is allowed" if error > allowed else None

@@ -19,7 +19,7 @@ _HUGE_PAGE_BYTES = 2**21
 _ALIGNMENT = 64
 
 
-class Regions:
+class Arena:
     """Cuts tensors from large mappings. A mapping ends with the last tensor in it."""
 
     def __init__(self) -> None:
@@ -46,7 +46,7 @@ class Pool:
     """
 
     def __init__(self) -> None:
-        self._regions = Regions()
+        self._regions = Arena()
         self._unused: defaultdict[int, list[memoryview]] = defaultdict(list)
 
     def empty(self, shape: Sequence[int]) -> Tensor:

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 
 import torch
 
-_NUMBERS_A_PROGRAM = 4096
+_ELEMENTS_PER_PROGRAM = 4096
 
 
 @dataclass(frozen=True, slots=True)
-class Chip:
+class GpuProperties:
     processors: int
     capability: int  # 80 for sm_80
 
     @classmethod
-    def of(cls, device: torch.device) -> "Chip":
+    def of(cls, device: torch.device) -> "GpuProperties":
         found = torch.cuda.get_device_properties(device)
         return cls(found.multi_processor_count, 10 * found.major + found.minor)
 
@@ -31,6 +31,6 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def rows_a_program(columns: int) -> int:
+def rows_per_program(columns: int) -> int:
     """Narrow rows share a program. `columns` is a power of two."""
-    return max(1, _NUMBERS_A_PROGRAM // columns)
+    return max(1, _ELEMENTS_PER_PROGRAM // columns)

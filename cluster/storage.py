@@ -94,11 +94,11 @@ class Location:
         return _filesystem(self.scheme, bucket, self.anonymous, self.query)
 
     def info(self) -> fs.FileInfo:
-        return patiently(lambda: self.filesystem.get_file_info(self.path))
+        return with_retries(lambda: self.filesystem.get_file_info(self.path))
 
     def children(self, recursive: bool = False) -> list[fs.FileInfo]:
         selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
-        return list(patiently(lambda: self.filesystem.get_file_info(selector)))
+        return list(with_retries(lambda: self.filesystem.get_file_info(selector)))
 
     def open(self, buffered: bool = True) -> BinaryIO:
         """Unbuffered, it downloads only what is asked for."""
@@ -111,12 +111,12 @@ class Location:
             with self.filesystem.open_input_file(self.path) as file:
                 return bytes(file.read(min(file.size(), most_bytes)))
 
-        return patiently(attempt)
+        return with_retries(attempt)
 
     def write(self, content: Any) -> None:
         """The file appears whole or not at all, also if the power fails."""
         if self.scheme:
-            patiently(lambda: self._upload(content))
+            with_retries(lambda: self._upload(content))
             return
         path = Path(self.path)
         draft = path.with_name(f".{path.name}")
@@ -131,7 +131,7 @@ class Location:
 
     def delete(self) -> None:
         try:
-            patiently(lambda: self.filesystem.delete_file(self.path))
+            with_retries(lambda: self.filesystem.delete_file(self.path))
         except FileNotFoundError:
             return
 
@@ -140,7 +140,7 @@ class Location:
             stream.write(content)
 
 
-def patiently(attempt: Callable[[], Result]) -> Result:
+def with_retries(attempt: Callable[[], Result]) -> Result:
     """Retries with back-off after the faults that a network or a busy server causes."""
     for pause in _PAUSES:
         try:
@@ -190,7 +190,7 @@ class _RemoteFile(io.RawIOBase):
     """Each read is a request of its own, and so can be retried."""
 
     def __init__(self, location: Location) -> None:
-        self._file = patiently(lambda: location.filesystem.open_input_file(location.path))
+        self._file = with_retries(lambda: location.filesystem.open_input_file(location.path))
         self._size: int = self._file.size()
         self._position = 0
 
@@ -208,7 +208,7 @@ class _RemoteFile(io.RawIOBase):
         count = min(len(buffer), self._size - self._position)
         if count <= 0:
             return 0
-        content = patiently(lambda: self._file.read_at(count, self._position))
+        content = with_retries(lambda: self._file.read_at(count, self._position))
         buffer[: len(content)] = content
         self._position += len(content)
         return len(content)

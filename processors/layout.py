@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+Size = tuple[int, int]  # width, height
 Pixels = NDArray[Any]  # [height, width, 3]: 8-bit, or float32 where already normalised
 Layout = NDArray[np.int64]  # [positions, 2]: a tile and a row of it, or SEPARATOR and which one
 SEPARATOR = -1

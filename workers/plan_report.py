@@ -6,8 +6,8 @@ from typing import Any
 from foveate.models.errors import ModelError
 from foveate.models.families.loader import read_model_config
 from foveate.models.files import ModelFiles, resolve_files
-from foveate.processors.families.base import Size
 from foveate.processors.families.registry import read_family_processor
+from foveate.processors.layout import Size
 from foveate.processors.processor import ProcessorSettings
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import NativeEngineBuilder

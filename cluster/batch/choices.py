@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from foveate.cluster.data.inference import (
-    Answer,
-    Answerer,
-    Question,
-    answer_of,
-    failed,
-    finished,
-    prepared,
+    RowOutput,
+    RowPredictor,
+    RowRequest,
+    failed_output,
+    output_columns,
+    preprocess,
+    wait_for_output,
 )
 from foveate.workers.config.outputs import CompletionOutput
 from foveate.workers.config.sampling_params import SamplingParams
@@ -22,7 +22,7 @@ _ROWS_AT_ONCE = 64  # each holds its tiles
 class Chooser:
     """Scores every choice, since the likeliest first token need not start the likeliest label."""
 
-    def __init__(self, answerer: Answerer, choices: Sequence[str]) -> None:
+    def __init__(self, answerer: RowPredictor, choices: Sequence[str]) -> None:
         self._answerer, self._choices = answerer, choices
         self._threads = ThreadPoolExecutor(_ROWS_AT_ONCE)
         self._spellings = spellings_of(choices)
@@ -31,21 +31,25 @@ class Chooser:
             for text in self._spellings
         ]
 
-    def __call__(self, questions: Sequence[Question]) -> list[Answer]:
+    def __call__(self, questions: Sequence[RowRequest]) -> list[RowOutput]:
         return list(self._threads.map(self._choose, questions))
 
-    def _choose(self, question: Question) -> Answer:
+    def _choose(self, question: RowRequest) -> RowOutput:
         engine = self._answerer.engine
-        question = prepared(self._answerer.ready(question), engine.processor)
-        if (prompt := question.prepared) is None:
-            return failed(question.error or "")
+        question = preprocess(self._answerer.fetch_images(question), engine.processor)
+        if (prompt := question.processed) is None:
+            return failed_output(question.error or "")
         # The first fills the caches, so that the others compute little but their own tokens.
-        outputs = [finished(engine.submit(prompt, self._params[0]))]
+        outputs = [wait_for_output(engine.submit(prompt, self._params[0]))]
         if not outputs[0].error:
-            outputs += map(finished, [engine.submit(prompt, one) for one in self._params[1:]])
+            outputs += map(
+                wait_for_output, [engine.submit(prompt, one) for one in self._params[1:]]
+            )
         for output in outputs:
             if output.error or output.outputs[0].finish_reason != "stop":
-                return failed(output.error or "The prompt takes so many tokens that no label fits.")
+                return failed_output(
+                    output.error or "The prompt takes so many tokens that no label fits."
+                )
         shares = _shares([output.outputs[0] for output in outputs])
         totals = dict.fromkeys(self._choices, 0.0)
         for label, share in zip(self._spellings.values(), shares, strict=True):
@@ -53,7 +57,7 @@ class Chooser:
         label = max(totals, key=totals.__getitem__)
         own = outputs[list(self._spellings).index(label)]
         probability = totals[label] / sum(shares)
-        return answer_of(own) | {"label": label, "probability": probability}
+        return output_columns(own) | {"label": label, "probability": probability}
 
 
 def spellings_of(choices: Sequence[str]) -> dict[str, str]:

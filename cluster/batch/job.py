@@ -20,8 +20,8 @@ from foveate.cluster.batch.spool import Spool
 from foveate.cluster.batch.stages import Orders
 from foveate.cluster.batch.summary import Summary
 from foveate.cluster.batch.survey import Survey
-from foveate.cluster.data.columns import joined
-from foveate.cluster.data.pools import Scale
+from foveate.cluster.data.columns import append_columns
+from foveate.cluster.data.pools import ScalingConfig
 from foveate.cluster.embedded import (
     check_embedded_gpus,
     shared_ray,
@@ -43,7 +43,7 @@ _PATIENCE_SECONDS = 120
 class BatchJob(contextlib.ExitStack):
     """Entering it takes the folder and checks all that it can, before any model loads."""
 
-    def __init__(self, spec: JobSpec, scale: Scale, address: str | None = None) -> None:
+    def __init__(self, spec: JobSpec, scale: ScalingConfig, address: str | None = None) -> None:
         super().__init__()
         if (address or "").startswith("ray://"):
             raise ValueError(
@@ -136,7 +136,7 @@ class BatchJob(contextlib.ExitStack):
             hub=Settings.of_this_process({}),
             storage=storage_settings(),
         )
-        moves_images = self._survey.source.holds_images or self._scale.preprocessors.most
+        moves_images = self._survey.source.holds_images or self._scale.preprocessors.max_size
         store: dict[str, Any] = (
             {} if moves_images else {"object_store_memory": _SMALL_OBJECT_STORE_BYTES}
         )
@@ -149,12 +149,12 @@ class BatchJob(contextlib.ExitStack):
         ):
             pipeline = Pipeline(self._spool, orders, self._scale)
             if is_embedded:
-                check_embedded_gpus(pipeline.pools.gpus_a_replica * self._scale.replicas.least)
+                check_embedded_gpus(pipeline.pools.gpus_per_replica * self._scale.replicas.min_size)
             with contextlib.closing(pipeline.answers()) as parcels:
                 for (sheet, first), kept, answers in parcels:
                     self._answered.set()
                     position = sum(self._spool.sizes[: min(sheet, TRIAL_ROWS)]) + first
-                    yield position, joined(kept, self._survey.columns.table(answers))
+                    yield position, append_columns(kept, self._survey.columns.table(answers))
 
     def _on_this_machine(self) -> EngineOptions:
         """Fetches the weights here, where a download has a terminal for its progress."""

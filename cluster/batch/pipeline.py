@@ -18,14 +18,14 @@ from ray.exceptions import RayError
 from foveate.cluster.batch.clerk import Clerk, ParcelKey
 from foveate.cluster.batch.spool import Spool
 from foveate.cluster.batch.stages import Orders, Predict, Preprocess, Stretch, parcel_in
-from foveate.cluster.data.inference import Answer
-from foveate.cluster.data.pools import Pools, Scale
+from foveate.cluster.data.inference import RowOutput
+from foveate.cluster.data.pools import ActorPools, ScalingConfig
 from foveate.cluster.node.leases import last_line, pinned_to
 from foveate.models.errors import ModelError
 
 logger = logging.getLogger(__name__)
 
-Answered = tuple[ParcelKey, pa.Table, list[Answer]]  # with its kept columns
+Answered = tuple[ParcelKey, pa.Table, list[RowOutput]]  # with its kept columns
 
 # Ray Data keeps statistics on every block until its run ends, so a long job takes several runs.
 _PARCELS_A_RUN = 50_000
@@ -34,8 +34,8 @@ _MOST_READERS = 16
 
 
 class Pipeline:
-    def __init__(self, spool: Spool, orders: Orders, scale: Scale) -> None:
-        self.pools = Pools(orders.options, scale, sum(spool.sizes))
+    def __init__(self, spool: Spool, orders: Orders, scale: ScalingConfig) -> None:
+        self.pools = ActorPools(orders.options, scale, sum(spool.sizes))
         self._spool, self._scale = spool, scale
         self._orders = replace(orders, options=self.pools.options)
         self._clerk: Any = None
@@ -95,7 +95,7 @@ class Pipeline:
     def _blocks(self, stretches: list[Stretch]) -> Generator[pa.Table]:
         scale, arguments = self._scale, (self._clerk, self._orders)
         holds_images = any(stretch.container for stretch in stretches)
-        readers = min(_MOST_READERS, scale.replicas.most) if holds_images else 1
+        readers = min(_MOST_READERS, scale.replicas.max_size) if holds_images else 1
         with _context():
             dataset = ray.data.read_datasource(
                 _Parcels(stretches, *arguments),
@@ -104,14 +104,14 @@ class Pipeline:
                 num_cpus=0,
             )
         by_block: dict[str, Any] = {"batch_size": 1, "batch_format": "pyarrow"}
-        if scale.preprocessors.most:
+        if scale.preprocessors.max_size:
             pool = self.pools.for_preprocessors()
             dataset = dataset.map_batches(
                 Preprocess, fn_constructor_args=arguments, **by_block, **pool
             )
         dataset = dataset.map_batches(
             Predict,
-            fn_constructor_args=(*arguments, scale.replicas.most),
+            fn_constructor_args=(*arguments, scale.replicas.max_size),
             **by_block,
             **self.pools.for_replicas(),
         )

@@ -18,7 +18,7 @@ from foveate.cluster.batch.inputs import InputOptions, Source
 from foveate.cluster.batch.output import RECORD, OutputFolder
 from foveate.cluster.batch.rows import Row, with_images
 from foveate.cluster.batch.summary import Summary, cause_of
-from foveate.cluster.data.columns import ANSWER_SCHEMA
+from foveate.cluster.data.columns import OUTPUT_SCHEMA
 from foveate.cluster.data.fetching import fetch, remote_url
 from foveate.cluster.storage import Location
 from foveate.processors.errors import RequestError
@@ -51,7 +51,7 @@ def render(location: Location, limit: int) -> str:
         errors=sorted(errors, key=lambda row: (cause_of(row["error"]), row["id"])),
         thumbnails=thumbnails,
         cause_of=cause_of,
-        shown_anyway={"id", *ANSWER_SCHEMA.names},
+        shown_anyway={"id", *OUTPUT_SCHEMA.names},
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import pyarrow as pa
 
 from foveate.cluster.batch.formats.base import Container
-from foveate.cluster.data.inference import Question, unanswerable
+from foveate.cluster.data.inference import RowRequest, failed_request
 from foveate.cluster.storage import Location
 from foveate.processors.prompts import ask_about
 
@@ -56,7 +56,7 @@ def with_images(rows: Iterable[Row], container: Container | None) -> Iterator[Ro
         yield row._replace(error=str(images)) if is_error else row
 
 
-def question_of(row: Row, system_prompt: str | None) -> Question:
+def question_of(row: Row, system_prompt: str | None) -> RowRequest:
     if row.error or not row.images:
-        return unanswerable(row.error or "The row has no image: fill in its image column.")
-    return Question(ask_about(row.images, row.prompt, system_prompt))
+        return failed_request(row.error or "The row has no image: fill in its image column.")
+    return RowRequest(ask_about(row.images, row.prompt, system_prompt))

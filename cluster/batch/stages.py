@@ -22,12 +22,12 @@ from foveate.cluster.batch.quarantine import Quarantine
 from foveate.cluster.batch.rows import Row, question_of, with_images
 from foveate.cluster.batch.spool import unpacked
 from foveate.cluster.data.inference import (
-    Answer,
-    Answerer,
-    Preparer,
-    Question,
-    failed,
-    unanswerable,
+    RowOutput,
+    RowPredictor,
+    RowPreprocessor,
+    RowRequest,
+    failed_output,
+    failed_request,
 )
 from foveate.cluster.node.env_vars import Settings
 from foveate.cluster.storage import adopt_storage_settings
@@ -105,15 +105,15 @@ class Stretch:
 class Preprocess:
     def __init__(self, clerk: Any, orders: Orders) -> None:
         _settle_in(orders)
-        self._preparer, self._quarantine = Preparer(orders.options), Quarantine(clerk)
+        self._preparer, self._quarantine = RowPreprocessor(orders.options), Quarantine(clerk)
 
     def __call__(self, block: pa.Table) -> pa.Table:
-        parcel: Parcel[Question] = parcel_in(block)
+        parcel: Parcel[RowRequest] = parcel_in(block)
         questions = self._quarantine.run(
             ("preprocess", parcel.key),
             len(parcel.ids),
             lambda some: self._preparer(parcel.items[some]),
-            unanswerable,
+            failed_request,
         )
         return replace(parcel, items=questions).as_block()
 
@@ -126,19 +126,19 @@ class Predict:
                 "The model's process is killed each time that it starts, most likely for lack of "
                 "memory: use fewer replicas or larger machines."
             )
-        self._answerer = Answerer(orders.options)
+        self._answerer = RowPredictor(orders.options)
         clerk.end.remote("start")
         self._params, self._quarantine = orders.params, Quarantine(clerk)
         self._chooser = Chooser(self._answerer, orders.choices) if orders.choices else None
 
     def __call__(self, block: pa.Table) -> pa.Table:
-        parcel: Parcel[Question] = parcel_in(block)
+        parcel: Parcel[RowRequest] = parcel_in(block)
         try:
             answers = self._quarantine.run(
                 ("predict", parcel.key),
                 len(parcel.ids),
                 lambda some: self._answer(parcel.ids[some], parcel.items[some]),
-                failed,
+                failed_output,
             )
         except EngineStopped as error:
             # Ray restarts a process that ends, but takes an exception for the end of the job.
@@ -146,7 +146,7 @@ class Predict:
             os._exit(1)
         return Parcel(parcel.key, parcel.ids, answers).as_block()
 
-    def _answer(self, ids: list[str], questions: list[Question]) -> list[Answer]:
+    def _answer(self, ids: list[str], questions: list[RowRequest]) -> list[RowOutput]:
         if self._chooser:
             return self._chooser(questions)
         return self._answerer(questions, [*map(self._params_for, ids)])

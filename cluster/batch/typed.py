@@ -6,8 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from foveate.cluster.data.columns import ANSWER_SCHEMA
-from foveate.cluster.data.inference import Answer
+from foveate.cluster.data.columns import OUTPUT_SCHEMA
+from foveate.cluster.data.inference import RowOutput
 
 _SCALARS = {
     "string": pa.string(),
@@ -32,20 +32,20 @@ class AnswerColumns:
             names = [field.name for field in self._kind]
             for field in self._kind:
                 name = field.name
-                while name in ("id", *ANSWER_SCHEMA.names) or (
+                while name in ("id", *OUTPUT_SCHEMA.names) or (
                     name != field.name and name in names
                 ):
                     name = f"answer_{name}"
                 self._properties[name] = field.name
                 more.append((name, _stored(field.type)))
-        self.schema = pa.schema([*ANSWER_SCHEMA, *more])
+        self.schema = pa.schema([*OUTPUT_SCHEMA, *more])
 
-    def table(self, answers: list[Answer]) -> pa.Table:
+    def table(self, answers: list[RowOutput]) -> pa.Table:
         if self._kind is not None:
             answers = [answer if answer["error"] else self._typed(answer) for answer in answers]
         return pa.Table.from_pylist(answers, self.schema)
 
-    def _typed(self, answer: Answer) -> Answer:
+    def _typed(self, answer: RowOutput) -> RowOutput:
         if answer["finish_reason"] != "stop":
             error = "The answer was cut off before its JSON was complete: raise --max-tokens."
             return answer | {"error": error}

@@ -10,7 +10,7 @@ from foveate.models.errors import suggestion
 
 IMAGE_COLUMNS = ("image", "images", "bytes", "path", "url")
 # Stated, so that a block in which every row failed, or none did, has the same types.
-ANSWER_SCHEMA = pa.schema(
+OUTPUT_SCHEMA = pa.schema(
     [
         ("generated_text", pa.string()),
         ("finish_reason", pa.string()),
@@ -68,14 +68,14 @@ def _holds_several(cell: object) -> bool:
 
 
 def check_no_clash(names: Sequence[str]) -> None:
-    if taken := [name for name in ANSWER_SCHEMA.names if name in names]:
+    if taken := [name for name in OUTPUT_SCHEMA.names if name in names]:
         raise ValueError(
             f"The answers would overwrite the columns {', '.join(taken)}: rename them first, "
             "with ds.rename_columns."
         )
 
 
-def joined(table: pa.Table, more: pa.Table) -> pa.Table:
+def append_columns(table: pa.Table, more: pa.Table) -> pa.Table:
     for field, column in zip(more.schema, more.columns, strict=True):
         table = table.append_column(field, column)
     return table

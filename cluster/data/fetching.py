@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from foveate.cluster.storage import BUCKET_SCHEMES, Location, patiently
+from foveate.cluster.storage import BUCKET_SCHEMES, Location, with_retries
 from foveate.processors.errors import RequestError
 from foveate.processors.media.sources import EncodedImage, download, scheme_of, without_secrets
 from foveate.processors.prompts import Chat, ImageInput, parse_messages
@@ -21,7 +21,7 @@ def fetch(url: str, most_bytes: int) -> EncodedImage:
     """A result longer than `most_bytes` is cut off, and the image loader refuses it."""
     name = without_secrets(url)
     if scheme_of(url) not in BUCKET_SCHEMES:
-        return EncodedImage(patiently(lambda: download(url, most_bytes)), name)
+        return EncodedImage(with_retries(lambda: download(url, most_bytes)), name)
     try:
         location = Location.parse(url)
         return EncodedImage(location.read(most_bytes + 1), str(location))

@@ -20,28 +20,28 @@ from foveate.workers.step import EngineStopped
 if TYPE_CHECKING:
     from foveate.processors.processor import PromptProcessor
 
-Answer = dict[str, Any]  # by column
+RowOutput = dict[str, Any]  # by column
 
 _DOWNLOADS_AT_ONCE = 64
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
+class RowRequest:
     chat: Chat
-    prepared: ProcessedPrompt | None = None
+    processed: ProcessedPrompt | None = None
     error: str | None = None  # from an earlier stage
 
 
-def unanswerable(error: object) -> Question:
-    return Question(Chat(messages=()), error=str(error))
+def failed_request(error: object) -> RowRequest:
+    return RowRequest(Chat(messages=()), error=str(error))
 
 
-def failed(error: str) -> Answer:
+def failed_output(error: str) -> RowOutput:
     counts = {"prompt_tokens": 0, "generated_tokens": 0}
     return {"finish_reason": "error", **counts, "detail_reduced": False, "error": error}
 
 
-def answer_of(output: RequestOutput) -> Answer:
+def output_columns(output: RequestOutput) -> RowOutput:
     return {
         "generated_text": None if output.error else output.outputs[0].text,
         "finish_reason": output.outputs[0].finish_reason,
@@ -52,34 +52,36 @@ def answer_of(output: RequestOutput) -> Answer:
     }
 
 
-def finished(handle: RequestHandle) -> RequestOutput:
+def wait_for_output(handle: RequestHandle) -> RequestOutput:
     output = handle.future.result()
     if isinstance(handle.exception, EngineStopped):  # no fault of the row's
         raise handle.exception
     return output
 
 
-def fetched(question: Question, most_bytes: int) -> Question:
-    if question.error or question.prepared:
+def fetched(question: RowRequest, most_bytes: int) -> RowRequest:
+    if question.error or question.processed:
         return question
     try:
-        return Question(with_fetched_images(question.chat, partial(fetch, most_bytes=most_bytes)))
+        return RowRequest(with_fetched_images(question.chat, partial(fetch, most_bytes=most_bytes)))
     except RequestError as error:
-        return unanswerable(error)
+        return failed_request(error)
 
 
-def prepared(question: Question, processor: "PromptProcessor") -> Question:
-    if question.error or question.prepared:
+def preprocess(question: RowRequest, processor: "PromptProcessor") -> RowRequest:
+    if question.error or question.processed:
         return question
     try:
-        return replace(question, prepared=processor(question.chat))
+        return replace(question, processed=processor(question.chat))
     except RequestError as error:
-        return unanswerable(error)
+        return failed_request(error)
     except Exception as error:
-        return unanswerable(f"The prompt could not be prepared ({type(error).__name__}: {error}).")
+        return failed_request(
+            f"The prompt could not be prepared ({type(error).__name__}: {error})."
+        )
 
 
-class Preparer:
+class RowPreprocessor:
     """Fetches, decodes and tiles in a process that has no weights. Threads may share one."""
 
     def __init__(self, options: EngineOptions) -> None:
@@ -89,12 +91,12 @@ class Preparer:
         self._fetch = partial(fetched, most_bytes=options.max_image_bytes)
         self._downloads = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
 
-    def __call__(self, questions: Sequence[Question]) -> list[Question]:
+    def __call__(self, questions: Sequence[RowRequest]) -> list[RowRequest]:
         arriving = self._downloads.map(self._fetch, questions)
-        return [prepared(question, self._processor) for question in arriving]
+        return [preprocess(question, self._processor) for question in arriving]
 
 
-class Answerer:
+class RowPredictor:
     """Holds an engine. Threads may share one, which keeps the engine full between their calls."""
 
     def __init__(self, options: EngineOptions) -> None:
@@ -106,21 +108,24 @@ class Answerer:
         self._downloads = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
 
     def __call__(
-        self, questions: Sequence[Question], params: Sequence[SamplingParams]
-    ) -> list[Answer]:
+        self, questions: Sequence[RowRequest], params: Sequence[SamplingParams]
+    ) -> list[RowOutput]:
         started = [self._start(*pair) for pair in zip(questions, params, strict=True)]
         sent = [one.result() if isinstance(one, Future) else one for one in started]
-        return [failed(one) if isinstance(one, str) else answer_of(finished(one)) for one in sent]
+        return [
+            failed_output(one) if isinstance(one, str) else output_columns(wait_for_output(one))
+            for one in sent
+        ]
 
-    def ready(self, question: Question) -> Question:
+    def fetch_images(self, question: RowRequest) -> RowRequest:
         """With its images fetched, or with tiles that suit this engine's context."""
-        prompt = question.prepared
+        prompt = question.processed
         if prompt and len(prompt.token_ids) >= self.engine.max_model_len:
-            question = Question(question.chat)
+            question = RowRequest(question.chat)
         return fetched(question, self._most_bytes)
 
     def _start(
-        self, question: Question, params: SamplingParams
+        self, question: RowRequest, params: SamplingParams
     ) -> RequestHandle | str | Future[RequestHandle | str]:
         try:
             waits = not question.error and has_remote_images(question.chat)
@@ -129,6 +134,6 @@ class Answerer:
         send = partial(self._send, question, params)
         return self._downloads.submit(send) if waits else send()
 
-    def _send(self, question: Question, params: SamplingParams) -> RequestHandle | str:
-        question = self.ready(question)
-        return question.error or self.engine.submit(question.prepared or question.chat, params)
+    def _send(self, question: RowRequest, params: SamplingParams) -> RequestHandle | str:
+        question = self.fetch_images(question)
+        return question.error or self.engine.submit(question.processed or question.chat, params)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from foveate.cluster.data.columns import ANSWER_SCHEMA, as_table, check_no_clash, joined
-from foveate.cluster.data.conversations import Conversations
-from foveate.cluster.data.inference import Answerer, Preparer, Question
+from foveate.cluster.data.columns import OUTPUT_SCHEMA, append_columns, as_table, check_no_clash
+from foveate.cluster.data.inference import RowPredictor, RowPreprocessor, RowRequest
+from foveate.cluster.data.row_parser import RowParser
 from foveate.workers.config.options import DEFAULT_MODEL, EngineOptions
 from foveate.workers.config.sampling_params import SamplingParams, with_overrides
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ray.data import Dataset
 
 _PREPARED = "_foveate_prepared"
-_ABOUT_ROWS = [field.name for field in fields(Conversations)]
+_ABOUT_ROWS = [field.name for field in fields(RowParser)]
 
 
 class LLMImagePredictor:
@@ -40,7 +40,7 @@ class LLMImagePredictor:
         sampling_params: SamplingParams | Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        self._conversations = Conversations(
+        self._conversations = RowParser(
             prompt=prompt,
             system_prompt=system_prompt,
             image_column=image_column,
@@ -48,7 +48,7 @@ class LLMImagePredictor:
             messages_column=messages_column,
         )
         row_params(SamplingParams(), sampling_params)  # before the model loads
-        self._answerer = Answerer(EngineOptions.parse({"model": model, **options}, _ABOUT_ROWS))
+        self._answerer = RowPredictor(EngineOptions.parse({"model": model, **options}, _ABOUT_ROWS))
         self._params = row_params(self._answerer.engine.default_params, sampling_params)
 
     def __call__(self, batch: Any) -> pa.Table:
@@ -72,19 +72,19 @@ class LLMImagePredictor:
         A pair is an autoscaling range. `preprocessors` are actors that fetch, decode and tile on
         CPU nodes. The other arguments are the constructor's.
         """
-        from foveate.cluster.data.pools import Pools, Scale
+        from foveate.cluster.data.pools import ActorPools, ScalingConfig
         from foveate.cluster.node.resolution import anchored
 
-        scale = Scale.parse(replicas, preprocessors, batch_size)
+        scale = ScalingConfig.parse(replicas, preprocessors, batch_size)
         about_rows = {name: arguments.pop(name) for name in _ABOUT_ROWS if name in arguments}
-        conversations = Conversations(**about_rows)
+        conversations = RowParser(**about_rows)
         row_params(SamplingParams(), sampling_params)
         options = EngineOptions.parse(arguments, [*_ABOUT_ROWS, "replicas", "preprocessors"])
-        pools = Pools(replace(options, model=anchored(options.model)), scale)
+        pools = ActorPools(replace(options, model=anchored(options.model)), scale)
         # A task takes a whole block, and only tasks overlap.
         dataset = dataset.repartition(target_num_rows_per_block=pools.batch_size)
         by_block: dict[str, Any] = {"batch_size": pools.batch_size, "batch_format": "pyarrow"}
-        if scale.preprocessors.most:
+        if scale.preprocessors.max_size:
             dataset = dataset.map_batches(
                 _Preprocessor,
                 fn_constructor_args=(pools.options, conversations),
@@ -93,20 +93,20 @@ class LLMImagePredictor:
             )
         given = {**asdict(pools.options), **about_rows, "sampling_params": sampling_params}
         return dataset.map_batches(
-            _AfterPreprocessor if scale.preprocessors.most else LLMImagePredictor,
+            _AfterPreprocessor if scale.preprocessors.max_size else LLMImagePredictor,
             fn_constructor_kwargs=given,
             **by_block,
             **pools.for_replicas(),
         )
 
-    def _with_answers(self, table: pa.Table, questions: list[Question]) -> pa.Table:
+    def _with_answers(self, table: pa.Table, questions: list[RowRequest]) -> pa.Table:
         answers = self._answerer(questions, [self._params] * len(questions))
-        return joined(table, pa.Table.from_pylist(answers, ANSWER_SCHEMA))
+        return append_columns(table, pa.Table.from_pylist(answers, OUTPUT_SCHEMA))
 
 
 class _Preprocessor:
-    def __init__(self, options: EngineOptions, conversations: Conversations) -> None:
-        self._preparer, self._conversations = Preparer(options), conversations
+    def __init__(self, options: EngineOptions, conversations: RowParser) -> None:
+        self._preparer, self._conversations = RowPreprocessor(options), conversations
 
     def __call__(self, table: pa.Table) -> pa.Table:
         check_no_clash(table.column_names)

@@ -17,7 +17,7 @@ from foveate.deploy.config import ServerConfig
 from foveate.deploy.gateway.admission import Queue
 from foveate.deploy.gateway.auth import ApiKeys
 from foveate.deploy.gateway.bodies import read_body
-from foveate.deploy.gateway.media import Media
+from foveate.deploy.gateway.media import MediaLoader
 from foveate.deploy.gateway.router import affinity_key
 from foveate.deploy.gateway.served_model import ServedModel
 from foveate.deploy.gateway.states import States
@@ -51,7 +51,7 @@ class Gateway:
         self.is_draining = False
         self.responses: Counter[int] = Counter()
         self._uploads = Queue("uploads", math.inf, config.max_queued_bytes)
-        self._media, self._reports, self._replica = Media(config), Reports(), own_replica()
+        self._media, self._reports, self._replica = MediaLoader(config), Reports(), own_replica()
         self._jobs: set[JobId] = set()
         self._numbers = itertools.count()
         self._reporting = asyncio.ensure_future(keep_reporting(self._report))

@@ -30,7 +30,7 @@ class _PrivateAddress(OSError):
     pass
 
 
-class Media:
+class MediaLoader:
     """Make it inside its event loop."""
 
     def __init__(self, config: ServerConfig, resolver: AbstractResolver | None = None) -> None:

@@ -78,11 +78,11 @@ def batch(
     from foveate.cluster.batch.inputs import InputOptions
     from foveate.cluster.batch.job import BatchJob
     from foveate.cluster.batch.spec import JobSpec
-    from foveate.cluster.data.pools import Scale
+    from foveate.cluster.data.pools import ScalingConfig
     from foveate.cluster.storage import Location
     from foveate.workers.config.options import EngineOptions
 
-    scale = Scale.parse(copies, preprocessors, batch_size)
+    scale = ScalingConfig.parse(copies, preprocessors, batch_size)
     spec = JobSpec(
         input=InputOptions(
             inputs=inputs,

@@ -11,13 +11,12 @@ from PIL import Image
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.chat import TemplateMessages, as_parts, stored_template
 from foveate.processors.errors import RequestError
-from foveate.processors.layout import ImagePlan, Pixels, TileGrid
+from foveate.processors.layout import ImagePlan, Pixels, Size, TileGrid
 from foveate.processors.prompts import Message
 from foveate.processors.tokenizer import Tokenizer, load_tokenizer
 
 Plan = TypeVar("Plan", bound=ImagePlan)
-Size = tuple[int, int]  # width, height
-MOST_TILES = 256  # that an option may ask for, since each costs memory before it is admitted
+MAX_TILES = 256  # that an option may ask for, since each costs memory before it is admitted
 
 
 class FamilyProcessor(ABC, Generic[Plan]):

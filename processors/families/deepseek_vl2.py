@@ -11,10 +11,11 @@ from PIL import Image
 from foveate.models.families.deepseek_vl2 import AFTER_OVERVIEW, ROW_END, DeepseekVl2Config
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.chat import TemplateMessages, as_text
-from foveate.processors.families.base import FamilyProcessor, Size, coarser_canvases, padded_grid
+from foveate.processors.families.base import FamilyProcessor, coarser_canvases, padded_grid
 from foveate.processors.layout import (
     ImagePlan,
     Pixels,
+    Size,
     TileGrid,
     cut_grid,
     separator,

@@ -11,14 +11,8 @@ from PIL import Image
 from foveate.models.families.h2ovl import H2oVlConfig
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.chat import TemplateMessages, as_text
-from foveate.processors.families.base import (
-    MOST_TILES,
-    FamilyProcessor,
-    Size,
-    count_option,
-    flag_option,
-)
-from foveate.processors.layout import ImagePlan, Pixels, TileGrid, cut_grid, tiles_in_order
+from foveate.processors.families.base import MAX_TILES, FamilyProcessor, count_option, flag_option
+from foveate.processors.layout import ImagePlan, Pixels, Size, TileGrid, cut_grid, tiles_in_order
 from foveate.processors.media.resize import resize
 from foveate.processors.prompts import Message
 
@@ -57,7 +51,7 @@ class H2oVlProcessor(FamilyProcessor[H2oVlPlan]):
     def plans(
         self, size: Size, image_count: int, options: Mapping[str, Any]
     ) -> Iterator[H2oVlPlan]:
-        most = count_option(options, "max_dynamic_patch", self._most_tiles, MOST_TILES)
+        most = count_option(options, "max_dynamic_patch", self._most_tiles, MAX_TILES)
         multi_scale = flag_option(options, "use_msac", self._multi_scale) and image_count == 1
         grid = self._closest(size, _grids(1, most))
         if multi_scale:

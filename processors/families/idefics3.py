@@ -10,8 +10,8 @@ from PIL import Image
 from foveate.models.families.idefics3 import Idefics3Config
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.errors import RequestError
-from foveate.processors.families.base import FamilyProcessor, Size, count_option, flag_option
-from foveate.processors.layout import ImagePlan, Pixels, TileGrid, cut_grid, tiles_in_order
+from foveate.processors.families.base import FamilyProcessor, count_option, flag_option
+from foveate.processors.layout import ImagePlan, Pixels, Size, TileGrid, cut_grid, tiles_in_order
 from foveate.processors.media.resize import resize
 
 _LONGEST_EDGE_CAP = 4096  # the publisher's

@@ -13,10 +13,11 @@ from PIL import Image
 from foveate.models.families.llava_next import ROW_END, LlavaNextConfig
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.chat import stored_template
-from foveate.processors.families.base import FamilyProcessor, Size, coarser_canvases, padded_grid
+from foveate.processors.families.base import FamilyProcessor, coarser_canvases, padded_grid
 from foveate.processors.layout import (
     ImagePlan,
     Pixels,
+    Size,
     TileGrid,
     cut_grid,
     tile_grid,

@@ -16,16 +16,11 @@ from foveate.models.families.phi3_vision import BEFORE_OVERVIEW, ROW_END, Phi3Vi
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.chat import TemplateMessages, as_text
 from foveate.processors.errors import RequestError
-from foveate.processors.families.base import (
-    MOST_TILES,
-    FamilyProcessor,
-    Size,
-    count_option,
-    padded_grid,
-)
+from foveate.processors.families.base import MAX_TILES, FamilyProcessor, count_option, padded_grid
 from foveate.processors.layout import (
     ImagePlan,
     Pixels,
+    Size,
     TileGrid,
     cut_grid,
     separator,
@@ -64,7 +59,7 @@ class Phi3VisionProcessor(FamilyProcessor[Phi3VisionPlan]):
     def plans(
         self, size: Size, image_count: int, options: Mapping[str, Any]
     ) -> Iterator[Phi3VisionPlan]:
-        crops = count_option(options, "num_crops", self._crops, MOST_TILES)
+        crops = count_option(options, "num_crops", self._crops, MAX_TILES)
         aspect = max(size) / min(size)
         along = 1  # tiles along the longer side
         while (along + 1) * math.ceil((along + 1) / aspect) <= crops:

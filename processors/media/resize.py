@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from foveate.processors.families.base import Size
-from foveate.processors.layout import Pixels
+from foveate.processors.layout import Pixels, Size
 
 try:
     from foveate.models.kernels.cpu import ops as cpu

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from foveate.cluster.batch.inputs import InputOptions, Source
 from foveate.cluster.batch.rows import with_images
 from foveate.cluster.batch.spec import JobSpec
-from foveate.cluster.data.columns import ANSWER_SCHEMA
+from foveate.cluster.data.columns import OUTPUT_SCHEMA
 from foveate.cluster.storage import Location
 from foveate.workers.config.options import EngineOptions
 
@@ -52,7 +52,7 @@ def spec_of(model, inputs, output, options=None, **given):
 def read_input(*inputs, **options):
     """Each row as the model would get it, and the columns that the output would keep."""
     given = InputOptions(inputs=[*map(str, inputs)], **{"prompt": PROMPT} | options)
-    source = Source(given, Location("/absent"), ANSWER_SCHEMA.names)
+    source = Source(given, Location("/absent"), OUTPUT_SCHEMA.names)
     sheets = list(source.sheets())
     rows = [row for sheet in sheets for row in with_images(sheet.rows, sheet.container)]
     return rows, pa.concat_tables([source.schema.empty_table(), *(s.kept for s in sheets)])

@@ -16,8 +16,8 @@ from foveate.cluster.batch.dry_run import estimate
 from foveate.cluster.batch.output import OutputFolder
 from foveate.cluster.batch.summary import cause_of
 from foveate.cluster.batch.typed import AnswerColumns
-from foveate.cluster.data.columns import joined
-from foveate.cluster.data.inference import Answerer, Preparer, Question, failed
+from foveate.cluster.data.columns import append_columns
+from foveate.cluster.data.inference import RowPredictor, RowPreprocessor, RowRequest, failed_output
 from foveate.cluster.storage import Location
 from foveate.processors.prompts import ask_about
 from foveate.workers.config.options import EngineOptions
@@ -31,11 +31,11 @@ FOUR = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
 
 @pytest.fixture(scope="module")
 def answerer(tiny):
-    return Answerer(EngineOptions(model=str(tiny), max_image_bytes=50_000))
+    return RowPredictor(EngineOptions(model=str(tiny), max_image_bytes=50_000))
 
 
 def ask(answerer, *images, prompt=PROMPT):
-    return answerer([Question(ask_about([one], prompt)) for one in images], [FOUR] * len(images))
+    return answerer([RowRequest(ask_about([one], prompt)) for one in images], [FOUR] * len(images))
 
 
 def test_downloads_are_retried_while_that_can_help(answerer, web, texts, monkeypatch):
@@ -63,9 +63,9 @@ def test_each_kind_of_failure_has_its_cause(answerer, web, files):
 
 def test_tiles_that_were_cut_for_a_longer_context_are_cut_again(tiny, files, tiny_reference):
     options = EngineOptions(model=str(tiny))
-    (question,) = Preparer(options)([Question(ask_about([files["0.png"]], PROMPT))])
-    short = Answerer(EngineOptions(model=str(tiny), max_model_len=60))
-    assert len(question.prepared.token_ids) > 60
+    (question,) = RowPreprocessor(options)([RowRequest(ask_about([files["0.png"]], PROMPT))])
+    short = RowPredictor(EngineOptions(model=str(tiny), max_model_len=60))
+    assert len(question.processed.token_ids) > 60
     (answer,) = short([question], [FOUR])
     assert answer["detail_reduced"] and answer == ask(short, files["0.png"])[0]
 
@@ -84,7 +84,7 @@ def test_a_label_s_probability_is_that_of_transformers(answerer, tiny_reference)
     choices = ["a", "ab", "b", "c"]
     mass = {c: sum(map(starts_with, (c, f" {c}", c.title(), f" {c.title()}"))) for c in choices}
     mass["a"] -= mass["ab"]
-    questions = [Question(ask_about([one], PROMPT)) for one in (image, b"junk")]
+    questions = [RowRequest(ask_about([one], PROMPT)) for one in (image, b"junk")]
     good, bad = Chooser(answerer, choices)(questions)
     best = max(mass, key=mass.get)
     assert good["label"] == good["generated_text"] == best
@@ -106,7 +106,11 @@ class Receipt(BaseModel):
 
 
 def typed(schema, text, finish_reason="stop"):
-    answer = failed("") | {"generated_text": text, "finish_reason": finish_reason, "error": None}
+    answer = failed_output("") | {
+        "generated_text": text,
+        "finish_reason": finish_reason,
+        "error": None,
+    }
     return AnswerColumns(schema, None).table([answer])
 
 
@@ -163,9 +167,14 @@ def test_the_report_shows_thumbnails_and_runs_no_text(folder, tmp_path):
     output = OutputFolder(Location(str(out)))
     record = {"inputs": [str(manifest)], "image_columns": [], "id_columns": [], "encoding": None}
     output.write_record(record | {"model": markup, "prompt": markup})
-    answers = [failed(markup), *[failed("") | {"generated_text": markup, "error": None}] * 2]
+    answers = [
+        failed_output(markup),
+        *[failed_output("") | {"generated_text": markup, "error": None}] * 2,
+    ]
     kept = pa.table({"id": ids, markup: [markup] * 3})
-    output.write_part(0, joined(kept, AnswerColumns(None, None).table(answers)), lambda: None)
+    output.write_part(
+        0, append_columns(kept, AnswerColumns(None, None).table(answers)), lambda: None
+    )
     report(str(out), None, 200)
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium).new_page()

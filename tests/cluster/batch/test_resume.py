@@ -12,15 +12,15 @@ from foveate.cluster.batch import committer, report
 from foveate.cluster.batch.job import BatchJob
 from foveate.cluster.batch.output import OutputFolder
 from foveate.cluster.batch.spool import SpoolReader, unpacked
-from foveate.cluster.data.columns import ANSWER_SCHEMA, joined
-from foveate.cluster.data.inference import failed
-from foveate.cluster.data.pools import Scale
+from foveate.cluster.data.columns import OUTPUT_SCHEMA, append_columns
+from foveate.cluster.data.inference import failed_output
+from foveate.cluster.data.pools import ScalingConfig
 from foveate.cluster.storage import Location
 from tests.support.clusters import wait_until
 from tests.support.jobs import PROMPT, column_by_id, spec_of, write_manifest
 
-ONE = Scale.parse(1, 0, None)
-GOOD = failed("") | {"generated_text": "Yes", "finish_reason": "stop", "error": None}
+ONE = ScalingConfig.parse(1, 0, None)
+GOOD = failed_output("") | {"generated_text": "Yes", "finish_reason": "stop", "error": None}
 
 
 def run(spec, fails=lambda row: False, text="Yes"):
@@ -34,9 +34,9 @@ def run(spec, fails=lambda row: False, text="Yes"):
                 for n, row in reversed([*enumerate(unpacked(reader.packed_rows(sheet)))]):
                     job.asked.insert(0, row.id)
                     good = GOOD | {"generated_text": text}
-                    answer = failed(row.error or "Cannot fetch it") if fails(row) else good
+                    answer = failed_output(row.error or "Cannot fetch it") if fails(row) else good
                     answers = job._survey.columns.table([answer])
-                    yield n, joined(job._spool.kept(sheet).slice(n, 1), answers)
+                    yield n, append_columns(job._spool.kept(sheet).slice(n, 1), answers)
 
         job._tables = tables
         job.run(lambda rows: None)
@@ -157,8 +157,8 @@ def test_a_folder_with_the_shortest_record_of_its_format(tiny, folder, out):
     record |= {"dtype": "auto", "detail": "auto", "mm_processor_kwargs": None, "prompt": PROMPT}
     record["sampling_params"] = asdict(SamplingParams(temperature=0))
     (out / "_foveate.json").write_text(json.dumps(record))
-    rows = joined(
-        pa.table({"id": [f"{folder}/0.png"]}), pa.Table.from_pylist([GOOD], ANSWER_SCHEMA)
+    rows = append_columns(
+        pa.table({"id": [f"{folder}/0.png"]}), pa.Table.from_pylist([GOOD], OUTPUT_SCHEMA)
     )
     pq.write_table(rows, out / "part-000000.parquet")
     assert report.render(Location(str(out)), 5).count("<img ") == 1

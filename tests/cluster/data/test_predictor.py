@@ -10,7 +10,7 @@ import pytest
 import ray
 
 from foveate import LLMImagePredictor
-from foveate.cluster.data.columns import ANSWER_SCHEMA
+from foveate.cluster.data.columns import OUTPUT_SCHEMA
 from foveate.cluster.embedded import start_embedded_ray
 from tests.support.idefics3 import Case
 from tests.support.pictures import encoded, picture
@@ -66,7 +66,7 @@ class TestOnRay:
         ).take_all()
         got = {row["path"].rpartition("/")[2]: row["generated_text"] for row in rows}
         assert got == {name: text_for(image) for name, image in IMAGES.items()}
-        assert len(rows[0]) == 2 + len(ANSWER_SCHEMA)
+        assert len(rows[0]) == 2 + len(OUTPUT_SCHEMA)
 
     @pytest.mark.parametrize("preprocessors", [0, pytest.param(1, marks=pytest.mark.slow)])
     def test_with_the_helper_one_slow_row_holds_up_no_other_batch(
@@ -87,7 +87,7 @@ class TestOnRay:
                 rows += [row for block in ray.get(bundle.block_refs) for row in block.to_pylist()]
                 if len(rows) == 4:
                     others_are_out.set()
-        assert rows[-1]["name"] == "0.png" and len(rows[0]) == 3 + len(ANSWER_SCHEMA)
+        assert rows[-1]["name"] == "0.png" and len(rows[0]) == 3 + len(OUTPUT_SCHEMA)
         got = {row["name"]: row["generated_text"] for row in rows}
         assert got == {name: text_for(image) for name, image in IMAGES.items()}
 
@@ -99,7 +99,7 @@ def test_each_row_s_own_prompt_or_messages(arguments, text_for, form):
         frame = table.to_pandas()
         arrays = {name: frame[name].to_numpy(object, na_value=None) for name in columns}
         result = predictor({"pyarrow": table, "pandas": frame, "numpy": arrays}[form])
-        assert result.select(range(len(columns), result.num_columns)).schema == ANSWER_SCHEMA
+        assert result.select(range(len(columns), result.num_columns)).schema == OUTPUT_SCHEMA
         return result["generated_text"].to_pylist()
 
     def user(*parts):

@@ -10,7 +10,7 @@ from aiohttp.abc import AbstractResolver
 
 from foveate.deploy.config import ServerConfig
 from foveate.deploy.gateway.addresses import is_allowed
-from foveate.deploy.gateway.media import Media
+from foveate.deploy.gateway.media import MediaLoader
 from foveate.deploy.protocol.errors import ApiError
 from tests.support.web import WebServer
 
@@ -39,7 +39,7 @@ def fetch(*urls, names=None, charge=lambda size: None, **settings):
     config = ServerConfig.parse({"models": [model], "allowed_media_networks": OPEN} | settings)
 
     async def run():
-        media = Media(config, Resolver(names or {}))
+        media = MediaLoader(config, Resolver(names or {}))
         try:
             return list((await media.gather(urls, config.models[0].options, charge)).values())
         finally:

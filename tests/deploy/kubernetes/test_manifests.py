@@ -11,7 +11,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from foveate import build_app
 from foveate.cli import app
-from foveate.cluster.data.pools import Count
+from foveate.cluster.data.pools import PoolSize
 from foveate.deploy.config import ServerConfig
 from foveate.deploy.replica.messages import GATEWAY
 from tests.support.dockerfile import build_arguments, texts_of
@@ -126,6 +126,6 @@ def test_the_jobs_command_parses_and_fits_its_workers(hardware):
     resource, each = ("CPU", flags["num_threads"])
     if flags["device"] == "cuda":
         resource, each = "GPU", flags["tensor_parallel_size"] or 1
-    replicas = Count.parse("replicas", flags["copies"], 1)
-    assert replicas.least * each == room(workload, resource, "min_workers")
-    assert replicas.most * each == room(workload, resource, "max_workers")
+    replicas = PoolSize.parse("replicas", flags["copies"], 1)
+    assert replicas.min_size * each == room(workload, resource, "min_workers")
+    assert replicas.max_size * each == room(workload, resource, "max_workers")

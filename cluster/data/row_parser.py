@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from foveate.cluster.data.columns import IMAGE_COLUMNS, cells_of, choose_column, images_by_row
-from foveate.cluster.data.inference import Question, unanswerable
+from foveate.cluster.data.inference import RowRequest, failed_request
 from foveate.processors.errors import RequestError
 from foveate.processors.prompts import Chat, ask_about
 
@@ -17,7 +17,7 @@ _IMAGE_KEYS = ("image", "image_url", "image_pil", "url", "path")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Conversations:
+class RowParser:
     prompt: str | None = None
     system_prompt: str | None = None
     image_column: str | None = None
@@ -31,7 +31,7 @@ class Conversations:
         if 3 - [self.prompt, self.prompt_column, self.messages_column].count(None) > 1:
             raise ValueError("Give only one of prompt, prompt_column and messages_column.")
 
-    def __call__(self, table: pa.Table) -> list[Question]:
+    def __call__(self, table: pa.Table) -> list[RowRequest]:
         names = table.column_names
         column = choose_column(names, self.image_column, "image_column", IMAGE_COLUMNS)
         images = images_by_row(table, column) if column else [[]] * len(table)
@@ -57,27 +57,27 @@ class Conversations:
             )
         return cells_of(table, column)
 
-    def _from_prompt(self, prompt: object, images: list[object]) -> Question:
+    def _from_prompt(self, prompt: object, images: list[object]) -> RowRequest:
         if not isinstance(prompt, str):
-            return unanswerable(f"The row's prompt is {prompt!r:.80}: give a string.")
-        return Question(ask_about(images, prompt, self.system_prompt))
+            return failed_request(f"The row's prompt is {prompt!r:.80}: give a string.")
+        return RowRequest(ask_about(images, prompt, self.system_prompt))
 
-    def _from_messages(self, cell: Any, images: list[object]) -> Question:
+    def _from_messages(self, cell: Any, images: list[object]) -> RowRequest:
         try:
             messages = _plain(json.loads(cell) if isinstance(cell, str) else cell)
             if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
                 raise ValueError
             _place(messages, [image for image in images if image is not None], self.image_column)
         except RequestError as error:
-            return unanswerable(error)
+            return failed_request(error)
         except (ValueError, RecursionError):
-            return unanswerable(
+            return failed_request(
                 "The row's messages must be a list such as [{'role': 'user', 'content': 'Hi'}], "
                 "or its JSON."
             )
         if self.system_prompt and messages and messages[0].get("role") != "system":
             messages.insert(0, {"role": "system", "content": self.system_prompt})
-        return Question(Chat(messages=messages))
+        return RowRequest(Chat(messages=messages))
 
 
 def _plain(value: Any) -> Any:

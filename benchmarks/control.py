@@ -87,9 +87,9 @@ def main() -> None:
     start_embedded_ray()
     peer, rendezvous = ray.remote(Peer).remote(), collectives.Rendezvous(_HOST)
     address = ray.get(peer.listen.remote())
-    peer.connect.remote(rendezvous.meeting)
+    peer.connect.remote(rendezvous.address)
     channel = Channel.connect(address, _SECRET)
-    collectives.join(TPGroup(0, 2), _HOST, rendezvous.meeting, rendezvous, torch.device("cpu"))
+    collectives.join(TPGroup(0, 2), _HOST, rendezvous.address, rendezvous, torch.device("cpu"))
     print(f"Milliseconds there and back, median of {_ROUNDS}, with {_CONTEXT} tokens a request.\n")
     print("| Requests | Bytes | Channel | gloo | Actor call |\n" + "|---" * 5 + "|")
     for requests in (1, 16, 256):

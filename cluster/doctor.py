@@ -12,10 +12,11 @@ import ray
 import torch
 
 from foveate.cluster.embedded import shared_ray
-from foveate.cluster.node.leases import Nodes, describe, live_nodes, pinned_to
-from foveate.cluster.node.resolution import anchored, check_same
-from foveate.cluster.parallel.placement import Place, Reservation
+from foveate.cluster.node.client import NodeClient
+from foveate.cluster.node.resolution import absolute_model_path, check_same
+from foveate.cluster.parallel.placement import Placement, Reservation
 from foveate.cluster.parallel.worker_group import WorkerGroup
+from foveate.cluster.ray_utils import describe_node, live_nodes, pinned_to
 from foveate.models.errors import ModelError
 from foveate.models.files import ModelFiles, is_folder, resolve_files
 from foveate.models.kernels.selection import select_kernels
@@ -46,15 +47,15 @@ class _Machine:
 def examine(options: EngineOptions | None, address: str | None) -> Iterator[Finding]:
     """With `options`, also whether each node can resolve their model."""
     with shared_ray.use(address):
-        nodes = Nodes()
+        nodes = NodeClient()
         try:
             copies: dict[str, ModelFiles] = {}
             machines: dict[str, _Machine] = {}
-            for node in sorted(live_nodes(), key=lambda node: node != nodes.home):
-                yield from _caught(describe(node), "driver", _node(nodes, node, machines))
+            for node in sorted(live_nodes(), key=lambda node: node != nodes.local_node):
+                yield from _caught(describe_node(node), "driver", _node(nodes, node, machines))
                 if options is not None and node in machines:
                     yield from _caught(
-                        describe(node), "model", _model(nodes, node, options, copies)
+                        describe_node(node), "model", _model(nodes, node, options, copies)
                     )
             if machines:
                 yield from _caught("cluster", "gloo", _over_gloo(nodes, list(machines)))
@@ -82,10 +83,10 @@ def _this_machine() -> _Machine:
     return _Machine(versions, "; ".join(devices), gpus, kernels)
 
 
-def _node(nodes: Nodes, node: str, machines: dict[str, _Machine]) -> Iterator[Finding]:
-    found = partial(Finding, describe(node))
+def _node(nodes: NodeClient, node: str, machines: dict[str, _Machine]) -> Iterator[Finding]:
+    found = partial(Finding, describe_node(node))
     (outcome,) = nodes.outcomes([node], "look at its machine", _this_machine)
-    machine = machines[node] = replace(outcome, warnings=[]).unwrap(describe(node), set())
+    machine = machines[node] = replace(outcome, warnings=[]).unwrap(describe_node(node), set())
     yield found("versions", ", ".join(f"{name} {own}" for name, own in machine.versions.items()))
     first = next(iter(machines.values())).versions
     for name, own in machine.versions.items():
@@ -108,9 +109,9 @@ def _resolve_and_check(options: EngineOptions) -> ModelFiles:
 
 
 def _model(
-    nodes: Nodes, node: str, options: EngineOptions, copies: dict[str, ModelFiles]
+    nodes: NodeClient, node: str, options: EngineOptions, copies: dict[str, ModelFiles]
 ) -> Iterator[Finding]:
-    options = replace(options, model=anchored(options.model))
+    options = replace(options, model=absolute_model_path(options.model))
     (files,) = nodes.run([node], f"resolve {options.model}", _resolve_and_check, options)
     copies[node] = files
     check_same(options.model, node, files, *next(iter(copies.items())))
@@ -119,27 +120,33 @@ def _model(
     code = "".join(f", with {name}" for name in files.classes.values())
     weights = "its weights are here" if files.has_weights else "its weights are not here"
     lacking = not files.has_weights and is_folder(options.model)
-    yield Finding(describe(node), "model", f"runs {back_end}{commits}{code}; {weights}", lacking)
+    yield Finding(
+        describe_node(node), "model", f"runs {back_end}{commits}{code}; {weights}", lacking
+    )
 
 
-def _over_gloo(nodes: Nodes, hosts: list[str]) -> Iterator[Finding]:
-    places = [Place(node, pinned_to(node)) for node in (hosts * 2 if len(hosts) == 1 else hosts)]
+def _over_gloo(nodes: NodeClient, hosts: list[str]) -> Iterator[Finding]:
+    places = [
+        Placement(node, pinned_to(node)) for node in (hosts * 2 if len(hosts) == 1 else hosts)
+    ]
     yield _all_reduce(nodes, "gloo", places, EngineOptions(device="cpu"))
 
 
-def _over_nccl(nodes: Nodes) -> Iterator[Finding]:
+def _over_nccl(nodes: NodeClient) -> Iterator[Finding]:
     free = int(ray.available_resources().get("GPU", 0))
     if free < 2:
         yield Finding("cluster", "nccl", "not tried, since fewer than two GPUs are free")
         return
     options = EngineOptions(device="cuda", tensor_parallel_size=free, placement_timeout=30)
-    yield _all_reduce(nodes, "nccl", Reservation(nodes, options, 0).places(), options)
+    yield _all_reduce(nodes, "nccl", Reservation(nodes, options, 0).placements(), options)
 
 
-def _all_reduce(nodes: Nodes, backend: str, places: list[Place], options: EngineOptions) -> Finding:
+def _all_reduce(
+    nodes: NodeClient, backend: str, places: list[Placement], options: EngineOptions
+) -> Finding:
     with contextlib.ExitStack() as stack:
-        stack.callback(nodes.dismiss)
+        stack.callback(nodes.kill_workers)
         stack.enter_context(nodes.limited(_ALL_REDUCE_SECONDS))
-        seconds = max(WorkerGroup(nodes, places, {}, options).ask_all("add", "time_all_reduce"))
+        seconds = max(WorkerGroup(nodes, places, {}, options).call_all("add", "time_all_reduce"))
     among = f"{len(places)} ranks on {len({place.node for place in places})} node(s)"
     return Finding("cluster", backend, f"an all-reduce among {among} takes {seconds * 1e3:.2f} ms")

@@ -32,11 +32,14 @@ _FRUGAL_ENVIRONMENT = {
     "RAY_event_stats": "0",
     "RAY_task_events_report_interval_ms": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Ray's, about itself
 }
 
 
-def spare_the_cores() -> None:
+def reduce_background_load() -> None:
     """For a command whose embedded Ray shares its cores with the models."""
     for name, value in _FRUGAL_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
@@ -58,7 +61,7 @@ def quiet_ray() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def without_core_log() -> Iterator[None]:
+def silence_core_worker_log() -> Iterator[None]:
     """Ray Data makes the C++ client log an error, which needs no action, for every actor pool."""
     from ray._private import worker
 

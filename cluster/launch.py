@@ -15,7 +15,7 @@ from foveate.workers.startup import make_builder, start_local_engine
 def start_engine(options: EngineOptions) -> ThreadedEngine:
     if options.tensor_parallel_size == 1 and not _is_on_ray():
         return start_local_engine(options)
-    from foveate.cluster.on_ray import start_on_ray
+    from foveate.cluster.ray_engine import start_on_ray
 
     return start_on_ray(options)
 
@@ -24,7 +24,7 @@ def make_builder_here(options: EngineOptions) -> EngineBuilder:
     """Fetches no weights."""
     if not _is_on_ray():
         return make_builder(options, resolve_files)[0]
-    from foveate.cluster.on_ray import make_builder_on_ray
+    from foveate.cluster.ray_engine import make_builder_on_ray
 
     return make_builder_on_ray(options)
 

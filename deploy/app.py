@@ -9,18 +9,18 @@ import ray
 from ray import serve
 from ray.serve.config import BackpressureConfig
 
-from foveate.cluster.node.env_vars import Settings
+from foveate.cluster.node.env_vars import ForwardedEnv
 from foveate.cluster.parallel.placement import wants_gpus
 from foveate.deploy.config import ModelConfig, ServerConfig, read_settings
 from foveate.deploy.gateway.auth import ApiKeys
 from foveate.deploy.gateway.gateway import Gateway
-from foveate.deploy.replica.messages import GATEWAY
+from foveate.deploy.messages import GATEWAY
 from foveate.deploy.replica.replica import ModelReplica
 from foveate.workers.config.options import EngineOptions
 
 logger = logging.getLogger(__name__)
 
-_ROUTER = "foveate.deploy.gateway.router:ImageAffinityRouter"
+_ROUTER = "foveate.deploy.gateway.replica_router:ImageAffinityRouter"
 _SPARE_REQUESTS = 1024  # so that the gateway, and not Serve, is the one to say 429
 _START_ATTEMPTS = 3
 
@@ -32,7 +32,7 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     return assemble(ServerConfig.parse(from_file | given))
 
 
-def assemble(config: ServerConfig, settings: Settings | None = None) -> serve.Application:
+def assemble(config: ServerConfig, settings: ForwardedEnv | None = None) -> serve.Application:
     """`settings` are the hub's variables, for replicas that do not have this environment."""
     shared: dict[str, Any] = {
         "graceful_shutdown_timeout_s": config.shutdown_timeout,

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from foveate.cluster.embedded import check_embedded_gpus
-from foveate.cluster.node.resolution import anchored
+from foveate.cluster.node.resolution import absolute_model_path
 from foveate.deploy.app import uses_gpus
 from foveate.deploy.config import ServerConfig
 from foveate.models.errors import ModelError
@@ -23,7 +23,9 @@ def with_absolute_paths(config: ServerConfig) -> ServerConfig:
         absolute = {n: str(Path(path).expanduser().absolute()) for n, path in paths.items() if path}
         template = given_template(options.chat_template)
         models.append(
-            model.with_options(model=anchored(options.model), chat_template=template, **absolute)
+            model.with_options(
+                model=absolute_model_path(options.model), chat_template=template, **absolute
+            )
         )
     return config.model_copy(update={"models": models})
 

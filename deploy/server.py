@@ -16,13 +16,13 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from foveate.cluster.embedded import shared_ray
-from foveate.cluster.node.env_vars import Settings
+from foveate.cluster.node.env_vars import ForwardedEnv
 from foveate.deploy.app import assemble, deployment_names
 from foveate.deploy.config import ServerConfig
 from foveate.deploy.gateway.auth import ApiKeys
-from foveate.deploy.gateway.states import State, read_states
+from foveate.deploy.gateway.deployment_states import DeploymentState, read_states
 from foveate.deploy.local import check_gpus, fitted_to_this_machine, with_absolute_paths
-from foveate.deploy.replica.messages import GATEWAY
+from foveate.deploy.messages import GATEWAY
 from foveate.models.errors import ModelError
 
 logger = logging.getLogger(__name__)
@@ -96,7 +96,7 @@ def _deployed(config: ServerConfig, http: Mapping[str, Any], is_embedded: bool) 
         serve.start(http_options=dict(http), logging_config=quiet)
     else:
         _check_sharing(running.http_config, http)
-    target = serve.RunTarget(assemble(config, Settings.of_this_process({})), APPLICATION)
+    target = serve.RunTarget(assemble(config, ForwardedEnv.capture({})), APPLICATION)
     try:
         serve.run_many([target], wait_for_applications_running=False)
         yield
@@ -127,7 +127,10 @@ def _watch(
     is_announced = False
     while not stop.wait(_RUNNING_POLL_SECONDS if is_announced else _STARTING_POLL_SECONDS):
         known = read_states(APPLICATION)
-        gateway, states = known.get(GATEWAY, State()), {n: known.get(n, State()) for n in names}
+        gateway, states = (
+            known.get(GATEWAY, DeploymentState()),
+            {n: known.get(n, DeploymentState()) for n in names},
+        )
         if gateway.name == "failed":
             raise ModelError(f"The server could not start. {gateway.cause}")
         if not is_announced and all(state.name == "failed" for state in states.values()):
@@ -144,7 +147,7 @@ def _watch(
 
 def _drain(seconds: float, again: threading.Event, say: Callable[[str], None]) -> None:
     again.clear()
-    if read_states(APPLICATION).get(GATEWAY, State()).name != "ready":
+    if read_states(APPLICATION).get(GATEWAY, DeploymentState()).name != "ready":
         return
     gateways = serve.get_deployment_handle(GATEWAY, APPLICATION)
     deadline, has_said = time.monotonic() + seconds, False

@@ -24,11 +24,11 @@ from foveate.cluster.data.columns import append_columns
 from foveate.cluster.data.pools import ScalingConfig
 from foveate.cluster.embedded import (
     check_embedded_gpus,
+    reduce_background_load,
     shared_ray,
-    spare_the_cores,
-    without_core_log,
+    silence_core_worker_log,
 )
-from foveate.cluster.node.env_vars import Settings
+from foveate.cluster.node.env_vars import ForwardedEnv
 from foveate.cluster.storage import storage_settings
 from foveate.models.files import resolve_files
 from foveate.workers.config.options import EngineOptions
@@ -133,7 +133,7 @@ class BatchJob(contextlib.ExitStack):
             params=model.params,
             system_prompt=spec.system_prompt,
             choices=spec.choices,
-            hub=Settings.of_this_process({}),
+            hub=ForwardedEnv.capture({}),
             storage=storage_settings(),
         )
         moves_images = self._survey.source.holds_images or self._scale.preprocessors.max_size
@@ -141,9 +141,9 @@ class BatchJob(contextlib.ExitStack):
             {} if moves_images else {"object_store_memory": _SMALL_OBJECT_STORE_BYTES}
         )
         if is_embedded:
-            spare_the_cores()
+            reduce_background_load()
         with (
-            without_core_log(),
+            silence_core_worker_log(),
             shared_ray.use(self._address, **store),
             self._explaining_the_wait(),
         ):

@@ -20,7 +20,7 @@ from foveate.cluster.batch.spool import Spool
 from foveate.cluster.batch.stages import Orders, Predict, Preprocess, Stretch, parcel_in
 from foveate.cluster.data.inference import RowOutput
 from foveate.cluster.data.pools import ActorPools, ScalingConfig
-from foveate.cluster.node.leases import last_line, pinned_to
+from foveate.cluster.ray_utils import error_message, pinned_to
 from foveate.models.errors import ModelError
 
 logger = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class Pipeline:
                             kept = self._spool.kept(sheet).slice(first, len(parcel.ids))
                             yield parcel.key, kept, parcel.items
             except RayError as error:
-                cause = last_line(error).removeprefix("foveate.models.errors.ModelError: ")
+                cause = error_message(error).removeprefix("foveate.models.errors.ModelError: ")
                 if len(done) > before:
                     logger.warning("The pipeline failed, and starts again. %s", cause)
             if len(done) == before:

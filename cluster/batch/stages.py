@@ -29,7 +29,7 @@ from foveate.cluster.data.inference import (
     failed_output,
     failed_request,
 )
-from foveate.cluster.node.env_vars import Settings
+from foveate.cluster.node.env_vars import ForwardedEnv
 from foveate.cluster.storage import adopt_storage_settings
 from foveate.models.errors import ModelError
 from foveate.workers.config.options import EngineOptions
@@ -51,7 +51,7 @@ class Orders:
     params: SamplingParams
     system_prompt: str | None
     choices: Sequence[str] | None
-    hub: Settings
+    hub: ForwardedEnv
     storage: dict[str, str] = field(repr=False)
 
 
@@ -160,5 +160,5 @@ class Predict:
 
 
 def _settle_in(orders: Orders) -> None:
-    orders.hub.adopt()
+    orders.hub.apply()
     adopt_storage_settings(orders.storage)

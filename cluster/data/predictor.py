@@ -73,14 +73,14 @@ class LLMImagePredictor:
         CPU nodes. The other arguments are the constructor's.
         """
         from foveate.cluster.data.pools import ActorPools, ScalingConfig
-        from foveate.cluster.node.resolution import anchored
+        from foveate.cluster.node.resolution import absolute_model_path
 
         scale = ScalingConfig.parse(replicas, preprocessors, batch_size)
         about_rows = {name: arguments.pop(name) for name in _ABOUT_ROWS if name in arguments}
         conversations = RowParser(**about_rows)
         row_params(SamplingParams(), sampling_params)
         options = EngineOptions.parse(arguments, [*_ABOUT_ROWS, "replicas", "preprocessors"])
-        pools = ActorPools(replace(options, model=anchored(options.model)), scale)
+        pools = ActorPools(replace(options, model=absolute_model_path(options.model)), scale)
         # A task takes a whole block, and only tasks overlap.
         dataset = dataset.repartition(target_num_rows_per_block=pools.batch_size)
         by_block: dict[str, Any] = {"batch_size": pools.batch_size, "batch_format": "pyarrow"}

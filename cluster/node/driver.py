@@ -17,7 +17,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 
-from foveate.cluster.node.env_vars import Settings, is_setting, with_settings
+from foveate.cluster.node.env_vars import ForwardedEnv, is_setting, with_settings
 from foveate.cluster.node.subprocess_call import call_in_subprocess
 from foveate.cluster.node.worker import Worker
 
@@ -58,7 +58,7 @@ class NodeDriver:
         """Its result is pending for as long as the lease lasts, and is owned by the engine."""
         await self._ended[lease].wait()
 
-    async def open(self, lease: str, held: list[Any], settings: Settings) -> bool:
+    async def open(self, lease: str, held: list[Any], settings: ForwardedEnv) -> bool:
         """`held` wraps the result of `hold`. False means: ask again, for a new driver."""
         if self._leaving:
             return False
@@ -91,13 +91,13 @@ class NodeDriver:
         own.workers.append(ray.remote(Worker).options(**options).remote(settings))
         return own.workers[-1]
 
-    async def dismiss(self, lease: str) -> None:
+    async def kill_workers(self, lease: str) -> None:
         workers = self._leases[lease].workers if lease in self._leases else []
         while workers:
             ray.kill(workers.pop())
 
     async def release(self, lease: str) -> None:
-        await self.dismiss(lease)
+        await self.kill_workers(lease)
         if (own := self._leases.pop(lease, None)) is None:
             return
         for errand in own.errands:

@@ -19,12 +19,12 @@ def is_setting(name: str) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class ForwardedEnv:
     inherited: Mapping[str, str] = field(repr=False)  # in the engine's process
     stated: Mapping[str, str] = field(repr=False)  # in its runtime env, and so meant for all nodes
 
     @classmethod
-    def of_this_process(cls, stated: Mapping[str, str]) -> "Settings":
+    def capture(cls, stated: Mapping[str, str]) -> "ForwardedEnv":
         from huggingface_hub import get_token
 
         inherited = {name: value for name, value in os.environ.items() if is_setting(name)}
@@ -44,7 +44,7 @@ class Settings:
                 chosen[name] = value
         return chosen | dict(self.stated)
 
-    def adopt(self) -> None:
+    def apply(self) -> None:
         """In an actor, which does not have the environment of the process that asked for it."""
         os.environ |= self.on_node({n: v for n, v in os.environ.items() if is_setting(n)})
 

@@ -7,24 +7,25 @@ from pathlib import Path
 import ray
 from ray.experimental import internal_kv
 
-from foveate.cluster.node.leases import NAMESPACE, Nodes, describe, live_nodes
+from foveate.cluster.node.client import NAMESPACE, NodeClient
+from foveate.cluster.ray_utils import describe_node, live_nodes
 from foveate.models.errors import ModelError
 from foveate.models.files import FileRequest, ModelFiles, is_folder, resolve_files
 
 
-def anchored(model: str) -> str:
+def absolute_model_path(model: str) -> str:
     """A relative path means this process's folder, which a driver does not share."""
     return str(Path(model).expanduser().absolute()) if is_folder(model) else model
 
 
-def resolve_at_home(nodes: Nodes, request: FileRequest) -> ModelFiles:
+def resolve_on_local_node(nodes: NodeClient, request: FileRequest) -> ModelFiles:
     """Whichever engine of a Ray job comes first settles what a name means for all the others."""
     if is_folder(request.model):
         return _resolve_folder(nodes, request)
     first = _recall(_commit_key(request, request.model))
     commits = {**({request.model: first} if first else {}), **request.commits}
     while True:
-        files = _resolve(nodes, [nodes.home], replace(request, commits=commits))[0]
+        files = _resolve(nodes, [nodes.local_node], replace(request, commits=commits))[0]
         commits = {
             name: _settle(_commit_key(request, name), commit)
             for name, commit in files.commits.items()
@@ -34,15 +35,15 @@ def resolve_at_home(nodes: Nodes, request: FileRequest) -> ModelFiles:
 
 
 def resolve_for_ranks(
-    nodes: Nodes, wanted: Sequence[str], request: FileRequest, home: ModelFiles
+    nodes: NodeClient, wanted: Sequence[str], request: FileRequest, home: ModelFiles
 ) -> dict[str, ModelFiles]:
-    if home.has_weights and set(wanted) == {nodes.home}:
-        return {nodes.home: home}
+    if home.has_weights and set(wanted) == {nodes.local_node}:
+        return {nodes.local_node: home}
     distinct = list(dict.fromkeys(wanted))
     resolved = _resolve(nodes, distinct, replace(request, commits=home.commits))
     copies = dict(zip(distinct, resolved, strict=True))
     for node, files in copies.items():
-        check_same(request.model, node, files, nodes.home, home)
+        check_same(request.model, node, files, nodes.local_node, home)
         check_same(request.model, node, files, distinct[0], resolved[0])
     return copies
 
@@ -54,23 +55,23 @@ def check_same(model: str, node: str, files: ModelFiles, other: str, theirs: Mod
         names = {name for name in names if not name.endswith(".safetensors")}
     if differing := sorted(n for n in names if files.digests.get(n) != theirs.digests.get(n)):
         raise ModelError(
-            f"{model} on {describe(node)} differs from the one on {describe(other)}, in "
+            f"{model} on {describe_node(node)} differs from the one on {describe_node(other)}, in "
             f"{', '.join(differing)}: copy the same folder to every node, or use a hub id."
         )
 
 
-def _resolve(nodes: Nodes, wanted: Sequence[str], request: FileRequest) -> list[ModelFiles]:
+def _resolve(nodes: NodeClient, wanted: Sequence[str], request: FileRequest) -> list[ModelFiles]:
     return nodes.run(wanted, f"fetch {request.model}", resolve_files, request)
 
 
-def _resolve_folder(nodes: Nodes, request: FileRequest) -> ModelFiles:
+def _resolve_folder(nodes: NodeClient, request: FileRequest) -> ModelFiles:
     """The first node is asked again, since the folder may have been replaced on all of them."""
-    (files,) = _resolve(nodes, [nodes.home], request)
-    first = _settle(f"folder:{request.model}", nodes.home)
-    if first != nodes.home and first in live_nodes():
+    (files,) = _resolve(nodes, [nodes.local_node], request)
+    first = _settle(f"folder:{request.model}", nodes.local_node)
+    if first != nodes.local_node and first in live_nodes():
         (outcome,) = nodes.outcomes([first], f"read {request.model}", resolve_files, request)
         if outcome.error is None:
-            check_same(request.model, nodes.home, files, first, outcome.value)
+            check_same(request.model, nodes.local_node, files, first, outcome.value)
     return files
 
 

@@ -10,11 +10,11 @@ import pickle
 import sys
 from collections.abc import Mapping
 
-from foveate.cluster.node.outcome import Outcome
+from foveate.cluster.node.call_result import CallResult
 
 
 async def call_in_subprocess(call: bytes, environment: Mapping[str, str]) -> bytes:
-    """From a pickled function and its arguments to a pickled `Outcome`.
+    """From a pickled function and its arguments to a pickled `CallResult`.
 
     The driver opens neither, and so imports nothing heavy.
     """
@@ -31,7 +31,7 @@ async def call_in_subprocess(call: bytes, environment: Mapping[str, str]) -> byt
     except asyncio.CancelledError:
         process.kill()
         raise
-    ended = Outcome(error=f"Its helper process ended with status {process.returncode}.")
+    ended = CallResult(error=f"Its helper process ended with status {process.returncode}.")
     return reply or pickle.dumps(ended)
 
 
@@ -39,7 +39,7 @@ def main() -> None:
     with os.fdopen(os.dup(1), "wb") as replies:
         os.dup2(2, 1)  # whatever else is printed must not mix with the reply
         call = sys.stdin.buffer.read()
-        pickle.dump(Outcome.of(_call, call), replies)
+        pickle.dump(CallResult.of(_call, call), replies)
     os._exit(0)  # winding torch down takes a second
 
 

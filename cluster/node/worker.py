@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from foveate.cluster.node.call_result import CallResult
 from foveate.cluster.node.env_vars import is_setting
-from foveate.cluster.node.outcome import Outcome
 
 
 class Worker:
@@ -15,8 +15,8 @@ class Worker:
         os.environ.update(settings)
         self._role: Any = None
 
-    def become(self, role: Callable[..., object], *arguments: Any) -> Outcome:
-        return Outcome.of(lambda: setattr(self, "_role", role(*arguments)))
+    def init_worker(self, role: Callable[..., object], *arguments: Any) -> CallResult:
+        return CallResult.of(lambda: setattr(self, "_role", role(*arguments)))
 
-    def call(self, method: str, *arguments: Any) -> Outcome:
-        return Outcome.of(getattr(self._role, method), *arguments)
+    def call(self, method: str, *arguments: Any) -> CallResult:
+        return CallResult.of(getattr(self._role, method), *arguments)

@@ -17,7 +17,7 @@ from torch.nn import functional
 from foveate.cluster.parallel.channel import Address, listen
 from foveate.models.parallel import TPGroup, even_part
 
-Meeting = Address | str  # or the path of a file
+StoreAddress = Address | str  # or the path of a file
 
 # The engine learns of a dead rank at once. This ends the wait for one that hangs.
 _TIMEOUT = timedelta(minutes=10)
@@ -49,19 +49,23 @@ class Rendezvous:
 
     def __init__(self, host: str) -> None:
         self.socket: socket.socket | None = None
-        self.meeting: Meeting
+        self.address: StoreAddress
         if host in ("127.0.0.1", "::1"):
             # All ranks are on this machine, and torch's TCP store would ask DNS for their names.
             context = ray.get_runtime_context()
             folder = Path(context.get_temp_dir(), context.get_session_name())
-            self.meeting = str(Path(folder, f"foveate-ranks-{uuid.uuid4().hex}"))
+            self.address = str(Path(folder, f"foveate-ranks-{uuid.uuid4().hex}"))
         else:
             self.socket = listen(host)
-            self.meeting = (host, self.socket.getsockname()[1])
+            self.address = (host, self.socket.getsockname()[1])
 
 
 def join(
-    tp_group: TPGroup, host: str, meeting: Meeting, own: Rendezvous | None, device: torch.device
+    tp_group: TPGroup,
+    host: str,
+    meeting: StoreAddress,
+    own: Rendezvous | None,
+    device: torch.device,
 ) -> DistributedTPGroup:
     # Left alone, both go by the host's name, which in a container often means loopback.
     if interface := interface_of(host):
@@ -76,7 +80,7 @@ def join(
     return DistributedTPGroup(tp_group.rank, tp_group.size)
 
 
-def _store(tp_group: TPGroup, meeting: Meeting, own: Rendezvous | None) -> distributed.Store:
+def _store(tp_group: TPGroup, meeting: StoreAddress, own: Rendezvous | None) -> distributed.Store:
     if isinstance(meeting, str):
         return distributed.FileStore(meeting, tp_group.size)
     return distributed.TCPStore(

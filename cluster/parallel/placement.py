@@ -11,7 +11,7 @@ from ray._private.state import state as cluster_state
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from foveate.cluster.node.leases import Nodes
+from foveate.cluster.node.client import NodeClient
 from foveate.models.errors import ModelError
 from foveate.workers.config.options import GIB, EngineOptions
 
@@ -24,7 +24,7 @@ _SILENT_SECONDS = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class Placement:
     node: str
     options: dict[str, Any]  # for the actor
 
@@ -41,7 +41,7 @@ def wants_gpus(options: EngineOptions) -> bool:
 
 
 class Reservation:
-    def __init__(self, nodes: Nodes, options: EngineOptions, weight_bytes: int) -> None:
+    def __init__(self, nodes: NodeClient, options: EngineOptions, weight_bytes: int) -> None:
         self._nodes, self._options = nodes, options
         self._size = options.tensor_parallel_size
         self._gpus = wants_gpus(options)
@@ -52,7 +52,7 @@ class Reservation:
         self._bundles = list(range(self._size))
         self._is_own = not (self._gpus and self._adopt(ray.util.get_current_placement_group()))
 
-    def places(self) -> list[Place]:
+    def placements(self) -> list[Placement]:
         """Waits for the devices. After a node is lost, Ray finds its bundles another."""
         group = self._group
         if group is None or (self._is_own and _table(group)["state"] == "REMOVED"):
@@ -60,8 +60,10 @@ class Reservation:
             group = self._group = self._nodes.reserve(bundles)
         node_of = self._await(group)["bundles_to_node_id"]
         # Ranks of one node are neighbours, and rank 0, which samples, is near the engine.
-        order = sorted(self._bundles, key=lambda n: (node_of[n] != self._nodes.home, node_of[n]))
-        return [Place(node_of[bundle], self._in_bundle(group, bundle)) for bundle in order]
+        order = sorted(
+            self._bundles, key=lambda n: (node_of[n] != self._nodes.local_node, node_of[n])
+        )
+        return [Placement(node_of[bundle], self._in_bundle(group, bundle)) for bundle in order]
 
     def _in_bundle(self, group: PlacementGroup, bundle: int) -> dict[str, Any]:
         strategy = PlacementGroupSchedulingStrategy(group, bundle)
@@ -96,7 +98,7 @@ class Reservation:
                 if not told:
                     logger.warning("%s Waiting for them.", reason)
                     told = True
-            self._nodes.pause(0.05 if waited < _SILENT_SECONDS else 0.5)
+            self._nodes.sleep(0.05 if waited < _SILENT_SECONDS else 0.5)
         return table
 
     def _why_not_yet(self) -> tuple[str, float]:

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 _ALL_REDUCE_ROUNDS = 50
 
 
-class Failure(NamedTuple):
+class StepFailure(NamedTuple):
     """A rank's reply to a step that raised."""
 
     message: str
@@ -34,7 +34,7 @@ class Failure(NamedTuple):
     short_in_tower: bool | None = None  # None unless it ran out of memory
 
 
-class Rank:
+class RankWorker:
     def __init__(self, tp_group: TPGroup, options: EngineOptions) -> None:
         self._tp_group, self._options = tp_group, options
         # Ray shows every GPU to an actor that reserved none.
@@ -48,9 +48,9 @@ class Rank:
         self._rendezvous = None if tp_group.rank else collectives.Rendezvous(self._host)
         self._runner: Executor
 
-    def addresses(self) -> tuple[Address, collectives.Meeting | None, str, int]:
+    def addresses(self) -> tuple[Address, collectives.StoreAddress | None, str, int]:
         """For the engine, for the other ranks, and the kind of device and process that it has."""
-        meeting = self._rendezvous.meeting if self._rendezvous else None
+        meeting = self._rendezvous.address if self._rendezvous else None
         return (
             (self._host, self._listener.getsockname()[1]),
             meeting,
@@ -58,7 +58,7 @@ class Rank:
             os.getpid(),
         )
 
-    def join(self, meeting: collectives.Meeting) -> None:
+    def join(self, meeting: collectives.StoreAddress) -> None:
         own = self._rendezvous
         self._tp_group = collectives.join(self._tp_group, self._host, meeting, own, self._device)
 
@@ -93,4 +93,4 @@ class Rank:
                     message, trace = f"{type(error).__name__}: {error}", traceback.format_exc()
                     short = error.in_tower if isinstance(error, OutOfMemory) else None
                     in_sampler = isinstance(error, FloatingPointError)
-                    engine.send(Failure(message, trace, in_sampler, short))
+                    engine.send(StepFailure(message, trace, in_sampler, short))

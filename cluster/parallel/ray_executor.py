@@ -11,11 +11,11 @@ from dataclasses import replace
 from multiprocessing.connection import wait
 from typing import Any
 
-from foveate.cluster.node.leases import Interrupted, NodeLost, Nodes
+from foveate.cluster.node.client import Interrupted, NodeClient, NodeLost
 from foveate.cluster.node.resolution import resolve_for_ranks
 from foveate.cluster.parallel.channel import Channel
 from foveate.cluster.parallel.placement import Reservation
-from foveate.cluster.parallel.rank import Failure
+from foveate.cluster.parallel.rank import StepFailure
 from foveate.cluster.parallel.worker_group import RankDied, WorkerGroup
 from foveate.models.errors import ModelError
 from foveate.models.files import ModelFiles
@@ -34,7 +34,7 @@ _OBITUARY_SECONDS = 3
 class RayExecutor:
     def __init__(
         self,
-        nodes: Nodes,
+        nodes: NodeClient,
         options: EngineOptions,
         files: ModelFiles,
         config_summary: str,
@@ -67,7 +67,7 @@ class RayExecutor:
         self._nodes.interrupt()
 
     def close(self) -> None:
-        self._disband()
+        self._stop_ranks()
         self._on_close()
 
     def _call(self, method: str, step: Any) -> list[SampledToken]:
@@ -75,7 +75,7 @@ class RayExecutor:
         if not self._channels:
             self._rebuild()
         replies = self._exchange(method, step)
-        failures = [reply for reply in replies.values() if isinstance(reply, Failure)]
+        failures = [reply for reply in replies.values() if isinstance(reply, StepFailure)]
         short = (f for f in failures if f.short_in_tower is not None)
         shortage = next((OutOfMemory(f.message, bool(f.short_in_tower)) for f in short), None)
         if len(replies) == self._size:
@@ -86,7 +86,7 @@ class RayExecutor:
                 logger.debug("%s", failures[0].trace)
                 raise shortage or RuntimeError(failures[0].message)
         cause = self._cause(replies)
-        self._disband()
+        self._stop_ranks()
         raise RanksLost(cause) from shortage
 
     def _exchange(self, method: str, step: Any) -> dict[int, Any]:
@@ -104,10 +104,10 @@ class RayExecutor:
                 for channel in [channel for channel in pending if channel in ready]:
                     pending.remove(channel)
                     replies[self._channels.index(channel)] = reply = channel.recv()
-                    patience = _GRACE_SECONDS if isinstance(reply, Failure) else patience
+                    patience = _GRACE_SECONDS if isinstance(reply, StepFailure) else patience
         return replies
 
-    def _left_in_step(self, failures: list[Failure]) -> bool:
+    def _left_in_step(self, failures: list[StepFailure]) -> bool:
         """Whether the ranks agree on their collectives, and so can go on after these failures.
 
         On a GPU an error may have spoilt the device, or have come at different layers.
@@ -120,9 +120,11 @@ class RayExecutor:
     def _cause(self, replies: dict[int, Any]) -> str:
         if not self._nodes.connected:
             return "Ray has shut down."
-        failed = [(rank, reply) for rank, reply in replies.items() if isinstance(reply, Failure)]
+        failed = [
+            (rank, reply) for rank, reply in replies.items() if isinstance(reply, StepFailure)
+        ]
         # When one rank dies, the others fail with errors about their connections.
-        if death := self.worker_group.death_among(
+        if death := self.worker_group.find_dead_rank(
             self._serving, 1 if failed else _OBITUARY_SECONDS
         ):
             return death
@@ -146,18 +148,18 @@ class RayExecutor:
             try:
                 return self._build_once()
             except ModelError as error:
-                self._disband()
+                self._stop_ranks()
                 is_node = isinstance(error, NodeLost)
                 attempts += not (is_node and self._serving and time.monotonic() < deadline)
                 if attempts >= _ATTEMPTS or not (is_node or isinstance(error, retried)):
                     raise
                 logger.warning("%s Starting the ranks again.", error)
-                self._nodes.pause(1)
+                self._nodes.sleep(1)
 
     def _build_once(self) -> list[LoadedModel]:
-        nodes, options, places = self._nodes, self._options, self._reservation.places()
+        nodes, options, places = self._nodes, self._options, self._reservation.placements()
         hosts = [place.node for place in places]
-        nodes.release(but=[nodes.home, *hosts])
+        nodes.release(keep=[nodes.local_node, *hosts])
         files = resolve_for_ranks(nodes, hosts, options.file_request, self._files)
         modules = {node: own.modules for node, own in files.items()}
         self.worker_group = worker_group = WorkerGroup(
@@ -166,7 +168,7 @@ class RayExecutor:
         rank_infos = [
             (files[n], RankInfo(neighbours=hosts.count(n), blocks=self._blocks)) for n in hosts
         ]
-        loaded: list[LoadedModel] = worker_group.ask_each("load the model", "load", rank_infos)
+        loaded: list[LoadedModel] = worker_group.call_each("load the model", "load", rank_infos)
         for name, rank in zip(worker_group.names, loaded, strict=True):
             if rank.config != self._config_summary:
                 raise ModelError(
@@ -182,7 +184,7 @@ class RayExecutor:
 
     def _connect(self, worker_group: WorkerGroup) -> None:
         secret = secrets.token_bytes(32)
-        self._serving = worker_group.send("serve", [(secret,)] * self._size)
+        self._serving = worker_group.submit("serve", [(secret,)] * self._size)
         for name, address, serving in zip(
             worker_group.names, worker_group.addresses, self._serving, strict=True
         ):
@@ -197,7 +199,7 @@ class RayExecutor:
             # A machine that vanishes closes no connection, but Ray notices.
             serving.future().add_done_callback(lambda _, channel=channel: channel.cut())
 
-    def _disband(self) -> None:
-        self._nodes.dismiss()
+    def _stop_ranks(self) -> None:
+        self._nodes.kill_workers()
         while self._channels:
             self._channels.pop().close()

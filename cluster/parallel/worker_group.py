@@ -8,10 +8,11 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from foveate.cluster.node.leases import Nodes, describe, last_line
+from foveate.cluster.node.client import NodeClient
 from foveate.cluster.parallel.channel import Address
-from foveate.cluster.parallel.placement import Place
-from foveate.cluster.parallel.rank import Rank
+from foveate.cluster.parallel.placement import Placement
+from foveate.cluster.parallel.rank import RankWorker
+from foveate.cluster.ray_utils import describe_node, error_message
 from foveate.models.errors import ModelError
 from foveate.models.parallel import TPGroup
 from foveate.workers.config.options import EngineOptions
@@ -26,20 +27,20 @@ class RankDied(ModelError):
 class WorkerGroup:
     def __init__(
         self,
-        nodes: Nodes,
-        places: Sequence[Place],
+        nodes: NodeClient,
+        places: Sequence[Placement],
         modules: Mapping[str, Path | None],
         options: EngineOptions,
     ) -> None:
         self._nodes, size = nodes, len(places)
-        self.names = [f"rank {n} on {describe(place.node)}" for n, place in enumerate(places)]
+        self.names = [f"rank {n} on {describe_node(place.node)}" for n, place in enumerate(places)]
         self._workers = [nodes.spawn(p.node, modules.get(p.node), p.options) for p in places]
         roles = [
-            worker.become.remote(Rank, TPGroup(rank, size), options)
+            worker.init_worker.remote(RankWorker, TPGroup(rank, size), options)
             for rank, worker in enumerate(self._workers)
         ]
         self._gather(roles, "start")
-        addresses, meetings, devices, pids = zip(*self.ask_all("start", "addresses"), strict=True)
+        addresses, meetings, devices, pids = zip(*self.call_all("start", "addresses"), strict=True)
         self.addresses: Sequence[Address] = addresses
         self.pids: Sequence[int] = pids
         self.device_type: str = devices[0]
@@ -48,20 +49,20 @@ class WorkerGroup:
                 f"torch sees no GPU for {self.names[devices.index('cpu')]}, but does for others: "
                 "install a CUDA build of torch and the NVIDIA driver there."
             )
-        self.ask_all("find each other", "join", meetings[0])
+        self.call_all("find each other", "join", meetings[0])
 
-    def send(self, method: str, arguments: Sequence[Sequence[Any]]) -> list[Any]:
-        """Calls a method of `Rank` with each rank's own arguments, and does not wait."""
+    def submit(self, method: str, arguments: Sequence[Sequence[Any]]) -> list[Any]:
+        """Calls a method of `RankWorker` with each rank's own arguments, and does not wait."""
         calls = zip(self._workers, arguments, strict=True)
         return [worker.call.remote(method, *own) for worker, own in calls]
 
-    def ask_each(self, doing: str, method: str, arguments: Sequence[Sequence[Any]]) -> list[Any]:
-        return self._gather(self.send(method, arguments), doing)
+    def call_each(self, doing: str, method: str, arguments: Sequence[Sequence[Any]]) -> list[Any]:
+        return self._gather(self.submit(method, arguments), doing)
 
-    def ask_all(self, doing: str, method: str, *arguments: Any) -> list[Any]:
-        return self.ask_each(doing, method, [arguments] * len(self._workers))
+    def call_all(self, doing: str, method: str, *arguments: Any) -> list[Any]:
+        return self.call_each(doing, method, [arguments] * len(self._workers))
 
-    def death_among(self, calls: Sequence[Any], seconds: float) -> str | None:
+    def find_dead_rank(self, calls: Sequence[Any], seconds: float) -> str | None:
         """Why a rank's process ended, if Ray can tell within that time."""
         deadline, pending = time.monotonic() + seconds, list(calls)
         while pending:
@@ -72,7 +73,7 @@ class WorkerGroup:
                 ray.get(ready[0])
             except RayError as error:
                 name = self.names[calls.index(ready[0])]
-                return f"The process of {name} ended: {last_line(error)}"
+                return f"The process of {name} ended: {error_message(error)}"
         return None
 
     def _gather(self, calls: list[Any], doing: str) -> list[Any]:
@@ -81,10 +82,12 @@ class WorkerGroup:
         while pending := [call for call in calls if call not in values]:
             call = self._nodes.first_of(pending, f"let the ranks {doing}")
             try:
-                values[call] = ray.get(call).unwrap(self.names[calls.index(call)], self._nodes.said)
+                values[call] = ray.get(call).unwrap(
+                    self.names[calls.index(call)], self._nodes.logged_warnings
+                )
             except (RayError, ModelError):
                 # A rank's error may be only the echo of another's death.
-                if death := self.death_among(calls, _ECHO_SECONDS):
+                if death := self.find_dead_rank(calls, _ECHO_SECONDS):
                     raise RankDied(death) from None
                 raise
         return [values[call] for call in calls]

@@ -8,7 +8,7 @@ from foveate.deploy.protocol.errors import ApiError
 Charge = Callable[[int], None]
 
 
-class Queue:
+class AdmissionQueue:
     """For one event loop's use."""
 
     def __init__(self, name: str, most_requests: float, most_bytes: int) -> None:

@@ -24,7 +24,7 @@ class ApiKeys:
     def required(self) -> bool:
         return bool(self._digests)
 
-    def admit(self, authorization: str) -> bool:
+    def is_authorized(self, authorization: str) -> bool:
         """Takes the header's value. The time does not depend on which key, or how much, matches."""
         scheme, _, key = authorization.partition(" ")
         given = _digest(key.strip().encode("latin-1"))

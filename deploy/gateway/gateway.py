@@ -14,13 +14,14 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from foveate.deploy.config import ServerConfig
-from foveate.deploy.gateway.admission import Queue
+from foveate.deploy.gateway.admission import AdmissionQueue
 from foveate.deploy.gateway.auth import ApiKeys
 from foveate.deploy.gateway.bodies import read_body
+from foveate.deploy.gateway.deployment_states import DeploymentStateCache
 from foveate.deploy.gateway.media import MediaLoader
-from foveate.deploy.gateway.router import affinity_key
+from foveate.deploy.gateway.replica_router import affinity_key
 from foveate.deploy.gateway.served_model import ServedModel
-from foveate.deploy.gateway.states import States
+from foveate.deploy.messages import ReplicaRequest, RequestId
 from foveate.deploy.metrics.reports import (
     EngineReport,
     GatewayReport,
@@ -31,7 +32,6 @@ from foveate.deploy.metrics.reports import (
 )
 from foveate.deploy.protocol.errors import ApiError, unknown_model
 from foveate.deploy.protocol.requests import Body, Conversation, Sampling
-from foveate.deploy.replica.messages import Job, JobId
 
 Parsed = TypeVar("Parsed", bound=Body)
 
@@ -42,7 +42,7 @@ class Gateway:
     ) -> None:
         keys.add_from_environment()
         self.config, self.keys, self.started = config, keys, int(time.time())
-        states = States(serve.get_replica_context().app_name)
+        states = DeploymentStateCache(serve.get_replica_context().app_name)
         self.models = [
             ServedModel(model, config, handle, states)
             for model, handle in zip(config.models, handles.values(), strict=True)
@@ -50,9 +50,9 @@ class Gateway:
         self.by_name = {name: model for model in self.models for name in model.config.names}
         self.is_draining = False
         self.responses: Counter[int] = Counter()
-        self._uploads = Queue("uploads", math.inf, config.max_queued_bytes)
+        self._uploads = AdmissionQueue("uploads", math.inf, config.max_queued_bytes)
         self._media, self._reports, self._replica = MediaLoader(config), Reports(), own_replica()
-        self._jobs: set[JobId] = set()
+        self._jobs: set[RequestId] = set()
         self._numbers = itertools.count()
         self._reporting = asyncio.ensure_future(keep_reporting(self._report))
 
@@ -61,7 +61,7 @@ class Gateway:
 
         return web_app(self)
 
-    async def take_report(self, sender: str, report: Report) -> list[JobId]:
+    async def take_report(self, sender: str, report: Report) -> list[RequestId]:
         """Returns those of the replica's jobs that came from here, and have ended here."""
         self._reports.add(sender, report)
         jobs = report.jobs if isinstance(report, EngineReport) else []
@@ -97,9 +97,11 @@ class Gateway:
         charge(size)
         sources = await self._media.gather(body.image_urls, model.config.options, charge)
         prompts, subject = body.prompts(sources), next(iter(sources.values()), None)
-        job = Job((self._replica, next(self._numbers)), prompts)
+        job = ReplicaRequest((self._replica, next(self._numbers)), prompts)
         if isinstance(body, Sampling):
-            job = Job(job.id, prompts, body.sampling, body.stream, body.return_token_ids, arrived)
+            job = ReplicaRequest(
+                job.id, prompts, body.sampling, body.stream, body.return_token_ids, arrived
+            )
             subject = body.prompt_cache_key or subject
         self._jobs.add(job.id)
         held.callback(self._jobs.discard, job.id)

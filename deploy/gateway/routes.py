@@ -18,12 +18,12 @@ from ray.exceptions import TaskCancelledError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from foveate.deploy.messages import OutputDelta
 from foveate.deploy.metrics.prometheus import exposition
 from foveate.deploy.metrics.reports import EngineReport
 from foveate.deploy.protocol.errors import ApiError
 from foveate.deploy.protocol.requests import ChatRequest, CompletionRequest, TokenizeRequest
 from foveate.deploy.protocol.responses import ChatReply, CompletionReply, Reply, token_count
-from foveate.deploy.replica.messages import Update
 
 if TYPE_CHECKING:
     from foveate.deploy.gateway.gateway import Gateway
@@ -85,7 +85,7 @@ def web_app(gateway: "Gateway") -> FastAPI:
 
 def _api(gateway: "Gateway") -> APIRouter:
     async def authorize(request: Request) -> None:
-        if not gateway.keys.admit(request.headers.get("authorization", "")):
+        if not gateway.keys.is_authorized(request.headers.get("authorization", "")):
             message = "The API key is missing or wrong: send Authorization: Bearer <key>."
             raise ApiError(401, message, code="invalid_api_key")
 
@@ -95,7 +95,7 @@ def _api(gateway: "Gateway") -> APIRouter:
         gateway.responses[200] += 1
         return response
 
-    async def answer(reply: Reply, updates: AsyncIterator[Update], stream: bool) -> Response:
+    async def answer(reply: Reply, updates: AsyncIterator[OutputDelta], stream: bool) -> Response:
         first = await anext(updates)  # so that a refusal has its own status, also in a stream
         if not stream:
             await anext(updates, None)
@@ -147,7 +147,7 @@ def _open_pages(gateway: "Gateway") -> APIRouter:
         states = {own.name: await own.state() for own in models}
         is_well = all(state.can_answer for state in states.values()) and not gateway.is_draining
         # A cause can name folders and nodes.
-        may_know = gateway.keys.admit(request.headers.get("authorization", ""))
+        may_know = gateway.keys.is_authorized(request.headers.get("authorization", ""))
         shown = {
             name: {"state": own.name, "replicas": own.replicas}
             | ({"cause": own.cause} if own.cause and may_know else {})
@@ -164,7 +164,9 @@ def _open_pages(gateway: "Gateway") -> APIRouter:
     return pages
 
 
-async def _events(reply: Reply, first: Update, rest: AsyncIterator[Update]) -> AsyncIterator[bytes]:
+async def _events(
+    reply: Reply, first: OutputDelta, rest: AsyncIterator[OutputDelta]
+) -> AsyncIterator[bytes]:
     try:
         yield b"".join(map(_event, reply.chunks(first)))
         async for update in rest:

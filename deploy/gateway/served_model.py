@@ -11,10 +11,10 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from foveate.deploy.config import ModelConfig, ServerConfig
-from foveate.deploy.gateway.admission import Queue
-from foveate.deploy.gateway.states import State, States
+from foveate.deploy.gateway.admission import AdmissionQueue
+from foveate.deploy.gateway.deployment_states import DeploymentState, DeploymentStateCache
+from foveate.deploy.messages import ReplicaRequest
 from foveate.deploy.protocol.errors import ApiError
-from foveate.deploy.replica.messages import Job
 
 _LOOK_SECONDS = 3  # between looks at whether a silent model has any replica
 _ATTEMPTS = 2  # a request that kills its replica must not kill them all
@@ -26,16 +26,18 @@ class ServedModel:
         config: ModelConfig,
         server: ServerConfig,
         handle: DeploymentHandle[Any],
-        states: States,
+        states: DeploymentStateCache,
     ) -> None:
         self.config, self.name = config, config.names[0]
-        self.queue = Queue(self.name, config.max_requests, server.max_queued_bytes)
+        self.queue = AdmissionQueue(self.name, config.max_requests, server.max_queued_bytes)
         self._handle, self._states, self._start_timeout = handle, states, server.start_timeout
 
-    async def state(self) -> State:
+    async def state(self) -> DeploymentState:
         return await self._states.of(self._handle.deployment_name)
 
-    async def ask(self, method: str, job: Job, key: str | None) -> AsyncGenerator[Any, None]:
+    async def ask(
+        self, method: str, job: ReplicaRequest, key: str | None
+    ) -> AsyncGenerator[Any, None]:
         """Yields the replica's replies. If it dies before the first, another is asked."""
         handle = self._handle.options(method_name=method, stream=True, session_id=key or "")
         for attempts_left in reversed(range(_ATTEMPTS)):
@@ -80,7 +82,7 @@ class ServedModel:
             # Serve turns that into an error of its own, which asyncio would log if left unread.
             first.add_done_callback(lambda done: done.cancelled() or done.exception())
 
-    def _unavailable(self, state: State) -> ApiError:
+    def _unavailable(self, state: DeploymentState) -> ApiError:
         what = "could not start" if state.name == "failed" else "has no replica yet"
         message = f"The model {self.name} {what}. {state.cause or 'Try again later.'}"
         return ApiError(503, message, "model", "model_unavailable")

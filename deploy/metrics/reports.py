@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from ray import serve
 
-from foveate.deploy.replica.messages import GATEWAY, JobId
+from foveate.deploy.messages import GATEWAY, RequestId
 from foveate.workers.engine.stats import Stats
 
 _CHANGE_SECONDS = 1
@@ -25,7 +25,7 @@ class EngineReport:
     model: str
     max_model_len: int
     stats: Stats
-    jobs: list[JobId]  # that it is working on
+    jobs: list[RequestId]  # that it is working on
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +43,7 @@ def own_replica() -> str:
 
 
 async def keep_reporting(
-    make_report: Callable[[], Report], abandon: Callable[[JobId], None] = lambda _: None
+    make_report: Callable[[], Report], abandon: Callable[[RequestId], None] = lambda _: None
 ) -> None:
     """Gateways reply with the jobs that nobody waits for, since Ray can lose a cancellation."""
     sender, application = own_replica(), serve.get_replica_context().app_name

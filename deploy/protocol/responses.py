@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from foveate.deploy.messages import OutputDelta, PromptUsage
 from foveate.deploy.protocol.requests import CompletionRequest, Sampling, StreamOptions
-from foveate.deploy.replica.messages import PromptFacts, Update
 from foveate.processors.layout import PromptSize
 from foveate.workers.config.outputs import CompletionOutput, Logprob
 
@@ -25,18 +25,18 @@ class Reply(ABC):
         self._request, self._options = request, request.stream_options or StreamOptions()
         identity = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._head = {"id": identity, "created": int(time.time()), "model": model}
-        self._prompts: dict[int, PromptFacts] = {}
+        self._prompts: dict[int, PromptUsage] = {}
         self._token_bytes: dict[int, bytes] = {}
         self._generated: Counter[int] = Counter()  # tokens, by answer
 
-    def whole(self, update: Update) -> Json:
+    def whole(self, update: OutputDelta) -> Json:
         self._take(update)
-        choices = [self._choice(piece) for piece in update.pieces]
+        choices = [self._choice(piece) for piece in update.outputs]
         return self._body(self.whole_kind, choices) | {"usage": self._usage()}
 
-    def chunks(self, update: Update) -> Iterator[Json]:
+    def chunks(self, update: OutputDelta) -> Iterator[Json]:
         self._take(update)
-        for piece in update.pieces:
+        for piece in update.outputs:
             chunk = self._body(self.chunk_kind, [self._choice(piece)])
             if self._options.continuous_usage_stats:
                 chunk["usage"] = self._usage()
@@ -51,7 +51,7 @@ class Reply(ABC):
     @abstractmethod
     def _content(self, piece: CompletionOutput, is_first: bool) -> Json: ...
 
-    def _take(self, update: Update) -> None:
+    def _take(self, update: OutputDelta) -> None:
         self._prompts |= update.prompts
         self._token_bytes = update.token_bytes
 

@@ -8,10 +8,10 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from foveate.cluster.node.env_vars import Settings
+from foveate.cluster.node.env_vars import ForwardedEnv
+from foveate.deploy.messages import OutputDelta, ReplicaRequest, RequestId
 from foveate.deploy.metrics.reports import EngineReport, keep_reporting
 from foveate.deploy.protocol.errors import ApiError
-from foveate.deploy.replica.messages import Job, JobId, Update
 from foveate.deploy.replica.streaming import updates_of
 from foveate.processors.errors import RequestError
 from foveate.processors.layout import PromptSize
@@ -39,10 +39,10 @@ class ModelReplica:
         options: EngineOptions,
         is_seeded: bool,
         trusts_mm_kwargs: bool,
-        settings: Settings | None,
+        settings: ForwardedEnv | None,
     ) -> None:
         if settings is not None:
-            settings.adopt()
+            settings.apply()
         from foveate.cluster.launch import start_engine
 
         if not is_seeded:  # or all replicas would draw the same numbers
@@ -50,7 +50,7 @@ class ModelReplica:
         self._name, self._engine = name, start_engine(options)
         self._takes_mm_kwargs = trusts_mm_kwargs or self._engine.is_native
         self._streams = 0
-        self._jobs: dict[JobId, list[RequestHandle]] = {}
+        self._jobs: dict[RequestId, list[RequestHandle]] = {}
         self._reporting = asyncio.ensure_future(keep_reporting(self._report, self._abandon))
 
     async def check_health(self) -> None:
@@ -60,7 +60,7 @@ class ModelReplica:
         if hasattr(self, "_engine"):
             self._engine.close()
 
-    async def generate(self, job: Job) -> AsyncIterator[Update | ApiError]:
+    async def generate(self, job: ReplicaRequest) -> AsyncIterator[OutputDelta | ApiError]:
         engine, waited = self._engine, max(0.0, time.time() - job.arrived)
         handles: list[RequestHandle] = []
         self._jobs[job.id] = handles
@@ -83,7 +83,9 @@ class ModelReplica:
             self._streams -= job.stream
             self._abandon(job.id)
 
-    async def measure(self, job: Job) -> AsyncIterator[tuple[PromptSize, int] | ApiError]:
+    async def measure(
+        self, job: ReplicaRequest
+    ) -> AsyncIterator[tuple[PromptSize, int] | ApiError]:
         try:
             self._check(job)
             size = await asyncio.to_thread(self._engine.measure, job.prompts[0])
@@ -91,12 +93,12 @@ class ModelReplica:
         except RequestError as error:
             yield _for_client(error)
 
-    def _abandon(self, job: JobId) -> None:
+    def _abandon(self, job: RequestId) -> None:
         for handle in self._jobs.pop(job, ()):
             if not handle.output.finished:
                 self._engine.abort(handle)
 
-    def _check(self, job: Job) -> None:
+    def _check(self, job: ReplicaRequest) -> None:
         chat = job.prompts[0]
         if isinstance(chat, Chat) and chat.mm_processor_kwargs and not self._takes_mm_kwargs:
             raise RequestError(

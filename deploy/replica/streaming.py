@@ -5,18 +5,18 @@ import contextlib
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 
-from foveate.deploy.replica.messages import Job, PromptFacts, Update
+from foveate.deploy.messages import OutputDelta, PromptUsage, ReplicaRequest
 from foveate.workers.engine.request_handle import RequestHandle
 from foveate.workers.step import EngineStopped
 
 
 async def updates_of(
     handles: list[RequestHandle],
-    job: Job,
+    job: ReplicaRequest,
     answers_each: int,
     token_bytes: Callable[[int], bytes],
     pause: Callable[[], float],
-) -> AsyncGenerator[Update, None]:
+) -> AsyncGenerator[OutputDelta, None]:
     """One in all, unless the job streams. Raises what any of the generations fails with."""
     loop, news, ended = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
 
@@ -39,7 +39,7 @@ async def updates_of(
         while reads:
             await (news if job.stream else ended).wait()
             news.clear()
-            update = Update()
+            update = OutputDelta()
             for number, read in list(reads.items()):
                 output = handles[number].output
                 was_finished, pieces = output.finished, read() or []
@@ -51,8 +51,8 @@ async def updates_of(
                     del reads[number]
                 if pieces:
                     first = number * answers_each
-                    update.pieces += [replace(one, index=first + one.index) for one in pieces]
-                    update.prompts[number] = PromptFacts(
+                    update.outputs += [replace(one, index=first + one.index) for one in pieces]
+                    update.prompts[number] = PromptUsage(
                         len(output.prompt_token_ids),
                         output.num_cached_tokens,
                         output.num_image_tokens,
@@ -60,8 +60,10 @@ async def updates_of(
                         output.prompt_token_ids if number in unannounced else None,
                     )
                     unannounced.discard(number)
-            if update.pieces:
-                if ids := {n for one in update.pieces for step in one.logprobs or () for n in step}:
+            if update.outputs:
+                if ids := {
+                    n for one in update.outputs for step in one.logprobs or () for n in step
+                }:
                     update.token_bytes = await asyncio.to_thread(_spell, ids, token_bytes)
                 yield update
                 with contextlib.suppress(TimeoutError):

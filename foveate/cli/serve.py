@@ -50,9 +50,8 @@ def serve(
     unneeded: Values,
 ) -> None:
     """Serve models behind an OpenAI endpoint."""
-    from foveate.cluster.embedded import shared_ray
+    from foveate.cluster.embedded import reduce_background_load, shared_ray
     from foveate.deploy.config import ServerConfig, read_settings
-    from foveate.deploy.environment import prepare_for_embedded_ray
 
     settings = (read_settings(config) if config else {}) | server
     if origins := server.get("allowed_origins"):  # vLLM takes one JSON list
@@ -73,7 +72,7 @@ def serve(
     parsed = ServerConfig.parse(settings)
 
     if shared_ray.would_embed(address):
-        prepare_for_embedded_ray()
+        reduce_background_load()
     from foveate.deploy.server import run_server
 
     run_server(parsed, http, address, functools.partial(print, flush=True))

@@ -12,7 +12,7 @@ from foveate import build_app
 from foveate.cli import app
 from foveate.deploy.config import ServerConfig
 from foveate.deploy.gateway.auth import ApiKeys
-from foveate.deploy.gateway.router import choose
+from foveate.deploy.gateway.replica_router import choose
 from foveate.workers.config.options import EngineOptions
 
 # As a user may have stored it. It must open in every later release.
@@ -80,7 +80,11 @@ def test_the_application_holds_no_key(stored):
     _, keys, models = arguments = build_app({"config": stored})._bound_deployment.init_args
     assert list(models) == ["org-plain", "a", "org-large"]
     assert b"second" not in pickle.dumps(arguments[:2])
-    assert keys.admit("Bearer first") and keys.admit("bearer second") and not keys.admit("")
+    assert (
+        keys.is_authorized("Bearer first")
+        and keys.is_authorized("bearer second")
+        and not keys.is_authorized("")
+    )
 
 
 def test_a_command_line_of_vllm(caplog):

@@ -12,7 +12,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 from foveate.cluster.embedded import quiet_ray
-from foveate.cluster.node.leases import NAMESPACE
+from foveate.cluster.node.client import NAMESPACE
 
 ROOT = Path(__file__).parents[2]
 

@@ -11,9 +11,10 @@ import ray
 from ray.exceptions import RayError
 
 from foveate import LLM, LLMImagePredictor, ModelError
+from foveate.cluster.node.client import NodeClient
 from foveate.cluster.node.driver import worker_runtime_env
-from foveate.cluster.node.leases import Nodes, pinned_to
-from foveate.cluster.node.resolution import resolve_at_home
+from foveate.cluster.node.resolution import resolve_on_local_node
+from foveate.cluster.ray_utils import pinned_to
 from foveate.models.files import FileRequest, resolve_files
 from foveate.models.loading import remote_code
 from tests.support.answers import check_together
@@ -91,10 +92,10 @@ def test_without_the_drivers_runtime_env_a_worker_cannot_import_the_code(nodes, 
 
     request = FileRequest(model=str(witnessed), trust_remote_code=True)
     with nodes.job():
-        engine, other = Nodes(), [*nodes.homes][1]
+        engine, other = NodeClient(), [*nodes.homes][1]
         (files,) = engine.run([other], "resolve", resolve_files, request)
         assert files.modules.is_relative_to(nodes.homes[other])
-        remote_code.use_modules_cache(resolve_at_home(engine, request).modules)
+        remote_code.use_modules_cache(resolve_on_local_node(engine, request).modules)
         config = remote_code.load_class(files.classes["AutoConfig"], witnessed)()
         bare = Reader.options(**pinned_to(other)).remote()
         with pytest.raises(RayError, match="No module named 'transformers_modules'"):
@@ -166,12 +167,12 @@ def test_the_revision_is_pinned_for_a_job(nodes, hub, tiny, tiny_cases, tmp_path
     first = hub.publish("acme/tiny", tiny)
     request = FileRequest(model="acme/tiny", weights=False)
     with nodes.job(HF_ENDPOINT=hub.url):
-        assert resolve_at_home(Nodes(), request).commits == {"acme/tiny": first}
+        assert resolve_on_local_node(NodeClient(), request).commits == {"acme/tiny": first}
         second = hub.publish("acme/tiny", save_tiny_checkpoint(tmp_path, num_hidden_layers=1))
         with LLM("acme/tiny", tensor_parallel_size=2, dtype="float32") as llm:
             check_together(llm, tiny_cases)
     with nodes.job(HF_ENDPOINT=hub.url):
-        assert resolve_at_home(Nodes(), request).commits == {"acme/tiny": second}
+        assert resolve_on_local_node(NodeClient(), request).commits == {"acme/tiny": second}
 
 
 def test_a_download_that_was_cut_is_never_used(nodes, hub, tiny, tiny_cases):

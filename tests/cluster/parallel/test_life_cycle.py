@@ -14,8 +14,8 @@ from ray import serve
 from safetensors.torch import load_file, save_file
 
 from foveate import LLM, LLMImagePredictor, ModelError
-from foveate.cluster.node.leases import pinned_to
 from foveate.cluster.parallel import placement
+from foveate.cluster.ray_utils import pinned_to
 from tests.support.answers import assert_same_answer, check_together, greedy
 from tests.support.clusters import (
     Nodes,
@@ -97,15 +97,15 @@ def test_a_rank_that_cannot_load_is_named_and_hangs_nobody(job, tiny_copy):
 def test_a_rank_that_dies_while_loading_is_replaced(job, tiny, tiny_cases, caplog, monkeypatch):
     from foveate.cluster.parallel.worker_group import WorkerGroup
 
-    ask_each, victims = WorkerGroup.ask_each, []
+    call_each, victims = WorkerGroup.call_each, []
 
     def kill_once(worker_group, doing, method, arguments):
         if method == "load" and not victims:
             victims.append(worker_group.pids[1])
             os.kill(victims[0], signal.SIGKILL)
-        return ask_each(worker_group, doing, method, arguments)
+        return call_each(worker_group, doing, method, arguments)
 
-    monkeypatch.setattr(WorkerGroup, "ask_each", kill_once)
+    monkeypatch.setattr(WorkerGroup, "call_each", kill_once)
     with LLM(tiny, **TWO) as llm:
         check_together(llm, tiny_cases)
     assert "The process of rank 1" in caplog.text

@@ -13,7 +13,7 @@ from foveate import build_app
 from foveate.cli import app
 from foveate.cluster.data.pools import PoolSize
 from foveate.deploy.config import ServerConfig
-from foveate.deploy.replica.messages import GATEWAY
+from foveate.deploy.messages import GATEWAY
 from tests.support.dockerfile import build_arguments, texts_of
 from tests.support.manifests import (
     HARDWARE,

@@ -10,7 +10,7 @@ from ray import serve
 _FRESH_SECONDS = 0.5
 
 
-class State(NamedTuple):
+class DeploymentState(NamedTuple):
     """A model that is `asleep` has scaled to zero, and a request wakes it."""
 
     name: Literal["ready", "asleep", "waking", "starting", "failed"] = "starting"
@@ -22,7 +22,7 @@ class State(NamedTuple):
         return self.name in ("ready", "asleep", "waking")
 
 
-def read_states(application: str) -> dict[str, State]:
+def read_states(application: str) -> dict[str, DeploymentState]:
     """By deployment."""
     own = serve.status().applications.get(application)
     states = {}
@@ -30,15 +30,15 @@ def read_states(application: str) -> dict[str, State]:
         counts = {str(getattr(k, "value", k)): n for k, n in deployment.replica_states.items()}
         running = counts.get("RUNNING", 0)
         if running:
-            states[name] = State("ready", running)
+            states[name] = DeploymentState("ready", running)
         elif deployment.status == "DEPLOY_FAILED" or "failed to start" in deployment.message:
-            states[name] = State("failed", cause=_cause(deployment.message))
+            states[name] = DeploymentState("failed", cause=_cause(deployment.message))
         elif deployment.status in ("HEALTHY", "DOWNSCALING") and not counts.get("STARTING"):
-            states[name] = State("asleep")
+            states[name] = DeploymentState("asleep")
         else:
             is_stuck = "to be scheduled" in deployment.message
             is_waking = deployment.status == "UPSCALING" and not is_stuck
-            states[name] = State(
+            states[name] = DeploymentState(
                 "waking" if is_waking else "starting", 0, deployment.message * is_stuck
             )
     return states
@@ -50,16 +50,16 @@ def _cause(message: str) -> str:
     return re.sub(r"^[\w.]*\b(Model|Value)Error: ", "", last[-1].strip())
 
 
-class States:
+class DeploymentStateCache:
     """For an event loop. Many callers share one question to Serve's controller."""
 
     def __init__(self, application: str) -> None:
         self._application, self._lock = application, asyncio.Lock()
-        self._known: dict[str, State] = {}
+        self._known: dict[str, DeploymentState] = {}
         self._due = 0.0
-        self._reading: asyncio.Future[dict[str, State]] | None = None
+        self._reading: asyncio.Future[dict[str, DeploymentState]] | None = None
 
-    async def of(self, deployment: str) -> State:
+    async def of(self, deployment: str) -> DeploymentState:
         """While the controller is away, replicas go on serving, so the last answer stands."""
         async with self._lock:
             if time.monotonic() > self._due:
@@ -71,4 +71,4 @@ class States:
                         self._known = self._reading.result()
                     self._reading = None
                 self._due = time.monotonic() + _FRESH_SECONDS
-        return self._known.get(deployment, State())
+        return self._known.get(deployment, DeploymentState())

@@ -8,12 +8,12 @@ from foveate.processors.prompts import PromptInput
 from foveate.workers.config.outputs import CompletionOutput
 
 GATEWAY = "gateway"  # its deployment's name
-JobId = tuple[str, int]  # its gateway, and a number
+RequestId = tuple[str, int]  # its gateway, and a number
 
 
 @dataclass(frozen=True, slots=True, repr=False)  # prompts stay out of logs
-class Job:
-    id: JobId
+class ReplicaRequest:
+    id: RequestId
     prompts: list[PromptInput]
     sampling: dict[str, Any] = field(default_factory=dict)
     stream: bool = False
@@ -21,7 +21,7 @@ class Job:
     arrived: float = field(default_factory=time.time)
 
 
-class PromptFacts(NamedTuple):
+class PromptUsage(NamedTuple):
     tokens: int
     cached_tokens: int
     image_tokens: int
@@ -30,9 +30,9 @@ class PromptFacts(NamedTuple):
 
 
 @dataclass(slots=True, repr=False)
-class Update:
+class OutputDelta:
     """What is new in a job's answers, whose indices run on from one prompt to the next."""
 
-    pieces: list[CompletionOutput] = field(default_factory=list)
-    prompts: dict[int, PromptFacts] = field(default_factory=dict)
+    outputs: list[CompletionOutput] = field(default_factory=list)
+    prompts: dict[int, PromptUsage] = field(default_factory=dict)
     token_bytes: dict[int, bytes] = field(default_factory=dict)  # of the tokens in any logprobs

@@ -17,14 +17,14 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class CallResult:
     value: Any = None
     error: str | None = None
     trace: str = ""
     warnings: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, function: Callable[..., Any], *arguments: Any) -> "Outcome":
+    def of(cls, function: Callable[..., Any], *arguments: Any) -> "CallResult":
         """For a process that runs one such call at a time."""
         records: queue.Queue[logging.LogRecord] = queue.Queue()
         handler, own = logging.handlers.QueueHandler(records), logging.getLogger("foveate")

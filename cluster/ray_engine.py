@@ -10,8 +10,8 @@ import torch
 from ray.util.client import ray as ray_client
 
 from foveate.cluster.embedded import shared_ray
-from foveate.cluster.node.leases import Nodes
-from foveate.cluster.node.resolution import anchored, resolve_at_home
+from foveate.cluster.node.client import NodeClient
+from foveate.cluster.node.resolution import absolute_model_path, resolve_on_local_node
 from foveate.cluster.parallel.placement import in_worker
 from foveate.cluster.parallel.ray_executor import RayExecutor
 from foveate.models.errors import ModelError
@@ -28,7 +28,7 @@ _RAY_PRECISION = 1e-4  # of a resource's amount
 
 
 def start_on_ray(options: EngineOptions) -> ThreadedEngine:
-    options = replace(options, model=anchored(options.model))
+    options = replace(options, model=absolute_model_path(options.model))
     if ray_client.is_connected():  # this process is on no node
         if options.tensor_parallel_size == 1:
             return start_local_engine(options)
@@ -38,18 +38,18 @@ def start_on_ray(options: EngineOptions) -> ThreadedEngine:
         )
     if options.tensor_parallel_size > 1:
         return _start_with_ranks(options)
-    nodes = Nodes()
+    nodes = NodeClient()
     try:
-        resolve = partial(resolve_at_home, nodes)
+        resolve = partial(resolve_on_local_node, nodes)
         return start_local_engine(_for_one_rank(options), resolve, on_ray=True)
     finally:
         nodes.release()
 
 
 def make_builder_on_ray(options: EngineOptions) -> EngineBuilder:
-    nodes = Nodes()
+    nodes = NodeClient()
     try:
-        return make_builder(options, partial(resolve_at_home, nodes))[0]
+        return make_builder(options, partial(resolve_on_local_node, nodes))[0]
     finally:
         nodes.release()
 
@@ -65,9 +65,9 @@ def _start_with_ranks(options: EngineOptions) -> ThreadedEngine:
         # Before Ray starts, a mistake costs no cluster, and a download has a terminal.
         drawn = fetch_if_it_fits(options, resolve_files) if shared_ray.would_embed() else None
         stack.enter_context(shared_ray.use())
-        nodes = Nodes()
+        nodes = NodeClient()
         stack.callback(nodes.release)
-        builder, files = drawn or make_builder(options, partial(resolve_at_home, nodes))
+        builder, files = drawn or make_builder(options, partial(resolve_on_local_node, nodes))
         held_open = contextlib.ExitStack()
         group = RayExecutor(nodes, options, files, builder.config_summary, held_open.close)
         engine = builder.engine(group, group.loaded)

@@ -15,11 +15,11 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayActorError, RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from foveate.cluster.node.call_result import CallResult
 from foveate.cluster.node.driver import NodeDriver
-from foveate.cluster.node.env_vars import Settings
-from foveate.cluster.node.outcome import Outcome
+from foveate.cluster.node.env_vars import ForwardedEnv
+from foveate.cluster.ray_utils import describe_node, error_message, live_nodes, pinned_to
 from foveate.models.errors import ModelError
 
 logger = logging.getLogger(__name__)
@@ -40,37 +40,16 @@ class Interrupted(Exception):
     """The engine is closing."""
 
 
-def describe(node: str) -> str:
-    for known in ray.nodes():
-        if known["NodeID"] == node:
-            return f"node {known['NodeManagerHostname']} ({known['NodeManagerAddress']}, {node})"
-    return f"node {node}"
-
-
-def live_nodes() -> list[str]:
-    return [node["NodeID"] for node in ray.nodes() if node["Alive"]]
-
-
-def pinned_to(node: str) -> dict[str, Any]:
-    """Unlike a label selector, this fails if the node is dead."""
-    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
-
-
-def last_line(error: BaseException) -> str:
-    """Ray puts the cause after a page about the actor."""
-    return str(error).strip().splitlines()[-1].strip()
-
-
-class Nodes:
+class NodeClient:
     """For one thread's use, but for `interrupt`."""
 
     def __init__(self) -> None:
         context = ray.get_runtime_context()
-        self.home: str = context.get_node_id()
-        self.said: set[str] = set()
+        self.local_node: str = context.get_node_id()
+        self.logged_warnings: set[str] = set()
         self._job = context.get_job_id()
         self._stated: dict[str, str] = dict(context.runtime_env.get("env_vars") or {})
-        self._settings = Settings.of_this_process(self._stated)
+        self._settings = ForwardedEnv.capture(self._stated)
         packages = [version("foveate"), *map(context.runtime_env.get, _PACKAGE_FIELDS)]
         self._flavour = hashlib.sha256(repr(packages).encode()).hexdigest()[:8]
         self._leases: dict[str, tuple[Any, str, Any]] = {}  # driver, lease and its pending result
@@ -83,11 +62,11 @@ class Nodes:
         if not ray.is_initialized():
             return False
         context = ray.get_runtime_context()
-        return (context.get_node_id(), context.get_job_id()) == (self.home, self._job)
+        return (context.get_node_id(), context.get_job_id()) == (self.local_node, self._job)
 
     def outcomes(
         self, nodes: Sequence[str], doing: str, function: Callable[..., object], *arguments: Any
-    ) -> list[Outcome]:
+    ) -> list[CallResult]:
         """Runs a function on each of the nodes at once, with the engine's settings."""
         call = pickle.dumps((function, *arguments))
         replies = self._ask(nodes, doing, "run", call)
@@ -97,20 +76,22 @@ class Nodes:
         self, nodes: Sequence[str], doing: str, function: Callable[..., object], *arguments: Any
     ) -> list[Any]:
         outcomes = zip(nodes, self.outcomes(nodes, doing, function, *arguments), strict=True)
-        return [outcome.unwrap(describe(node), self.said) for node, outcome in outcomes]
+        return [
+            outcome.unwrap(describe_node(node), self.logged_warnings) for node, outcome in outcomes
+        ]
 
     def reserve(self, bundles: list[dict[str, float]]) -> Any:
-        return self._ask([self.home], "reserve devices", "reserve", bundles)[0]
+        return self._ask([self.local_node], "reserve devices", "reserve", bundles)[0]
 
     def spawn(self, node: str, modules: Path | None, place: Mapping[str, Any]) -> Any:
         return self._ask([node], "spawn a worker", "spawn", self._stated, modules, place)[0]
 
-    def dismiss(self) -> None:
+    def kill_workers(self) -> None:
         """Kills every worker of this engine."""
-        self._tell("dismiss", list(self._leases))
+        self._tell("kill_workers", list(self._leases))
 
-    def release(self, but: Collection[str] = ()) -> None:
-        nodes = [node for node in self._leases if node not in but]
+    def release(self, keep: Collection[str] = ()) -> None:
+        nodes = [node for node in self._leases if node not in keep]
         self._tell("release", nodes)
         for node in nodes:
             del self._leases[node]
@@ -118,7 +99,7 @@ class Nodes:
     def interrupt(self) -> None:
         self._interrupted.set()
 
-    def pause(self, seconds: float) -> None:
+    def sleep(self, seconds: float) -> None:
         if self._interrupted.wait(seconds):
             raise Interrupted
 
@@ -134,7 +115,7 @@ class Nodes:
         """The first result that is ready. A download may take hours, so by default it waits on."""
         due = time.monotonic() + _PATIENCE_SECONDS
         while not (ready := ray.wait(list(pending), timeout=0.2)[0]):
-            self.pause(0)
+            self.sleep(0)
             if time.monotonic() > self._deadline:
                 raise ModelError(
                     f"The cluster took too long to {doing}: let the nodes reach each other on all "
@@ -156,8 +137,8 @@ class Nodes:
             return ray.get(self.first_of([call], doing))
         except (RayActorError, ray.exceptions.ActorUnschedulableError) as error:
             raise NodeLost(
-                f"The driver on {describe(node)} could not {doing}: {last_line(error)} Check that "
-                "the node is up, and that Foveate is installed on it."
+                f"The driver on {describe_node(node)} could not {doing}: {error_message(error)} "
+                "Check that the node is up, and that Foveate is installed on it."
             ) from None
 
     def _tell(self, method: str, nodes: Sequence[str]) -> None:
@@ -176,7 +157,7 @@ class Nodes:
         for node, driver in drivers.items():
             deadline = time.monotonic() + _CONNECT_SECONDS
             while not self._open(node, driver, last_try=time.monotonic() > deadline):
-                self.pause(0.2)
+                self.sleep(0.2)
                 driver = self._driver(node)
 
     def _open(self, node: str, driver: Any, last_try: bool) -> bool:

@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 def house() -> Image.Image:
     image = Image.new("RGB", (640, 320), "skyblue")
-    draw = ImageDraw.SamplingMetadata(image)
+    draw = ImageDraw.Draw(image)
     draw.rectangle((0, 240, 640, 320), "forestgreen")
     draw.ellipse((530, 25, 610, 105), "yellow")
     draw.rectangle((160, 140, 340, 265), "firebrick")
@@ -22,7 +22,7 @@ def house() -> Image.Image:
 
 def stop_sign() -> Image.Image:
     image = Image.new("RGB", (320, 640), "lightblue")
-    draw = ImageDraw.SamplingMetadata(image)
+    draw = ImageDraw.Draw(image)
     draw.rectangle((0, 560, 320, 640), "dimgray")
     draw.rectangle((152, 280, 168, 600), "gray")
     draw.regular_polygon((160, 170, 135), 8, fill="red", outline="white", width=8)
@@ -32,7 +32,8 @@ def stop_sign() -> Image.Image:
 
 def receipt() -> Image.Image:
     image = Image.new("RGB", (640, 300), "white")
-    draw, font = ImageDraw.SamplingMetadata(image), ImageFont.load_default(34)
+    draw = ImageDraw.Draw(image)
+    font = ImageFont.load_default(34)
     draw.text((320, 40), "CORNER BAKERY", "black", font, "mm", stroke_width=1)
     for line, (item, price) in enumerate(
         [("Bread", "3.50"), ("Coffee", "2.75"), ("TOTAL", "6.25")]

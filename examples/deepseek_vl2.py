@@ -1,4 +1,4 @@
-"""DeepSeek-VL2: asks where something is, with the model's grounding tokens.
+"""DeepSeek-VL2: locates an object in an image, with the model's grounding tokens.
 
 python examples/deepseek_vl2.py [MODEL]
 """
@@ -16,7 +16,7 @@ def main(model: str = "deepseek-ai/deepseek-vl2-tiny") -> None:
         {"type": "image", "image": IMAGES / "house.png"},
         {"type": "text", "text": "<|ref|>The tree.<|/ref|>"},
     ]
-    # The answer marks its boxes with special tokens.
+    # Bounding boxes in the output are delimited by special tokens.
     params = SamplingParams(temperature=0, max_tokens=64, skip_special_tokens=False)
     with LLM(model) as llm:
         (output,) = llm.chat([{"role": "user", "content": content}], params)

@@ -1,4 +1,4 @@
-"""Reads facts off each image into typed Parquet columns, in the folder `extracted`.
+"""Structured output in a batch job: writes typed Parquet columns to the folder `extracted`.
 
 python examples/extract_columns.py [MODEL]
 """

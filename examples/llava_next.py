@@ -1,4 +1,4 @@
-"""LLaVA-NeXT: the same question at low and at high detail, and what each costs.
+"""LLaVA-NeXT: runs one prompt at low and high detail, and prints the image token counts.
 
 python examples/llava_next.py [MODEL]
 """

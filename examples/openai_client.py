@@ -1,4 +1,4 @@
-"""Streams an answer from `foveate serve`, with the `openai` package.
+"""Streams a chat completion from `foveate serve`, with the `openai` package.
 
 python examples/openai_client.py [URL]
 """

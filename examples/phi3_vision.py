@@ -1,4 +1,4 @@
-"""Phi-3.5-vision: two images in one prompt, under numbered tags.
+"""Phi-3.5-vision: two images in one prompt, with numbered image tags.
 
 python examples/phi3_vision.py [MODEL]
 """

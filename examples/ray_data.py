@@ -1,8 +1,8 @@
-"""A Ray Data pipeline whose model is split over two ranks: two GPUs, or two CPU processes.
+"""A Ray Data pipeline with tensor parallelism across two GPUs or two CPU processes.
 
 python examples/ray_data.py [MODEL]
 
-It uses the cluster at RAY_ADDRESS, or starts Ray here.
+Uses the cluster at RAY_ADDRESS, or starts a local Ray instance.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""Two images in one message, with text between them. `chat` writes the model's own format.
+"""Two images in one message, with text between them. `chat` applies the chat template.
 
 python examples/several_images.py [MODEL]
 """

@@ -1,4 +1,4 @@
-"""SmolVLM: one question about each sample image, answered in one batch.
+"""SmolVLM: describes each sample image, with all requests in one batch.
 
 python examples/smolvlm.py [MODEL]
 """
@@ -18,7 +18,7 @@ def main(model: str = "HuggingFaceTB/SmolVLM-256M-Instruct") -> None:
         [{"role": "user", "content": [{"type": "image", "image": path}, question]}]
         for path in paths
     ]
-    with LLM(model, detail="low") as llm:  # one tile an image is enough for these
+    with LLM(model, detail="low") as llm:  # one tile is enough for these simple images
         outputs = llm.chat(conversations, SamplingParams(temperature=0, max_tokens=32))
     for path, output in zip(paths, outputs, strict=True):
         print(f"{path.name}: {output.error or output.outputs[0].text.strip()}")

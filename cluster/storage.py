@@ -1,5 +1,6 @@
-"""Files on this machine, in S3 or in Google Cloud Storage, under one kind of name."""
+"""One interface to local files, S3 and Google Cloud Storage."""
 
+import contextlib
 import functools
 import io
 import os
@@ -14,18 +15,20 @@ from urllib.parse import parse_qsl, unquote
 
 from pyarrow import fs
 
-from foveate.processors.errors import PassingFetchError
 from foveate.processors.media.sources import printable, scheme_of
 
 Result = TypeVar("Result")
 
 BUCKET_SCHEMES = ("s3", "gs", "gcs")
-_PAUSES = (0.5, 2, 6)  # seconds, before each further attempt
+RETRY_DELAYS = (0.5, 2, 6)  # seconds before each retry
 _BUFFER_BYTES = 2**22
-# Only pyarrow's own parameters, since a ? may be a wildcard or part of a name.
+# Only pyarrow's parameters start a query, because a ? can be a wildcard or part of a name.
 _QUERY = re.compile(r"\?(?=(endpoint_override|region|scheme|allow_bucket_\w+|project_id)=)")
-_LASTING = re.compile(r"ACCESS_DENIED|PERMISSION_DENIED|UNAUTHENTICATED|NO_SUCH_|status 40[0134]")
-_TRAVELLING = (
+# pyarrow raises a plain OSError for these, so only the message tells them apart.
+_PERMANENT_ERROR = re.compile(
+    r"ACCESS_DENIED|PERMISSION_DENIED|UNAUTHENTICATED|NO_SUCH_|status 40[0134]"
+)
+_FORWARDED_ENV_VARS = (
     "AWS_ACCESS_KEY_ID",
     "AWS_DEFAULT_REGION",
     "AWS_EC2_METADATA_DISABLED",
@@ -40,7 +43,7 @@ _TRAVELLING = (
 @dataclass(frozen=True, slots=True)
 class Location:
     path: str  # absolute, or a bucket and a key
-    scheme: str = ""  # empty on this machine
+    scheme: str = ""  # empty for a local file
     anonymous: bool = False
     query: str = ""
 
@@ -52,7 +55,7 @@ class Location:
             return cls(str(Path(path).expanduser().absolute()))
         if scheme not in BUCKET_SCHEMES:
             raise ValueError(f"Cannot open {scheme}:// locations: give a path, s3:// or gs://.")
-        rest, *after = _QUERY.split(text.partition("://")[2], maxsplit=1)
+        rest, *query = _QUERY.split(text.partition("://")[2], maxsplit=1)
         authority, slash, key = rest.partition("/")
         user, _, bucket = authority.rpartition("@")
         if user not in ("", "anonymous"):
@@ -60,7 +63,7 @@ class Location:
                 "A URL is no place for a key, which would be stored with the answers: set "
                 "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
             )
-        return cls((bucket + slash + key).rstrip("/"), scheme, bool(user), "".join(after[-1:]))
+        return cls((bucket + slash + key).rstrip("/"), scheme, bool(user), "".join(query[-1:]))
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self.path}" if self.scheme else printable(self.path)
@@ -74,7 +77,7 @@ class Location:
 
     @property
     def url(self) -> str:
-        """What `parse` turns back into this."""
+        """The inverse of `parse`."""
         if not self.scheme:
             return self.path
         query = f"?{self.query}" if self.query else ""
@@ -101,39 +104,37 @@ class Location:
         return list(with_retries(lambda: self.filesystem.get_file_info(selector)))
 
     def open(self, buffered: bool = True) -> BinaryIO:
-        """Unbuffered, it downloads only what is asked for."""
+        """An unbuffered remote file downloads only the byte ranges that are read."""
         if not self.scheme:
             return Path(self.path).open("rb")
         return io.BufferedReader(_RemoteFile(self), _BUFFER_BYTES if buffered else 1)
 
-    def read(self, most_bytes: int) -> bytes:
+    def read(self, max_bytes: int) -> bytes:
         def attempt() -> bytes:
             with self.filesystem.open_input_file(self.path) as file:
-                return bytes(file.read(min(file.size(), most_bytes)))
+                return bytes(file.read(min(file.size(), max_bytes)))
 
         return with_retries(attempt)
 
     def write(self, content: Any) -> None:
-        """The file appears whole or not at all, also if the power fails."""
+        """Writes atomically, even if the power fails."""
         if self.scheme:
             with_retries(lambda: self._upload(content))
             return
         path = Path(self.path)
-        draft = path.with_name(f".{path.name}")
+        temporary = path.with_name(f".{path.name}")
         try:
-            with draft.open("wb") as file:
+            with temporary.open("wb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(path)
+            temporary.replace(path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
     def delete(self) -> None:
-        try:
+        with contextlib.suppress(FileNotFoundError):
             with_retries(lambda: self.filesystem.delete_file(self.path))
-        except FileNotFoundError:
-            return
 
     def _upload(self, content: Any) -> None:
         with self.filesystem.open_output_stream(self.path, compression=None) as stream:
@@ -141,27 +142,29 @@ class Location:
 
 
 def with_retries(attempt: Callable[[], Result]) -> Result:
-    """Retries with back-off after the faults that a network or a busy server causes."""
-    for pause in _PAUSES:
+    """Calls an object store, and retries with back-off after network and overload errors."""
+    for delay in RETRY_DELAYS:
         try:
             return attempt()
-        except PassingFetchError:
-            pass
         except OSError as error:
             is_remote = re.search(r"AWS Error|google::cloud", str(error))
-            if isinstance(error, FileNotFoundError) or not is_remote or _LASTING.search(str(error)):
+            if (
+                isinstance(error, FileNotFoundError)
+                or not is_remote
+                or _PERMANENT_ERROR.search(str(error))
+            ):
                 raise
-        time.sleep(pause * random.uniform(0.5, 1.5))
+        time.sleep(delay * random.uniform(0.5, 1.5))
     return attempt()
 
 
 def storage_settings() -> dict[str, str]:
-    """The variables that a cluster's nodes need, to read what this process can."""
-    return {name: os.environ[name] for name in _TRAVELLING if name in os.environ}
+    """The environment variables that give other nodes this process's access to S3."""
+    return {name: os.environ[name] for name in _FORWARDED_ENV_VARS if name in os.environ}
 
 
 def adopt_storage_settings(settings: dict[str, str]) -> None:
-    if "AWS_ACCESS_KEY_ID" in settings:  # the node's token belongs to another key
+    if "AWS_ACCESS_KEY_ID" in settings:  # the node's session token is for a different key
         os.environ.pop("AWS_SESSION_TOKEN", None)
     os.environ.update(settings)
 
@@ -172,22 +175,21 @@ def _filesystem(scheme: str, bucket: str, anonymous: bool, query: str) -> Any:
         return fs.LocalFileSystem()
     if scheme != "s3":
         return fs.FileSystem.from_uri(f"gs://{'anonymous@' * anonymous}{bucket}?{query}")[0]
-    given: dict[str, Any] = {
+    options: dict[str, Any] = {
         name: value == "true" if name.startswith("allow_") else value
         for name, value in parse_qsl(query)
     }
-    environment = os.environ.get
-    endpoint = environment("AWS_ENDPOINT_URL_S3") or environment("AWS_ENDPOINT_URL")
-    given.setdefault("endpoint_override", endpoint)
-    if given["endpoint_override"]:
-        given.setdefault("region", environment("AWS_REGION") or environment("AWS_DEFAULT_REGION"))
-    elif "region" not in given:
-        given["region"] = fs.resolve_s3_region(bucket)
-    return fs.S3FileSystem(anonymous=anonymous, request_timeout=30, connect_timeout=10, **given)
+    endpoint = os.getenv("AWS_ENDPOINT_URL_S3") or os.getenv("AWS_ENDPOINT_URL")
+    options.setdefault("endpoint_override", endpoint)
+    if options["endpoint_override"]:
+        options.setdefault("region", os.getenv("AWS_REGION") or os.getenv("AWS_DEFAULT_REGION"))
+    elif "region" not in options:
+        options["region"] = fs.resolve_s3_region(bucket)
+    return fs.S3FileSystem(anonymous=anonymous, request_timeout=30, connect_timeout=10, **options)
 
 
 class _RemoteFile(io.RawIOBase):
-    """Each read is a request of its own, and so can be retried."""
+    """Each read is a separate range request, so it can be retried."""
 
     def __init__(self, location: Location) -> None:
         self._file = with_retries(lambda: location.filesystem.open_input_file(location.path))

@@ -1,12 +1,31 @@
-"""The error that fails one request, and no other."""
+"""Errors that fail a single request, and the codes that classify them."""
+
+from enum import StrEnum
+
+
+class ErrorCode(StrEnum):
+    """Why a request failed. Batch jobs print and store these values, so do not change them."""
+
+    DOWNLOAD_FAILED = "download failed"
+    IMAGE_TOO_LARGE = "image too large"
+    INVALID_IMAGE = "damaged or not an image"
+    UNREADABLE_FILE = "file not readable"
+    PROMPT_TOO_LONG = "too long"
+    EMPTY_CELL = "empty cell"
+    INCOMPLETE_JSON = "incomplete JSON"
+    MODEL_FAILED = "model or worker failed"
+    BAD_PARAMETERS = "bad parameters"
 
 
 class RequestError(ValueError):
-    """Something is wrong with one prompt, image or setting. The message names cause and cure."""
+    """A prompt, image or setting is invalid. The message gives the cause and the fix.
 
+    `code` is preserved by `copy.copy` and by pickle.
+    """
 
-class PassingFetchError(RequestError):
-    """A download failed in a way that another attempt may not."""
+    def __init__(self, *args: object, code: ErrorCode = ErrorCode.BAD_PARAMETERS) -> None:
+        super().__init__(*args)
+        self.code = code
 
 
 class PreprocessingError(RuntimeError):
@@ -15,3 +34,10 @@ class PreprocessingError(RuntimeError):
 
 class ModelExecutionError(RuntimeError):
     """The model raised an exception on one request. Only that request fails."""
+
+
+def error_code(error: BaseException) -> ErrorCode:
+    """Classifies the exception of a failed request."""
+    if isinstance(error, ModelExecutionError):
+        return ErrorCode.MODEL_FAILED
+    return error.code if isinstance(error, RequestError) else ErrorCode.BAD_PARAMETERS

@@ -17,11 +17,11 @@ from foveate.models.hf_backend.model import needs_trust
 from foveate.models.loading import remote_code
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.chat import TemplateMessages, as_parts, as_text, render, stored_template
-from foveate.processors.errors import RequestError
+from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.layout import ProcessedPrompt, PromptSize
-from foveate.processors.media.images import PixelBudget, open_image
+from foveate.processors.media.images import open_image
+from foveate.processors.media.pixel_budget import PixelBudget
 from foveate.processors.processor import (
-    PIXELS_IN_FLIGHT,
     ProcessorSettings,
     chat_prompt,
     check_token_ids,
@@ -72,7 +72,7 @@ class TransformersProcessor:
         own = getattr(processor, "chat_template", None)
         self._template = own if isinstance(own, str) else stored_template(Checkpoint(files.folder))
         self._option_names = _option_names(processor)
-        self._pixel_budget = PixelBudget(PIXELS_IN_FLIGHT)
+        self._pixel_budget = PixelBudget()
         self._lock = threading.Lock()  # a processor may change its tokenizer's settings as it runs
         self._options({})
 
@@ -91,7 +91,8 @@ class TransformersProcessor:
             raise RequestError(
                 f"The prompt takes {count} tokens ({len(prompt.image_positions)} of them for "
                 f"images), which leaves no room for an answer in max_model_len={limit}. Shorten "
-                "the text, send fewer images, or raise max_model_len."
+                "the text, send fewer images, or raise max_model_len.",
+                code=ErrorCode.PROMPT_TOO_LONG,
             )
         return prompt
 

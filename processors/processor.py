@@ -8,7 +8,7 @@ import numpy as np
 
 from foveate.models.errors import suggestion
 from foveate.processors.chat import render
-from foveate.processors.errors import RequestError
+from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.families.base import FamilyProcessor
 from foveate.processors.layout import (
     ImagePlan,
@@ -17,7 +17,8 @@ from foveate.processors.layout import (
     PromptSize,
     TileCollector,
 )
-from foveate.processors.media.images import OpenedImage, PixelBudget, open_image
+from foveate.processors.media.images import OpenedImage, open_image
+from foveate.processors.media.pixel_budget import PixelBudget
 from foveate.processors.media.sources import ImageLimits
 from foveate.processors.prompts import (
     Chat,
@@ -32,7 +33,6 @@ from foveate.processors.prompts import (
 )
 from foveate.processors.tokenizer import Tokenizer, unescape
 
-PIXELS_IN_FLIGHT = 128_000_000  # half a gigabyte, as Pillow holds them
 _ALWAYS_TOKENIZED = 2**18  # characters
 
 
@@ -58,7 +58,8 @@ class ProcessorSettings:
         if count > max(self.max_model_len * tokenizer.longest_token, _ALWAYS_TOKENIZED):
             raise RequestError(
                 f"The prompt has {count:,} characters, far more than max_model_len="
-                f"{self.max_model_len} holds: shorten it."
+                f"{self.max_model_len} holds: shorten it.",
+                code=ErrorCode.PROMPT_TOO_LONG,
             )
 
     def options(self, given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
@@ -127,7 +128,7 @@ class _PlannedImage:
 class Processor:
     def __init__(self, family: FamilyProcessor[Any], settings: ProcessorSettings) -> None:
         self.family, self.settings = family, settings
-        self._pixel_budget = PixelBudget(PIXELS_IN_FLIGHT)
+        self._pixel_budget = PixelBudget()
         # A bad default should stop the engine from starting, not fail each request.
         next(family.plans((1, 1), 1, self._options({})))
 
@@ -258,7 +259,8 @@ class Processor:
                 raise RequestError(
                     f"The prompt takes {total} tokens ({text_tokens} of text{counts}), which "
                     f"leaves no room for an answer in max_model_len={limit}. Shorten the text, "
-                    "send fewer images or detail='low', or raise max_model_len."
+                    "send fewer images or detail='low', or raise max_model_len.",
+                    code=ErrorCode.PROMPT_TOO_LONG,
                 )
             image, coarser = max(reducible, key=lambda pair: len(pair[0].token_ids))
             plan = next((p for p in coarser if len(p.layout) < len(image.plan.layout)), None)

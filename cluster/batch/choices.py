@@ -13,6 +13,7 @@ from foveate.cluster.data.inference import (
     preprocess,
     wait_for_output,
 )
+from foveate.processors.errors import ErrorCode, RequestError
 from foveate.workers.config.outputs import CompletionOutput
 from foveate.workers.config.sampling_params import SamplingParams
 
@@ -37,25 +38,26 @@ class Chooser:
     def _choose(self, question: RowRequest) -> RowOutput:
         engine = self._answerer.engine
         question = preprocess(self._answerer.fetch_images(question), engine.processor)
-        if (prompt := question.processed) is None:
-            return failed_output(question.error or "")
+        if question.error:
+            return failed_output(question.error)
+        prompt = question.processed or question.chat
         # The first fills the caches, so that the others compute little but their own tokens.
-        outputs = [wait_for_output(engine.submit(prompt, self._params[0]))]
-        if not outputs[0].error:
-            outputs += map(
-                wait_for_output, [engine.submit(prompt, one) for one in self._params[1:]]
-            )
-        for output in outputs:
-            if output.error or output.outputs[0].finish_reason != "stop":
-                return failed_output(
-                    output.error or "The prompt takes so many tokens that no label fits."
-                )
+        handles = [engine.submit(prompt, self._params[0])]
+        if not wait_for_output(handles[0]).error:
+            handles += [engine.submit(prompt, one) for one in self._params[1:]]
+        outputs = [wait_for_output(handle) for handle in handles]
+        for handle, output in zip(handles, outputs, strict=True):
+            if handle.exception:
+                return failed_output(handle.exception)
+            if output.outputs[0].finish_reason != "stop":
+                message = "The prompt takes so many tokens that no label fits."
+                return failed_output(RequestError(message, code=ErrorCode.PROMPT_TOO_LONG))
         shares = _shares([output.outputs[0] for output in outputs])
         totals = dict.fromkeys(self._choices, 0.0)
         for label, share in zip(self._spellings.values(), shares, strict=True):
             totals[label] += share
         label = max(totals, key=totals.__getitem__)
-        own = outputs[list(self._spellings).index(label)]
+        own = handles[list(self._spellings).index(label)]
         probability = totals[label] / sum(shares)
         return output_columns(own) | {"label": label, "probability": probability}
 

@@ -1,6 +1,7 @@
 """What a job would cost, and which rows would fail, from the images' headers alone."""
 
 import contextlib
+import copy
 import itertools
 import logging
 from collections.abc import Callable, Iterator
@@ -11,12 +12,11 @@ from functools import partial
 from foveate.cluster.batch.rows import Row, question_of, with_images
 from foveate.cluster.batch.scratch import explaining_full_disk
 from foveate.cluster.batch.spec import JobSpec
-from foveate.cluster.batch.summary import cause_of
 from foveate.cluster.batch.survey import Survey
-from foveate.cluster.data.fetching import fetch, has_remote_images, with_fetched_images
+from foveate.cluster.data.fetching import has_remote_images, with_fetched_images
 from foveate.models.errors import ModelError
 from foveate.models.files import resolve_files
-from foveate.processors.errors import RequestError
+from foveate.processors.errors import ErrorCode, RequestError, error_code
 from foveate.processors.layout import PromptSize
 from foveate.processors.processor import PromptProcessor
 from foveate.workers.config.options import EngineOptions
@@ -55,10 +55,11 @@ class Estimate:
     def fitting(self) -> int:
         return self.rows - self.too_long.count - self.unreadable.count
 
-    def add(self, row_id: str, size: PromptSize | str) -> None:
+    def add(self, row_id: str, size: PromptSize | Exception) -> None:
         self.rows += 1
-        if isinstance(size, str):
-            (self.too_long if cause_of(size) == "too long" else self.unreadable).add(row_id, size)
+        if isinstance(size, Exception):
+            is_too_long = error_code(size) is ErrorCode.PROMPT_TOO_LONG
+            (self.too_long if is_too_long else self.unreadable).add(row_id, str(size))
         elif (tokens := len(size.token_ids)) >= self.max_model_len:
             self.too_long.add(row_id, f"{tokens:,} tokens")
         else:
@@ -103,14 +104,15 @@ def _rows(survey: Survey) -> Iterator[Row]:
         yield from with_images((row for sheet in sheets for row in sheet.rows), container)
 
 
-def _measure(processor: PromptProcessor, system_prompt: str | None, row: Row) -> PromptSize | str:
+def _measure(
+    processor: PromptProcessor, system_prompt: str | None, row: Row
+) -> PromptSize | Exception:
     question = question_of(row, system_prompt)
     if question.error:
         return question.error
 
     def from_first(count: int) -> PromptSize:
-        chat = with_fetched_images(question.chat, partial(fetch, most_bytes=count))
-        return processor.measure(chat)
+        return processor.measure(with_fetched_images(question.chat, count))
 
     try:
         if has_remote_images(question.chat):
@@ -118,4 +120,4 @@ def _measure(processor: PromptProcessor, system_prompt: str | None, row: Row) ->
                 return from_first(_HEADER_BYTES)
         return from_first(processor.settings.image_limits.max_bytes)
     except RequestError as error:
-        return str(error)
+        return copy.copy(error)  # without the traceback, which holds the images

@@ -29,6 +29,7 @@ from foveate.cluster.batch.template import Template
 from foveate.cluster.data.columns import IMAGE_COLUMNS
 from foveate.cluster.storage import Location
 from foveate.models.errors import suggestion
+from foveate.processors.errors import ErrorCode
 from foveate.workers.config.checks import check_int
 
 logger = logging.getLogger(__name__)
@@ -199,7 +200,7 @@ class Source:
                 self.whole_files.append(str(file))
             except DamagedFile as error:  # its other rows cannot be known, so one stands for them
                 kept = pa.Table.from_pylist([{"id": str(file)}], self.schema)
-                yield Sheet([Row(str(file), [], "", str(error))], kept)
+                yield Sheet([Row(str(file), [], "", str(error), ErrorCode.UNREADABLE_FILE)], kept)
 
     def _sheet(self, source: Format, file: Location, table: pa.Table) -> Sheet:
         container, places = source.container(file, self._images), table[PLACE].to_pylist()

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow.fs import FileType
 
+from foveate.cluster.batch.error_codes import codes_from_metadata, codes_to_metadata
 from foveate.cluster.storage import Location
 
 FORMAT_VERSION = 1
@@ -57,18 +58,19 @@ class OutputFolder:
                 yield from threads.map(lambda n: (n, self.read_part(n, columns)), numbers)
 
     def read_part(self, number: int, columns: Sequence[str] | None = None) -> pa.Table:
+        """Appends the column of error codes. `columns` must include `id` and `error`."""
         file = self._part(number)
         content = pa.BufferReader(file.read(2**40))
         try:
-            return pq.ParquetFile(content).read(columns, use_threads=False)
-        except (OSError, pa.ArrowException) as error:
+            return codes_from_metadata(pq.ParquetFile(content).read(columns, use_threads=False))
+        except (OSError, KeyError, ValueError, pa.ArrowException) as error:
             raise ValueError(
                 f"{file} is damaged ({error}): delete it, and the next run redoes its rows."
             ) from None
 
     def write_part(self, number: int, table: pa.Table, check: Callable[[], None]) -> None:
         content = pa.BufferOutputStream()
-        pq.write_table(table, content)
+        pq.write_table(codes_to_metadata(table), content)
         check()
         self._write(self._part(number), content.getvalue())
 

@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 
 import ray
 
+from foveate.processors.errors import ModelExecutionError
+
 Result = TypeVar("Result")
 
 _DEATHS_IN_COMPANY = 2
@@ -33,7 +35,7 @@ class Quarantine:
         key: Hashable,
         count: int,
         work: Callable[[slice], list[Result]],
-        failed: Callable[[str], Result],
+        failed: Callable[[Exception], Result],
     ) -> list[Result]:
         """`work` takes a slice of the parcel's `count` rows."""
         with self._attempt(key) as deaths:
@@ -50,10 +52,11 @@ class Quarantine:
         key: Hashable,
         row: int,
         work: Callable[[slice], list[Result]],
-        failed: Callable[[str], Result],
+        failed: Callable[[Exception], Result],
     ) -> Result:
         if ray.get(self._clerk.begin.remote((key, row))) >= _DEATHS_OF_A_ROW:
-            return failed(_FATAL)  # and it stays on record, in case a later row is fatal too
+            # It stays on record, in case a later row is fatal too.
+            return failed(ModelExecutionError(_FATAL))
         (result,) = work(slice(row, row + 1))
         self._clerk.end.remote((key, row))
         return result

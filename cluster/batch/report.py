@@ -17,8 +17,8 @@ import pyarrow.compute as pc
 from foveate.cluster.batch.inputs import InputOptions, Source
 from foveate.cluster.batch.output import RECORD, OutputFolder
 from foveate.cluster.batch.rows import Row, with_images
-from foveate.cluster.batch.summary import Summary, cause_of
-from foveate.cluster.data.columns import OUTPUT_SCHEMA
+from foveate.cluster.batch.summary import Summary
+from foveate.cluster.data.columns import ERROR_CODE_COLUMN, OUTPUT_SCHEMA
 from foveate.cluster.data.fetching import fetch, remote_url
 from foveate.cluster.storage import Location
 from foveate.processors.errors import RequestError
@@ -48,15 +48,15 @@ def render(location: Location, limit: int) -> str:
         record=record,
         summary=summary,
         answers=sorted(answers, key=lambda row: row["id"]),
-        errors=sorted(errors, key=lambda row: (cause_of(row["error"]), row["id"])),
+        errors=sorted(errors, key=lambda row: (row[ERROR_CODE_COLUMN], row["id"])),
         thumbnails=thumbnails,
-        cause_of=cause_of,
-        shown_anyway={"id", *OUTPUT_SCHEMA.names},
+        cause_column=ERROR_CODE_COLUMN,
+        shown_anyway={"id", ERROR_CODE_COLUMN, *OUTPUT_SCHEMA.names},
     )
 
 
 def _sample(folder: OutputFolder, limit: int, summary: Summary) -> tuple[list[Any], list[Any]]:
-    total = sum(table["error"].null_count for _, table in folder.tables(["error"]))
+    total = sum(table["error"].null_count for _, table in folder.tables(["id", "error"]))
     wanted = sorted({n * total // min(limit, total) for n in range(min(limit, total))})
     answers, errors, shown, passed = [], [], Counter[str](), 0
     for _, table in folder.tables():
@@ -66,7 +66,7 @@ def _sample(folder: OutputFolder, limit: int, summary: Summary) -> tuple[list[An
         answers += good.take(pa.array(own, pa.int64())).to_pylist()
         passed += len(good)
         for row in table.filter(pc.is_valid(table["error"])).to_pylist():
-            shown[cause := cause_of(row["error"])] += 1
+            shown[cause := row[ERROR_CODE_COLUMN]] += 1
             errors += [row] * (shown[cause] <= limit)
     return answers, errors
 

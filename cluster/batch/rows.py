@@ -9,6 +9,7 @@ import pyarrow as pa
 from foveate.cluster.batch.formats.base import Container
 from foveate.cluster.data.inference import RowRequest, failed_request
 from foveate.cluster.storage import Location
+from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.prompts import ask_about
 
 
@@ -17,6 +18,7 @@ class Row(NamedTuple):
     images: Any  # paths and URLs, or their place in the sheet's container
     prompt: str
     error: str | None = None
+    error_code: ErrorCode = ErrorCode.EMPTY_CELL  # for `error`, or for a row with no image
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,10 +55,15 @@ def with_images(rows: Iterable[Row], container: Container | None) -> Iterator[Ro
     for images in container.images(places()):
         is_error = isinstance(images, str)
         row = current[0]._replace(images=[] if is_error else images)
-        yield row._replace(error=str(images)) if is_error else row
+        yield (
+            row._replace(error=str(images), error_code=ErrorCode.UNREADABLE_FILE)
+            if is_error
+            else row
+        )
 
 
 def question_of(row: Row, system_prompt: str | None) -> RowRequest:
     if row.error or not row.images:
-        return failed_request(row.error or "The row has no image: fill in its image column.")
+        message = row.error or "The row has no image: fill in its image column."
+        return failed_request(RequestError(message, code=row.error_code))
     return RowRequest(ask_about(row.images, row.prompt, system_prompt))

@@ -1,29 +1,14 @@
 """What a folder's rows come to: how many, their tokens, and their errors by cause."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from foveate.cluster.data.columns import ERROR_CODE_COLUMN
+
 COLUMNS = ("finish_reason", "prompt_tokens", "generated_tokens", "detail_reduced", "error")
-# Stored rows have only their messages. The first match counts.
-_CAUSES = {
-    "download failed": r"Cannot fetch",
-    "image too large": r"Cannot read .* over the limit of",
-    "damaged or not an image": r"Cannot (decode|read .*: it is )|The data URL",
-    "file not readable": r"Cannot read|.* is not a file",
-    "too long": r"The prompt (takes|has [\d,]+ characters)",
-    "empty cell": r"The row( has no image|'s prompt)",
-    "incomplete JSON": r"The answer ",
-    "model or worker failed": r"The model failed|The row ended",
-    "bad parameters": r"",
-}
-
-
-def cause_of(error: str) -> str:
-    return next(cause for cause, start in _CAUSES.items() if re.match(start, error, re.DOTALL))
 
 
 @dataclass(slots=True)
@@ -51,8 +36,9 @@ class Summary:
         self.generated_tokens += total(table["generated_tokens"])
         self.truncated += total(pc.equal(table["finish_reason"], "length"))
         self.reduced += total(table["detail_reduced"])
-        for error in table["error"].drop_null().to_pylist():
-            cause = cause_of(error)
+        for row in table.select(["error", ERROR_CODE_COLUMN]).drop_null().to_pylist():
+            error = row["error"]
+            cause = row[ERROR_CODE_COLUMN]
             self.causes[cause] += sign
             if sign > 0:
                 self.examples.setdefault(cause, error)

@@ -6,8 +6,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from foveate.cluster.data.columns import OUTPUT_SCHEMA
+from foveate.cluster.data.columns import ERROR_CODE_COLUMN, OUTPUT_SCHEMA
 from foveate.cluster.data.inference import RowOutput
+from foveate.processors.errors import ErrorCode
 
 _SCALARS = {
     "string": pa.string(),
@@ -38,7 +39,7 @@ class AnswerColumns:
                     name = f"answer_{name}"
                 self._properties[name] = field.name
                 more.append((name, _stored(field.type)))
-        self.schema = pa.schema([*OUTPUT_SCHEMA, *more])
+        self.schema = pa.schema([*OUTPUT_SCHEMA, *more, (ERROR_CODE_COLUMN, pa.string())])
 
     def table(self, answers: list[RowOutput]) -> pa.Table:
         if self._kind is not None:
@@ -48,7 +49,7 @@ class AnswerColumns:
     def _typed(self, answer: RowOutput) -> RowOutput:
         if answer["finish_reason"] != "stop":
             error = "The answer was cut off before its JSON was complete: raise --max-tokens."
-            return answer | {"error": error}
+            return answer | {"error": error, ERROR_CODE_COLUMN: ErrorCode.INCOMPLETE_JSON}
         try:
             value = _converted(json.loads(answer["generated_text"]), self._kind)
             own = {name: (value or {}).get(key) for name, key in self._properties.items()}
@@ -56,7 +57,8 @@ class AnswerColumns:
             pa.Table.from_pylist([typed], self.schema)
         except (ValueError, TypeError, OverflowError, pa.ArrowException) as error:
             cure = "bound its values in the schema"
-            return answer | {"error": f"The answer does not fit its columns ({error}): {cure}."}
+            message = f"The answer does not fit its columns ({error}): {cure}."
+            return answer | {"error": message, ERROR_CODE_COLUMN: ErrorCode.INCOMPLETE_JSON}
         return typed
 
 

@@ -1,33 +1,36 @@
-"""Downloads a conversation's images ahead of the engine, whose few threads should not wait."""
+"""Downloads a row's remote images in advance, so that the engine's few threads do not block."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
-from foveate.cluster.storage import BUCKET_SCHEMES, Location, with_retries
-from foveate.processors.errors import RequestError
-from foveate.processors.media.sources import EncodedImage, download, scheme_of, without_secrets
+from foveate.cluster.storage import BUCKET_SCHEMES, RETRY_DELAYS, Location
+from foveate.processors.errors import ErrorCode, RequestError
+from foveate.processors.media.fetch_policy import FetchPolicy
+from foveate.processors.media.sources import EncodedImage, download, redact_url, scheme_of
 from foveate.processors.prompts import Chat, ImageInput, parse_messages
+
+_POLICY = FetchPolicy(retry_delays=RETRY_DELAYS)
 
 
 def remote_url(source: object) -> str | None:
-    if isinstance(source, dict) and not source.get("bytes"):  # as Hugging Face datasets have it
+    """The http(s) or bucket URL of an image source, if it has one."""
+    if isinstance(source, dict) and not source.get("bytes"):  # the form of Hugging Face datasets
         source = source.get("path")
     if isinstance(source, str) and scheme_of(source) in ("http", "https", *BUCKET_SCHEMES):
         return source
     return None
 
 
-def fetch(url: str, most_bytes: int) -> EncodedImage:
-    """A result longer than `most_bytes` is cut off, and the image loader refuses it."""
-    name = without_secrets(url)
+def fetch(url: str, max_bytes: int) -> EncodedImage:
+    """A result longer than `max_bytes` is truncated, and the image loader refuses it."""
     if scheme_of(url) not in BUCKET_SCHEMES:
-        return EncodedImage(with_retries(lambda: download(url, most_bytes)), name)
+        return download(url, max_bytes, _POLICY)
     try:
         location = Location.parse(url)
-        return EncodedImage(location.read(most_bytes + 1), str(location))
+        return EncodedImage(location.read(max_bytes + 1), str(location))
     except (OSError, ValueError) as error:
         raise RequestError(
-            f"Cannot fetch {name} ({error}): check the URL and the credentials."
+            f"Cannot fetch {redact_url(url)} ({error}): check the URL and the credentials.",
+            code=ErrorCode.DOWNLOAD_FAILED,
         ) from None
 
 
@@ -36,13 +39,18 @@ def has_remote_images(chat: Chat) -> bool:
     return any(isinstance(part, ImageInput) and remote_url(part.source) for part in parts)
 
 
-def with_fetched_images(chat: Chat, fetch_one: Callable[[str], EncodedImage]) -> Chat:
-    def fetched(part: str | ImageInput) -> object:
+def with_fetched_images(chat: Chat, max_bytes: int) -> Chat:
+    """A copy of the chat in which each remote image is replaced by its bytes."""
+
+    def fetch_part(part: str | ImageInput) -> object:
         if isinstance(part, str):
             return part
         url = remote_url(part.source)
-        image = fetch_one(url) if url else part.source
+        image = fetch(url, max_bytes) if url else part.source
         return {"type": "image", "image": image, "detail": part.detail}
 
-    messages = [{"role": m.role, "content": [*map(fetched, m.parts)]} for m in parse_messages(chat)]
+    messages = [
+        {"role": message.role, "content": [fetch_part(part) for part in message.parts]}
+        for message in parse_messages(chat)
+    ]
     return replace(chat, messages=messages)

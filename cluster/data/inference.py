@@ -1,5 +1,7 @@
-"""From rows' conversations to their answers. Whatever is wrong with a row is that row's error."""
+"""Runs rows through the processor and the engine. A bad row gets an error, and others go on."""
 
+import contextlib
+import copy
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,8 +9,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from foveate.cluster.data.fetching import fetch, has_remote_images, with_fetched_images
-from foveate.processors.errors import RequestError
+from foveate.cluster.data.columns import ERROR_CODE_COLUMN
+from foveate.cluster.data.fetching import has_remote_images, with_fetched_images
+from foveate.processors.errors import PreprocessingError, RequestError, error_code
 from foveate.processors.layout import ProcessedPrompt
 from foveate.processors.prompts import Chat
 from foveate.workers.config.options import EngineOptions
@@ -20,28 +23,37 @@ from foveate.workers.step import EngineStopped
 if TYPE_CHECKING:
     from foveate.processors.processor import PromptProcessor
 
-RowOutput = dict[str, Any]  # by column
+RowOutput = dict[str, Any]  # by column name
 
-_DOWNLOADS_AT_ONCE = 64
+_DOWNLOAD_THREADS = 64
 
 
 @dataclass(frozen=True, slots=True)
 class RowRequest:
     chat: Chat
     processed: ProcessedPrompt | None = None
-    error: str | None = None  # from an earlier stage
+    error: Exception | None = None  # from an earlier stage
 
 
-def failed_request(error: object) -> RowRequest:
-    return RowRequest(Chat(messages=()), error=str(error))
+def failed_request(error: Exception) -> RowRequest:
+    # The copy has no traceback, which would keep the row's images in memory.
+    return RowRequest(Chat(messages=()), error=copy.copy(error))
 
 
-def failed_output(error: str) -> RowOutput:
-    counts = {"prompt_tokens": 0, "generated_tokens": 0}
-    return {"finish_reason": "error", **counts, "detail_reduced": False, "error": error}
+def failed_output(error: BaseException) -> RowOutput:
+    return {
+        "finish_reason": "error",
+        "prompt_tokens": 0,
+        "generated_tokens": 0,
+        "detail_reduced": False,
+        "error": str(error),
+        ERROR_CODE_COLUMN: error_code(error),
+    }
 
 
-def output_columns(output: RequestOutput) -> RowOutput:
+def output_columns(handle: RequestHandle) -> RowOutput:
+    """Waits for the request to finish."""
+    output = wait_for_output(handle)
     return {
         "generated_text": None if output.error else output.outputs[0].text,
         "finish_reason": output.outputs[0].finish_reason,
@@ -49,91 +61,93 @@ def output_columns(output: RequestOutput) -> RowOutput:
         "generated_tokens": len(output.outputs[0].token_ids),
         "detail_reduced": output.detail_reduced,
         "error": output.error,
+        ERROR_CODE_COLUMN: handle.exception and error_code(handle.exception),
     }
 
 
 def wait_for_output(handle: RequestHandle) -> RequestOutput:
     output = handle.future.result()
-    if isinstance(handle.exception, EngineStopped):  # no fault of the row's
+    if isinstance(handle.exception, EngineStopped):  # the row did not cause this
         raise handle.exception
     return output
 
 
-def fetched(question: RowRequest, most_bytes: int) -> RowRequest:
-    if question.error or question.processed:
-        return question
+def _fetch_images(request: RowRequest, max_bytes: int) -> RowRequest:
+    if request.error or request.processed:
+        return request
     try:
-        return RowRequest(with_fetched_images(question.chat, partial(fetch, most_bytes=most_bytes)))
+        return RowRequest(with_fetched_images(request.chat, max_bytes))
     except RequestError as error:
         return failed_request(error)
 
 
-def preprocess(question: RowRequest, processor: "PromptProcessor") -> RowRequest:
-    if question.error or question.processed:
-        return question
+def preprocess(request: RowRequest, processor: "PromptProcessor") -> RowRequest:
+    if request.error or request.processed:
+        return request
     try:
-        return replace(question, processed=processor(question.chat))
+        return replace(request, processed=processor(request.chat))
     except RequestError as error:
         return failed_request(error)
     except Exception as error:
         return failed_request(
-            f"The prompt could not be prepared ({type(error).__name__}: {error})."
+            PreprocessingError(
+                f"The prompt could not be prepared ({type(error).__name__}: {error})."
+            )
         )
 
 
 class RowPreprocessor:
-    """Fetches, decodes and tiles in a process that has no weights. Threads may share one."""
+    """Fetches, decodes and tiles images in a process that has no weights. Thread-safe."""
 
     def __init__(self, options: EngineOptions) -> None:
         from foveate.cluster.launch import make_builder_here
 
         self._processor = make_builder_here(options).prompt_processor()
-        self._fetch = partial(fetched, most_bytes=options.max_image_bytes)
-        self._downloads = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
+        self._fetch = partial(_fetch_images, max_bytes=options.max_image_bytes)
+        self._downloads = ThreadPoolExecutor(_DOWNLOAD_THREADS)
 
-    def __call__(self, questions: Sequence[RowRequest]) -> list[RowRequest]:
-        arriving = self._downloads.map(self._fetch, questions)
-        return [preprocess(question, self._processor) for question in arriving]
+    def __call__(self, requests: Sequence[RowRequest]) -> list[RowRequest]:
+        fetched = self._downloads.map(self._fetch, requests)
+        return [preprocess(request, self._processor) for request in fetched]
 
 
 class RowPredictor:
-    """Holds an engine. Threads may share one, which keeps the engine full between their calls."""
+    """Owns an engine. Thread-safe: concurrent calls keep the engine's batch full."""
 
     def __init__(self, options: EngineOptions) -> None:
         from foveate.cluster.launch import start_engine
 
         self.engine = start_engine(options)
         weakref.finalize(self, self.engine.close)
-        self._most_bytes = options.max_image_bytes
-        self._downloads = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
+        self._max_image_bytes = options.max_image_bytes
+        self._downloads = ThreadPoolExecutor(_DOWNLOAD_THREADS)
 
     def __call__(
-        self, questions: Sequence[RowRequest], params: Sequence[SamplingParams]
+        self, requests: Sequence[RowRequest], params: Sequence[SamplingParams]
     ) -> list[RowOutput]:
-        started = [self._start(*pair) for pair in zip(questions, params, strict=True)]
-        sent = [one.result() if isinstance(one, Future) else one for one in started]
+        started = [self._start(*pair) for pair in zip(requests, params, strict=True)]
+        submitted = [item.result() if isinstance(item, Future) else item for item in started]
         return [
-            failed_output(one) if isinstance(one, str) else output_columns(wait_for_output(one))
-            for one in sent
+            failed_output(item) if isinstance(item, Exception) else output_columns(item)
+            for item in submitted
         ]
 
-    def fetch_images(self, question: RowRequest) -> RowRequest:
-        """With its images fetched, or with tiles that suit this engine's context."""
-        prompt = question.processed
+    def fetch_images(self, request: RowRequest) -> RowRequest:
+        """Fetches remote images, unless the request is preprocessed and fits this engine."""
+        prompt = request.processed
         if prompt and len(prompt.token_ids) >= self.engine.max_model_len:
-            question = RowRequest(question.chat)
-        return fetched(question, self._most_bytes)
+            request = RowRequest(request.chat)
+        return _fetch_images(request, self._max_image_bytes)
 
     def _start(
-        self, question: RowRequest, params: SamplingParams
-    ) -> RequestHandle | str | Future[RequestHandle | str]:
-        try:
-            waits = not question.error and has_remote_images(question.chat)
-        except RequestError as error:
-            return str(error)
-        send = partial(self._send, question, params)
-        return self._downloads.submit(send) if waits else send()
+        self, request: RowRequest, params: SamplingParams
+    ) -> RequestHandle | Exception | Future[RequestHandle | Exception]:
+        """Submits the request now, or from a download thread if it has remote images."""
+        with contextlib.suppress(RequestError):  # `_submit` reports malformed messages
+            if has_remote_images(request.chat):
+                return self._downloads.submit(self._submit, request, params)
+        return self._submit(request, params)
 
-    def _send(self, question: RowRequest, params: SamplingParams) -> RequestHandle | str:
-        question = self.fetch_images(question)
-        return question.error or self.engine.submit(question.processed or question.chat, params)
+    def _submit(self, request: RowRequest, params: SamplingParams) -> RequestHandle | Exception:
+        request = self.fetch_images(request)
+        return request.error or self.engine.submit(request.processed or request.chat, params)

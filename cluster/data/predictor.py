@@ -1,4 +1,4 @@
-"""The class that `ds.map_batches` runs: a batch of images in, the same rows with answers out."""
+"""The callable class for `ds.map_batches`: appends the model's answers to a batch of images."""
 
 import pickle
 from collections.abc import Mapping
@@ -16,16 +16,16 @@ from foveate.workers.config.sampling_params import SamplingParams, with_override
 if TYPE_CHECKING:
     from ray.data import Dataset
 
-_PREPARED = "_foveate_prepared"
-_ABOUT_ROWS = [field.name for field in fields(RowParser)]
+_REQUEST_COLUMN = "_foveate_prepared"
+_ROW_OPTIONS = [field.name for field in fields(RowParser)]
 
 
 class LLMImagePredictor:
-    """Asks about each row's images. It takes all of `LLM`'s options too.
+    """Generates text for each row's images. It also accepts all of `LLM`'s options.
 
-    The question is `prompt`, or else the row's own: from `messages_column` or `prompt_column`,
-    which default to `messages` and `prompt`. `sampling_params` is a `SamplingParams`, or a dict of
-    the fields in which to depart from the checkpoint's defaults.
+    `prompt` applies to every row. Without it, each row's input comes from `messages_column` or
+    `prompt_column`, which default to `messages` and `prompt`. `sampling_params` is a
+    `SamplingParams`, or a dict of fields that override the checkpoint's defaults.
     """
 
     def __init__(
@@ -40,22 +40,24 @@ class LLMImagePredictor:
         sampling_params: SamplingParams | Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        self._conversations = RowParser(
+        self._parser = RowParser(
             prompt=prompt,
             system_prompt=system_prompt,
             image_column=image_column,
             prompt_column=prompt_column,
             messages_column=messages_column,
         )
-        row_params(SamplingParams(), sampling_params)  # before the model loads
-        self._answerer = RowPredictor(EngineOptions.parse({"model": model, **options}, _ABOUT_ROWS))
-        self._params = row_params(self._answerer.engine.default_params, sampling_params)
+        row_params(SamplingParams(), sampling_params)  # validate before the model loads
+        self._predictor = RowPredictor(
+            EngineOptions.parse({"model": model, **options}, _ROW_OPTIONS)
+        )
+        self._params = row_params(self._predictor.engine.default_params, sampling_params)
 
     def __call__(self, batch: Any) -> pa.Table:
-        """Threads may call this at once, which keeps the engine full between batches."""
+        """Thread-safe. Concurrent calls keep the engine busy between batches."""
         table = as_table(batch)
         check_no_clash(table.column_names)
-        return self._with_answers(table, self._conversations(table))
+        return self._predict(table, self._parser(table))
 
     @staticmethod
     def apply(
@@ -67,7 +69,7 @@ class LLMImagePredictor:
         sampling_params: SamplingParams | Mapping[str, Any] | None = None,
         **arguments: Any,
     ) -> "Dataset":
-        """`dataset.map_batches` with the pool, resources and concurrency that keep engines full.
+        """Calls `dataset.map_batches` with the pool, resources and concurrency to fill engines.
 
         A pair is an autoscaling range. `preprocessors` are actors that fetch, decode and tile on
         CPU nodes. The other arguments are the constructor's.
@@ -76,56 +78,66 @@ class LLMImagePredictor:
         from foveate.cluster.node.resolution import absolute_model_path
 
         scale = ScalingConfig.parse(replicas, preprocessors, batch_size)
-        about_rows = {name: arguments.pop(name) for name in _ABOUT_ROWS if name in arguments}
-        conversations = RowParser(**about_rows)
+        row_options = {name: arguments.pop(name) for name in _ROW_OPTIONS if name in arguments}
+        parser = RowParser(**row_options)
         row_params(SamplingParams(), sampling_params)
-        options = EngineOptions.parse(arguments, [*_ABOUT_ROWS, "replicas", "preprocessors"])
+        options = EngineOptions.parse(arguments, [*_ROW_OPTIONS, "replicas", "preprocessors"])
         pools = ActorPools(replace(options, model=absolute_model_path(options.model)), scale)
-        # A task takes a whole block, and only tasks overlap.
+        # A task processes a whole block, and only separate tasks run concurrently.
         dataset = dataset.repartition(target_num_rows_per_block=pools.batch_size)
-        by_block: dict[str, Any] = {"batch_size": pools.batch_size, "batch_format": "pyarrow"}
+        batching: dict[str, Any] = {"batch_size": pools.batch_size, "batch_format": "pyarrow"}
         if scale.preprocessors.max_size:
             dataset = dataset.map_batches(
-                _Preprocessor,
-                fn_constructor_args=(pools.options, conversations),
-                **by_block,
+                _PreprocessStage,
+                fn_constructor_args=(pools.options, parser),
+                **batching,
                 **pools.for_preprocessors(),
             )
-        given = {**asdict(pools.options), **about_rows, "sampling_params": sampling_params}
+        predictor_kwargs = {
+            **asdict(pools.options),
+            **row_options,
+            "sampling_params": sampling_params,
+        }
         return dataset.map_batches(
-            _AfterPreprocessor if scale.preprocessors.max_size else LLMImagePredictor,
-            fn_constructor_kwargs=given,
-            **by_block,
+            _PredictStage if scale.preprocessors.max_size else LLMImagePredictor,
+            fn_constructor_kwargs=predictor_kwargs,
+            **batching,
             **pools.for_replicas(),
         )
 
-    def _with_answers(self, table: pa.Table, questions: list[RowRequest]) -> pa.Table:
-        answers = self._answerer(questions, [self._params] * len(questions))
+    def _predict(self, table: pa.Table, requests: list[RowRequest]) -> pa.Table:
+        answers = self._predictor(requests, [self._params] * len(requests))
         return append_columns(table, pa.Table.from_pylist(answers, OUTPUT_SCHEMA))
 
 
-class _Preprocessor:
-    def __init__(self, options: EngineOptions, conversations: RowParser) -> None:
-        self._preparer, self._conversations = RowPreprocessor(options), conversations
+class _PreprocessStage:
+    """Appends a column of pickled, preprocessed requests."""
+
+    def __init__(self, options: EngineOptions, parser: RowParser) -> None:
+        self._preprocessor = RowPreprocessor(options)
+        self._parser = parser
 
     def __call__(self, table: pa.Table) -> pa.Table:
         check_no_clash(table.column_names)
-        if _PREPARED in table.column_names:  # it would be unpickled
-            raise ValueError(f"The column name {_PREPARED} is reserved: rename that column.")
-        questions = self._preparer(self._conversations(table))
-        pickled = pa.array([*map(pickle.dumps, questions)], pa.large_binary())
-        return table.append_column(_PREPARED, pickled)
+        if _REQUEST_COLUMN in table.column_names:  # the next stage would unpickle the user's data
+            raise ValueError(f"The column name {_REQUEST_COLUMN} is reserved: rename that column.")
+        requests = self._preprocessor(self._parser(table))
+        pickled = pa.array([*map(pickle.dumps, requests)], pa.large_binary())
+        return table.append_column(_REQUEST_COLUMN, pickled)
 
 
-class _AfterPreprocessor(LLMImagePredictor):
+class _PredictStage(LLMImagePredictor):
+    """Reads its requests from the column that `_PreprocessStage` appended."""
+
     def __call__(self, batch: Any) -> pa.Table:
-        questions = [pickle.loads(cell.as_buffer()) for cell in batch[_PREPARED]]
-        return self._with_answers(batch.drop_columns(_PREPARED), questions)
+        requests = [pickle.loads(cell.as_buffer()) for cell in batch[_REQUEST_COLUMN]]
+        return self._predict(batch.drop_columns(_REQUEST_COLUMN), requests)
 
 
 def row_params(
     defaults: SamplingParams, given: SamplingParams | Mapping[str, Any] | None
 ) -> SamplingParams:
+    """Resolves `sampling_params`, and refuses settings whose results have no output column."""
     params = given if isinstance(given, SamplingParams) else with_overrides(defaults, given or {})
     if params.n != 1 or params.logprobs is not None:
         raise ValueError("A row has one answer and no logprobs: leave out n and logprobs.")

@@ -1,4 +1,4 @@
-"""What each row of a Ray Data batch asks: its images with a prompt, or its own messages."""
+"""Builds a request from each row of a batch: from a prompt and images, or from messages."""
 
 import json
 from collections.abc import Mapping
@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from foveate.cluster.data.columns import IMAGE_COLUMNS, cells_of, choose_column, images_by_row
+from foveate.cluster.data.columns import IMAGE_COLUMNS, choose_column, column_values, images_by_row
 from foveate.cluster.data.inference import RowRequest, failed_request
-from foveate.processors.errors import RequestError
+from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.prompts import Chat, ask_about
 
 _IMAGE_KEYS = ("image", "image_url", "image_pil", "url", "path")
@@ -28,18 +28,20 @@ class RowParser:
         for field in fields(self):
             if not isinstance(value := getattr(self, field.name), str | None):
                 raise TypeError(f"{field.name} must be a string, not {value!r}.")
-        if 3 - [self.prompt, self.prompt_column, self.messages_column].count(None) > 1:
+        if [self.prompt, self.prompt_column, self.messages_column].count(None) < 2:
             raise ValueError("Give only one of prompt, prompt_column and messages_column.")
 
     def __call__(self, table: pa.Table) -> list[RowRequest]:
         names = table.column_names
-        column = choose_column(names, self.image_column, "image_column", IMAGE_COLUMNS)
-        images = images_by_row(table, column) if column else [[]] * len(table)
-        found = choose_column(names, self.messages_column, "messages_column", ["messages"])
-        if found and self.prompt is None and self.prompt_column is None:
-            pairs = zip(cells_of(table, found), images, strict=True)
+        image_column = choose_column(names, self.image_column, "image_column", IMAGE_COLUMNS)
+        images = images_by_row(table, image_column) if image_column else [[]] * len(table)
+        messages_column = choose_column(
+            names, self.messages_column, "messages_column", ["messages"]
+        )
+        if messages_column and self.prompt is None and self.prompt_column is None:
+            pairs = zip(column_values(table, messages_column), images, strict=True)
             return [self._from_messages(*pair) for pair in pairs]
-        if column is None:
+        if image_column is None:
             raise ValueError(
                 f"None of the columns {', '.join(names)} is named {', '.join(IMAGE_COLUMNS)}: "
                 "say which holds the images with image_column."
@@ -55,54 +57,66 @@ class RowParser:
                 "There is no column named prompt or messages: give the question as prompt, or "
                 "name its column with prompt_column or messages_column."
             )
-        return cells_of(table, column)
+        return column_values(table, column)
 
     def _from_prompt(self, prompt: object, images: list[object]) -> RowRequest:
         if not isinstance(prompt, str):
-            return failed_request(f"The row's prompt is {prompt!r:.80}: give a string.")
+            return failed_request(
+                RequestError(
+                    f"The row's prompt is {prompt!r:.80}: give a string.", code=ErrorCode.EMPTY_CELL
+                )
+            )
         return RowRequest(ask_about(images, prompt, self.system_prompt))
 
     def _from_messages(self, cell: Any, images: list[object]) -> RowRequest:
         try:
-            messages = _plain(json.loads(cell) if isinstance(cell, str) else cell)
+            messages = _without_nulls(json.loads(cell) if isinstance(cell, str) else cell)
             if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
                 raise ValueError
-            _place(messages, [image for image in images if image is not None], self.image_column)
+            _insert_images(
+                messages, [image for image in images if image is not None], self.image_column
+            )
         except RequestError as error:
             return failed_request(error)
         except (ValueError, RecursionError):
             return failed_request(
-                "The row's messages must be a list such as [{'role': 'user', 'content': 'Hi'}], "
-                "or its JSON."
+                RequestError(
+                    "The row's messages must be a list such as [{'role': 'user', 'content': "
+                    "'Hi'}], or its JSON."
+                )
             )
         if self.system_prompt and messages and messages[0].get("role") != "system":
             messages.insert(0, {"role": "system", "content": self.system_prompt})
         return RowRequest(Chat(messages=messages))
 
 
-def _plain(value: Any) -> Any:
-    """A copy in lists and dicts, without the nulls that a columnar format gives absent keys."""
+def _without_nulls(value: Any) -> Any:
+    """Copies into lists and dicts, dropping the nulls that columnar formats put in absent keys."""
     if isinstance(value, Mapping):
-        return {key: _plain(inner) for key, inner in value.items() if inner is not None}
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object):
-        return [_plain(inner) for inner in value]
+        return [_without_nulls(inner) for inner in value]
     return value
 
 
-def _place(messages: list[dict[str, Any]], images: list[object], named: str | None) -> None:
-    """The row's images fill the empty image parts, or else lead the first user message."""
+def _insert_images(
+    messages: list[dict[str, Any]], images: list[object], image_column: str | None
+) -> None:
+    """Fills the empty image parts, or else prepends the images to the first user message."""
     contents = (m["content"] for m in messages if isinstance(m.get("content"), list))
     parts = [part for content in contents for part in content if isinstance(part, dict)]
-    has_own = any(key in part for part in parts for key in _IMAGE_KEYS)
-    if empty := [p for p in parts if p.get("type") == "image" and not p.keys() & _IMAGE_KEYS]:
-        if len(empty) != len(images):
+    has_images = any(key in part for part in parts for key in _IMAGE_KEYS)
+    if placeholders := [
+        p for p in parts if p.get("type") == "image" and not p.keys() & _IMAGE_KEYS
+    ]:
+        if len(placeholders) != len(images):
             raise RequestError(
-                f"The row's messages have {len(empty)} empty image parts for its {len(images)} "
-                "images: give one for each."
+                f"The row's messages have {len(placeholders)} empty image parts for its "
+                f"{len(images)} images: give one for each."
             )
-        for part, image in zip(empty, images, strict=True):
+        for part, image in zip(placeholders, images, strict=True):
             part["image"] = image
-    elif images and (named or not has_own):
+    elif images and (image_column or not has_images):
         first = next((m for m in messages if m.get("role") == "user"), None)
         if first is None:
             raise RequestError("The row's messages have none by the user, to take its images.")

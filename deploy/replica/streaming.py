@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 
@@ -44,7 +45,7 @@ async def updates_of(
                 output = handles[number].output
                 was_finished, pieces = output.finished, read() or []
                 if (failure := handles[number].exception) is not None:
-                    raise type(failure)(*failure.args)
+                    raise copy.copy(failure)
                 if any(piece.finish_reason == "abort" for piece in pieces):
                     raise EngineStopped("The model has shut down.")
                 if was_finished:

@@ -1,24 +1,28 @@
 """Downloads, typed columns, choices, the dry run and the report, all without Ray."""
 
 import math
+import pickle
 import shutil
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from playwright.sync_api import sync_playwright
 from pydantic import BaseModel
 
 from foveate.cli.report import report
-from foveate.cluster import storage
 from foveate.cluster.batch.choices import Chooser
 from foveate.cluster.batch.dry_run import estimate
 from foveate.cluster.batch.output import OutputFolder
-from foveate.cluster.batch.summary import cause_of
+from foveate.cluster.batch.summary import Summary
 from foveate.cluster.batch.typed import AnswerColumns
-from foveate.cluster.data.columns import append_columns
+from foveate.cluster.data import fetching
+from foveate.cluster.data.columns import ERROR_CODE_COLUMN, OUTPUT_SCHEMA, append_columns
 from foveate.cluster.data.inference import RowPredictor, RowPreprocessor, RowRequest, failed_output
 from foveate.cluster.storage import Location
+from foveate.processors.errors import ErrorCode, ModelExecutionError, RequestError
+from foveate.processors.media.fetch_policy import FetchPolicy
 from foveate.processors.prompts import ask_about
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.config.sampling_params import SamplingParams
@@ -26,29 +30,32 @@ from tests.support.idefics3 import Case
 from tests.support.jobs import PROMPT, spec_of, write_manifest
 from tests.support.pictures import encoded, picture
 
-FOUR = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
+FOUR_TOKENS = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
 
 
 @pytest.fixture(scope="module")
-def answerer(tiny):
+def predictor(tiny):
     return RowPredictor(EngineOptions(model=str(tiny), max_image_bytes=50_000))
 
 
-def ask(answerer, *images, prompt=PROMPT):
-    return answerer([RowRequest(ask_about([one], prompt)) for one in images], [FOUR] * len(images))
+def ask(predictor, *images, prompt=PROMPT):
+    return predictor(
+        [RowRequest(ask_about([item], prompt)) for item in images], [FOUR_TOKENS] * len(images)
+    )
 
 
-def test_downloads_are_retried_while_that_can_help(answerer, web, texts, monkeypatch):
-    monkeypatch.setattr(storage, "_PAUSES", (0.01,) * 3)
+def test_only_transient_download_failures_are_retried(predictor, web, texts, monkeypatch):
+    delays = [delay / 100 for delay in fetching._POLICY.retry_delays]
+    monkeypatch.setattr(fetching, "_POLICY", FetchPolicy(retry_delays=delays))
     web.faults.update({"0.png": [503, 429, 0], "1.png": [500] * 4, "2.png": [403]})
-    answers = ask(answerer, *(f"{web.url}/{n}.png?key=secret" for n in range(3)))
+    answers = ask(predictor, *(f"{web.url}/{n}.png?key=secret" for n in range(3)))
     assert answers[0]["generated_text"] == texts["0.png"]
     assert "500" in answers[1]["error"] and "403" in answers[2]["error"]
     assert [web.hits[f"/{n}.png?key=secret"] for n in range(3)] == [4, 4, 1]
     assert "secret" not in str(answers)
 
 
-def test_each_kind_of_failure_has_its_cause(answerer, web, files):
+def test_each_kind_of_failure_has_its_cause(predictor, web, files):
     web.files["big.png"] = bytes(60_000)
     images = {
         f"{web.url}/absent": "download failed",
@@ -57,20 +64,67 @@ def test_each_kind_of_failure_has_its_cause(answerer, web, files):
         b"junk": "damaged or not an image",
         files["0.png"][:200]: "damaged or not an image",
     }
-    assert [cause_of(answer["error"]) for answer in ask(answerer, *images)] == [*images.values()]
-    assert cause_of(ask(answerer, files["0.png"], prompt="a" * 600)[0]["error"]) == "too long"
+    assert [answer[ERROR_CODE_COLUMN] for answer in ask(predictor, *images)] == [*images.values()]
+    assert ask(predictor, files["0.png"], prompt="a" * 600)[0][ERROR_CODE_COLUMN] == "too long"
 
 
-def test_tiles_that_were_cut_for_a_longer_context_are_cut_again(tiny, files, tiny_reference):
+def test_an_error_keeps_its_code_between_processes(tiny, predictor):
+    preprocessor = RowPreprocessor(EngineOptions(model=str(tiny)))
+    requests = preprocessor([RowRequest(ask_about(["/absent.png"], PROMPT))])
+    (output,) = predictor(pickle.loads(pickle.dumps(requests)), [FOUR_TOKENS])
+    assert output[ERROR_CODE_COLUMN] == "file not readable"
+
+
+def stored_causes(folder):
+    summary = Summary()
+    summary.count(folder.read_part(0, ["id", *OUTPUT_SCHEMA.names]))
+    return summary.causes
+
+
+def test_a_part_stores_error_codes_without_adding_a_column(tmp_path):
+    outputs = [
+        failed_output(RequestError("Cannot fetch", code=ErrorCode.PROMPT_TOO_LONG)),
+        failed_output(RequestError()) | {"error": None},
+        failed_output(ModelExecutionError("Cannot fetch")),
+    ]
+    ids = pa.table({"id": ["a", "b", "c"]})
+    table = append_columns(ids, AnswerColumns(None, None).table(outputs))
+    folder = OutputFolder(Location(str(tmp_path)))
+    folder.write_part(0, table, lambda: None)
+    assert pq.read_table(tmp_path).column_names == ["id", *OUTPUT_SCHEMA.names]
+    assert stored_causes(folder) == {"too long": 1, "model or worker failed": 1}
+    folder.write_part(0, folder.read_part(0)[1:], lambda: None)  # as --retry-errors does
+    assert stored_causes(folder) == {"model or worker failed": 1}
+
+
+def test_a_part_without_codes_is_classified_by_its_messages(tmp_path):
+    causes = {  # messages of Foveate 0.1.0
+        "Cannot fetch http://h/a (HTTP Error 404: Not Found): check the URL.": "download failed",
+        "Cannot read a.png: it is over the limit of 9 bytes.": "image too large",
+        "Cannot read a.png: it is empty. Copy or send it again.": "damaged or not an image",
+        "/images is not a file: give the path of one image.": "file not readable",
+        "The prompt takes so many tokens that no label fits.": "too long",
+        "The row has no image: fill in its image column.": "empty cell",
+        "The answer was cut off before its JSON was complete.": "incomplete JSON",
+        "The model failed on this request (KeyError: 1).": "model or worker failed",
+        "The prompt is empty: give some text.": "bad parameters",
+    }
+    folder = OutputFolder(Location(str(tmp_path)))
+    rows = pa.table({"id": list("abcdefghij"), "error": [None, *causes]})
+    pq.write_table(rows, tmp_path / "part-000000.parquet")
+    assert folder.read_part(0)[ERROR_CODE_COLUMN].to_pylist() == [None, *causes.values()]
+
+
+def test_tiles_for_a_longer_context_are_preprocessed_again(tiny, files, tiny_reference):
     options = EngineOptions(model=str(tiny))
-    (question,) = RowPreprocessor(options)([RowRequest(ask_about([files["0.png"]], PROMPT))])
+    (request,) = RowPreprocessor(options)([RowRequest(ask_about([files["0.png"]], PROMPT))])
     short = RowPredictor(EngineOptions(model=str(tiny), max_model_len=60))
-    assert len(question.processed.token_ids) > 60
-    (answer,) = short([question], [FOUR])
+    assert len(request.processed.token_ids) > 60
+    (answer,) = short([request], [FOUR_TOKENS])
     assert answer["detail_reduced"] and answer == ask(short, files["0.png"])[0]
 
 
-def test_a_label_s_probability_is_that_of_transformers(answerer, tiny_reference):
+def test_a_label_s_probability_is_that_of_transformers(predictor, tiny_reference):
     image = picture(50, 40)
     inputs = tiny_reference.inputs(Case(PROMPT, [image]))
 
@@ -84,8 +138,8 @@ def test_a_label_s_probability_is_that_of_transformers(answerer, tiny_reference)
     choices = ["a", "ab", "b", "c"]
     mass = {c: sum(map(starts_with, (c, f" {c}", c.title(), f" {c.title()}"))) for c in choices}
     mass["a"] -= mass["ab"]
-    questions = [RowRequest(ask_about([one], PROMPT)) for one in (image, b"junk")]
-    good, bad = Chooser(answerer, choices)(questions)
+    requests = [RowRequest(ask_about([item], PROMPT)) for item in (image, b"junk")]
+    good, bad = Chooser(predictor, choices)(requests)
     best = max(mass, key=mass.get)
     assert good["label"] == good["generated_text"] == best
     assert good["probability"] == pytest.approx(mass[best] / sum(mass.values()), rel=1e-4)
@@ -106,7 +160,7 @@ class Receipt(BaseModel):
 
 
 def typed(schema, text, finish_reason="stop"):
-    answer = failed_output("") | {
+    answer = failed_output(RequestError()) | {
         "generated_text": text,
         "finish_reason": finish_reason,
         "error": None,
@@ -136,7 +190,7 @@ def test_a_schema_gives_typed_columns():
 def test_json_that_cannot_be_typed_is_an_error_row_that_keeps_its_text(text, reason):
     (row,) = typed({"type": "integer"}, text, reason).to_pylist()
     assert (row["answer"], row["generated_text"]) == (None, text)
-    assert cause_of(row["error"]) == "incomplete JSON"
+    assert row[ERROR_CODE_COLUMN] == "incomplete JSON"
 
 
 def test_a_dry_run_reads_headers_and_writes_nothing(tiny, tiny_reference, web, tmp_path):
@@ -147,11 +201,11 @@ def test_a_dry_run_reads_headers_and_writes_nothing(tiny, tiny_reference, web, t
     rows += [("./cut.png", "a" * 600), ("././cut.png", "a" * 450)]
     manifest = write_manifest(tmp_path / "list.csv", ["image", "prompt"], rows)
     spec = spec_of(tiny, manifest, tmp_path / "out", prompt=None, limit=4)
-    found = estimate(spec, lambda rows: None)
+    result = estimate(spec, lambda rows: None)
     tokens = tiny_reference.inputs(Case(PROMPT, [large]))["input_ids"].shape[1]
-    assert (found.rows, found.prompt_tokens, found.longest) == (4, 2 * tokens, tokens)
-    assert [one for one, _ in found.too_long.first] == ["./cut.png"]
-    assert [one for one, _ in found.unreadable.first] == ["absent.png"]
+    assert (result.rows, result.prompt_tokens, result.longest) == (4, 2 * tokens, tokens)
+    assert [item for item, _ in result.too_long.first] == ["./cut.png"]
+    assert [item for item, _ in result.unreadable.first] == ["absent.png"]
     assert estimate(spec_of(tiny, manifest, tmp_path / "out", prompt=None), int).reduced == 1
     assert web.hits["/large.png"] == 2 and not (tmp_path / "out").exists()
 
@@ -161,15 +215,15 @@ def test_the_report_shows_thumbnails_and_runs_no_text(folder, tmp_path):
         pytest.skip("needs Chromium")
     markup = "\"'><script>document.title='run'</script><img src=x>"
     ids = [f"{n}{markup}" for n in range(3)]
-    rows = [(one.replace('"', '""').join('""'), f"images/{n}.png") for n, one in enumerate(ids)]
+    rows = [(item.replace('"', '""').join('""'), f"images/{n}.png") for n, item in enumerate(ids)]
     manifest = write_manifest(tmp_path / "list.csv", ["id", "image"], rows)
     (out := tmp_path / "out").mkdir()
     output = OutputFolder(Location(str(out)))
     record = {"inputs": [str(manifest)], "image_columns": [], "id_columns": [], "encoding": None}
     output.write_record(record | {"model": markup, "prompt": markup})
     answers = [
-        failed_output(markup),
-        *[failed_output("") | {"generated_text": markup, "error": None}] * 2,
+        failed_output(RequestError(markup)),
+        *[failed_output(RequestError()) | {"generated_text": markup, "error": None}] * 2,
     ]
     kept = pa.table({"id": ids, markup: [markup] * 3})
     output.write_part(
@@ -180,6 +234,6 @@ def test_the_report_shows_thumbnails_and_runs_no_text(folder, tmp_path):
         page = playwright.chromium.launch(executable_path=chromium).new_page()
         page.goto((out / "_report.html").as_uri())
         assert page.locator("script").count() == 0
-        widths = page.eval_on_selector_all("img", "all => all.map(one => one.naturalWidth)")
+        widths = page.eval_on_selector_all("img", "all => all.map(item => item.naturalWidth)")
         assert widths == [49, 58, 40]
         assert page.inner_text("body").count(markup) == 2 + 3 * 4

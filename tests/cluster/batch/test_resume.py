@@ -16,6 +16,7 @@ from foveate.cluster.data.columns import OUTPUT_SCHEMA, append_columns
 from foveate.cluster.data.inference import failed_output
 from foveate.cluster.data.pools import ScalingConfig
 from foveate.cluster.storage import Location
+from foveate.processors.errors import ErrorCode, RequestError
 from tests.support.clusters import wait_until
 from tests.support.jobs import PROMPT, column_by_id, spec_of, write_manifest
 
@@ -34,7 +35,8 @@ def run(spec, fails=lambda row: False, text="Yes"):
                 for n, row in reversed([*enumerate(unpacked(reader.packed_rows(sheet)))]):
                     job.asked.insert(0, row.id)
                     good = GOOD | {"generated_text": text}
-                    answer = failed_output(row.error or "Cannot fetch it") if fails(row) else good
+                    error = RequestError(row.error or "No reply", code=ErrorCode.DOWNLOAD_FAILED)
+                    answer = failed_output(error) if fails(row) else good
                     answers = job._survey.columns.table([answer])
                     yield n, append_columns(job._spool.kept(sheet).slice(n, 1), answers)
 

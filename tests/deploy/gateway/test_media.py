@@ -9,9 +9,9 @@ import pytest
 from aiohttp.abc import AbstractResolver
 
 from foveate.deploy.config import ServerConfig
-from foveate.deploy.gateway.addresses import is_allowed
 from foveate.deploy.gateway.media import MediaLoader
 from foveate.deploy.protocol.errors import ApiError
+from foveate.processors.media.fetch_policy import FetchPolicy
 from tests.support.web import WebServer
 
 # One loopback address plays the public web, and another a private service.
@@ -43,7 +43,7 @@ def fetch(*urls, names=None, charge=lambda size: None, **settings):
         try:
             return list((await media.gather(urls, config.models[0].options, charge)).values())
         finally:
-            await media.close()
+            await media.fetcher.aclose()
 
     return asyncio.run(run())
 
@@ -67,12 +67,11 @@ def test_addresses_are_sorted_without_a_connection():
         192.0.0.192 168.63.129.16 224.0.0.1 255.255.255.255 :: ::1 fe80::1%eth0 fc00::1 fec0::1
         ff02::1 ::ffff:127.0.0.1 ::127.0.0.1 64:ff9b::a00:1 2002:7f00:1:: 2001::1 0x7f.1 2130706433
     """
-    assert not [address for address in closed.split() if is_allowed(address, [])]
-    assert all(
-        is_allowed(a, []) for a in ("1.2.3.4", "2600::1", "::ffff:1.2.3.4", "64:ff9b::102:304")
-    )
-    lan = [ip_network("10.1.0.0/16")]
-    assert [is_allowed(a, lan) for a in ("10.1.2.3", "10.2.0.1", "::1")] == [True, False, False]
+    is_allowed = FetchPolicy(allowed_networks=[]).allows_address
+    assert not [address for address in closed.split() if is_allowed(address)]
+    assert all(is_allowed(a) for a in ("1.2.3.4", "2600::1", "::ffff:1.2.3.4", "64:ff9b::102:304"))
+    lan = FetchPolicy(allowed_networks=[ip_network("10.1.0.0/16")])
+    assert [lan.allows_address(a) for a in ("10.1.2.3", "10.2.0.1", "::1")] == [True, False, False]
 
 
 def test_names_redirects_and_signed_queries(public):

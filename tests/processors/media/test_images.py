@@ -16,7 +16,8 @@ import torch
 from PIL import ExifTags, Image, ImageSequence
 
 from foveate import RequestError
-from foveate.processors.media.images import PixelBudget, open_image
+from foveate.processors.media.images import open_image
+from foveate.processors.media.pixel_budget import PixelBudget
 from foveate.processors.media.sources import ImageLimits
 from tests.support.pictures import encoded, picture
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from foveate.models.kernels.cpu import ops as cpu
-from foveate.processors import resize as resizing
+from foveate.processors.media import resize as resizing
 from foveate.processors.media.resize import resize
 from tests.support.recipes import CARRIED
 

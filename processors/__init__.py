@@ -1,1 +1,1 @@
-"""Images and messages in; token ids, tiles and a layout out: one file a family."""
+"""Turns messages and images into token ids, image tiles and a layout."""

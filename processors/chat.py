@@ -1,4 +1,4 @@
-"""Chat templates: finding a checkpoint's, and turning a conversation into a prompt with it."""
+"""Loads chat templates, and applies them to messages."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -6,14 +6,16 @@ from typing import Any
 
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.errors import RequestError
-from foveate.processors.prompts import Chat, Message, mapping
+from foveate.processors.prompts import Chat, Message, as_mapping
 
 TemplateMessages = list[dict[str, Any]]
+MessageFormatter = Callable[[Sequence[Message]], TemplateMessages]
+# Two Unicode noncharacters. With continue_final_message, the prompt is cut where they appear.
 _END_OF_FINAL_MESSAGE = "\ufdd4\ufded"
 
 
 def stored_template(checkpoint: Checkpoint) -> str | None:
-    """In transformers' order: the processor's own files come before the tokenizer's config."""
+    """The checkpoint's template. As in transformers, the processor's precedes the tokenizer's."""
     path = checkpoint.folder / "chat_template.jinja"
     if path.is_file():
         return path.read_text(encoding="utf-8")
@@ -27,7 +29,7 @@ def stored_template(checkpoint: Checkpoint) -> str | None:
 
 
 def given_template(template: str | None) -> str | None:
-    """A user's template is Jinja, or the path of a file of it."""
+    """Resolves the `chat_template` option, which is Jinja text or the path of a Jinja file."""
     if template is None or "{" in template:
         return template
     try:
@@ -39,8 +41,11 @@ def given_template(template: str | None) -> str | None:
 
 
 def as_parts(messages: Sequence[Message]) -> TemplateMessages:
-    """For templates that place the images themselves. Some read only a message's first text."""
-    shaped: TemplateMessages = []
+    """Formats messages for templates that insert the image tags themselves.
+
+    Adjacent texts are merged, because some templates read only a message's first text part.
+    """
+    formatted: TemplateMessages = []
     for message in messages:
         content: list[dict[str, str]] = []
         for part in message.parts:
@@ -50,31 +55,33 @@ def as_parts(messages: Sequence[Message]) -> TemplateMessages:
                 content[-1]["text"] += part
             else:
                 content.append({"type": "text", "text": part})
-        shaped.append({"role": message.role, "content": content})
-    return shaped
+        formatted.append({"role": message.role, "content": content})
+    return formatted
 
 
 def as_text(
-    messages: Sequence[Message], tags: Iterator[str], between: str = ""
+    messages: Sequence[Message], tags: Iterator[str], separator: str = ""
 ) -> TemplateMessages:
-    """For templates that take only strings: each image becomes the next of `tags`."""
+    """Formats messages for templates that take strings. Each image becomes the next of `tags`."""
     return [
         {
             "role": message.role,
-            "content": between.join(p if isinstance(p, str) else next(tags) for p in message.parts),
+            "content": separator.join(
+                p if isinstance(p, str) else next(tags) for p in message.parts
+            ),
         }
         for message in messages
     ]
 
 
-def render(
+def apply_template(
     template: str,
     messages: Sequence[Message],
-    shape: Callable[[Sequence[Message]], TemplateMessages],
+    format_messages: MessageFormatter,
     chat: Chat,
     named_tokens: dict[str, str],
 ) -> str:
-    """`shape` gives the messages in the form that the template reads."""
+    """`format_messages` converts the messages to the form that the template expects."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
     if chat.continue_final_message:
@@ -85,16 +92,16 @@ def render(
         messages = [*earlier, Message(final.role, [*parts, text + _END_OF_FINAL_MESSAGE])]
     variables: dict[str, Any] = {
         **named_tokens,
-        **mapping(chat.chat_template_kwargs, "chat_template_kwargs"),
+        **as_mapping(chat.chat_template_kwargs, "chat_template_kwargs"),
     }
     try:
         rendered: Any = render_jinja_template(
-            conversations=[shape(messages)],
+            conversations=[format_messages(messages)],
             chat_template=template,
             add_generation_prompt=chat.add_generation_prompt,
             **variables,
         )
-    except Exception as error:  # a template is a program, and can fail in any way
+    except Exception as error:  # a template can raise any exception
         raise RequestError(
             f"The chat template rejects this conversation ({error}): change the messages, or "
             "give a chat_template."

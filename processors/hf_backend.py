@@ -1,4 +1,4 @@
-"""Prompts for the transformers back end: our checks and images, then the model's processor."""
+"""The processor of the transformers back end: validates a prompt, then calls `AutoProcessor`."""
 
 import inspect
 import itertools
@@ -16,29 +16,28 @@ from foveate.models.files import ModelFiles
 from foveate.models.hf_backend.model import needs_trust
 from foveate.models.loading import remote_code
 from foveate.models.loading.checkpoint import Checkpoint
-from foveate.processors.chat import TemplateMessages, as_parts, as_text, render, stored_template
+from foveate.processors.chat import TemplateMessages, as_parts, as_text, stored_template
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.layout import ProcessedPrompt, PromptSize
 from foveate.processors.media.images import open_image
 from foveate.processors.media.pixel_budget import PixelBudget
 from foveate.processors.processor import (
     ProcessorSettings,
-    chat_prompt,
     check_token_ids,
-    escaped_messages,
+    render_chat,
 )
 from foveate.processors.prompts import Chat, Message, Prompt, PromptInput, parse_prompt
 from foveate.processors.tokenizer import Tokenizer, unescape
 
 _PROCESSOR_ROLES = {"AutoProcessor", "AutoImageProcessor", "AutoTokenizer"}
-_NUMBERED_TAG = "<|image_{}|>\n"  # Phi's, whose processors have no one image token
+_NUMBERED_TAG = "<|image_{}|>\n"  # for Phi, whose processors have no single image token
 
 
 def load_processor(files: ModelFiles) -> Any:
     from transformers import AutoProcessor
 
     checkpoint = Checkpoint(files.folder)
-    named = {own.role for own in checkpoint.code_references(native=False)} & _PROCESSOR_ROLES
+    remote_roles = {ref.role for ref in checkpoint.code_references(native=False)} & _PROCESSOR_ROLES
     try:
         with remote_code.wrap_errors(f"the processor in {files.folder}"):
             name = files.classes.get("AutoProcessor")
@@ -50,31 +49,36 @@ def load_processor(files: ModelFiles) -> Any:
                 "transformers back end needs: use a checkpoint that `AutoProcessor` can load."
             )
     except ModelError as error:
-        if named and not files.classes:
+        if remote_roles and not files.classes:
             raise needs_trust(checkpoint, "processor") from error
         raise
     return processor
 
 
 class TransformersProcessor:
-    """Safe to call from many threads."""
+    """A `PromptProcessor` that wraps the checkpoint's transformers processor."""
 
     def __init__(self, files: ModelFiles, config: Any, settings: ProcessorSettings) -> None:
-        self.settings, self._files = settings, files
-        self._processor = processor = load_processor(files)
+        self.settings = settings
+        self._files = files
+        self._processor = load_processor(files)
         self._image_id: int | None = getattr(config, "image_token_id", None)
-        tag = getattr(processor, "image_token", None)
+        tag = getattr(self._processor, "image_token", None)
         self._tag = None if tag is None else str(tag)
-        self._numbered = config.model_type == "phi3_v"
-        pattern = r"<\|image_\d+\|>" if self._numbered else re.escape(self._tag or "<image>")
+        self._has_numbered_tags = config.model_type == "phi3_v"
+        pattern = (
+            r"<\|image_\d+\|>" if self._has_numbered_tags else re.escape(self._tag or "<image>")
+        )
         with remote_code.wrap_errors(f"the tokenizer in {files.folder}"):
-            self.tokenizer = Tokenizer(processor.tokenizer, re.compile(pattern))
-        own = getattr(processor, "chat_template", None)
-        self._template = own if isinstance(own, str) else stored_template(Checkpoint(files.folder))
-        self._option_names = _option_names(processor)
+            self.tokenizer = Tokenizer(self._processor.tokenizer, re.compile(pattern))
+        template = getattr(self._processor, "chat_template", None)
+        self._template = (
+            template if isinstance(template, str) else stored_template(Checkpoint(files.folder))
+        )
+        self._option_names = _option_names(self._processor)
         self._pixel_budget = PixelBudget()
         self._lock = threading.Lock()  # a processor may change its tokenizer's settings as it runs
-        self._options({})
+        settings.options({}, self._option_names)  # invalid defaults fail at startup
 
     def load_tokenizer(self) -> Any:
         return load_processor(self._files).tokenizer
@@ -107,8 +111,14 @@ class TransformersProcessor:
         inputs = self._inputs(prompt)
         token_ids: list[int] = inputs["input_ids"][0].tolist()
         # Some processors mark an image's positions with negative ids.
-        is_image = np.array([number == self._image_id or number < 0 for number in token_ids], bool)
-        self._check(prompt, token_ids, int(is_image.sum()))
+        is_image = np.array([token == self._image_id or token < 0 for token in token_ids], bool)
+        if not token_ids:
+            raise RequestError("The prompt is empty: give some text.")
+        if self._image_id is not None and is_image.any() != bool(prompt.images):
+            raise RequestError(
+                f"The prompt has {is_image.sum()} image tokens for {len(prompt.images)} images: "
+                f"write one tag for each image, as {self._tag or 'the model card shows'}."
+            )
         return ProcessedPrompt(
             text=unescape(prompt.content) if isinstance(prompt.content, str) else None,
             token_ids=token_ids,
@@ -126,28 +136,24 @@ class TransformersProcessor:
                 "This checkpoint has no chat template: give a chat_template, or write the prompt "
                 "yourself and use `generate`."
             )
-        messages = escaped_messages(chat, self.tokenizer, self.settings)
-        shape = as_parts if "image" in template else self._as_text
-        text = render(template, messages, shape, chat, self.tokenizer.named_tokens)
-        if not self.tokenizer.removes_breaks and unescape(text) != text:
+        format_messages = as_parts if "image" in template else self._as_text
+        prompt = render_chat(chat, template, format_messages, self.tokenizer, self.settings)
+        if not self.tokenizer.removes_escapes and unescape(str(prompt.content)) != prompt.content:
             raise RequestError(
                 "The text holds one of the model's own markers, which its tokenizer cannot take "
                 "as plain text: remove it."
             )
-        return chat_prompt(chat, messages, text)
+        return prompt
 
     def _as_text(self, messages: Sequence[Message]) -> TemplateMessages:
-        if self._numbered:
+        if self._has_numbered_tags:
             return as_text(messages, map(_NUMBERED_TAG.format, itertools.count(1)))
         if self._tag is None and any(not isinstance(p, str) for m in messages for p in m.parts):
             raise ValueError("it takes only text, and the processor names no image token")
         return as_text(messages, itertools.repeat(f"{self._tag}\n"))
 
-    def _options(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return self.settings.options(given, self._option_names)
-
     def _inputs(self, prompt: Prompt) -> dict[str, Any]:
-        options = self._options(prompt.mm_processor_kwargs)
+        options = self.settings.options(prompt.mm_processor_kwargs, self._option_names)
         if isinstance(prompt.content, list):
             if prompt.images:
                 raise RequestError(
@@ -162,11 +168,11 @@ class TransformersProcessor:
         with self._pixel_budget.hold(sum(image.size[0] * image.size[1] for image in opened)):
             images = [image.decode() for image in opened]
             inputs = self._run(prompt.content, images, options)
-            # Templates that write the start token would get a second from the tokenizer.
-            doubled = inputs["input_ids"][0, :2].tolist() == [self.tokenizer.bos_id] * 2
-            if prompt.from_chat and doubled:
-                start = self.tokenizer.named_tokens["bos_token"]
-                inputs = self._run(prompt.content.removeprefix(start), images, options)
+            # If the template writes the BOS token, the tokenizer adds a second one.
+            has_two_bos = inputs["input_ids"][0, :2].tolist() == [self.tokenizer.bos_id] * 2
+            if prompt.from_chat and has_two_bos:
+                bos_token = self.tokenizer.named_tokens["bos_token"]
+                inputs = self._run(prompt.content.removeprefix(bos_token), images, options)
         return inputs
 
     def _run(
@@ -174,7 +180,7 @@ class TransformersProcessor:
     ) -> dict[str, Any]:
         try:
             with self._lock:
-                made = self._processor(
+                inputs = self._processor(
                     text=text, images=images or None, return_tensors="pt", **options
                 )
         except Exception as error:
@@ -182,20 +188,11 @@ class TransformersProcessor:
                 f"The model's processor rejects this prompt ({type(error).__name__}: {error}). "
                 "Check that it has one image tag for each image."
             ) from None
-        return {name: value for name, value in made.items() if value is not None}
-
-    def _check(self, prompt: Prompt, token_ids: list[int], image_tokens: int) -> None:
-        if not token_ids:
-            raise RequestError("The prompt is empty: give some text.")
-        if self._image_id is not None and bool(image_tokens) != bool(prompt.images):
-            raise RequestError(
-                f"The prompt has {image_tokens} image tokens for {len(prompt.images)} images: "
-                f"write one tag for each image, as {self._tag or 'the model card shows'}."
-            )
+        return {name: value for name, value in inputs.items() if value is not None}
 
 
 def _option_names(processor: Any) -> set[str]:
-    """transformers drops a keyword that it does not know, with at most a warning."""
+    """The valid mm_processor_kwargs. transformers ignores unknown ones, with at most a warning."""
     images = getattr(processor, "image_processor", None)
     names = set(getattr(getattr(images, "valid_kwargs", None), "__annotations__", ()))
     for call in (processor.__call__, getattr(images, "preprocess", processor.__call__)):

@@ -1,4 +1,4 @@
-"""What a processor hands to the engine: token ids, tiles, and where the tiles' rows go."""
+"""A processor's output: token ids, tiles, and a layout that maps positions to encoder rows."""
 
 import hashlib
 from collections.abc import Mapping
@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 
 Size = tuple[int, int]  # width, height
 Pixels = NDArray[Any]  # [height, width, 3]: 8-bit, or float32 where already normalised
-Layout = NDArray[np.int64]  # [positions, 2]: a tile and a row of it, or SEPARATOR and which one
+Layout = NDArray[np.int64]  # [positions, 2]: (tile index, row), or (SEPARATOR, separator index)
 SEPARATOR = -1
 KEY_BYTES = 16
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Tile:
-    key: bytes  # a hash of exactly what the encoder sees, so no cache can confuse two tilings
+    key: bytes  # a hash of the encoder's exact input, so caches cannot confuse two tilings
     pixels: Pixels
-    rows: int
+    rows: int  # of the encoder's output
 
     @classmethod
     def of(cls, pixels: Pixels, rows: int) -> "Tile":
@@ -31,16 +31,16 @@ class Tile:
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class ImagePlan:
-    """How one image will be cut, known from its size alone. Families add their own geometry."""
+    """An image's tiling, computed from its size alone. Each family adds its geometry."""
 
-    tile_rows: tuple[int, ...]  # rows that the encoder gives for each tile
+    tile_rows: tuple[int, ...]  # the number of encoder output rows of each tile
     layout: Layout
 
 
 class TileGrid(NamedTuple):
-    """Tiles over an image. `width` and `height` are in image sizes, and over 1 where it is padded.
+    """A grid of tiles, centred on an image.
 
-    The grid and the image have the same centre.
+    `width` and `height` are relative to the image's, and exceed 1 where the image is padded.
     """
 
     rows: int
@@ -54,18 +54,18 @@ class ImageSize(NamedTuple):
     height: int
     tokens: int
     tiles: int
-    grids: list[TileGrid]  # without the view of the whole
+    grids: list[TileGrid]  # excludes the overview tile
 
 
 class PromptSize(NamedTuple):
     token_ids: list[int]
     image_tokens: int
-    images: list[ImageSize]  # empty where only the model's own processor knows
+    images: list[ImageSize]  # empty for the transformers back end
     detail_reduced: bool = False
 
 
 class TileUse(NamedTuple):
-    """Prompt positions from `start` up to `end` take rows of this tile."""
+    """The prompt positions [start, end) use encoder rows of this tile."""
 
     start: int
     end: int
@@ -76,13 +76,13 @@ class TileUse(NamedTuple):
 class ProcessedPrompt:
     text: str | None
     token_ids: list[int]
-    tiles: list[Tile]  # distinct, and each named by the layout
-    image_positions: NDArray[np.int64]  # rising
+    tiles: list[Tile]  # distinct, and all used by the layout
+    image_positions: NDArray[np.int64]  # ascending
     layout: Layout  # one entry for each of `image_positions`
-    tile_uses: list[TileUse]  # by rising start
+    tile_uses: list[TileUse]  # sorted by start
     detail_reduced: bool = False
     cache_salt: str = ""
-    # For the transformers back end, in place of tiles: what the model's own processor made.
+    # For the transformers back end, in place of tiles: the output of the model's processor.
     model_inputs: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -92,36 +92,36 @@ class ProcessedPrompt:
 
 
 def tile_grid(first_tile: int, rows: int, columns: int, side: int) -> Layout:
-    """Tiles of side x side cells, stitched into one [rows * side, columns * side, 2] map."""
+    """The layout of a grid of side x side tiles, with shape [rows * side, columns * side, 2]."""
     y, x = np.indices((rows * side, columns * side))
     tiles = first_tile + y // side * columns + x // side
     return np.stack([tiles, y % side * side + x % side], axis=-1)
 
 
-def separator(number: int) -> Layout:
-    return np.array([[SEPARATOR, number]])
+def separator(index: int) -> Layout:
+    return np.array([[SEPARATOR, index]])
 
 
-def with_row_ends(grid: Layout, number: int) -> Layout:
-    """A map read row by row, with that separator after each."""
-    ends = np.broadcast_to(separator(number), (len(grid), 1, 2))
+def with_row_ends(grid: Layout, index: int) -> Layout:
+    """Flattens a grid's layout row by row, with separator `index` after each row."""
+    ends = np.broadcast_to(separator(index), (len(grid), 1, 2))
     return np.concatenate([grid, ends], axis=1).reshape(-1, 2)
 
 
 def tiles_in_order(count: int, rows: int) -> Layout:
-    """Every row of the first tile, then of the second, and so on."""
+    """The layout with every row of the first tile, then of the second, and so on."""
     return np.stack(np.divmod(np.arange(count * rows), rows), axis=-1)
 
 
 def cut_grid(pixels: Pixels, size: int) -> list[Pixels]:
-    """Square tiles, row by row."""
+    """Splits the pixels into square tiles, in row-major order."""
     height, width, _ = pixels.shape
     corners = ((y, x) for y in range(0, height, size) for x in range(0, width, size))
     return [pixels[y : y + size, x : x + size] for y, x in corners]
 
 
 class TileCollector:
-    """Joins a prompt's images into one list of distinct tiles and one layout."""
+    """Merges a prompt's images into one list of distinct tiles and one layout."""
 
     def __init__(self, image_positions: NDArray[np.int64]) -> None:
         self.tiles: list[Tile] = []
@@ -135,14 +135,14 @@ class TileCollector:
         span = slice(self._filled, self._filled + len(plan.layout))
         self._filled = span.stop
         self.layout[span] = plan.layout
-        for number, (tile_pixels, rows) in enumerate(zip(pixels, plan.tile_rows, strict=True)):
-            named = plan.layout[:, 0] == number
-            if not named.any():
+        for local_index, (tile_pixels, rows) in enumerate(zip(pixels, plan.tile_rows, strict=True)):
+            is_tile = plan.layout[:, 0] == local_index
+            if not is_tile.any():
                 continue
             tile = Tile.of(tile_pixels, rows)
             index = self._index_of.setdefault(tile.key, len(self.tiles))
             if index == len(self.tiles):
                 self.tiles.append(tile)
-            self.layout[span][named, 0] = index
-            positions = self._positions[span][named]
+            self.layout[span][is_tile, 0] = index
+            positions = self._positions[span][is_tile]
             self.uses.append(TileUse(int(positions[0]), int(positions[-1]) + 1, index))

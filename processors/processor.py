@@ -1,4 +1,4 @@
-"""The steps that every family shares, from a caller's prompt to token ids, tiles and a layout."""
+"""The preprocessing that all families share: from a prompt to token ids, tiles and a layout."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from foveate.models.errors import suggestion
-from foveate.processors.chat import render
+from foveate.processors.chat import MessageFormatter, apply_template
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.families.base import FamilyProcessor
 from foveate.processors.layout import (
@@ -24,16 +24,15 @@ from foveate.processors.prompts import (
     Chat,
     Detail,
     ImageInput,
-    Message,
     Prompt,
     PromptInput,
-    mapping,
+    as_mapping,
     parse_messages,
     parse_prompt,
 )
 from foveate.processors.tokenizer import Tokenizer, unescape
 
-_ALWAYS_TOKENIZED = 2**18  # characters
+_MIN_CHARACTER_LIMIT = 2**18  # shorter text is always tokenized
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,8 +53,8 @@ class ProcessorSettings:
             )
 
     def check_characters(self, count: int, tokenizer: Tokenizer) -> None:
-        """Spares the tokenizer a text that cannot fit, on which it could spend minutes."""
-        if count > max(self.max_model_len * tokenizer.longest_token, _ALWAYS_TOKENIZED):
+        """Refuses text that cannot fit before it is tokenized, which could take minutes."""
+        if count > max(self.max_model_len * tokenizer.longest_token, _MIN_CHARACTER_LIMIT):
             raise RequestError(
                 f"The prompt has {count:,} characters, far more than max_model_len="
                 f"{self.max_model_len} holds: shorten it.",
@@ -63,7 +62,7 @@ class ProcessorSettings:
             )
 
     def options(self, given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
-        """A request's mm_processor_kwargs, over the engine's."""
+        """The engine's mm_processor_kwargs, overridden by the request's. Checks their names."""
         options = {**self.mm_processor_kwargs, **given}
         for name in options:
             if name not in known:
@@ -74,7 +73,7 @@ class ProcessorSettings:
 
 
 class PromptProcessor(Protocol):
-    """Safe to call from many threads."""
+    """The interface of the native and the transformers processor. Both are thread-safe."""
 
     settings: ProcessorSettings
 
@@ -83,27 +82,27 @@ class PromptProcessor(Protocol):
     def measure(self, given: PromptInput) -> PromptSize: ...
 
     def load_tokenizer(self) -> Any:
-        """A transformers tokenizer that nothing else uses."""
+        """Loads a new transformers tokenizer, which the caller may modify."""
 
 
-def escaped_messages(
-    chat: Chat, tokenizer: Tokenizer, settings: ProcessorSettings
-) -> list[Message]:
-    """The conversation, with the model's markers in its text kept as text."""
+def render_chat(
+    chat: Chat,
+    template: str,
+    format_messages: MessageFormatter,
+    tokenizer: Tokenizer,
+    settings: ProcessorSettings,
+) -> Prompt:
+    """Applies the chat template. Special tokens in the messages' text are escaped first."""
     messages = parse_messages(chat)
-    lengths = (len(part) for m in messages for part in m.parts if isinstance(part, str))
-    settings.check_characters(sum(lengths), tokenizer)
+    parts = [part for message in messages for part in message.parts]
+    settings.check_characters(sum(len(part) for part in parts if isinstance(part, str)), tokenizer)
     for message in messages:
         texts = iter(tokenizer.escape([part for part in message.parts if isinstance(part, str)]))
         message.parts[:] = [next(texts) if isinstance(p, str) else p for p in message.parts]
-    return messages
-
-
-def chat_prompt(chat: Chat, messages: list[Message], text: str) -> Prompt:
     return Prompt(
-        content=text,
-        images=[part for m in messages for part in m.parts if isinstance(part, ImageInput)],
-        mm_processor_kwargs=mapping(chat.mm_processor_kwargs, "mm_processor_kwargs"),
+        content=apply_template(template, messages, format_messages, chat, tokenizer.named_tokens),
+        images=[part for part in parts if isinstance(part, ImageInput)],
+        mm_processor_kwargs=as_mapping(chat.mm_processor_kwargs, "mm_processor_kwargs"),
         cache_salt=chat.cache_salt or "",
         from_chat=True,
     )
@@ -112,8 +111,8 @@ def chat_prompt(chat: Chat, messages: list[Message], text: str) -> Prompt:
 def check_token_ids(token_ids: list[int], vocab_size: int) -> None:
     if not token_ids:
         raise RequestError("The prompt is empty: give some text.")
-    if outside := [number for number in token_ids if not 0 <= number < vocab_size]:
-        raise RequestError(f"The prompt has token id {outside[0]}; ids run to {vocab_size - 1}.")
+    if invalid := [token for token in token_ids if not 0 <= token < vocab_size]:
+        raise RequestError(f"The prompt has token id {invalid[0]}; ids run to {vocab_size - 1}.")
 
 
 @dataclass(slots=True)
@@ -121,21 +120,25 @@ class _PlannedImage:
     opened: OpenedImage
     plan: ImagePlan
     token_ids: list[int]
-    coarser: Iterator[ImagePlan] | None  # None once it cannot or may not be reduced
+    coarser_plans: Iterator[ImagePlan]
+    is_reducible: bool  # true for detail='auto', until no plan has fewer tokens
     reduced: bool = False
 
 
 class Processor:
+    """The processor of native models. `family` supplies the tiling and the prompt format."""
+
     def __init__(self, family: FamilyProcessor[Any], settings: ProcessorSettings) -> None:
-        self.family, self.settings = family, settings
+        self.family = family
+        self.settings = settings
         self._pixel_budget = PixelBudget()
-        # A bad default should stop the engine from starting, not fail each request.
-        next(family.plans((1, 1), 1, self._options({})))
+        # Invalid mm_processor_kwargs should fail at startup, not in each request.
+        next(family.plans((1, 1), 1, settings.options({}, family.option_names)))
 
     def __call__(self, given: PromptInput) -> ProcessedPrompt:
         if isinstance(given, ProcessedPrompt):
             return given
-        prompt, token_ids, images = self._lay_out(given, must_fit=True)
+        prompt, token_ids, images = self._plan_prompt(given, must_fit=True)
         positions = np.flatnonzero(np.array(token_ids) == self.family.image_token_id)
         collector = TileCollector(positions)
         for image in images:
@@ -154,8 +157,8 @@ class Processor:
         )
 
     def measure(self, given: PromptInput) -> PromptSize:
-        """Reads only the images' headers."""
-        _, token_ids, images = self._lay_out(given, must_fit=False)
+        """Counts the prompt's tokens. Reads only the images' headers."""
+        _, token_ids, images = self._plan_prompt(given, must_fit=False)
         sizes = [
             ImageSize(
                 *image.opened.size,
@@ -171,69 +174,68 @@ class Processor:
     def load_tokenizer(self) -> Any:
         return self.family.load_tokenizer()
 
-    def _lay_out(
+    def _plan_prompt(
         self, given: PromptInput, must_fit: bool
     ) -> tuple[Prompt, list[int], list[_PlannedImage]]:
+        """Tokenizes the prompt and chooses each image's tiling, without decoding any image."""
         prompt = self._render(given) if isinstance(given, Chat) else parse_prompt(given)
         count = len(prompt.images)
         self.settings.check_image_count(count)
-        options = self._options(prompt.mm_processor_kwargs)
+        options = self.settings.options(prompt.mm_processor_kwargs, self.family.option_names)
         token_ids = self._tokenize(prompt)
+        check_token_ids(token_ids, self.settings.vocab_size)
         is_text = isinstance(prompt.content, str)
         order = self.family.image_order(str(prompt.content)) if is_text else range(count)
-        images = [self._plan(prompt.images[number], count, options) for number in order]
-        return prompt, self._place_images(token_ids, images, not is_text, must_fit), images
+        images = [self._plan_image(prompt.images[index], count, options) for index in order]
+        return prompt, self._expand_images(token_ids, images, not is_text, must_fit), images
 
     def _render(self, chat: Chat) -> Prompt:
-        family = self.family
-        messages = escaped_messages(chat, family.tokenizer, self.settings)
-        template = chat.chat_template or self.settings.chat_template or family.chat_template
-        text = render(
-            template, messages, family.template_messages, chat, family.tokenizer.named_tokens
+        template = chat.chat_template or self.settings.chat_template or self.family.chat_template
+        return render_chat(
+            chat, template, self.family.template_messages, self.family.tokenizer, self.settings
         )
-        return chat_prompt(chat, messages, text)
-
-    def _options(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return self.settings.options(given, self.family.option_names)
 
     def _tokenize(self, prompt: Prompt) -> list[int]:
-        family, content = self.family, prompt.content
-        if isinstance(content, list):
-            token_ids = content
-        else:
-            self.settings.check_characters(len(content), family.tokenizer)
-            tags, count = len(family.image_tag.findall(content)), len(prompt.images)
-            if tags != count:
-                cure = f"write one tag for each image, as {family.image_tag_example}"
-                if prompt.from_chat:
-                    cure = "the chat template must place each image, so give them in user messages"
-                raise RequestError(f"The prompt has {tags} image tags for {count} images: {cure}.")
-            token_ids = family.tokenize(content)
-            # Templates that write the start token would get a second from the tokenizer.
-            if prompt.from_chat and token_ids[:2] == [family.tokenizer.bos_id] * 2:
-                del token_ids[0]
-        check_token_ids(token_ids, self.settings.vocab_size)
+        if isinstance(prompt.content, list):
+            return prompt.content
+        self.settings.check_characters(len(prompt.content), self.family.tokenizer)
+        tags = len(self.family.image_tag.findall(prompt.content))
+        if tags != len(prompt.images):
+            fix = f"write one tag for each image, as {self.family.image_tag_example}"
+            if prompt.from_chat:
+                fix = "the chat template must place each image, so give them in user messages"
+            raise RequestError(
+                f"The prompt has {tags} image tags for {len(prompt.images)} images: {fix}."
+            )
+        token_ids = self.family.tokenize(prompt.content)
+        # If the template writes the BOS token, the tokenizer adds a second one.
+        if prompt.from_chat and token_ids[:2] == [self.family.tokenizer.bos_id] * 2:
+            del token_ids[0]
         return token_ids
 
-    def _plan(self, image: ImageInput, count: int, options: Mapping[str, Any]) -> _PlannedImage:
+    def _plan_image(
+        self, image: ImageInput, count: int, options: Mapping[str, Any]
+    ) -> _PlannedImage:
         opened = open_image(image.source, self.settings.image_limits)
         detail = image.detail or self.settings.detail
         plans = self.family.plans(opened.size, count, options)
         plan = [*plans][-1] if detail == "low" else next(plans)
-        coarser = plans if detail == "auto" else None
-        return _PlannedImage(opened, plan, self.family.image_token_ids(plan), coarser)
+        return _PlannedImage(
+            opened, plan, self.family.image_token_ids(plan), plans, is_reducible=detail == "auto"
+        )
 
-    def _place_images(
+    def _expand_images(
         self,
         token_ids: list[int],
         images: list[_PlannedImage],
         may_be_expanded: bool,
         must_fit: bool,
     ) -> list[int]:
-        marker = self.family.image_token_id
-        found, planned = token_ids.count(marker), sum(len(image.plan.layout) for image in images)
-        if may_be_expanded and found == planned:
-            self._fit(len(token_ids), [], must_fit)
+        """Replaces each image token with that image's placeholder tokens."""
+        image_token_id = self.family.image_token_id
+        found = token_ids.count(image_token_id)
+        if may_be_expanded and found == sum(len(image.plan.layout) for image in images):
+            self._fit_context(len(token_ids), [], must_fit)
             return token_ids
         if found != len(images):
             raise RequestError(
@@ -241,15 +243,19 @@ class Processor:
                 "images. Give a prompt string with no image tokens but one tag for each image, "
                 f"as {self.family.image_tag_example}: the engine expands them."
             )
-        self._fit(len(token_ids) - len(images), images, must_fit)
-        runs = (image.token_ids for image in images)
-        return [n for number in token_ids for n in (next(runs) if number == marker else (number,))]
+        self._fit_context(len(token_ids) - len(images), images, must_fit)
+        placeholders = (image.token_ids for image in images)
+        return [
+            expanded
+            for token in token_ids
+            for expanded in (next(placeholders) if token == image_token_id else (token,))
+        ]
 
-    def _fit(self, text_tokens: int, images: list[_PlannedImage], must_fit: bool) -> None:
-        """Coarsens the costliest `auto` image until the prompt leaves room for an answer."""
+    def _fit_context(self, text_tokens: int, images: list[_PlannedImage], must_fit: bool) -> None:
+        """Reduces the `auto` image with the most tokens until there is room for an answer."""
         limit = self.settings.max_model_len
         while (total := text_tokens + sum(len(image.token_ids) for image in images)) >= limit:
-            reducible = [(image, image.coarser) for image in images if image.coarser]
+            reducible = [image for image in images if image.is_reducible]
             if not reducible and not must_fit:
                 return
             if not reducible:
@@ -262,10 +268,13 @@ class Processor:
                     "send fewer images or detail='low', or raise max_model_len.",
                     code=ErrorCode.PROMPT_TOO_LONG,
                 )
-            image, coarser = max(reducible, key=lambda pair: len(pair[0].token_ids))
-            plan = next((p for p in coarser if len(p.layout) < len(image.plan.layout)), None)
+            image = max(reducible, key=lambda image: len(image.token_ids))
+            plan = next(
+                (p for p in image.coarser_plans if len(p.layout) < len(image.plan.layout)), None
+            )
             if plan is None:
-                image.coarser = None
+                image.is_reducible = False
             else:
-                image.plan, image.reduced = plan, True
+                image.plan = plan
+                image.reduced = True
                 image.token_ids = self.family.image_token_ids(plan)

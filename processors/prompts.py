@@ -1,4 +1,4 @@
-"""What callers may write as a prompt or a conversation, checked and put in one form."""
+"""Validates the accepted forms of prompts and chat messages, and normalises them."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ _PROMPT_KEYS = (
     "detail",
     "cache_salt",
 )
-_MISPLACED_KEYS = {
+_KEY_HINTS = {
     "sampling_params": "Pass it as generate's second argument, one or one for each prompt.",
     "messages": "Use llm.chat(messages).",
     "image": "Write 'multi_modal_data': {'image': ...}.",
@@ -38,7 +38,7 @@ _IMAGE_PARTS = {
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Chat:
-    """A conversation as the caller wrote it."""
+    """A chat request before validation."""
 
     messages: Sequence[Mapping[str, Any]]
     chat_template: str | None = None
@@ -50,7 +50,7 @@ class Chat:
     cache_salt: str | None = None
 
 
-# A `ProcessedPrompt` was made elsewhere by the same processor, and fits the context.
+# A `ProcessedPrompt` must come from an identical processor, and must fit the context.
 PromptInput = str | Mapping[str, Any] | Chat | ProcessedPrompt
 
 
@@ -76,31 +76,32 @@ class Prompt:
 
 
 def ask_about(images: Sequence[object], question: str, system: str | None = None) -> Chat:
-    """One user message: the images, then the question."""
+    """A chat of one user message, with the images before the question."""
     parts = [{"type": "image", "image": image} for image in images]
-    before = [{"role": "system", "content": system}] if system else []
-    return Chat(messages=[*before, {"role": "user", "content": [*parts, question]}])
+    system_messages = [{"role": "system", "content": system}] if system else []
+    return Chat(messages=[*system_messages, {"role": "user", "content": [*parts, question]}])
 
 
 def parse_prompt(prompt: object) -> Prompt:
     if isinstance(prompt, str):
-        return Prompt(content=_text(prompt, "A prompt"))
-    fields = mapping(prompt, "A prompt that is not a string")
-    _check_keys(fields, _PROMPT_KEYS, "the prompt", _MISPLACED_KEYS)
-    text, token_ids = fields.get("prompt"), fields.get("prompt_token_ids")
+        return Prompt(content=_check_text(prompt, "A prompt"))
+    fields = as_mapping(prompt, "A prompt that is not a string")
+    _check_keys(fields, _PROMPT_KEYS, "the prompt", _KEY_HINTS)
+    text = fields.get("prompt")
+    token_ids = fields.get("prompt_token_ids")
     if (text is None) == (token_ids is None):
         raise RequestError("A prompt needs exactly one of 'prompt' and 'prompt_token_ids'.")
-    media = mapping(fields.get("multi_modal_data"), "multi_modal_data")
+    media = as_mapping(fields.get("multi_modal_data"), "multi_modal_data")
     _check_keys(media, ("image",), "multi_modal_data")
     sources = media.get("image")
     if not isinstance(sources, list | tuple):
         sources = [] if sources is None else [sources]
     detail = parse_detail(fields.get("detail"))
     return Prompt(
-        content=_token_ids(token_ids) if text is None else _text(text, "'prompt'"),
+        content=_parse_token_ids(token_ids) if text is None else _check_text(text, "'prompt'"),
         images=[ImageInput(source, detail) for source in sources],
-        mm_processor_kwargs=mapping(fields.get("mm_processor_kwargs"), "mm_processor_kwargs"),
-        cache_salt=_text(fields.get("cache_salt") or "", "'cache_salt'"),
+        mm_processor_kwargs=as_mapping(fields.get("mm_processor_kwargs"), "mm_processor_kwargs"),
+        cache_salt=_check_text(fields.get("cache_salt") or "", "'cache_salt'"),
     )
 
 
@@ -110,7 +111,7 @@ def parse_messages(chat: Chat) -> list[Message]:
     if chat.add_generation_prompt and chat.continue_final_message:
         raise RequestError("continue_final_message needs add_generation_prompt=False.")
     detail = parse_detail(chat.detail)
-    return [_message(mapping(message, "A message"), detail) for message in chat.messages]
+    return [_parse_message(as_mapping(message, "A message"), detail) for message in chat.messages]
 
 
 def parse_detail(detail: object) -> Detail | None:
@@ -119,46 +120,53 @@ def parse_detail(detail: object) -> Detail | None:
     return cast(Detail | None, detail)
 
 
-def mapping(value: object, name: str) -> Mapping[str, Any]:
+def as_mapping(value: object, name: str) -> Mapping[str, Any]:
+    """Checks that `value` is a mapping. None counts as an empty one."""
     if value is not None and not isinstance(value, Mapping):
         raise RequestError(f"{name} must be a dict, not {type(value).__name__}.")
     return value or {}
 
 
-def _message(fields: Mapping[str, Any], detail: Detail | None) -> Message:
+def _parse_message(fields: Mapping[str, Any], detail: Detail | None) -> Message:
     _check_keys(fields, ("role", "content"), "a message")
-    role, content = fields.get("role"), fields.get("content")
+    role = fields.get("role")
+    content = fields.get("content")
     if not isinstance(role, str) or role not in _ROLES:
         raise RequestError(f"A message's role cannot be {role!r}. {suggestion(role, _ROLES)}")
     parts = [content] if isinstance(content, str) else content
     if not isinstance(parts, list | tuple) or not parts:
         raise RequestError("A message's content must be a string, or a list of text and images.")
-    return Message(_ROLES[role], [_part(part, detail) for part in parts])
+    return Message(_ROLES[role], [_parse_part(part, detail) for part in parts])
 
 
-def _part(part: object, detail: Detail | None) -> str | ImageInput:
+def _parse_part(part: object, detail: Detail | None) -> str | ImageInput:
     if isinstance(part, str):
-        return _text(part, "A message's text")
-    fields = mapping(part, "A part of a message")
-    kind = fields.get("type") or next((key for key in ("text", *_IMAGE_PARTS) if key in fields), "")
-    if kind in ("text", "input_text"):
+        return _check_text(part, "A message's text")
+    fields = as_mapping(part, "A part of a message")
+    part_type = fields.get("type") or next(
+        (key for key in ("text", *_IMAGE_PARTS) if key in fields), ""
+    )
+    if part_type in ("text", "input_text"):
         _check_keys(fields, ("type", "text"), "a text part")
-        return _text(fields.get("text"), "A text part's 'text'")
-    if not isinstance(kind, str) or kind not in _IMAGE_PARTS:
-        raise RequestError(f"Parts of type {kind!r} are not supported: use 'text' or 'image_url'.")
-    keys = _IMAGE_PARTS[kind]
-    _check_keys(fields, ("type", "detail", *keys), f"an {kind} part")
+        return _check_text(fields.get("text"), "A text part's 'text'")
+    if not isinstance(part_type, str) or part_type not in _IMAGE_PARTS:
+        raise RequestError(
+            f"Parts of type {part_type!r} are not supported: use 'text' or 'image_url'."
+        )
+    keys = _IMAGE_PARTS[part_type]
+    _check_keys(fields, ("type", "detail", *keys), f"an {part_type} part")
     sources = [fields[key] for key in keys if fields.get(key) is not None]
     if len(sources) != 1:
         raise RequestError(f"An image is missing or null: give one, under {keys[0]!r} in a chat.")
-    source, detail = sources[0], parse_detail(fields.get("detail")) or detail
+    source = sources[0]
+    detail = parse_detail(fields.get("detail")) or detail
     if keys == ("image_url",) and isinstance(source, Mapping):
         _check_keys(source, ("url", "detail"), "image_url")
         return ImageInput(source.get("url"), parse_detail(source.get("detail")) or detail)
     return ImageInput(source, detail)
 
 
-def _text(value: object, name: str) -> str:
+def _check_text(value: object, name: str) -> str:
     if not isinstance(value, str):
         raise RequestError(f"{name} must be a string, not {type(value).__name__}.")
     try:
@@ -170,11 +178,11 @@ def _text(value: object, name: str) -> str:
     return value
 
 
-def _token_ids(value: Any) -> list[int]:
+def _parse_token_ids(value: Any) -> list[int]:
     ids = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(ids, list | tuple) or not all(isinstance(n, Integral) for n in ids):
         raise RequestError("'prompt_token_ids' must be a flat list of integers.")
-    return [int(number) for number in ids]
+    return [int(token) for token in ids]
 
 
 def _check_keys(
@@ -183,7 +191,7 @@ def _check_keys(
     where: str,
     hints: Mapping[str, str] | None = None,
 ) -> None:
-    """A null says nothing, and clients and columnar formats fill absent keys with it."""
+    """Unknown keys may be null: clients and columnar formats put nulls in absent keys."""
     for key, value in fields.items():
         if key not in known and value is not None:
             hint = (hints or {}).get(key) or suggestion(key, known)

@@ -1,4 +1,4 @@
-"""What a family's processor decides: how images are cut, and how they stand in a prompt."""
+"""The base class for a family's tiling and prompt format, and helpers that families share."""
 
 import re
 from abc import ABC, abstractmethod
@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from PIL import Image
 
+from foveate.models.families.base import ModelConfig
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.chat import TemplateMessages, as_parts, stored_template
 from foveate.processors.errors import RequestError
@@ -16,27 +17,28 @@ from foveate.processors.prompts import Message
 from foveate.processors.tokenizer import Tokenizer, load_tokenizer
 
 Plan = TypeVar("Plan", bound=ImagePlan)
-MAX_TILES = 256  # that an option may ask for, since each costs memory before it is admitted
+MAX_TILES = 256  # bounds the options, because tiles use memory before a request is admitted
 
 
 class FamilyProcessor(ABC, Generic[Plan]):
-    image_tag: ClassVar[re.Pattern[str]] = re.compile("<image>")  # what a raw prompt holds
+    image_tag: ClassVar[re.Pattern[str]] = re.compile("<image>")  # marks an image in prompt text
     image_tag_example: ClassVar[str] = "<image>"
-    image_token: ClassVar[str] = "<image>"  # what stands at each position of a layout
-    end_tokens: ClassVar[tuple[str, ...]] = ()  # these end an answer, whatever the configs say
-    typable_tokens: ClassVar[tuple[str, ...]] = ()  # special, but meant for users to type in chat
-    option_names: ClassVar[tuple[str, ...]] = ()  # in mm_processor_kwargs
-    fallback_template: str  # for a checkpoint that has none
+    image_token: ClassVar[str] = "<image>"  # the placeholder at each position of a layout
+    end_tokens: ClassVar[tuple[str, ...]] = ()  # stop tokens, in addition to those in the configs
+    unescaped_tokens: ClassVar[tuple[str, ...]] = ()  # special tokens that users may type in chat
+    option_names: ClassVar[tuple[str, ...]] = ()  # the valid keys of mm_processor_kwargs
+    fallback_template: str  # the chat template, if the checkpoint has none
     # True where the publisher's code predates transformers 5, which rebuilds some tokenizers.
     tokenizer_as_stored: ClassVar[bool] = False
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
         self._checkpoint = checkpoint
+        self._tile_size = config.tower.tile_size
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        """Loaded when first used, since tiling an image needs only the configs."""
-        return Tokenizer(self.load_tokenizer(), self.image_tag, self.typable_tokens)
+        """Loaded on first use, because planning an image's tiles needs only the configs."""
+        return Tokenizer(self.load_tokenizer(), self.image_tag, self.unescaped_tokens)
 
     @cached_property
     def image_token_id(self) -> int:
@@ -48,15 +50,15 @@ class FamilyProcessor(ABC, Generic[Plan]):
 
     @abstractmethod
     def plans(self, size: Size, image_count: int, options: Mapping[str, Any]) -> Iterator[Plan]:
-        """The publisher's tiling of one of a request's images, then ever coarser ones."""
+        """Yields the publisher's tiling of an image, then increasingly coarse tilings."""
 
     @abstractmethod
     def cut(self, image: Image.Image, plan: Plan) -> list[Pixels]:
-        """The plan's tiles, in its order."""
+        """Resizes and splits the image. Returns the tiles in the plan's order."""
 
     @abstractmethod
     def grids(self, size: Size, plan: Plan) -> list[TileGrid]:
-        """Where the plan cuts the image, for a person to see."""
+        """The plan's tile boundaries, for display."""
 
     def load_tokenizer(self) -> Any:
         return load_tokenizer(self._checkpoint, self.tokenizer_as_stored)
@@ -64,25 +66,26 @@ class FamilyProcessor(ABC, Generic[Plan]):
     @property
     def eos_ids(self) -> frozenset[int]:
         ids = (self.tokenizer.eos_id, *map(self.tokenizer.find, self.end_tokens))
-        return frozenset(number for number in ids if number is not None)
+        return frozenset(token_id for token_id in ids if token_id is not None)
 
     def tokenize(self, text: str) -> list[int]:
         """Token ids with one image token for each image."""
         return self.tokenizer.encode(text)
 
     def image_order(self, text: str) -> Sequence[int]:
-        """Which of the caller's images each tag stands for."""
+        """For each image tag in the text, the index of its image in the request."""
         return range(len(self.image_tag.findall(text)))
 
     def image_token_ids(self, plan: Plan) -> list[int]:
-        """What that one token grows into."""
+        """The tokens that replace an image's single image token."""
         return [self.image_token_id] * len(plan.layout)
 
     def token_count(self, plan: Plan) -> int:
-        """The length of `image_token_ids`, without the tokenizer where that can be."""
+        """The length of `image_token_ids`. Avoids loading the tokenizer if possible."""
         return len(plan.layout)
 
     def template_messages(self, messages: Sequence[Message]) -> TemplateMessages:
+        """Converts messages to the form that the family's chat templates expect."""
         return as_parts(messages)
 
 
@@ -93,36 +96,37 @@ def flag_option(options: Mapping[str, Any], name: str, default: bool) -> bool:
     return value
 
 
-def count_option(options: Mapping[str, Any], name: str, default: int, most: int) -> int:
+def count_option(options: Mapping[str, Any], name: str, default: int, maximum: int) -> int:
     value = options.get(name, default)
-    if type(value) is not int or not 1 <= value <= max(most, default):
+    if type(value) is not int or not 1 <= value <= max(maximum, default):
         raise RequestError(
-            f"{name} in mm_processor_kwargs must be a whole number from 1 to {most}, not {value!r}."
+            f"{name} in mm_processor_kwargs must be a whole number from 1 to {maximum}, "
+            f"not {value!r}."
         )
     return value
 
 
 def padded_grid(size: Size, canvas: Size, tile_size: int) -> TileGrid:
-    """For an image that is scaled to fit the canvas, and centred on it."""
+    """The grid of an image that is scaled to fit the canvas, and centred on it."""
     scale = min(canvas[0] / size[0], canvas[1] / size[1])
     width, height = (outer / (inner * scale) for outer, inner in zip(canvas, size, strict=True))
     return TileGrid(canvas[1] // tile_size, canvas[0] // tile_size, width, height)
 
 
 def best_canvas(size: Size, canvases: Sequence[Size]) -> Size:
-    """The one that keeps the most of the image's own pixels, then the smallest, then the first."""
+    """The canvas that keeps the most pixels. Ties go to the smallest, then to the first."""
     width, height = size
 
-    def merit(canvas: Size) -> tuple[int, int]:
+    def score(canvas: Size) -> tuple[int, int]:
         scale = min(canvas[0] / width, canvas[1] / height)
         kept = min(int(width * scale) * int(height * scale), width * height)
         return kept, -canvas[0] * canvas[1]
 
-    return max(canvases, key=merit)
+    return max(canvases, key=score)
 
 
 def coarser_canvases(size: Size, canvases: Sequence[Size]) -> Iterator[Size]:
-    """The best canvas, then the best of those that are smaller, and so on."""
+    """Yields the best canvas, then the best smaller canvas, and so on."""
     while canvases:
         width, height = best_canvas(size, canvases)
         yield width, height

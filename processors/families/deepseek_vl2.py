@@ -1,4 +1,4 @@
-"""DeepSeek-VL2: a view of the whole image, then tiles of it on a grey canvas."""
+"""DeepSeek-VL2: an overview tile, then the tiles of the image padded with grey."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,10 +22,10 @@ from foveate.processors.layout import (
     tile_grid,
     with_row_ends,
 )
-from foveate.processors.media.resize import centred, resize
+from foveate.processors.media.resize import pad_centred, resize
 from foveate.processors.prompts import Message
 
-_MOST_TILED_IMAGES = 2  # in a request with more, each is a single view
+_MAX_TILED_IMAGES = 2  # if a request has more images, none is split into tiles
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -34,7 +34,7 @@ class DeepseekVl2Plan(ImagePlan):
 
 
 class DeepseekVl2Processor(FamilyProcessor[DeepseekVl2Plan]):
-    typable_tokens = ("<|ref|>", "<|/ref|>", "<|det|>", "<|/det|>", "<|grounding|>")
+    unescaped_tokens = ("<|ref|>", "<|/ref|>", "<|det|>", "<|/det|>", "<|grounding|>")
     tokenizer_as_stored = True
     fallback_template = (
         "{% for m in messages %}{% if m.role == 'user' %}<|User|>: {{ m.content | trim }}\n\n"
@@ -44,19 +44,21 @@ class DeepseekVl2Processor(FamilyProcessor[DeepseekVl2Plan]):
     )
 
     def __init__(self, checkpoint: Checkpoint, config: DeepseekVl2Config) -> None:
-        super().__init__(checkpoint)
-        self._tile_size, self._side = config.tower.tile_size, config.cells_per_side
+        super().__init__(checkpoint, config)
+        self._side = config.cells_per_side
         self._grey = tuple(int(mean * 255) for mean in config.pixel_scale.mean)
-        # The publisher's processor reads its own copy of the list.
-        stored, key = checkpoint.read("processor_config.json", False), "candidate_resolutions"
-        source = stored if key in stored.values else checkpoint.config
-        self._canvases = source.pairs(key, [[self._tile_size] * 2], self._tile_size)
+        # The publisher's processor uses the list in processor_config.json, if there is one.
+        stored = checkpoint.read("processor_config.json", required=False)
+        source = stored if "candidate_resolutions" in stored.values else checkpoint.config
+        self._canvases = source.pairs(
+            "candidate_resolutions", [[self._tile_size] * 2], self._tile_size
+        )
 
     def plans(
         self, size: Size, image_count: int, options: Mapping[str, Any]
     ) -> Iterator[DeepseekVl2Plan]:
         one_tile = (self._tile_size, self._tile_size)
-        canvases = self._canvases if image_count <= _MOST_TILED_IMAGES else [one_tile]
+        canvases = self._canvases if image_count <= _MAX_TILED_IMAGES else [one_tile]
         for canvas in coarser_canvases(size, canvases):
             columns, rows = (length // self._tile_size for length in canvas)
             parts = [
@@ -77,7 +79,7 @@ class DeepseekVl2Processor(FamilyProcessor[DeepseekVl2Plan]):
         return [overview, *cut_grid(canvas, self._tile_size)]
 
     def _fit(self, image: Image.Image, canvas: Size) -> Pixels:
-        """What Pillow's `ImageOps.pad` gives."""
+        """Equivalent to Pillow's `ImageOps.pad`."""
         width, height = image.size
         if width / height > canvas[0] / canvas[1]:
             fitted = canvas[0], round(height / width * canvas[0])
@@ -86,14 +88,16 @@ class DeepseekVl2Processor(FamilyProcessor[DeepseekVl2Plan]):
         if not min(fitted):
             # Thinner than half a pixel: Pillow 13 gives plain grey, and earlier releases raise.
             return np.asarray(Image.new("RGB", canvas, self._grey))
-        return centred(resize(image, fitted, Image.Resampling.BICUBIC), canvas, self._grey, round)
+        return pad_centred(
+            resize(image, fitted, Image.Resampling.BICUBIC), canvas, self._grey, round
+        )
 
     def tokenize(self, text: str) -> list[int]:
-        """A start token always comes first, and each stretch between tags is encoded alone."""
+        """Starts with the BOS token, and encodes each text segment between tags separately."""
         token_ids = [] if self.tokenizer.bos_id is None else [self.tokenizer.bos_id]
         for piece in self.image_tag.split(text):
             token_ids += [*self.tokenizer.encode(piece, False), self.image_token_id]
         return token_ids[:-1]
 
     def template_messages(self, messages: Sequence[Message]) -> TemplateMessages:
-        return as_text(messages, itertools.repeat("<image>"), between="\n")
+        return as_text(messages, itertools.repeat("<image>"), separator="\n")

@@ -1,4 +1,4 @@
-"""H2O-VL: the image stretched over a grid of tiles, and for a lone image over a second grid too."""
+"""H2O-VL: the image is stretched to a grid of tiles. A single image also gets a second grid."""
 
 import itertools
 import math
@@ -17,8 +17,8 @@ from foveate.processors.media.resize import resize
 from foveate.processors.prompts import Message
 
 Grid = tuple[int, int]  # columns, rows
-_WHOLE: Grid = (1, 1)
-_LEAST_SECOND_GRID = 3
+_SINGLE_TILE: Grid = (1, 1)
+_MIN_SECOND_GRID_TILES = 3
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -39,46 +39,53 @@ class H2oVlProcessor(FamilyProcessor[H2oVlPlan]):
     tokenizer_as_stored = True
 
     def __init__(self, checkpoint: Checkpoint, config: H2oVlConfig) -> None:
-        super().__init__(checkpoint)
+        super().__init__(checkpoint, config)
         stored = checkpoint.config
         stored.expect("use_thumbnail", True)
         stored.expect("dynamic_image_size", True)
         stored.expect("min_dynamic_patch", 1)
-        self._tile_size, self._rows_per_tile = config.tower.tile_size, config.rows_per_tile
-        self._most_tiles = stored.size("max_dynamic_patch", 6)
+        self._rows_per_tile = config.rows_per_tile
+        self._max_tiles = stored.size("max_dynamic_patch", 6)
         self._multi_scale = stored.get("use_msac", False)
 
     def plans(
         self, size: Size, image_count: int, options: Mapping[str, Any]
     ) -> Iterator[H2oVlPlan]:
-        most = count_option(options, "max_dynamic_patch", self._most_tiles, MAX_TILES)
+        max_tiles = count_option(options, "max_dynamic_patch", self._max_tiles, MAX_TILES)
         multi_scale = flag_option(options, "use_msac", self._multi_scale) and image_count == 1
-        grid = self._closest(size, _grids(1, most))
+        grid = self._closest_grid(size, _grids(1, max_tiles))
         if multi_scale:
-            unrelated = [
+            non_divisors = [
                 (columns, rows)
-                for columns, rows in _grids(_LEAST_SECOND_GRID, most)
+                for columns, rows in _grids(_MIN_SECOND_GRID_TILES, max_tiles)
                 if grid[0] % columns and grid[1] % rows
             ]
-            if unrelated:
-                yield self._plan(self._closest(size, unrelated), grid)
+            if non_divisors:
+                yield self._plan(self._closest_grid(size, non_divisors), grid)
         yield self._plan(grid)
-        while grid != _WHOLE:
-            grid = self._closest(size, _grids(1, math.prod(grid) - 1))
+        while grid != _SINGLE_TILE:
+            grid = self._closest_grid(size, _grids(1, math.prod(grid) - 1))
             yield self._plan(grid)
 
-    def _closest(self, size: Size, grids: Sequence[Grid]) -> Grid:
-        """By aspect ratio. A tie goes to a later grid if the image has half of its pixels."""
-        aspect, area = size[0] / size[1], size[0] * size[1]
-        best, least = grids[0], math.inf
+    def _closest_grid(self, size: Size, grids: Sequence[Grid]) -> Grid:
+        """The grid with the nearest aspect ratio.
+
+        A later grid wins a tie if the image has more than half as many pixels as that grid.
+        """
+        width, height = size
+        best = grids[0]
+        best_gap = math.inf
         for columns, rows in grids:
-            gap = abs(aspect - columns / rows)
-            if gap < least or (gap == least and 2 * area > self._tile_size**2 * columns * rows):
-                best, least = (columns, rows), gap
+            gap = abs(width / height - columns / rows)
+            if gap < best_gap or (
+                gap == best_gap and 2 * width * height > self._tile_size**2 * columns * rows
+            ):
+                best = (columns, rows)
+                best_gap = gap
         return best
 
     def _plan(self, *tiled: Grid) -> H2oVlPlan:
-        grids = (*(grid for grid in tiled if grid != _WHOLE), _WHOLE)
+        grids = (*(grid for grid in tiled if grid != _SINGLE_TILE), _SINGLE_TILE)
         count = sum(map(math.prod, grids))
         layout = tiles_in_order(count, self._rows_per_tile)
         return H2oVlPlan(tile_rows=(self._rows_per_tile,) * count, layout=layout, grids=grids)
@@ -87,10 +94,12 @@ class H2oVlProcessor(FamilyProcessor[H2oVlPlan]):
         return [TileGrid(rows, columns) for columns, rows in plan.grids if rows * columns > 1]
 
     def cut(self, image: Image.Image, plan: H2oVlPlan) -> list[Pixels]:
-        size, tiles = self._tile_size, []
+        tiles = []
         for columns, rows in plan.grids:
-            stretched = resize(image, (columns * size, rows * size), Image.Resampling.BICUBIC)
-            tiles += cut_grid(stretched, size)
+            stretched = resize(
+                image, (columns * self._tile_size, rows * self._tile_size), Image.Resampling.BICUBIC
+            )
+            tiles += cut_grid(stretched, self._tile_size)
         return tiles
 
     def tokenize(self, text: str) -> list[int]:
@@ -101,7 +110,7 @@ class H2oVlProcessor(FamilyProcessor[H2oVlPlan]):
         return as_text(messages, itertools.repeat("<image>\n"))
 
 
-def _grids(least: int, most: int) -> list[Grid]:
-    """By rising tile count."""
-    counts = range(least, most + 1)
+def _grids(min_tiles: int, max_tiles: int) -> list[Grid]:
+    """All grids whose tile count is in this range, by ascending count."""
+    counts = range(min_tiles, max_tiles + 1)
     return [(n, count // n) for count in counts for n in range(1, count + 1) if count % n == 0]

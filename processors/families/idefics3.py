@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: a grid of tiles, each after a mark of its place, then the whole image."""
+"""Idefics3 and SmolVLM: a grid of tiles, each after a position token, then an overview tile."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -14,15 +14,15 @@ from foveate.processors.families.base import FamilyProcessor, count_option, flag
 from foveate.processors.layout import ImagePlan, Pixels, Size, TileGrid, cut_grid, tiles_in_order
 from foveate.processors.media.resize import resize
 
-_LONGEST_EDGE_CAP = 4096  # the publisher's
+_LONGEST_EDGE_CAP = 4096  # as in the publisher's processor
 _BORDER = "<fake_token_around_image>"
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Idefics3Plan(ImagePlan):
-    # Each resize rounds to 8 bits, so the publisher's pixels need every one of these steps.
+    # Each resize rounds to 8 bits, so matching the publisher's pixels takes all of these steps.
     resizes: tuple[Size, ...]
-    rows: int  # of tiles; 0 where there is only the whole image
+    rows: int  # of tiles; 0 if there is only the overview
     columns: int
 
 
@@ -38,9 +38,9 @@ class Idefics3Processor(FamilyProcessor[Idefics3Plan]):
     )
 
     def __init__(self, checkpoint: Checkpoint, config: Idefics3Config) -> None:
-        super().__init__(checkpoint)
+        super().__init__(checkpoint, config)
         stored = checkpoint.image_processor_config()
-        self._tile_size, self._rows_per_tile = config.tower.tile_size, config.rows_per_tile
+        self._rows_per_tile = config.rows_per_tile
         stored.section("max_image_size").expect("longest_edge", self._tile_size)
         self._split = stored.get("do_image_splitting", True)
         self._resize = stored.get("do_resize", True)
@@ -61,8 +61,9 @@ class Idefics3Processor(FamilyProcessor[Idefics3Plan]):
         yield self._plan((resized,), 0, 0)
 
     def _split_plan(self, size: Size) -> Idefics3Plan:
-        """The longer side is rounded up to whole tiles first, and the shorter follows it."""
-        tile, (width, height) = self._tile_size, size
+        """Rounds the longer side up to whole tiles, then scales and rounds up the shorter side."""
+        tile = self._tile_size
+        width, height = size
         aspect = width / height
         if width >= height:
             columns = math.ceil(width / tile)
@@ -118,12 +119,12 @@ def _resized(size: Size, wanted: object) -> Size:
 
 
 def _with_longest_edge(size: Size, edge: int) -> Size:
-    """The other side is made even, unless the cap then applies."""
+    """Scales the longer side to `edge`. The shorter is made even, unless the cap applies."""
     width, height = _scaled(size, edge)
-    width, height = (
-        (width, height + height % 2) if size[0] >= size[1] else (width + width % 2, height)
-    )
-    width, height = max(width, 1), max(height, 1)
+    if size[0] >= size[1]:
+        height = max(height + height % 2, 1)
+    else:
+        width = max(width + width % 2, 1)
     if max(width, height) > _LONGEST_EDGE_CAP:
         width, height = _scaled((width, height), _LONGEST_EDGE_CAP)
     return max(width, 1), max(height, 1)

@@ -1,4 +1,4 @@
-"""LLaVA-NeXT: a stretched overview, then tiles on a black canvas, less the rows of its padding."""
+"""LLaVA-NeXT: an overview, then tiles on a black canvas. The padding's features are dropped."""
 
 import logging
 import math
@@ -24,7 +24,7 @@ from foveate.processors.layout import (
     tiles_in_order,
     with_row_ends,
 )
-from foveate.processors.media.resize import centred, resize
+from foveate.processors.media.resize import pad_centred, resize
 
 logger = logging.getLogger(__name__)
 
@@ -60,25 +60,25 @@ class LlavaNextProcessor(FamilyProcessor[LlavaNextPlan]):
     fallback_template = _MISTRAL_TEMPLATE
 
     def __init__(self, checkpoint: Checkpoint, config: LlavaNextConfig) -> None:
-        super().__init__(checkpoint)
-        self._tile_size, self._side = config.tower.tile_size, config.tower.side
+        super().__init__(checkpoint, config)
+        self._side = config.tower.side
         self._canvases = config.canvases
         self._filter = Image.Resampling(checkpoint.image_processor_config().get("resample", 3))
 
     @cached_property
     def image_token_id(self) -> int:
-        own = self.tokenizer.require(self.image_token)
-        if (stated := self._checkpoint.config.get("image_token_index", own)) != own:
+        token_id = self.tokenizer.require(self.image_token)
+        if (configured := self._checkpoint.config.get("image_token_index", token_id)) != token_id:
             logger.warning(
                 "<image> has the id %d in config.json and %d in the tokenizer. The latter is used.",
-                stated,
-                own,
+                configured,
+                token_id,
             )
-        return own
+        return token_id
 
     @cached_property
     def chat_template(self) -> str:
-        # A template that came with the decoder's tokenizer knows nothing of images.
+        # A template that came with the decoder's tokenizer does not handle images.
         if (stored := stored_template(self._checkpoint)) and "image" in stored:
             return stored
         if self.tokenizer.find("<|im_start|>") is not None:
@@ -110,19 +110,20 @@ class LlavaNextProcessor(FamilyProcessor[LlavaNextPlan]):
         overview = resize(image, (self._tile_size,) * 2, self._filter)
         if plan.canvas is None:
             return [overview]
-        canvas = centred(resize(image, plan.resized, self._filter), plan.canvas, (0, 0, 0))
+        canvas = pad_centred(resize(image, plan.resized, self._filter), plan.canvas, (0, 0, 0))
         return [overview, *cut_grid(canvas, self._tile_size)]
 
 
 def _fitted(size: Size, canvas: Size) -> Size:
-    across, down = canvas[0] / size[0], canvas[1] / size[1]
-    if across < down:
-        return canvas[0], min(math.ceil(size[1] * across), canvas[1])
-    return min(math.ceil(size[0] * down), canvas[0]), canvas[1]
+    scale_x = canvas[0] / size[0]
+    scale_y = canvas[1] / size[1]
+    if scale_x < scale_y:
+        return canvas[0], min(math.ceil(size[1] * scale_x), canvas[1])
+    return min(math.ceil(size[0] * scale_y), canvas[0]), canvas[1]
 
 
 def _without_padding(size: Size, columns: int, rows: int) -> tuple[slice, slice]:
-    """In integers: a float product loses two rows for sizes such as 198x176."""
+    """The cells that the image covers. Uses integers: floats lose two rows for 198x176."""
     width, height = size
     if width * rows > height * columns:
         margin = (rows - height * columns // width) // 2

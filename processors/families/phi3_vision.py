@@ -1,4 +1,4 @@
-"""Phi-3-vision's HD transform: crops of a white-padded image, then a view of the whole."""
+"""Phi-3-vision's HD transform: crops of a white-padded image, then an overview tile."""
 
 import itertools
 import math
@@ -27,7 +27,7 @@ from foveate.processors.layout import (
     tile_grid,
     with_row_ends,
 )
-from foveate.processors.media.resize import centred, resize
+from foveate.processors.media.resize import pad_centred, resize
 from foveate.processors.prompts import Message
 
 
@@ -51,8 +51,8 @@ class Phi3VisionProcessor(FamilyProcessor[Phi3VisionPlan]):
     )
 
     def __init__(self, checkpoint: Checkpoint, config: Phi3VisionConfig) -> None:
-        super().__init__(checkpoint)
-        self._tile_size, self._side = config.tower.tile_size, config.tower.side // 2
+        super().__init__(checkpoint, config)
+        self._side = config.tower.side // 2
         self._scale = config.pixel_scale
         self._crops = checkpoint.image_processor_config().size("num_crops", 1)
 
@@ -61,24 +61,24 @@ class Phi3VisionProcessor(FamilyProcessor[Phi3VisionPlan]):
     ) -> Iterator[Phi3VisionPlan]:
         crops = count_option(options, "num_crops", self._crops, MAX_TILES)
         aspect = max(size) / min(size)
-        along = 1  # tiles along the longer side
-        while (along + 1) * math.ceil((along + 1) / aspect) <= crops:
-            along += 1
-        for count in range(along, 0, -1):
+        long_side_tiles = 1
+        while (long_side_tiles + 1) * math.ceil((long_side_tiles + 1) / aspect) <= crops:
+            long_side_tiles += 1
+        for count in range(long_side_tiles, 0, -1):
             long = count * self._tile_size
-            short = max(1, int(long / aspect))  # where this is 0, the publisher's code raises
+            short = max(1, int(long / aspect))  # the publisher's code raises where this is 0
             yield self._plan((short, long) if size[0] < size[1] else (long, short))
 
     def _plan(self, resized: Size) -> Phi3VisionPlan:
         columns, rows = (math.ceil(length / self._tile_size) for length in resized)
-        count, side = rows * columns, self._side
+        count = rows * columns
         parts = [
-            with_row_ends(tile_grid(0, rows, columns, side), ROW_END),
+            with_row_ends(tile_grid(0, rows, columns, self._side), ROW_END),
             separator(BEFORE_OVERVIEW),
-            with_row_ends(tile_grid(count, 1, 1, side), ROW_END),
+            with_row_ends(tile_grid(count, 1, 1, self._side), ROW_END),
         ]
         return Phi3VisionPlan(
-            tile_rows=(side**2,) * (count + 1),
+            tile_rows=(self._side**2,) * (count + 1),
             layout=np.concatenate(parts),
             resized=resized,
             rows=rows,
@@ -90,18 +90,20 @@ class Phi3VisionProcessor(FamilyProcessor[Phi3VisionPlan]):
         return [padded_grid(plan.resized, canvas, self._tile_size)]
 
     def cut(self, image: Image.Image, plan: Phi3VisionPlan) -> list[Pixels]:
-        size, (width, height) = self._tile_size, plan.resized
+        size = self._tile_size
         if image.width < image.height:
-            # As the publisher does. Pillow rounds between its two passes, so their order shows.
-            flat = image.transpose(Image.Transpose.TRANSPOSE)
-            resized = resize(flat, (height, width), Image.Resampling.BILINEAR).swapaxes(0, 1)
+            # The publisher transposes. Pillow rounds between its two passes, so the order matters.
+            transposed = image.transpose(Image.Transpose.TRANSPOSE)
+            resized = resize(transposed, plan.resized[::-1], Image.Resampling.BILINEAR).swapaxes(
+                0, 1
+            )
         else:
             resized = resize(image, plan.resized, Image.Resampling.BILINEAR)
-        pixels = centred(resized, (plan.columns * size, plan.rows * size), (255, 255, 255))
+        pixels = pad_centred(resized, (plan.columns * size, plan.rows * size), (255, 255, 255))
         return [*cut_grid(pixels, size), self._overview(pixels)]
 
     def _overview(self, pixels: Pixels) -> Pixels:
-        """Interpolated after normalising, and not clamped, so it cannot be held in 8 bits."""
+        """Returns float32: the overview is interpolated after normalising, and is not clamped."""
         mean, std = np.array([self._scale.mean, self._scale.std], np.float32)
         normalised = torch.from_numpy((pixels / np.float32(255) - mean) / std)
         size = (self._tile_size, self._tile_size)
@@ -109,9 +111,9 @@ class Phi3VisionProcessor(FamilyProcessor[Phi3VisionPlan]):
         return np.asarray(small[0].permute(1, 2, 0))
 
     def tokenize(self, text: str) -> list[int]:
-        """Each stretch between tags is encoded alone, with a start token of its own."""
+        """Encodes each text segment between tags separately, with a BOS token for each."""
         first, *rest = map(self.tokenizer.encode, self.image_tag.split(text))
-        return [*first, *(number for ids in rest for number in (self.image_token_id, *ids))]
+        return [*first, *(token for ids in rest for token in (self.image_token_id, *ids))]
 
     def image_order(self, text: str) -> Sequence[int]:
         numbers = [int(tag[len("<|image_") : -len("|>")]) for tag in self.image_tag.findall(text)]

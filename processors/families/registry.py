@@ -1,4 +1,4 @@
-"""Which processor belongs to which model family."""
+"""Maps each model family to its processor."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,11 +27,11 @@ _PROCESSORS: dict[type[ModelConfig], Callable[[Checkpoint, Any], FamilyProcessor
 
 
 def read_family_processor(checkpoint: Checkpoint, config: ModelConfig) -> FamilyProcessor[Any]:
-    """From the configs alone, which is enough to plan an image's tiles."""
+    """Reads only the configs, which is enough to plan an image's tiles."""
     return _PROCESSORS[type(config)](checkpoint, config)
 
 
 def load_family_processor(checkpoint: Checkpoint, config: ModelConfig) -> FamilyProcessor[Any]:
     family = read_family_processor(checkpoint, config)
-    _ = family.image_token_id, family.chat_template  # so that a fault in their files shows now
+    _ = family.image_token_id, family.chat_template  # load now, so that bad files fail at startup
     return family

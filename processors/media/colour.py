@@ -1,4 +1,4 @@
-"""Pixels of any mode or array type, as the 8-bit RGB that a person would see."""
+"""Converts any Pillow mode or array dtype to 8-bit RGB. Transparency becomes white."""
 
 from typing import Any
 
@@ -19,18 +19,18 @@ def to_rgb(image: Image.Image) -> Image.Image:
             grey[values == transparent] = 255
         image = Image.fromarray(grey)
     elif image.has_transparency_data:
-        straight = image.convert("LA") if image.mode == "La" else image
+        unpremultiplied = image.convert("LA") if image.mode == "La" else image
         white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, straight.convert("RGBA"))
+        image = Image.alpha_composite(white, unpremultiplied.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def channels_last(array: NDArray[Any]) -> NDArray[Any]:
-    """The array as [height, width] or [height, width, channels], checked but not copied."""
+    """Validates the array, and returns a [height, width] or [height, width, channels] view."""
     if array.ndim == 3 and array.shape[2] not in _CHANNELS and array.shape[0] in _CHANNELS:
         array = array.transpose(1, 2, 0)
-    shaped = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in _CHANNELS)
-    if not shaped or array.dtype.kind not in "buif":
+    has_image_shape = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in _CHANNELS)
+    if not has_image_shape or array.dtype.kind not in "buif":
         raise RequestError(
             f"An array of {array.dtype} with shape {array.shape} is not an image: give numbers "
             "as [height, width] or [height, width, 3], and several images as a list."
@@ -43,21 +43,22 @@ def array_to_rgb(array: NDArray[Any]) -> Image.Image:
 
 
 def _to_8_bits(values: NDArray[Any]) -> NDArray[np.uint8]:
-    """Types that do not state their range take the least of 1, 255 and 65535 that holds them."""
+    """If the dtype implies no range, full scale is the smallest of 1, 255 and 65535 that fits."""
     if values.dtype == np.uint8:
         return values
     if values.dtype == bool:
         return values.astype(np.uint8) * np.uint8(255)
     if values.dtype.kind == "u" and values.dtype.itemsize == 2:
-        full = 65535
+        full_scale = 65535
     else:
-        low, high = values.min(), values.max()
+        low = values.min()
+        high = values.max()
         if not (low >= 0 and high <= 65535):
             raise RequestError(
                 f"The image's values run from {low} to {high}. Give plain pixels, from 0 to 1 or "
                 "to 255: the model's own normalisation is applied for you."
             )
-        full = 1 if values.dtype.kind == "f" and high <= 1 else 255 if high <= 255 else 65535
+        full_scale = 1 if values.dtype.kind == "f" and high <= 1 else 255 if high <= 255 else 65535
     scaled = values.astype(np.float32)
-    scaled *= 255 / full
+    scaled *= 255 / full_scale
     return np.asarray(np.rint(scaled, out=scaled), dtype=np.uint8)

@@ -1,4 +1,4 @@
-"""What all families share: prompt forms, detail, limits and chat."""
+"""The preprocessing that all families share: prompt forms, detail, limits and chat."""
 
 import pytest
 from PIL import Image
@@ -10,7 +10,7 @@ from tests.support.pictures import picture
 IMAGE = picture(90, 90)  # 3x3 tiles and the whole image, 4 rows each
 
 
-def about(*images, text=None, **fields):
+def image_prompt(*images, text=None, **fields):
     text = "<image>" * len(images) + "?" if text is None else text
     return {"prompt": text, "multi_modal_data": {"image": list(images)}, **fields}
 
@@ -20,46 +20,46 @@ def user(*parts, **fields):
 
 
 def test_equal_tiles_are_kept_once(processor):
-    prompt = processor(about(Image.new("RGB", (90, 90), "red"), IMAGE, IMAGE))
+    prompt = processor(image_prompt(Image.new("RGB", (90, 90), "red"), IMAGE, IMAGE))
     assert (len(prompt.layout), len(prompt.tiles)) == (3 * 40, 1 + 10)
 
 
 def test_detail(make_processor, tiny, processor):
-    full = len(processor(about(IMAGE)).token_ids)
-    low = processor(about(IMAGE, detail="low"))
+    full = len(processor(image_prompt(IMAGE)).token_ids)
+    low = processor(image_prompt(IMAGE, detail="low"))
     assert (len(low.tiles), low.detail_reduced) == (1, False)
 
-    fits = make_processor(tiny, full + 1)(about(IMAGE))
+    fits = make_processor(tiny, full + 1)(image_prompt(IMAGE))
     assert (len(fits.tiles), fits.detail_reduced) == (10, False)
     tight = make_processor(tiny, full)
-    reduced = tight(about(IMAGE))
+    reduced = tight(image_prompt(IMAGE))
     assert (len(reduced.tiles), reduced.detail_reduced) == (5, True)
     with pytest.raises(RequestError, match=rf"\(1 of text, {full - 1} for image 1\)"):
-        tight(about(IMAGE, detail="high"))
+        tight(image_prompt(IMAGE, detail="high"))
     with pytest.raises(RequestError, match="7 for image 1, 7 for image 2"):
-        make_processor(tiny, 15)(about(IMAGE, IMAGE))
+        make_processor(tiny, 15)(image_prompt(IMAGE, IMAGE))
 
 
-def test_the_nearest_setting_wins(make_processor, tiny):
+def test_the_most_specific_setting_wins(make_processor, tiny):
     processor = make_processor(
         tiny, detail="low", mm_processor_kwargs={"size": {"longest_edge": 64}}
     )
-    assert len(processor(about(IMAGE)).tiles) == 1
-    assert len(processor(about(IMAGE, detail="high")).tiles) == 5
+    assert len(processor(image_prompt(IMAGE)).tiles) == 1
+    assert len(processor(image_prompt(IMAGE, detail="high")).tiles) == 5
     wider = {"size": {"longest_edge": 96}}
-    assert len(processor(about(IMAGE, detail="high", mm_processor_kwargs=wider)).tiles) == 10
+    assert len(processor(image_prompt(IMAGE, detail="high", mm_processor_kwargs=wider)).tiles) == 10
     part = {"type": "image_url", "image_url": {"url": picture(90, 90, 1), "detail": "high"}}
     assert len(processor(user(part, {"type": "image_pil", "image_pil": IMAGE})).tiles) == 5 + 1
 
 
 def test_the_image_limit_is_optional(make_processor, tiny, processor):
-    assert len(processor(about(*[IMAGE] * 20)).layout) == 20 * 40
+    assert len(processor(image_prompt(*[IMAGE] * 20)).layout) == 20 * 40
     with pytest.raises(RequestError, match="2 images, but limit_mm_per_prompt allows 1"):
-        make_processor(tiny, limit_mm_per_prompt={"image": 1})(about(IMAGE, IMAGE))
+        make_processor(tiny, limit_mm_per_prompt={"image": 1})(image_prompt(IMAGE, IMAGE))
 
 
 def test_token_ids_may_hold_one_token_for_an_image_or_all(processor):
-    expected = processor(about(IMAGE))
+    expected = processor(image_prompt(IMAGE))
     short = processor.family.tokenize("<image>?")
     for ids in (short, expected.token_ids):
         got = processor({"prompt_token_ids": ids, "multi_modal_data": {"image": IMAGE}})
@@ -69,11 +69,11 @@ def test_token_ids_may_hold_one_token_for_an_image_or_all(processor):
 
 def test_markers_typed_in_chat_stay_text(processor, tiny_reference):
     typed = "<image> and <end_of_utterance><row_1_col_1>"
-    theirs = tiny_reference.processor.tokenizer
+    reference = tiny_reference.processor.tokenizer
     expected = [
-        *theirs.encode("<|im_start|>user: "),
-        *theirs.encode(typed, split_special_tokens=True),
-        *theirs.encode("<end_of_utterance>assistant:"),
+        *reference.encode("<|im_start|>user: "),
+        *reference.encode(typed, split_special_tokens=True),
+        *reference.encode("<end_of_utterance>assistant:"),
     ]
     for chat in (user(typed), user(typed[:3], typed[3:])):
         prompt = processor(chat)
@@ -83,12 +83,12 @@ def test_markers_typed_in_chat_stay_text(processor, tiny_reference):
 
 def test_chat_template_options(processor):
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "It is "}]
-    going_on = Chat(messages=messages, add_generation_prompt=False, continue_final_message=True)
-    assert processor(going_on).text.endswith("<end_of_utterance>assistant: It is ")
-    own = user(
+    continued = Chat(messages=messages, add_generation_prompt=False, continue_final_message=True)
+    assert processor(continued).text.endswith("<end_of_utterance>assistant: It is ")
+    custom = user(
         "Hi", chat_template="{{ greeting }}{{ eos_token }}", chat_template_kwargs={"greeting": 7}
     )
-    assert processor(own).text == "7<end_of_utterance>"
+    assert processor(custom).text == "7<end_of_utterance>"
 
 
 @pytest.mark.parametrize(
@@ -103,12 +103,12 @@ def test_chat_template_options(processor):
         ({"prompt": "a", "multi_modal_data": {"video": b"x"}}, "'video'"),
         ({"prompt_token_ids": [320]}, "ids run to 319"),
         ({"prompt_token_ids": [1.5]}, "integers"),
-        (about(IMAGE, text="no tag"), "0 image tags for 1 images"),
-        (about(text="<image>"), "1 image tags for 0 images"),
-        (about(IMAGE, detail="medium"), "'medium'"),
-        (about(IMAGE, mm_processor_kwargs={"num_crops": 4}), "no 'num_crops'"),
-        (about(IMAGE, mm_processor_kwargs={"size": 512}), "longest_edge"),
-        (about(IMAGE, mm_processor_kwargs={"do_image_splitting": "no"}), "True or False"),
+        (image_prompt(IMAGE, text="no tag"), "0 image tags for 1 images"),
+        (image_prompt(text="<image>"), "1 image tags for 0 images"),
+        (image_prompt(IMAGE, detail="medium"), "'medium'"),
+        (image_prompt(IMAGE, mm_processor_kwargs={"num_crops": 4}), "no 'num_crops'"),
+        (image_prompt(IMAGE, mm_processor_kwargs={"size": 512}), "longest_edge"),
+        (image_prompt(IMAGE, mm_processor_kwargs={"do_image_splitting": "no"}), "True or False"),
         (Chat(messages=[]), "must be a list"),
         (Chat(messages=[{"role": "tool", "content": "x"}]), "role cannot be 'tool'"),
         (user({"type": "input_audio"}), "'input_audio' are not supported"),

@@ -14,15 +14,16 @@ from foveate.deploy.protocol.errors import ApiError
 from foveate.processors.media.fetch_policy import FetchPolicy
 from tests.support.web import WebServer
 
-# One loopback address plays the public web, and another a private service.
-OPEN, CLOSED = "127.0.0.2", "127.0.0.1"
+# One loopback address is allowed, like a public host. The other is a private service.
+OPEN = "127.0.0.2"
+CLOSED = "127.0.0.1"
 
 
 class Resolver(AbstractResolver):
-    """Each name has a list of answers, given in turn."""
+    """Returns each name's listed DNS answers in order."""
 
     def __init__(self, answers):
-        self._answers = {name: iter(own) for name, own in answers.items()}
+        self._answers = {name: iter(replies) for name, replies in answers.items()}
 
     async def resolve(self, host, port=0, family=0):
         if host not in self._answers:
@@ -61,7 +62,7 @@ def public():
         yield host
 
 
-def test_addresses_are_sorted_without_a_connection():
+def test_addresses_are_classified_without_a_connection():
     closed = """
         127.0.0.1 127.9.9.9 0.0.0.0 10.0.0.1 172.16.0.1 192.168.1.1 169.254.1.1 100.64.0.1
         192.0.0.192 168.63.129.16 224.0.0.1 255.255.255.255 :: ::1 fe80::1%eth0 fc00::1 fec0::1
@@ -76,7 +77,8 @@ def test_addresses_are_sorted_without_a_connection():
 
 def test_names_redirects_and_signed_queries(public):
     public.files |= {"b%2Fc?s=x%2By%3D": "/d", "d": f"{public.url}/a", "%C3%A9%20x": b"accent"}
-    base, sizes = f"http://images.test:{public.port}", []
+    base = f"http://images.test:{public.port}"
+    sizes = []
     urls = (f"{base}/b%2Fc?s=x%2By%3D", f"{base}/é x")
     names = {"images.test": [OPEN] * 3}
     assert fetch(*urls, names=names, charge=sizes.append) == [b"pixels", b"accent"]
@@ -85,7 +87,8 @@ def test_names_redirects_and_signed_queries(public):
 
 @pytest.mark.parametrize("host", [CLOSED, "inner.test", "[::ffff:127.0.0.1]", f"{OPEN}@{CLOSED}"])
 def test_a_private_address_is_refused_directly_and_after_a_redirect(public, private, host):
-    public.files["hop"] = target = f"http://{host}:{private.port}/a"
+    target = f"http://{host}:{private.port}/a"
+    public.files["hop"] = target
     for url in (target, f"{public.url}/hop"):
         with pytest.raises(ApiError, match="private, loopback or link-local"):
             fetch(url, names={"inner.test": [CLOSED]})
@@ -99,9 +102,9 @@ def test_odd_spellings_of_an_address(private, host):
 
 def test_the_address_that_was_checked_is_the_one_connected_to(private):
     with WebServer({"a": b"pixels"}, OPEN, private.port):
-        url = f"http://shifty.test:{private.port}/a"
-        assert fetch(url, names={"shifty.test": [OPEN, CLOSED]}) == [b"pixels"]
-        assert fetch(url, names={"shifty.test": [f"{CLOSED} {OPEN}"]}) == [b"pixels"]
+        url = f"http://rebinding.test:{private.port}/a"
+        assert fetch(url, names={"rebinding.test": [OPEN, CLOSED]}) == [b"pixels"]
+        assert fetch(url, names={"rebinding.test": [f"{CLOSED} {OPEN}"]}) == [b"pixels"]
 
 
 def test_a_proxy_in_the_environment_is_not_used(public, private, monkeypatch):
@@ -129,7 +132,7 @@ def test_allowed_domains_hold_at_every_hop(public):
     assert public.hits == {"/a": 1, "/hop": 1}
 
 
-def much(file):
+def huge(file):
     for _ in range(2000):
         file.write(bytes(10_000))
 
@@ -148,13 +151,14 @@ def slow(file):
         ("file:///a.png", r"not http\(s\)"),
         ("http://", "Cannot fetch"),
         (bytes(100_001), "over 100,000 bytes"),
-        (much, "over 100,000 bytes"),
+        (huge, "over 100,000 bytes"),
         (slow, "over 1 seconds"),
     ],
     ids=range(7),
 )
 def test_a_server_that_misbehaves(public, page, message):
-    public.files["b?token=hidden"], sizes = page, []
+    public.files["b?token=hidden"] = page
+    sizes = []
     with pytest.raises(ApiError, match=message) as caught:
         fetch(f"{public.url}/b?token=hidden", media_timeout=1, charge=sizes.append)
     assert caught.value.status == 400 and "hidden" not in caught.value.message

@@ -51,20 +51,21 @@ def test_deepseek_sizes(processor_of, root, name):
     keys = {1: "one_image", 2: "two_images", 3: "three_or_more_images", 9: "three_or_more_images"}
     for size, row in rows_of(root, "deepseek_vl2_tiny"):
         for count, key in keys.items():
-            plan, stated = plan_for(processor_of(name, root), size, count), row[key]
-            assert len(plan.layout) == stated["image_tokens"], size
-            assert plan.canvas == (384 * stated["tiles_wide"], 384 * stated["tiles_high"]), size
+            plan = plan_for(processor_of(name, root), size, count)
+            expected = row[key]
+            assert len(plan.layout) == expected["image_tokens"], size
+            assert plan.canvas == (384 * expected["tiles_wide"], 384 * expected["tiles_high"]), size
 
 
 @pytest.mark.parametrize("root", ROOTS)
 @pytest.mark.parametrize("name", ["h2ovl_2b", "h2ovl_800m"])
 def test_h2ovl_sizes(processor_of, root, name):
     for size, row in rows_of(root, name):
-        for count, stated in ((1, row["single"]), (2, row["multi"])):
+        for count, expected in ((1, row["single"]), (2, row["multi"])):
             plan = plan_for(processor_of(name, root), size, count)
-            assert len(plan.layout) == stated["image_tokens"], size
-            assert len(plan.tile_rows) == stated["tiles"], size
-            grids = [stated.get("msac_grid"), stated["grid"]]
+            assert len(plan.layout) == expected["image_tokens"], size
+            assert len(plan.tile_rows) == expected["tiles"], size
+            grids = [expected.get("msac_grid"), expected["grid"]]
             assert plan.grids[:-1] == tuple(tuple(g) for g in grids if g and g != [1, 1]), size
 
 
@@ -81,12 +82,13 @@ def test_llava_sizes(processor_of, root):
 @needs_shared
 @pytest.mark.parametrize("name", ["phi3_vision", "phi35_vision"])
 def test_phi_prompts_with_the_real_tokenizer(make_processor, tmp_path, name):
-    published, stated = SHARED / name / "published", read(SHARED / name / "published/prompts.json")
-    shutil.copyfile(SHARED / stated["tokenizer"], tmp_path / "tokenizer.json")
+    published = SHARED / name / "published"
+    expected = read(SHARED / name / "published/prompts.json")
+    shutil.copyfile(SHARED / expected["tokenizer"], tmp_path / "tokenizer.json")
     for path in published.glob("*config.json"):
         shutil.copyfile(path, tmp_path / path.name)
     processor = make_processor(tmp_path)
-    for case in stated["cases"]:
+    for case in expected["cases"]:
         images = [picture(**size) for size in case["images"]]
         prompt = processor({"prompt": case["prompt"], "multi_modal_data": {"image": images}})
         assert prompt.token_ids == expand_runs(case["prompt_token_runs"], 32044)
@@ -94,8 +96,9 @@ def test_phi_prompts_with_the_real_tokenizer(make_processor, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_the_planned_tokens_are_the_rows_delivered(processor_of, name):
-    processor, rng = processor_of(name), random.Random(name)
+def test_the_planned_tokens_match_the_layout(processor_of, name):
+    processor = processor_of(name)
+    rng = random.Random(name)
     for _ in range(12):
         count = rng.choice([1, 1, 2, 3])
         sides = [int(math.exp(rng.uniform(0, 7.3))) for _ in range(2 * count)]
@@ -112,8 +115,10 @@ def test_the_planned_tokens_are_the_rows_delivered(processor_of, name):
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_detail(make_processor, processor_of, name):
-    chat, folder = ask_about([picture(900, 700)], "What?"), CARRIED / name / "checkpoint"
-    high, low = processor_of(name)(chat), make_processor(folder, detail="low")(chat)
+    chat = ask_about([picture(900, 700)], "What?")
+    folder = CARRIED / name / "checkpoint"
+    high = processor_of(name)(chat)
+    low = make_processor(folder, detail="low")(chat)
     assert len(low.tiles) <= 2 < len(high.tiles)
     fitted = make_processor(folder, len(high.token_ids))(chat)
     assert fitted.detail_reduced
@@ -125,7 +130,8 @@ def test_detail(make_processor, processor_of, name):
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_markers_typed_in_chat_stay_text(processor_of, name):
     processor = processor_of(name)
-    family, image = processor.family, picture(40, 40)
+    family = processor.family
+    image = picture(40, 40)
     typed = f"<image> <|image_2|> {family.image_token} <|end|> </s> <|User|> <img> <|user|>"
     plain, marked = (processor(ask_about([image], text)) for text in ("Hello", typed))
     special = family.tokenizer.special_ids
@@ -145,7 +151,8 @@ def test_more_or_fewer_tags_than_images(processor_of, name, tags):
 
 
 def test_phi_tags_name_their_images(processor_of):
-    processor, images = processor_of("phi35_vision"), [picture(90, 30), picture(40, 40, 1)]
+    processor = processor_of("phi35_vision")
+    images = [picture(90, 30), picture(40, 40, 1)]
 
     def tiles(text, images):
         prompt = processor({"prompt": text, "multi_modal_data": {"image": images}})
@@ -161,7 +168,7 @@ def test_phi_tags_name_their_images(processor_of):
             tiles(old, images[:1])
 
 
-def test_llava_passes_over_a_text_only_template(make_processor, tmp_path):
+def test_llava_ignores_a_text_only_template(make_processor, tmp_path):
     folder = shutil.copytree(CARRIED / "llava_next/checkpoint", tmp_path / "model")
     (folder / "chat_template.jinja").write_text("{{ '[INST] ' + messages[0].content }}")
     prompt = make_processor(folder)(ask_about([picture(9, 9)], "What?"))

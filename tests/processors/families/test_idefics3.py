@@ -11,9 +11,9 @@ from tests.support.idefics3 import Case
 from tests.support.pictures import photograph, picture
 
 
-def check(processor, theirs, case, rows):
-    text = theirs.apply_chat_template(case.messages, add_generation_prompt=True)
-    expected = theirs(
+def check(processor, reference, case, rows):
+    text = reference.apply_chat_template(case.messages, add_generation_prompt=True)
+    expected = reference(
         text=text,
         images=case.images,
         do_rescale=False,
@@ -48,9 +48,9 @@ def test_random_sizes_and_options(processor, tiny_reference):
     "options", [{}, {"do_image_splitting": False}, {"size": {"longest_edge": 5000}}], ids=str
 )
 def test_the_real_settings(make_processor, smolvlm, options):
-    theirs = AutoProcessor.from_pretrained(smolvlm, backend="pil")
+    reference = AutoProcessor.from_pretrained(smolvlm, backend="pil")
     case = Case("Pick:\n\n1. a rocket\n2.  ½ a cat", [photograph("rocket.jpg")], options)
-    check(make_processor(smolvlm), theirs, case, rows=64)
+    check(make_processor(smolvlm), reference, case, rows=64)
 
 
 def test_the_fallback_template_equals_the_publishers(make_processor, smolvlm):
@@ -61,5 +61,5 @@ def test_the_fallback_template_equals_the_publishers(make_processor, smolvlm):
         {"role": "assistant", "content": "Noise."},
         {"role": "user", "content": ["And this? ", {"type": "image", "image": picture(8, 8)}]},
     ]
-    own = Chat(messages=messages, chat_template=processor.family.fallback_template)
-    assert processor(own).text == processor(Chat(messages=messages)).text
+    fallback = Chat(messages=messages, chat_template=processor.family.fallback_template)
+    assert processor(fallback).text == processor(Chat(messages=messages)).text

@@ -1,4 +1,4 @@
-"""The one image loader: the same pixels by every way in, and a clear error for the rest."""
+"""The image loader: every kind of source gives the same pixels, and bad input a clear error."""
 
 import base64
 import io
@@ -61,7 +61,7 @@ def save(image, file_format, **options):
     return buffer.getvalue()
 
 
-def ways_in(content, path):
+def all_sources(content, path):
     path.write_bytes(content)
     is_heic = content[4:11] == b"ftyphei"
     return [
@@ -75,8 +75,8 @@ def ways_in(content, path):
     ]
 
 
-def assert_shows(content, expected, tmp_path, error=0):
-    first, *others = map(load, ways_in(content, tmp_path / "wrong extension.GIF"))
+def assert_decodes_to(content, expected, tmp_path, error=0):
+    first, *others = map(load, all_sources(content, tmp_path / "wrong extension.GIF"))
     assert first.shape == expected.shape
     assert np.abs(first.astype(int) - expected).mean() <= error
     for pixels in others:
@@ -98,11 +98,11 @@ def exif(orientation):
 def test_every_orientation_comes_out_upright(file_format, orientation, tmp_path):
     stored = Image.fromarray(STORED[orientation](UPRIGHT))
     content = save(stored, file_format, exif=exif(orientation))
-    assert_shows(content, UPRIGHT, tmp_path, FORMATS[file_format][1])
+    assert_decodes_to(content, UPRIGHT, tmp_path, FORMATS[file_format][1])
 
 
 @pytest.mark.parametrize("file_format", ["PNG", "TIFF", "WEBP"])
-def test_a_callers_image_is_turned_once_however_often_it_is_used(file_format):
+def test_a_callers_image_is_rotated_once_when_reused(file_format):
     content = save(Image.fromarray(STORED[6](UPRIGHT)), file_format, exif=exif(6))
     image = Image.open(io.BytesIO(content))
     for source in (image, image, image.copy(), image.convert("RGBA")):
@@ -112,34 +112,34 @@ def test_a_callers_image_is_turned_once_however_often_it_is_used(file_format):
 def test_exif_after_a_pngs_pixels(tmp_path):
     plain = encoded(Image.fromarray(STORED[8](UPRIGHT)))
     late = plain[:-12] + png_chunk(b"eXIf", exif(8).removeprefix(b"Exif\0\0")) + plain[-12:]
-    assert_shows(late, UPRIGHT, tmp_path)
+    assert_decodes_to(late, UPRIGHT, tmp_path)
 
 
-def test_damaged_exif_does_not_spoil_the_picture(tmp_path):
-    assert_shows(save(PICTURE, "JPEG", exif=b"Exif\0\0rubbish"), UPRIGHT, tmp_path, 1)
+def test_damaged_exif_is_ignored(tmp_path):
+    assert_decodes_to(save(PICTURE, "JPEG", exif=b"Exif\0\0rubbish"), UPRIGHT, tmp_path, 1)
 
 
-def test_transparency_is_laid_on_white(tmp_path):
+def test_transparency_becomes_white(tmp_path):
     rgba = np.array([[[200, 0, 50, 0], [200, 0, 50, 255], [200, 0, 50, 51]]], np.uint8)
     on_white = np.array([[[255, 255, 255], [200, 0, 50], [244, 204, 214]]])
     for file_format in ("PNG", "WEBP", "TIFF"):
-        assert_shows(save(Image.fromarray(rgba), file_format), on_white, tmp_path)
+        assert_decodes_to(save(Image.fromarray(rgba), file_format), on_white, tmp_path)
     np.testing.assert_array_equal(load(rgba), on_white)
     grey = on_white[..., :1].repeat(3, -1)
-    assert_shows(encoded(Image.fromarray(rgba[..., ::3])), grey, tmp_path)
+    assert_decodes_to(encoded(Image.fromarray(rgba[..., ::3])), grey, tmp_path)
 
     palette = Image.fromarray(np.array([[0, 1, 2]], np.uint8))
     palette.putpalette([0, 0, 0, 200, 0, 50, 244, 204, 214])
     for file_format in ("PNG", "GIF"):
-        assert_shows(encoded(palette, file_format, transparency=0), on_white, tmp_path)
-    assert_shows(encoded(palette.convert("RGB"), transparency=(0, 0, 0)), on_white, tmp_path)
+        assert_decodes_to(encoded(palette, file_format, transparency=0), on_white, tmp_path)
+    assert_decodes_to(encoded(palette.convert("RGB"), transparency=(0, 0, 0)), on_white, tmp_path)
 
 
 def test_16_bit_grey_is_scaled(tmp_path):
     deep = np.array([[0, 257, 32896, 65535]], np.uint16)
     expected = np.array([[0, 1, 128, 255]])[..., None].repeat(3, -1)
     for file_format in ("PNG", "TIFF"):
-        assert_shows(encoded(Image.fromarray(deep), file_format), expected, tmp_path)
+        assert_decodes_to(encoded(Image.fromarray(deep), file_format), expected, tmp_path)
     big_endian = Image.frombytes("I;16B", (4, 1), deep.astype(">u2").tobytes())
     for source in (deep, big_endian, Image.fromarray(deep).convert("I")):
         np.testing.assert_array_equal(load(source), expected)
@@ -149,11 +149,11 @@ def test_other_modes_and_formats(tmp_path):
     grey = UPRIGHT[..., :1].repeat(3, -1)
     cmyk = np.concatenate([255 - UPRIGHT, np.zeros((32, 48, 1), np.uint8)], -1)
     inks = Image.frombytes("CMYK", (48, 32), cmyk.tobytes())
-    assert_shows(save(inks, "TIFF"), UPRIGHT, tmp_path)
-    assert_shows(save(inks, "JPEG"), UPRIGHT, tmp_path, 1)
-    assert_shows(save(PICTURE, "BMP"), UPRIGHT, tmp_path)
-    assert_shows(encoded(Image.fromarray(grey[..., 0])), grey, tmp_path)
-    assert_shows(encoded(Image.fromarray(grey[..., 0] > 99)), (grey > 99) * 255, tmp_path)
+    assert_decodes_to(save(inks, "TIFF"), UPRIGHT, tmp_path)
+    assert_decodes_to(save(inks, "JPEG"), UPRIGHT, tmp_path, 1)
+    assert_decodes_to(save(PICTURE, "BMP"), UPRIGHT, tmp_path)
+    assert_decodes_to(encoded(Image.fromarray(grey[..., 0])), grey, tmp_path)
+    assert_decodes_to(encoded(Image.fromarray(grey[..., 0] > 99)), (grey > 99) * 255, tmp_path)
     assert np.abs(load(PICTURE.convert("YCbCr")).astype(int) - UPRIGHT).max() <= 3
 
 
@@ -168,13 +168,13 @@ def test_an_animation_gives_its_first_frame(file_format, tmp_path):
     red, blue = (Image.new("RGB", (8, 6), colour) for colour in ("red", "blue"))
     content = save(red, file_format, save_all=True, append_images=[blue])
     assert Image.open(io.BytesIO(content)).n_frames == 2
-    assert_shows(content, np.asarray(red), tmp_path)
+    assert_decodes_to(content, np.asarray(red), tmp_path)
 
 
-def test_a_tiff_of_several_pages_is_refused_with_a_cure_that_works(tmp_path):
+def test_a_tiff_of_several_pages_is_refused_with_a_fix_that_works(tmp_path):
     second = picture(20, 30, 1)
     content = save(PICTURE, "TIFF", save_all=True, append_images=[second])
-    for source in ways_in(content, tmp_path / "scan.tif"):
+    for source in all_sources(content, tmp_path / "scan.tif"):
         with pytest.raises(RequestError, match="TIFF of 2 pages"):
             load(source)
     pages = [page.copy() for page in ImageSequence.Iterator(Image.open(io.BytesIO(content)))]
@@ -183,7 +183,7 @@ def test_a_tiff_of_several_pages_is_refused_with_a_cure_that_works(tmp_path):
 
 @pytest.mark.parametrize("file_format", [*FORMATS, "BMP", "GIF"])
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_file_cut_anywhere_is_an_error(file_format):
+def test_a_truncated_file_is_an_error(file_format):
     content = save(picture(128, 96), file_format)
     for length in (3, 20, len(content) // 2, len(content) * 9 // 10):
         with pytest.raises(RequestError, match="damaged"):
@@ -210,7 +210,7 @@ def test_a_file_cut_anywhere_is_an_error(file_format):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_is_not_an_image_is_explained(source, message):
+def test_an_invalid_source_gives_a_clear_error(source, message):
     with pytest.raises(RequestError, match=message):
         load(source)
 
@@ -236,7 +236,8 @@ def test_limits_are_checked_from_the_header(tmp_path):
 
 
 def test_a_link_cannot_lead_out_of_the_allowed_folder(tmp_path):
-    (allowed := tmp_path / "allowed").mkdir()
+    allowed = tmp_path / "allowed"
+    allowed.mkdir()
     PICTURE.save(allowed / "inside.png")
     PICTURE.save(tmp_path / "outside.png")
     (allowed / "link.png").symlink_to(tmp_path / "outside.png")
@@ -265,7 +266,9 @@ def test_urls(tmp_path):
 
 
 def test_decoded_pixels_stay_within_their_budget_and_a_larger_image_runs_alone():
-    budget, holding, seen = PixelBudget(100), [], []
+    budget = PixelBudget(100)
+    holding = []
+    seen = []
 
     def decode(pixels):
         with budget.hold(pixels):

@@ -1,6 +1,8 @@
 """The HTTP client for images. `LLM`, Ray Data, batch jobs and the server differ only in policy."""
 
 import asyncio
+import functools
+import os
 import random
 import re
 import socket
@@ -19,6 +21,7 @@ from foveate.processors.media.fetch_policy import FetchPolicy
 
 OnBytes = Callable[[int], None]
 
+_CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR")
 _REDIRECT_STATUSES = (301, 302, 303, 307, 308)
 _TRANSIENT_STATUSES = (408, 425, 429, *range(500, 1000))
 
@@ -132,7 +135,7 @@ class MediaFetcher:
 
 
 def fetch_blocking(url: str, max_bytes: int, policy: FetchPolicy) -> bytes:
-    """`MediaFetcher.fetch` for any thread. No state outlives the call, so it is fork-safe."""
+    """`MediaFetcher.fetch` for any thread. Each call has a new event loop, so it is fork-safe."""
 
     async def fetch() -> bytes:
         # The system's resolver: aiohttp would otherwise use aiodns where that is installed.
@@ -144,7 +147,8 @@ def fetch_blocking(url: str, max_bytes: int, policy: FetchPolicy) -> bytes:
             return thread.submit(fetch_blocking, url, max_bytes, policy).result()
     # With a loop factory, the thread's current event loop is left unchanged.
     with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
-        return runner.run(fetch())
+        # Not `runner.run`: in the main thread, its signal handling takes the result's repr.
+        return runner.get_loop().run_until_complete(fetch())
 
 
 def _environment_options(url: URL) -> dict[str, Any]:
@@ -158,9 +162,15 @@ def _environment_options(url: URL) -> dict[str, Any]:
         proxy = None
     elif url.scheme == "https" or "://" not in proxy:  # urllib always sends CONNECT without TLS
         proxy = f"http://{proxy.rpartition('://')[2]}"
-    # This is the hook that PEP 476 gives applications to configure certificate checks.
-    context = ssl._create_default_https_context() if url.scheme == "https" else True
-    return {"proxy": proxy, "ssl": context}
+    # Applications can replace this factory to configure certificate checks (PEP 476).
+    settings = (ssl._create_default_https_context, *map(os.getenv, _CERTIFICATE_VARIABLES))
+    return {"proxy": proxy, "ssl": _ssl_context(*settings) if url.scheme == "https" else True}
+
+
+@functools.lru_cache(maxsize=1)
+def _ssl_context(factory: Callable[[], ssl.SSLContext], *_cache_key: object) -> ssl.SSLContext:
+    """Cached, because loading the certificates takes far more CPU time than a download."""
+    return factory()
 
 
 def _to_fetch_error(error: Exception, policy: FetchPolicy) -> FetchError:

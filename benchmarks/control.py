@@ -18,8 +18,8 @@ from foveate.cluster.embedded import start_embedded_ray
 from foveate.cluster.parallel import collectives
 from foveate.cluster.parallel.channel import Address, Channel, listen
 from foveate.models.parallel import TPGroup
-from foveate.workers.config.sampling_params import SamplingParams
-from foveate.workers.step import Chunk, SampledToken, SamplingMetadata, Step
+from foveate.workers.sampling.metadata import SamplerOutput
+from foveate.workers.step import Chunk, Step, StepOutput
 
 _HOST, _SECRET = "127.0.0.1", b"benchmark"
 _ROUNDS = 500
@@ -28,16 +28,9 @@ _CONTEXT, _BLOCK = 1024, 16
 
 def decode_step(requests: int) -> Step:
     blocks = _CONTEXT // _BLOCK
-    return Step(
-        [
-            Chunk([n], _CONTEXT - 1, array("i", range(n * blocks, (n + 1) * blocks)), draw=_draw(n))
-            for n in range(requests)
-        ]
-    )
-
-
-def _draw(seed: int) -> SamplingMetadata:
-    return SamplingMetadata(SamplingParams(temperature=0), seed, generated=50)
+    tables = [array("i", range(n * blocks, (n + 1) * blocks)) for n in range(requests)]
+    chunks = [Chunk([n], _CONTEXT - 1, table) for n, table in enumerate(tables)]
+    return Step(chunks, sampled_chunks=list(range(requests)))
 
 
 def _send(value: object, peer: int) -> None:
@@ -61,8 +54,8 @@ class Peer:
         self._channel = Channel.accept(self._listener, _SECRET)
         collectives.join(TPGroup(1, 2), _HOST, meeting, None, torch.device("cpu"))
 
-    def reply(self, step: Step) -> list[SampledToken]:
-        return [SampledToken(chunk.token_ids[0]) for chunk in step.chunks]
+    def reply(self, step: Step) -> StepOutput:
+        return StepOutput(SamplerOutput([chunk.token_ids[0] for chunk in step.chunks]))
 
     def over_channel(self) -> None:
         for _ in range(_ROUNDS):

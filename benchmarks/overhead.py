@@ -12,27 +12,25 @@ from foveate import SamplingParams
 from foveate.models.files import resolve_files
 from foveate.models.kernels.reference import Kernels
 from foveate.workers.config.options import EngineOptions
-from foveate.workers.engine.batching import Request
-from foveate.workers.engine.core import Batcher
-from foveate.workers.engine.detokenizer import TokenTexts
-from foveate.workers.engine.overlap import OverlappingBatcher
+from foveate.workers.engine.core import EngineCore
+from foveate.workers.engine.detokenizer import TokenDecoder
+from foveate.workers.engine.input_processor import EngineCoreRequest
 from foveate.workers.engine.request_handle import RequestHandle
-from foveate.workers.runner.step_inputs import locate
-from foveate.workers.sampling.batch_sampler import Samples
-from foveate.workers.sampling.sampler import sample
+from foveate.workers.runner.step_inputs import token_inputs
+from foveate.workers.sampling.sampler import PendingSamples, sample
 from foveate.workers.scheduler.scheduler import Scheduler, SchedulerConfig
 from foveate.workers.startup import make_builder
-from foveate.workers.step import SampledToken, Step
+from foveate.workers.step import Step, StepOutput
 
 RUNNING, BLOCK_SIZE, CONTEXT = 256, 16, 8192
-_STEPS_A_TURN = BLOCK_SIZE  # so that each turn fills a block of every answer
+_STEPS_PER_TURN = BLOCK_SIZE  # so that each turn fills a block of every answer
 _ANSWER = "A café's red sign stands by the road, under a clear sky — 晴れ. Two people walk past it."
 # Requests that wait, and tokens that each answer already has.
 CASES = ((0, 0), (10_000, 0), (0, 4000))
 
 
-class _Recital(Kernels):
-    """Its largest logits spell out a text."""
+class _FixedText(Kernels):
+    """Kernels whose argmax returns the tokens of a fixed text."""
 
     def __init__(self, token_ids: list[int]) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
@@ -45,32 +43,27 @@ class _Recital(Kernels):
 
 
 class _NoModel:
-    """An executor that works out a step's inputs and samples, with nothing between."""
+    """An executor that builds a step's inputs and samples, with no model in between."""
 
-    encoder_seconds = input_seconds = 0.0
+    input_seconds = 0.0
 
     def __init__(self, kernels: Kernels, vocabulary: int) -> None:
-        self._kernels, self._logits = kernels, torch.empty(RUNNING, vocabulary).zero_()
-        self._launched: deque[Samples] = deque()
-
-    def _logits_of(self, step: Step) -> torch.Tensor:
-        began = time.perf_counter()
-        draws = len(locate(step.chunks, BLOCK_SIZE)["drawn"])
-        self.input_seconds += time.perf_counter() - began
-        return self._logits[:draws]
-
-    def execute(self, step: Step) -> list[SampledToken]:
-        return sample(self._logits_of(step), step.draws, self._kernels)
+        self._kernels = kernels
+        self._logits = torch.empty(RUNNING, vocabulary).zero_()
+        self._launched: deque[PendingSamples] = deque()
 
     def launch(self, step: Step) -> None:
-        self._launched.append(Samples(self._logits_of(step), step.draws, self._kernels))
+        began = time.perf_counter()
+        rows = len(token_inputs(step.chunks, BLOCK_SIZE)["starts"][1:][step.sampled_chunks])
+        self.input_seconds += time.perf_counter() - began
+        self._launched.append(sample(self._logits[:rows], step.sampling, self._kernels))
 
-    def collect(self) -> list[SampledToken]:
-        return self._launched.popleft().wait()
+    def collect(self) -> StepOutput:
+        return StepOutput(self._launched.popleft().wait())
 
 
-def decoding(kind: type[Batcher], model: str, waiting: int, generated: int) -> Batcher:
-    """A batcher whose running requests are all past their prompts."""
+def decoding(async_scheduling: bool, model: str, waiting: int, generated: int) -> EngineCore:
+    """An engine core whose running requests are all past their prompts."""
     builder, _ = make_builder(EngineOptions.parse({"model": model}), resolve_files)
     processor = builder.prompt_processor()
     tokenizer = processor.family.tokenizer
@@ -84,28 +77,31 @@ def decoding(kind: type[Batcher], model: str, waiting: int, generated: int) -> B
         tile_cache_bytes=0,
         bytes_per_row=0,
     )
-    executor = _NoModel(_Recital(tokenizer.encode(_ANSWER, False)), processor.settings.vocab_size)
-    batcher = kind(Scheduler(config), executor, TokenTexts(tokenizer), frozenset(), CONTEXT)
+    executor = _NoModel(_FixedText(tokenizer.encode(_ANSWER, False)), processor.settings.vocab_size)
+    decoder = TokenDecoder(tokenizer)
+    core = EngineCore(Scheduler(config), executor, decoder, frozenset(), CONTEXT, async_scheduling)
     for number in range(RUNNING + waiting):
         prompt = processor({"prompt_token_ids": [100 + number % RUNNING] * (64 + number % 32)})
-        batcher.add(
-            Request(RequestHandle(str(number), 1), prompt, SamplingParams(temperature=0), 0)
+        core.add_request(
+            EngineCoreRequest(
+                RequestHandle(str(number), 1), prompt, SamplingParams(temperature=0), 0
+            )
         )
-    for _ in range(generated + 2 * _STEPS_A_TURN):
-        batcher.step()
-    return batcher
+    for _ in range(generated + 2 * _STEPS_PER_TURN):
+        core.step()
+    return core
 
 
-def take_turn(batcher: Batcher) -> tuple[float, float]:
+def take_turn(core: EngineCore) -> tuple[float, float]:
     """A step's mean milliseconds: without the making of the model's inputs, and of that."""
-    values, executor = batcher.recorder.stats.values, batcher.executor
+    values, executor = core.recorder.stats.values, core.executor
     executor.input_seconds, before, began = 0.0, values["generation_tokens"], time.perf_counter()
-    for _ in range(_STEPS_A_TURN):
-        batcher.step()
+    for _ in range(_STEPS_PER_TURN):
+        core.step()
     seconds, inputs = time.perf_counter() - began, executor.input_seconds
-    if values["generation_tokens"] - before != _STEPS_A_TURN * RUNNING:
+    if values["generation_tokens"] - before != _STEPS_PER_TURN * RUNNING:
         raise RuntimeError("A step did not give every running request a token.")
-    return (seconds - inputs) * 1e3 / _STEPS_A_TURN, inputs * 1e3 / _STEPS_A_TURN
+    return (seconds - inputs) * 1e3 / _STEPS_PER_TURN, inputs * 1e3 / _STEPS_PER_TURN
 
 
 def main() -> None:
@@ -115,10 +111,10 @@ def main() -> None:
     print(f"Milliseconds a step with {RUNNING} running: median (best) of {turns} turns.\n")
     print("| Loop |", *(f"{w:,} waiting, answers of {g:,} tokens |" for w, g in CASES))
     print("|---" * (len(CASES) + 1) + "|")
-    for name, kind in (("CPU", Batcher), ("GPU", OverlappingBatcher)):
-        batchers = [decoding(kind, MODEL, *case) for case in CASES]
+    for name, async_scheduling in (("CPU", False), ("GPU", True)):
+        cores = [decoding(async_scheduling, MODEL, *case) for case in CASES]
         # They alternate, so that a slow spell of the machine hits all.
-        times = np.array([list(map(take_turn, batchers)) for _ in range(turns)])
+        times = np.array([list(map(take_turn, cores)) for _ in range(turns)])
         for part, title in enumerate(("scheduler, sampler and detokenizer", "the model's inputs")):
             cells = (f"{np.median(own):.2f} ({own.min():.2f}) |" for own in times[..., part].T)
             print(f"| {name}: {title} |", *cells)

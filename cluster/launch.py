@@ -8,11 +8,11 @@ import sys
 from foveate.models.files import resolve_files
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import EngineBuilder
-from foveate.workers.engine.engine import ThreadedEngine
+from foveate.workers.engine.llm_engine import LLMEngine
 from foveate.workers.startup import make_builder, start_local_engine
 
 
-def start_engine(options: EngineOptions) -> ThreadedEngine:
+def start_engine(options: EngineOptions) -> LLMEngine:
     if options.tensor_parallel_size == 1 and not _is_on_ray():
         return start_local_engine(options)
     from foveate.cluster.ray_engine import start_on_ray

@@ -18,7 +18,7 @@ from foveate.models.errors import ModelError
 from foveate.models.files import resolve_files
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import EngineBuilder
-from foveate.workers.engine.engine import ThreadedEngine
+from foveate.workers.engine.llm_engine import LLMEngine
 from foveate.workers.memory.machine import usable_cores
 from foveate.workers.startup import fetch_if_it_fits, make_builder, start_local_engine
 
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 _RAY_PRECISION = 1e-4  # of a resource's amount
 
 
-def start_on_ray(options: EngineOptions) -> ThreadedEngine:
+def start_on_ray(options: EngineOptions) -> LLMEngine:
     options = replace(options, model=absolute_model_path(options.model))
     if ray_client.is_connected():  # this process is on no node
         if options.tensor_parallel_size == 1:
@@ -54,7 +54,7 @@ def make_builder_on_ray(options: EngineOptions) -> EngineBuilder:
         nodes.release()
 
 
-def _start_with_ranks(options: EngineOptions) -> ThreadedEngine:
+def _start_with_ranks(options: EngineOptions) -> LLMEngine:
     size = options.tensor_parallel_size
     if ray.is_initialized() and in_worker() and (held := len(ray.get_gpu_ids())):
         raise ModelError(
@@ -70,7 +70,7 @@ def _start_with_ranks(options: EngineOptions) -> ThreadedEngine:
         builder, files = drawn or make_builder(options, partial(resolve_on_local_node, nodes))
         held_open = contextlib.ExitStack()
         group = RayExecutor(nodes, options, files, builder.config_summary, held_open.close)
-        engine = builder.engine(group, group.loaded)
+        engine = builder.build(group, group.loaded)
         held_open.push(stack.pop_all())
     logger.info("%s runs as %s.", options.model, ", ".join(group.worker_group.names))
     return engine

@@ -15,7 +15,6 @@ from foveate.processors.prompts import Chat, Detail, PromptInput
 from foveate.workers.config.options import DEFAULT_MODEL, EngineOptions
 from foveate.workers.config.outputs import RequestOutput
 from foveate.workers.config.sampling_params import SamplingParams
-from foveate.workers.engine.engine import Engine
 from foveate.workers.engine.request_handle import RequestHandle
 
 logger = logging.getLogger(__name__)
@@ -29,7 +28,7 @@ class LLM:
     """A model, by its hub id or folder. docs/api.md lists the options."""
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
-        self._engine: Engine = start_engine(EngineOptions.parse({"model": model, **options}))
+        self._engine = start_engine(EngineOptions.parse({"model": model, **options}))
         self._close = weakref.finalize(self, self._engine.close)
 
     def generate(

@@ -11,11 +11,10 @@ from foveate.models.hf_backend import model as transformers_model
 from foveate.models.kernel_self_check import check_int8_linear, check_kernels
 from foveate.models.kernels.reference import Kernels
 from foveate.models.kernels.selection import current_device, select_kernels
-from foveate.models.loading import remote_code
-from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.weights import SafetensorsFiles
 from foveate.models.parallel import TPGroup
 from foveate.workers.config.options import EngineOptions
+from foveate.workers.engine.builder import LoadedModel, open_checkpoint
 from foveate.workers.hf_backend.estimate import TransformersMemoryEstimator
 from foveate.workers.hf_backend.model_runner import GenerateRunner
 from foveate.workers.memory.advice import require_fit
@@ -29,29 +28,12 @@ from foveate.workers.step import Executor
 
 @dataclass(frozen=True, slots=True)
 class RankInfo:
-    """A process's place among those that share a model."""
+    """A rank's place in its tensor-parallel group and on its machine."""
 
     tp_group: TPGroup = field(default_factory=TPGroup)
-    neighbours: int = 1  # ranks on this machine
-    blocks: int | None = None  # of KV cache, where an engine has already planned with a number
-    on_ray: bool = True  # where other engines may come to share the machine
-
-
-@dataclass(frozen=True, slots=True)
-class LoadedModel:
-    """What the engine has to know of each process that runs its model."""
-
-    device_type: str
-    dtype: torch.dtype
-    kernels: str
-    plan: MemoryPlan
-    config: str = ""  # as this process read it
-
-
-def open_checkpoint(options: EngineOptions, files: ModelFiles) -> Checkpoint:
-    if files.modules is not None:
-        remote_code.use_modules_cache(files.modules)
-    return Checkpoint(files.folder, options.hf_overrides, files.classes if files.native else None)
+    local_ranks: int = 1  # on this machine
+    blocks: int | None = None  # KV blocks, if the scheduler already has a number
+    on_ray: bool = True  # other engines may then share the machine
 
 
 def make_estimator(options: EngineOptions, files: ModelFiles) -> MemoryEstimator:
@@ -64,14 +46,16 @@ def make_estimator(options: EngineOptions, files: ModelFiles) -> MemoryEstimator
 def load_runner(
     options: EngineOptions, files: ModelFiles, rank_info: RankInfo
 ) -> tuple[Executor, LoadedModel]:
-    """Fails before it reads a weight, if the model will not fit."""
-    device, threads = choose_device(options), configure_threads(options)
-    hardware = Hardware.measure(options, rank_info.neighbours, rank_info.on_ray)
+    """Raises before any weight is read if the model will not fit."""
+    device = choose_device(options)
+    threads = configure_threads(options)
+    hardware = Hardware.measure(options, rank_info.local_ranks, rank_info.on_ray)
     hardware.warn_of_unused_options(options)
     if options.gpu_share is not None and hardware.is_gpu:
-        # So that a model which overshoots fails, and not its neighbour.
+        # So that a model that exceeds its share fails, and not another on the same GPU.
         torch.cuda.set_per_process_memory_fraction(float(options.gpu_share), device)
-    estimator, dtype = make_estimator(options, files), hardware.dtype(options)
+    estimator = make_estimator(options, files)
+    dtype = hardware.dtype(options)
     options = _with_blocks(options, estimator, hardware, rank_info)
     plan = require_fit(estimator, options, hardware, rank_info.tp_group)
     if not files.native:
@@ -80,8 +64,10 @@ def load_runner(
         )
         runner = GenerateRunner(model, Kernels(device, dtype), rank_info.tp_group)
         return runner, LoadedModel(device.type, dtype, "transformers'", plan)
-    checkpoint, size = open_checkpoint(options, files), options.kv_block_size
-    config, kernels = read_model_config(checkpoint), select_kernels(device, dtype, threads)
+    checkpoint = open_checkpoint(options, files)
+    size = options.kv_block_size
+    config = read_model_config(checkpoint)
+    kernels = select_kernels(device, dtype, threads)
     source = SafetensorsFiles(checkpoint)
     check_kernels(kernels, config, rank_info.tp_group, size, int8=options.quantization == "int8")
     with current_device(device):
@@ -97,7 +83,7 @@ def load_runner(
 def _load_through_transformers(
     options: EngineOptions, files: ModelFiles, rank_info: RankInfo, kernels: Kernels, threads: int
 ) -> Any:
-    if options.quantization:  # nothing else there can use the tuned kernels
+    if options.quantization:  # only the int8 layers use the tuned kernels on this back end
         kernels = select_kernels(kernels.device, kernels.dtype, threads)
         check_int8_linear(kernels)
     return transformers_model.load(
@@ -117,8 +103,8 @@ def _with_blocks(
 def _plan_again(
     estimator: MemoryEstimator, options: EngineOptions, rank_info: RankInfo, plan: MemoryPlan
 ) -> MemoryPlan:
-    """Workers that started together each counted on the memory that the others have now taken."""
-    now = Hardware.measure(options, rank_info.neighbours, rank_info.on_ray)
+    """Workers that start together each plan with memory that the others then take."""
+    now = Hardware.measure(options, rank_info.local_ranks, rank_info.on_ray)
     free = now.free + plan.weight_bytes
     later = plan_memory(estimator, options, replace(now, total=free, free=free), rank_info.tp_group)
     return later if later.fits and later.blocks < plan.blocks else plan

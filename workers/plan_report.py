@@ -1,4 +1,4 @@
-"""The memory plan that an engine would make, and what an image would cost it, without weights."""
+"""What `foveate plan` reports: the memory plan and an image's cost, computed without weights."""
 
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -10,8 +10,8 @@ from foveate.processors.families.registry import read_family_processor
 from foveate.processors.layout import Size
 from foveate.processors.processor import ProcessorSettings
 from foveate.workers.config.options import EngineOptions
-from foveate.workers.engine.builder import NativeEngineBuilder
-from foveate.workers.loading import make_estimator, open_checkpoint
+from foveate.workers.engine.builder import NativeEngineBuilder, open_checkpoint
+from foveate.workers.loading import make_estimator
 from foveate.workers.memory.advice import Suggestion, find_suggestions, shortfall
 from foveate.workers.memory.estimate import largest_rank
 from foveate.workers.memory.hardware import Hardware
@@ -42,7 +42,8 @@ class PlanReport:
     image: ImageCost | None
 
     def as_json(self) -> dict[str, Any]:
-        options, plan = self.options, self.plan
+        options = self.options
+        plan = self.plan
         sizes = {name: value for name, value in asdict(plan).items() if name.endswith("_bytes")}
         return {
             "model": options.model,
@@ -99,7 +100,7 @@ def plan_report(
 
 
 def _check_overrides(options: EngineOptions, files: ModelFiles) -> None:
-    """As the engine does. In a folder of configs alone, only the model's keys can be known."""
+    """Checks as the engine does. Without tokenizer files, only the model's keys can be checked."""
     if any(files.folder.glob("tokenizer.*")):
         NativeEngineBuilder(replace(options, max_model_len=None), files)
     else:
@@ -122,18 +123,16 @@ def _image_cost(
         max_model_len=plan.max_model_len, vocab_size=config.decoder.vocab_size
     )
     given = settings.options(options.mm_processor_kwargs or {}, family.option_names)
-    tilings = [
-        (family.token_count(tiling), len(tiling.tile_rows))
-        for tiling in family.plans(size, 1, given)
-    ]
+    tilings = list(family.plans(size, 1, given))
     allowed = {"auto": tilings, "high": tilings[:1], "low": tilings[-1:]}[options.detail]
-    tokens, tiles = next((own for own in allowed if own[0] < plan.max_model_len), allowed[0])
+    chosen = next((t for t in allowed if family.token_count(t) < plan.max_model_len), allowed[0])
+    tokens = family.token_count(chosen)
     return ImageCost(
         width=size[0],
         height=size[1],
-        tiles=tiles,
+        tiles=len(chosen.tile_rows),
         tokens=tokens,
         kv_bytes=tokens * plan.kv_bytes_per_token,
-        detail_reduced=tokens != allowed[0][0],
+        detail_reduced=tokens != family.token_count(allowed[0]),
         fits=tokens < plan.max_model_len,
     )

@@ -1,4 +1,4 @@
-"""From options to a running engine. Whatever can be checked without weights is checked first."""
+"""Starts an engine from its options. Checks that need no weights run before the download."""
 
 import logging
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from dataclasses import replace
 from foveate.models.files import FileRequest, ModelFiles, resolve_files
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import EngineBuilder, NativeEngineBuilder
-from foveate.workers.engine.engine import ThreadedEngine
+from foveate.workers.engine.llm_engine import LLMEngine
 from foveate.workers.hf_backend.builder import TransformersEngineBuilder
 from foveate.workers.loading import RankInfo, load_runner
 from foveate.workers.memory.devices import choose_device
@@ -18,7 +18,7 @@ Resolve = Callable[[FileRequest], ModelFiles]
 
 
 def make_builder(options: EngineOptions, resolve: Resolve) -> tuple[EngineBuilder, ModelFiles]:
-    """Fetches all but the weights, and so spares the user a download that could not be used."""
+    """Fetches everything but the weights, so that bad options fail before a long download."""
     files = resolve(replace(options.file_request, weights=False))
     return (NativeEngineBuilder if files.native else TransformersEngineBuilder)(
         options, files
@@ -26,17 +26,17 @@ def make_builder(options: EngineOptions, resolve: Resolve) -> tuple[EngineBuilde
 
 
 def fetch_if_it_fits(options: EngineOptions, resolve: Resolve) -> tuple[EngineBuilder, ModelFiles]:
-    """With the weights, for a model that is to run on this machine."""
+    """Also fetches the weights, if the model fits this machine."""
     builder, files = make_builder(options, resolve)
     if files.has_weights:
         return builder, files
-    builder.plan_here()  # loading plans again, with what is free then
+    builder.plan_here()  # loading plans again, with the memory that is free then
     return builder, resolve(replace(options.file_request, commits=files.commits))
 
 
 def start_local_engine(
     options: EngineOptions, resolve: Resolve = resolve_files, on_ray: bool = False
-) -> ThreadedEngine:
+) -> LLMEngine:
     """An engine whose model runs in this process."""
     choose_device(options)
     builder, files = fetch_if_it_fits(options, resolve)
@@ -48,4 +48,4 @@ def start_local_engine(
         loaded.dtype,
         loaded.kernels,
     )
-    return builder.engine(runner, [loaded])
+    return builder.build(runner, [loaded])

@@ -1,18 +1,14 @@
-"""What the engine asks of its executor in one step, and what comes back. All plain data."""
+"""The executor interface: a step's inputs, its output and its errors. All are plain data."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from foveate.processors.layout import Pixels
-from foveate.workers.config.sampling_params import SamplingParams
-
-NO_TOKEN = -1  # what `collect` gives a draw for this reason:
-NO_FINITE_SCORE = "no token has a finite score; in float16, try dtype='float32'"
+from foveate.workers.sampling.metadata import SamplerOutput, SamplingMetadata
 
 
 class ImageRows(NamedTuple):
@@ -23,63 +19,41 @@ class ImageRows(NamedTuple):
     rows: NDArray[np.int64]
 
 
-class SamplingMetadata(NamedTuple):
-    """All that the choice of one token depends on besides the logits, so a rerun repeats it."""
-
-    params: SamplingParams
-    seed: int
-    generated: int  # tokens of the answer so far
-    history: Sequence[int] = ()  # the prompt and those tokens, where a penalty needs them
-    banned: Sequence[int] = ()
-    allowed: bytes | None = None  # a bit for each token, the lowest first; None allows all
-    is_greedy: bool = False  # if True, the rest need not be read: the largest logit wins
-
-
-def fussy(draws: Sequence[SamplingMetadata]) -> dict[int, SamplingMetadata]:
-    """By row, those that want more than the token with the largest logit."""
-    return {row: draw for row, draw in enumerate(draws) if not draw.is_greedy}
-
-
 class Chunk(NamedTuple):
     """Consecutive tokens of one sequence.
 
-    In a launched step the last may be -1 - n, here and in the draw's history. That is the token
-    which draw n of the launch before chose.
+    With async scheduling the last token may be a placeholder. The id -1 - n stands for the token
+    that the previous step sampled in row n, which the host has not seen yet.
     """
 
     token_ids: list[int]
     start: int
-    blocks: Sequence[int]
+    block_table: Sequence[int]
     image_rows: ImageRows | None = None
     long_rope: bool = False
-    draw: SamplingMetadata | None = None  # set where the chunk ends at the sequence's last token
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
     chunks: list[Chunk]
-    encode: dict[int, Pixels] = field(default_factory=dict)  # by the slot that keeps the rows
-    evict: list[int] = field(default_factory=list)
-    tile_rows: dict[int, int] = field(default_factory=dict)  # of all tiles, whoever encodes them
-
-    @property
-    def draws(self) -> list[SamplingMetadata]:
-        return [chunk.draw for chunk in self.chunks if chunk.draw is not None]
+    # Indices of the chunks that end at their sequence's last token. Each is a row of the logits.
+    sampled_chunks: list[int] = field(default_factory=list)
+    sampling: SamplingMetadata = field(default_factory=SamplingMetadata)
+    encode: dict[int, Pixels] = field(default_factory=dict)  # tiles, by encoder cache slot
+    tile_rows: dict[int, int] = field(default_factory=dict)  # row counts, of every rank's tiles
+    evict: list[int] = field(default_factory=list)  # encoder cache slots to free
 
     def for_rank(self, rank: int, size: int) -> Self:
-        """With only the pixels of the tiles that this rank encodes."""
+        """The step with only the pixels of the tiles that this rank encodes."""
         if not self.encode:
             return self
-        own = list(self.encode)[rank::size]
-        return replace(self, encode={slot: self.encode[slot] for slot in own})
+        slots = list(self.encode)[rank::size]
+        return replace(self, encode={slot: self.encode[slot] for slot in slots})
 
 
-class SampledToken(NamedTuple):
-    token_id: int
-    logprobs: list[tuple[int, float, int]] | None = None  # (token, logprob, rank), chosen first
-
-
-bare_token = cache(SampledToken)  # looking one up is several times quicker than making it
+class StepOutput(NamedTuple):
+    samples: SamplerOutput  # empty on ranks other than 0
+    encoder_seconds: float = 0.0  # spent in the vision tower
 
 
 class OutOfMemory(RuntimeError):
@@ -91,38 +65,30 @@ class OutOfMemory(RuntimeError):
 
 
 class RanksLost(RuntimeError):
-    """The step failed and every cache is gone. The executor is whole again for the next step.
+    """The step failed and all caches are lost. The executor restarts its ranks for the next step.
 
-    Where a rank ran out of memory, its cause is that `OutOfMemory`.
+    If a rank ran out of memory, `__cause__` is that `OutOfMemory`.
     """
 
 
 class EngineStopped(RuntimeError):
-    """No request is at fault, and no more can be answered."""
+    """The engine can answer no more requests. No request is at fault."""
 
 
 class Executor(Protocol):
-    """Runs the model: a local runner, or a group of ranks."""
+    """Runs the model: a model runner in this process, or several ranks on Ray."""
 
-    encoder_seconds: float  # that the last step spent in the vision tower
+    def launch(self, step: Any) -> None:
+        """Starts a `Step`, or the transformers back end's `GenerateStep`.
 
-    def execute(self, step: Any) -> list[SampledToken]:
-        """One result for each draw in a `Step`, or in the other back end's `GenerateStep`.
-
-        Running a chunk twice must do no harm.
+        A GPU only queues the work, and a CPU finishes it here. If this raises, there is nothing to
+        collect, and the step's chunks may be launched again.
         """
 
+    def collect(self) -> StepOutput:
+        """Waits for the oldest step that was launched and not yet collected."""
+
     def interrupt(self) -> None:
-        """From any thread, before `close`: ends any wait that is longer than a step."""
+        """Ends any wait that is longer than a step. Called from any thread, before `close`."""
 
     def close(self) -> None: ...
-
-
-class TwoPhaseExecutor(Executor, Protocol):
-    """Can start a step before the one before it has ended."""
-
-    def launch(self, step: Step) -> None:
-        """Queues it on the device. If this raises, there is nothing to collect."""
-
-    def collect(self) -> list[SampledToken]:
-        """Waits for the oldest launched step."""

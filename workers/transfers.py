@@ -1,11 +1,11 @@
-"""Copies to and from a device, and timing on it, none of which makes the host wait.
+"""Asynchronous copies between the host and a device, and timing on the device.
 
-Each copy has a pinned buffer of its own. torch's allocator hands such a buffer out again only once
-the copy has run, so a later step cannot overwrite what an earlier one has yet to send.
+Each copy has its own pinned buffer. torch's allocator reuses such a buffer only after the copy has
+run, so a later step cannot overwrite what an earlier one has not sent yet.
 """
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Arrays = Mapping[str, NDArray[Any]]
+Arrays = dict[str, NDArray[Any]]
 
-_ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that has less
+_ALIGNMENT = 16  # Triton compiles a kernel again for a pointer with less alignment
 _TYPES: dict[np.dtype[Any], torch.dtype] = {
     np.dtype(np.int64): torch.int64,
     np.dtype(np.float32): torch.float32,
@@ -30,8 +30,9 @@ def upload(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
 
 
 def upload_joined(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
-    """All in one copy."""
-    spans, end = {}, 0
+    """Sends all arrays in one copy."""
+    spans = {}
+    end = 0
     for name, array in arrays.items():
         spans[name] = slice(end, end + array.nbytes)
         end += array.nbytes + -array.nbytes % _ALIGNMENT
@@ -44,17 +45,26 @@ def upload_joined(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
 
 
 def upload_stacked(arrays: Sequence[NDArray[Any]], device: torch.device) -> Tensor:
-    """They keep their type: 8-bit pixels are a quarter of the traffic of normalised ones."""
+    """Keeps the dtype: 8-bit pixels are a quarter of the traffic of normalised ones."""
     host = _host_buffer((len(arrays), *arrays[0].shape), _TYPES[arrays[0].dtype], device)
     np.stack(arrays, out=host.numpy())
     return host.to(device, non_blocking=True)
 
 
+def fill_placeholders(token_ids: Tensor, previous_token_ids: Tensor | None) -> Tensor:
+    """Replaces each id -1 - n by the token that the previous step sampled in row n."""
+    if previous_token_ids is None:
+        return token_ids
+    rows = (-1 - token_ids).clamp_(min=0)
+    return token_ids.where(token_ids >= 0, previous_token_ids.index_select(0, rows))
+
+
 class Download:
-    """Starts at once. Waiting for it does not wait for work that was queued after it."""
+    """A copy to the host, started at once. `wait` does not wait for work queued after it."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._host, self._arrived = tensor, None
+        self._host = tensor
+        self._arrived = None
         if tensor.is_cuda:
             self._host = _host_buffer(tensor.shape, tensor.dtype, tensor.device)
             self._host.copy_(tensor, non_blocking=True)
@@ -67,11 +77,11 @@ class Download:
 
 
 class Stopwatch:
-    """Times the device's work from its making to `stop`."""
+    """Times the device's work from its construction to `stop`."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._began = self._ended = self._now()
+        self._began = self._now()
 
     def stop(self) -> None:
         self._ended = self._now()

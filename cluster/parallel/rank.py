@@ -15,7 +15,8 @@ from foveate.cluster.parallel.channel import Address, Channel, listen
 from foveate.models.files import ModelFiles
 from foveate.models.parallel import TPGroup
 from foveate.workers.config.options import EngineOptions
-from foveate.workers.loading import LoadedModel, RankInfo, load_runner
+from foveate.workers.engine.builder import LoadedModel
+from foveate.workers.loading import RankInfo, load_runner
 from foveate.workers.memory.devices import choose_device
 from foveate.workers.memory.machine import usable_cores
 from foveate.workers.step import Executor, OutOfMemory
@@ -30,7 +31,6 @@ class StepFailure(NamedTuple):
 
     message: str
     trace: str
-    in_sampler: bool  # which comes after the step's last collective
     short_in_tower: bool | None = None  # None unless it ran out of memory
 
 
@@ -74,7 +74,7 @@ class RankWorker:
         return (time.perf_counter() - began) / _ALL_REDUCE_ROUNDS
 
     def load(self, files: ModelFiles, rank_info: RankInfo) -> LoadedModel:
-        threads = self._options.num_threads or max(1, usable_cores() // rank_info.neighbours)
+        threads = self._options.num_threads or max(1, usable_cores() // rank_info.local_ranks)
         options = replace(self._options, num_threads=threads)
         self._runner, loaded = load_runner(
             options, files, replace(rank_info, tp_group=self._tp_group)
@@ -87,10 +87,8 @@ class RankWorker:
             while True:
                 method, *arguments = engine.recv()
                 try:
-                    results = getattr(self._runner, method)(*arguments)
-                    engine.send((results, self._runner.encoder_seconds))
+                    engine.send(getattr(self._runner, method)(*arguments))
                 except Exception as error:
                     message, trace = f"{type(error).__name__}: {error}", traceback.format_exc()
                     short = error.in_tower if isinstance(error, OutOfMemory) else None
-                    in_sampler = isinstance(error, FloatingPointError)
-                    engine.send(StepFailure(message, trace, in_sampler, short))
+                    engine.send(StepFailure(message, trace, short))

@@ -20,8 +20,9 @@ from foveate.cluster.parallel.worker_group import RankDied, WorkerGroup
 from foveate.models.errors import ModelError
 from foveate.models.files import ModelFiles
 from foveate.workers.config.options import EngineOptions
-from foveate.workers.loading import LoadedModel, RankInfo
-from foveate.workers.step import EngineStopped, OutOfMemory, RanksLost, SampledToken, Step
+from foveate.workers.engine.builder import LoadedModel
+from foveate.workers.loading import RankInfo
+from foveate.workers.step import EngineStopped, OutOfMemory, RanksLost, StepOutput
 
 logger = logging.getLogger(__name__)
 
@@ -48,20 +49,17 @@ class RayExecutor:
         self._channels: list[Channel] = []
         self._serving: list[Any] = []
         self._blocks: int | None = None
-        self.encoder_seconds = 0.0
         self.worker_group: WorkerGroup
         self.loaded = self._build(retried=RankDied)
         # New ranks must have as many, since the scheduler keeps its plan.
         self._blocks = min(rank.plan.blocks for rank in self.loaded)
 
-    def execute(self, step: Any) -> list[SampledToken]:
-        return self._call("execute", step)
-
-    def launch(self, step: Step) -> None:
+    def launch(self, step: Any) -> None:
         self._call("launch", step)
 
-    def collect(self) -> list[SampledToken]:
-        return self._call("collect", None)
+    def collect(self) -> StepOutput:
+        output: StepOutput = self._call("collect", None)
+        return output
 
     def interrupt(self) -> None:
         self._nodes.interrupt()
@@ -70,7 +68,7 @@ class RayExecutor:
         self._stop_ranks()
         self._on_close()
 
-    def _call(self, method: str, step: Any) -> list[SampledToken]:
+    def _call(self, method: str, step: Any) -> Any:
         """Calls every rank's runner, and returns what rank 0's gave."""
         if not self._channels:
             self._rebuild()
@@ -80,8 +78,7 @@ class RayExecutor:
         shortage = next((OutOfMemory(f.message, bool(f.short_in_tower)) for f in short), None)
         if len(replies) == self._size:
             if not failures:
-                results, self.encoder_seconds = replies[0]
-                return list(results or ())
+                return replies[0]
             if self._left_in_step(failures):
                 logger.debug("%s", failures[0].trace)
                 raise shortage or RuntimeError(failures[0].message)
@@ -112,8 +109,6 @@ class RayExecutor:
 
         On a GPU an error may have spoilt the device, or have come at different layers.
         """
-        if all(failure.in_sampler for failure in failures):
-            return True
         same = Counter(failure.message for failure in failures)[failures[0].message]
         return same == self._size and self.worker_group.device_type == "cpu"
 
@@ -166,7 +161,7 @@ class RayExecutor:
             nodes, places, modules, replace(options, hf_token=None)
         )
         rank_infos = [
-            (files[n], RankInfo(neighbours=hosts.count(n), blocks=self._blocks)) for n in hosts
+            (files[n], RankInfo(local_ranks=hosts.count(n), blocks=self._blocks)) for n in hosts
         ]
         loaded: list[LoadedModel] = worker_group.call_each("load the model", "load", rank_infos)
         for name, rank in zip(worker_group.names, loaded, strict=True):

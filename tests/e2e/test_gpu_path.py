@@ -12,7 +12,7 @@ from foveate import LLM
 from tests.support.answers import assert_same_answer, check_together, greedy
 from tests.support.gpu import (
     HAS_GPU,
-    EagerRecorder,
+    EagerCapturer,
     gpu_llm,
     needs_triton,
     runner_of,
@@ -67,7 +67,7 @@ def test_float16_stays_near_the_reference(checkpoint_of, name):
 def test_idefics3_through_graphs(tiny, tiny_cases):
     with gpu_llm(tiny) as llm:
         if not HAS_GPU:
-            runner_of(llm).capture_graphs(1, 512, EagerRecorder())
+            runner_of(llm).capture_graphs(1, 512, EagerCapturer())
         assert runner_of(llm).graphs.sizes
         check_together(llm, tiny_cases if HAS_GPU else [first_tokens(tiny_cases[0], 3)])
 

@@ -54,7 +54,7 @@ def test_preemption(smolvlm, cases, caches):
     memory = 16 * 16 * KV_BYTES_A_TOKEN
     with LLM(smolvlm, dtype="float32", kv_cache_memory_bytes=memory, **options) as llm:
         check_together(llm, light(cases)[:2])
-        assert llm._engine.batcher.scheduler.preemptions
+        assert llm._engine.stats().values["num_preemptions"]
 
 
 @pytest.mark.slow

@@ -106,11 +106,11 @@ def assert_nothing_is_left():
 
 
 def crew_of(llm):
-    return llm._engine.batcher.executor.worker_group
+    return llm._engine.core.executor.worker_group
 
 
 def at_step(llm, number, action):
     """Runs `action` just before that step goes to the ranks."""
-    executor, count = llm._engine.batcher.executor, iter(range(10**6))
-    execute = executor.execute
-    executor.execute = lambda step: (next(count) == number and action(), execute(step))[1]
+    executor, count = llm._engine.core.executor, iter(range(10**6))
+    launch = executor.launch
+    executor.launch = lambda step: (next(count) == number and action(), launch(step))[1]

@@ -5,15 +5,20 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from foveate import SamplingParams
 from foveate.models.loading.weights import Weights
 from foveate.models.parallel import TPGroup
 from foveate.workers.runner.model_runner import ModelRunner
-from foveate.workers.step import Chunk, ImageRows, SamplingMetadata, Step
+from foveate.workers.sampling.metadata import Penalties, RandomSampling, SamplingMetadata
+from foveate.workers.step import Chunk, ImageRows, Step
 
 META = torch.device("meta")
-_EVERYTHING = SamplingParams(
-    top_k=9, top_p=0.9, min_p=0.1, repetition_penalty=1.2, logit_bias={3: 1}, logprobs=2
+_EVERYTHING = SamplingMetadata(
+    logit_bias={0: {3: 1}},
+    penalties={0: Penalties([5, 6, -1], 1, repetition=1.2, frequency=0, presence=0)},
+    banned={0: [4]},
+    allowed={0: b"\xff\x0f"},
+    random={0: RandomSampling(seed=0, temperature=1, min_p=0.1, top_k=9, top_p=0.9)},
+    num_logprobs={0: 2},
 )
 
 
@@ -41,10 +46,8 @@ def typical_steps(config):
     side, blocks = config.tower.tile_size, list(range(200))
     tiles = {0: np.zeros((side, side, 3), np.uint8), 1: np.zeros((side, side, 3), np.float32)}
     rows = ImageRows(np.array([1, 2]), np.array([0, 1]), np.array([0, 1]))
-    plain = SamplingMetadata(SamplingParams(temperature=0), 0, 0)
-    fussy = SamplingMetadata(_EVERYTHING, 0, 1, history=[5, 6, -1], banned=[4], allowed=b"\xff\x0f")
     return [
-        Step([Chunk([1] * 3000, 0, blocks, rows, draw=plain)], encode=tiles),
-        Step([Chunk([-1], 3000, blocks, draw=fussy), Chunk([1] * 200, 0, blocks, draw=plain)]),
-        Step([Chunk([-1], 3001, blocks, draw=plain), Chunk([-2], 200, blocks, draw=plain)]),
+        Step([Chunk([1] * 3000, 0, blocks, rows)], [0], encode=tiles),
+        Step([Chunk([-1], 3000, blocks), Chunk([1] * 200, 0, blocks)], [0, 1], _EVERYTHING),
+        Step([Chunk([-1], 3001, blocks), Chunk([-2], 200, blocks)], [0, 1]),
     ]

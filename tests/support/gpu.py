@@ -13,8 +13,6 @@ from foveate.models.kernels.cases import Sizes
 from foveate.models.kernels.gpu.launch import GpuProperties
 from foveate.models.kernels.reference import Routing
 from foveate.workers import loading
-from foveate.workers.engine import builder as builder
-from foveate.workers.engine.overlap import OverlappingBatcher
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if HAS_GPU else "cpu")
@@ -63,7 +61,7 @@ def gpu_kernels(dtype, processors=4, capability=80, device=DEVICE):
     return CudaKernels(device, dtype, gpu)
 
 
-class EagerRecorder:
+class EagerCapturer:
     """A replay runs the work again. Like a graph, it can take no arguments."""
 
     def warm_up(self, work):
@@ -74,9 +72,10 @@ class EagerRecorder:
 
 
 def overlapping_llm(folder, **options):
-    """On the CPU's kernels, with the GPU's way of running steps and of sampling."""
-    with mock.patch.object(builder, "Batcher", OverlappingBatcher):
-        return LLM(folder, device="cpu", **options)
+    """Runs on the CPU's kernels, with async scheduling as on a GPU."""
+    llm = LLM(folder, device="cpu", **options)
+    llm._engine.core.async_scheduling = True
+    return llm
 
 
 @contextlib.contextmanager
@@ -145,4 +144,4 @@ def _lean_interpreter():
 
 
 def runner_of(llm):
-    return llm._engine.batcher.executor
+    return llm._engine.core.executor

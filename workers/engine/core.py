@@ -1,163 +1,239 @@
-"""One step of continuous batching, from the scheduler's grant to the callers' streams."""
+"""The step loop: schedule, launch, collect. It serves both back ends, on a CPU and on a GPU."""
 
 import logging
+import time
 import traceback
-from collections.abc import Callable
-from operator import itemgetter
-from typing import TypeVar
+from collections import Counter
+from dataclasses import dataclass, field
 
-from foveate.workers.engine.batching import Batching
-from foveate.workers.engine.detokenizer import TokenTexts
-from foveate.workers.scheduler.scheduler import Grants, Scheduler
+from foveate.processors.errors import ModelExecutionError, RequestError
+from foveate.workers.engine.detokenizer import TokenDecoder
+from foveate.workers.engine.input_processor import EngineCoreRequest
+from foveate.workers.engine.output_processor import OutputProcessor
+from foveate.workers.engine.request_handle import RequestHandle
+from foveate.workers.engine.stats import StatsRecorder
+from foveate.workers.sampling.metadata import NO_TOKEN, SamplerOutput, SamplingState
+from foveate.workers.scheduler.interface import SchedulerInterface, SchedulerOutput
 from foveate.workers.scheduler.sequence import Sequence
-from foveate.workers.step import Chunk, EngineStopped, Executor, OutOfMemory, RanksLost, Step
+from foveate.workers.step import EngineStopped, Executor, OutOfMemory, RanksLost
 
 logger = logging.getLogger(__name__)
 
-_T = TypeVar("_T")
+_NO_FINITE_SCORE = "no token has a finite score; in float16, try dtype='float32'"
+# Ranks may crash by chance or because of a request. A sequence that was in this many crashed steps,
+# with no new token in between, runs alone. If that step crashes too, its request fails.
+_CRASHES_TO_ISOLATE = 2
 
 
-class Batcher(Batching):
+@dataclass(frozen=True, slots=True)
+class _InFlight:
+    """A step that has been launched and not yet collected."""
+
+    scheduled: SchedulerOutput
+    sampled: dict[int, Sequence]  # by row; without sequences that stopped running since
+    with_placeholder: list[Sequence] = field(default_factory=list)
+
+
+class EngineCore:
+    """Only the engine's thread may call it, except where a method says otherwise.
+
+    With `async_scheduling`, a step is launched before the previous one is collected, so that the
+    host works while the GPU computes. The new step has placeholders for the tokens that the host
+    has not seen, and the device fills them in. A sequence that turns out to have stopped wastes one
+    token, in a block that nothing else has written yet, since the device runs steps in order.
+    """
+
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: SchedulerInterface,
         executor: Executor,
-        texts: TokenTexts,
+        decoder: TokenDecoder,
         eos_ids: frozenset[int],
         max_model_len: int,
+        async_scheduling: bool = False,
     ) -> None:
-        super().__init__(executor, texts, eos_ids, max_model_len)
         self.scheduler = scheduler
+        self.executor = executor
+        self.decoder = decoder
+        self.eos_ids = eos_ids
+        self.async_scheduling = async_scheduling
+        self.recorder = StatsRecorder()
+        self._max_model_len = max_model_len
+        self._sequences: dict[RequestHandle, list[Sequence]] = {}
+        self._outputs: dict[Sequence, OutputProcessor] = {}  # of the unfinished sequences
+        self._crashes: Counter[Sequence] = Counter()
+        self._in_flight: _InFlight | None = None
+
+    @property
+    def has_work(self) -> bool:
+        return self.scheduler.has_work or self._in_flight is not None
+
+    def add_request(self, request: EngineCoreRequest) -> None:
+        self._sequences[request.handle] = []
+        for index in range(request.params.n):
+            sampling = SamplingState(
+                request.params, request.seed, index, request.constraint, self.eos_ids
+            )
+            sequence = Sequence(request.prompt, sampling, self._max_model_len)
+            self._sequences[request.handle].append(sequence)
+            self._outputs[sequence] = OutputProcessor(
+                request.handle, index, sequence, self.decoder, self._release
+            )
+            self.scheduler.add(sequence)
+
+    def remove_request(self, handle: RequestHandle) -> None:
+        """Frees everything that a request holds."""
+        for sequence in self._sequences.pop(handle, ()):
+            self._crashes.pop(sequence, None)
+            self._outputs.pop(sequence, None)
+            self.scheduler.remove(sequence)
 
     def step(self) -> None:
-        if granted := self.scheduler.schedule():
-            try:
-                self._run(granted, self.scheduler.tiles.evict())
-            except RanksLost:
-                self.scheduler.start_over()
-
-    def readings(self) -> dict[str, float]:
-        scheduler = self.scheduler
-        return {
-            **scheduler.lookups,
-            "num_preemptions": scheduler.preemptions,
-            "kv_cache_usage_perc": 1 - scheduler.pool.free / scheduler.pool.size,
-            "tile_cache_bytes": scheduler.tiles.used,
-        }
-
-    def _running(self) -> list[Sequence]:
-        return list(self.scheduler.running)
-
-    def _enqueue(self, sequence: Sequence) -> None:
-        self.scheduler.add(sequence)
-
-    def _release(self, sequence: Sequence) -> None:
-        self.scheduler.remove(sequence)
-
-    def _fail(self, sequence: Sequence, error: Exception) -> None:
-        self.scheduler.distrust(sequence)
-        if isinstance(error, OutOfMemory) or isinstance(error.__cause__, OutOfMemory):
-            # Even the smallest step was too much for it, so the others' steps were not too large.
-            self.scheduler.token_limit.restore()
-            self.scheduler.tile_limit.restore()
-        super()._fail(sequence, error)
-
-    def _run(self, granted: Grants, evict: list[int]) -> bool:
-        """False if the grants that were left are taken back, to be scheduled in smaller steps."""
-        granted = [grant for grant in granted if grant[0] in self.scheduler.running]
-        if not granted:
-            return True
-        if len(granted) > 1 and self._losses and any(self._is_suspect(s) for s, _ in granted):
-            return self._run_halves(granted, evict)
-        step, drawn = self._describe(granted, evict)
-        results = self._try(self.executor.execute, step, granted)
-        if isinstance(results, Exception):
-            return self._recover(granted, evict, results)
-        self._values["encoder_seconds"] += self.executor.encoder_seconds
-        self._commit(granted, step)
-        self._deliver(zip(drawn, results, strict=True))
-        return True
-
-    def _run_halves(self, granted: Grants, evict: list[int]) -> bool:
-        half = len(granted) // 2
-        return self._run(granted[:half], evict) and self._run(granted[half:], evict)
-
-    def _try(self, run: Callable[[Step], _T], step: Step, granted: Grants) -> _T | Exception:
-        """Returns the error, if it is one that leaves the executor's caches whole."""
         try:
-            return run(step)
+            scheduled = self.scheduler.schedule()
+            if scheduled is None:
+                self._collect()
+            elif self._needs_isolation(scheduled):
+                self.scheduler.split(scheduled)
+            else:
+                error = self._launch(scheduled)
+                self._collect()  # the previous step, if it was left in flight
+                if error is None:
+                    self._commit(scheduled)
+                else:
+                    self._recover(scheduled, error)
+        except RanksLost:
+            self._take_in_flight()
+            self.scheduler.reset()
+
+    def _launch(self, scheduled: SchedulerOutput) -> Exception | None:
+        """Starts a step. Returns its error, if that left the executor's caches intact."""
+        try:
+            self.executor.launch(scheduled.step)
         except EngineStopped:
             raise
         except RanksLost as error:
-            # Where a smaller step is left to try, no request is under suspicion yet.
-            is_cured = self._shrink(granted, error.__cause__, for_good=True)
-            self._note_loss([] if is_cured else [sequence for sequence, _ in granted], error)
+            cause = error.__cause__
+            # No request is blamed while a smaller step is left to try.
+            shrank = isinstance(cause, OutOfMemory) and self.scheduler.shrink(
+                scheduled, cause, permanent=True
+            )
+            self._record_crash([] if shrank else list(scheduled.num_tokens), error)
             raise
         except Exception as error:
-            # Its frames hold the step's tensors, and the next attempt needs that memory.
-            for each in filter(None, (error, error.__cause__)):
-                traceback.clear_frames(each.__traceback__)
+            # The frames hold the step's tensors, and the next attempt needs that memory.
+            for raised in filter(None, (error, error.__cause__)):
+                traceback.clear_frames(raised.__traceback__)
             return error
+        return None
 
-    def _recover(self, granted: Grants, evict: list[int], error: Exception) -> bool:
-        """A step that was too large shrinks. Any other is halved, down to the request at fault."""
-        if self._shrink(granted, error):
-            self.scheduler.take_back()
-            return False
-        if len(granted) > 1:
-            return self._run_halves(granted, evict)
-        if granted[0][0] in self.scheduler.running:
-            self._fail(granted[0][0], error)
-        return True
+    def _commit(self, scheduled: SchedulerOutput) -> None:
+        """Advances the scheduler past a launched step. Then collects it, or leaves it in flight."""
+        self.scheduler.commit(scheduled)
+        self.recorder.record_step(sum(scheduled.num_tokens.values()))
+        running = self.scheduler.running  # the previous step's tokens may have stopped some
+        sampled = {row: seq for row, seq in enumerate(scheduled.sampled) if seq in running}
+        self._in_flight = _InFlight(scheduled, sampled)
+        # After a crash, steps run one at a time, to find the request that caused it.
+        can_overlap = self.async_scheduling and not self._crashes
+        if not can_overlap or any(seq.sampling.needs_last_token for seq in scheduled.sampled):
+            self._collect()
+            return
+        for row, sequence in sampled.items():
+            if len(sequence.token_ids) + 1 < sequence.max_length:
+                sequence.token_ids.append(-1 - row)
+                self._in_flight.with_placeholder.append(sequence)
 
-    def _shrink(self, granted: Grants, error: BaseException | None, for_good: bool = False) -> bool:
-        if not isinstance(error, OutOfMemory):
-            return False
-        if error.in_tower:
-            tiles = {e.slot for s, _ in granted for e in s.pins.values() if not e.encoded}
-            limit, used, unit = self.scheduler.tile_limit, len(tiles), "tiles"
-        else:
-            limit, used, unit = self.scheduler.token_limit, sum(n for _, n in granted), "tokens"
-        if not limit.halve(used, for_good):
-            return False
-        logger.warning(
-            "A step of %d %s ran out of memory, so it is retried in steps of %d. If this recurs, "
-            "lower max_num_batched_%s, gpu_memory_utilization or kv_cache_memory_bytes.",
-            *(used, unit, limit.value, unit),
-        )
-        return True
+    def _collect(self) -> None:
+        """Waits for the step in flight, if there is one, and delivers its tokens."""
+        if (in_flight := self._take_in_flight()) is None:
+            return
+        try:
+            output = self.executor.collect()
+        except RanksLost as error:
+            self._record_crash(list(in_flight.scheduled.num_tokens), error)
+            raise
+        self.recorder.stats.values["encoder_seconds"] += output.encoder_seconds
+        self._deliver(in_flight.sampled, output.samples)
 
-    def _commit(self, granted: Grants, step: Step) -> None:
-        self._values["encoder_tiles"] += len(step.encode)
-        self._histograms["iteration_tokens_total"].add(sum(map(itemgetter(1), granted)))
-        self.scheduler.token_limit.note_success()
-        self.scheduler.tile_limit.note_success()
-        self.scheduler.commit(granted)
+    def _deliver(self, sampled: dict[int, Sequence], samples: SamplerOutput) -> None:
+        """Passes each token to its output processor. On a GPU this is much of a step's time."""
+        token_ids = samples.token_ids
+        outputs: dict[int, OutputProcessor] = {}
+        for row, sequence in sampled.items():
+            if token_ids[row] == NO_TOKEN:
+                if sequence in self.scheduler.running:  # a requeued one will be recomputed
+                    self._fail(sequence, FloatingPointError(_NO_FINITE_SCORE))
+            elif output := self._outputs.get(sequence):
+                outputs[row] = output
+        # Recorded first, since a caller that wakes up may read the statistics at once.
+        self.recorder.record_tokens(outputs.values(), time.monotonic())
+        for row, output in outputs.items():
+            if self._crashes:
+                self._crashes.pop(output.sequence, None)
+            try:
+                output.append(token_ids[row], samples.logprobs.get(row))
+            except RequestError as error:
+                self.remove_request(output.handle)
+                output.handle.fail(error)
 
-    def _describe(self, granted: Grants, evict: list[int]) -> tuple[Step, list[Sequence]]:
-        """The step, and the sequences that draw a token in it."""
-        step, drawn = Step([], evict=evict), []
-        for sequence, count in granted:
-            start, draw, rows = sequence.computed, None, None
-            if sequence.is_decoding():
-                tokens, is_last = [sequence.carried or sequence.token_ids[start]], True
-            else:
-                self._note_step([sequence])
-                _ask_for_tiles(sequence, step)
-                tokens, rows = sequence.tokens(start, start + count), sequence.image_rows(count)
-                is_last = count == sequence.pending
-            if is_last:
-                draw = self._answers[sequence][0].draw()
-                drawn.append(sequence)
-            step.chunks.append(
-                Chunk(tokens, start, sequence.blocks, rows, sequence.long_rope, draw)
-            )
-        return step, drawn
+    def _release(self, sequence: Sequence) -> None:
+        """Frees a finished sequence."""
+        self.scheduler.remove(sequence)
+        output = self._outputs.pop(sequence, None)  # None if a sibling failed in this step
+        if output and self._outputs.keys().isdisjoint(self._sequences[output.handle]):
+            del self._sequences[output.handle]
 
+    def _take_in_flight(self) -> _InFlight | None:
+        in_flight = self._in_flight
+        self._in_flight = None
+        for sequence in in_flight.with_placeholder if in_flight else ():
+            sequence.token_ids.pop()
+        return in_flight
 
-def _ask_for_tiles(sequence: Sequence, step: Step) -> None:
-    prompt = sequence.prompt
-    for use, entry in sequence.pins.items():
-        if not entry.encoded:
-            tile = prompt.tiles[prompt.tile_uses[use].tile]
-            step.encode[entry.slot], step.tile_rows[entry.slot] = tile.pixels, tile.rows
+    def _recover(self, scheduled: SchedulerOutput, error: Exception) -> None:
+        """Shrinks a step that was too large. Bisects any other, down to the request at fault."""
+        if isinstance(error, OutOfMemory) and self.scheduler.shrink(scheduled, error, False):
+            return
+        if len(scheduled.num_tokens) > 1:
+            self.scheduler.split(scheduled)
+            return
+        for sequence in scheduled.num_tokens:
+            if sequence in self.scheduler.running:
+                self._fail(sequence, error)
+
+    def _needs_isolation(self, scheduled: SchedulerOutput) -> bool:
+        suspects = (seq for seq, count in self._crashes.items() if count >= _CRASHES_TO_ISOLATE)
+        return len(scheduled.num_tokens) > 1 and any(s in scheduled.num_tokens for s in suspects)
+
+    def _record_crash(self, sequences: list[Sequence], error: RanksLost) -> None:
+        logger.warning("%s The ranks will be rebuilt, and unfinished requests resume.", error)
+        for sequence in sequences:
+            if self._crashes[sequence] >= _CRASHES_TO_ISOLATE:
+                self._fail(sequence, error)
+            elif sequence in self._outputs:
+                self._crashes[sequence] += 1
+
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        handle = self._outputs[sequence].handle
+        logger.debug("Request %s failed", handle.output.request_id, exc_info=error)
+        out_of_memory = isinstance(error, OutOfMemory) or isinstance(error.__cause__, OutOfMemory)
+        self.scheduler.fail(sequence, out_of_memory)
+        self.remove_request(handle)
+        message = f"The model failed on this request ({type(error).__name__}: {error})."
+        handle.fail(ModelExecutionError(message))
+
+    def running_requests(self) -> set[RequestHandle]:
+        """May be called from any thread."""
+        outputs = map(self._outputs.get, list(self.scheduler.running))
+        return {output.handle for output in outputs if output}
+
+    def is_queued(self, handle: RequestHandle) -> bool:
+        """True while a request waits for its first step."""
+        return handle in self._sequences and not self._sequences[handle][0].admitted_at
+
+    def close(self) -> None:
+        self._take_in_flight()
+        for handle in list(self._sequences):
+            self.remove_request(handle)
+        self.executor.close()

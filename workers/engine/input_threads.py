@@ -1,4 +1,4 @@
-"""Threads that decode and tile images ahead of the engine, but never too far ahead."""
+"""Threads that decode and tile images ahead of the engine, within a bounded look-ahead."""
 
 import threading
 from collections import OrderedDict
@@ -10,35 +10,34 @@ from foveate.workers.engine.request_handle import RequestHandle
 class InputThreads:
     """A request in the backlog costs only what its caller already holds, such as a path.
 
-    From the start of its preparation until `release`, it counts against the look-ahead.
+    From the start of its preprocessing until `release`, it counts against the look-ahead.
     """
 
     def __init__(self, threads: int, max_requests: int, max_bytes: int) -> None:
-        self._max_requests, self._max_bytes = max_requests, max_bytes
+        self._max_requests = max_requests
+        self._max_bytes = max_bytes
         self._backlog: OrderedDict[RequestHandle, Callable[[], None]] = OrderedDict()
-        self._ahead: dict[RequestHandle, int] = {}
+        self._ahead: dict[RequestHandle, int] = {}  # with the bytes of their tiles
         self._bytes_ahead = 0
         self._closed = False
         self._changed = threading.Condition()
         for number in range(threads):
-            threading.Thread(
-                target=self._work, name=f"foveate-intake-{number}", daemon=True
-            ).start()
+            threading.Thread(target=self._work, name=f"foveate-input-{number}", daemon=True).start()
 
-    def add(self, handle: RequestHandle, prepare: Callable[[], None]) -> None:
+    def add(self, handle: RequestHandle, preprocess: Callable[[], None]) -> None:
         with self._changed:
-            self._backlog[handle] = prepare
+            self._backlog[handle] = preprocess
             self._changed.notify()
 
-    def charge(self, handle: RequestHandle, size: int) -> None:
-        """Records the bytes of a prepared request's tiles."""
+    def record_bytes(self, handle: RequestHandle, size: int) -> None:
+        """Records the bytes of a preprocessed request's tiles."""
         with self._changed:
             if handle in self._ahead:
                 self._ahead[handle] = size
                 self._bytes_ahead += size
 
     def release(self, handle: RequestHandle) -> None:
-        """The request has started to run, or has ended."""
+        """Called when a request starts to run, or ends."""
         with self._changed:
             self._backlog.pop(handle, None)
             self._bytes_ahead -= self._ahead.pop(handle, 0)
@@ -51,18 +50,19 @@ class InputThreads:
             self._changed.notify_all()
 
     def _work(self) -> None:
-        while self._prepare_one():
-            pass
+        while preprocess := self._take_next():
+            preprocess()
+            del preprocess  # or an idle thread would keep the last request's images
 
-    def _prepare_one(self) -> bool:
+    def _take_next(self) -> Callable[[], None] | None:
+        """Waits for a request and for room. Returns None once closed."""
         with self._changed:
             self._changed.wait_for(lambda: self._closed or (self._backlog and self._has_room()))
             if self._closed:
-                return False
-            handle, prepare = self._backlog.popitem(last=False)
+                return None
+            handle, preprocess = self._backlog.popitem(last=False)
             self._ahead[handle] = 0
-        prepare()
-        return True
+        return preprocess
 
     def _has_room(self) -> bool:
         return len(self._ahead) < self._max_requests and self._bytes_ahead < self._max_bytes

@@ -1,38 +1,47 @@
-"""A submitted request as its caller sees it: a stream of pieces, and then the whole output."""
+"""A submitted request as its caller sees it: a stream of deltas, and then the whole output."""
 
 import contextlib
+import copy
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
 
-from foveate.workers.config.outputs import CompletionOutput, RequestOutput
-from foveate.workers.engine.transcript import Bookmark, Transcript
+from foveate.workers.config.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
 
 
 @dataclass(slots=True)
-class Times:
-    """On the monotonic clock. 0 stands for "not yet"."""
+class RequestTimes:
+    """Times on the monotonic clock, or 0 for what has not happened yet."""
 
     arrived: float
     first_step: float = 0.0
     first_token: float = 0.0
-    rendering: float = 0.0  # a duration
+    preprocessing_seconds: float = 0.0
+
+
+@dataclass(slots=True)
+class _Cursor:
+    """How much of one completion a reader has taken."""
+
+    tokens: int = 0
+    characters: int = 0
+    finished: bool = False
 
 
 class RequestHandle:
     """The engine writes to it from its threads. Any thread or event loop may read it."""
 
-    def __init__(self, request_id: str, answers: int, waited: float = 0.0) -> None:
-        self.times = Times(time.monotonic() - waited)
+    def __init__(self, request_id: str, n: int, waited: float = 0.0) -> None:
+        self.times = RequestTimes(time.monotonic() - waited)
         self.output = RequestOutput(request_id=request_id)  # complete once `future` is done
         self.future: Future[RequestOutput] = Future()  # never holds an exception
-        self.future.set_running_or_notify_cancel()  # only the engine can end it: see `abort`
+        self.future.set_running_or_notify_cancel()  # so that only `LLMEngine.abort` cancels it
         self.exception: BaseException | None = None
-        self._unfinished = set(range(answers))
-        self._transcripts = [Transcript(index) for index in range(answers)]
+        self._completions = [CompletionOutput(index=index) for index in range(n)]
+        # One string per token of each unfinished completion, joined when it finishes.
+        self._texts: dict[int, list[str]] = {index: [] for index in range(n)}
         self._readers: tuple[Callable[[], object], ...] = ()
         self._lock = threading.Lock()
 
@@ -44,75 +53,29 @@ class RequestHandle:
         return output
 
     def stream(self) -> Iterator[CompletionOutput]:
-        """What is new in each answer. A slow reader gets fewer, longer pieces."""
-        news = threading.Event()
-        with self.reading(news.set) as read:
-            while (pieces := read()) is not None:
-                yield from pieces
-                if not pieces:
-                    news.wait()
-                    news.clear()
-
-    def extend(self, index: int, token_id: int, text: str) -> None:
-        """A quicker `publish`, for a token that has no logprobs and ends nothing."""
-        transcript = self._transcripts[index]
-        with self._lock:
-            if index in self._unfinished:
-                transcript.output.token_ids.append(token_id)
-                transcript.texts.append(text)
-        for wake in self._readers:
-            wake()
-
-    def publish(self, piece: CompletionOutput) -> None:
-        with self._lock:
-            if piece.index in self._unfinished:
-                self._add(piece)
-        self._announce()
-
-    def end(
-        self, reason: Literal["abort", "error"], exception: BaseException | None = None
-    ) -> None:
-        """Ends every unfinished answer, keeping what it has so far."""
-        with self._lock:
-            if self._unfinished and exception is not None:
-                self.exception, self.output.error = exception, str(exception)
-            for index in sorted(self._unfinished):
-                self._add(CompletionOutput(index=index, finish_reason=reason))
-        self._announce()
-
-    def _add(self, piece: CompletionOutput) -> None:
-        self._transcripts[piece.index].add(piece)
-        if piece.finish_reason is not None:
-            self._unfinished.remove(piece.index)
-
-    def _announce(self) -> None:
-        with self._lock:
-            completes = not self._unfinished and not self.output.finished
-            if completes:
-                is_read = bool(self._readers)
-                self.output.outputs = [own.whole(is_read) for own in self._transcripts]
-                self.output.finished = True
-        if completes:
-            self.future.set_result(self.output)
-        for wake in self._readers:
-            wake()
+        """Yields the new part of each completion. A slow reader gets fewer, longer deltas."""
+        updated = threading.Event()
+        with self.reading(updated.set) as read:
+            while (deltas := read()) is not None:
+                yield from deltas
+                if not deltas:
+                    updated.wait()
+                    updated.clear()
 
     @contextlib.contextmanager
     def reading(
         self, wake: Callable[[], object]
     ) -> Iterator[Callable[[], list[CompletionOutput] | None]]:
-        """Gives a function that returns the unread pieces, or None after the last.
+        """Yields a function that returns the unread deltas, or None after the last one.
 
-        `wake` is called, from any thread, when there is news.
+        `wake` is called, from any thread, when there is more to read.
         """
-        bookmarks = [Bookmark()] * len(self._transcripts)
+        cursors = [_Cursor() for _ in self._completions]
 
         def read() -> list[CompletionOutput] | None:
             with self._lock:
-                pairs = zip(self._transcripts, bookmarks, strict=True)
-                unread = [own.since(start) for own, start in pairs if own.end != start]
-                bookmarks[:] = [own.end for own in self._transcripts]
-                return None if self.output.finished and not unread else unread
+                deltas = list(filter(None, map(self._take_delta, self._completions, cursors)))
+                return None if self.output.finished and not deltas else deltas
 
         with self._lock:
             self._readers += (wake,)
@@ -122,3 +85,82 @@ class RequestHandle:
             with self._lock:
                 at = self._readers.index(wake)
                 self._readers = self._readers[:at] + self._readers[at + 1 :]
+
+    def append(
+        self,
+        index: int,
+        token_id: int,
+        text: str,
+        logprobs: dict[int, Logprob] | None = None,
+        finish_reason: FinishReason | None = None,
+        stop_reason: int | str | None = None,
+    ) -> None:
+        """Adds a token to a completion. After an abort or a failure, it is ignored."""
+        completion = self._completions[index]
+        with self._lock:
+            if completion.finish_reason:
+                return
+            completion.token_ids.append(token_id)
+            self._texts[index].append(text)
+            if logprobs:
+                completion.logprobs = completion.logprobs or []
+                completion.logprobs.append(logprobs)
+                total = completion.cumulative_logprob or 0.0
+                completion.cumulative_logprob = total + logprobs[token_id].logprob
+            is_last = finish_reason and self._finish(completion, finish_reason, stop_reason)
+        if is_last:
+            self.future.set_result(self.output)
+        for wake in self._readers:
+            wake()
+
+    def abort(self) -> None:
+        """Ends every unfinished completion, and keeps what each has so far."""
+        self._end("abort", None)
+
+    def fail(self, error: BaseException) -> None:
+        """Like `abort`. It stores a copy of the error, since a traceback may hold tensors."""
+        self._end("error", copy.copy(error))
+
+    def _end(self, reason: FinishReason, error: BaseException | None) -> None:
+        with self._lock:
+            if self.output.finished:
+                return
+            self.exception = error
+            self.output.error = str(error) if error else None
+            for index in list(self._texts):
+                self._finish(self._completions[index], reason, None)
+        self.future.set_result(self.output)
+        for wake in self._readers:
+            wake()
+
+    def _finish(
+        self, completion: CompletionOutput, reason: FinishReason, stop_reason: int | str | None
+    ) -> bool:
+        """Returns True if that was the request's last unfinished completion."""
+        completion.text = "".join(self._texts.pop(completion.index))
+        completion.finish_reason = reason
+        completion.stop_reason = stop_reason
+        if not self._texts:
+            self.output.outputs = self._completions
+            self.output.finished = True
+        return self.output.finished
+
+    def _take_delta(self, completion: CompletionOutput, cursor: _Cursor) -> CompletionOutput | None:
+        start = cursor.tokens
+        if start == len(completion.token_ids) and cursor.finished == completion.finished():
+            return None
+        if completion.finished():
+            text = completion.text[cursor.characters :]
+        else:
+            text = "".join(self._texts[completion.index][start:])
+        cursor.tokens = len(completion.token_ids)
+        cursor.characters += len(text)
+        cursor.finished = completion.finished()
+        logprobs = (completion.logprobs or [])[start:]
+        return replace(
+            completion,
+            text=text,
+            token_ids=completion.token_ids[start:],
+            logprobs=logprobs or None,
+            cumulative_logprob=completion.cumulative_logprob if logprobs else None,
+        )

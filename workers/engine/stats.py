@@ -1,20 +1,27 @@
-"""What an engine has done so far, as plain data, under the names that its metrics have."""
+"""The engine's metrics, by their Prometheus names.
+
+To add one, declare it in a table here and record it. The server exposes every declared metric.
+"""
 
 import copy
+import itertools
 import threading
 import time
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from operator import attrgetter
 
+from foveate.workers.engine.output_processor import OutputProcessor
 from foveate.workers.engine.request_handle import RequestHandle
 
-_SECONDS = tuple(step * 10**power / 1000 for power in range(6) for step in (1, 2.5, 5, 7.5))
-_COUNTS = tuple(float(step * 10**power) for power in range(6) for step in (1, 2, 5))
-_HISTOGRAMS = {
+_SECONDS_BUCKETS = tuple(step * 10**power / 1000 for power in range(6) for step in (1, 2.5, 5, 7.5))
+_COUNT_BUCKETS = tuple(float(step * 10**power) for power in range(6) for step in (1, 2, 5))
+HISTOGRAMS = {
     "time_to_first_token_seconds": "From a request's arrival to its first token.",
-    "inter_token_latency_seconds": "From one token of an answer to the next.",
-    "request_time_per_output_token_seconds": "A request's mean time for a token after the first.",
+    "inter_token_latency_seconds": "Time between consecutive tokens of an output.",
+    "request_time_per_output_token_seconds": "A request's mean time per token after the first.",
     "e2e_request_latency_seconds": "From a request's arrival to its end.",
     "request_queue_time_seconds": "From a request's arrival to its first step.",
     "request_prefill_time_seconds": "From a request's first step to its first token.",
@@ -22,17 +29,17 @@ _HISTOGRAMS = {
     "request_inference_time_seconds": "From a request's first step to its last token.",
     "request_render_duration_seconds": "Tokenizing a prompt, and decoding and tiling its images.",
     "request_prompt_tokens": "Tokens in a prompt.",
-    "request_prefill_kv_computed_tokens": "Tokens in a prompt that no cache gave.",
-    "request_generation_tokens": "Tokens in all of a request's answers.",
-    "request_max_num_generation_tokens": "Tokens in a request's longest answer.",
-    "request_params_n": "Answers that a request asked for.",
+    "request_prefill_kv_computed_tokens": "Prompt tokens that were not in the prefix cache.",
+    "request_generation_tokens": "Tokens in all of a request's outputs.",
+    "request_max_num_generation_tokens": "Tokens in a request's longest output.",
+    "request_params_n": "A request's n parameter.",
     "iteration_tokens_total": "Tokens in a step.",
 }
 COUNTERS = {
-    "prompt_tokens": "Tokens in the prompts that have been computed.",
-    "prompt_tokens_cached": "Of those, the ones that the prefix cache gave.",
-    "generation_tokens": "Tokens written.",
-    "num_preemptions": "Times that an answer gave up its KV blocks.",
+    "prompt_tokens": "Prompt tokens processed.",
+    "prompt_tokens_cached": "Prompt tokens that came from the prefix cache.",
+    "generation_tokens": "Tokens generated.",
+    "num_preemptions": "Sequences preempted for lack of KV blocks.",
     "prefix_cache_queries": "Tokens looked up in the prefix cache.",
     "prefix_cache_hits": "Tokens found in the prefix cache.",
     "mm_cache_queries": "Tiles looked up in the tile cache.",
@@ -43,8 +50,8 @@ COUNTERS = {
 GAUGES = {
     "num_requests_running": "Requests that are being computed.",
     "num_requests_waiting": "Requests that wait in the engine.",
-    "kv_cache_usage_perc": "The share of KV blocks that answers hold, from 0 to 1.",
-    "tile_cache_bytes": "The size of the encoded tiles that are kept.",
+    "kv_cache_usage_perc": "The fraction of KV blocks in use, from 0 to 1.",
+    "tile_cache_bytes": "Bytes of encoded tiles in the tile cache.",
 }
 
 
@@ -52,7 +59,7 @@ GAUGES = {
 class Histogram:
     description: str
     bounds: tuple[float, ...]
-    counts: list[int]  # for each bound, and then for larger values
+    counts: list[int]  # one per bound, and one for larger values
     total: float = 0.0
 
     def add(self, value: float, times: int = 1) -> None:
@@ -60,20 +67,25 @@ class Histogram:
         self.total += value * times
 
 
-def _histograms() -> dict[str, Histogram]:
-    bounds = {name: _SECONDS if name.endswith("seconds") else _COUNTS for name in _HISTOGRAMS}
-    return {n: Histogram(_HISTOGRAMS[n], own, [0] * (len(own) + 1)) for n, own in bounds.items()}
+def _new_histogram(name: str) -> Histogram:
+    bounds = _SECONDS_BUCKETS if name.endswith("seconds") else _COUNT_BUCKETS
+    return Histogram(HISTOGRAMS[name], bounds, [0] * (len(bounds) + 1))
 
 
 @dataclass(slots=True)
 class Stats:
     values: dict[str, float] = field(default_factory=lambda: dict.fromkeys(COUNTERS | GAUGES, 0))
-    histograms: dict[str, Histogram] = field(default_factory=_histograms)
-    finish_reasons: Counter[str] = field(default_factory=Counter)  # of answers
+    histograms: dict[str, Histogram] = field(
+        default_factory=lambda: {name: _new_histogram(name) for name in HISTOGRAMS}
+    )
+    finish_reasons: Counter[str] = field(default_factory=Counter)
 
 
-class Recorder:
-    """The engine's thread writes to `stats` directly. Requests end in any thread."""
+class StatsRecorder:
+    """Only `record_finished` runs outside the engine thread, so only it and readers take the lock.
+
+    Metrics of the caches are counted by the scheduler, and merged in `LLMEngine.stats`.
+    """
 
     def __init__(self) -> None:
         self.stats = Stats()
@@ -83,26 +95,56 @@ class Recorder:
         with self._lock:
             return copy.deepcopy(self.stats)
 
-    def request_ended(self, handle: RequestHandle) -> None:
-        reasons = [str(answer.finish_reason) for answer in handle.output.outputs]
-        values = _measurements(handle) if set(reasons) <= {"stop", "length"} else {}
+    def record_step(self, num_tokens: int) -> None:
+        if num_tokens:
+            self.stats.histograms["iteration_tokens_total"].add(num_tokens)
+
+    def record_tokens(self, outputs: Collection[OutputProcessor], now: float) -> None:
+        """Records one new token for each output."""
+        self.stats.values["generation_tokens"] += len(outputs)
+        # Most outputs got their previous token in the same step, so they are added together.
+        for previous, group in itertools.groupby(outputs, attrgetter("last_token_time")):
+            members = list(group)
+            if previous:
+                self.stats.histograms["inter_token_latency_seconds"].add(
+                    now - previous, len(members)
+                )
+            for output in members:
+                output.last_token_time = now
+                if not previous and not output.handle.times.first_token:
+                    self._record_first_token(output, now)
+
+    def record_finished(self, handle: RequestHandle) -> None:
+        reasons = [str(completion.finish_reason) for completion in handle.output.outputs]
+        values = _request_measurements(handle) if set(reasons) <= {"stop", "length"} else {}
         with self._lock:
             self.stats.finish_reasons.update(reasons)
             for name, value in values.items():
                 self.stats.histograms[name].add(value)
 
+    def _record_first_token(self, output: OutputProcessor, now: float) -> None:
+        times = output.handle.times
+        times.first_step = output.sequence.admitted_at
+        times.first_token = now
+        self.stats.histograms["time_to_first_token_seconds"].add(now - times.arrived)
+        self.stats.values["prompt_tokens"] += output.sequence.prompt_length
+        self.stats.values["prompt_tokens_cached"] += output.sequence.num_cached
 
-def _measurements(handle: RequestHandle) -> dict[str, float]:
-    output, times, now = handle.output, handle.times, time.monotonic()
-    lengths = [len(answer.token_ids) for answer in output.outputs]
-    decoding, prompt_tokens = now - times.first_token, len(output.prompt_token_ids)
+
+def _request_measurements(handle: RequestHandle) -> dict[str, float]:
+    output = handle.output
+    times = handle.times
+    now = time.monotonic()
+    lengths = [len(completion.token_ids) for completion in output.outputs]
+    decoding = now - times.first_token
+    prompt_tokens = len(output.prompt_token_ids)
     values = {
         "e2e_request_latency_seconds": now - times.arrived,
         "request_queue_time_seconds": times.first_step - times.arrived,
         "request_prefill_time_seconds": times.first_token - times.first_step,
         "request_decode_time_seconds": decoding,
         "request_inference_time_seconds": now - times.first_step,
-        "request_render_duration_seconds": times.rendering,
+        "request_render_duration_seconds": times.preprocessing_seconds,
         "request_prompt_tokens": prompt_tokens,
         "request_prefill_kv_computed_tokens": prompt_tokens - output.num_cached_tokens,
         "request_generation_tokens": sum(lengths),

@@ -1,4 +1,4 @@
-"""The blueprint of the transformers back end."""
+"""The engine builder of the transformers back end."""
 
 import inspect
 import logging
@@ -11,24 +11,25 @@ from foveate.models.hf_backend import model as transformers_model
 from foveate.models.hf_backend.model import decoder_value
 from foveate.processors.hf_backend import TransformersProcessor
 from foveate.workers.config.options import EngineOptions
-from foveate.workers.engine.builder import EngineBuilder
-from foveate.workers.engine.detokenizer import TokenTexts
-from foveate.workers.engine.engine import ThreadedEngine
+from foveate.workers.engine.builder import EngineBuilder, LoadedModel
+from foveate.workers.engine.core import EngineCore
+from foveate.workers.engine.detokenizer import TokenDecoder
+from foveate.workers.engine.llm_engine import LLMEngine
 from foveate.workers.hf_backend.estimate import TransformersMemoryEstimator
-from foveate.workers.hf_backend.scheduler import BatchLimits, GenerateBatcher
-from foveate.workers.loading import LoadedModel
+from foveate.workers.hf_backend.scheduler import BatchLimits, StaticBatchScheduler
 from foveate.workers.memory.plan import check_context
 from foveate.workers.step import Executor
 
 logger = logging.getLogger(__name__)
 
-_PROMPT_TOKENS_A_BATCH = {"cpu": 4096, "cuda": 16384}
+_PROMPT_TOKENS_PER_BATCH = {"cpu": 4096, "cuda": 16384}
 
 
 class TransformersEngineBuilder(EngineBuilder):
     def __init__(self, options: EngineOptions, files: ModelFiles) -> None:
         super().__init__(options, files)
-        self.estimator = estimator = TransformersMemoryEstimator(options, files)
+        estimator = TransformersMemoryEstimator(options, files)
+        self.estimator = estimator
         config = estimator.config
         check_context(options, estimator.max_positions)
         vocab_size = decoder_value(config, "vocab_size") or 2**31
@@ -36,7 +37,9 @@ class TransformersEngineBuilder(EngineBuilder):
         self._processor = TransformersProcessor(files, config, settings)
 
         tokenizer = self._processor.tokenizer
-        stated = self._generation.ids("eos_token_id") or decoder_value(config, "eos_token_id")
+        stated = self._generation_config.ids("eos_token_id") or decoder_value(
+            config, "eos_token_id"
+        )
         stated = [stated] if isinstance(stated, int) else stated or ()
         self._eos_ids = frozenset(n for n in (*stated, tokenizer.eos_id) if n is not None)
         accepted = inspect.signature(transformers_model.model_class(files, config).forward)
@@ -46,19 +49,20 @@ class TransformersEngineBuilder(EngineBuilder):
     def prompt_processor(self) -> TransformersProcessor:
         return self._processor
 
-    def engine(self, executor: Executor, loaded: Sequence[LoadedModel]) -> ThreadedEngine:
+    def build(self, executor: Executor, loaded: Sequence[LoadedModel]) -> LLMEngine:
         logger.warning(
             "%s runs through transformers. This is the slower path: it has no tuned kernels or "
             "caches, and a request waits for the batch before it.",
             architecture_name(self.checkpoint.config),
         )
-        device_type, longest = loaded[0].device_type, self._shared_plan(loaded).max_model_len
+        device_type = loaded[0].device_type
+        longest = self._shared_plan(loaded).max_model_len
         self._processor.settings = replace(self._processor.settings, max_model_len=longest)
         limits = BatchLimits(
             rows=self.options.max_num_seqs,
-            prompt_tokens=_PROMPT_TOKENS_A_BATCH[device_type],
+            prompt_tokens=_PROMPT_TOKENS_PER_BATCH[device_type],
             pad_id=self._pad_id,
         )
-        texts = TokenTexts(self._processor.tokenizer)
-        batcher = GenerateBatcher(limits, executor, texts, self._eos_ids, longest)
-        return self._assemble(self._processor, batcher, device_type)
+        decoder = TokenDecoder(self._processor.tokenizer)
+        core = EngineCore(StaticBatchScheduler(limits), executor, decoder, self._eos_ids, longest)
+        return self._make_engine(self._processor, core, device_type)

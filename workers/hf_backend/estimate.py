@@ -1,8 +1,9 @@
-"""What a model asks of one rank's memory on the transformers back end, for a single request."""
+"""Estimates a rank's memory use on the transformers back end, for a single request."""
 
 import copy
 import logging
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
@@ -20,7 +21,7 @@ from foveate.workers.memory.hardware import Hardware
 
 logger = logging.getLogger(__name__)
 
-# Each is refused when it is set, unless it turns its feature off.
+# These options are refused when set, unless the value turns the feature off.
 _NATIVE_ONLY = (
     "block_size",
     "enable_prefix_caching",
@@ -32,7 +33,7 @@ _NATIVE_ONLY = (
 )
 
 
-class _Count(NamedTuple):
+class _ParameterCount(NamedTuple):
     parameters: int
     quantizable: int
 
@@ -47,8 +48,8 @@ class TransformersMemoryEstimator:
         if limit is None:
             raise ModelError("This model's config does not state its context: give max_model_len.")
         self.max_positions: int = limit
-        self.heads, self._files = self._size("num_attention_heads"), files
-        self._count: _Count | None = None
+        self.heads = self._size("num_attention_heads")
+        self._files = files
 
     def largest_rank(self, size: int) -> TPGroup | None:
         return TPGroup(0, size)
@@ -56,15 +57,14 @@ class TransformersMemoryEstimator:
     def estimate(
         self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup
     ) -> MemoryEstimate:
-        self._count = self._count or _count_parameters(self._files, self.config)
         size = hardware.dtype(options).itemsize
         saved = self._count.quantizable * (size - 1) if options.quantization else 0
         weights = self._count.parameters * size // tp_group.size - saved
-        hidden, width = self._size("hidden_size"), self._size("intermediate_size")
-        prefill = (5 * hidden + 3 * width // tp_group.size) * size
-        # It is loaded whole, and quantized afterwards.
+        mlp = 3 * self._size("intermediate_size") // tp_group.size
+        prefill = (5 * self._size("hidden_size") + mlp) * size
+        # The model is loaded whole and quantized afterwards, so loading needs the saved bytes.
         return MemoryEstimate(
-            Footprint(weights, saved), self._cached() * size // tp_group.size, prefill
+            Footprint(weights, saved), self._kv_values_per_token() * size // tp_group.size, prefill
         )
 
     def step_bytes(
@@ -75,28 +75,30 @@ class TransformersMemoryEstimator:
     def graph_bytes(self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup) -> int:
         return 0
 
-    def _cached(self) -> int:
-        """Numbers for each token. A layer with a window or a state does not grow with them."""
-        heads, kinds = self.heads, decoder_value(self.config, "layer_types")
+    def _kv_values_per_token(self) -> int:
+        """Windowed and recurrent layers are left out, since they do not grow with the context."""
+        kinds = decoder_value(self.config, "layer_types")
         layers = list(kinds).count("full_attention") if kinds else self._size("num_hidden_layers")
-        head_size = self._size("head_dim") or self._size("hidden_size") // max(heads, 1)
-        return 2 * layers * (self._size("num_key_value_heads") or heads) * head_size
+        head_size = self._size("head_dim") or self._size("hidden_size") // max(self.heads, 1)
+        return 2 * layers * (self._size("num_key_value_heads") or self.heads) * head_size
 
     def _size(self, key: str) -> int:
         value = decoder_value(self.config, key)
         return value if isinstance(value, int) else 0
 
-
-def _count_parameters(files: ModelFiles, config: Any) -> _Count:
-    loader = transformers_model.model_class(files, config)
-    try:
-        with torch.device("meta"):
-            model = loader(copy.deepcopy(config))
-        layers = [model.get_submodule(name) for name in transformers_int8.decoder_layers(model)]
-    except Exception as error:  # a checkpoint's own code may compute as it builds
-        logger.debug("%s cannot be built without weights: %r", loader.__name__, error)
-        return _Count(files.weight_bytes // stored_dtype(Checkpoint(files.folder)).itemsize, 0)
-    return _Count(model.num_parameters(), sum(layer.weight.numel() for layer in layers))
+    @cached_property
+    def _count(self) -> _ParameterCount:
+        loader = transformers_model.model_class(self._files, self.config)
+        try:
+            with torch.device("meta"):
+                model = loader(copy.deepcopy(self.config))
+            layers = [model.get_submodule(name) for name in transformers_int8.decoder_layers(model)]
+        except Exception as error:  # a checkpoint's own code may compute while it builds the model
+            logger.debug("%s cannot be built without weights: %r", loader.__name__, error)
+            size = stored_dtype(Checkpoint(self._files.folder)).itemsize
+            return _ParameterCount(self._files.weight_bytes // size, 0)
+        quantizable = sum(layer.weight.numel() for layer in layers)
+        return _ParameterCount(model.num_parameters(), quantizable)
 
 
 def _check_options(options: EngineOptions) -> None:

@@ -1,7 +1,7 @@
 """Runs transformers' `generate` a step at a time, so that our sampler chooses every token.
 
-`generate` is the one entry that every model keeps working. It runs in a thread of its own, and
-pauses in a logits processor until the engine sends the tokens that it is to choose.
+`generate` is the only entry point that works for every model. It runs in a separate thread, and
+pauses in a logits processor until the engine sends the tokens to force.
 """
 
 import copy
@@ -15,12 +15,14 @@ import torch
 from torch import Tensor
 
 from foveate.models.kernels.reference import Kernels
+from foveate.models.kernels.selection import current_device
 from foveate.models.parallel import TPGroup
+from foveate.workers.sampling.metadata import SamplerOutput, SamplingMetadata
 from foveate.workers.sampling.sampler import sample
-from foveate.workers.step import SampledToken, SamplingMetadata
+from foveate.workers.step import StepOutput
 
-# The engine samples and ends answers itself. Other settings are the publisher's, and stay.
-_LEFT_TO_THE_ENGINE = {
+# The engine samples and stops sequences itself. The publisher's other settings stay.
+_OVERRIDES = {
     "do_sample": False,
     "num_beams": 1,
     "num_return_sequences": 1,
@@ -30,25 +32,26 @@ _LEFT_TO_THE_ENGINE = {
 }
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class GenerateStep:
-    """Plain data. With `inputs` it starts a batch, and with neither that nor tokens it ends one."""
+    """Starts a batch (`inputs`), continues it (`token_ids`), or with neither ends it."""
 
     inputs: Mapping[str, Any] | None = None
     max_new_tokens: int = 0
-    tokens: list[int] = field(default_factory=list)  # each row's choice in the step before
-    draws: dict[int, SamplingMetadata] = field(default_factory=dict)  # by row
+    token_ids: list[int] = field(default_factory=list)  # each row's token of the previous step
+    sampled_rows: list[int] = field(default_factory=list)
+    sampling: SamplingMetadata = field(default_factory=SamplingMetadata)
 
     def for_rank(self, rank: int, size: int) -> Self:
         return self
 
 
-class _Ended(BaseException):
+class _StopGenerate(BaseException):
     """Unwinds `generate`. Not an Exception, which a model's own code might catch."""
 
 
-class _Call:
-    """One call of `generate`."""
+class _GenerateCall:
+    """One running call of `generate`, with its thread."""
 
     def __init__(self, model: Any, inputs: Mapping[str, Any], max_new_tokens: int) -> None:
         self._tokens: queue.SimpleQueue[list[int] | None] = queue.SimpleQueue()
@@ -78,7 +81,7 @@ class _Call:
                 hooks = LogitsProcessorList([self._pause])
                 model.generate(**inputs, max_new_tokens=max_new_tokens, logits_processor=hooks)
             raise RuntimeError("its `generate` ignores logits processors, or ended an answer early")
-        except _Ended:
+        except _StopGenerate:
             pass
         except Exception as error:
             self._logits.put(error)
@@ -87,35 +90,41 @@ class _Call:
         self._logits.put(scores)
         tokens = self._tokens.get()
         if tokens is None:
-            raise _Ended
+            raise _StopGenerate
         chosen = torch.tensor(tokens, device=scores.device)[:, None]
         return torch.zeros_like(scores).scatter_(1, chosen, 1)
 
 
 class GenerateRunner:
-    encoder_seconds = 0.0  # `generate` does not set the tower apart
-
     def __init__(self, model: Any, kernels: Kernels, tp_group: TPGroup) -> None:
-        self._model, self._kernels, self._tp_group = model, kernels, tp_group
-        self._call: _Call | None = None
-        # A model that wraps a decoder may call that one's `generate`.
+        self._model = model
+        self._kernels = kernels
+        self._tp_group = tp_group
+        self._samples = SamplerOutput()
+        self._call: _GenerateCall | None = None
+        # A model that wraps a decoder may call the decoder's `generate`.
         for module in model.modules():
             if (settings := getattr(module, "generation_config", None)) is not None:
                 module.generation_config = copy.copy(settings)
-                vars(module.generation_config).update(_LEFT_TO_THE_ENGINE)
+                vars(module.generation_config).update(_OVERRIDES)
 
-    def execute(self, step: GenerateStep) -> list[SampledToken]:
-        if not step.tokens:
+    def launch(self, step: GenerateStep) -> None:
+        self._samples = SamplerOutput()
+        if not step.token_ids:
             self._end_call()
         if step.inputs is not None:
             inputs = {name: self._on_device(value) for name, value in step.inputs.items()}
-            self._call = _Call(self._model, inputs, step.max_new_tokens)
+            self._call = _GenerateCall(self._model, inputs, step.max_new_tokens)
         if self._call is None:
-            return []
-        logits = self._call.advance(step.tokens)
-        if self._tp_group.rank or not step.draws:
-            return []
-        return sample(logits[list(step.draws)].float(), list(step.draws.values()), self._kernels)
+            return
+        logits = self._call.advance(step.token_ids)
+        if step.sampled_rows and self._tp_group.rank == 0:
+            with current_device(logits.device):
+                rows = logits[step.sampled_rows].float()
+                self._samples = sample(rows, step.sampling, self._kernels).wait()
+
+    def collect(self) -> StepOutput:
+        return StepOutput(self._samples)  # `generate` does not time the tower separately
 
     def interrupt(self) -> None:
         pass

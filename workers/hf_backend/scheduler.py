@@ -1,4 +1,4 @@
-"""Batching for the transformers back end: requests start together, and a batch runs to its end."""
+"""Static batching for the transformers back end: a batch starts together and runs to its end."""
 
 import itertools
 import time
@@ -10,14 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foveate.workers.engine.batching import Batching
-from foveate.workers.engine.detokenizer import TokenTexts
-from foveate.workers.engine.request_handle import RequestHandle
 from foveate.workers.hf_backend.model_runner import GenerateStep
+from foveate.workers.sampling.metadata import SamplingMetadata
+from foveate.workers.scheduler.interface import SchedulerInterface, SchedulerOutput
 from foveate.workers.scheduler.sequence import Sequence
-from foveate.workers.step import EngineStopped, Executor, RanksLost
 
-# Nobody can join a running batch, so an idle engine waits while requests keep arriving.
+# No request can join a running batch, so an idle engine waits while requests keep arriving.
 _QUIET_SECONDS = 0.05
 _LONGEST_WAIT_SECONDS = 0.5
 
@@ -26,149 +24,131 @@ _LONGEST_WAIT_SECONDS = 0.5
 class BatchLimits:
     rows: int
     prompt_tokens: int  # with padding; a longer prompt runs alone
-    pad_id: int | None  # None for a model that cannot be told what is padding
+    pad_id: int | None  # None for a model that takes no attention mask
 
 
-class GenerateBatcher(Batching):
-    def __init__(
-        self,
-        limits: BatchLimits,
-        executor: Executor,
-        texts: TokenTexts,
-        eos_ids: frozenset[int],
-        max_model_len: int,
-    ) -> None:
-        super().__init__(executor, texts, eos_ids, max_model_len)
+class StaticBatchScheduler(SchedulerInterface):
+    def __init__(self, limits: BatchLimits) -> None:
         self._limits = limits
-        self._waiting: dict[Sequence, float] = {}  # since when
+        self.running: set[Sequence] = set()  # unfinished, in the batch or in a retry
+        self._waiting: dict[Sequence, float] = {}  # with the time of arrival
         self._retries: deque[list[Sequence]] = deque()  # parts of batches that failed
-        self._rows: list[Sequence] = []
-        self._steps = 0  # that the running batch has made
+        self._batch: list[Sequence] = []  # a finished sequence keeps its row, which is not read
+        self._steps_done = 0
 
-    def step(self) -> None:
-        if not self._rows:
-            self._rows, self._steps = self._next_batch(), 0
-        if not self._rows:
-            time.sleep(_QUIET_SECONDS / 10)
-            return
-        self._advance()
-        if self._rows and not self._unfinished():
-            self._end_batch()
+    @property
+    def has_work(self) -> bool:
+        return bool(self._batch or self.running or self._waiting)
 
-    def drop(self, handle: RequestHandle) -> None:
-        super().drop(handle)
-        if self._rows and not self._unfinished():
-            self._end_batch()
-
-    def _enqueue(self, sequence: Sequence) -> None:
+    def add(self, sequence: Sequence) -> None:
         self._waiting[sequence] = time.monotonic()
 
-    def _release(self, sequence: Sequence) -> None:
-        self._waiting.pop(sequence, None)  # in a batch, its row runs on and is not read
+    def remove(self, sequence: Sequence) -> None:
+        self._waiting.pop(sequence, None)
+        self.running.discard(sequence)
 
-    def _running(self) -> list[Sequence]:
-        return list(self._rows)
+    def schedule(self) -> SchedulerOutput | None:
+        if self._batch and self.running.isdisjoint(self._batch):
+            self._batch = []
+            return SchedulerOutput(GenerateStep(), {}, [])  # frees the batch's KV cache
+        if not self._batch:
+            self._batch = self._next_batch()
+            self._steps_done = 0
+        if not self._batch:
+            time.sleep(_QUIET_SECONDS / 10)
+            return None
+        return self._make_output()
 
-    def _unfinished(self) -> list[Sequence]:
-        return [sequence for sequence in self._rows if sequence in self._answers]
+    def commit(self, scheduled: SchedulerOutput) -> None:
+        self._steps_done += 1
+
+    def split(self, scheduled: SchedulerOutput) -> None:
+        unfinished = [sequence for sequence in self._batch if sequence in self.running]
+        half = len(unfinished) // 2
+        self._retries.extendleft([unfinished[half:], unfinished[:half]])
+        self._batch = []
+
+    def reset(self) -> None:
+        self._retries.appendleft(self._batch)
+        self._batch = []
 
     def _next_batch(self) -> list[Sequence]:
         while self._retries:
-            if rows := [row for row in self._retries.popleft() if row in self._answers]:
-                return rows
-        now, arrivals = time.monotonic(), self._waiting.values()
-        is_quiet = now - next(reversed(arrivals)) > _QUIET_SECONDS
-        is_due = now - next(iter(arrivals)) > _LONGEST_WAIT_SECONDS
+            if batch := [seq for seq in self._retries.popleft() if seq in self.running]:
+                return batch
+        arrivals = self._waiting.values()
+        is_quiet = time.monotonic() - next(reversed(arrivals)) > _QUIET_SECONDS
+        is_due = time.monotonic() - next(iter(arrivals)) > _LONGEST_WAIT_SECONDS
         if not (is_quiet or is_due or len(arrivals) >= self._limits.rows):
             return []
-        rows = [next(iter(self._waiting))]
+        batch = [next(iter(self._waiting))]
         for sequence in itertools.islice(self._waiting, 1, None):
-            if self._fits([*rows, sequence]):
-                rows.append(sequence)
-        for sequence in rows:
+            if self._fits([*batch, sequence]):
+                batch.append(sequence)
+        for sequence in batch:
             del self._waiting[sequence]
-            sequence.cached = 0
-        return rows
+            sequence.record_first_admission(num_cached=0)
+        self.running.update(batch)
+        return batch
 
-    def _fits(self, rows: list[Sequence]) -> bool:
-        limits, lengths = self._limits, {row.prompt_length for row in rows}
-        shapes = _shapes(rows[0])
+    def _fits(self, batch: list[Sequence]) -> bool:
+        limits = self._limits
+        lengths = {sequence.prompt_length for sequence in batch}
+        shapes = _input_shapes(batch[0])
         return (
-            len(rows) <= limits.rows
-            and len(rows) * max(lengths) <= limits.prompt_tokens
+            len(batch) <= limits.rows
+            and len(batch) * max(lengths) <= limits.prompt_tokens
             and (len(lengths) == 1 or (limits.pad_id is not None and "attention_mask" in shapes))
             and bool(shapes)
-            and shapes == _shapes(rows[-1])
+            and shapes == _input_shapes(batch[-1])
         )
 
-    def _longest_answer(self, rows: list[Sequence]) -> int:
-        return max(self._answers[row][0].max_tokens for row in rows)
-
-    def _advance(self) -> None:
-        rows, done = self._rows, self._steps
-        # After a failure, rows are led through the tokens that they already have.
-        drawn = {n: r for n, r in enumerate(rows) if r in self._answers and r.generated == done}
-        draws = {number: self._answers[row][0].draw() for number, row in drawn.items()}
+    def _make_output(self) -> SchedulerOutput:
+        batch = self._batch
+        done = self._steps_done
+        # A retried batch is first fed the tokens that it already has, without sampling.
+        sampled = {
+            row: sequence
+            for row, sequence in enumerate(batch)
+            if sequence in self.running and len(sequence.token_ids) == sequence.prompt_length + done
+        }
+        sampling = SamplingMetadata()
+        for index, sequence in enumerate(sampled.values()):
+            sequence.sampling.add_row(sampling, index, sequence.token_ids, sequence.prompt_length)
+        step = GenerateStep(sampled_rows=list(sampled), sampling=sampling)
         if done:
-            step = GenerateStep(tokens=[self._token(row, done - 1) for row in rows], draws=draws)
+            step.token_ids = [
+                seq.token_ids[min(seq.prompt_length + done, len(seq.token_ids)) - 1]
+                for seq in batch
+            ]
         else:
-            self._note_step(rows)
-            inputs, longest = _collate(rows, self._limits.pad_id or 0), self._longest_answer(rows)
-            step = GenerateStep(inputs=inputs, max_new_tokens=longest, draws=draws)
-        try:
-            results = self.executor.execute(step)
-        except EngineStopped:
-            raise
-        except Exception as error:
-            self._retry(error)
-            return
-        self._steps += 1
-        self._deliver(zip(drawn.values(), results, strict=True))
-
-    def _token(self, row: Sequence, step: int) -> int:
-        return row.token_ids[min(row.prompt_length + step, len(row.token_ids) - 1)]
-
-    def _retry(self, error: Exception) -> None:
-        """Halves run apart, down to the request that is at fault."""
-        rows, alone, self._rows = self._unfinished(), len(self._rows) == 1, []
-        if isinstance(error, RanksLost):
-            self._note_loss(rows, error)
-            suspected = any(map(self._is_suspect, rows))
-            self._retries.extendleft([[row] for row in reversed(rows)] if suspected else [rows])
-        elif alone:
-            self._fail(rows[0], error)
-        else:
-            self._retries.extendleft([rows[len(rows) // 2 :], rows[: len(rows) // 2]])
-
-    def _end_batch(self) -> None:
-        """Frees its KV cache."""
-        self._rows = []
-        try:
-            self.executor.execute(GenerateStep())
-        except RanksLost as error:
-            self._note_loss([], error)
+            step.inputs = _collate(batch, self._limits.pad_id or 0)
+            step.max_new_tokens = max(seq.max_length - seq.prompt_length for seq in batch)
+        num_tokens = {sequence: 1 if done else sequence.prompt_length for sequence in batch}
+        return SchedulerOutput(step, num_tokens, list(sampled.values()))
 
 
-def _is_by_token(value: Tensor, row: Sequence) -> bool:
-    return value.shape == (1, row.prompt_length)
+def _is_per_token(value: Tensor, sequence: Sequence) -> bool:
+    return value.shape == (1, sequence.prompt_length)
 
 
-def _shapes(row: Sequence) -> dict[str, object]:
-    """What rows of one batch must share. Empty for inputs that cannot be joined."""
-    inputs = row.prompt.model_inputs
+def _input_shapes(sequence: Sequence) -> dict[str, object]:
+    """The shapes that all rows of a batch must share. Empty if the inputs cannot be batched."""
+    inputs = sequence.prompt.model_inputs
     if not all(isinstance(value, Tensor) and value.ndim for value in inputs.values()):
         return {}
-    return {name: _is_by_token(value, row) or value.shape[1:] for name, value in inputs.items()}
+    return {name: _is_per_token(x, sequence) or x.shape[1:] for name, x in inputs.items()}
 
 
-def _collate(rows: list[Sequence], pad_id: int) -> dict[str, Any]:
-    if len(rows) == 1:
-        return dict(rows[0].prompt.model_inputs)
-    longest = max(row.prompt_length for row in rows)
+def _collate(batch: list[Sequence], pad_id: int) -> dict[str, Any]:
+    first_inputs = batch[0].prompt.model_inputs
+    if len(batch) == 1:
+        return dict(first_inputs)
+    longest = max(sequence.prompt_length for sequence in batch)
 
-    def padded(name: str, row: Sequence) -> Tensor:
-        value: Tensor = row.prompt.model_inputs[name]
-        left = longest - row.prompt_length if _is_by_token(value, row) else 0
+    def left_padded(name: str, sequence: Sequence) -> Tensor:
+        value: Tensor = sequence.prompt.model_inputs[name]
+        left = longest - sequence.prompt_length if _is_per_token(value, sequence) else 0
         return functional.pad(value, (left, 0), value=pad_id if name == "input_ids" else 0)
 
-    return {n: torch.cat([padded(n, row) for row in rows]) for n in rows[0].prompt.model_inputs}
+    return {name: torch.cat([left_padded(name, seq) for seq in batch]) for name in first_inputs}

@@ -1,10 +1,12 @@
-"""Runs steps on one device. It keeps the tensors; the scheduler keeps the books."""
+"""Runs steps on one device. It holds the KV cache and the encoded tiles, and allocates neither."""
 
 import logging
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,82 +15,87 @@ from foveate.models.kernels.reference import Kernels, PagedBatch
 from foveate.models.kernels.selection import current_device
 from foveate.models.parallel import TPGroup
 from foveate.processors.layout import SEPARATOR, Pixels
-from foveate.workers.runner.cuda_graphs import CudaRecorder, DecodeGraphs, Recorder
-from foveate.workers.runner.step_inputs import locate, place_images, with_carried
-from foveate.workers.sampling.batch_sampler import Samples
-from foveate.workers.sampling.sampler import sample
-from foveate.workers.step import Chunk, EngineStopped, OutOfMemory, SampledToken, Step
-from foveate.workers.transfers import Stopwatch, upload, upload_stacked
+from foveate.workers.runner.cuda_graphs import CudaGraphCapturer, DecodeGraphs, GraphCapturer
+from foveate.workers.runner.step_inputs import image_inputs, token_inputs
+from foveate.workers.sampling.metadata import SamplerOutput
+from foveate.workers.sampling.sampler import PendingSamples, sample
+from foveate.workers.step import EngineStopped, OutOfMemory, Step, StepOutput
+from foveate.workers.transfers import Stopwatch, fill_placeholders, upload, upload_stacked
 
 logger = logging.getLogger(__name__)
 
-# Only the caching allocator's own shortage has a type. The CPU's, cuBLAS's and CUDA's have words.
-_SHORTAGES = ("can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "out of memory")
+# Only torch's caching allocator raises a typed error. The CPU's, cuBLAS and CUDA give a message.
+_OOM_MESSAGES = ("can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "out of memory")
+
+
+class _Launched(NamedTuple):
+    samples: PendingSamples | None  # None if no row is sampled, and on ranks other than 0
+    tower_timer: Stopwatch | None
 
 
 class ModelRunner:
     def __init__(
         self, model: Model, kernels: Kernels, tp_group: TPGroup, blocks: int, block_size: int
     ) -> None:
-        self._model, self._kernels, self._tp_group = model, kernels, tp_group
-        self._device, self._block_size, self.encoder_seconds = kernels.device, block_size, 0.0
+        self._model = model
+        self._kernels = kernels
+        self._tp_group = tp_group
+        self._device = kernels.device
+        self._block_size = block_size
         self._caches = model.decoder.allocate_cache(blocks + 1, block_size)  # one for padding
         self.graphs = DecodeGraphs(self._forward, self._device, blocks, block_size)
-        self._rows: dict[int, Tensor] = {}  # [rows, hidden], by slot
+        self._tile_rows: dict[int, Tensor] = {}  # [rows, hidden], by encoder cache slot
         if model.separators is not None:
-            self._rows[SEPARATOR] = model.separators
-        self._launched: deque[tuple[Samples | None, Stopwatch | None]] = deque()
-        self._chosen: Tensor  # by the latest launch: the tokens on rank 0, and zeros on the others
+            self._tile_rows[SEPARATOR] = model.separators
+        self._launched: deque[_Launched] = deque()
+        self._last_token_ids: Tensor  # the latest step's samples on rank 0, and zeros on the others
 
     @torch.inference_mode()
     def capture_graphs(
-        self, max_seqs: int, max_model_len: int, recorder: Recorder | None = None
+        self, max_seqs: int, max_model_len: int, capturer: GraphCapturer | None = None
     ) -> None:
-        """Before the first step, and on every rank."""
+        """Call before the first step, on every rank."""
         with current_device(self._device):
             unable = torch.full((1,), float(not self._kernels.capturable), device=self._device)
             if self._tp_group.all_reduce(unable).item():
                 logger.warning("Decoding runs without CUDA graphs, which need the GPU kernels.")
                 return
-            self.graphs.capture(recorder or CudaRecorder(), self._tp_group, max_seqs, max_model_len)
+            self.graphs.capture(
+                capturer or CudaGraphCapturer(), self._tp_group, max_seqs, max_model_len
+            )
         self._release_memory()
 
     @torch.inference_mode()
-    def execute(self, step: Step) -> list[SampledToken]:
-        stopwatch = self._run_tower(step)
-        with self._guarded():
-            logits, draws = self._run_decoder(step.chunks), step.draws
-            results = [] if logits is None else sample(logits, draws, self._kernels)
-            self.encoder_seconds = stopwatch.seconds() if stopwatch else 0.0
-        return results
-
-    @torch.inference_mode()
     def launch(self, step: Step) -> None:
-        stopwatch, draws, samples = self._run_tower(step), step.draws, None
+        tower_timer = self._run_tower(step)
+        samples = None
         with self._guarded():
-            carried = None
+            previous_token_ids = None
             if any(chunk.token_ids[-1] < 0 for chunk in step.chunks):
-                carried = self._tp_group.all_reduce(self._chosen)
-            logits = self._run_decoder(step.chunks, carried)
+                previous_token_ids = self._tp_group.all_reduce(self._last_token_ids)
+            logits = self._run_decoder(step, previous_token_ids)
             if logits is None:
-                self._chosen = torch.zeros(len(draws), dtype=torch.int64, device=self._device)
+                rows = len(step.sampled_chunks)
+                self._last_token_ids = torch.zeros(rows, dtype=torch.int64, device=self._device)
             else:
-                samples = Samples(logits, draws, self._kernels, carried)
-                self._chosen = samples.tokens
-        self._launched.append((samples, stopwatch))
+                samples = sample(logits, step.sampling, self._kernels, previous_token_ids)
+                self._last_token_ids = samples.token_ids
+        self._launched.append(_Launched(samples, tower_timer))
 
-    def collect(self) -> list[SampledToken]:
-        samples, stopwatch = self._launched.popleft()
+    def collect(self) -> StepOutput:
+        samples, tower_timer = self._launched.popleft()
         with self._guarded():
-            self.encoder_seconds = stopwatch.seconds() if stopwatch else 0.0
-            return samples.wait() if samples else []
+            return StepOutput(
+                samples.wait() if samples else SamplerOutput(),
+                tower_timer.seconds() if tower_timer else 0.0,
+            )
 
     def interrupt(self) -> None:
         pass
 
     def close(self) -> None:
         self._launched.clear()
-        del self.graphs, self._model, self._caches, self._rows
+        del self.graphs, self._model, self._caches, self._tile_rows
         self._release_memory()
 
     def _release_memory(self) -> None:
@@ -97,7 +104,7 @@ class ModelRunner:
 
     @contextmanager
     def _guarded(self, in_tower: bool = False) -> Iterator[None]:
-        """Tells apart a step that was too large, a device that is broken, and any other error."""
+        """Raises `OutOfMemory` for a step that is too large, `EngineStopped` for a broken GPU."""
         try:
             with current_device(self._device), self._kernels.reusing_memory():
                 yield
@@ -107,26 +114,26 @@ class ModelRunner:
                     torch.cuda.current_stream(self._device).synchronize()
                 except RuntimeError:  # after a fault in a kernel, every call on this GPU fails
                     raise EngineStopped(f"Its GPU failed with {error}") from error
-            is_short = isinstance(error, MemoryError | torch.OutOfMemoryError)
-            if is_short or any(words in str(error) for words in _SHORTAGES):
+            is_oom = isinstance(error, MemoryError | torch.OutOfMemoryError)
+            if is_oom or any(text in str(error) for text in _OOM_MESSAGES):
                 raise OutOfMemory(str(error).partition("\n")[0], in_tower) from error
             raise
 
     def _run_tower(self, step: Step) -> Stopwatch | None:
         for slot in step.evict:
-            self._rows.pop(slot, None)
+            self._tile_rows.pop(slot, None)
         if not (step.encode or step.tile_rows):
             return None
         with self._guarded(in_tower=True):
             stopwatch = Stopwatch(self._device)
             self._encode(step.encode)
             if self._tp_group.size > 1:
-                self._exchange(step)
+                self._share_tiles(step)
             stopwatch.stop()
         return stopwatch
 
     def _encode(self, tiles: dict[int, Pixels]) -> None:
-        """Tiles of one shape and type go through the tower together, whoever's they are."""
+        """Tiles of one shape and type go through the tower together, across requests."""
         groups: dict[object, list[int]] = {}
         for slot, pixels in tiles.items():
             groups.setdefault((pixels.shape, pixels.dtype), []).append(slot)
@@ -134,40 +141,40 @@ class ModelRunner:
             stacked = upload_stacked([tiles[slot] for slot in slots], self._device)
             encoded = self._model.encode_tiles(stacked)
             # Copies, so that evicting one tile frees its memory.
-            self._rows.update(zip(slots, (rows.clone() for rows in encoded), strict=True))
+            self._tile_rows.update(zip(slots, (rows.clone() for rows in encoded), strict=True))
 
-    def _exchange(self, step: Step) -> None:
-        """Each rank adds the rows of its own tiles to zeros, which leaves all with every tile's."""
+    def _share_tiles(self, step: Step) -> None:
+        """Gives every rank every tile's rows: each adds its own to zeros, in one all-reduce."""
         counts = list(step.tile_rows.values())
         shape = (sum(counts), self._model.decoder.hidden)
         joined = torch.zeros(shape, dtype=self._kernels.dtype, device=self._device)
         for slot, rows in zip(step.tile_rows, joined.split(counts), strict=True):
             if slot in step.encode:
-                rows.copy_(self._rows[slot])
+                rows.copy_(self._tile_rows[slot])
         summed = self._tp_group.all_reduce(joined).split(counts)
-        self._rows.update(zip(step.tile_rows, (rows.clone() for rows in summed), strict=True))
+        self._tile_rows.update(zip(step.tile_rows, (rows.clone() for rows in summed), strict=True))
 
-    def _run_decoder(self, chunks: list[Chunk], carried: Tensor | None = None) -> Tensor | None:
-        """The logits of the draws, if there are any and this rank samples."""
-        padded = self.graphs.padded(chunks)
-        indices = locate(padded or chunks, self._block_size)
-        tiles, image_indices = place_images(chunks, indices["starts"], self._rows)
-        inputs = upload(indices | image_indices, self._device)
-        if carried is not None:
-            inputs["token_ids"] = with_carried(inputs["token_ids"], carried)
-        drawn = inputs["drawn"]
+    def _run_decoder(self, step: Step, previous_token_ids: Tensor | None) -> Tensor | None:
+        """Returns the logits of the sampled chunks, if there are any and this is rank 0."""
+        padded = self.graphs.padded(step.chunks)
+        arrays = token_inputs(padded or step.chunks, self._block_size)
+        arrays["sampled"] = arrays["starts"][1:][np.array(step.sampled_chunks, np.int64)] - 1
+        tiles, image_arrays = image_inputs(step.chunks, arrays["starts"], self._tile_rows)
+        inputs = upload(arrays | image_arrays, self._device)
+        inputs["token_ids"] = fill_placeholders(inputs["token_ids"], previous_token_ids)
+        sampled = inputs["sampled"]
         if padded:
-            hidden = self.graphs.replay(inputs).index_select(0, drawn)
+            hidden = self.graphs.replay(inputs).index_select(0, sampled)
         else:
-            draws_all = len(drawn) == len(inputs["token_ids"])
-            hidden = self._forward(inputs, tiles, None if draws_all else drawn)
-        return self._model.decoder.logits(hidden) if len(drawn) else None
+            samples_all = len(sampled) == len(inputs["token_ids"])
+            hidden = self._forward(inputs, tiles, None if samples_all else sampled)
+        return self._model.decoder.logits(hidden) if len(sampled) else None
 
     def _forward(
         self,
         inputs: Mapping[str, Tensor],
         tiles: Sequence[Tensor] = (),
-        wanted: Tensor | None = None,
+        output_rows: Tensor | None = None,
     ) -> Tensor:
         decoder = self._model.decoder
         x = decoder.embed(inputs["token_ids"])
@@ -175,4 +182,6 @@ class ModelRunner:
             rows = torch.cat(list(tiles)).index_select(0, inputs["image_rows"])
             x.index_copy_(0, inputs["image_tokens"], rows)
         batch = PagedBatch(inputs["slots"], inputs["starts"], inputs["lengths"], inputs["tables"])
-        return decoder(x, inputs["positions"], inputs["long_rope"], self._caches, batch, wanted)
+        return decoder(
+            x, inputs["positions"], inputs["long_rope"], self._caches, batch, output_rows
+        )

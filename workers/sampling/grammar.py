@@ -1,4 +1,4 @@
-"""Structured output through llguidance: which tokens may come next in an answer."""
+"""Structured output through llguidance: the tokens that a grammar allows next."""
 
 import copy
 import json
@@ -12,28 +12,28 @@ from foveate.processors.errors import RequestError
 from foveate.workers.config.structured_outputs import StructuredOutputsParams
 from foveate.workers.sampling.grammar_check import is_tractable
 
-# Unbounded, a model that is unsure writes blank lines to the end of its context.
+# Without a bound on whitespace, a model can write blank lines until its context is full.
 _WHITESPACE = r"[ \t]?|\n[ \t]{0,20}"
-_LONGEST_REASON = 300
-_SECONDS_A_TOKEN = 0.02  # an ordinary schema takes well under a millisecond
+_MAX_REASON_LENGTH = 300
+_SECONDS_PER_TOKEN = 0.02  # an ordinary schema takes well under a millisecond
 
 
 @dataclass(slots=True)
-class _Allowance:
-    """A request's grammars run in the engine's thread, so they may not hold up the others."""
+class _TimeBudget:
+    """CPU time left to a request's grammars. They run in the engine's thread, and block it."""
 
     seconds: float = 2.0
 
 
 class Grammar:
-    """One answer's place in a grammar."""
+    """One sequence's position in a grammar."""
 
     def __init__(self, matcher: Any) -> None:
-        self._matcher, self._allowance = matcher, _Allowance()
-        self.allowed = self._next_mask()  # a bit for each token, the lowest first
+        self._matcher = matcher
+        self._budget = _TimeBudget()
 
     def copy(self) -> Self:
-        """For another answer to the same request."""
+        """For another sequence of the same request. The time budget stays shared."""
         other = copy.copy(self)
         other._matcher = self._matcher.deep_copy()
         return other
@@ -46,15 +46,17 @@ class Grammar:
     def must_end(self) -> bool:
         return bool(self._matcher.is_stopped())
 
-    def advance(self, token_id: int) -> None:
+    def advance(self, token_id: int) -> bytes:
+        """Consumes a token, and returns the next bitmask."""
         began = time.thread_time()
         self._matcher.consume_token(token_id)
-        self.allowed = self._next_mask()
-        self._allowance.seconds += _SECONDS_A_TOKEN - (time.thread_time() - began)
-        if self._allowance.seconds < 0:
+        bitmask = self.next_bitmask()
+        self._budget.seconds += _SECONDS_PER_TOKEN - (time.thread_time() - began)
+        if self._budget.seconds < 0:
             raise _cannot_follow("it takes too long at each token")
+        return bitmask
 
-    def _next_mask(self) -> bytes:
+    def next_bitmask(self) -> bytes:
         mask: bytes = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             raise _cannot_follow(
@@ -65,20 +67,21 @@ class Grammar:
 
 def _cannot_follow(reason: str) -> RequestError:
     return RequestError(
-        f"The structured output cannot be followed ({reason[:_LONGEST_REASON]}): correct or "
+        f"The structured output cannot be followed ({reason[:_MAX_REASON_LENGTH]}): correct or "
         "simplify the schema, pattern or grammar."
     )
 
 
-class Grammars:
-    """An engine's compiler. Safe to call from many threads."""
+class GrammarCompiler:
+    """Compiles requests' grammars for one tokenizer. Thread-safe."""
 
     def __init__(self, load_tokenizer: Callable[[], Any], eos_ids: frozenset[int]) -> None:
-        self._load_tokenizer, self._eos_ids = load_tokenizer, sorted(eos_ids)
+        self._load_tokenizer = load_tokenizer
+        self._eos_ids = sorted(eos_ids)
         self._loaded: Any = None
         self._lock = threading.Lock()
 
-    def start(self, wanted: StructuredOutputsParams) -> Grammar:
+    def compile(self, params: StructuredOutputsParams) -> Grammar:
         from llguidance import LLMatcher
 
         vocabulary = self._vocabulary()
@@ -88,7 +91,7 @@ class Grammars:
                 "lacks one of them: ask for plain text."
             )
         try:
-            source = _source(wanted)
+            source = _grammar_source(params)
         except ValueError as error:
             raise RequestError(f"The structured output is malformed ({error}).") from None
         if not is_tractable(source):
@@ -96,14 +99,14 @@ class Grammars:
         return Grammar(LLMatcher(vocabulary, source, log_level=0))
 
     def token_bytes(self, token_id: int) -> bytes | None:
-        """Also for a token that is part of a character. None where the vocabulary does not say."""
+        """A token's bytes, also if they are part of a character. None if they are unknown."""
         vocabulary = self._vocabulary()
         if vocabulary is None or token_id >= vocabulary.vocab_size:
             return None
         return bytes(vocabulary.decode_bytes([token_id]))
 
     def _vocabulary(self) -> Any:
-        """Made on first use, since it takes a second."""
+        """llguidance's tokenizer. It is built on first use, since that takes a second."""
         with self._lock:
             if self._loaded is None:
                 from llguidance.hf import from_tokenizer
@@ -115,35 +118,39 @@ class Grammars:
             return self._loaded or None
 
 
-def _source(wanted: StructuredOutputsParams) -> str:
+def _grammar_source(params: StructuredOutputsParams) -> str:
     from llguidance import LLMatcher, grammar_from
 
-    if wanted.regex is not None:
-        return LLMatcher.grammar_from_regex(wanted.regex)
-    if wanted.choice is not None:
-        choices = " | ".join(map(json.dumps, wanted.choice))
+    if params.regex is not None:
+        return LLMatcher.grammar_from_regex(params.regex)
+    if params.choice is not None:
+        choices = " | ".join(map(json.dumps, params.choice))
         return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {choices}")
-    if wanted.grammar is not None:
-        return grammar_from("gbnf" if "::=" in wanted.grammar else "lark", wanted.grammar)
-    schema = {"type": "object"} if wanted.json_object else json.loads(wanted.json)
-    if wanted.disable_additional_properties:
-        _close_objects(schema)
-    schema.pop("x-guidance", None)  # llguidance's own settings, which could lift the bound
-    if wanted.disable_any_whitespace:
+    if params.grammar is not None:
+        return grammar_from("gbnf" if "::=" in params.grammar else "lark", params.grammar)
+    schema = {"type": "object"} if params.json_object else json.loads(params.json)
+    if params.disable_additional_properties:
+        _forbid_additional_properties(schema)
+    schema.pop(
+        "x-guidance", None
+    )  # llguidance's own settings, which could lift the whitespace bound
+    if params.disable_any_whitespace:
         return LLMatcher.grammar_from_json_schema(schema, {"whitespace_flexible": False})
-    pattern = wanted.whitespace_pattern or _WHITESPACE
+    pattern = params.whitespace_pattern or _WHITESPACE
     return LLMatcher.grammar_from_json_schema(schema, {"whitespace_pattern": pattern})
 
 
-def _close_objects(schema: Any) -> None:
+def _forbid_additional_properties(schema: Any) -> None:
     if isinstance(schema, dict):
         for name, child in schema.items():
             if name in ("properties", "patternProperties", "$defs", "definitions"):
-                _close_objects(list(child.values()) if isinstance(child, dict) else None)
+                _forbid_additional_properties(
+                    list(child.values()) if isinstance(child, dict) else None
+                )
             elif name not in ("const", "enum", "default", "examples"):
-                _close_objects(child)
+                _forbid_additional_properties(child)
         if "properties" in schema:
             schema.setdefault("additionalProperties", False)
     elif isinstance(schema, list):
         for child in schema:
-            _close_objects(child)
+            _forbid_additional_properties(child)

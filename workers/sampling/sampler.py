@@ -1,110 +1,113 @@
-"""From logits to tokens. A row's token depends on its own logits and draw, never on the batch."""
+"""Samples a token for every row of a step's logits, on a CPU or a GPU.
 
-import math
+A row's token depends on its own logits and settings, never on the rest of the batch. On a GPU there
+is one upload, one download, and no wait between them.
+"""
+
+from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from foveate.models.kernels.reference import Kernels
-from foveate.models.kernels.selection import current_device
-from foveate.workers.config.sampling_params import SamplingParams
-from foveate.workers.sampling.batch_sampler import Samples
-from foveate.workers.step import (
-    NO_FINITE_SCORE,
+from foveate.workers.sampling import logits_processors
+from foveate.workers.sampling.metadata import (
     NO_TOKEN,
-    SampledToken,
+    SamplerOutput,
     SamplingMetadata,
-    bare_token,
-    fussy,
+    TokenLogprob,
 )
-
-_FIRST_CANDIDATES = 256  # nearly every nucleus is smaller, and sorting a vocabulary is slow
-
-
-def sample(logits: Tensor, draws: list[SamplingMetadata], kernels: Kernels) -> list[SampledToken]:
-    """`logits` is float32 [draws, vocabulary], and is overwritten."""
-    if logits.is_cpu:
-        return _sample_by_row(logits, draws, kernels)
-    with current_device(logits.device):
-        results = Samples(logits, draws, kernels).wait()
-    if any(result.token_id == NO_TOKEN for result in results):
-        raise FloatingPointError(NO_FINITE_SCORE)
-    return results
+from foveate.workers.transfers import Download, upload
 
 
-def _sample_by_row(
-    logits: Tensor, draws: list[SamplingMetadata], kernels: Kernels
-) -> list[SampledToken]:
-    """On a CPU reading a value back is free, and spares most rows a sort."""
-    shaped = fussy(draws)
-    # Logprobs are the model's own, before any penalty or temperature, as in vLLM.
-    raw = {r: logits[r].log_softmax(-1) for r, d in shaped.items() if d.params.logprobs is not None}
-    for row, draw in shaped.items():
-        if draw.history or draw.banned or draw.allowed or draw.params.logit_bias:
-            _adjust(logits[row], draw)
-        if draw.params.temperature:
-            _perturb(logits[row], draw)
-    chosen = kernels.argmax(logits)
-    if not all(map(math.isfinite, logits.gather(1, chosen[:, None])[:, 0].tolist())):
-        raise FloatingPointError(NO_FINITE_SCORE)
-    results = list(map(bare_token, chosen.tolist()))
-    for row, logprobs in raw.items():
-        token_id = results[row].token_id
-        results[row] = SampledToken(token_id, _logprobs(logprobs, token_id, draws[row]))
-    return results
+@dataclass(frozen=True, slots=True)
+class PendingSamples:
+    """The sampler's result while it may still be on its way to the host."""
+
+    token_ids: Tensor  # on the device and always valid ids, so the next step can take them
+    download: Download
+    num_logprobs: dict[int, int]  # by row
+
+    def wait(self) -> SamplerOutput:
+        numbers = self.download.wait()
+        if not self.num_logprobs:
+            return SamplerOutput(numbers)
+        rest = iter(numbers)
+        token_ids = list(map(int, islice(rest, len(self.token_ids))))
+        width = (len(numbers) - len(token_ids)) // len(self.num_logprobs)
+        logprobs = {
+            row: _read_logprobs(token_ids[row], list(islice(rest, width)), count)
+            for row, count in self.num_logprobs.items()
+        }
+        return SamplerOutput(token_ids, logprobs)
 
 
-def _adjust(logits: Tensor, draw: SamplingMetadata) -> None:
-    params, device = draw.params, logits.device
-    if params.logit_bias:
-        logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
-    if draw.history:
-        history = torch.tensor(draw.history, device=device)
-        seen, penalty = logits[history], params.repetition_penalty
-        logits[history] = torch.where(seen > 0, seen / penalty, seen * penalty)
-        tokens, counts = history[len(history) - draw.generated :].unique(return_counts=True)
-        logits[tokens] -= params.frequency_penalty * counts + params.presence_penalty
-    if draw.banned:
-        logits[list(draw.banned)] = -math.inf
-    if draw.allowed:
-        packed = np.frombuffer(draw.allowed, np.uint8)
-        allowed = np.unpackbits(packed, count=len(logits), bitorder="little")
-        logits.masked_fill_(torch.from_numpy(allowed == 0).to(device), -math.inf)
+def sample(
+    logits: Tensor,
+    metadata: SamplingMetadata,
+    kernels: Kernels,
+    previous_token_ids: Tensor | None = None,
+) -> PendingSamples:
+    """`logits` is float32 [rows, vocabulary], and is overwritten.
 
-
-def _perturb(logits: Tensor, draw: SamplingMetadata) -> None:
-    """Adds Gumbel noise, after which the largest entry is a sample.
-
-    Unlike a search of the cumulative sum, this changes with rounding only at a near tie.
+    `previous_token_ids` are the previous step's samples, if `metadata` has placeholders for them.
     """
-    logits.sub_(logits.max()).div_(draw.params.temperature)
-    logits.masked_fill_(logits < _lowest_kept(logits, draw.params), -math.inf)
-    generator = torch.Generator(logits.device).manual_seed(draw.seed + draw.generated)
-    uniform = torch.rand(len(logits), generator=generator, device=logits.device)
-    logits.sub_(uniform.clamp_(min=1e-10).log_().neg_().log_())
+    logits = logits.contiguous()
+    vocab_size = logits.shape[1]
+    arrays = logits_processors.make_inputs(metadata, vocab_size, previous_token_ids is not None)
+    if metadata.num_logprobs:
+        arrays["logprob_rows"] = np.array(list(metadata.num_logprobs), np.int64)
+    inputs = upload(arrays, logits.device) if arrays else {}
+
+    # As in vLLM, logprobs are the model's own, before any penalty or temperature.
+    if metadata.num_logprobs:
+        logprobs = logits.index_select(0, inputs["logprob_rows"]).log_softmax(-1)
+    logits_processors.apply_adjustments(logits, inputs, previous_token_ids)
+    if metadata.random:
+        max_top_k = int(arrays["top_k"].max(initial=0))
+        scores = logits_processors.apply_temperature_and_cutoffs(logits, inputs, max_top_k)
+        # With Gumbel noise added, the largest score is a sample. Unlike a search of the cumulative
+        # distribution, this changes with rounding only at a near tie.
+        add_noise = _add_cpu_gumbel_noise if logits.is_cpu else kernels.add_gumbel_noise
+        logits.index_copy_(0, inputs["random_rows"], add_noise(scores, inputs["seeds"]))
+    token_ids = kernels.argmax(logits)
+
+    is_finite = logits.gather(1, token_ids[:, None])[:, 0].isfinite()
+    results = token_ids.where(is_finite, NO_TOKEN)
+    if metadata.num_logprobs:
+        count = min(max(metadata.num_logprobs.values()), vocab_size)
+        table = _logprob_table(logprobs, token_ids.index_select(0, inputs["logprob_rows"]), count)
+        results = torch.cat([results.double(), table.flatten()])
+    return PendingSamples(token_ids, Download(results), metadata.num_logprobs)
 
 
-def _lowest_kept(logits: Tensor, params: SamplingParams) -> float:
-    """The cut-off after min_p, top_k and top_p, in vLLM's order. The largest logit is 0."""
-    lowest = math.log(params.min_p) if params.min_p else -math.inf
-    if 0 < params.top_k < len(logits):
-        lowest = max(lowest, logits.topk(params.top_k).values[-1].item())
-    if params.top_p < 1:
-        wanted = params.top_p * logits.exp().masked_fill_(logits < lowest, 0).sum()
-        best = logits.topk(min(_FIRST_CANDIDATES, len(logits))).values
-        if best.exp().sum() < wanted:
-            best = logits.sort(descending=True).values
-        last = min(int((best.exp().cumsum(0) < wanted).sum()), len(best) - 1)
-        lowest = max(lowest, best[last].item())
-    return lowest
+def _add_cpu_gumbel_noise(scores: Tensor, seeds: Tensor) -> Tensor:
+    """Uses torch's generator: the GPU's Philox is slow in torch operations.
+
+    So a seed gives different tokens on the two devices.
+    """
+    for row, seed in zip(scores, seeds.tolist(), strict=True):
+        uniform = torch.rand(len(row), generator=torch.Generator().manual_seed(seed))
+        row.sub_(uniform.clamp_(min=1e-10).log_().neg_().log_())
+    return scores
 
 
-def _logprobs(
-    logprobs: Tensor, token_id: int, draw: SamplingMetadata
-) -> list[tuple[int, float, int]]:
-    own = logprobs[token_id]
-    best = logprobs.topk(min(draw.params.logprobs or 0, len(logprobs)))
-    ranked = enumerate(zip(best.indices.tolist(), best.values.tolist(), strict=True), 1)
-    others = [(token, value, rank) for rank, (token, value) in ranked if token != token_id]
-    return [(token_id, own.item(), int((logprobs > own).sum()) + 1), *others]
+def _logprob_table(logprobs: Tensor, token_ids: Tensor, count: int) -> Tensor:
+    """Each row has the sampled token's logprob and rank, then the top logprobs, then their ids.
+
+    It is float64, which holds the ids exactly, so that one copy brings everything to the host.
+    """
+    sampled = logprobs.gather(1, token_ids[:, None])
+    columns = [sampled, (logprobs > sampled).sum(1, keepdim=True) + 1, *logprobs.topk(count)]
+    return torch.cat([column.double() for column in columns], dim=1)
+
+
+def _read_logprobs(token_id: int, table_row: list[float], count: int) -> list[TokenLogprob]:
+    logprob, rank, *top = table_row
+    half = len(top) // 2
+    pairs = zip(top[half:], top[:count], strict=False)
+    best = (TokenLogprob(int(id_), value, place) for place, (id_, value) in enumerate(pairs, 1))
+    others = [entry for entry in best if entry.token_id != token_id]
+    return [TokenLogprob(token_id, logprob, int(rank)), *others]

@@ -1,4 +1,4 @@
-"""The books of the KV cache: who holds which block, and which prefix a free block still stores."""
+"""KV block allocator, with reference counts and prefix hashes."""
 
 from collections import OrderedDict
 from collections.abc import Reversible
@@ -7,59 +7,59 @@ from collections.abc import Reversible
 class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
-        self._holders: dict[int, int] = {}
-        self._blank: list[int] = []  # used before, and storing nothing of value
-        self._untouched = 0  # blocks from this one on have never been written
-        self._idle: OrderedDict[int, None] = OrderedDict()  # cached but unheld, oldest first
-        self._block_of: dict[bytes, int] = {}
-        self._prefix_of: dict[int, bytes] = {}
+        self._ref_counts: dict[int, int] = {}  # of the blocks in use
+        self._free_uncached: list[int] = []
+        self._free_cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._first_unwritten = 0  # blocks from this one on have never been written
+        self._block_by_hash: dict[bytes, int] = {}
+        self._hash_by_block: dict[int, bytes] = {}
 
     @property
-    def free(self) -> int:
-        return self.size - len(self._holders)
+    def num_free(self) -> int:
+        return self.size - len(self._ref_counts)
 
-    def find(self, prefix: bytes) -> int | None:
-        return self._block_of.get(prefix)
+    def find(self, block_hash: bytes) -> int | None:
+        return self._block_by_hash.get(block_hash)
 
-    def is_held(self, block: int) -> bool:
-        return block in self._holders
+    def is_in_use(self, block: int) -> bool:
+        return block in self._ref_counts
 
     def share(self, block: int) -> None:
-        """Takes one more hold on a block that `find` gave."""
-        self._idle.pop(block, None)
-        self._holders[block] = self._holders.get(block, 0) + 1
+        """Adds a reference to a block that `find` returned."""
+        self._free_cached.pop(block, None)
+        self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
 
     def allocate(self) -> int:
-        """Prefers memory that is already touched, and evicts a prefix only as a last resort."""
-        if self._blank:
-            block = self._blank.pop()
-        elif self._untouched < self.size:
-            block = self._untouched
-            self._untouched += 1
+        """Prefers memory that is already paged in, and evicts a cached block as a last resort."""
+        if self._free_uncached:
+            block = self._free_uncached.pop()
+        elif self._first_unwritten < self.size:
+            block = self._first_unwritten
+            self._first_unwritten += 1
         else:
-            block, _ = self._idle.popitem(last=False)
-            del self._block_of[self._prefix_of.pop(block)]
-        self._holders[block] = 1
+            block, _ = self._free_cached.popitem(last=False)
+            self.uncache(block)
+        self._ref_counts[block] = 1
         return block
 
-    def publish(self, block: int, prefix: bytes) -> None:
-        """Offers a full block to later requests, unless another already stores that prefix."""
-        if self._block_of.setdefault(prefix, block) == block:
-            self._prefix_of[block] = prefix
+    def cache(self, block: int, block_hash: bytes) -> None:
+        """Adds a full block to the prefix cache, unless another block has the same hash."""
+        if self._block_by_hash.setdefault(block_hash, block) == block:
+            self._hash_by_block[block] = block_hash
 
-    def withdraw(self, block: int) -> None:
-        """Takes back the offer of a block that is held."""
-        if (prefix := self._prefix_of.pop(block, None)) is not None:
-            del self._block_of[prefix]
+    def uncache(self, block: int) -> None:
+        """Removes a block that is in use from the prefix cache."""
+        if (block_hash := self._hash_by_block.pop(block, None)) is not None:
+            del self._block_by_hash[block_hash]
 
-    def release(self, blocks: Reversible[int]) -> None:
-        # Last first: a prefix's end is of no use without its start, so it must be evicted sooner.
+    def free(self, blocks: Reversible[int]) -> None:
+        # In reverse, so that a prefix's end is evicted before its start, which it needs.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block]:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 continue
-            del self._holders[block]
-            if block in self._prefix_of:
-                self._idle[block] = None
+            del self._ref_counts[block]
+            if block in self._hash_by_block:
+                self._free_cached[block] = None
             else:
-                self._blank.append(block)
+                self._free_uncached.append(block)

@@ -1,4 +1,4 @@
-"""The books of the tile cache. The executor keeps the encoded rows, under slots assigned here."""
+"""Tracks which tiles are encoded. The model runner keeps their rows, in slots assigned here."""
 
 import itertools
 from collections import OrderedDict
@@ -17,8 +17,8 @@ class EncoderCacheEntry:
 class EncoderCache:
     """Idle tiles are dropped, oldest first, while the total is over `capacity` bytes.
 
-    Pinned tiles, which a prefill is in the middle of, are never dropped. So a capacity of 0 turns
-    the cache off, and no capacity can stall a request.
+    Pinned tiles, which a running prefill needs, are never dropped. So a capacity of 0 turns the
+    cache off, and no capacity can stall a request.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -32,15 +32,11 @@ class EncoderCache:
     def __contains__(self, key: bytes) -> bool:
         return key in self._entries
 
-    @property
-    def pinned(self) -> int:
-        return len(self._entries) - len(self._idle)
-
     def pin(self, key: bytes, size: int) -> EncoderCacheEntry:
-        entry = self._entries.get(key)
-        if entry is None:
-            entry = self._entries[key] = EncoderCacheEntry(key, next(self._slots), size)
+        if key not in self._entries:
+            self._entries[key] = EncoderCacheEntry(key, next(self._slots), size)
             self.used += size
+        entry = self._entries[key]
         self._idle.pop(key, None)
         entry.pins += 1
         return entry
@@ -55,17 +51,21 @@ class EncoderCache:
             self._drop(entry)
 
     def evict(self) -> list[int]:
-        """Comes within the capacity, and returns every slot given up since the last call."""
+        """Drops idle tiles down to the capacity. Returns the slots that the runner must free."""
         while self.used > self.capacity and self._idle:
-            self._drop(self._idle.popitem(last=False)[1])
-        slots, self._evicted = self._evicted, []
-        return slots
+            self._drop(next(iter(self._idle.values())))
+        return self._evicted.copy()
+
+    def confirm_evicted(self, count: int) -> None:
+        """`evict` repeats slots until a step with them has been launched."""
+        del self._evicted[:count]
 
     def drop_idle(self) -> None:
-        while self._idle:
-            self._drop(self._idle.popitem()[1])
+        for entry in list(self._idle.values()):
+            self._drop(entry)
 
     def _drop(self, entry: EncoderCacheEntry) -> None:
         del self._entries[entry.key]
+        self._idle.pop(entry.key, None)
         self.used -= entry.size
         self._evicted.append(entry.slot)

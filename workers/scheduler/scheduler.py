@@ -1,15 +1,18 @@
-"""Decides what each step computes: first come, first served, with prefill mixed into decode."""
+"""Continuous batching: first come, first served, with chunked prefill mixed into decode steps."""
 
+import logging
 from array import array
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass, field
 
 from foveate.workers.scheduler.block_pool import BlockPool
 from foveate.workers.scheduler.encoder_cache import EncoderCache
+from foveate.workers.scheduler.interface import SchedulerInterface, SchedulerOutput
 from foveate.workers.scheduler.sequence import Sequence
-from foveate.workers.scheduler.step_limits import Limit
+from foveate.workers.scheduler.step_limits import StepLimit
+from foveate.workers.step import Chunk, OutOfMemory, Step
 
-Grants = list[tuple[Sequence, int]]  # each with a number of tokens
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -17,8 +20,8 @@ class SchedulerConfig:
     blocks: int
     block_size: int
     max_seqs: int
-    max_tokens: int  # in a step
-    max_tiles: int  # encoded in a step
+    max_tokens: int  # per step
+    max_tiles: int  # encoded per step
     prefix_caching: bool
     tile_cache_bytes: int
     bytes_per_row: int
@@ -27,194 +30,273 @@ class SchedulerConfig:
 
 @dataclass(slots=True)
 class _Budget:
+    """The tokens and tiles that a step has left, and what has been scheduled so far."""
+
     tokens: int
     tiles: int
-    granted: Grants = field(default_factory=list)
-    coming: set[bytes] = field(default_factory=set)  # prefixes that running prefills will publish
+    scheduled: dict[Sequence, int] = field(default_factory=dict)
+    pending_hashes: set[bytes] = field(default_factory=set)  # of blocks that are being prefilled
 
 
-class Scheduler:
-    """Every sequence must fit the pool alone. Then the oldest can always advance."""
+class Scheduler(SchedulerInterface):
+    """Every sequence must fit the KV cache alone, so the oldest one can always advance."""
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
-        self.pool = BlockPool(config.blocks)
-        self.tiles = EncoderCache(config.tile_cache_bytes)
+        self.block_pool = BlockPool(config.blocks)
+        self.encoder_cache = EncoderCache(config.tile_cache_bytes)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # oldest first
-        self.token_limit, self.tile_limit = Limit(config.max_tokens), Limit(config.max_tiles)
-        self.preemptions = 0
-        self.lookups: Counter[str] = Counter()  # in the two caches, by the metric's name
+        self.token_limit = StepLimit(config.max_tokens)
+        self.tile_limit = StepLimit(config.max_tiles)
+        self._counters: Counter[str] = Counter()
+        self._retries: deque[list[tuple[Sequence, int]]] = deque()  # halves of failed steps
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.running or self.waiting)
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
-        """Ends a sequence in any state: finished, aborted or failed."""
         self.waiting.pop(sequence, None)
         self.running.pop(sequence, None)
-        self.pool.release(sequence.blocks)
-        for entry in sequence.pins.values():
-            self.tiles.unpin(entry)
-        sequence.blocks, sequence.pins, sequence.computed = array("i"), {}, 0
+        self.block_pool.free(sequence.block_table)
+        sequence.block_table = array("i")
+        sequence.num_computed = 0
+        for use in list(sequence.pins):
+            self.encoder_cache.unpin(sequence.pins.pop(use))
 
-    def start_over(self) -> None:
-        """The executor lost its caches: every sequence waits to be recomputed, in its order."""
-        for sequence in reversed(list(self.running)):
-            self._requeue(sequence)
-        self.pool = BlockPool(self.config.blocks)
-        self.tiles = EncoderCache(self.config.tile_cache_bytes)
-
-    def schedule(self) -> Grants:
-        """Follow it with `commit`, `remove` or `take_back`."""
-        config, size = self.config, self.config.block_size
+    def schedule(self) -> SchedulerOutput | None:
+        while self._retries:
+            if retry := {s: count for s, count in self._retries.popleft() if s in self.running}:
+                return self._make_output(retry)
         budget = _Budget(self.token_limit.value, self.tile_limit.value)
-        if config.rope_switch is not None:
-            for sequence in list(filter(self._outgrew_rope, reversed(self.running))):
-                self._requeue(sequence)  # to be recomputed, as Phi-3.5 does
-        for index, sequence in enumerate(list(self.running)):
-            if sequence.computed % size and budget.tokens and sequence.is_decoding():
-                budget.tokens -= 1  # the usual case: one token, in a block that it has
-                budget.granted.append((sequence, 1))
-                continue
-            if sequence not in self.running or not self._grow(sequence):
-                break  # it was preempted, and so was every later one
-            # A token is set aside for each later sequence, so that no prefill stalls an answer.
-            spare = budget.tokens - (len(self.running) - index - 1)
-            self._grant(sequence, max(spare, min(budget.tokens, 1)), budget)
-        most = min(config.max_seqs, self.token_limit.value)
-        while self.waiting and budget.tokens and len(self.running) < most:
+        self._schedule_running(budget)
+        max_seqs = min(self.config.max_seqs, self.token_limit.value)
+        while self.waiting and budget.tokens and len(self.running) < max_seqs:
             if not self._admit(next(iter(self.waiting)), budget):
                 break
-        return budget.granted
+        return self._make_output(budget.scheduled) if budget.scheduled else None
 
-    def commit(self, granted: Grants) -> None:
-        """Records that the executor computed what was granted. Only now do others see it."""
-        size, publishes = self.config.block_size, self.config.prefix_caching
-        for sequence, count in granted:
+    def commit(self, scheduled: SchedulerOutput) -> None:
+        """Only now do other sequences see the step's blocks and tiles in the caches."""
+        size = self.config.block_size
+        self.token_limit.record_success()
+        self.tile_limit.record_success()
+        self._counters["encoder_tiles"] += len(scheduled.step.encode)
+        self.encoder_cache.confirm_evicted(len(scheduled.step.evict))
+        for sequence, count in scheduled.num_tokens.items():
             if sequence not in self.running:
                 continue
-            sequence.computed = end = sequence.computed + count
-            if end % size < count and publishes:
+            end = sequence.num_computed + count
+            sequence.num_computed = end
+            if end % size < count and self.config.prefix_caching:
                 for block in range((end - count) // size, end // size):
-                    self.pool.publish(sequence.blocks[block], sequence.prefix(block, size))
+                    block_hash = sequence.block_hash(block, size)
+                    self.block_pool.cache(sequence.block_table[block], block_hash)
             if sequence.pins:
-                self._unpin_used(sequence)
+                self._unpin_used_tiles(sequence)
 
-    def _unpin_used(self, sequence: Sequence) -> None:
-        for use, entry in list(sequence.pins.items()):
-            entry.encoded = True
-            if sequence.prompt.tile_uses[use].end <= sequence.computed:
-                self.tiles.unpin(sequence.pins.pop(use))
+    def split(self, scheduled: SchedulerOutput) -> None:
+        entries = list(scheduled.num_tokens.items())
+        half = len(entries) // 2
+        self._retries.extendleft([entries[half:], entries[:half]])
 
-    def distrust(self, sequence: Sequence) -> None:
-        """For one that has failed. A NaN also spoils the earlier tokens of its chunk, so nothing
-        that this sequence computed may serve another."""
-        own = set(sequence.blocks[(sequence.cached or 0) // self.config.block_size :])
-        sharers = [s for s in self.running if s is not sequence and not own.isdisjoint(s.blocks)]
-        for block in own:
-            self.pool.withdraw(block)
-        for sharer in reversed(sharers):
-            self._requeue(sharer)
+    def reset(self) -> None:
+        self._retries.clear()
+        for sequence in reversed(list(self.running)):
+            self._requeue(sequence)
+        self.block_pool = BlockPool(self.config.blocks)
+        self.encoder_cache = EncoderCache(self.config.tile_cache_bytes)
 
-    def take_back(self) -> None:
-        """Undoes the grants that were not committed, and gives up the tiles that nothing needs."""
+    def shrink(self, scheduled: SchedulerOutput, error: OutOfMemory, permanent: bool) -> bool:
+        unit = "tiles" if error.in_tower else "tokens"
+        limit = self.tile_limit if error.in_tower else self.token_limit
+        used = len(scheduled.step.encode) if error.in_tower else sum(scheduled.num_tokens.values())
+        if not limit.halve(used, permanent):
+            return False
+        logger.warning(
+            "A step of %d %s ran out of memory, so it is retried in steps of %d. If this recurs, "
+            "lower max_num_batched_%s, gpu_memory_utilization or kv_cache_memory_bytes.",
+            *(used, unit, limit.value, unit),
+        )
+        # The next step is scheduled afresh, and the idle tiles make room for it.
+        self._retries.clear()
         for sequence in self.running:
-            for use, entry in list(sequence.pins.items()):
-                if not entry.encoded:
-                    self.tiles.unpin(sequence.pins.pop(use))
-        self.tiles.drop_idle()
-
-    def _needs_long_rope(self, sequence: Sequence) -> bool:
-        switch = self.config.rope_switch
-        return switch is not None and sequence.length > switch
-
-    def _outgrew_rope(self, sequence: Sequence) -> bool:
-        return not sequence.long_rope and self._needs_long_rope(sequence)
-
-    def _grow(self, sequence: Sequence) -> bool:
-        """Finds blocks for all its tokens, at the cost of the newest sequences, itself included."""
-        while len(sequence.blocks) * self.config.block_size < sequence.length:
-            if self.pool.free:
-                sequence.blocks.append(self.pool.allocate())
-                continue
-            newest = next(reversed(self.running))
-            self.preemptions += 1
-            self._requeue(newest)
-            if newest is sequence:
-                return False
+            for use in [use for use, entry in sequence.pins.items() if not entry.encoded]:
+                self.encoder_cache.unpin(sequence.pins.pop(use))
+        self.encoder_cache.drop_idle()
         return True
 
-    def _requeue(self, sequence: Sequence) -> None:
+    def fail(self, sequence: Sequence, out_of_memory: bool) -> None:
+        # A NaN also spoils the earlier tokens of its chunk, so none of these blocks may be reused.
+        computed = set(sequence.block_table[sequence.num_cached // self.config.block_size :])
+        for block in computed:
+            self.block_pool.uncache(block)
         self.remove(sequence)
-        self.add(sequence)
-        self.waiting.move_to_end(sequence, last=False)
+        for other in reversed(list(self.running)):
+            if not computed.isdisjoint(other.block_table):
+                self._requeue(other)
+        if out_of_memory:
+            # It did not fit even the smallest step, so the step size was not the problem.
+            self.token_limit.restore()
+            self.tile_limit.restore()
+
+    def stats(self) -> dict[str, float]:
+        return {
+            **self._counters,
+            "kv_cache_usage_perc": 1 - self.block_pool.num_free / self.block_pool.size,
+            "tile_cache_bytes": self.encoder_cache.used,
+        }
+
+    def _schedule_running(self, budget: _Budget) -> None:
+        size = self.config.block_size
+        if self.config.rope_switch is not None:
+            for sequence in reversed(list(self.running)):
+                if not sequence.long_rope and self._needs_long_rope(sequence):
+                    self._requeue(sequence)  # recomputed with the long table, as Phi-3.5 does
+        for index, sequence in enumerate(list(self.running)):
+            start = sequence.num_computed
+            is_decoding = sequence.prompt_length <= start == len(sequence.token_ids) - 1
+            if is_decoding and start % size and budget.tokens:  # its last block has room
+                budget.tokens -= 1
+                budget.scheduled[sequence] = 1
+                continue
+            if sequence not in self.running or not self._allocate_blocks(sequence):
+                break  # it was preempted, and so was every later one
+            # One token is reserved for each later sequence, so that a prefill stalls no decode.
+            spare = budget.tokens - (len(self.running) - index - 1)
+            self._schedule_tokens(sequence, max(spare, min(budget.tokens, 1)), budget)
 
     def _admit(self, sequence: Sequence, budget: _Budget) -> bool:
-        size, prompt = self.config.block_size, sequence.prompt
-        sequence.choose_rope(self._needs_long_rope(sequence))
+        """Moves a waiting sequence to `running`, if the step and the KV cache have room."""
+        size = self.config.block_size
+        length = len(sequence.token_ids)
+        prompt = sequence.prompt
+        sequence.set_long_rope(self._needs_long_rope(sequence))
         hits = array("i")
         # The last token is always computed, for its logits.
-        for index in range((sequence.length - 1) // size * self.config.prefix_caching):
-            prefix = sequence.prefix(index, size)
-            if (block := self.pool.find(prefix)) is not None:
+        for index in range((length - 1) // size if self.config.prefix_caching else 0):
+            block_hash = sequence.block_hash(index, size)
+            if (block := self.block_pool.find(block_hash)) is not None:
                 hits.append(block)
-            elif prefix in budget.coming:
-                return False  # waiting for it is cheaper than computing it twice
+            elif block_hash in budget.pending_hashes:
+                return False  # waiting for the block is cheaper than computing it twice
             else:
                 break
         start = len(hits) * size
-        needed = -(-sequence.length // size) - sum(map(self.pool.is_held, hits))
+        needed = -(-length // size) - sum(map(self.block_pool.is_in_use, hits))
         needs_encoder = any(
-            use.end > start and prompt.tiles[use.tile].key not in self.tiles
+            use.end > start and prompt.tiles[use.tile].key not in self.encoder_cache
             for use in prompt.tile_uses
         )
-        if needed > self.pool.free or (needs_encoder and not budget.tiles):
+        if needed > self.block_pool.num_free or (needs_encoder and not budget.tiles):
             return False
 
         del self.waiting[sequence]
         self.running[sequence] = None
         for block in hits:
-            self.pool.share(block)
-        sequence.blocks, sequence.computed = hits, start
-        if sequence.cached is None:
-            sequence.cached = start
+            self.block_pool.share(block)
+        sequence.block_table = hits
+        sequence.num_computed = start
+        if not sequence.admitted_at:
+            sequence.record_first_admission(start)
             if self.config.prefix_caching:
-                self.lookups["prefix_cache_queries"] += len(sequence.token_ids)
-                self.lookups["prefix_cache_hits"] += start
-        self._grow(sequence)
-        self._grant(sequence, budget.tokens, budget)
+                self._counters.update(prefix_cache_queries=length, prefix_cache_hits=start)
+        self._allocate_blocks(sequence)
+        self._schedule_tokens(sequence, budget.tokens, budget)
         return True
 
-    def _grant(self, sequence: Sequence, most: int, budget: _Budget) -> None:
-        config, start = self.config, sequence.computed
-        end = start + min(sequence.pending, most)
+    def _allocate_blocks(self, sequence: Sequence) -> bool:
+        """Preempts the newest sequences if blocks run out. False if that reaches this one."""
+        while len(sequence.block_table) * self.config.block_size < len(sequence.token_ids):
+            if self.block_pool.num_free:
+                sequence.block_table.append(self.block_pool.allocate())
+                continue
+            newest = next(reversed(self.running))
+            self._counters["num_preemptions"] += 1
+            self._requeue(newest)
+            if newest is sequence:
+                return False
+        return True
+
+    def _schedule_tokens(self, sequence: Sequence, max_tokens: int, budget: _Budget) -> None:
+        start = sequence.num_computed
+        end = min(len(sequence.token_ids), start + max_tokens)
         if start < sequence.prompt_length:
             end = self._pin_tiles(sequence, end, budget)
-            if config.prefix_caching and self.waiting:
-                size = config.block_size
-                blocks = range(start // size, len(sequence.token_ids) // size)
-                budget.coming.update(sequence.prefix(block, size) for block in blocks)
+            if self.config.prefix_caching and self.waiting:
+                size = self.config.block_size
+                blocks = range(start // size, sequence.prompt_length // size)
+                budget.pending_hashes.update(sequence.block_hash(block, size) for block in blocks)
         if end > start:
             budget.tokens -= end - start
-            budget.granted.append((sequence, end - start))
+            budget.scheduled[sequence] = end - start
 
     def _pin_tiles(self, sequence: Sequence, end: int, budget: _Budget) -> int:
-        """Pins what the tokens up to `end` need. Returns how far the tile budget lets them go."""
+        """Pins the tiles of the tokens up to `end`. Returns how far the tile budget reaches."""
         had_budget = budget.tiles > 0
         for index, use in enumerate(sequence.prompt.tile_uses):
             if use.start >= end:
                 break
-            if use.end <= sequence.computed or index in sequence.pins:
+            if use.end <= sequence.num_computed or index in sequence.pins:
                 continue
             tile = sequence.prompt.tiles[use.tile]
-            if tile.key not in self.tiles:
-                # A cached prefix can end amid a row of stitched tiles. These have to come
-                # together, which is the one way for a step to go over its budget.
-                if not budget.tiles and (use.start > sequence.computed or not had_budget):
-                    return max(use.start, sequence.computed)
+            is_cached = tile.key in self.encoder_cache
+            if not is_cached:
+                # A cached prefix can end inside a row of stitched tiles, which must then be
+                # encoded together. Only then does a step exceed its tile budget.
+                if not budget.tiles and (use.start > sequence.num_computed or not had_budget):
+                    return max(use.start, sequence.num_computed)
                 budget.tiles = max(budget.tiles - 1, 0)
-            self.lookups["mm_cache_queries"] += 1
-            self.lookups["mm_cache_hits"] += tile.key in self.tiles
-            sequence.pins[index] = self.tiles.pin(tile.key, tile.rows * self.config.bytes_per_row)
+            self._counters.update(mm_cache_queries=1, mm_cache_hits=int(is_cached))
+            size = tile.rows * self.config.bytes_per_row
+            sequence.pins[index] = self.encoder_cache.pin(tile.key, size)
         return end
+
+    def _make_output(self, num_tokens: dict[Sequence, int]) -> SchedulerOutput:
+        step = Step([], evict=self.encoder_cache.evict())
+        sampled: list[Sequence] = []
+        for index, (sequence, count) in enumerate(num_tokens.items()):
+            token_ids = sequence.token_ids
+            start = sequence.num_computed
+            image_rows = None
+            if start < sequence.prompt_length:
+                image_rows = sequence.image_rows(count)
+                _add_tiles_to_encode(sequence, step)
+            chunk_ids = token_ids[start : start + count]
+            step.chunks.append(
+                Chunk(chunk_ids, start, sequence.block_table, image_rows, sequence.long_rope)
+            )
+            if start + count == len(token_ids):
+                row = len(sampled)
+                sequence.sampling.add_row(step.sampling, row, token_ids, sequence.prompt_length)
+                step.sampled_chunks.append(index)
+                sampled.append(sequence)
+        return SchedulerOutput(step, num_tokens, sampled)
+
+    def _unpin_used_tiles(self, sequence: Sequence) -> None:
+        for use, entry in list(sequence.pins.items()):
+            entry.encoded = True
+            if sequence.prompt.tile_uses[use].end <= sequence.num_computed:
+                self.encoder_cache.unpin(sequence.pins.pop(use))
+
+    def _needs_long_rope(self, sequence: Sequence) -> bool:
+        switch = self.config.rope_switch
+        return switch is not None and len(sequence.token_ids) > switch
+
+    def _requeue(self, sequence: Sequence) -> None:
+        """Frees a running sequence's blocks, and puts it first in line to be recomputed."""
+        self.remove(sequence)
+        self.add(sequence)
+        self.waiting.move_to_end(sequence, last=False)
+
+
+def _add_tiles_to_encode(sequence: Sequence, step: Step) -> None:
+    for use, entry in sequence.pins.items():
+        if not entry.encoded:
+            tile = sequence.prompt.tiles[sequence.prompt.tile_uses[use].tile]
+            step.encode[entry.slot] = tile.pixels
+            step.tile_rows[entry.slot] = tile.rows

@@ -1,78 +1,72 @@
-"""One answer's tokens, and its share of the caches."""
+"""One of a request's `n` outputs as the scheduler sees it: tokens, KV blocks and pinned tiles."""
 
 import hashlib
+import time
 from array import array
 
 import numpy as np
 
 from foveate.processors.layout import KEY_BYTES, SEPARATOR, ProcessedPrompt
+from foveate.workers.sampling.metadata import SamplingState
 from foveate.workers.scheduler.encoder_cache import EncoderCacheEntry
 from foveate.workers.step import ImageRows
 
 
 class Sequence:
-    def __init__(self, prompt: ProcessedPrompt) -> None:
-        self.prompt = prompt  # kept to the end, with its pixels: preemption may need them again
-        self.token_ids = list(prompt.token_ids)
+    def __init__(
+        self, prompt: ProcessedPrompt, sampling: SamplingState, max_model_len: int
+    ) -> None:
+        self.prompt = prompt  # kept with its pixels, which are needed again after a preemption
+        self.sampling = sampling
+        self.token_ids = list(prompt.token_ids)  # the last may be a placeholder: see `Chunk`
         self.prompt_length = len(prompt.token_ids)
-        self.computed = 0  # tokens whose keys and values are in `blocks`
-        self.cached: int | None = None  # tokens that the prefix cache gave on first admission
-        self.blocks = array("i")  # not a list, since each step copies all of them
-        self.pins: dict[int, EncoderCacheEntry] = {}  # by index into the prompt's tile uses
+        max_tokens = sampling.params.max_tokens or max_model_len
+        self.max_length = min(self.prompt_length + max_tokens, max_model_len)
+        self.num_computed = 0  # tokens whose keys and values are in the KV cache
+        self.num_cached = 0  # prefix cache hits on first admission
+        self.admitted_at = 0.0  # on the monotonic clock; 0 until the first admission
+        self.block_table = array("i")  # not a list, since each step copies it
+        self.pins: dict[int, EncoderCacheEntry] = {}  # by index into `prompt.tile_uses`
         self.long_rope = False
-        self.carried: int | None = None  # stands for a last token that is still on the device
-        self._prefixes: list[bytes] = []
+        self._block_hashes: list[bytes] = []
 
-    @property
-    def length(self) -> int:
-        return len(self.token_ids) + (self.carried is not None)
+    def record_first_admission(self, num_cached: int) -> None:
+        self.num_cached = num_cached
+        self.admitted_at = time.monotonic()
 
-    @property
-    def pending(self) -> int:
-        return self.length - self.computed
+    def set_long_rope(self, long_rope: bool) -> None:
+        """Keys rotated with one rope table are useless with the other, so the hashes differ."""
+        if long_rope != self.long_rope:
+            self.long_rope = long_rope
+            self._block_hashes = []
 
-    @property
-    def generated(self) -> int:
-        return self.length - self.prompt_length
-
-    def is_decoding(self) -> bool:
-        """Whether all that is left to compute is the token that it last drew."""
-        return self.prompt_length <= self.computed == len(self.token_ids) - (self.carried is None)
-
-    def tokens(self, start: int, end: int) -> list[int]:
-        known = self.token_ids[start:end]
-        return known if self.carried is None or end < self.length else [*known, self.carried]
-
-    def choose_rope(self, is_long: bool) -> None:
-        """Keys that were rotated with one table are of no use with the other."""
-        if is_long != self.long_rope:
-            self.long_rope, self._prefixes = is_long, []
-
-    def prefix(self, block: int, block_size: int) -> bytes:
-        """A hash of everything up to the end of a full block, image rows included."""
-        while len(self._prefixes) <= block:
-            start = len(self._prefixes) * block_size
-            before = self._prefixes[-1] if start else self._root()
-            content = array("q", self.token_ids[start : start + block_size]).tobytes()
-            self._prefixes.append(_digest(before + content + self._images(start, block_size)))
-        return self._prefixes[block]
+    def block_hash(self, block: int, block_size: int) -> bytes:
+        """A hash of all tokens and image rows up to the end of a full block."""
+        hashes = self._block_hashes
+        while len(hashes) <= block:
+            start = len(hashes) * block_size
+            parent = hashes[-1] if start else self._root_hash()
+            tokens = array("q", self.token_ids[start : start + block_size]).tobytes()
+            content = parent + tokens + self._image_bytes(start, block_size)
+            hashes.append(hashlib.sha256(content).digest())
+        return hashes[block]
 
     def image_rows(self, count: int) -> ImageRows | None:
-        """Where the next `count` tokens take rows from. Their tiles must be pinned."""
-        span = self._image_span(self.computed, count)
+        """The encoder cache rows that the next `count` tokens take. Their tiles must be pinned."""
+        span = self._image_span(self.num_computed, count)
         if span is None:
             return None
         prompt = self.prompt
-        slot_of = np.full(len(prompt.tiles) + 1, SEPARATOR)  # SEPARATOR indexes the last entry
+        slots = np.full(len(prompt.tiles) + 1, SEPARATOR)  # SEPARATOR indexes the last entry
         for use, entry in self.pins.items():
-            slot_of[prompt.tile_uses[use].tile] = entry.slot
+            slots[prompt.tile_uses[use].tile] = entry.slot
         tiles, rows = prompt.layout[span].T
-        return ImageRows(prompt.image_positions[span] - self.computed, slot_of[tiles], rows)
+        return ImageRows(prompt.image_positions[span] - self.num_computed, slots[tiles], rows)
 
-    def _root(self) -> bytes:
-        return _digest(f"{self.long_rope}:{self.prompt.cache_salt}".encode())
+    def _root_hash(self) -> bytes:
+        return hashlib.sha256(f"{self.long_rope}:{self.prompt.cache_salt}".encode()).digest()
 
-    def _images(self, start: int, count: int) -> bytes:
+    def _image_bytes(self, start: int, count: int) -> bytes:
         span = self._image_span(start, count)
         if span is None:
             return b""
@@ -84,11 +78,8 @@ class Sequence:
         return b"".join([self.prompt.image_positions[span].tobytes(), rows.tobytes(), *keys])
 
     def _image_span(self, start: int, count: int) -> slice | None:
+        """The layout entries of the image tokens among `count` tokens from `start`."""
         if start >= self.prompt_length:
             return None
         first, end = self.prompt.image_positions.searchsorted((start, start + count))
         return slice(first, end) if end > first else None
-
-
-def _digest(content: bytes) -> bytes:
-    return hashlib.sha256(content).digest()

@@ -1,28 +1,31 @@
-"""How large a step may be. That is what was planned, unless memory has lately run out."""
+"""A step's token or tile budget, which shrinks after running out of memory and grows back."""
 
-_STEPS_TO_REGROW = 256  # the cause may pass, such as another program on the GPU
+_STEPS_TO_REGROW = 256  # the cause may be temporary, such as another program on the GPU
 
 
-class Limit:
+class StepLimit:
     def __init__(self, planned: int) -> None:
-        self.value = self._ceiling = self._planned = planned
+        self._planned = planned
         self._good_steps = 0
+        self.restore()
 
-    def halve(self, used: int, for_good: bool) -> bool:
-        """After a step that used so much and failed. False if no step can be smaller.
+    def restore(self) -> None:
+        self.value = self._planned
+        self._ceiling = self._planned
 
-        It is `for_good` where another failure would cost too much: a rebuild of the ranks.
+    def halve(self, used: int, permanent: bool) -> bool:
+        """Called after a step of size `used` failed. Returns False if no step can be smaller.
+
+        `permanent` is for failures that are too costly to repeat: those that restart the ranks.
         """
         smaller = min(self.value, used) // 2
         if smaller:
-            self.value, self._good_steps = smaller, 0
-            self._ceiling = smaller if for_good else self._ceiling
+            self.value = smaller
+            self._good_steps = 0
+            self._ceiling = smaller if permanent else self._ceiling
         return bool(smaller)
 
-    def note_success(self) -> None:
+    def record_success(self) -> None:
         self._good_steps += 1
-        if self._good_steps >= _STEPS_TO_REGROW:
-            self.value, self._good_steps = min(2 * self.value, self._ceiling), 0
-
-    def restore(self) -> None:
-        self.value = self._ceiling = self._planned
+        if self._good_steps % _STEPS_TO_REGROW == 0:
+            self.value = min(2 * self.value, self._ceiling)

@@ -66,17 +66,17 @@ def test_after_a_rank_is_killed_the_answers_are_completed(
 @pytest.mark.slow
 def test_a_request_that_keeps_breaking_a_rank_fails_alone(job, tiny, tiny_cases, caplog):
     with LLM(tiny, **TWO) as llm:
-        executor = llm._engine.batcher.executor
-        execute = executor.execute
+        executor = llm._engine.core.executor
+        launch = executor.launch
 
         def spoil(step):
             """Only the rank that encodes the tile fails, and the other waits for its rows."""
             for slot, pixels in step.encode.items():
                 if not pixels.any():
                     step.encode[slot] = pixels[:5]
-            return execute(step)
+            return launch(step)
 
-        executor.execute = spoil
+        executor.launch = spoil
         good = tiny_cases[0]
         black = good.prompt | {"multi_modal_data": {"image": picture(9, 9).point(lambda _: 0)}}
         first, failed, last = llm.generate([good.prompt, black, good.prompt], good.params)
@@ -115,7 +115,7 @@ def test_a_rank_that_dies_while_loading_is_replaced(job, tiny, tiny_cases, caplo
 def test_ranks_that_cannot_be_rebuilt_stop_the_job_and_make_no_error_rows(job, tiny_copy):
     predictor = LLMImagePredictor(str(tiny_copy), prompt="What?", **TWO)
     (tiny_copy / "model.safetensors").unlink()
-    os.kill(predictor._answerer.engine.batcher.executor.worker_group.pids[1], signal.SIGKILL)
+    os.kill(predictor._answerer.engine.core.executor.worker_group.pids[1], signal.SIGKILL)
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"could not be rebuilt.*no model\.safetensors"):
             predictor({"bytes": [encoded(picture(9, 9))]})

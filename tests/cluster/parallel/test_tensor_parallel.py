@@ -66,10 +66,11 @@ def test_ranks_share_the_tiles_and_a_decode_step_is_small(tiny, tiny_cases):
     with LLM(tiny, dtype="float32", tensor_parallel_size=3) as llm:
         assert len({name.partition(" on ")[2] for name in crew_of(llm).names}) == 3
         sent = [[], [], []]
-        for channel, own in zip(llm._engine.batcher.executor._channels, sent, strict=True):
+        for channel, own in zip(llm._engine.core.executor._channels, sent, strict=True):
             send = channel.send_bytes
             channel.send_bytes = lambda data, own=own, send=send: (own.append(data), send(data))
         check_together(llm, tiny_cases[:1])
+    sent = [[data for data in own if pickle.loads(data)[0] == "launch"] for own in sent]
     encoded = [[slot for data in own for slot in pickle.loads(data)[1].encode] for own in sent]
     assert sorted(sum(encoded, [])) == list(range(7))  # noqa: RUF017
     assert sorted(map(len, encoded)) == [2, 2, 3]
@@ -80,7 +81,7 @@ def test_ranks_share_the_tiles_and_a_decode_step_is_small(tiny, tiny_cases):
 def test_overlapped_steps_across_ranks_and_across_the_loss_of_one(tiny, tiny_cases):
     with overlapping_llm(tiny, dtype="float32", tensor_parallel_size=2) as llm:
         check_together(llm, tiny_cases)
-        executor, pids, calls = llm._engine.batcher.executor, crew_of(llm).pids, itertools.count()
+        executor, pids, calls = llm._engine.core.executor, crew_of(llm).pids, itertools.count()
         collect = executor.collect
 
         def collect_after_a_death():

@@ -8,7 +8,7 @@ from tokenizers import decoders, models, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from foveate.processors.tokenizer import Tokenizer
-from foveate.workers.engine.detokenizer import Detokenizer, StopStrings, TokenTexts
+from foveate.workers.engine.detokenizer import Detokenizer, StopStrings, TokenDecoder
 
 TEXT = " a naïve 猫 👩‍👩‍👧 says ½ , a ."
 
@@ -38,7 +38,7 @@ def tokenizer(request, tiny):
 
 
 def pieces_of(tokenizer, token_ids, skip=True):
-    detokenizer = Detokenizer(TokenTexts(tokenizer), skip)
+    detokenizer = Detokenizer(TokenDecoder(tokenizer), skip)
     return [*map(detokenizer.push, token_ids), detokenizer.flush()]
 
 

@@ -31,8 +31,8 @@ def start(tiny):
 
 def hold_steps(engine):
     """From now on, each step waits for a release of the returned semaphore."""
-    gate, execute = threading.Semaphore(0), engine.batcher.executor.execute
-    engine.batcher.executor.execute = lambda step: gate.acquire(timeout=60) and execute(step)
+    gate, launch = threading.Semaphore(0), engine.core.executor.launch
+    engine.core.executor.launch = lambda step: gate.acquire(timeout=60) and launch(step)
     return gate
 
 
@@ -46,29 +46,29 @@ def wait_until(condition):
 def test_a_stream_comes_as_it_is_made_and_adds_up_to_the_whole(start):
     engine = start()
     gate = hold_steps(engine)
-    generation = engine.submit("Hello", greedy(40))
-    stream = generation.stream()
+    handle = engine.submit("Hello", greedy(40))
+    stream = handle.stream()
     gate.release()
     pieces = [next(stream)]
-    assert len(pieces[0].token_ids) == 1 and not generation.future.done()
+    assert len(pieces[0].token_ids) == 1 and not handle.future.done()
     gate.release(39)
     pieces += stream
-    whole = generation.result().outputs[0]
+    whole = handle.result().outputs[0]
     assert "".join(piece.text for piece in pieces) == whole.text
     assert [token for piece in pieces for token in piece.token_ids] == whole.token_ids
     assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["length"]
 
 
 def test_several_answers_stream_together(start):
-    generation = start().submit("Hello", greedy(30, n=2, temperature=1))
-    pieces = list(generation.stream())
-    for whole in generation.result().outputs:
+    handle = start().submit("Hello", greedy(30, n=2, temperature=1))
+    pieces = list(handle.stream())
+    for whole in handle.result().outputs:
         assert "".join(piece.text for piece in pieces if piece.index == whole.index) == whole.text
 
 
 def test_abort_frees_a_request_in_any_state(start):
     engine = start(max_num_seqs=2, max_num_batched_tokens=8)
-    gate, scheduler = hold_steps(engine), engine.batcher.scheduler
+    gate, scheduler = hold_steps(engine), engine.core.scheduler
     decoding = engine.submit("Hi", greedy(400))
     gate.release()
     next(decoding.stream())
@@ -76,28 +76,28 @@ def test_abort_frees_a_request_in_any_state(start):
     queued = [engine.submit("later", greedy(9)) for _ in range(9)]
     wait_until(lambda: prefilling.output.prompt_token_ids)
     gate.release(4)
-    for generation in (*queued, prefilling, decoding):
-        engine.abort(generation)
-        assert generation.result().outputs[0].finish_reason == "abort"
+    for handle in (*queued, prefilling, decoding):
+        engine.abort(handle)
+        assert handle.result().outputs[0].finish_reason == "abort"
     assert decoding.output.outputs[0].token_ids
     gate.release(10)
-    wait_until(lambda: not engine.batcher.busy)
-    assert scheduler.pool.free == scheduler.pool.size
+    wait_until(lambda: not engine.core.has_work)
+    assert scheduler.block_pool.num_free == scheduler.block_pool.size
     assert engine.submit("Next", greedy(2)).result().outputs[0].finish_reason == "length"
 
 
 def test_a_request_that_breaks_a_step_fails_alone(start, tiny_reference):
     engine = start()
-    embeddings = engine.batcher.executor._model.decoder._embeddings
+    embeddings = engine.core.executor._model.decoder._embeddings
     embeddings[engine.tokenizer.encode("~")] = float("nan")
     good = [tiny_reference.answer(Case("What?", [picture(40, 60, n)])) for n in range(4)]
     gate = hold_steps(engine)
-    generations = [engine.submit(case.prompt, case.params) for case in good]
+    handles = [engine.submit(case.prompt, case.params) for case in good]
     bad = engine.submit("a ~ b", greedy(5))
-    wait_until(lambda: all(g.output.prompt_token_ids for g in (*generations, bad)))
+    wait_until(lambda: all(g.output.prompt_token_ids for g in (*handles, bad)))
     gate.release(1000)
-    for case, generation in zip(good, generations, strict=True):
-        case.check(generation.result())
+    for case, handle in zip(good, handles, strict=True):
+        case.check(handle.result())
     with pytest.raises(RuntimeError, match="no token has a finite score"):
         bad.result()
 
@@ -111,27 +111,27 @@ def test_images_are_decoded_in_threads_and_only_so_far_ahead(start):
     engine, readers = start(max_num_seqs=2), []
     gate = hold_steps(engine)
     prompt = {"prompt": "<image>", "multi_modal_data": {"image": Watched()}}
-    generations = [engine.submit(prompt, greedy(1)) for _ in range(100)]
+    handles = [engine.submit(prompt, greedy(1)) for _ in range(100)]
     wait_until(lambda: len(readers) >= 4)
     time.sleep(0.3)
     assert len(readers) <= 2 + 16  # max_num_seqs, and one for each thread
     gate.release(1000)
-    assert all(generation.result().finished for generation in generations)
-    assert {name.rpartition("-")[0] for name in readers} == {"foveate-intake"}
+    assert all(handle.result().finished for handle in handles)
+    assert {name.rpartition("-")[0] for name in readers} == {"foveate-input"}
 
 
 def test_closing_ends_what_is_left(start):
     engine = start(max_num_seqs=1)
-    generations = [engine.submit("Hi", greedy(500)) for _ in range(50)]
+    handles = [engine.submit("Hi", greedy(500)) for _ in range(50)]
     engine.close()
-    assert generations[-1].result().outputs[0].finish_reason == "abort"
+    assert handles[-1].result().outputs[0].finish_reason == "abort"
     with pytest.raises(RuntimeError, match="closed"):
         engine.submit("Hi", SamplingParams())
 
 
 def test_a_fault_in_the_engine_itself_leaves_nobody_waiting(start):
     engine = start()
-    engine.batcher.scheduler.schedule = lambda: 1 / 0
+    engine.core.scheduler.schedule = lambda: 1 / 0
     with pytest.raises(RuntimeError, match="The engine stopped"):
         engine.submit("Hi", greedy(3)).result()
 

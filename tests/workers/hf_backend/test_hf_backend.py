@@ -27,7 +27,7 @@ def llm(toy):
 @pytest.fixture
 def batches(llm, monkeypatch):
     """The number of rows in each call of `generate`."""
-    runner, sizes = llm._engine.batcher.executor, []
+    runner, sizes = llm._engine.core.executor, []
     generate = runner._model.generate
 
     def counted(**inputs):
@@ -98,10 +98,10 @@ def test_each_row_has_its_own_sampling_and_end(llm, toy_cases, batches):
 
 def test_a_stream_comes_as_it_is_made_and_can_be_aborted(llm, toy_cases, monkeypatch):
     engine, gate = llm._engine, threading.Semaphore(1)
-    execute = engine.batcher.executor.execute
+    launch = engine.core.executor.launch
     with monkeypatch.context() as patch:
         patch.setattr(
-            engine.batcher.executor, "execute", lambda s: gate.acquire(timeout=60) and execute(s)
+            engine.core.executor, "launch", lambda s: gate.acquire(timeout=60) and launch(s)
         )
         handle = engine.submit(toy_cases[0].prompt, greedy(100))
         assert next(handle.stream()).token_ids == toy_cases[0].token_ids[:1]

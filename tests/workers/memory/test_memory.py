@@ -130,8 +130,8 @@ def test_planned_activations_cover_a_full_step(checkpoint_of, name, monkeypatch)
     options = {"device": "cpu", "max_num_seqs": 1, "max_num_batched_tiles": 2}
     case = max(load_cases(CARRIED / name), key=lambda case: len(case.prompt_token_ids))
     with LLM(checkpoint_of(name), **options) as llm:
-        runner, peaks = llm._engine.batcher.executor, []
-        execute, take, pooled = runner.execute, Arena.take, weakref.WeakKeyDictionary()
+        runner, peaks = llm._engine.core.executor, []
+        launch, take, pooled = runner.launch, Arena.take, weakref.WeakKeyDictionary()
 
         def counted(regions, size):
             pooled[regions] = pooled.get(regions, 0) + size
@@ -139,11 +139,11 @@ def test_planned_activations_cover_a_full_step(checkpoint_of, name, monkeypatch)
 
         def watched(step):
             with PeakBytes(pooled) as watch:
-                results = execute(step)
+                results = launch(step)
             peaks.append(watch.peak)
             return results
 
-        monkeypatch.setattr(runner, "execute", watched)
+        monkeypatch.setattr(runner, "launch", watched)
         monkeypatch.setattr(Arena, "take", counted)
         llm.generate([case.prompt, {"prompt_token_ids": [9] * 1024}], greedy(1))
     plan = planned(checkpoint_of(name), ROOMY, **options).plan
@@ -287,7 +287,7 @@ def test_the_engine_follows_the_plan(checkpoint_of, free_memory, caplog):
     plan = planned(folder, Hardware.container(size)).plan
     assert 1024 < plan.max_model_len < 131072
     with LLM(folder, device="cpu") as llm:
-        config = llm._engine.batcher.scheduler.config
+        config = llm._engine.core.scheduler.config
         assert (config.blocks, config.max_tokens) == (plan.blocks, plan.step.tokens)
         assert config.tile_cache_bytes == plan.tile_cache_bytes < GIB // 4
         assert llm.generate("Hi", greedy(2))[0].error is None

@@ -10,15 +10,15 @@ import torch
 from foveate import LLM
 from foveate.workers.runner import cuda_graphs as graphs
 from tests.support.answers import check_together, greedy
-from tests.support.gpu import EagerRecorder, overlapping_llm, runner_of
+from tests.support.gpu import EagerCapturer, overlapping_llm, runner_of
 from tests.support.idefics3 import Case
 from tests.support.recipes import CARRIED, load_cases
 
 
-def capture(llm, max_seqs, recorder=None):
+def capture(llm, max_seqs, capturer=None):
     runner = runner_of(llm)
     runner._kernels.capturable = True
-    runner.capture_graphs(max_seqs, llm._engine.max_model_len, recorder or EagerRecorder())
+    runner.capture_graphs(max_seqs, llm._engine.max_model_len, capturer or EagerCapturer())
     return runner
 
 
@@ -38,7 +38,7 @@ def test_padded_replays_give_the_right_answers_and_write_only_their_own_slots(ti
     with small(tiny, block_size=4) as llm:
         runner, replays = capture(llm, 8), []
         cache, launch = runner._caches[-1], runner.launch
-        spare = llm._engine.batcher.scheduler.pool.size
+        spare = llm._engine.core.scheduler.block_pool.size
         addresses = {name: buffer.data_ptr() for name, buffer in runner.graphs._inputs.items()}
 
         def watch(step):
@@ -46,7 +46,7 @@ def test_padded_replays_give_the_right_answers_and_write_only_their_own_slots(ti
             before, padded = cache.keys.clone(), runner.graphs.padded(step.chunks)
             launch(step)
             if padded:
-                own = {c.blocks[c.start // 4] * 4 + c.start % 4 for c in step.chunks}
+                own = {c.block_table[c.start // 4] * 4 + c.start % 4 for c in step.chunks}
                 own |= {spare * 4} if len(padded) > len(step.chunks) else set()
                 replays.append((len(step.chunks), len(padded), written_slots(cache, before), own))
 
@@ -74,7 +74,7 @@ def test_more_sequences_than_the_largest_graph_run_eagerly(tiny, tiny_cases):
         check_together(llm, tiny_cases)
 
 
-class Stale(EagerRecorder):
+class Stale(EagerCapturer):
     """As a graph that holds a copy of an input, and not its buffer."""
 
     def __init__(self, llm, name):
@@ -86,7 +86,7 @@ class Stale(EagerRecorder):
         return lambda: (buffer.copy_(captured), work())
 
 
-class Refusing(EagerRecorder):
+class Refusing(EagerCapturer):
     def record(self, work):
         raise RuntimeError("operation not permitted when stream is capturing")
 
@@ -104,7 +104,7 @@ def test_a_graph_that_fails_on_another_rank_is_dropped_here_too(tiny, caplog):
     with small(tiny) as llm:
         own = runner_of(llm).graphs
         with torch.inference_mode():
-            own.capture(EagerRecorder(), mock.Mock(all_reduce=lambda faults: faults + 1), 4, 512)
+            own.capture(EagerCapturer(), mock.Mock(all_reduce=lambda faults: faults + 1), 4, 512)
         assert own.sizes == [] and "on another rank" in caplog.text
 
 
@@ -115,8 +115,8 @@ def test_kernels_that_wait_for_the_device_are_not_captured(tiny, caplog):
     assert "without CUDA graphs" in caplog.text and "SELF-CHECK" not in caplog.text
 
 
-@pytest.mark.parametrize("voided", [False, True])
-def test_a_capture_that_fails_is_ended_and_leaves_the_thread_as_it_was(monkeypatch, voided):
+@pytest.mark.parametrize("invalidated", [False, True])
+def test_a_capture_that_fails_is_ended_and_leaves_the_thread_as_it_was(monkeypatch, invalidated):
     """Against torch's own signatures."""
     cuda = mock.create_autospec(torch.cuda.CUDAGraph), mock.MagicMock()
     monkeypatch.setattr(torch.cuda, "CUDAGraph", cuda[0])
@@ -124,16 +124,16 @@ def test_a_capture_that_fails_is_ended_and_leaves_the_thread_as_it_was(monkeypat
         monkeypatch.setattr(torch.cuda, name, getattr(cuda[1], name))
     graph, streams = cuda[0].return_value, cuda[1]
     streams.stream.return_value.__exit__.return_value = False
-    graph.capture_end.side_effect = RuntimeError if voided else None
+    graph.capture_end.side_effect = RuntimeError if invalidated else None
     monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", streams.end_pool, raising=False)
 
     def work():
         assert graph.capture_begin.called and not graph.capture_end.called and not gc.isenabled()
         raise ZeroDivisionError
 
-    with pytest.raises(RuntimeError if voided else ZeroDivisionError):
-        graphs.CudaRecorder().record(work)
-    assert streams.end_pool.called == (graph in graphs._VOIDED) == voided
+    with pytest.raises(RuntimeError if invalidated else ZeroDivisionError):
+        graphs.CudaGraphCapturer().record(work)
+    assert streams.end_pool.called == (graph in graphs._INVALIDATED) == invalidated
     assert graph.capture_end.called and gc.isenabled()
     assert streams.stream.return_value.__exit__.called
     streams.current_stream.return_value.wait_stream.assert_called_with(streams.Stream.return_value)

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from foveate.models.families.loader import read_model_config
 from foveate.models.loading.checkpoint import Checkpoint
-from foveate.workers.sampling import batch_sampler
+from foveate.workers.sampling import sampler
 from tests.support.dry_run import META, meta_runner, typical_steps
 from tests.support.gpu import gpu_kernels, needs_triton
 from tests.support.recipes import CARRIED, NAMES
@@ -22,7 +22,7 @@ _MOVES = {
 }
 
 
-class Customs(TorchDispatchMode):
+class DeviceChecker(TorchDispatchMode):
     """Sees every torch operation and Triton launch. The meta device alone would let some pass."""
 
     def __init__(self):
@@ -53,12 +53,12 @@ class Customs(TorchDispatchMode):
 
 
 @pytest.fixture
-def customs():
+def checker():
     from triton.runtime.jit import KernelInterface
 
-    customs = Customs()
-    with mock.patch.object(KernelInterface, "__getitem__", lambda _, g: customs.launcher(g)):
-        yield customs
+    checker = DeviceChecker()
+    with mock.patch.object(KernelInterface, "__getitem__", lambda _, g: checker.launcher(g)):
+        yield checker
 
 
 def build(folder, quantization=None):
@@ -75,27 +75,27 @@ def build(folder, quantization=None):
         ("idefics3", None),
     ],
 )
-def test_a_step_stays_on_the_device(customs, tiny, name, quantization):
+def test_a_step_stays_on_the_device(checker, tiny, name, quantization):
     runner, steps = build(
         tiny if name == "idefics3" else CARRIED / name / "checkpoint", quantization
     )
     sent = []
     for step in steps:
-        customs.uploads = []
-        with customs, mock.patch.object(batch_sampler, "Download") as download:
+        checker.uploads = []
+        with checker, mock.patch.object(sampler, "Download") as download:
             runner.launch(step)
         assert download.call_count == 1
-        sent.append([(tensor.dtype, tensor.ndim) for tensor in customs.uploads])
+        sent.append([(tensor.dtype, tensor.ndim) for tensor in checker.uploads])
     joined = (torch.uint8, 1)  # the step's indices, or the sampler's settings
     assert sent == [[(torch.uint8, 4), (torch.float32, 4), joined], [joined] * 2, [joined]]
-    assert customs.launches > 30
+    assert checker.launches > 30
 
 
-def test_that_check_finds_a_tensor_on_the_host_and_a_wait(customs, tiny):
+def test_that_check_finds_a_tensor_on_the_host_and_a_wait(checker, tiny):
     runner, (step, *_) = build(tiny)
     norm = runner._model.decoder._norm
     norm._weight = torch.ones(norm._weight.shape)
-    with pytest.raises(AssertionError, match="a Triton kernel got a tensor on the host"), customs:
+    with pytest.raises(AssertionError, match="a Triton kernel got a tensor on the host"), checker:
         runner.launch(step)
     runner._kernels.paged_attention = super(type(runner._kernels), runner._kernels).paged_attention
     with pytest.raises(NotImplementedError, match="meta tensor"):

@@ -48,7 +48,7 @@ def test_what_depends_on_the_last_token_is_the_same_with_overlap(overlapping, ti
     assert re.fullmatch("[a-c]{5}-[0-9]{5}", answers[-1].text)
 
 
-def test_a_seed_gives_one_answer_with_and_without_neighbours(overlapping):
+def test_a_seed_gives_one_answer_alone_and_in_a_batch(overlapping):
     seeded, other = (SamplingParams(seed=n, max_tokens=12, ignore_eos=True) for n in (1, 2))
     (alone,) = overlapping.generate("Hello", seeded)
     first, second = overlapping.generate(["Hello"] * 2, [other, seeded])
@@ -83,7 +83,7 @@ def test_answers_survive_running_out_of_memory(tiny, tiny_llm, tiny_cases, caplo
     with start(tiny, dtype="float32", max_num_batched_tiles=16) as llm:
         model = runner_of(llm)._model
         model.encode_tiles = within(2, model.encode_tiles)
-        layer = model.decoder._layers[-2]  # the last MLP gets only the tokens that draw
+        layer = model.decoder._layers[-2]  # the last MLP gets only the tokens that are sampled
         layer._mlp = within(20, layer._mlp)
         outputs = llm.generate(prompts, params)
     for output, expected in zip(outputs, tiny_llm.generate(prompts, params), strict=True):

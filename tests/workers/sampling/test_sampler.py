@@ -1,41 +1,71 @@
-"""Both samplers against transformers' logits processors, and against arithmetic done by hand."""
+"""The sampler against transformers' logits processors, and against hand-computed values."""
 
 import math
 import random
 from collections import Counter
+from dataclasses import dataclass, field
 
 import pytest
 import torch
-from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from foveate import SamplingParams
 from foveate.models.kernels.reference import Kernels
 from foveate.workers.sampling import sampler
-from foveate.workers.sampling.batch_sampler import Samples
-from foveate.workers.sampling.constraint import mask_of
-from foveate.workers.step import NO_TOKEN, SamplingMetadata
+from foveate.workers.sampling.constraint import Constraint, bitmask_of
+from foveate.workers.sampling.metadata import NO_TOKEN, SamplingMetadata, SamplingState
 from tests.support.gpu import DEVICE, HAS_GPU, gpu_kernels
 
-KERNELS = Kernels(torch.device("cpu"), torch.float32)
+CPU_KERNELS = Kernels(torch.device("cpu"), torch.float32)
 
 
-def by_row(logits, draws):
-    return sampler.sample(logits.clone(), draws, KERNELS)
+@dataclass
+class Row:
+    params: SamplingParams
+    seed: int = 0
+    prompt: list = field(default_factory=list)
+    output: list = field(default_factory=list)
+    banned: list = field(default_factory=list)
+    allowed: list | None = None
 
 
-def batched(logits, draws, carried=None):
-    kernels = gpu_kernels(torch.float32) if HAS_GPU else KERNELS
-    return Samples(logits.to(DEVICE, copy=True), draws, kernels, carried).wait()
+def metadata_of(rows):
+    metadata = SamplingMetadata()
+    for index, row in enumerate(rows):
+        bitmask = bitmask_of(row.allowed) if row.allowed else None
+        constraint = Constraint(bitmask=bitmask, bad_words=[[token] for token in row.banned])
+        state = SamplingState(row.params, row.seed, 0, constraint, frozenset())
+        state.add_row(metadata, index, row.prompt + row.output, len(row.prompt))
+    return metadata
 
 
-@pytest.fixture(params=[by_row, batched])
-def sample(request):
-    return request.param
+@pytest.fixture(params=["cpu", "gpu"])
+def sample(request, monkeypatch):
+    """Without a GPU, "gpu" runs on the CPU with the GPU's noise and its full sort."""
+    on_gpu = request.param == "gpu" and HAS_GPU
+    if request.param == "gpu":
+        monkeypatch.setattr(sampler, "_add_cpu_gumbel_noise", CPU_KERNELS.add_gumbel_noise)
+        monkeypatch.setattr(sampler.logits_processors, "_CPU_CANDIDATES", 10**6)
+    device = DEVICE if on_gpu else "cpu"
+    kernels = gpu_kernels(torch.float32) if on_gpu else CPU_KERNELS
+
+    def run(logits, rows, previous=None):
+        previous = previous and torch.tensor(previous, device=device)
+        logits = logits.to(device, copy=True)
+        return sampler.sample(logits, metadata_of(rows), kernels, previous).wait()
+
+    return run
 
 
-def draw_many(sample, logits, params, count):
-    draws = [SamplingMetadata(params, 1234, generated) for generated in range(count)]
-    return Counter(result.token_id for result in sample(logits.repeat(count, 1), draws))
+def sample_many(sample, logits, params, count):
+    """The tokens of one long output, whose logits never change."""
+    rows = [Row(params, 1234, output=[0] * generated) for generated in range(count)]
+    return Counter(sample(logits.repeat(count, 1), rows).token_ids)
 
 
 @pytest.mark.parametrize(
@@ -62,16 +92,18 @@ def test_the_distribution(sample, fields, warpers):
     scores = logits[None] / params.temperature
     for warper in warpers:
         scores = warper(None, scores)
-    counts = draw_many(sample, logits, params, 6000)
+    counts = sample_many(sample, logits, params, 6000)
     for token, share in enumerate(scores[0].softmax(-1).tolist()):
         assert abs(counts[token] - 6000 * share) <= 4.5 * math.sqrt(6000 * share * (1 - share))
 
 
-def test_a_nucleus_of_hundreds_of_tokens(sample):
-    logits = torch.linspace(0, -1, 1000 if sample is by_row else 100)  # only that one has a limit
-    kept = TopPLogitsWarper(0.5)(None, logits[None])[0].isfinite().nonzero().flatten().tolist()
-    assert len(kept) > 0.3 * len(logits)
-    assert sorted(draw_many(sample, logits, SamplingParams(top_p=0.5), 6 * len(logits))) == kept
+@pytest.mark.parametrize("fields", [{"top_p": 0.5}, {"top_k": 380}, {"top_k": 900, "top_p": 0.5}])
+def test_a_nucleus_of_hundreds_of_tokens(sample, fields):
+    logits = torch.linspace(0, -1, 1000)
+    scores = TopKLogitsWarper(fields.get("top_k", 1000))(None, logits[None])
+    kept = TopPLogitsWarper(fields.get("top_p", 1))(None, scores)[0].isfinite().nonzero().flatten()
+    assert len(kept) > 300  # more than the CPU's first candidates
+    assert sorted(sample_many(sample, logits, SamplingParams(**fields), 5000)) == kept.tolist()
 
 
 @pytest.mark.parametrize(
@@ -88,81 +120,90 @@ def test_a_nucleus_of_hundreds_of_tokens(sample):
     ids=str,
 )
 def test_penalties_and_bias(sample, fields, expected):
-    draw = SamplingMetadata(
-        SamplingParams(temperature=0, **fields), 0, generated=3, history=[2, 0, 0, 1]
-    )
-    assert sample(torch.tensor([[3.0, 2.8, 2.5, 2.0]]), [draw])[0].token_id == expected
+    row = Row(SamplingParams(temperature=0, **fields), prompt=[2], output=[0, 0, 1])
+    assert sample(torch.tensor([[3.0, 2.8, 2.5, 2.0]]), [row]).token_ids == [expected]
 
 
 def test_logprobs_are_the_models_own_and_include_the_chosen_token(sample):
     params = SamplingParams(temperature=0.3, logprobs=2, logit_bias={0: 100})
-    (result,) = sample(torch.tensor([[0.1, 0.6, 0.3]]).log(), [SamplingMetadata(params, 0, 0)])
-    shown = [(token, round(math.exp(logprob), 5), rank) for token, logprob, rank in result.logprobs]
+    logprobs = sample(torch.tensor([[0.1, 0.6, 0.3]]).log(), [Row(params)]).logprobs[0]
+    shown = [(token, round(math.exp(logprob), 5), rank) for token, logprob, rank in logprobs]
     assert shown == [(0, 0.1, 3), (1, 0.6, 1), (2, 0.3, 2)]
 
 
-@pytest.mark.parametrize("fields", [{"temperature": 0}, {"top_p": 0.5}])
-def test_nan_is_never_a_token(fields):
-    logits, draws = (
-        torch.tensor([[1.0, torch.nan], [0, 99]]),
-        [SamplingMetadata(SamplingParams(**fields), 0, 0)] * 2,
-    )
-    with pytest.raises(FloatingPointError):
-        by_row(logits, draws)
-    assert [result.token_id for result in batched(logits, draws)] == [NO_TOKEN, 1]
+@pytest.mark.parametrize("fields", [{"temperature": 0}, {"top_p": 0.5}, {"logprobs": 1}])
+def test_nan_is_never_a_token(sample, fields):
+    logits = torch.tensor([[1.0, torch.nan], [0, 99]])
+    assert sample(logits, [Row(SamplingParams(**fields))] * 2).token_ids == [NO_TOKEN, 1]
 
 
-def mixed_draws(rng, count, **choices):
+def mixed_rows(rng, count, **choices):
     """Each row has its own mixture of settings, for a vocabulary of 45."""
-
-    def draw():
-        settings = {
-            "presence_penalty": [0, 1.5],
-            "frequency_penalty": [0, 0.7],
-            "repetition_penalty": [1, 1.8],
-            "logit_bias": [None, {rng.randrange(45): 2.5}],
-            "logprobs": [None, 0, 1, 4],
-            **choices,
-        }
-        params = SamplingParams(**{name: rng.choice(values) for name, values in settings.items()})
-        history, banned = rng.choices(range(45), k=60), rng.sample(range(45), rng.choice([0, 9]))
-        allowed = rng.choice([None, mask_of(rng.sample(range(rng.choice([20, 45])), 15))])
-        return SamplingMetadata(
-            params, rng.getrandbits(56), 25, rng.choice([(), history]), banned, allowed
+    settings = {
+        "presence_penalty": [0, 1.5],
+        "frequency_penalty": [0, 0.7],
+        "repetition_penalty": [1, 1.8],
+        "logit_bias": [None, *({rng.randrange(45): 2.5} for _ in range(2))],
+        "logprobs": [None, 0, 1, 4],
+        **choices,
+    }
+    rows = [
+        Row(
+            SamplingParams(**{name: rng.choice(values) for name, values in settings.items()}),
+            seed=rng.getrandbits(56),
+            prompt=rng.choices(range(45), k=35),
+            output=rng.choices(range(45), k=25),
+            banned=rng.sample(range(45), rng.choice([0, 9])),
+            allowed=rng.choice([None, rng.sample(range(rng.choice([20, 45])), 15)]),
         )
-
-    return torch.tensor([[rng.gauss(0, 2) for _ in range(45)] for _ in range(count)]), [
-        draw() for _ in range(count)
+        for _ in range(count)
     ]
+    return torch.tensor([[rng.gauss(0, 2) for _ in range(45)] for _ in rows]), rows
 
 
-def test_the_samplers_agree_on_a_mixed_batch_where_chance_plays_no_part():
-    logits, draws = mixed_draws(random.Random(0), 200, temperature=[0, 0.7], top_k=[1])
-    for got, expected in zip(batched(logits, draws), by_row(logits, draws), strict=True):
-        assert got.token_id == expected.token_id
-        assert (got.logprobs is None) == (expected.logprobs is None)
-        assert (got.logprobs or []) == [pytest.approx(e, abs=1e-5) for e in expected.logprobs or ()]
+def best_token(logits, row):
+    """By transformers' repetition penalty, and OpenAI's formula for the other two."""
+    params = row.params
+    logits = logits.clone()
+    for token, bias in (params.logit_bias or {}).items():
+        logits[token] += bias
+    repetition = RepetitionPenaltyLogitsProcessor(float(params.repetition_penalty))
+    scores = repetition(torch.tensor([row.prompt + row.output]), logits[None])[0].tolist()
+    for token, count in Counter(row.output).items():
+        scores[token] -= count * params.frequency_penalty + params.presence_penalty
+    return max(set(row.allowed or range(45)) - set(row.banned), key=scores.__getitem__)
 
 
-def test_a_batched_row_draws_what_it_draws_alone():
+def test_a_mixed_batch_where_chance_plays_no_part(sample):
+    logits, rows = mixed_rows(random.Random(0), 200, temperature=[0, 0.7], top_k=[1])
+    output = sample(logits, rows)
+    assert output.token_ids == list(map(best_token, logits, rows))
+    for index, (row, token) in enumerate(zip(rows, output.token_ids, strict=True)):
+        assert (index in output.logprobs) == (row.params.logprobs is not None)
+        if row.params.logprobs is not None:
+            logprobs = logits[index].log_softmax(-1).tolist()
+            ranked = sorted(range(45), key=logprobs.__getitem__, reverse=True)
+            tokens = dict.fromkeys([token, *ranked[: row.params.logprobs]])
+            expected = [(n, logprobs[n], ranked.index(n) + 1) for n in tokens]
+            assert output.logprobs[index] == [pytest.approx(e, abs=1e-5) for e in expected]
+
+
+def test_a_row_samples_the_same_token_alone_and_in_a_batch(sample):
     shaping = {"temperature": [0, 3], "top_k": [0, 5], "top_p": [1, 0.6], "min_p": [0, 0.3]}
-    logits, draws = mixed_draws(random.Random(1), 120, **shaping)
-    alone = [batched(row[None], [draw])[0] for row, draw in zip(logits, draws, strict=True)]
-    assert [r.token_id for r in batched(logits, draws)] == [r.token_id for r in alone]
+    logits, rows = mixed_rows(random.Random(1), 120, **shaping)
+    alone = [sample(x[None], [row]).token_ids[0] for x, row in zip(logits, rows, strict=True)]
+    assert sample(logits, rows).token_ids == alone
 
 
-def test_a_token_that_is_still_on_the_device_is_penalised():
-    draw = SamplingMetadata(
-        SamplingParams(temperature=0, presence_penalty=1), 0, 1, history=[2, -2]
-    )
-    carried = torch.tensor([1, 0], device=DEVICE)
-    assert batched(torch.tensor([[3.0, 2.8, 2.5]]), [draw], carried)[0].token_id == 1
+def test_a_token_that_is_still_on_the_device_is_penalised(sample):
+    row = Row(SamplingParams(temperature=0, presence_penalty=1), prompt=[2], output=[-2])
+    assert sample(torch.tensor([[3.0, 2.8, 2.5]]), [row], previous=[1, 0]).token_ids == [1]
 
 
-def test_ids_outside_the_vocabulary_reach_no_other_row():
+def test_ids_outside_the_vocabulary_reach_no_other_row(sample):
     params = SamplingParams(temperature=0, repetition_penalty=2)
-    draws = [SamplingMetadata(params, 0, 0, [2], banned=[2]), SamplingMetadata(params, 0, 0, [-1])]
-    assert [r.token_id for r in batched(torch.tensor([[2.0, 3], [3, 2]]), draws)] == [1, 0]
+    rows = [Row(params, prompt=[2], banned=[2]), Row(params, prompt=[-1])]
+    assert sample(torch.tensor([[2.0, 3], [3, 2]]), rows).token_ids == [1, 0]
 
 
 @pytest.mark.parametrize(

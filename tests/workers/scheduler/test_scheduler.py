@@ -1,4 +1,4 @@
-"""The batcher and scheduler over a model of the caches that holds labels instead of tensors."""
+"""The step loop and the scheduler, on an executor whose caches hold labels instead of tensors."""
 
 import random
 import zlib
@@ -15,21 +15,21 @@ from foveate.processors.layout import (
     TileCollector,
     tile_grid,
 )
-from foveate.workers.engine.batching import Request
-from foveate.workers.engine.core import Batcher
-from foveate.workers.engine.overlap import OverlappingBatcher
+from foveate.workers.engine.core import EngineCore
+from foveate.workers.engine.input_processor import EngineCoreRequest
 from foveate.workers.engine.request_handle import RequestHandle
+from foveate.workers.sampling.metadata import NO_TOKEN, SamplerOutput
 from foveate.workers.scheduler.scheduler import Scheduler, SchedulerConfig
-from foveate.workers.step import NO_TOKEN, OutOfMemory, RanksLost, SampledToken
+from foveate.workers.step import OutOfMemory, RanksLost, StepOutput
 
 IMAGE, POISON, NAN, BAD_TILE = 9, 666, 777, 99
-BOTH = pytest.mark.parametrize("kind", [Batcher, OverlappingBatcher])
+BOTH = pytest.mark.parametrize("is_async", [False, True])
 
 
-class Texts:
+class Decoder:
     special_ids = frozenset()
 
-    def of_one(self, token_id):
+    def decode_token(self, token_id):
         return "x"
 
 
@@ -38,32 +38,24 @@ def next_token(context):
 
 
 class LabelExecutor:
-    """A token depends on all that its blocks hold, so any mix-up in the books changes answers."""
+    """A token depends on all that its blocks hold, so any allocation error changes answers."""
 
-    encoder_seconds = 0
-
-    def __init__(self, config):
+    def __init__(self, config, is_async):
+        self.is_async = is_async
         self.config, self.slots, self.tiles = config, {}, {SEPARATOR: "separator"}
         self.steps, self.tables = [], {}
         self.most_tokens = self.most_tiles = 1000  # that its memory holds
         self.launched, self.chosen, self.overlapped = deque(), [], 0
 
     def launch(self, step):
+        assert self.is_async or not self.launched
         results = self._compute(step)
         self.overlapped += bool(self.launched)
-        self.launched.append(results)
-        self.chosen = [result.token_id for result in results]
+        self.launched.append(StepOutput(SamplerOutput(results)))
+        self.chosen = results
 
     def collect(self):
         return self.launched.popleft()
-
-    def execute(self, step):
-        assert not self.launched
-        self.chosen = []
-        results = self._compute(step)
-        if SampledToken(NO_TOKEN) in results:
-            raise FloatingPointError
-        return results
 
     def _compute(self, step):
         self.steps.append(step)
@@ -79,20 +71,22 @@ class LabelExecutor:
             raise OutOfMemory("no room for the tokens")
         size, results = self.config.block_size, []
         switch = self.config.rope_switch
-        for chunk in step.chunks:
+        for index, chunk in enumerate(step.chunks):
             labels = [self.chosen[-1 - n] if n < 0 else n for n in chunk.token_ids]
             for offset, slot, row in zip(*chunk.image_rows or (), strict=True):
                 labels[offset] = (self.tiles[slot], int(row))
-            places = [(chunk.blocks[n // size], n % size) for n in range(chunk.start + len(labels))]
+            places = [
+                (chunk.block_table[n // size], n % size) for n in range(chunk.start + len(labels))
+            ]
             self.slots.update(zip(places[chunk.start :], labels, strict=True))
             self.tables.update(dict.fromkeys(places[chunk.start :], chunk.long_rope))
             if POISON in labels:
                 raise RuntimeError("poisoned")
-            if chunk.draw:
+            if index in step.sampled_chunks:
                 is_long = switch is not None and len(places) > switch
                 assert {self.tables[place] for place in places} == {is_long}
                 context = [self.slots[place] for place in places]
-                results.append(SampledToken(NO_TOKEN if NAN in context else next_token(context)))
+                results.append(NO_TOKEN if NAN in context else next_token(context))
         return results
 
 
@@ -118,24 +112,28 @@ def make_prompt(text, tile_values=(), tail=(1,)):
     return prompt, [*text, *[(names[tile], row) for tile, row in layout.tolist()], *tail]
 
 
-def make_batcher(kind=Batcher, **changes):
+def make_core(is_async=False, **changes):
     defaults = {"blocks": 100, "block_size": 4, "max_seqs": 8, "max_tokens": 64, "max_tiles": 8}
     caches = {"prefix_caching": True, "tile_cache_bytes": 1000, "bytes_per_row": 1}
     config = SchedulerConfig(**defaults | caches | changes)
-    return kind(Scheduler(config), LabelExecutor(config), Texts(), frozenset(), 1000)
+    return EngineCore(
+        Scheduler(config), LabelExecutor(config, is_async), Decoder(), frozenset(), 1000, is_async
+    )
 
 
-def submit(batcher, prompt, tokens=3, n=1, **fields):
+def submit(core, prompt, tokens=3, n=1, **fields):
     handle = RequestHandle("", n)
-    batcher.add(Request(handle, prompt, SamplingParams(n=n, max_tokens=tokens, **fields), 0))
+    core.add_request(
+        EngineCoreRequest(handle, prompt, SamplingParams(n=n, max_tokens=tokens, **fields), 0)
+    )
     return handle
 
 
-def finish(batcher):
+def finish(core):
     for _ in range(5000):
-        if not batcher.busy:
-            return batcher.executor.steps
-        batcher.step()
+        if not core.has_work:
+            return core.executor.steps
+        core.step()
     pytest.fail("the scheduler makes no progress")
 
 
@@ -146,11 +144,11 @@ def expected_answer(labels, tokens, stop=None):
     return answer
 
 
-def run_randomly(seed, kind=Batcher):
+def run_randomly(seed, is_async=False):
     rng = random.Random(seed)
     size = rng.choice([1, 3, 4, 16])
-    batcher = make_batcher(
-        kind,
+    core = make_core(
+        is_async,
         block_size=size,
         blocks=-(-50 // size) + rng.choice([0, 0, 2, 40]),  # the longest sequence has 50 tokens
         max_seqs=rng.choice([1, 3, 16, 16]),
@@ -160,32 +158,32 @@ def run_randomly(seed, kind=Batcher):
         tile_cache_bytes=rng.choice([0, 8, 1000]),
         rope_switch=rng.choice([None, 16, 23]),
     )
-    scheduler, requests, aborted = batcher.scheduler, {}, set()
+    scheduler, requests, aborted = core.scheduler, {}, set()
     if rng.random() < 0.3:
         # Three tiles side by side can come together, whatever the limit.
-        batcher.executor.most_tokens, batcher.executor.most_tiles = rng.choice([1, 5, 20]), 3
+        core.executor.most_tokens, core.executor.most_tiles = rng.choice([1, 5, 20]), 3
     for _ in range(30):
         tiles = rng.choices([1, 2, 3, BAD_TILE], [9, 9, 9, 1], k=rng.randint(0, 3))
         tail = rng.choices([1, 2, POISON, NAN], [40, 40, 1, 1], k=rng.randint(1, 8))
         prompt, labels = make_prompt([1] * rng.choice([0, 5, 14]), tiles, tail)
         tokens, stop = rng.randint(1, 14), rng.choice([4, 5])  # 5 never comes
-        handle = submit(batcher, prompt, tokens, rng.choice([1, 1, 3]), stop_token_ids=[stop])
+        handle = submit(core, prompt, tokens, rng.choice([1, 1, 3]), stop_token_ids=[stop])
         faulty = BAD_TILE in tiles or POISON in tail or NAN in tail
         requests[handle] = (expected_answer(labels, tokens, stop), stop, faulty)
         for _ in range(rng.choice([0, 0, 1, 6])):
-            batcher.step()
+            core.step()
             assert len(scheduler.running) <= scheduler.config.max_seqs
         if rng.random() < 0.15 and not (victim := rng.choice(list(requests))).output.finished:
-            victim.end("abort")
-            batcher.drop(victim)
+            victim.abort()
+            core.remove_request(victim)
             aborted.add(victim)
-    finish(batcher)
-    return batcher, requests, aborted
+    finish(core)
+    return core, requests, aborted
 
 
 @pytest.mark.parametrize("seed", range(300))
 def test_every_request_ends_rightly_and_every_block_comes_back(seed):
-    batcher, requests, aborted = run_randomly(seed, OverlappingBatcher if seed % 2 else Batcher)
+    core, requests, aborted = run_randomly(seed, is_async=bool(seed % 2))
     for handle, (expected, stop, faulty) in requests.items():
         assert handle.output.finished
         reason = "stop" if stop in expected else "length"
@@ -198,76 +196,77 @@ def test_every_request_ends_rightly_and_every_block_comes_back(seed):
                 assert (answer.finish_reason, answer.token_ids) == (reason, expected)
         assert (handle.output.error is not None) == (faulty and handle not in aborted)
 
-    scheduler, executor = batcher.scheduler, batcher.executor
+    scheduler, executor = core.scheduler, core.executor
     assert not scheduler.running and not scheduler.waiting and not executor.launched
-    blocks = [scheduler.pool.allocate() for _ in range(scheduler.pool.size)]
-    assert sorted(blocks) == list(range(scheduler.pool.size))
-    assert scheduler.tiles.pinned == 0
-    kept = executor.tiles.keys() - scheduler.tiles.evict() - {SEPARATOR}
-    assert 4 * len(kept) == scheduler.tiles.used <= scheduler.tiles.capacity
+    blocks = [scheduler.block_pool.allocate() for _ in range(scheduler.block_pool.size)]
+    assert sorted(blocks) == list(range(scheduler.block_pool.size))
+    assert not any(entry.pins for entry in scheduler.encoder_cache._entries.values())
+    kept = executor.tiles.keys() - scheduler.encoder_cache.evict() - {SEPARATOR}
+    assert 4 * len(kept) == scheduler.encoder_cache.used <= scheduler.encoder_cache.capacity
     for step in executor.steps:
         assert sum(len(chunk.token_ids) for chunk in step.chunks) <= scheduler.config.max_tokens
 
 
 @BOTH
-def test_those_runs_do_preempt(kind):
-    assert sum(run_randomly(seed, kind)[0].scheduler.preemptions > 0 for seed in range(20)) >= 5
+def test_those_runs_do_preempt(is_async):
+    schedulers = [run_randomly(seed, is_async)[0].scheduler for seed in range(20)]
+    assert sum("num_preemptions" in scheduler.stats() for scheduler in schedulers) >= 5
 
 
 def test_a_long_prefill_shares_each_step_with_running_answers():
-    batcher = make_batcher(max_tokens=10)
-    submit(batcher, make_prompt([1])[0], tokens=20)
-    batcher.step()
-    submit(batcher, make_prompt([2] * 35)[0], tokens=1)
-    counts = [[len(chunk.token_ids) for chunk in step.chunks] for step in finish(batcher)]
+    core = make_core(max_tokens=10)
+    submit(core, make_prompt([1])[0], tokens=20)
+    core.step()
+    submit(core, make_prompt([2] * 35)[0], tokens=1)
+    counts = [[len(chunk.token_ids) for chunk in step.chunks] for step in finish(core)]
     assert counts[:6] == [[2], [1, 9], [1, 9], [1, 9], [1, 9], [1]]
 
 
 def test_tiles_are_budgeted_and_encoded_once():
-    batcher = make_batcher(max_tiles=2)
-    submit(batcher, make_prompt([1], [1, 2, 3, 4, 5])[0])
-    submit(batcher, make_prompt([2], [5, 1, 6])[0])
-    assert [len(step.encode) for step in finish(batcher) if step.encode] == [2, 2, 2]
+    core = make_core(max_tiles=2)
+    submit(core, make_prompt([1], [1, 2, 3, 4, 5])[0])
+    submit(core, make_prompt([2], [5, 1, 6])[0])
+    assert [len(step.encode) for step in finish(core) if step.encode] == [2, 2, 2]
 
 
 def test_a_cached_prefix_spares_the_encoder_but_only_for_the_same_pixels():
-    batcher = make_batcher(tile_cache_bytes=0)
+    core = make_core(tile_cache_bytes=0)
     results = []
     for tiles in ([1, 2], [1, 2], [1, 3]):
-        handle = submit(batcher, make_prompt([1, 1], tiles, [2] * 3)[0])
-        encoded = sum(len(step.encode) for step in finish(batcher))
+        handle = submit(core, make_prompt([1, 1], tiles, [2] * 3)[0])
+        encoded = sum(len(step.encode) for step in finish(core))
         results.append((handle.output.num_cached_tokens, encoded))
     assert results == [(0, 2), (12, 2), (4, 4)]
 
 
 def test_a_shared_prompt_is_computed_once():
-    batcher = make_batcher()
-    submit(batcher, make_prompt([3] * 40)[0], tokens=1, n=4)
-    assert sum(len(chunk.token_ids) for step in finish(batcher) for chunk in step.chunks) == 41 + 3
+    core = make_core()
+    submit(core, make_prompt([3] * 40)[0], tokens=1, n=4)
+    assert sum(len(chunk.token_ids) for step in finish(core) for chunk in step.chunks) == 41 + 3
 
 
 def test_freed_blocks_are_reused_before_new_memory_is_touched():
-    batcher = make_batcher(prefix_caching=False)
+    core = make_core(prefix_caching=False)
     for _ in range(5):
-        submit(batcher, make_prompt([3] * 9)[0])
-        finish(batcher)
-    assert {block for block, _ in batcher.executor.slots} == {0, 1, 2}
+        submit(core, make_prompt([3] * 9)[0])
+        finish(core)
+    assert {block for block, _ in core.executor.slots} == {0, 1, 2}
 
 
 def test_each_step_is_launched_before_the_last_one_is_collected():
-    batcher, (prompt, labels) = make_batcher(OverlappingBatcher), make_prompt([1, 2], [1])
-    handle = submit(batcher, prompt, tokens=20)
-    assert (len(finish(batcher)), batcher.executor.overlapped) == (20, 19)
+    core, (prompt, labels) = make_core(is_async=True), make_prompt([1, 2], [1])
+    handle = submit(core, prompt, tokens=20)
+    assert (len(finish(core)), core.executor.overlapped) == (20, 19)
     assert handle.output.outputs[0].token_ids == expected_answer(labels, 20)
 
 
 def test_ranks_that_are_lost_with_two_steps_under_way():
     """The lost token would have crossed into long rope. Its step is run again with the short."""
-    batcher, (prompt, labels) = (
-        make_batcher(OverlappingBatcher, rope_switch=6),
+    core, (prompt, labels) = (
+        make_core(is_async=True, rope_switch=6),
         make_prompt([1] * 3),
     )
-    executor, handle = batcher.executor, submit(batcher, prompt, tokens=9)
+    executor, handle = core.executor, submit(core, prompt, tokens=9)
 
     def lose():
         del executor.collect
@@ -276,45 +275,45 @@ def test_ranks_that_are_lost_with_two_steps_under_way():
         raise RanksLost("A rank died.")
 
     for _ in range(3):
-        batcher.step()
+        core.step()
     executor.collect = lose
-    finish(batcher)
+    finish(core)
     assert handle.output.outputs[0].token_ids == expected_answer(labels, 9)
 
 
 @BOTH
-def test_a_step_that_runs_out_of_memory_shrinks_and_later_grows_back(kind, caplog):
-    batcher, (prompt, labels) = make_batcher(kind, blocks=300), make_prompt([3] * 70, [1, 2, 3, 4])
-    executor, scheduler = batcher.executor, batcher.scheduler
+def test_a_step_that_runs_out_of_memory_shrinks_and_later_grows_back(is_async, caplog):
+    core, (prompt, labels) = make_core(is_async, blocks=300), make_prompt([3] * 70, [1, 2, 3, 4])
+    executor, scheduler = core.executor, core.scheduler
     executor.most_tokens, executor.most_tiles = 20, 1
-    handle = submit(batcher, prompt)
-    sizes = [len(step.chunks[0].token_ids) for step in finish(batcher)]
+    handle = submit(core, prompt)
+    sizes = [len(step.chunks[0].token_ids) for step in finish(core)]
     assert handle.output.outputs[0].token_ids == expected_answer(labels, 3)
     assert sizes[:4] == [64, 32, 16, 16]
     assert (scheduler.token_limit.value, scheduler.tile_limit.value) == (16, 1)
     assert "A step of 64 tokens ran out of memory" in caplog.text
     assert "lower max_num_batched_tiles" in caplog.text
 
-    submit(batcher, make_prompt([1])[0], tokens=800)
-    finish(batcher)
+    submit(core, make_prompt([1])[0], tokens=800)
+    finish(core)
     assert (scheduler.token_limit.value, scheduler.tile_limit.value) == (64, 8)
 
 
 @BOTH
-def test_a_request_that_no_step_has_room_for_fails_alone(kind):
-    batcher = make_batcher(kind)
-    batcher.executor.most_tiles = 0
-    image, text = (submit(batcher, make_prompt([1], tiles)[0]) for tiles in ([1, 2], []))
-    finish(batcher)
+def test_a_request_that_no_step_has_room_for_fails_alone(is_async):
+    core = make_core(is_async)
+    core.executor.most_tiles = 0
+    image, text = (submit(core, make_prompt([1], tiles)[0]) for tiles in ([1, 2], []))
+    finish(core)
     assert "OutOfMemory: no room for the tiles" in image.output.error
     assert text.output.outputs[0].finish_reason == "length"
-    assert batcher.scheduler.tile_limit.value == 8
+    assert core.scheduler.tile_limit.value == 8
 
 
 @BOTH
-def test_ranks_that_are_lost_for_want_of_memory_get_smaller_steps_and_blame_nobody(kind):
-    batcher, (prompt, labels) = make_batcher(kind), make_prompt([3] * 70)
-    executor, compute = batcher.executor, batcher.executor._compute
+def test_ranks_that_are_lost_to_an_oom_get_smaller_steps_and_fail_no_request(is_async):
+    core, (prompt, labels) = make_core(is_async), make_prompt([3] * 70)
+    executor, compute = core.executor, core.executor._compute
 
     def compute_on_ranks(step):
         try:
@@ -324,29 +323,52 @@ def test_ranks_that_are_lost_for_want_of_memory_get_smaller_steps_and_blame_nobo
             raise RanksLost("A step failed.") from error
 
     executor.most_tokens, executor._compute = 3, compute_on_ranks
-    handle = submit(batcher, prompt, tokens=300)
-    finish(batcher)
+    handle = submit(core, prompt, tokens=300)
+    finish(core)
     assert handle.output.outputs[0].token_ids == expected_answer(labels, 300)
-    assert batcher.scheduler.token_limit.value == 2  # and it has not grown back
+    assert core.scheduler.token_limit.value == 2  # and it has not grown back
 
 
 @BOTH
-def test_nan_that_spreads_over_a_shared_prefix_harms_no_other_request(kind):
-    batcher, (prompt, labels) = make_batcher(kind), make_prompt([3] * 20)
-    executor, compute = batcher.executor, batcher.executor._compute
+def test_nan_that_spreads_over_a_shared_prefix_harms_no_other_request(is_async):
+    core, (prompt, labels) = make_core(is_async), make_prompt([3] * 20)
+    executor, compute = core.executor, core.executor._compute
 
     def spread(step):
         results = compute(step)
         for chunk in step.chunks:
             if NAN in chunk.token_ids:
-                executor.slots[chunk.blocks[0], 0] = NAN
+                executor.slots[chunk.block_table[0], 0] = NAN
         return results
 
     executor._compute = spread
-    bad, beside = submit(batcher, make_prompt([3] * 20, tail=[NAN])[0]), submit(batcher, prompt)
-    finish(batcher)
-    later = submit(batcher, prompt)
-    finish(batcher)
+    bad, beside = submit(core, make_prompt([3] * 20, tail=[NAN])[0]), submit(core, prompt)
+    finish(core)
+    later = submit(core, prompt)
+    finish(core)
     assert "FloatingPointError" in bad.output.error
     for good in (beside, later):
         assert good.output.outputs[0].token_ids == expected_answer(labels, 3)
+
+
+@BOTH
+def test_a_request_that_keeps_crashing_the_ranks_is_isolated_and_fails_alone(is_async):
+    core = make_core(is_async)
+    compute = core.executor._compute
+
+    def crash_on_poison(step):
+        if any(POISON in chunk.token_ids for chunk in step.chunks):
+            core.executor.launched.clear()
+            core.executor.slots.clear()
+            raise RanksLost("A rank died.")
+        return compute(step)
+
+    core.executor._compute = crash_on_poison
+    prompt, labels = make_prompt([1, 2], [1])
+    before = submit(core, prompt)
+    bad = submit(core, make_prompt([POISON])[0])
+    after = submit(core, make_prompt([2, 2])[0])
+    finish(core)
+    assert "RanksLost: A rank died." in bad.output.error
+    assert before.output.outputs[0].token_ids == expected_answer(labels, 3)
+    assert after.output.outputs[0].token_ids == expected_answer([2, 2, 1], 3)

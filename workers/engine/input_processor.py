@@ -1,0 +1,66 @@
+"""Checks and preprocesses a request, so that nothing can be wrong with it once it is scheduled."""
+
+import itertools
+from dataclasses import dataclass, field
+
+from foveate.processors.errors import RequestError
+from foveate.processors.layout import ProcessedPrompt
+from foveate.processors.processor import PromptProcessor
+from foveate.processors.prompts import PromptInput
+from foveate.workers.config.sampling_params import SamplingParams
+from foveate.workers.engine.detokenizer import TokenDecoder
+from foveate.workers.engine.request_handle import RequestHandle
+from foveate.workers.sampling.constraint import Constraint, bitmask_of
+from foveate.workers.sampling.grammar import GrammarCompiler
+
+
+@dataclass(frozen=True, slots=True)
+class EngineCoreRequest:
+    handle: RequestHandle
+    prompt: ProcessedPrompt
+    params: SamplingParams
+    seed: int
+    constraint: Constraint = field(default_factory=Constraint)
+
+
+@dataclass(frozen=True, slots=True)
+class InputProcessor:
+    """Thread-safe."""
+
+    processor: PromptProcessor
+    decoder: TokenDecoder
+    grammars: GrammarCompiler
+    max_logprobs: int
+
+    def __call__(
+        self, handle: RequestHandle, prompt: PromptInput, params: SamplingParams, seed: int
+    ) -> EngineCoreRequest:
+        self._check_params(params)
+        constraint = self._make_constraint(params)
+        processed = self.processor(prompt)
+        handle.output.prompt = processed.text
+        handle.output.prompt_token_ids = processed.token_ids
+        handle.output.num_image_tokens = len(processed.image_positions)
+        handle.output.detail_reduced = processed.detail_reduced
+        return EngineCoreRequest(handle, processed, params, seed, constraint)
+
+    def _check_params(self, params: SamplingParams) -> None:
+        """The limits that depend on the model or on the engine's options."""
+        size = self.processor.settings.vocab_size
+        for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
+            if (largest := max(getattr(params, name) or (0,))) >= size:
+                raise RequestError(f"{name} has token id {largest}; ids run to {size - 1}.")
+        if (params.logprobs or 0) > self.max_logprobs:
+            raise RequestError(
+                f"logprobs={params.logprobs} is over the limit of {self.max_logprobs}: "
+                "ask for fewer, or raise max_logprobs."
+            )
+
+    def _make_constraint(self, params: SamplingParams) -> Constraint:
+        if structure := params.structure:
+            grammar = self.grammars.compile(structure)
+            return Constraint(grammar=grammar, bitmask=grammar.next_bitmask())
+        if params.allowed_token_ids:
+            return Constraint(bitmask=bitmask_of(params.allowed_token_ids))
+        tokenizations = map(self.decoder.tokenizations, params.bad_words or ())
+        return Constraint(bad_words=list(itertools.chain.from_iterable(tokenizations)))

@@ -1,0 +1,181 @@
+"""The engine behind `LLM`, the Ray Data predictor and the server."""
+
+import itertools
+import logging
+import queue
+import random
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+from foveate.processors.errors import PreprocessingError, RequestError
+from foveate.processors.layout import PromptSize
+from foveate.processors.processor import Processor
+from foveate.processors.prompts import PromptInput
+from foveate.workers.config.sampling_params import SamplingParams
+from foveate.workers.engine.core import EngineCore
+from foveate.workers.engine.input_processor import EngineCoreRequest, InputProcessor
+from foveate.workers.engine.input_threads import InputThreads
+from foveate.workers.engine.request_handle import RequestHandle
+from foveate.workers.engine.stats import Stats
+from foveate.workers.step import EngineStopped
+
+logger = logging.getLogger(__name__)
+
+
+class LLMEngine:
+    """Input threads preprocess requests, and one engine thread runs `EngineCore`. Thread-safe."""
+
+    def __init__(
+        self,
+        core: EngineCore,
+        input_processor: InputProcessor,
+        input_threads: InputThreads,
+        default_params: SamplingParams,
+        seed: int,
+    ) -> None:
+        self.core = core
+        self.processor = input_processor.processor
+        self.max_model_len = self.processor.settings.max_model_len
+        self.is_native = isinstance(self.processor, Processor)  # not the transformers back end
+        self.default_params = default_params
+        self._input_processor = input_processor
+        self._input_threads = input_threads
+        self._seeds = random.Random(seed)
+        self._request_ids = itertools.count()
+        self._unfinished: set[RequestHandle] = set()
+        self._stop_message: str | None = None
+        self._lock = threading.RLock()  # garbage collection may call `close` while it is held
+        # Only the engine thread touches the core. Others send it calls, and None stops it.
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._queued: deque[RequestHandle] = deque()  # in the core, waiting for a first step
+        self._thread = threading.Thread(target=self._run, name="foveate-engine", daemon=True)
+        self._thread.start()
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """A separate transformers tokenizer, which the caller may use freely."""
+        return self.processor.load_tokenizer()
+
+    def submit(
+        self, prompt: PromptInput, params: SamplingParams, waited: float = 0
+    ) -> RequestHandle:
+        """Returns at once. A bad prompt fails its own handle and nothing else.
+
+        `waited` is the time that the request spent on its way here, for the statistics.
+        """
+        params = params.clone()
+        with self._lock:
+            self.check()
+            handle = RequestHandle(str(next(self._request_ids)), params.n, waited)
+            seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+            self._unfinished.add(handle)
+        handle.future.add_done_callback(lambda _: self._on_finished(handle))
+        self._input_threads.add(handle, partial(self._preprocess, handle, prompt, params, seed))
+        return handle
+
+    def abort(self, handle: RequestHandle) -> None:
+        """Ends a request in any state, and frees what it holds."""
+        handle.abort()
+        self._inbox.put(partial(self.core.remove_request, handle))
+
+    def measure(self, prompt: PromptInput) -> PromptSize:
+        """Counts a prompt's tokens and tiles, also if it is too long to run."""
+        return self.processor.measure(prompt)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        text = self.core.decoder.decode_token(token_id)
+        raw = self._input_processor.grammars.token_bytes(token_id) if "\ufffd" in text else None
+        return raw or text.encode()
+
+    def stats(self) -> Stats:
+        stats = self.core.recorder.snapshot()
+        running = self.core.running_requests()
+        with self._lock:
+            waiting = len(self._unfinished - running)
+        stats.values |= self.core.scheduler.stats()
+        stats.values |= {"num_requests_running": len(running), "num_requests_waiting": waiting}
+        return stats
+
+    def check(self) -> None:
+        """Raises `EngineStopped` if the engine can no longer answer."""
+        if self._stop_message:
+            raise EngineStopped(self._stop_message)
+
+    def close(self) -> None:
+        """Aborts unfinished requests, and frees the model."""
+        for handle in self._stop_accepting("This engine is closed: make a new one."):
+            handle.abort()
+        self._inbox.put(None)
+        self.core.executor.interrupt()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _preprocess(
+        self, handle: RequestHandle, prompt: PromptInput, params: SamplingParams, seed: int
+    ) -> None:
+        """Runs in an input thread."""
+        began = time.monotonic()
+        try:
+            request = self._input_processor(handle, prompt, params, seed)
+        except RequestError as error:
+            handle.fail(error)
+        except Exception as error:
+            logger.debug("Request %s failed", handle.output.request_id, exc_info=error)
+            message = f"The prompt could not be prepared ({type(error).__name__}: {error})."
+            handle.fail(PreprocessingError(message))
+        else:
+            self._input_threads.record_bytes(handle, request.prompt.pixel_bytes)
+            handle.times.preprocessing_seconds = time.monotonic() - began
+            self._inbox.put(partial(self._add_to_core, request))
+
+    def _add_to_core(self, request: EngineCoreRequest) -> None:
+        if not request.handle.output.finished:
+            self.core.add_request(request)
+            self._queued.append(request.handle)
+
+    def _run(self) -> None:
+        """The engine thread."""
+        try:
+            while self._process_inbox():
+                self.core.step()
+                while self._queued and not self.core.is_queued(self._queued[0]):
+                    self._input_threads.release(self._queued.popleft())
+        except EngineStopped as error:
+            self._fail_all(f"The engine stopped. {error}")
+        except Exception as error:  # a bug of ours, after which no caller may be left waiting
+            logger.exception("The engine stopped")
+            self._fail_all(f"The engine stopped ({type(error).__name__}: {error}).")
+        finally:
+            self.core.close()
+
+    def _process_inbox(self) -> bool:
+        """Blocks while there is nothing to compute. Returns False if the engine is closing."""
+        while not (self.core.has_work and self._inbox.empty()):
+            call = self._inbox.get()
+            if call is None:
+                return False
+            call()
+            del call  # or an idle engine would keep the last request's pixels
+        return True
+
+    def _on_finished(self, handle: RequestHandle) -> None:
+        self._input_threads.release(handle)
+        self.core.recorder.record_finished(handle)
+        with self._lock:
+            self._unfinished.discard(handle)
+
+    def _fail_all(self, message: str) -> None:
+        for handle in self._stop_accepting(message):
+            handle.fail(EngineStopped(message))
+
+    def _stop_accepting(self, message: str) -> list[RequestHandle]:
+        """Returns the unfinished requests."""
+        with self._lock:
+            self._stop_message = self._stop_message or message
+            unfinished = list(self._unfinished)
+        self._input_threads.close()
+        return unfinished

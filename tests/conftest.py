@@ -80,3 +80,21 @@ def checkpoint_of(tmp_path_factory):
         return materialize(CARRIED / recipe, tmp_path_factory.mktemp("checkpoint"))
 
     return make
+
+
+@pytest.fixture(scope="session")
+def _one_cpu_node(tmp_path_factory):
+    from tests.support.clusters import Nodes  # the GPU suites run without Ray
+
+    with Nodes(tmp_path_factory.mktemp("cluster")) as nodes:
+        nodes.add(num_cpus=2)
+        yield nodes
+
+
+@pytest.fixture
+def cpu_node(_one_cpu_node):
+    """The shared cluster of one node with two CPUs, for Ray Data and batch jobs."""
+    from tests.support.clusters import client_environment
+
+    with client_environment():
+        yield _one_cpu_node

@@ -7,12 +7,10 @@ import shlex
 import shutil
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 
-from foveate.cluster.embedded import quiet_ray
-from tests.support.clusters import ROOT, Nodes
+from tests.support.clusters import ROOT, Nodes, client_environment
 from tests.support.server import Server
 
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
@@ -68,8 +66,8 @@ def test_a_page_s_blocks_run_in_order(page, smolvlm, tmp_path):
                 assert server.get("/").ok and server.get("/health").ok
         else:
             subprocess.run([sys.executable, "-m", name, *arguments], cwd=tmp_path, check=True)
-    with mock.patch.dict(os.environ), quiet_ray(), Nodes(tmp_path) as nodes:
+    with client_environment(), Nodes(tmp_path) as nodes:
         if "import ray" in program:  # a Ray that it started by itself would not be a quiet one
-            nodes.add(num_cpus=2, own_home=False)
+            nodes.add(num_cpus=2, separate_home=False)
             os.environ["RAY_ADDRESS"] = nodes.address
         subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

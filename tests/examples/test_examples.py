@@ -1,34 +1,60 @@
-"""The examples, as real processes. Each must print what `chat` answers to the same question."""
+"""Runs every program in examples/ on a tiny checkpoint, and compares its output with `chat`."""
 
+import contextlib
+import io
 import json
-import os
+import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
 from foveate import LLM, SamplingParams
-from foveate.cluster.embedded import quiet_ray
 from foveate.processors.prompts import ask_about
-from tests.support.clusters import Nodes
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-@pytest.fixture
-def printed_by(tmp_path):
+@pytest.fixture(params=["runpy", pytest.param("subprocess", marks=pytest.mark.slow)])
+def printed_by(request, tmp_path, monkeypatch):
+    """Runs an example as `__main__`. runpy saves a new process's import of torch."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONUTF8", "1")
+
     def run(example, model):
-        command = [sys.executable, EXAMPLES / example, model]
-        environment = {**os.environ, "PYTHONUTF8": "1"}
-        result = subprocess.run(command, capture_output=True, cwd=tmp_path, env=environment)
-        assert result.returncode == 0, result.stderr.decode()
-        return result.stdout.decode()  # text mode would change the \r that random weights write
+        arguments = [str(EXAMPLES / example), str(model)]
+        if request.param == "subprocess":
+            done = subprocess.run([sys.executable, *arguments], capture_output=True)
+            assert done.returncode == 0, done.stderr.decode()
+            return done.stdout.decode()  # text mode would change the \r that random weights write
+        monkeypatch.setattr(sys, "argv", arguments)
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            runpy.run_path(arguments[0], run_name="__main__")
+        return printed.getvalue()
 
     return run
+
+
+def test_every_example_has_a_test():
+    # test_protocol.py runs openai_client.py, since it has a server.
+    tests = [Path(__file__), EXAMPLES.parent / "tests/deploy/protocol/test_protocol.py"]
+    source = "".join(path.read_text() for path in tests)
+    assert not [path.name for path in EXAMPLES.glob("*.py") if f'"{path.name}"' not in source]
+
+
+def test_draw_images(tmp_path):
+    (tmp_path / "images").mkdir()
+    runpy.run_path(shutil.copy(EXAMPLES / "draw_images.py", tmp_path), run_name="__main__")
+    for committed in (EXAMPLES / "images").iterdir():
+        with (
+            Image.open(committed) as expected,
+            Image.open(tmp_path / "images" / committed.name) as drawn,
+        ):
+            assert (drawn.format, drawn.size) == (expected.format, expected.size)
 
 
 def answer(llm, names, question, *, max_tokens=64, skip_special_tokens=True, **options):
@@ -54,7 +80,6 @@ def test_smolvlm(printed_by, tiny):
     assert printed_by("smolvlm.py", tiny) == described(tiny)
 
 
-@pytest.mark.slow
 def test_several_images(printed_by, tiny):
     images = [Image.open(EXAMPLES / "images" / name) for name in ("house.png", "stop_sign.jpg")]
     texts = ["The first:", "The second:", "How do they differ?"]
@@ -65,16 +90,15 @@ def test_several_images(printed_by, tiny):
     assert printed_by("several_images.py", tiny) == f"{output.outputs[0].text.strip()}\n"
 
 
-@pytest.mark.slow
-def test_ray_data(printed_by, tiny, tmp_path):
-    with mock.patch.dict(os.environ), quiet_ray(), Nodes(tmp_path) as nodes:
-        nodes.add(num_cpus=2)
-        os.environ["RAY_ADDRESS"] = nodes.address
-        assert described(tiny) in printed_by("ray_data.py", tiny)
+def test_ray_data(printed_by, tiny, cpu_node, monkeypatch):
+    expected = described(tiny)
+    monkeypatch.setenv("RAY_ADDRESS", cpu_node.address)
+    with cpu_node.job():
+        assert expected in printed_by("ray_data.py", tiny)
 
 
-@pytest.mark.slow
-def test_extract_columns(printed_by, tiny, tmp_path):
+def test_extract_columns(printed_by, tiny, tmp_path, cpu_node, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", cpu_node.address)
     printed = printed_by("extract_columns.py", tiny)
     rows = pq.read_table(tmp_path / "extracted").to_pylist()
     assert len(rows) == 3
@@ -82,7 +106,6 @@ def test_extract_columns(printed_by, tiny, tmp_path):
         assert str({"id": row["id"], **json.loads(row["generated_text"])}) in printed
 
 
-@pytest.mark.slow
 def test_phi3_vision(printed_by, checkpoint_of):
     folder, names = checkpoint_of("phi35_vision"), ["house.png", "stop_sign.jpg"]
     with LLM(folder) as llm:
@@ -90,7 +113,6 @@ def test_phi3_vision(printed_by, checkpoint_of):
     assert printed_by("phi3_vision.py", folder) == f"{text}\n"
 
 
-@pytest.mark.slow
 def test_deepseek_vl2(printed_by, checkpoint_of):
     folder = checkpoint_of("deepseek_vl2_tiny")
     with LLM(folder) as llm:
@@ -98,7 +120,6 @@ def test_deepseek_vl2(printed_by, checkpoint_of):
     assert printed_by("deepseek_vl2.py", folder) == f"{text}\n"
 
 
-@pytest.mark.slow
 def test_h2ovl(printed_by, checkpoint_of):
     folder = checkpoint_of("h2ovl_800m")
     with LLM(folder) as llm:
@@ -106,7 +127,6 @@ def test_h2ovl(printed_by, checkpoint_of):
     assert printed_by("h2ovl.py", folder) == f"{text}\n"
 
 
-@pytest.mark.slow
 def test_llava_next(printed_by, checkpoint_of):
     folder = checkpoint_of("llava_next")
     with LLM(folder) as llm:

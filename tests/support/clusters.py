@@ -9,34 +9,55 @@ from unittest import mock
 
 import psutil
 import ray
-from ray.cluster_utils import Cluster
+from ray.cluster_utils import Cluster, reset_auth_token_state
 
 from foveate.cluster.embedded import quiet_ray
 from foveate.cluster.node.client import NAMESPACE
+from tests.support.environment import STARTUP
 
 ROOT = Path(__file__).parents[2]
+# Each node sets these. No test reads Ray's own metrics, which cost CPU time even when idle.
+NODE_VARIABLES = {
+    "PYTHONPATH": os.pathsep.join([str(ROOT), str(STARTUP)]),
+    "RAY_enable_metrics_collection": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+}
 
 
 def without_hub_settings():
     return {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
 
 
+@contextlib.contextmanager
+def client_environment():
+    """Lets this process and its children connect to test clusters and contact nothing else."""
+    with mock.patch.dict(os.environ, RAY_AUTH_MODE="token"), quiet_ray():
+        reset_auth_token_state()  # Ray caches the mode, which another cluster may have changed
+        yield
+
+
 class Nodes:
-    """Each node has an `HF_HOME` of its own, and no other hub setting."""
+    """By default each node has a separate `HF_HOME`, and no other hub setting."""
 
     def __init__(self, folder):
-        self._folder, self._cluster = folder, Cluster()
-        self.homes, self._nodes = {}, {}  # by node id
+        self._folder = folder
+        self._cluster = Cluster()
+        self._nodes = {}  # by node id
+        self.homes = {}  # by node id
 
-    def add(self, own_home=True, **resources):
+    def add(self, separate_home=True, object_store_memory=2**27, **resources):
         home = self._folder / f"home-{len(self.homes)}"
-        own = {"HF_HOME": str(home), "PYTHONPATH": str(ROOT)}
-        variables = without_hub_settings() | own if own_home else dict(os.environ)
-        with mock.patch.dict(os.environ, variables, clear=True), quiet_ray():
+        variables = without_hub_settings() | {"HF_HOME": str(home)} if separate_home else os.environ
+        with mock.patch.dict(os.environ, variables | NODE_VARIABLES, clear=True), quiet_ray():
+            os.environ["RAY_AUTH_MODE"] = "token"
             node = self._cluster.add_node(
-                include_dashboard=False, node_ip_address="127.0.0.1", **resources
+                include_dashboard=False,
+                node_ip_address="127.0.0.1",
+                object_store_memory=object_store_memory,
+                **resources,
             )
-        self.homes[node.node_id], self._nodes[node.node_id] = home, node
+        self.homes[node.node_id] = home
+        self._nodes[node.node_id] = node
         return node.node_id
 
     def kill(self, node_id):
@@ -57,9 +78,9 @@ class Nodes:
     @contextlib.contextmanager
     def job(self, **variables):
         """Connects this process, which has the given hub settings, to the head."""
-        with mock.patch.dict(os.environ, without_hub_settings() | variables, clear=True):
-            with quiet_ray():
-                ray.init(self.address, log_to_driver=False, logging_level="error")
+        environment = without_hub_settings() | variables
+        with mock.patch.dict(os.environ, environment, clear=True), client_environment():
+            ray.init(self.address, log_to_driver=False, logging_level="error")
             try:
                 yield
             finally:

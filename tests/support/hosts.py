@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from ray import cloudpickle
 
-from tests.support.clusters import ROOT, wait_until, without_hub_settings
+from tests.support.clusters import NODE_VARIABLES, wait_until, without_hub_settings
 
 _TOKEN = secrets.token_hex(32)
 _CALL = """
@@ -40,7 +40,7 @@ class Host(contextlib.ExitStack):
         (self._home / "ray_bootstrap_config.yaml").write_text("{}")
         self._environment = without_hub_settings() | {
             "HOME": str(self._home),
-            "PYTHONPATH": str(ROOT),
+            **NODE_VARIABLES,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "disabled:",
             "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",

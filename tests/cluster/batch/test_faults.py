@@ -9,27 +9,24 @@ import signal
 import subprocess
 import threading
 from pathlib import Path
-from unittest import mock
 
 import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from foveate.cluster.embedded import quiet_ray
 from tests.support.clusters import Nodes, live_actors, wait_until
 from tests.support.hosts import need_namespaces
 from tests.support.jobs import Job, column_by_id, write_manifest
 
 REPLICA = "MapWorker(MapBatches(Predict))"
-SMALL = {"object_store_memory": 2**27}
 
 
 @pytest.fixture
 def cluster(tmp_path):
     """A head that runs no model. This process is connected, to see the actors."""
-    with mock.patch.dict(os.environ), quiet_ray(), Nodes(tmp_path) as nodes:
-        nodes.add(num_cpus=0, **SMALL)
-        nodes.add(num_cpus=2, **SMALL)
+    with Nodes(tmp_path) as nodes:
+        nodes.add(num_cpus=0)
+        nodes.add(num_cpus=2)
         with nodes.job():
             yield nodes
 
@@ -77,7 +74,7 @@ def kill_replica(cluster, chance):
 
 def kill_node(cluster, chance):
     cluster.kill(chance.choice(wait_until(replicas))["Address"]["NodeID"])
-    cluster.add(num_cpus=2, **SMALL)
+    cluster.add(num_cpus=2)
 
 
 def fill(disk):
@@ -117,7 +114,7 @@ def test_each_id_once_whatever_fails(cluster, small_disk, web, flags, texts, tmp
 @pytest.mark.parametrize("more", [[], ["--preprocessors", 1], ["--replicas", 2]])
 def test_many_faults_at_random_moments(cluster, web, flags, texts, tmp_path, chance, more):
     manifest, expected = urls(web, tmp_path, texts, 3000)
-    cluster.add(num_cpus=2, **SMALL)
+    cluster.add(num_cpus=2)
     arguments = [manifest, out := tmp_path / "out", *flags, "--address", cluster.address, *more]
     for ending in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT):
         # A shell's background job, as this may be, hands down an ignored SIGINT.
@@ -166,7 +163,7 @@ def test_a_row_that_kills_its_process_fails_alone(cluster, web, flags, texts, tm
 
 @pytest.mark.slow
 def test_a_range_grows_while_rows_wait(cluster, web, flags, texts, tmp_path):
-    with_gpus = {cluster.add(num_cpus=2, num_gpus=1, **SMALL) for _ in range(2)}
+    with_gpus = {cluster.add(num_cpus=2, num_gpus=1) for _ in range(2)}
     manifest, expected = urls(web, tmp_path, texts, 400)
     has_grown = threading.Event()
     web.before_each = lambda path: has_grown.wait(3)
@@ -180,7 +177,7 @@ def test_a_range_grows_while_rows_wait(cluster, web, flags, texts, tmp_path):
 
 @pytest.mark.slow
 def test_preprocessors_keep_off_the_gpus(cluster, web, flags, texts, tmp_path):
-    with_gpu = cluster.add(num_cpus=16, num_gpus=1, **SMALL)
+    with_gpu = cluster.add(num_cpus=16, num_gpus=1)
     manifest, expected = urls(web, tmp_path, texts, 40)
     more = ["--address", cluster.address, "--preprocessors", 2]
     with Job(manifest, tmp_path / "out", *flags, *more) as job:

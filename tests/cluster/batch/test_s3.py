@@ -78,15 +78,18 @@ def test_a_live_lease_refuses_and_a_dead_one_runs_out(s3, short_lease):
     assert (folder / "_foveate.leases").children() == []
 
 
-def test_a_job_from_and_to_s3_with_preprocessors(bucket, flags, texts):
-    arguments = [f"{ROOT}/in", f"{ROOT}/out", *flags]
+@pytest.mark.parametrize("where", ["cluster", pytest.param("embedded", marks=pytest.mark.slow)])
+def test_a_job_from_and_to_s3_with_preprocessors(bucket, flags, texts, where, request):
+    if where == "cluster":
+        flags += ["--address", request.getfixturevalue("cpu_node").address]
+    arguments = [f"{ROOT}/in", f"{ROOT}/{where}", *flags]
     output = Job(*arguments, "--preprocessors", 1).finish()
     assert "Wrote 8 rows" in output and "1 damaged or not an image" in output
     expected = {f"{ROOT}/in/a b/{name}": text for name, text in texts.items()}
     expected[f"{ROOT}/in/junk.jpg"] = None
-    assert column_by_id(f"{BUCKET}/out", "generated_text", bucket) == expected
+    assert column_by_id(f"{BUCKET}/{where}", "generated_text", bucket) == expected
     assert "Wrote 0 rows" in Job(*arguments).finish()
-    assert render(Location.parse(f"{ROOT}/out"), 10).count("<img ") == 7
+    assert render(Location.parse(f"{ROOT}/{where}"), 10).count("<img ") == 7
 
 
 @pytest.mark.slow

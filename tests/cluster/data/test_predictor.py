@@ -11,7 +11,6 @@ import ray
 
 from foveate import LLMImagePredictor
 from foveate.cluster.data.columns import OUTPUT_SCHEMA
-from foveate.cluster.embedded import start_embedded_ray
 from tests.support.idefics3 import Case
 from tests.support.pictures import encoded, picture
 from tests.support.web import WebServer
@@ -21,11 +20,10 @@ PROMPT = "What is this?"
 SAMPLING = {"max_tokens": 8, "ignore_eos": True}
 
 
-@pytest.fixture(scope="class")
-def cluster():
-    start_embedded_ray(num_cpus=2)
-    yield
-    ray.shutdown()
+@pytest.fixture
+def cluster(cpu_node):
+    with cpu_node.job():
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -67,6 +67,7 @@ def test_four_workers_on_two_nodes_start_together_from_cold_caches(
     hub.publish("acme/toy", toy)
     hub.delay = 0.05
     with nodes.job():
+        wait_until(lambda: not drivers())  # those of earlier tests on the shared cluster
         for _ in range(rounds):
             nodes.empty_caches()
             hub.downloads.clear()

@@ -26,6 +26,7 @@ def test_the_figures_agree_with_the_responses(server, model, tiles):
     usages = [
         server.chat(model, about(image), 5, extra | {"cache_salt": salt}).usage for salt in "aab"
     ]
+    server.wait_for(model, request_success_total=before["request_success_total"] + 3)
     grown = {name: value - before[name] for name, value in readings().items()}
 
     prompts = sum(usage.prompt_tokens for usage in usages)

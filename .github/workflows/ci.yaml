@@ -15,15 +15,12 @@ concurrency:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
-      # .ci/run installs the Kubernetes tests' programs with it.
+      # .ci/install gets Python and the S3 and Kubernetes programs with it.
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none

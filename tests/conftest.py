@@ -18,7 +18,7 @@ from tests.support.remote import save_toy, toy_answers
 
 @pytest.fixture(scope="session", autouse=True)
 def private_modules_cache():
-    """The tests' remote code stays out of the user's cache."""
+    """Keeps the tests' remote code out of the user's cache."""
     with tempfile.TemporaryDirectory() as folder:
         os.environ["HF_MODULES_CACHE"] = folder
         use_modules_cache(Path(folder))
@@ -58,7 +58,7 @@ def toy(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def toy_cases(toy):
-    """In another process, since transformers registers the classes that it loads for good."""
+    """Computed in a subprocess, since transformers permanently registers the classes it loads."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(toy_answers, toy).result()
 
@@ -73,7 +73,7 @@ def smolvlm():
 
 @pytest.fixture(scope="session")
 def checkpoint_of(tmp_path_factory):
-    """A recipe's checkpoint folder, by its name or its path."""
+    """Builds a recipe's checkpoint once and returns its folder. Takes a name or a path."""
 
     @functools.cache
     def make(recipe):

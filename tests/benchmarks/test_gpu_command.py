@@ -1,4 +1,4 @@
-"""`python -m benchmarks.gpu`, as far as it goes without a GPU."""
+"""The parts of `python -m benchmarks.gpu` that run without a GPU."""
 
 import logging
 import os
@@ -55,7 +55,7 @@ def test_the_bytes_of_a_decode_step_by_hand(tmp_path):
         assert bytes_a_token(config, 1000, 2, 2) == pytest.approx(2 * numbers, rel=3e-3)
 
 
-def test_a_fallback_to_a_twin_is_a_failure():
+def test_a_fallback_to_a_reference_kernel_is_a_failure():
     alarms = command.Alarms()
     for message in ("SELF-CHECK FAILED: the GPU kernel route", "max_model_len is 9000"):
         alarms.handle(logging.makeLogRecord({"msg": message}))
@@ -72,7 +72,9 @@ def test_its_suites_pass_without_ray_or_the_extension(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     # Without a GPU the real sizes are slow tests, which leaves their suite empty.
-    suites = {name: own for name, own in command.SUITES.items() if "real sizes" not in name}
+    suites = {
+        name: arguments for name, arguments in command.SUITES.items() if "real sizes" not in name
+    }
     table = {"table": [__file__, "-k", "table"], "a missing file": ["tests/test_nothing.py"]}
     assert command.run_tests(suites | table) == ["a missing file"]
 

@@ -22,8 +22,8 @@ def expected(tiny_llm):
     return tiny_llm.chat(HELLO, SamplingParams(temperature=0, max_tokens=12))[0].outputs[0].text
 
 
-def assert_a_job_that_nobody_waits_for_is_ended(endpoint):
-    """As if the client had hung up, and Ray had lost the cancellation."""
+def assert_an_abandoned_request_is_aborted(endpoint):
+    """Simulates a client disconnect whose cancellation Ray lost."""
     gateway = endpoint.samples("queued_requests")[0].labels["gateway"]
     job = ReplicaRequest((gateway, -1), ["Hello"] * 10, {"n": 100, "ignore_eos": True})
     model = serve.get_deployment_handle("half", "default").options(stream=True)
@@ -34,9 +34,9 @@ def assert_a_job_that_nobody_waits_for_is_ended(endpoint):
 
 @pytest.mark.slow
 def test_serve_run_with_shared_gpus_and_ranks(nodes, tiny, expected, tmp_path):
-    own = {"model": str(tiny), "dtype": "float32", "num_cpus": 0.5}
-    on_head = own | {"resources": {"node:__internal_head__": 0.01}}
-    from_zero = own | {"autoscaling": {"min_replicas": 0, "max_replicas": 1}}
+    common = {"model": str(tiny), "dtype": "float32", "num_cpus": 0.5}
+    on_head = common | {"resources": {"node:__internal_head__": 0.01}}
+    from_zero = common | {"autoscaling": {"min_replicas": 0, "max_replicas": 1}}
     models = [
         on_head | {"served_model_name": "quarter", "gpu_share": 0.25},
         on_head | {"served_model_name": "half", "gpu_share": 0.5},
@@ -60,7 +60,7 @@ def test_serve_run_with_shared_gpus_and_ranks(nodes, tiny, expected, tmp_path):
                 assert endpoint.chat(name, HELLO).choices[0].message.content == expected
             assert endpoint.get("/v1/models", headers={}).status_code == 401
             assert ray.available_resources()["GPU"] == pytest.approx(0.25)
-            assert_a_job_that_nobody_waits_for_is_ended(endpoint)
+            assert_an_abandoned_request_is_aborted(endpoint)
         finally:
             serve.shutdown()
         assert_nothing_is_left()

@@ -8,14 +8,16 @@ from tests.support.server import Server
 
 
 @pytest.fixture(scope="package")
-def roomy(tmp_path_factory):
+def long_context(tmp_path_factory):
     """A tiny model whose context is long enough for an answer to take a minute."""
-    return save_tiny_checkpoint(tmp_path_factory.mktemp("roomy"), max_position_embeddings=2**16)
+    return save_tiny_checkpoint(
+        tmp_path_factory.mktemp("long_context"), max_position_embeddings=2**16
+    )
 
 
 @pytest.fixture(scope="package")
-def roomy_llm(roomy):
-    with LLM(roomy, dtype="float32") as llm:
+def long_context_llm(long_context):
+    with LLM(long_context, dtype="float32") as llm:
         yield llm
 
 
@@ -25,11 +27,11 @@ def media_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def server(request, tmp_path_factory, roomy, checkpoint_of, media_folder):
-    """With the real SmolVLM too, where it can be had. Its tests ask for `smolvlm`."""
+def server(request, tmp_path_factory, long_context, checkpoint_of, media_folder):
+    """The shared server. It also serves SmolVLM, if available, for tests that use `smolvlm`."""
     models = [
         {
-            "model": str(roomy),
+            "model": str(long_context),
             "served_model_name": ["tiny", "org/alias"],
             "allowed_local_media_path": str(media_folder),
             "kv_cache_memory_bytes": 2**25,

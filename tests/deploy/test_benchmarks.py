@@ -1,4 +1,4 @@
-"""The benchmarks' client counts rightly. No test looks at a time."""
+"""The benchmark client's token counts are correct. No test checks a timing."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""Many clients at once, some with bad requests and some that hang up."""
+"""Many clients at once, some with bad requests and some that disconnect."""
 
 import random
 import time
@@ -34,7 +34,7 @@ def bad_request(server, number):
         server.chat("tiny", **fields[number // 10 % len(fields)])
 
 
-def hang_up(server, number):
+def disconnect(server, number):
     fields = {"max_tokens": 60_000, "ignore_eos": True, "stream": number % 20 < 10}
     connection = server.begin("tiny", messages_of(number), **fields)
     time.sleep(random.Random(number).choice((0, 0.01, 0.1, 0.5)))
@@ -44,7 +44,7 @@ def hang_up(server, number):
 def send(server, number):
     """The tokens of a good request."""
     if number % 10 < 2:
-        return (bad_request, hang_up)[number % 10](server, number)
+        return (bad_request, disconnect)[number % 10](server, number)
     extra, stream = {"ignore_eos": True, "return_token_ids": True}, number % 3 == 0
     response = server.chat("tiny", messages_of(number), TOKENS, extra, stream=stream)
     return [n for part in (response if stream else [response]) for n in part.choices[0].token_ids]
@@ -54,16 +54,16 @@ def assert_equals_offline(llm, answers):
     params = SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True, logprobs=2)
     outputs = llm.chat([messages_of(number) for number in answers], params, use_tqdm=False)
     for tokens, output in zip(answers.values(), outputs, strict=True):
-        steps = [[own.logprob for own in step.values()] for step in output.outputs[0].logprobs]
+        steps = [[top.logprob for top in step.values()] for step in output.outputs[0].logprobs]
         tie = next((n for n, (best, second) in enumerate(steps) if best - second < 1e-4), TOKENS)
         assert len(tokens) == TOKENS and tokens[:tie] == output.outputs[0].token_ids[:tie]
 
 
 @pytest.mark.parametrize("count", [240, pytest.param(2000, marks=pytest.mark.slow)])
-def test_soak(server, roomy_llm, count):
+def test_soak(server, long_context_llm, count):
     def server_errors():
         samples = server.samples("http_responses_total")
-        return sum(own.value for own in samples if own.labels["status"] >= "500")
+        return sum(sample.value for sample in samples if sample.labels["status"] >= "500")
 
     processes = [*server.replicas("tiny"), *server.replicas("gateway"), *server.processes("Proxy")]
     answers, memory, errors = {}, [], server_errors()
@@ -71,12 +71,12 @@ def test_soak(server, roomy_llm, count):
         for first in range(0, count, count // ROUNDS):
             numbers = range(first, first + count // ROUNDS)
             answers |= zip(numbers, pool.map(lambda n: send(server, n), numbers), strict=True)
-            server.wait_until_idle("tiny")  # so every block has come back
-            memory.append(sum(own.memory_full_info().uss for own in processes) / 2**20)
+            server.wait_until_idle("tiny")  # so every KV block is free
+            memory.append(sum(process.memory_full_info().uss for process in processes) / 2**20)
     print("MiB after each round:", [round(size) for size in memory])
     assert len(processes) == 3 and server_errors() == errors
     good = {number: tokens for number, tokens in answers.items() if tokens is not None}
     assert len(good) == count * 8 // 10
-    assert_equals_offline(roomy_llm, good)
-    # The bodies of the long form's second half alone are about 100 MiB.
+    assert_equals_offline(long_context_llm, good)
+    # The bodies of the slow variant's second half alone are about 100 MiB.
     assert memory[-1] - memory[1] < 40

@@ -1,4 +1,4 @@
-"""The manual: its links lead somewhere, its messages exist, and its commands run."""
+"""The manual: its links resolve, its messages exist, and its commands run."""
 
 import ast
 import os
@@ -39,7 +39,9 @@ def test_links():
 
 def test_troubleshooting_quotes_real_messages():
     folders = ("cluster", "deploy", "models", "processors", "workers")
-    trees = (ast.parse(path.read_text()) for one in folders for path in ROOT.glob(f"{one}/**/*.py"))
+    trees = (
+        ast.parse(path.read_text()) for name in folders for path in ROOT.glob(f"{name}/**/*.py")
+    )
     nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
     strings = "\n".join(str(node.value) for node in nodes)
     cells = re.findall(r"^\| (`.*?`) \|", PAGES[ROOT / "docs/troubleshooting.md"], re.MULTILINE)
@@ -49,7 +51,7 @@ def test_troubleshooting_quotes_real_messages():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES_TO_RUN)
-def test_a_page_s_blocks_run_in_order(page, smolvlm, tmp_path):
+def test_the_code_blocks_of_a_page_run_in_order(page, smolvlm, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     blocks = FENCED.findall(PAGES[ROOT / page])
     scripts = (code.replace("\\\n", "") for kind, code in blocks if kind == "sh")
@@ -67,7 +69,7 @@ def test_a_page_s_blocks_run_in_order(page, smolvlm, tmp_path):
         else:
             subprocess.run([sys.executable, "-m", name, *arguments], cwd=tmp_path, check=True)
     with client_environment(), Nodes(tmp_path) as nodes:
-        if "import ray" in program:  # a Ray that it started by itself would not be a quiet one
+        if "import ray" in program:  # a plain `ray.init()` would contact outside addresses
             nodes.add(num_cpus=2, separate_home=False)
             os.environ["RAY_ADDRESS"] = nodes.address
         subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

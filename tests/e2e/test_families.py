@@ -1,4 +1,4 @@
-"""What breaks other engines: mixed sizes, changing image counts, thin images and long rope."""
+"""Hard inputs: mixed sizes, changing image counts, thin images and long rope."""
 
 import pytest
 import torch
@@ -92,9 +92,9 @@ def test_an_answer_that_crosses_the_original_length_is_recomputed(checkpoint_of)
 
     def run(llm, token_ids, tokens):
         prompts = [{"prompt_token_ids": token_ids}, short.prompt]
-        own, neighbour = llm.generate(prompts, [greedy(tokens, logprobs=0), short.params])
+        output, neighbour = llm.generate(prompts, [greedy(tokens, logprobs=0), short.params])
         short.check(neighbour)  # which keeps the short table, in the same steps
-        answer = own.outputs[0]
+        answer = output.outputs[0]
         return answer.token_ids, [next(iter(step.values())).logprob for step in answer.logprobs]
 
     with LLM(folder, dtype="float32") as llm:

@@ -1,6 +1,6 @@
 """Every family against its publisher's outputs, on the Triton kernels and with overlapped steps.
 
-On a GPU that is every case, with the self-check and CUDA graphs.
+On a GPU every case runs, with the self-check and CUDA graphs.
 """
 
 import sys
@@ -57,7 +57,7 @@ def test_whole_reference_cases_in_mixed_steps(checkpoint_of, name):
     "name", [pytest.param(name, marks=slow_without_gpu) for name in ("h2ovl_800m", "phi35_vision")]
 )
 def test_float16_stays_near_the_reference(checkpoint_of, name):
-    """The publishers' answers are in float32. The twins in float16 are within 0.004 of them."""
+    """The publishers' answers are in float32. The float16 reference kernels are within 0.004."""
     with gpu_llm(checkpoint_of(name), "float16") as llm:
         check_together(
             llm, [replace(first_tokens(shortest_with_an_image(name), 3), tolerance=0.02)]
@@ -75,7 +75,7 @@ def test_idefics3_through_graphs(tiny, tiny_cases):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=slow_without_gpu) for name in ("deepseek_vl2", "phi3_vision")]
 )
-def test_int8_gives_what_its_twins_give(checkpoint_of, name, monkeypatch):
+def test_int8_matches_the_reference_kernels(checkpoint_of, name, monkeypatch):
 
     prompt, params = load_cases(CARRIED / name)[0].prompt, greedy(4, logprobs=2)
     with gpu_llm(checkpoint_of(name), quantization="int8") as llm:

@@ -1,6 +1,6 @@
 """Foveate as it is installed, run outside the checkout.
 
-Each environment borrows this one's dependencies, since a test cannot download torch six times.
+Each environment reuses the current dependencies, since a test cannot download torch six times.
 """
 
 import os
@@ -48,7 +48,7 @@ def test_ask_batch_and_serve(sources, source, installer, tiny, tiny_reference, t
     tools = {"pip": [python, "-m", "pip", "install"], "uv": ["uv", "pip", "install", "-p", python]}
     run(*tools[installer], "--no-deps", sources[source], cwd=tmp_path)
     (packages,) = tmp_path.glob("venv/lib/*/site-packages")
-    # A folder that a .pth file names is not searched for more, so the checkout stays unseen.
+    # A folder that a .pth file names is not searched for .pth files, so the checkout is hidden.
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     assert {path.name for path in packages.glob("[cdfmptw]*[!o]")} <= {
         *("foveate", "pip", "pkg_resources", "distutils-precedence.pth")

@@ -1,4 +1,4 @@
-"""Every family against its publisher's own outputs."""
+"""Every family against its publisher's outputs."""
 
 import random
 import sys
@@ -11,7 +11,7 @@ from tests.support.recipes import CARRIED, NAMES, SHARED, load_cases, needs_shar
 
 
 def runs(way):
-    # The carried recipes differ from the shared ones in their chat templates alone.
+    # The recipes in tests/reference differ from the shared recipes only in their chat templates.
     repeated = [pytest.mark.slow] if SHARED.is_dir() else []
     for name in NAMES:
         yield pytest.param(CARRIED / name, way, id=f"{way}-{name}", marks=repeated)
@@ -28,13 +28,13 @@ def test_alone_together_in_small_steps_and_on_warm_caches(checkpoint_of, recipe,
         if way == "prompt":
             return check_together(llm, group)
         outputs = []
-        # `chat` takes one set of processor options a call.
+        # `chat` takes one set of processor options per call.
         for options in {repr(c.prompt["mm_processor_kwargs"]): c for c in group}.values():
             kwargs = options.prompt["mm_processor_kwargs"]
-            own = [case for case in group if case.prompt["mm_processor_kwargs"] == kwargs]
-            messages, params = [c.messages for c in own], [c.params for c in own]
+            alike = [case for case in group if case.prompt["mm_processor_kwargs"] == kwargs]
+            messages, params = [c.messages for c in alike], [c.params for c in alike]
             outputs += llm.chat(messages, params, use_tqdm=False, mm_processor_kwargs=kwargs)
-            for case, output in zip(own, outputs[-len(own) :], strict=True):
+            for case, output in zip(alike, outputs[-len(alike) :], strict=True):
                 assert output.prompt == case.prompt["prompt"]
                 case.check(output)
         return outputs
@@ -52,7 +52,7 @@ def test_alone_together_in_small_steps_and_on_warm_caches(checkpoint_of, recipe,
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_the_twins(checkpoint_of, name, monkeypatch):
+def test_the_reference_kernels(checkpoint_of, name, monkeypatch):
     monkeypatch.setitem(sys.modules, "foveate.models.kernels.cpu.ops", None)
     with LLM(checkpoint_of(name), device="cpu") as llm:
         check_alone(llm, load_cases(CARRIED / name)[:2])

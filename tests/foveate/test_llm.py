@@ -55,7 +55,7 @@ def test_answers_match_transformers(tiny, expected, options):
     torch.set_num_threads(threads)
 
 
-def test_the_twins_give_the_same_answers(tiny, expected, monkeypatch):
+def test_the_reference_kernels_give_the_same_answers(tiny, expected, monkeypatch):
     monkeypatch.setitem(sys.modules, "foveate.models.kernels.cpu.ops", None)
     with LLM(tiny, device="cpu", max_num_batched_tokens=17) as llm:
         check_together(llm, expected)
@@ -103,7 +103,7 @@ def test_repetition_penalty_matches_transformers(tiny_llm, tiny_reference, expec
     case.check(tiny_llm.generate(case.prompt, greedy(40, logprobs=1, repetition_penalty=1.8))[0])
 
 
-def test_the_ways_in_which_an_answer_ends(tiny_llm):
+def test_stop_conditions(tiny_llm):
     tokenizer = tiny_llm.get_tokenizer()
     eos, (letter,) = tokenizer.eos_token_id, tokenizer.encode("q")
 

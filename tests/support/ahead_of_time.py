@@ -1,6 +1,6 @@
-"""Compiles what the launchers would launch, for GPUs that are not here, down to machine code.
+"""Compiles the Triton kernels to machine code for given GPU targets, without a GPU.
 
-A process of its own runs this, since Triton either interprets or compiles. It prints JSON.
+Run it as a subprocess, since a process either interprets or compiles Triton. It prints JSON.
 """
 
 import contextlib
@@ -21,14 +21,14 @@ from tests.support.dry_run import META, meta_runner, typical_steps
 from tests.support.gpu import REAL_SIZES, gpu_kernels
 
 
-class AbsentGpu:
-    """All that Triton asks of a driver before it compiles."""
+class FakeDriver:
+    """The driver methods that Triton calls before it compiles."""
 
     def __init__(self, capability):
         self._capability = capability
 
     def get_current_device(self):
-        return self._capability  # which keeps the targets' kernels apart
+        return self._capability  # gives each target a separate kernel cache
 
     def get_current_stream(self, _device):
         return 0
@@ -41,7 +41,7 @@ def run_cases(kernels, model, wanted, **changes):
     sizes = replace(REAL_SIZES[model], **changes)
     for case in kernel_cases(sizes):
         if not wanted or any(f"{case.kernel}: {case.label}".startswith(w) for w in wanted):
-            with contextlib.suppress(NotImplementedError):  # it went on to read a result
+            with contextlib.suppress(NotImplementedError):  # the case read a meta tensor's values
                 case.run(CaseInputs(kernels, sizes, kernels.dtype))
 
 
@@ -68,7 +68,7 @@ def compile_for(capability, dtype, jobs):
         return launch
 
     KernelInterface.__getitem__ = launcher
-    triton.runtime.driver.set_active(AbsentGpu(capability))
+    triton.runtime.driver.set_active(FakeDriver(capability))
     kernels = gpu_kernels(getattr(torch, dtype), 108, capability, META)
     for job in jobs:
         (run_steps if "folder" in job else run_cases)(kernels, **job)

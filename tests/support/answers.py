@@ -1,4 +1,4 @@
-"""Compares an output with what an independent source gave."""
+"""Compares an output with the expected values from an independent source."""
 
 from dataclasses import dataclass
 
@@ -46,12 +46,12 @@ def check_alone(llm, cases):
 
 
 def assert_same_answer(output, other):
-    """Up to the first near tie, since batching reorders sums. Both need `logprobs=2`."""
+    """Compares up to the first near tie, since batching reorders sums. Needs `logprobs=2`."""
     assert (output.error, other.error) == (None, None)
     assert output.prompt_token_ids == other.prompt_token_ids
-    for own, theirs in zip(output.outputs[0].logprobs, other.outputs[0].logprobs, strict=True):
-        (token, best), (_, second) = theirs.items()
+    for actual, expected in zip(output.outputs[0].logprobs, other.outputs[0].logprobs, strict=True):
+        (token, best), (_, second) = expected.items()
         if best.logprob - second.logprob < 1e-4:
             return
-        assert next(iter(own)) == token
-        assert own[token].logprob == pytest.approx(best.logprob, abs=1e-3)
+        assert next(iter(actual)) == token
+        assert actual[token].logprob == pytest.approx(best.logprob, abs=1e-3)

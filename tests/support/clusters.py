@@ -1,6 +1,7 @@
-"""Real Ray clusters of several nodes on loopback, and ways to see what is left on one."""
+"""Real multi-node Ray clusters on loopback, and checks for leaked actors and resources."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import time
@@ -16,7 +17,7 @@ from foveate.cluster.node.client import NAMESPACE
 from tests.support.environment import STARTUP
 
 ROOT = Path(__file__).parents[2]
-# Each node sets these. No test reads Ray's own metrics, which cost CPU time even when idle.
+# No test reads Ray's metrics, which cost CPU time even when idle.
 NODE_VARIABLES = {
     "PYTHONPATH": os.pathsep.join([str(ROOT), str(STARTUP)]),
     "RAY_enable_metrics_collection": "0",
@@ -77,7 +78,7 @@ class Nodes:
 
     @contextlib.contextmanager
     def job(self, **variables):
-        """Connects this process, which has the given hub settings, to the head."""
+        """Connects this process to the head node, with the given hub settings."""
         environment = without_hub_settings() | variables
         with mock.patch.dict(os.environ, environment, clear=True), client_environment():
             ray.init(self.address, log_to_driver=False, logging_level="error")
@@ -96,7 +97,7 @@ class Nodes:
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, "it never came true"
+        assert time.monotonic() < deadline, "the condition stayed false"
         time.sleep(0.1)
     return result
 
@@ -126,12 +127,13 @@ def assert_nothing_is_left():
     wait_until(lambda: ray.available_resources().get("GPU") == ray.cluster_resources().get("GPU"))
 
 
-def crew_of(llm):
+def worker_group_of(llm):
     return llm._engine.core.executor.worker_group
 
 
 def at_step(llm, number, action):
-    """Runs `action` just before that step goes to the ranks."""
-    executor, count = llm._engine.core.executor, iter(range(10**6))
+    """Runs `action` just before the step with this number is sent to the ranks."""
+    executor = llm._engine.core.executor
+    count = itertools.count()
     launch = executor.launch
     executor.launch = lambda step: (next(count) == number and action(), launch(step))[1]

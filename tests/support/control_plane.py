@@ -20,7 +20,8 @@ SCHEMAS = ROOT.parent / "shared" / "kuberay"
 class ControlPlane(contextlib.ExitStack):
     def __init__(self, folder):
         super().__init__()
-        self._folder, self._config = folder, folder / "kubeconfig"
+        self._folder = folder
+        self._config = folder / "kubeconfig"
 
     def __enter__(self):
         need_programs("etcd", "kube-apiserver", "kubectl", "openssl")
@@ -31,9 +32,11 @@ class ControlPlane(contextlib.ExitStack):
         return self
 
     def attempt(self, *words, objects=()):
-        own = [f"--kubeconfig={self._config}", f"--cache-dir={self._folder / 'cache'}"]
+        flags = [f"--kubeconfig={self._config}", f"--cache-dir={self._folder / 'cache'}"]
         text = yaml.dump_all(objects, Dumper=yaml.CSafeDumper)
-        return subprocess.run(["kubectl", *own, *words], input=text, capture_output=True, text=True)
+        return subprocess.run(
+            ["kubectl", *flags, *words], input=text, capture_output=True, text=True
+        )
 
     def kubectl(self, *words, objects=()):
         done = self.attempt(*words, objects=objects)
@@ -48,7 +51,7 @@ class ControlPlane(contextlib.ExitStack):
         self.kubectl("wait", "--for=condition=Established", "--timeout=180s", "crd", "--all")
 
     def controller(self, name):
-        """Runs one of Kubernetes' own controllers, within a `with`."""
+        """A context manager that runs one built-in Kubernetes controller."""
         need_programs("kube-controller-manager")
         return running(
             self._folder / f"{name}.log",
@@ -81,7 +84,9 @@ class ControlPlane(contextlib.ExitStack):
         return clients
 
     def _start_api_server(self, stack, etcd):
-        folder, port, token = self._folder, free_port(), secrets.token_hex(16)
+        folder = self._folder
+        port = free_port()
+        token = secrets.token_hex(16)
         key = folder / "accounts.key"
         curve = ["-name", "prime256v1", "-genkey", "-noout"]
         subprocess.run(["openssl", "ecparam", *curve, "-out", key], check=True)
@@ -103,7 +108,7 @@ class ControlPlane(contextlib.ExitStack):
             etcd_servers=etcd,
             bind_address="127.0.0.1",
             advertise_address="127.0.0.1",
-            endpoint_reconciler_type="none",  # the others refuse a loopback address
+            endpoint_reconciler_type="none",  # the other types refuse a loopback address
             secure_port=port,
             cert_dir=folder,
             token_auth_file=folder / "tokens",
@@ -112,7 +117,7 @@ class ControlPlane(contextlib.ExitStack):
             service_account_issuer="test",
             service_account_key_file=key,
             service_account_signing_key_file=key,
-            disable_admission_plugins="ServiceAccount",  # no controller makes the default one
+            disable_admission_plugins="ServiceAccount",  # no controller creates the default account
         )
         return stack.enter_context(server)
 

@@ -1,4 +1,4 @@
-"""Reads the Dockerfile and its context, where no Docker engine is at hand."""
+"""Reads the Dockerfile and copies its build context, without a Docker engine."""
 
 import fnmatch
 import re
@@ -9,7 +9,7 @@ from tests.support.clusters import ROOT
 
 
 def stages():
-    """For each stage, its instructions as (keyword, text). Those before any FROM come first."""
+    """Each stage's instructions as (keyword, text). Stage 0 is the part before the first FROM."""
     text = re.sub(r"(?m)^\s*#.*\n", "", (ROOT / "deploy/Dockerfile").read_text())
     found = [[]]
     for line in filter(None, text.replace("\\\n", " ").splitlines()):
@@ -21,7 +21,7 @@ def stages():
 
 
 def texts_of(keyword):
-    return [text for stage in stages() for own, text in stage if own == keyword]
+    return [text for stage in stages() for found, text in stage if found == keyword]
 
 
 def build_arguments():
@@ -29,7 +29,7 @@ def build_arguments():
 
 
 def copy_context(target):
-    """As .dockerignore has it: the last pattern that matches a path decides."""
+    """Applies .dockerignore, in which the last pattern that matches a path decides."""
     lines = (ROOT / ".dockerignore").read_text().splitlines()
     patterns = [line for line in lines if line and not line.startswith("#")]
 

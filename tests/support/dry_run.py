@@ -1,4 +1,4 @@
-"""Steps on the meta device, where tensors have shapes and no values. Reading one back raises."""
+"""Steps on the meta device, where tensors have shapes and no values. Reading a value raises."""
 
 from dataclasses import dataclass
 
@@ -35,15 +35,17 @@ class _AnyWeights(Weights):
 
 
 def meta_runner(config, kernels, quantization=None, files_device="cpu"):
-    """A file's tensors are on the CPU. A real-size model's had better be on the meta device."""
-    tp_group, options = TPGroup(), {"quantization": quantization, "files_device": files_device}
+    """Checkpoint tensors are on the CPU. Use files_device='meta' for a real-size model."""
+    tp_group = TPGroup()
+    options = {"quantization": quantization, "files_device": files_device}
     model = config.build(_AnyWeights(_NoTensors(), kernels, tp_group, **options))
     return ModelRunner(model, kernels, tp_group, blocks=1000, block_size=16)
 
 
 def typical_steps(config):
     """Images and a long prompt; decode beside a short prefill; and decode alone."""
-    side, blocks = config.tower.tile_size, list(range(200))
+    side = config.tower.tile_size
+    blocks = list(range(200))
     tiles = {0: np.zeros((side, side, 3), np.uint8), 1: np.zeros((side, side, 3), np.float32)}
     rows = ImageRows(np.array([1, 2]), np.array([0, 1]), np.array([0, 1]))
     return [

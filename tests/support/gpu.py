@@ -1,4 +1,4 @@
-"""The CUDA path: on a GPU where there is one, and else on the CPU, in Triton's interpreter."""
+"""Runs the CUDA code path on a GPU if present, and otherwise in Triton's CPU interpreter."""
 
 import contextlib
 import importlib.util
@@ -27,7 +27,7 @@ _INTERN = {"tower_width": 1024, "tower_heads": 16, "tower_activation": "gelu"}
 _SOFTMAX = {"experts": 64, "routing": Routing(active=6, sigmoid=False, normalised=False, scale=1.0)}
 _SIGMOID = {"experts": 72, "routing": Routing(active=6, sigmoid=True, normalised=True, scale=2.0)}
 _LATENT = {"kv_heads": 1, "head_size": 576, "latent_size": 512}
-# By their folders among the publishers' own files, which a test holds them to.
+# Keyed by the folder of the publisher's config. A test compares these sizes with the configs.
 REAL_SIZES = {
     "phi35_vision": Sizes(hidden=3072, heads=32, kv_heads=32, head_size=96, **_CLIP),
     "deepseek_vl2_tiny": Sizes(
@@ -52,7 +52,7 @@ REAL_SIZES = {
 
 
 def gpu_kernels(dtype, processors=4, capability=80, device=DEVICE):
-    """In the interpreter every program takes its time, so the pretended GPU is a small one."""
+    """The interpreter's run time grows with the number of programs, so the fake GPU is small."""
     from foveate.models.kernels.gpu.ops import CudaKernels
 
     gpu = (
@@ -62,7 +62,7 @@ def gpu_kernels(dtype, processors=4, capability=80, device=DEVICE):
 
 
 class EagerCapturer:
-    """A replay runs the work again. Like a graph, it can take no arguments."""
+    """A fake CUDA graph capturer. A replay calls the function again, with no arguments."""
 
     def warm_up(self, work):
         work()
@@ -91,16 +91,16 @@ def gpu_llm(folder, dtype="float32", **options):
             with mock.patch.multiple(loading, **changes):
                 llm = overlapping_llm(folder, dtype=dtype, **options)
         runner = runner_of(stack.enter_context(llm))
-        assert runner._kernels.name == "Triton"  # and no twin stands in
+        assert runner._kernels.name == "Triton"  # not the reference kernels
         assert runner.graphs.sizes or not HAS_GPU
         yield llm
 
 
 @contextlib.contextmanager
 def _large_tiles():
-    """The interpreter's time goes by the number of tiles, and it has no registers to run out of.
+    """Uses large tiles: the interpreter's time grows with their count, and it has no registers.
 
-    The kernels' own tests run the real tiles.
+    The kernel tests use the real tile sizes.
     """
     from foveate.models.kernels.gpu import attention, launch, matmul
 
@@ -120,15 +120,16 @@ def _large_tiles():
 
 @contextlib.contextmanager
 def _lean_interpreter():
-    """Without two chores that change no result: it works out overflow checks that it then ignores,
-    and swaps the language's functions for its own again on every call of a helper."""
+    """Skips two costs of Triton's interpreter that change no result.
+
+    The interpreter computes overflow checks that it then ignores, and patches `triton.language`
+    again on every call of a helper function.
+    """
     from triton.runtime import interpreter
 
-    builder, call, seen = (
-        interpreter.interpreter_builder,
-        interpreter.InterpretedFunction.__call__,
-        set(),
-    )
+    builder = interpreter.interpreter_builder
+    call = interpreter.InterpretedFunction.__call__
+    seen = set()
 
     def call_helper(helper, *args, **kwargs):
         if helper.fn in seen:

@@ -1,4 +1,4 @@
-"""Machines made of namespaces: each has its own name, mounts and network, with no route out."""
+"""Hosts made of Linux namespaces, with separate names, mounts and networks and no route out."""
 
 import contextlib
 import pickle
@@ -30,13 +30,14 @@ def need_namespaces(*tools):
 
 
 class Host(contextlib.ExitStack):
-    """Its name resolves to loopback, as in many containers."""
+    """The host name resolves to loopback, as in many containers."""
 
     def __init__(self, name, folder):
         super().__init__()
-        self.name, self._home = name, folder / name
+        self.name = name
+        self._home = folder / name
         self._home.mkdir()
-        # With this file and these variables, `ray start` reports to nobody.
+        # With this file and these variables, `ray start` sends no usage report.
         (self._home / "ray_bootstrap_config.yaml").write_text("{}")
         self._environment = without_hub_settings() | {
             "HOME": str(self._home),
@@ -49,7 +50,7 @@ class Host(contextlib.ExitStack):
             "RAY_AUTH_TOKEN": _TOKEN,
         }
         self._environment.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", None)
-        self.pid = self._keep(["unshare", "-num", "sleep", "3600"]).pid
+        self.pid = self._start_process(["unshare", "-num", "sleep", "3600"]).pid
         wait_until(lambda: Path(f"/proc/{self.pid}/comm").read_text() == "sleep\n")
         (self._home / "hosts").write_text(f"127.0.0.1 localhost\n127.0.1.1 {name}\n")
         self.run("mount", "--bind", self._home / "hosts", "/etc/hosts")
@@ -69,7 +70,7 @@ class Host(contextlib.ExitStack):
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *sizes, *flags]
         log = self._home / "ray.log"
         with log.open("w") as file:
-            self._keep(self._inside(*command, f"--node-ip-address={address}"), stdout=file)
+            self._start_process(self._inside(*command, f"--node-ip-address={address}"), stdout=file)
         wait_until(lambda: "Ray runtime started" in log.read_text(), 120)
 
     def run(self, *command, **options):
@@ -80,7 +81,7 @@ class Host(contextlib.ExitStack):
         return done.stdout
 
     def call(self, function):
-        """Runs it in a new process there."""
+        """Runs the function in a new process on this host."""
         return pickle.loads(
             self.run(sys.executable, "-c", _CALL, input=cloudpickle.dumps(function))
         )
@@ -88,7 +89,7 @@ class Host(contextlib.ExitStack):
     def _inside(self, *command):
         return ["nsenter", "-t", str(self.pid), "-n", "-u", "-m", *map(str, command)]
 
-    def _keep(self, command, **options):
+    def _start_process(self, command, **options):
         environment = self._environment | {"PYTHONUNBUFFERED": "1"}
         process = self.enter_context(subprocess.Popen(command, env=environment, **options))
         self.callback(process.terminate)

@@ -1,4 +1,4 @@
-"""A stand-in for the model hub on loopback, which counts downloads and can be slow or cut one."""
+"""A fake model hub on loopback. It counts downloads, and can delay or truncate them."""
 
 import hashlib
 import json
@@ -14,15 +14,16 @@ class StandInHub(ThreadingHTTPServer):
         super().__init__((host, 0), _Handler)
         self.url = f"http://{host}:{self.server_port}"
         self.revisions = {}  # (repository, branch or commit) -> (commit, folder)
-        self.gated = {}  # repository -> the token that opens it
+        self.gated = {}  # repository -> the required token
         self.downloads = Counter()  # by (repository, file)
         self.delay = 0.0
-        self.cut = set()  # files whose downloads break off halfway
+        self.cut = set()  # files whose downloads stop halfway
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def publish(self, repository, folder, branch="main"):
         commit = hashlib.sha1(f"{repository}:{branch}:{folder}".encode()).hexdigest()
-        self.revisions[repository, branch] = self.revisions[repository, commit] = (commit, folder)
+        for revision in (branch, commit):
+            self.revisions[repository, revision] = (commit, folder)
         return commit
 
     def __exit__(self, *_):
@@ -35,7 +36,8 @@ class _Handler(BaseHTTPRequestHandler):
         parts = unquote(urlsplit(self.path).path).strip("/").split("/")
         listing = parts[:2] == ["api", "models"]
         parts = parts[2:] if listing else parts
-        repository, revision = "/".join(parts[:2]), parts[3] if len(parts) > 3 else "main"
+        repository = "/".join(parts[:2])
+        revision = parts[3] if len(parts) > 3 else "main"
         hub = self.server
         if (repository, revision) not in hub.revisions:
             known = any(name == repository for name, _ in hub.revisions)

@@ -91,7 +91,7 @@ def few_cases():
 def _pillow_processor(model):
     if transformers.AutoConfig.from_pretrained(model).model_type != "idefics3":
         return transformers.AutoProcessor.from_pretrained(model, backend="pil")
-    # By its class, since transformers 5.17 believes that this one needs torchvision.
+    # Loaded by class, since transformers 5.17 wrongly requires torchvision for it.
     images = Idefics3ImageProcessorPil.from_pretrained(model)
     with mock.patch.object(AutoImageProcessor, "from_pretrained", return_value=images):
         return transformers.AutoProcessor.from_pretrained(model)
@@ -106,7 +106,7 @@ class Reference:
         self.model.generation_config.eos_token_id = None
 
     def prompt(self, case):
-        """As `LLM.generate` takes it."""
+        """The case as a prompt for `LLM.generate`."""
         return {
             "prompt": self.processor.apply_chat_template(case.messages, add_generation_prompt=True),
             "multi_modal_data": {"image": case.images},
@@ -114,7 +114,8 @@ class Reference:
         }
 
     def inputs(self, case):
-        text, images = self.prompt(case)["prompt"], case.images or None
+        text = self.prompt(case)["prompt"]
+        images = case.images or None
         return self.processor(text=text, images=images, return_tensors="pt", **case.options)
 
     def answer(self, case, tokens=12, **generation):

@@ -1,4 +1,4 @@
-"""Batch jobs: as processes, or up to the point at which they would start Ray."""
+"""Runs batch jobs as processes, or builds their specs and reads their inputs without Ray."""
 
 import subprocess
 import sys
@@ -64,7 +64,7 @@ def write_manifest(path, header, rows):
 
 
 def column_by_id(folder, name, filesystem=None):
-    """Also asserts that no id is repeated."""
+    """Reads one output column, keyed by id. Asserts that no id is repeated."""
     table = pq.read_table(str(folder), filesystem=filesystem)
     by_id = dict(zip(table["id"].to_pylist(), table[name].to_pylist(), strict=True))
     assert len(by_id) == len(table)

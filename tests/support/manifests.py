@@ -12,7 +12,7 @@ from tests.support.programs import need_programs
 
 MANIFESTS = ROOT / "deploy/kubernetes"
 HARDWARE = sorted(path.name for path in (MANIFESTS / "overlays").iterdir())
-OVERLAYS = sorted(f"{own.parent.name}/{own.name}" for own in MANIFESTS.glob("overlays/*/*"))
+OVERLAYS = sorted(f"{path.parent.name}/{path.name}" for path in MANIFESTS.glob("overlays/*/*"))
 
 
 @functools.cache
@@ -24,9 +24,9 @@ def _text(folder):
 
 
 def render(folder: Path):
-    """By kind."""
+    """The rendered objects, keyed by kind."""
     objects = list(yaml.load_all(_text(folder), yaml.CSafeLoader))
-    by_kind = {own["kind"]: own for own in objects}
+    by_kind = {resource["kind"]: resource for resource in objects}
     assert len(by_kind) == len(objects)
     return by_kind
 
@@ -63,7 +63,7 @@ class Workload:
 
     @property
     def templates(self):
-        """Of each kind of pod, by a name for it."""
+        """The pod templates, keyed by role."""
         found = {"head": self.head["template"], "worker": self.workers["template"]}
         submitter = self.spec.get("submitterPodTemplate")
         return found | ({"submitter": submitter} if submitter else {})
@@ -87,8 +87,11 @@ def container_of(group):
 
 
 def variables_of(group):
-    """The values, or else where they come from."""
-    return {own["name"]: own.get("value") or own["valueFrom"] for own in container_of(group)["env"]}
+    """Each environment variable's `value`, or else its `valueFrom`."""
+    return {
+        entry["name"]: entry.get("value") or entry["valueFrom"]
+        for entry in container_of(group)["env"]
+    }
 
 
 def selects(selector, labels):

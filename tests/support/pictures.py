@@ -1,4 +1,4 @@
-"""Test images: drawn from a seed, or photographs that come with scikit-image."""
+"""Test images: generated from a seed, or photographs that come with scikit-image."""
 
 import io
 from importlib.resources import files
@@ -11,7 +11,8 @@ def picture(width, height, seed=0):
     """Coloured blocks under fine noise: a misplaced tile and a wrong filter both change it."""
     rng = np.random.RandomState(seed)
     blocks = rng.randint(0, 192, (7, 9, 3))
-    rows, columns = np.arange(height) * 7 // height, np.arange(width) * 9 // width
+    rows = np.arange(height) * 7 // height
+    columns = np.arange(width) * 9 // width
     pixels = blocks[rows][:, columns] + rng.randint(0, 64, (height, width, 3))
     return Image.fromarray(pixels.astype(np.uint8))
 

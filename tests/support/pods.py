@@ -1,4 +1,4 @@
-"""A rendered workload's Ray pods as hosts, started with the command that KubeRay gives them."""
+"""Runs a workload's Ray pods as namespace hosts, with the command that KubeRay would use."""
 
 import contextlib
 import ctypes
@@ -18,8 +18,8 @@ from tests.support.manifests import container_of, variables_of
 NETWORK = "10.99.3"
 HEAD = f"{NETWORK}.1"
 _CLONE_NEWNET = 0x40000000
-# The pods claim many more cores than they share here.
-_FRUGAL = {
+# The pods request many more cores than the test machine has.
+_LOW_CPU_SETTINGS = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
@@ -28,20 +28,27 @@ _FRUGAL = {
 
 
 class Pod(Host):
-    """It has the container's variables and probes, and can write only in its volumes' places."""
+    """Has the container's variables and probes, and is read-only outside its volume mounts."""
 
     def __init__(self, name, folder, group, address, secrets):
         super().__init__(name, folder)
-        self.address, self._group, self._container = address, group, container_of(group)
-        self.models, self._log = self._home / "models", self._home / "ray.log"
-        own = self._environment
-        own["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), own["PATH"]])
-        own |= _FRUGAL
-        own["RAY_ADDRESS"] = f"{HEAD}:6379"
+        self.address = address
+        self._group = group
+        self._container = container_of(group)
+        self.models = self._home / "models"
+        self._log = self._home / "ray.log"
+        environment = self._environment
+        environment["PATH"] = os.pathsep.join(
+            [str(Path(sys.executable).parent), environment["PATH"]]
+        )
+        environment |= _LOW_CPU_SETTINGS
+        environment["RAY_ADDRESS"] = f"{HEAD}:6379"
         for variable, value in variables_of(group).items():
-            own[variable] = value if type(value) is str else secrets[value["secretKeyRef"]["key"]]
-        own["HF_HOME"] = str(self.models)
-        self.token = own["RAY_AUTH_TOKEN"]
+            environment[variable] = (
+                value if type(value) is str else secrets[value["secretKeyRef"]["key"]]
+            )
+        environment["HF_HOME"] = str(self.models)
+        self.token = environment["RAY_AUTH_TOKEN"]
         (self._home / "ray").mkdir()
         for writable in ("/tmp", folder):
             self.run("mount", "--bind", writable, writable)
@@ -60,16 +67,16 @@ class Pod(Host):
         )
         words = " ".join(f"--{name}={value}" for name, value in flags.items())
         self._environment |= variables
-        # The shell must hand SIGTERM on, so the command has KubeRay's form.
+        # The shell must forward SIGTERM, so the command has KubeRay's form.
         script = f"ulimit -n $(ulimit -Hn); ray start {role} --block {words}"
-        # KubeRay replaces a pod whose Ray gave up, as it does after 30 s on a busy machine.
+        # KubeRay replaces a pod whose Ray start timed out, as it can after 30 s on a busy machine.
         for _ in range(3):
             with self._log.open("w") as log:
                 command = self._inside("bash", "-c", "--", script)
-                self.process = self._keep(command, stdout=log, stderr=subprocess.STDOUT)
+                self.process = self._start_process(command, stdout=log, stderr=subprocess.STDOUT)
             self.callback(self.kill)  # before the SIGTERM, on which it would drain for minutes
             wait_until(lambda: self.process.poll() is not None or self._has_started(), 300)
-            time.sleep(2)  # in which `ray start` notices a child that has died
+            time.sleep(2)  # lets `ray start` notice a dead child
             if self.process.poll() is None:
                 return
             self.kill()
@@ -86,20 +93,22 @@ class Pod(Host):
         return False
 
     def kill(self):
-        """Ends all that was started in it, with no warning, as when a spot node goes."""
-        own = Path(f"/proc/{self.pid}/ns/uts").readlink()
+        """Sends SIGKILL to every process in the pod, as when a spot node is preempted."""
+        namespace = Path(f"/proc/{self.pid}/ns/uts").readlink()
         for link in Path("/proc").glob("[0-9]*/ns/uts"):
             with contextlib.suppress(OSError):
-                if link.readlink() == own and int(link.parts[2]) != self.pid:
+                if link.readlink() == namespace and int(link.parts[2]) != self.pid:
                     os.kill(int(link.parts[2]), signal.SIGKILL)
 
 
 class Pods(contextlib.ExitStack):
-    """Within it, this thread is on the head's network, which has no route out."""
+    """Inside the `with`, this thread is in the head's network namespace, with no route out."""
 
     def __init__(self, folder, workload, secrets):
         super().__init__()
-        self._folder, self._workload, self._secrets = folder, workload, secrets
+        self._folder = folder
+        self._workload = workload
+        self._secrets = secrets
         self.workers = []
 
     def __enter__(self):
@@ -115,7 +124,8 @@ class Pods(contextlib.ExitStack):
         return self
 
     def add_worker(self, **variables):
-        name, address = f"worker{len(self.workers)}", f"{NETWORK}.{len(self.workers) + 2}"
+        name = f"worker{len(self.workers)}"
+        address = f"{NETWORK}.{len(self.workers) + 2}"
         pod = Pod(name, self._folder, self._workload.workers, address, self._secrets)
         self.workers.append(self.enter_context(pod))
         peer = ("peer", "name", "eth0", "netns", pod.pid)
@@ -127,7 +137,7 @@ class Pods(contextlib.ExitStack):
         return pod
 
     def dashboard(self, method, path, **options):
-        """As the operator calls it."""
+        """Calls the dashboard API as the KubeRay operator does."""
         headers = {"Authorization": f"Bearer {self.head.token}"}
         url = f"http://{HEAD}:8265{path}"
         return requests.request(method, url, **{"headers": headers, "timeout": 120} | options)

@@ -14,7 +14,7 @@ def need_programs(*names):
 
 @contextlib.contextmanager
 def running(log, program, **flags):
-    """Gives a check that fails, with the log, once the program has ended."""
+    """Runs the program. Yields a function that fails, showing the log, if the program exited."""
     command = [program, *(f"--{name.replace('_', '-')}={value}" for name, value in flags.items())]
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
 

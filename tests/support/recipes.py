@@ -18,7 +18,7 @@ CARRIED = Path(__file__).parents[1] / "reference"
 SHARED = Path(__file__).parents[3] / "shared" / "reference"
 NAMES = sorted(path.name for path in CARRIED.iterdir() if path.is_dir())
 needs_shared = pytest.mark.skipif(
-    not SHARED.is_dir(), reason="needs the publishers' own files, in ../shared/reference"
+    not SHARED.is_dir(), reason="needs the publishers' files, in ../shared/reference"
 )
 
 
@@ -60,7 +60,8 @@ def expand_runs(runs, image_id):
 
 
 def load_cases(recipe):
-    stored, image_id = read(recipe / "cases.json"), image_token_id(recipe / "checkpoint")
+    stored = read(recipe / "cases.json")
+    image_id = image_token_id(recipe / "checkpoint")
     cases = []
     for case in stored["cases"]:
         images = [picture(**image) for image in case["images"]]

@@ -1,4 +1,4 @@
-"""Checkpoints that come with code of their own."""
+"""Checkpoints with remote code."""
 
 import json
 import shutil
@@ -16,7 +16,7 @@ TOKENIZER = {"AutoTokenizer": [None, "tokenization_toy.ToyTokenizer"]}
 
 
 def edit(path, **changes):
-    """None removes a key."""
+    """Updates keys in a JSON file. None removes a key."""
     values = (read(path) if path.exists() else {}) | changes
     path.write_text(json.dumps({key: value for key, value in values.items() if value is not None}))
 
@@ -65,7 +65,7 @@ def save_toy(tiny, folder):
 
 
 def save_witnessed(tiny, folder, witness):
-    """`tiny`, which loads only through its own config class, since that renames a key."""
+    """A copy of `tiny` that loads only through a remote config class, which renames a key."""
     shutil.copytree(tiny, folder)
     witness.mkdir(exist_ok=True)
     add_code(folder)

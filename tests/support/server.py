@@ -1,4 +1,4 @@
-"""`foveate serve` as a real process, and a small web server for images."""
+"""`foveate serve` as a real process, and a client for it."""
 
 import base64
 import contextlib
@@ -45,7 +45,8 @@ def about(*images, question="What is this?", **image_fields):
 
 class Endpoint:
     def __init__(self, port):
-        self.port, self.url = port, f"http://127.0.0.1:{port}"
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, timeout=120
         )
@@ -65,7 +66,7 @@ class Endpoint:
         return requests.post(self.url + path, data, **options)
 
     def begin(self, model, messages, **fields):
-        """Sends a request and does not wait. Closing the connection hangs up."""
+        """Sends a request and does not wait. Close the connection to disconnect."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
         body = json.dumps({"model": model, "messages": messages, **fields})
         connection.request("POST", "/v1/chat/completions", body, self.headers)
@@ -73,8 +74,8 @@ class Endpoint:
 
     def samples(self, name, **labels):
         families = text_string_to_metric_families(self.get("/metrics").text)
-        own = (s for family in families for s in family.samples if s.name == f"foveate:{name}")
-        return [sample for sample in own if labels.items() <= sample.labels.items()]
+        named = (s for family in families for s in family.samples if s.name == f"foveate:{name}")
+        return [sample for sample in named if labels.items() <= sample.labels.items()]
 
     def metric(self, name, model, **labels):
         return sum(sample.value for sample in self.samples(name, model_name=model, **labels))
@@ -87,7 +88,7 @@ class Endpoint:
 
     def wait_until_idle(self, model):
         self.wait_for(model, queued_requests=0, queued_bytes=0)
-        time.sleep(1.5)  # the replica's last report
+        time.sleep(1.5)  # for the replica's next metrics report
         self.wait_for(model, num_requests_running=0, num_requests_waiting=0, kv_cache_usage_perc=0)
 
     def state(self, model):

@@ -1,4 +1,4 @@
-"""Servers on loopback that hold images: a real S3 server, and a web server that can misbehave."""
+"""A real S3 server on loopback."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ BUCKET = "photos"
 
 @contextlib.contextmanager
 def s3_server(folder):
-    """Gives a client, and sets the variables that lead every other client to it."""
+    """Yields a client, and sets the variables that point other clients at this server."""
     if not shutil.which("weed"):
         pytest.skip("needs SeaweedFS, whose program is `weed`")
     key = {"accessKey": "dummy", "secretKey": "dummy-secret"}

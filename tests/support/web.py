@@ -8,22 +8,25 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 class WebServer(ThreadingHTTPServer):
     """`files` maps a name to bytes, to a URL to redirect to, or to a function that writes a body.
 
-    A query is ignored, unless a name has it. `faults` has, by name, the statuses to give first; 0
-    cuts a body short.
+    A query string is ignored unless a name includes it. `faults` maps a name to the statuses of
+    its first responses, where 0 truncates the body.
     """
 
-    daemon_threads, request_queue_size = True, 256
+    daemon_threads = True
+    request_queue_size = 256
 
     def __init__(self, files, address="127.0.0.1", port=0):
         super().__init__((address, port), _Handler)
-        self.files, self.faults, self.hits = files, defaultdict(list), Counter()
+        self.files = files
+        self.faults = defaultdict(list)
+        self.hits = Counter()
         self.port = self.server_port
         self.url = f"http://{address}:{self.port}"
         self.before_each = lambda path: None
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def handle_error(self, *_):
-        """Its clients are killed, or read only a header."""
+        """Broken connections are expected: clients are killed, or read only a header."""
 
     def __exit__(self, *_):
         self.shutdown()
@@ -32,7 +35,8 @@ class WebServer(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        server, name = self.server, self.path[1:]
+        server = self.server
+        name = self.path[1:]
         name = name if name in server.files else name.partition("?")[0]
         server.hits[self.path] += 1
         server.before_each(self.path)

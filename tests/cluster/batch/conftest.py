@@ -24,10 +24,12 @@ def folder(files, tmp_path):
 
 @pytest.fixture(scope="session")
 def texts(tiny_reference):
-    """transformers' answer for each image, under the `flags`."""
+    """transformers' answer for each image, with the settings in `flags`."""
     answers = {n: tiny_reference.answer(Case(PROMPT, [image]), 4) for n, image in IMAGES.items()}
     decode = tiny_reference.processor.decode
-    return {name: decode(one.token_ids, skip_special_tokens=True) for name, one in answers.items()}
+    return {
+        name: decode(answer.token_ids, skip_special_tokens=True) for name, answer in answers.items()
+    }
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""`foveate batch` on a real cluster, while its replicas, its nodes, its disk and itself fail."""
+"""`foveate batch` on a real cluster, with failing replicas, nodes, disk and driver."""
 
 import contextlib
 import errno
@@ -23,7 +23,7 @@ REPLICA = "MapWorker(MapBatches(Predict))"
 
 @pytest.fixture
 def cluster(tmp_path):
-    """A head that runs no model. This process is connected, to see the actors."""
+    """A private cluster, since the tests kill nodes. The head has no CPUs, so it runs no model."""
     with Nodes(tmp_path) as nodes:
         nodes.add(num_cpus=0)
         nodes.add(num_cpus=2)
@@ -44,14 +44,14 @@ def small_disk(tmp_path):
 
 
 @pytest.fixture
-def chance():
+def rng():
     seed = random.randrange(10**6)
     print(f"The seed is {seed}.")
     return random.Random(seed)
 
 
 def urls(web, tmp_path, texts, count):
-    """A manifest in which each row has a URL of its own, and the answer that each should get."""
+    """Returns a manifest with a distinct URL in each row, and the expected answers."""
     rows = [(f"{n:05}", f"{web.url}/{n % 7}.png?{n}") for n in range(count)]
     expected = {row_id: texts[f"{n % 7}.png"] for n, (row_id, _) in enumerate(rows)}
     return write_manifest(tmp_path / "list.csv", ["id", "url"], rows), expected
@@ -62,18 +62,18 @@ def replicas():
 
 
 def after(job, web, images):
-    """Waits until the job has fetched that many more."""
+    """Waits until the job has fetched this many more images."""
     wanted = len(web.hits) + images
     wait_until(lambda: len(web.hits) >= wanted or job.poll() is not None, 400)
     assert job.poll() is None, job.output()
 
 
-def kill_replica(cluster, chance):
-    os.kill(chance.choice(wait_until(replicas))["Pid"], signal.SIGKILL)
+def kill_replica(cluster, rng):
+    os.kill(rng.choice(wait_until(replicas))["Pid"], signal.SIGKILL)
 
 
-def kill_node(cluster, chance):
-    cluster.kill(chance.choice(wait_until(replicas))["Address"]["NodeID"])
+def kill_node(cluster, rng):
+    cluster.kill(rng.choice(wait_until(replicas))["Address"]["NodeID"])
     cluster.add(num_cpus=2)
 
 
@@ -83,14 +83,14 @@ def fill(disk):
     assert raised.value.errno == errno.ENOSPC
 
 
-def test_each_id_once_whatever_fails(cluster, small_disk, web, flags, texts, tmp_path, chance):
+def test_each_id_once_whatever_fails(cluster, small_disk, web, flags, texts, tmp_path, rng):
     manifest, expected = urls(web, tmp_path, texts, 1100)
     out = small_disk / "out"
     arguments = [manifest, out, *flags, "--address", cluster.address, "--batch-size", 8]
     with Job(*arguments) as job:
-        for fault in chance.sample([kill_replica, kill_node], 2):
-            after(job, web, chance.randrange(20, 120))
-            fault(cluster, chance)
+        for fault in rng.sample([kill_replica, kill_node], 2):
+            after(job, web, rng.randrange(20, 120))
+            fault(cluster, rng)
         after(job, web, 20)
         wait_until(lambda: list(out.glob("part-*")))
         fill(small_disk)
@@ -100,7 +100,7 @@ def test_each_id_once_whatever_fails(cluster, small_disk, web, flags, texts, tmp
 
     web.hits.clear()
     with Job(*arguments) as job:
-        after(job, web, chance.randrange(1, 300))
+        after(job, web, rng.randrange(1, 300))
     wait_until(lambda: not live_actors(REPLICA))
 
     finished = column_by_id(out, "generated_text")
@@ -112,16 +112,16 @@ def test_each_id_once_whatever_fails(cluster, small_disk, web, flags, texts, tmp
 
 @pytest.mark.slow
 @pytest.mark.parametrize("more", [[], ["--preprocessors", 1], ["--replicas", 2]])
-def test_many_faults_at_random_moments(cluster, web, flags, texts, tmp_path, chance, more):
+def test_many_faults_at_random_moments(cluster, web, flags, texts, tmp_path, rng, more):
     manifest, expected = urls(web, tmp_path, texts, 3000)
     cluster.add(num_cpus=2)
     arguments = [manifest, out := tmp_path / "out", *flags, "--address", cluster.address, *more]
     for ending in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT):
-        # A shell's background job, as this may be, hands down an ignored SIGINT.
+        # If pytest is a shell's background job, its children inherit an ignored SIGINT.
         with Job(*arguments, prefix=["env", "--default-signal=INT"]) as job:
-            after(job, web, chance.randrange(1, 400))
-            chance.choice([kill_replica, kill_node])(cluster, chance)
-            after(job, web, chance.randrange(1, 500))
+            after(job, web, rng.randrange(1, 400))
+            rng.choice([kill_replica, kill_node])(cluster, rng)
+            after(job, web, rng.randrange(1, 500))
             job.send_signal(ending)
             assert job.wait(60) and "Traceback" not in job.output()
         assert (
@@ -162,7 +162,7 @@ def test_a_row_that_kills_its_process_fails_alone(cluster, web, flags, texts, tm
 
 
 @pytest.mark.slow
-def test_a_range_grows_while_rows_wait(cluster, web, flags, texts, tmp_path):
+def test_replicas_autoscale_while_rows_wait(cluster, web, flags, texts, tmp_path):
     with_gpus = {cluster.add(num_cpus=2, num_gpus=1) for _ in range(2)}
     manifest, expected = urls(web, tmp_path, texts, 400)
     has_grown = threading.Event()
@@ -176,7 +176,7 @@ def test_a_range_grows_while_rows_wait(cluster, web, flags, texts, tmp_path):
 
 
 @pytest.mark.slow
-def test_preprocessors_keep_off_the_gpus(cluster, web, flags, texts, tmp_path):
+def test_preprocessors_avoid_gpu_nodes(cluster, web, flags, texts, tmp_path):
     with_gpu = cluster.add(num_cpus=16, num_gpus=1)
     manifest, expected = urls(web, tmp_path, texts, 40)
     more = ["--address", cluster.address, "--preprocessors", 2]

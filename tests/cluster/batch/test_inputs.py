@@ -1,4 +1,4 @@
-"""Folders, globs, Parquet and shards: the rows that each gives."""
+"""The rows that are read from folders, globs, Parquet files and tar shards."""
 
 import io
 import tarfile
@@ -46,7 +46,7 @@ def write_shard(path, members):
     ],
 )
 def test_folders_and_globs(tree, inputs, expected, skipped):
-    listing = Listing([f"{tree}/{one}" for one in inputs], Location("/absent"))
+    listing = Listing([f"{tree}/{name}" for name in inputs], Location("/absent"))
     assert [str(file) for file in listing.files()] == [f"{tree}/{n}" for n in expected.split()]
     assert listing.skipped == skipped
 
@@ -78,7 +78,7 @@ def test_braces_in_the_prompt_of_a_folder_are_text(tree):
         (".", {"encoding": "cp1252"}, "--encoding is for"),
     ],
 )
-def test_mistakes_about_files(tree, given, options, message):
+def test_bad_inputs_are_explained(tree, given, options, message):
     with pytest.raises(ValueError, match=message):
         read_input(f"{tree}/{given}", **options)
 
@@ -151,7 +151,7 @@ def test_shards(tmp_path, name):
 
 
 @pytest.mark.parametrize("length", [3 * 1024, 3 * 1024 + 100, 3 * 1024 + 514])
-def test_a_shard_that_is_cut_off_never_passes_for_a_whole_one(tmp_path, length):
+def test_a_truncated_shard_gives_an_error_row(tmp_path, length):
     write_shard(file := tmp_path / "0.tar", {f"{n}.jpg": b"image" for n in range(6)})
     file.write_bytes(file.read_bytes()[:length])
     rows, _ = read_input(file)

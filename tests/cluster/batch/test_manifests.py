@@ -1,4 +1,4 @@
-"""CSV and JSON Lines as people save them: the clean file's rows, or a message with the cause."""
+"""Untidy CSV and JSON Lines files give the clean file's rows, or an error with the cause."""
 
 import gzip
 
@@ -95,7 +95,7 @@ def test_several_images_a_row_and_paths_from_windows(tmp_path):
     assert kept.column_names == ["id", "left_side", "right", "prompt"]
 
 
-def test_columns_make_way_for_the_job_s_own(tmp_path, caplog):
+def test_input_columns_that_clash_with_output_columns_are_renamed(tmp_path, caplog):
     (file := tmp_path / "a.csv").write_text("sku,id,path,error\n01,x,a.jpg,none\n")
     prompt = 'Is {error} in {sku}, as {"a": 1} or {{sku}}?'
     rows, kept = read_input(file, id_columns=["sku", "path"], prompt=prompt)
@@ -106,7 +106,7 @@ def test_columns_make_way_for_the_job_s_own(tmp_path, caplog):
     assert "kept as input_error" in caplog.text
 
 
-def test_a_key_has_one_type_however_late_it_shows(tmp_path):
+def test_a_key_that_appears_late_has_one_type(tmp_path):
     lines = [f'{{"image": "{n}.jpg", "n": 1, "mixed": 1}}' for n in range(600)]
     lines += ['{"image": "z.jpg", "n": 0.5, "mixed": {"a": 1}, "late": true, "tags": ["a"]}']
     (file := tmp_path / "a.jsonl").write_text("\n".join(lines))

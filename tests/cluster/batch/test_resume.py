@@ -1,4 +1,4 @@
-"""What a job makes of its output folder, before it starts Ray."""
+"""How a job checks and resumes its output folder, without Ray."""
 
 import json
 from dataclasses import asdict
@@ -25,7 +25,7 @@ GOOD = failed_output("") | {"generated_text": "Yes", "finish_reason": "stop", "e
 
 
 def run(spec, fails=lambda row: False, text="Yes"):
-    """The whole job but for its pipeline. Returns it, with the ids that it asked about."""
+    """Runs a job with a fake pipeline. `asked` on the returned job lists the ids that ran."""
     with BatchJob(spec, ONE) as job:
         job.asked = []
 
@@ -56,7 +56,7 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
-def test_only_what_is_missing_is_asked(tiny, manifest, out):
+def test_only_missing_rows_are_run(tiny, manifest, out):
     assert len(run(spec_of(tiny, manifest, out, limit=36), lambda row: row.id < "002").asked) == 36
     assert run(spec_of(tiny, manifest, out, limit=36)).asked == []
     job = run(spec_of(tiny, manifest, out))
@@ -68,7 +68,7 @@ def test_only_what_is_missing_is_asked(tiny, manifest, out):
     job = run(spec_of(tiny, manifest, out, retry_errors=True, limit=1))
     assert (job.asked, job.summary.rows, job.summary.errors) == (["000"], 40, 1)
     errors = column_by_id(out, "error")
-    assert len(errors) == 40 and [one for one in errors if errors[one]] == ["001"]
+    assert len(errors) == 40 and [row_id for row_id in errors if errors[row_id]] == ["001"]
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_other_settings_are_refused_unless_it_overwrites(tiny, manifest, out, ch
     assert (out / "_notes.txt").read_text() == "mine"
 
 
-def test_a_model_s_folder_may_move_but_not_change(tiny, tiny_copy, manifest, out):
+def test_the_model_folder_may_move_but_not_change(tiny, tiny_copy, manifest, out):
     run(spec_of(tiny, manifest, out, limit=3))
     assert len(run(spec_of(tiny_copy, manifest, out, limit=4)).asked) == 1
     (tiny_copy / "config.json").write_text((tiny / "config.json").read_text() + "\n")
@@ -102,7 +102,7 @@ def test_a_model_s_folder_may_move_but_not_change(tiny, tiny_copy, manifest, out
         run(spec_of(tiny_copy, manifest, out))
 
 
-def test_a_changed_input_is_refused_where_old_answers_would_pass_for_new(tiny, manifest, out):
+def test_a_changed_input_that_makes_old_answers_stale_is_refused(tiny, manifest, out):
     spec = spec_of(tiny, manifest, out, prompt="{question}")
     run(spec)
     before = manifest.read_text()
@@ -137,7 +137,7 @@ def test_a_job_whose_first_rows_all_fail_writes_none(tiny, manifest, out):
     with pytest.raises(ValueError, match=r"first 32 rows all failed.*\n.*32 download failed"):
         run(spec_of(tiny, manifest, out), lambda row: True)
     assert not list(out.glob("*.parquet"))
-    # Those of later rows come first, and prove nothing.
+    # Errors of later rows arrive first, and must not stop the job.
     assert run(spec_of(tiny, manifest, out), lambda row: row.id > "000").summary.errors == 39
     job = run(spec_of(tiny, manifest, out, overwrite=True, max_error_rate=1), lambda row: True)
     assert (job.summary.errors, job.verdict()) == (40, None)
@@ -153,7 +153,7 @@ def test_a_second_job_is_refused(tiny, manifest, out):
 
 
 def test_a_folder_with_the_shortest_record_of_its_format(tiny, folder, out):
-    """As the first release wrote it, before jobs could resume."""
+    """The record as the first release wrote it, before jobs could resume."""
     out.mkdir()
     record = {"format_version": 1, "model": str(tiny), "revision": None, "hf_overrides": None}
     record |= {"dtype": "auto", "detail": "auto", "mm_processor_kwargs": None, "prompt": PROMPT}

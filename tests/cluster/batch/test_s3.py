@@ -1,4 +1,4 @@
-"""From and to a real S3 server."""
+"""Batch input and output on a real S3 server."""
 
 import io
 import tarfile
@@ -59,7 +59,7 @@ def test_globs_manifests_parquet_and_shards(bucket, files):
         assert [row.images[0].content for row in rows] == [*files.values()]
 
 
-def test_a_live_lease_refuses_and_a_dead_one_runs_out(s3, short_lease):
+def test_a_live_lease_excludes_other_jobs_and_a_stale_lease_expires(s3, short_lease):
     folder = Location.parse(f"{ROOT}/leased")
     with exclusive(folder) as check:
         with pytest.raises(ValueError, match="Another job is writing"), exclusive(folder):
@@ -93,7 +93,7 @@ def test_a_job_from_and_to_s3_with_preprocessors(bucket, flags, texts, where, re
 
 
 @pytest.mark.slow
-def test_a_killed_job_s_lease_and_errors_that_are_retried(bucket, flags, texts, files):
+def test_the_lease_of_a_killed_job_expires_and_errors_are_retried(bucket, flags, texts, files):
     rows = "".join(f"{n},../in/a b/{n % 7}.png\n" for n in range(3000)) + "late,late.png\n"
     upload(bucket, "long/list.csv", f"id,image\n{rows}".encode())
     arguments = [f"{ROOT}/long/list.csv", f"{ROOT}/killed", *flags]

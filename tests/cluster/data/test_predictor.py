@@ -67,12 +67,12 @@ class TestOnRay:
         assert len(rows[0]) == 2 + len(OUTPUT_SCHEMA)
 
     @pytest.mark.parametrize("preprocessors", [0, pytest.param(1, marks=pytest.mark.slow)])
-    def test_with_the_helper_one_slow_row_holds_up_no_other_batch(
+    def test_with_apply_a_slow_row_delays_no_other_batch(
         self, cluster, arguments, text_for, tmp_path, preprocessors
     ):
-        others_are_out = threading.Event()
+        others_finished = threading.Event()
         with WebServer({name: encoded(image) for name, image in IMAGES.items()}) as web:
-            web.before_each = lambda path: path == "/0.png" and others_are_out.wait(200)
+            web.before_each = lambda path: path == "/0.png" and others_finished.wait(200)
             cells = [{"bytes": None, "path": f"{web.url}/{name}"} for name in IMAGES]
             table = pa.table({"image": cells, "name": [*IMAGES], "prompt": [PROMPT] * 5})
             pq.write_table(table, tmp_path / "rows.parquet")
@@ -84,14 +84,14 @@ class TestOnRay:
             for bundle in answers.iter_internal_ref_bundles():
                 rows += [row for block in ray.get(bundle.block_refs) for row in block.to_pylist()]
                 if len(rows) == 4:
-                    others_are_out.set()
+                    others_finished.set()
         assert rows[-1]["name"] == "0.png" and len(rows[0]) == 3 + len(OUTPUT_SCHEMA)
         got = {row["name"]: row["generated_text"] for row in rows}
         assert got == {name: text_for(image) for name, image in IMAGES.items()}
 
 
 @pytest.mark.parametrize("form", ["pyarrow", "pandas", "numpy"])
-def test_each_row_s_own_prompt_or_messages(arguments, text_for, form):
+def test_per_row_prompts_and_messages(arguments, text_for, form):
     def answers(**columns):
         table = pa.table(columns)
         frame = table.to_pandas()
@@ -109,8 +109,8 @@ def test_each_row_s_own_prompt_or_messages(arguments, text_for, form):
     assert answers(image=cells, prompt=[PROMPT, None]) == [expected, None]
     assert answers(image=cells, messages=[user(), user({"type": "image"})]) == [expected] * 2
     assert answers(image=cells, messages=[json.dumps(user()), "{"]) == [expected, None]
-    own = user({"type": "image", "image": encoded(second)})
-    assert answers(messages=[own, user(), None]) == [text_for(second), text_for(), None]
+    with_image = user({"type": "image", "image": encoded(second)})
+    assert answers(messages=[with_image, user(), None]) == [text_for(second), text_for(), None]
 
 
 def test_a_system_prompt(arguments, tiny_reference):
@@ -142,7 +142,7 @@ def test_bad_rows_fail_alone_and_the_schema_never_changes(arguments, text_for):
     assert predictor(table[1:3]).schema == predictor(table[3:]).schema == mixed.schema
 
 
-def test_mistakes_about_columns_and_sampling_are_explained(arguments):
+def test_bad_columns_and_sampling_are_explained(arguments):
     with pytest.raises(ValueError, match="leave out n"):
         LLMImagePredictor(**arguments | {"sampling_params": {"n": 2}})
     predictor = LLMImagePredictor(**arguments)

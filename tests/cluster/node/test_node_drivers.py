@@ -1,4 +1,4 @@
-"""Files and remote code on a cluster whose nodes each have their own cache."""
+"""Files and remote code on a cluster with a separate cache on each node."""
 
 import os
 import shutil
@@ -20,11 +20,11 @@ from foveate.models.loading import remote_code
 from tests.support.answers import check_together
 from tests.support.clusters import (
     assert_nothing_is_left,
-    crew_of,
     drivers,
     live_actors,
     wait_until,
     without_hub_settings,
+    worker_group_of,
 )
 from tests.support.idefics3 import few_cases, save_tiny_checkpoint
 from tests.support.pictures import encoded
@@ -102,8 +102,8 @@ def test_without_the_drivers_runtime_env_a_worker_cannot_import_the_code(nodes, 
         with pytest.raises(RayError, match="No module named 'transformers_modules'"):
             ray.get(bare.side.remote(config))
         runtime_env = worker_runtime_env({}, files.modules)
-        helped = Reader.options(runtime_env=runtime_env, **pinned_to(other)).remote()
-        assert ray.get(helped.side.remote(config)) == 16
+        configured = Reader.options(runtime_env=runtime_env, **pinned_to(other)).remote()
+        assert ray.get(configured.side.remote(config)) == 16
 
 
 @pytest.mark.parametrize("times", [1, pytest.param(2, marks=pytest.mark.slow)])
@@ -113,7 +113,7 @@ def test_map_batches_with_two_ranks_on_two_nodes_runs_again_in_one_driver(
     case, expected = few_cases()[0], tiny_cases[0]
     options = {"tensor_parallel_size": 2, "trust_remote_code": True, "dtype": "float32"}
 
-    class Own:
+    class UserPredictor:
         def __init__(self):
             self.llm = LLM("acme/witnessed", **options)
 
@@ -128,7 +128,7 @@ def test_map_batches_with_two_ranks_on_two_nodes_runs_again_in_one_driver(
     text = tiny_reference.processor.decode(expected.token_ids, skip_special_tokens=True)
     hub.publish("acme/witnessed", witnessed)
     with nodes.job():
-        for predictor, given in [(LLMImagePredictor, arguments), (Own, None)] * times:
+        for predictor, given in [(LLMImagePredictor, arguments), (UserPredictor, None)] * times:
             shutil.rmtree(tmp_path / "witness")
             (tmp_path / "witness").mkdir()
             rows = (
@@ -160,7 +160,7 @@ def test_settings_reach_the_nodes_and_the_token_no_log(nodes, hub, tiny, tiny_ca
     assert logs and not [path for path in logs if TOKEN.encode() in path.read_bytes()]
     nodes.empty_caches()
     with nodes.job(HF_ENDPOINT=hub.url), pytest.raises(ModelError, match="is gated"):
-        LLM("acme/gated")  # on the same driver, which has kept no token
+        LLM("acme/gated")  # the same node driver must not have kept the token
 
 
 @pytest.mark.slow
@@ -176,7 +176,7 @@ def test_the_revision_is_pinned_for_a_job(nodes, hub, tiny, tiny_cases, tmp_path
         assert resolve_on_local_node(NodeClient(), request).commits == {"acme/tiny": second}
 
 
-def test_a_download_that_was_cut_is_never_used(nodes, hub, tiny, tiny_cases):
+def test_a_truncated_download_is_never_used(nodes, hub, tiny, tiny_cases):
     hub.publish("acme/tiny", tiny)
     hub.cut.add("model.safetensors")
     with nodes.job(HF_ENDPOINT=hub.url), pytest.raises(ModelError, match="cannot be reached"):
@@ -223,7 +223,7 @@ def test_a_missing_package_is_reported_before_any_worker_starts(nodes, toy, tmp_
 
 
 @pytest.mark.slow
-def test_a_driver_is_shared_outlives_its_creator_and_leaves_when_idle(nodes, tiny, tiny_cases):
+def test_a_driver_is_shared_outlives_its_creator_and_exits_when_idle(nodes, tiny, tiny_cases):
     @ray.remote(num_cpus=0)
     class Creator:
         def start(self):
@@ -237,11 +237,11 @@ def test_a_driver_is_shared_outlives_its_creator_and_leaves_when_idle(nodes, tin
         pid = ray.get(creator.start.remote())
         with LLM(tiny, tensor_parallel_size=3, dtype="float32") as llm:
             assert len(drivers()) == 3
-            pids = crew_of(llm).pids
+            pids = worker_group_of(llm).pids
             os.kill(pid, 9)
             wait_until(lambda: len(live_actors("Worker")) == 3)
             check_together(llm, tiny_cases)
-            assert crew_of(llm).pids == pids
+            assert worker_group_of(llm).pids == pids
         assert_nothing_is_left()
         wait_until(lambda: not drivers())
 

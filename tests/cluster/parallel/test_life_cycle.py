@@ -1,4 +1,4 @@
-"""Starting, waiting, failing and ending, with Ray's logical GPUs."""
+"""Start-up, placement, failure and shutdown of ranks, with Ray's logical GPUs."""
 
 import contextlib
 import gc
@@ -21,10 +21,10 @@ from tests.support.clusters import (
     Nodes,
     assert_nothing_is_left,
     at_step,
-    crew_of,
     is_running,
     live_actors,
     wait_until,
+    worker_group_of,
 )
 from tests.support.pictures import encoded, picture
 
@@ -53,14 +53,14 @@ def test_after_a_rank_is_killed_the_answers_are_completed(
     prompts = [case.prompt for case in tiny_cases]
     sampled = greedy(60, logprobs=2, temperature=1, seed=5)
     with LLM(tiny, model_impl=model_impl, **TWO) as llm:
-        pids = crew_of(llm).pids
+        pids = worker_group_of(llm).pids
         at_step(llm, 25, lambda: os.kill(pids[rank], signal.SIGKILL))
-        *outputs, drawn = llm.generate([*prompts, prompts[0]], [LONG] * 4 + [sampled])
-        assert not set(pids) & set(crew_of(llm).pids)
+        *outputs, seeded = llm.generate([*prompts, prompts[0]], [LONG] * 4 + [sampled])
+        assert not set(pids) & set(worker_group_of(llm).pids)
     assert f"The process of rank {rank} on node" in caplog.text
     for output, undisturbed in zip(outputs, tiny_llm.generate(prompts, LONG), strict=True):
         assert_same_answer(output, undisturbed)
-    assert drawn.outputs[0].text == tiny_llm.generate(prompts[0], sampled)[0].outputs[0].text
+    assert seeded.outputs[0].text == tiny_llm.generate(prompts[0], sampled)[0].outputs[0].text
 
 
 @pytest.mark.slow
@@ -69,14 +69,14 @@ def test_a_request_that_keeps_breaking_a_rank_fails_alone(job, tiny, tiny_cases,
         executor = llm._engine.core.executor
         launch = executor.launch
 
-        def spoil(step):
+        def corrupt_black_tiles(step):
             """Only the rank that encodes the tile fails, and the other waits for its rows."""
             for slot, pixels in step.encode.items():
                 if not pixels.any():
                     step.encode[slot] = pixels[:5]
             return launch(step)
 
-        executor.launch = spoil
+        executor.launch = corrupt_black_tiles
         good = tiny_cases[0]
         black = good.prompt | {"multi_modal_data": {"image": picture(9, 9).point(lambda _: 0)}}
         first, failed, last = llm.generate([good.prompt, black, good.prompt], good.params)
@@ -85,7 +85,7 @@ def test_a_request_that_keeps_breaking_a_rank_fails_alone(job, tiny, tiny_cases,
     good.check(last)
 
 
-def test_a_rank_that_cannot_load_is_named_and_hangs_nobody(job, tiny_copy):
+def test_a_rank_that_cannot_load_is_named_and_nothing_hangs(job, tiny_copy):
     weights = load_file(tiny_copy / "model.safetensors")
     del weights["lm_head.weight"]
     save_file(weights, tiny_copy / "model.safetensors")
@@ -177,9 +177,9 @@ def test_a_num_gpus_that_does_not_suit_the_options(job, tiny):
         return str(caught.value)
 
     calls = [start.remote(), start.remote(**TWO), start.remote(device="cpu")]
-    one, two, on_cpu, beside = ray.get([*calls, start_beside_a_gpu.remote()])
-    assert one == "started"
-    assert "num_gpus=0)" in two and "num_gpus=0)" in on_cpu and "num_gpus=1)" in beside
+    one_rank, two_ranks, on_cpu, beside = ray.get([*calls, start_beside_a_gpu.remote()])
+    assert one_rank == "started"
+    assert "num_gpus=0)" in two_ranks and "num_gpus=0)" in on_cpu and "num_gpus=1)" in beside
 
 
 @pytest.mark.slow
@@ -205,7 +205,7 @@ def test_a_serve_replica_gives_its_own_placement_group(job, tiny, tiny_cases):
 @pytest.mark.slow
 def test_del_leaves_nothing(job, tiny):
     llm = LLM(tiny, **TWO)
-    pids = crew_of(llm).pids
+    pids = worker_group_of(llm).pids
     del llm
     gc.collect()
     wait_until(lambda: not any(map(is_running, pids)), 10)
@@ -249,13 +249,13 @@ def test_a_plain_script(nodes, tiny, tiny_cases, on_cluster, ending):
         text=True,
     )
     with script:
-        # A cluster may pass notes of its own to a script.
+        # Ray may forward its log messages to the script's output.
         answer = next((line for line in script.stdout if line.startswith("Answer:")), None)
         assert answer, script.stderr.read()
         assert answer == f"Answer: {case.token_ids}\n"
-        # Ray's own two agents spend a minute on reporting a killed node, and then leave.
-        family = psutil.Process(script.pid).children(recursive=True)
-        children = [c.pid for c in family if ending != "kill" or not _is_agent(c)]
+        # Ray's two agents try for a minute to report a killed node before they exit.
+        descendants = psutil.Process(script.pid).children(recursive=True)
+        children = [c.pid for c in descendants if ending != "kill" or not _is_agent(c)]
         assert (len(children) > 4) != on_cluster
         if ending == "kill":
             script.kill()
@@ -276,7 +276,7 @@ def test_a_plain_script(nodes, tiny, tiny_cases, on_cluster, ending):
 def test_ranks_come_with_a_new_node_and_move_when_one_is_lost(tmp_path, tiny, tiny_llm, tiny_cases):
     small = {"num_cpus": 1, "object_store_memory": 2**27}
     with Nodes(tmp_path) as nodes:
-        head, doomed = nodes.add(**small), nodes.add(num_gpus=1, **small)
+        head, lost = nodes.add(**small), nodes.add(num_gpus=1, **small)
         with nodes.job():
 
             @ray.remote(num_cpus=0)
@@ -285,7 +285,7 @@ def test_ranks_come_with_a_new_node_and_move_when_one_is_lost(tmp_path, tiny, ti
                     self.llm = LLM(tiny, placement_timeout=120, **TWO)
 
                 def answer(self, prompt):
-                    return self.llm.generate(prompt, LONG)[0], crew_of(self.llm).names
+                    return self.llm.generate(prompt, LONG)[0], worker_group_of(self.llm).names
 
             replica = Replica.options(**pinned_to(head)).remote()
             started = replica.start.remote()
@@ -293,7 +293,7 @@ def test_ranks_come_with_a_new_node_and_move_when_one_is_lost(tmp_path, tiny, ti
             nodes.add(num_gpus=1, **small)
             ray.get(started)
             spare = nodes.add(num_gpus=1, **small)
-            nodes.kill(doomed)
+            nodes.kill(lost)
             output, names = ray.get(replica.answer.remote(tiny_cases[0].prompt), timeout=180)
-    assert spare in " ".join(names) and doomed not in " ".join(names)
+    assert spare in " ".join(names) and lost not in " ".join(names)
     assert_same_answer(output, tiny_llm.generate(tiny_cases[0].prompt, LONG)[0])

@@ -1,4 +1,4 @@
-"""Ranks on several nodes give the answers of one."""
+"""Tensor parallelism across nodes gives the same answers as a single rank."""
 
 import itertools
 import os
@@ -10,7 +10,7 @@ import pytest
 
 from foveate import LLM, ModelError
 from tests.support.answers import assert_same_answer, check_together, greedy
-from tests.support.clusters import crew_of
+from tests.support.clusters import worker_group_of
 from tests.support.gpu import overlapping_llm
 from tests.support.idefics3 import Case
 from tests.support.pictures import photograph
@@ -27,7 +27,7 @@ def job(nodes):
 
 @pytest.mark.parametrize(
     ("name", "size"),
-    [  # the quick tier has each kind of layer once
+    [  # the default tier has each kind of layer once
         pytest.param(name, size, marks=[pytest.mark.slow] * (QUICK.get(name) != size))
         for name in NAMES
         for size in (2, 3)
@@ -46,8 +46,8 @@ def test_real_smolvlm_gives_the_same_tokens_on_one_rank_and_two(smolvlm):
     for size in (1, 2):
         with LLM(smolvlm, dtype="float32", tensor_parallel_size=size, detail="low") as llm:
             answers.append(llm.chat(conversations, greedy(24, logprobs=2)))
-    for one, two in zip(*answers, strict=True):
-        assert_same_answer(two, one)
+    for single, sharded in zip(*answers, strict=True):
+        assert_same_answer(sharded, single)
 
 
 @pytest.mark.slow
@@ -58,30 +58,34 @@ def test_int8_gives_the_same_answers_on_one_rank_and_three(checkpoint_of, name):
         options = {"dtype": "float32", "quantization": "int8", "tensor_parallel_size": size}
         with LLM(checkpoint_of(name), **options) as llm:
             answers.append(llm.generate(prompts, greedy(8, logprobs=2)))
-    for one, three in zip(*answers, strict=True):
-        assert_same_answer(three, one)
+    for single, sharded in zip(*answers, strict=True):
+        assert_same_answer(sharded, single)
 
 
 def test_ranks_share_the_tiles_and_a_decode_step_is_small(tiny, tiny_cases):
     with LLM(tiny, dtype="float32", tensor_parallel_size=3) as llm:
-        assert len({name.partition(" on ")[2] for name in crew_of(llm).names}) == 3
+        assert len({name.partition(" on ")[2] for name in worker_group_of(llm).names}) == 3
         sent = [[], [], []]
-        for channel, own in zip(llm._engine.core.executor._channels, sent, strict=True):
+        for channel, log in zip(llm._engine.core.executor._channels, sent, strict=True):
             send = channel.send_bytes
-            channel.send_bytes = lambda data, own=own, send=send: (own.append(data), send(data))
+            channel.send_bytes = lambda data, log=log, send=send: (log.append(data), send(data))
         check_together(llm, tiny_cases[:1])
-    sent = [[data for data in own if pickle.loads(data)[0] == "launch"] for own in sent]
-    encoded = [[slot for data in own for slot in pickle.loads(data)[1].encode] for own in sent]
+    sent = [[data for data in log if pickle.loads(data)[0] == "launch"] for log in sent]
+    encoded = [[slot for data in log for slot in pickle.loads(data)[1].encode] for log in sent]
     assert sorted(sum(encoded, [])) == list(range(7))  # noqa: RUF017
     assert sorted(map(len, encoded)) == [2, 2, 3]
-    assert max(len(own[-1]) for own in sent) < 1000
+    assert max(len(log[-1]) for log in sent) < 1000
 
 
 @pytest.mark.slow
 def test_overlapped_steps_across_ranks_and_across_the_loss_of_one(tiny, tiny_cases):
     with overlapping_llm(tiny, dtype="float32", tensor_parallel_size=2) as llm:
         check_together(llm, tiny_cases)
-        executor, pids, calls = llm._engine.core.executor, crew_of(llm).pids, itertools.count()
+        executor, pids, calls = (
+            llm._engine.core.executor,
+            worker_group_of(llm).pids,
+            itertools.count(),
+        )
         collect = executor.collect
 
         def collect_after_a_death():
@@ -91,23 +95,23 @@ def test_overlapped_steps_across_ranks_and_across_the_loss_of_one(tiny, tiny_cas
 
         executor.collect = collect_after_a_death
         check_together(llm, tiny_cases)
-        assert not set(pids) & set(crew_of(llm).pids)
+        assert not set(pids) & set(worker_group_of(llm).pids)
 
 
 @pytest.mark.slow
-def test_cpu_ranks_pack_onto_one_node_and_a_failed_draw_costs_no_rebuild(tiny, tiny_cases):
+def test_cpu_ranks_pack_onto_one_node_and_a_sampling_error_causes_no_restart(tiny, tiny_cases):
     with LLM(tiny, dtype="float32", tensor_parallel_size=2, device="cpu") as llm:
-        worker_group, good = crew_of(llm), tiny_cases[0]
+        worker_group, good = worker_group_of(llm), tiny_cases[0]
         assert len({name.partition(" on ")[2] for name in worker_group.names}) == 1
         no_token = greedy(3, min_tokens=3, stop_token_ids=list(range(320)))
         failed, output = llm.generate([good.prompt] * 2, [no_token, good.params])
         assert "no token has a finite score" in failed.error
         good.check(output)
-        assert crew_of(llm) is worker_group
+        assert worker_group_of(llm) is worker_group
 
 
 @pytest.mark.slow
-def test_the_transformers_back_end_shards_by_its_own_plan(tiny, toy, tiny_cases, toy_cases):
+def test_the_transformers_back_end_shards_by_the_tp_plan(tiny, toy, tiny_cases, toy_cases):
     options = {"dtype": "float32", "tensor_parallel_size": 2, "model_impl": "transformers"}
     with LLM(tiny, **options) as llm:
         check_together(llm, tiny_cases)

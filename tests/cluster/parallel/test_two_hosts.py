@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from foveate import LLM, ModelError
 from tests.support.answers import assert_same_answer, greedy
-from tests.support.clusters import at_step, crew_of
+from tests.support.clusters import at_step, worker_group_of
 from tests.support.hosts import Host, need_namespaces
 from tests.support.remote import edit
 
@@ -37,12 +37,12 @@ def test_ranks_find_each_other_and_a_killed_one_is_replaced(hosts, tiny, tiny_ll
     def answer():
         ray.init(ADDRESS)
         with LLM(tiny, tensor_parallel_size=2, dtype="float32") as llm:
-            worker_group = crew_of(llm)
+            worker_group = worker_group_of(llm)
             at_step(llm, 30, lambda: os.kill(worker_group.pids[1], signal.SIGKILL))
             return (
                 llm.generate(prompt, params)[0],
                 worker_group.names,
-                crew_of(llm) is not worker_group,
+                worker_group_of(llm) is not worker_group,
             )
 
     output, names, was_rebuilt = hosts[0].call(answer)
@@ -56,8 +56,8 @@ def test_an_interface_that_the_user_set_is_used(hosts, tiny):
         os.environ["GLOO_SOCKET_IFNAME"] = "fast"
         ray.init(ADDRESS)
         with LLM(tiny, tensor_parallel_size=2) as llm:
-            connections = psutil.Process(crew_of(llm).pids[0]).net_connections()
-            return {own.raddr.ip for own in connections if own.raddr}
+            connections = psutil.Process(worker_group_of(llm).pids[0]).net_connections()
+            return {connection.raddr.ip for connection in connections if connection.raddr}
 
     assert f"{FAST_NETWORK}.2" in hosts[0].call(peers_of_rank_0)
 

@@ -1,4 +1,4 @@
-"""What a real kube-apiserver makes of the manifests."""
+"""Validates the manifests against a real kube-apiserver."""
 
 import json
 import re
@@ -26,10 +26,10 @@ def plane(tmp_path_factory):
 
 
 def assert_is_accepted(plane, workload):
-    """A CRD checks only the shape of a pod, so each is also offered as what it will become."""
+    """A CRD checks only a pod template's schema, so each template is also submitted as a Pod."""
     objects = [workload.resource, workload.policy, *workload.pods]
-    said = plane.kubectl(*DRY_RUN, "--warnings-as-errors", "-f-", objects=objects)
-    assert said.count("created (server dry run)") == len(objects)
+    printed = plane.kubectl(*DRY_RUN, "--warnings-as-errors", "-f-", objects=objects)
+    assert printed.count("created (server dry run)") == len(objects)
 
 
 @pytest.mark.parametrize("overlay", OVERLAYS)
@@ -69,12 +69,12 @@ def test_the_manuals_overlay_passes_it(plane, tmp_path):
     (image,) = yaml.safe_load(text)["images"]
     for group in (workload.head, workload.workers):
         assert container_of(group)["image"] == f"{image['newName']}:cuda"
-    volumes = {own["name"]: own for own in workload.templates["worker"]["spec"]["volumes"]}
+    volumes = {volume["name"]: volume for volume in workload.templates["worker"]["spec"]["volumes"]}
     assert "persistentVolumeClaim" in volumes["models"]
 
 
 def test_requests_go_only_to_the_pod_that_has_a_proxy(plane):
-    """KubeRay selects every pod, and all are ready. Kubernetes' own controller then decides."""
+    """KubeRay selects every pod, and all are ready. The EndpointSlice controller then decides."""
     workload, addresses = Workload.of("gpu/service"), {"head": "10.0.0.1", "worker": "10.0.0.2"}
     spec = workload.spec["serveService"]["spec"] | {"selector": {"foveate/workload": "service"}}
     service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "serve"}, "spec": spec}
@@ -83,9 +83,9 @@ def test_requests_go_only_to_the_pod_that_has_a_proxy(plane):
         selector = "--selector=kubernetes.io/service-name=serve"
         slices = json.loads(plane.kubectl("get", "endpointslices", selector, "-ojson"))["items"]
         found = {
-            endpoint["addresses"][0]: [port["port"] for port in own["ports"] or ()]
-            for own in slices
-            for endpoint in own["endpoints"] or ()
+            endpoint["addresses"][0]: [port["port"] for port in endpoint_slice["ports"] or ()]
+            for endpoint_slice in slices
+            for endpoint in endpoint_slice["endpoints"] or ()
             if endpoint["conditions"]["ready"]
         }
         return found if len(found) == len(addresses) else None

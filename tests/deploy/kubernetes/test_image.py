@@ -1,4 +1,4 @@
-"""The Dockerfile and the workflow, as far as they can be tried without their engines."""
+"""Checks of the Dockerfile and the workflows that need neither Docker nor GitHub Actions."""
 
 import os
 import shlex
@@ -34,15 +34,20 @@ def test_the_shell_steps_pass_shellcheck():
         output_of("shellcheck", *flags, "-", input="\n".join(lines))
 
 
-def test_the_workflow_passes_actionlint():
+def test_the_workflows_pass_actionlint():
     need_programs("actionlint")
     output_of("actionlint", *(ROOT / ".github/workflows").iterdir())
 
 
+def test_the_ci_scripts_pass_shellcheck():
+    need_programs("shellcheck")
+    output_of("shellcheck", ".ci/run", ".ci/install", cwd=ROOT)
+
+
 @pytest.mark.parametrize("package", ["ray", "torch"])
-def test_the_project_admits_the_pinned_version(package):
+def test_the_project_allows_the_pinned_version(package):
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    (requirement,) = [own for own in map(Requirement, listed) if own.name == package]
+    (requirement,) = [entry for entry in map(Requirement, listed) if entry.name == package]
     assert build_arguments()[f"{package.upper()}_VERSION"] in requirement.specifier
 
 
@@ -58,7 +63,7 @@ def test_the_context_has_every_package_and_nothing_else(tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_the_install_steps_give_a_foveate_that_answers(tmp_path, tiny):
-    """The build stage's own commands, but for torch, which pip takes from wherever it is set to."""
+    """Runs the build stage's commands, except that torch comes from pip's configured source."""
     need_programs("g++")
     venv, context, arguments = tmp_path / "venv", copy_context(tmp_path / "src"), build_arguments()
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
@@ -73,14 +78,14 @@ def test_the_install_steps_give_a_foveate_that_answers(tmp_path, tiny):
             if is_torch:
                 torch = f"torch=={arguments['TORCH_VERSION']}"
                 output_of(venv / "bin/pip", "install", "--no-compile", torch)
-            own = environment | ({"UV_OFFLINE": "1"} if is_torch else {})
-            output_of("sh", "-c", text, cwd=context, env=own)
+            variables = environment | ({"UV_OFFLINE": "1"} if is_torch else {})
+            output_of("sh", "-c", text, cwd=context, env=variables)
 
     def run(program, *words):
         return output_of(venv / "bin" / program, *words, cwd=tmp_path, env=environment)
 
     assert arguments["RAY_VERSION"] in run("ray", "--version")
-    assert list(venv.glob("lib/*/site-packages/foveate/deploy/playground.html"))
+    assert list(venv.glob("lib/*/site-packages/foveate/deploy/gateway/playground.html"))
     run("python", "-c", "from foveate import build_app")
     run("ray", "kuberay-autoscaler", "--help")
     image = ROOT / "examples/images/house.png"

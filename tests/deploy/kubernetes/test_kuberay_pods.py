@@ -1,4 +1,4 @@
-"""The overlays' own text on real Ray nodes. The test plays the operator, and GPUs are logical."""
+"""Runs the overlays on real Ray nodes with logical GPUs. The test acts as the operator."""
 
 import contextlib
 import re
@@ -26,15 +26,15 @@ IMAGE = picture(90, 60, 7)
 
 
 @pytest.fixture
-def start(tmp_path, roomy):
-    """Starts a workload's least pods. They need the Secret's token to download `org/tiny`."""
+def start(tmp_path, long_context):
+    """Starts a workload's minimum pods. They need the Secret's token to download `org/tiny`."""
     need_namespaces("nsenter")
     stack = contextlib.ExitStack()
 
     def start(workload):
         pods = stack.enter_context(Pods(tmp_path, workload, SECRETS))
         hub = stack.enter_context(StandInHub(HEAD))
-        hub.publish("org/tiny", roomy)
+        hub.publish("org/tiny", long_context)
         hub.gated["org/tiny"] = SECRETS["hf-token"]
         pods.head.start(HF_ENDPOINT=hub.url)
         wait_until(lambda: answers(pods, "/api/gcs_healthz"), 200)
@@ -65,7 +65,7 @@ def deploy(pods, workload):
 
 
 def running_application(pods):
-    time.sleep(1)  # each look costs the head some work
+    time.sleep(1)  # each poll loads the head node
     application = pods.dashboard("GET", APPLICATIONS).json()["applications"]["foveate"]
     assert application["status"] != "DEPLOY_FAILED", application
     return application if application["status"] == "RUNNING" else None
@@ -105,15 +105,15 @@ def assert_it_serves(workload, pods, hub, llm):
 
 
 @pytest.mark.parametrize("hardware", ["gpu", "tensor-parallel"])
-def test_the_service_answers_the_openai_client(start, hardware, roomy_llm):
+def test_the_service_answers_the_openai_client(start, hardware, long_context_llm):
     workload = Workload.of(f"{hardware}/service")
-    assert_it_serves(workload, *start(workload), roomy_llm)
+    assert_it_serves(workload, *start(workload), long_context_llm)
 
 
-def test_the_cpu_service_answers_also_while_its_worker_is_deleted(start, roomy_llm):
+def test_the_cpu_service_answers_also_while_its_worker_is_deleted(start, long_context_llm):
     workload = Workload.of("cpu/service")
     pods, hub = start(workload)
-    name, _ = assert_it_serves(workload, pods, hub, roomy_llm)
+    name, _ = assert_it_serves(workload, pods, hub, long_context_llm)
     hub.delay = 0
     endpoint, (old,) = Endpoint(8000), pods.workers
     new = pods.add_worker(HF_ENDPOINT=hub.url)
@@ -173,7 +173,7 @@ def assert_every_row_is_right(job, count, llm):
 
 
 @pytest.mark.parametrize("hardware", ["cpu", "tensor-parallel"])
-def test_the_job_runs_and_resumes_through_the_job_api(start, hardware, tmp_path, roomy_llm):
+def test_the_job_runs_and_resumes_through_the_job_api(start, hardware, tmp_path, long_context_llm):
     workload = Workload.of(f"{hardware}/job")
     pods, _ = start(workload)
     job = Job(pods, workload, tmp_path, 6)
@@ -182,16 +182,16 @@ def test_the_job_runs_and_resumes_through_the_job_api(start, hardware, tmp_path,
     assert status == "SUCCEEDED", log
     assert job.call("GET")["driver_info"]["node_ip_address"] == HEAD
     assert not list(pods.head.models.rglob("model.safetensors"))
-    assert_every_row_is_right(job, 6, roomy_llm)
+    assert_every_row_is_right(job, 6, long_context_llm)
 
     IMAGE.save(tmp_path / "images/late.png")
     job.submit()  # as a retry does
     status, log = job.ending()
     assert status == "SUCCEEDED" and "6 are finished already" in log, log
-    assert_every_row_is_right(job, 7, roomy_llm)
+    assert_every_row_is_right(job, 7, long_context_llm)
 
 
-def test_the_gpu_job_outlives_its_only_worker(start, tmp_path, roomy_llm):
+def test_the_gpu_job_outlives_its_only_worker(start, tmp_path, long_context_llm):
     workload = Workload.of("gpu/job")
     pods, hub = start(workload)
     job = Job(pods, workload, tmp_path, 100)
@@ -202,4 +202,4 @@ def test_the_gpu_job_outlives_its_only_worker(start, tmp_path, roomy_llm):
     status, log = job.ending()
     assert status == "SUCCEEDED", log
     assert list(new.models.rglob("model.safetensors"))
-    assert_every_row_is_right(job, 100, roomy_llm)
+    assert_every_row_is_right(job, 100, long_context_llm)

@@ -1,4 +1,4 @@
-"""What must agree between the manifests, the image and Foveate, and that no schema checks."""
+"""Consistency between the manifests, the image and Foveate that no schema checks."""
 
 import shlex
 
@@ -62,14 +62,16 @@ def test_only_workers_have_room_for_a_model(overlay):
     head, worker = node_types(workload)
     assert not head["resources"].get("CPU") and not head["resources"].get("GPU")
     assert worker["resources"].get("GPU", 0) == has_gpus
-    tolerated = {own["key"] for own in workload.templates["worker"]["spec"]["tolerations"]}
+    tolerated = {
+        toleration["key"] for toleration in workload.templates["worker"]["spec"]["tolerations"]
+    }
     assert ("nvidia.com/gpu" in tolerated) == has_gpus
     assert any("spot" in key for key in tolerated) == overlay.endswith("/job")
     assert "tolerations" not in workload.templates["head"]["spec"]
 
 
 @pytest.mark.parametrize("overlay", OVERLAYS)
-def test_a_policy_joins_its_own_pods_and_no_others(overlay):
+def test_a_network_policy_selects_only_its_workload(overlay):
     workload = Workload.of(overlay)
     policy = workload.policy["spec"]
     among_pods, from_operator, *from_anywhere = policy["ingress"]
@@ -94,13 +96,13 @@ def test_the_service_builds_and_fits_its_workers(hardware):
     assert port in container_of(workload.head)["ports"]
 
     models = ServerConfig.parse(application.args).models
-    assert len(models) == 2 and all(own.min_replicas < own.max_replicas for own in models)
+    assert len(models) == 2 and all(model.min_replicas < model.max_replicas for model in models)
     for count, limit in (("min_replicas", "min_workers"), ("max_replicas", "max_workers")):
-        cpus = sum(getattr(own, count) * own.num_cpus for own in models)
+        cpus = sum(getattr(model, count) * model.num_cpus for model in models)
         gpus = sum(
-            getattr(own, count) * (own.options.gpu_share or own.options.tensor_parallel_size)
-            for own in models
-            if own.options.device != "cpu"
+            getattr(model, count) * (model.options.gpu_share or model.options.tensor_parallel_size)
+            for model in models
+            if model.options.device != "cpu"
         )
         assert cpus <= room(workload, "CPU", limit) and gpus <= room(workload, "GPU", limit)
 

@@ -37,7 +37,7 @@ def test_the_alerts_name_what_a_live_server_shows(server):
     server.chat("tiny", about())
     server.wait_until_idle("tiny")
     families = text_string_to_metric_families(server.get(ENDPOINT["path"], headers={}).text)
-    shown = {sample.name: sample.labels.keys() for own in families for sample in own.samples}
+    shown = {sample.name: sample.labels.keys() for family in families for sample in family.samples}
     sums = r"sum by \(([^)]*)\)[\s(a-z_]*?(foveate:\w+)(?:{(\w+))?"
     expressions = " ".join(rule["expr"] for rule in RULES)
     found = re.findall(sums, expressions)
@@ -47,33 +47,33 @@ def test_the_alerts_name_what_a_live_server_shows(server):
         assert {*grouping.split(", "), matched} - {"namespace", ""} <= shown[name]
 
 
-def page(trouble):
-    """What a busy server shows, with the trouble that the alert of that name is about."""
+def page(alert):
+    """A busy server's metrics page, in the condition that should fire the named alert."""
     counter, stats = itertools.count(1), Stats()
 
     def write(file):
         count = next(counter)
-        seconds = 100 if trouble == "FoveateSlowFirstToken" else 1
+        seconds = 100 if alert == "FoveateSlowFirstToken" else 1
         stats.histograms["time_to_first_token_seconds"].add(seconds)
-        stats.values["num_preemptions"] = count * (trouble == "FoveateKvCacheTooSmall")
+        stats.values["num_preemptions"] = count * (alert == "FoveateKvCacheTooSmall")
         gateway = GatewayReport(
             held={"busy": (1, 1), "asleep": (0, 0)},
-            rejections={"busy": count * (trouble == "FoveateQueueFull"), "asleep": 0},
+            rejections={"busy": count * (alert == "FoveateQueueFull"), "asleep": 0},
             responses={200: 100 * count, 400: 50 * count}
-            | {503: count * (50 if trouble == "FoveateServerErrors" else 1)},
+            | {503: count * (50 if alert == "FoveateServerErrors" else 1)},
         )
         reports = {"engine": EngineReport("busy", 1, stats, []), "gateway": gateway}
-        replicas = {"busy": int(trouble != "FoveateModelHasNoReplica"), "asleep": 0}
+        replicas = {"busy": int(alert != "FoveateModelHasNoReplica"), "asleep": 0}
         file.write(exposition(reports, replicas))
 
-    return None if trouble == "FoveateDown" else write
+    return None if alert == "FoveateDown" else write
 
 
 @pytest.fixture
-def troubled(tmp_path):
-    """A Prometheus that watches a namespace for each alert, and one where all is well."""
+def prometheus(tmp_path):
+    """A Prometheus that scrapes one namespace for each alert, and a healthy namespace."""
     need_programs("prometheus")
-    names = ["well", *(rule["alert"] for rule in RULES)]
+    names = ["healthy", *(rule["alert"] for rule in RULES)]
     with WebServer({name: page(name) for name in names}) as host:
         targets = [
             {
@@ -83,8 +83,8 @@ def troubled(tmp_path):
             for name in names
         ]
         relabeling = [
-            {key.replace("targetLabel", "target_label"): value for key, value in own.items()}
-            for own in ENDPOINT["relabelings"]
+            {key.replace("targetLabel", "target_label"): value for key, value in rule.items()}
+            for rule in ENDPOINT["relabelings"]
         ]
         scrape = {"job_name": "any", "static_configs": targets, "relabel_configs": relabeling}
         config = {"global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"}}
@@ -104,14 +104,14 @@ def troubled(tmp_path):
             yield ask
 
 
-def test_each_alert_is_raised_by_its_own_trouble_alone(troubled):
+def test_each_alert_fires_only_on_its_condition(prometheus):
     def has_samples():
-        found = troubled("query", query="min(count_over_time(up[1m])) >= 4")
+        found = prometheus("query", query="min(count_over_time(up[1m])) >= 4")
         return found and found["result"]
 
     wait_until(has_samples)
-    alerts = troubled("alerts")["alerts"]
-    raised = [(own["labels"]["alertname"], own["labels"].get("namespace")) for own in alerts]
+    alerts = prometheus("alerts")["alerts"]
+    raised = [(alert["labels"]["alertname"], alert["labels"].get("namespace")) for alert in alerts]
     assert sorted(raised) == sorted((rule["alert"],) * 2 for rule in RULES)
     for alert in alerts:
         assert "<" not in alert["annotations"]["summary"]  # as in a template's <error ...>

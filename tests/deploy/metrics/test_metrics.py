@@ -15,14 +15,14 @@ NAMES = (
 
 
 @pytest.mark.parametrize(("model", "tiles"), [("tiny", 10), ("phi", 2)])
-def test_the_figures_agree_with_the_responses(server, model, tiles):
+def test_the_metrics_agree_with_the_responses(server, model, tiles):
     def readings():
         server.wait_until_idle(model)
         return {name: server.metric(name, model) for name in NAMES}
 
     before, image = readings(), picture(90, 90, 1234)
     extra = {"ignore_eos": True, "mm_processor_kwargs": {"num_crops": 1} if model == "phi" else {}}
-    # The second finds the prefix. The third, with its own salt, finds only the tiles.
+    # The second request hits the prefix cache. The third, with another salt, only the encoder's.
     usages = [
         server.chat(model, about(image), 5, extra | {"cache_salt": salt}).usage for salt in "aab"
     ]

@@ -1,4 +1,4 @@
-"""The official client against a real server. Its own types judge each response, strictly."""
+"""The official client against a real server. Its types validate each response strictly."""
 
 import json
 import os
@@ -38,14 +38,14 @@ def joined(chunks, index=0):
     return "".join(choice.delta.content for choice in choices)
 
 
-def test_every_field_of_the_official_client_is_met_or_refused():
+def test_every_field_of_the_official_client_is_supported_or_refused():
     pairs = (
         (ChatRequest, CompletionCreateParamsStreaming),
         (CompletionRequest, completion_create_params.CompletionCreateParamsStreaming),
     )
-    for ours, theirs in pairs:
-        handled = {*ours.model_fields, *ours.unsupported, *ours.labels}
-        assert not (theirs.__required_keys__ | theirs.__optional_keys__) - handled
+    for request_type, openai_type in pairs:
+        handled = {*request_type.model_fields, *request_type.unsupported, *request_type.labels}
+        assert not (openai_type.__required_keys__ | openai_type.__optional_keys__) - handled
 
 
 def test_models(server):
@@ -58,9 +58,9 @@ def test_models(server):
     assert caught.value.code == "model_not_found"
 
 
-def test_chat_gives_the_tokens_of_transformers(server, roomy):
+def test_chat_gives_the_tokens_of_transformers(server, long_context):
     images = [picture(90, 50), picture(40, 70, 1)]
-    expected = Reference(roomy).answer(Case("Compare them.", images))
+    expected = Reference(long_context).answer(Case("Compare them.", images))
     messages = about(*images, question="Compare them.")
     response = server.chat("tiny", messages, extra=TOKENS, logprobs=True)
     choice = response.choices[0]
@@ -70,7 +70,9 @@ def test_chat_gives_the_tokens_of_transformers(server, roomy):
     assert logprobs == pytest.approx(expected.logprobs, abs=2e-3)
 
 
-def test_many_turns_are_the_same_offline_whole_and_streamed(server, model, roomy, checkpoint_of):
+def test_many_turns_are_the_same_offline_whole_and_streamed(
+    server, model, long_context, checkpoint_of
+):
     messages = [
         {"role": "system", "content": "Be brief."},
         *about(photograph("coffee.png"), detail="low"),
@@ -79,7 +81,7 @@ def test_many_turns_are_the_same_offline_whole_and_streamed(server, model, roomy
     ]
     sampling = {"n": 2, "seed": 3, "temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.5}
     extra = {"top_k": 20, "min_p": 0.01, "repetition_penalty": 1.1, "min_tokens": 4}
-    folder = {"tiny": roomy, "phi": checkpoint_of("phi3_vision")}.get(model, model)
+    folder = {"tiny": long_context, "phi": checkpoint_of("phi3_vision")}.get(model, model)
     with LLM(folder, dtype="float32") as llm:
         (offline,) = llm.chat(messages, SamplingParams(max_tokens=12, **sampling, **extra))
 
@@ -87,16 +89,16 @@ def test_many_turns_are_the_same_offline_whole_and_streamed(server, model, roomy
     whole = server.chat(model, messages, **fields)
     ChatCompletion.model_validate(whole.to_dict(), strict=True)
     assert whole.prompt_token_ids == offline.prompt_token_ids
-    assert [own.token_ids for own in whole.choices] == [own.token_ids for own in offline.outputs]
-    assert [own.message.content for own in whole.choices] == [own.text for own in offline.outputs]
+    assert [c.token_ids for c in whole.choices] == [c.token_ids for c in offline.outputs]
+    assert [c.message.content for c in whole.choices] == [c.text for c in offline.outputs]
 
     options = {"stream": True, "stream_options": {"include_usage": True}}
     *chunks, last = server.chat(model, messages, **fields, **options)
     for chunk in (*chunks, last):
         ChatCompletionChunk.model_validate(chunk.to_dict(), strict=True)
-    assert [joined(chunks, n) for n in (0, 1)] == [own.text for own in offline.outputs]
+    assert [joined(chunks, n) for n in (0, 1)] == [c.text for c in offline.outputs]
     assert {(chunk.id, chunk.usage) for chunk in chunks} == {(last.id, None)} and not last.choices
-    usage, generated = last.usage, sum(len(own.token_ids) for own in offline.outputs)
+    usage, generated = last.usage, sum(len(c.token_ids) for c in offline.outputs)
     assert (usage.prompt_tokens, usage.completion_tokens) == (
         len(whole.prompt_token_ids),
         generated,
@@ -125,13 +127,13 @@ def test_emoji_cjk_and_a_stop_string_that_spans_tokens(server, model):
     assert joined(server.chat(model, HELLO, stream=True, **fields)) == cut.message.content
 
 
-def test_a_stream_arrives_while_it_is_written(server):
+def test_a_stream_starts_before_generation_ends(server):
     with server.chat("tiny", HELLO, 60_000, {"ignore_eos": True}, stream=True) as stream:
         assert [next(stream).choices[0].finish_reason for _ in range(3)] == [None] * 3
     server.wait_until_idle("tiny")
 
 
-def test_the_events_on_the_wire(server):
+def test_the_server_sent_event_format(server):
     body = {"model": "tiny", "messages": HELLO, "max_tokens": 300, "stream": True, **TOKENS}
     response = server.post("/v1/chat/completions", body)
     assert response.headers["content-type"].startswith("text/event-stream")
@@ -139,9 +141,9 @@ def test_the_events_on_the_wire(server):
 
 
 @pytest.mark.parametrize("count", [0, 3])
-def test_top_logprobs(server, roomy_llm, count):
+def test_top_logprobs(server, long_context_llm, count):
     params = SamplingParams(temperature=2, seed=1, max_tokens=12, logprobs=count)
-    expected = roomy_llm.chat(HELLO, params)[0].outputs[0]
+    expected = long_context_llm.chat(HELLO, params)[0].outputs[0]
     fields = {"temperature": 2, "seed": 1, "logprobs": True, "top_logprobs": count}
     whole = server.chat("tiny", HELLO, **fields).choices[0].logprobs.content
     chunks = server.chat("tiny", HELLO, stream=True, **fields)
@@ -149,19 +151,23 @@ def test_top_logprobs(server, roomy_llm, count):
     for entries in (whole, streamed):
         for entry, step, token in zip(entries, expected.logprobs, expected.token_ids, strict=True):
             assert entry.logprob == pytest.approx(step[token].logprob, abs=1e-3)
-            best = sorted((own.logprob for own in step.values()), reverse=True)[:count]
-            assert [own.logprob for own in entry.top_logprobs] == pytest.approx(best, abs=1e-3)
+            best = sorted((top.logprob for top in step.values()), reverse=True)[:count]
+            assert [top.logprob for top in entry.top_logprobs] == pytest.approx(best, abs=1e-3)
 
 
-def test_limits_on_the_length_and_the_defaults(server, roomy_llm):
+def test_limits_on_the_length_and_the_defaults(server, long_context_llm):
     create = server.client.chat.completions.create
     assert (
         create(model="tiny", messages=HELLO, max_completion_tokens=3).usage.completion_tokens == 3
     )
-    greedy = roomy_llm.chat(HELLO, SamplingParams(temperature=0, max_tokens=12))[0].outputs[0].text
+    greedy = (
+        long_context_llm.chat(HELLO, SamplingParams(temperature=0, max_tokens=12))[0]
+        .outputs[0]
+        .text
+    )
     for fields in ({}, {"top_p": 0, "temperature": 1}, {"top_p": 1, "user": "me", "tools": []}):
         assert server.chat("tiny", HELLO, **fields).choices[0].message.content == greedy
-    assert len({own.message.content for own in server.chat("tiny", HELLO, n=3).choices}) == 3
+    assert len({choice.message.content for choice in server.chat("tiny", HELLO, n=3).choices}) == 3
 
 
 def test_a_cache_salt_keeps_prefixes_apart(server):
@@ -172,18 +178,18 @@ def test_a_cache_salt_keeps_prefixes_apart(server):
     assert [cached(salt) for salt in "aba"] == [False, False, True]
 
 
-def test_completions(server, roomy_llm):
+def test_completions(server, long_context_llm):
     prompts = ["Once", "Twice upon"]
     params = SamplingParams(n=2, seed=7, max_tokens=9, ignore_eos=True, logprobs=2)
-    offline = roomy_llm.generate(prompts, params)
-    answers = [own for output in offline for own in output.outputs]
+    offline = long_context_llm.generate(prompts, params)
+    answers = [answer for output in offline for answer in output.outputs]
     fields = {"model": "tiny", "n": 2, "seed": 7, "max_tokens": 9, "extra_body": TOKENS}
     create = server.client.completions.create
     for given in (prompts, [output.prompt_token_ids for output in offline]):
         whole = create(prompt=given, logprobs=2, **fields)
         Completion.model_validate(whole.to_dict(), strict=True)
-        assert [(own.index, own.text) for own in whole.choices] == [
-            (index, own.text) for index, own in enumerate(answers)
+        assert [(choice.index, choice.text) for choice in whole.choices] == [
+            (index, answer.text) for index, answer in enumerate(answers)
         ]
         assert whole.usage.total_tokens == len("OnceTwice upon") + 4 * 9
         total = sum(whole.choices[3].logprobs.token_logprobs)
@@ -191,7 +197,7 @@ def test_completions(server, roomy_llm):
     texts = [""] * 4
     for chunk in create(prompt=prompts, stream=True, echo=True, **fields):
         texts[chunk.choices[0].index] += chunk.choices[0].text
-    assert texts == [prompts[n // 2] + own.text for n, own in enumerate(answers)]
+    assert texts == [prompts[n // 2] + answer.text for n, answer in enumerate(answers)]
     counted = server.post("/tokenize", {"model": "tiny", "prompt": "Once"}).json()
     assert counted["tokens"] == offline[0].prompt_token_ids
 

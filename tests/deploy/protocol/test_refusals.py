@@ -1,4 +1,4 @@
-"""A client's mistake gets a 4xx in OpenAI's shape, and says what to do."""
+"""A bad request gets a 4xx in OpenAI's error format, with a message that says what to do."""
 
 import http.client
 import json
@@ -73,7 +73,7 @@ def refusal(response, status=400):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_mistake(server, fields, message, stream):
+def test_a_bad_request(server, fields, message, stream):
     body = {"model": "tiny", "messages": HELLO, "max_tokens": 3, "stream": stream} | fields
     assert re.search(message, refusal(server.post(CHAT, body)))
 
@@ -140,8 +140,8 @@ def test_only_listed_sites_may_call_from_a_browser(server):
 
 
 def test_it_listens_on_loopback(server):
-    sockets = [own for process in server.processes("Proxy") for own in process.net_connections()]
-    assert {own.laddr.ip for own in sockets if own.laddr.port == server.port} == {"127.0.0.1"}
+    sockets = [sock for process in server.processes("Proxy") for sock in process.net_connections()]
+    assert {sock.laddr.ip for sock in sockets if sock.laddr.port == server.port} == {"127.0.0.1"}
 
 
 def test_an_image_from_a_url_or_an_allowed_folder(server, media_folder, tmp_path):
@@ -201,10 +201,10 @@ def test_schemathesis_finds_no_server_error(server, path, mode, examples):
     )
     @given(operation.as_strategy(generation_mode=mode))
     def send(case):
-        if isinstance(case.body, dict):  # or nearly all would end at the model's name
+        if isinstance(case.body, dict):  # or nearly all would fail on the model name
             case.body |= {"model": "tiny"} | ({"max_tokens": 4} if "v1" in path else {})
             case.body = json.loads(re.sub("(?i)http", "", json.dumps(case.body)))  # no fetches
-            if path == "/tokenize" and not mode.is_negative:  # it takes one or the other
+            if path == "/tokenize" and not mode.is_negative:  # takes a prompt or messages
                 case.body |= {"prompt": None, "messages": case.body.get("messages") or HELLO}
         response = case.call(headers={"Authorization": f"Bearer {KEY}"})
         statuses.add(response.status_code)

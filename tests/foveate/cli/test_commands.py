@@ -54,7 +54,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_every_option_has_a_flag():
-    # A token on a command line would show in `ps`, and these commands read the user's own files.
+    # A token on a command line would show in `ps`, and these commands read the user's files.
     without = {"hf_token", "allowed_local_media_path", "seed", "max_logprobs"}
     assert {option.name for option in fields(EngineOptions)} - without == ENGINE_FLAGS.keys()
 
@@ -79,7 +79,7 @@ def test_ask(flags, tiny_reference, tmp_path):
         (["batch", "examples/images", "examples"], "holds other files"),
     ],
 )
-def test_a_mistake_is_one_line(flags, arguments, message, monkeypatch, request):
+def test_a_usage_error_is_one_line(flags, arguments, message, monkeypatch, request):
     monkeypatch.chdir(request.config.rootpath)
     done = foveate(*arguments, *flags)
     assert done.returncode == 1
@@ -140,7 +140,7 @@ def test_batch_listens_and_connects_on_loopback_only(flags, tiny_reference, tmp_
     need_namespaces("strace")
     picture(9, 9).save(tmp_path / "a.png")
     trace, out = tmp_path / "trace", tmp_path / "out"
-    # Where nothing but loopback exists, so that a failure of this test reaches nobody.
+    # A network namespace with only loopback, so that even a failing run contacts nothing.
     isolated = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
     traced = ["strace", "-f", "--seccomp-bpf", "-e", "trace=bind,connect,sendto", "-o", trace]
     flags += ["--tensor-parallel-size", ranks]

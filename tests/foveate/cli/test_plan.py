@@ -75,7 +75,7 @@ def test_an_image_is_counted_without_a_tokenizer(folder, tokens):
     assert figures(SHARED / folder, "--image 672x672")["image"]["tokens"] == tokens
 
 
-def test_an_image_costs_what_the_engine_makes_of_it(checkpoint_of):
+def test_the_planned_image_tokens_match_the_engine(checkpoint_of):
     folder = checkpoint_of("phi3_vision")
     text = next(c for c in load_cases(CARRIED / "phi3_vision") if "image_1" in c.prompt["prompt"])
     prompt = {"prompt": text.prompt["prompt"], "multi_modal_data": {"image": picture(900, 500)}}
@@ -117,6 +117,6 @@ def test_sizes_and_devices(tiny):
         ("-tp 64", "attention heads"),
     ],
 )
-def test_a_mistake_is_explained(tiny, flags, message):
+def test_a_bad_flag_is_explained(tiny, flags, message):
     with pytest.raises(ValueError, match=message):
         run(tiny, flags)

@@ -10,5 +10,6 @@ class ToyConfig(PretrainedConfig):
     def __init__(self, text_config=None, image_token_id=0, image_side=IMAGE_SIDE, **kwargs):
         is_read = isinstance(text_config, LlamaConfig)
         self.text_config = text_config if is_read else LlamaConfig(**text_config or {})
-        self.image_token_id, self.image_side = image_token_id, image_side
+        self.image_token_id = image_token_id
+        self.image_side = image_side
         super().__init__(**kwargs)

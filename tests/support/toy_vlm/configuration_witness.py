@@ -1,4 +1,4 @@
-"""A config class for a built-in family, which notes each process that reads it."""
+"""A config class for a built-in family, which records each process that loads it."""
 
 import os
 from pathlib import Path
@@ -13,6 +13,7 @@ class WitnessConfig(PretrainedConfig):
 
     def __init__(self, witness=None, own_scale_factor=None, **kwargs):
         super().__init__(**kwargs)
-        self.scale_factor, self.side = own_scale_factor, toy_sizes.IMAGE_SIDE
+        self.scale_factor = own_scale_factor
+        self.side = toy_sizes.IMAGE_SIDE
         if witness:
             Path(witness, str(os.getpid())).write_text(os.environ.get("HF_HOME", ""))

@@ -28,5 +28,5 @@ class ToyModel(PreTrainedModel, GenerationMixin):
         decoded = self.decoder(
             inputs_embeds=embedded, attention_mask=attention_mask, position_ids=position_ids, **rest
         )
-        hidden, cache = decoded.to_tuple()  # its name differs between releases
+        hidden, cache = decoded.to_tuple()  # the cache field's name differs between releases
         return CausalLMOutputWithPast(None, self.lm_head(hidden), cache)

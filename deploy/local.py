@@ -1,4 +1,4 @@
-"""Fits a server's settings to the machine on which `foveate serve` was typed."""
+"""Adapts the server's config to the machine that runs `foveate serve`."""
 
 from pathlib import Path
 
@@ -13,32 +13,34 @@ from foveate.workers.memory.machine import usable_cores
 
 
 def with_absolute_paths(config: ServerConfig) -> ServerConfig:
-    """A replica has another working directory. A model keeps the name that was typed."""
+    """Replicas have another working directory. Each model keeps the name that the user gave."""
     models = []
     for model in config.models:
         options = model.options
-        paths = {
-            name: getattr(options, name) for name in ("download_dir", "allowed_local_media_path")
+        changes = {
+            name: str(Path(path).expanduser().absolute())
+            for name in ("download_dir", "allowed_local_media_path")
+            if (path := getattr(options, name))
         }
-        absolute = {n: str(Path(path).expanduser().absolute()) for n, path in paths.items() if path}
-        template = given_template(options.chat_template)
         models.append(
             model.with_options(
-                model=absolute_model_path(options.model), chat_template=template, **absolute
+                model=absolute_model_path(options.model),
+                chat_template=given_template(options.chat_template),
+                **changes,
             )
         )
     return config.model_copy(update={"models": models})
 
 
 def fitted_to_this_machine(config: ServerConfig) -> ServerConfig:
-    """Also fetches the models, here where a download has a terminal for its progress."""
+    """Divides the cores among replicas. Also downloads the models, to show a progress bar."""
     models = []
     for model in config.models:
         try:
             resolve_files(model.options.file_request)
         except ModelError:
             if len(config.models) == 1:
-                raise  # among several, its replica fails the same way and the others serve
+                raise  # with several models, only this one's replica fails, and the rest serve
         if model.max_replicas > 1 and model.options.num_threads is None:
             processes = model.max_replicas * model.options.tensor_parallel_size
             model = model.with_options(num_threads=max(1, usable_cores() // processes))

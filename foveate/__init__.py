@@ -1,7 +1,7 @@
 """Foveate: a vision-language inference engine on Ray.
 
 The names here are the public interface. Each is imported on first use, so that the command line
-starts at once.
+starts quickly.
 """
 
 import importlib
@@ -30,7 +30,7 @@ __all__ = [
     "build_app",
 ]
 
-_HOMES = {
+_MODULES = {
     "LLM": "llm",
     "CompletionOutput": "workers.config.outputs",
     "LLMImagePredictor": "cluster.data.predictor",
@@ -45,9 +45,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'foveate' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"foveate.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"foveate.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""The offline interface: prompts in, whole outputs out."""
+"""`LLM`, the interface for offline inference."""
 
 import logging
 import os
@@ -39,15 +39,15 @@ class LLM:
         use_tqdm: bool = True,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """One output for each prompt, in order.
+        """Returns one output for each prompt, in order.
 
-        A bad prompt raises if it is alone. In a list it gets `finish_reason="error"`.
+        A single invalid prompt raises an error. In a list, it gets `finish_reason="error"`.
         """
-        alone = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
-        listed: list[Any] = [prompts] if alone else list(prompts)
+        is_single = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
+        listed: list[Any] = [prompts] if is_single else list(prompts)
         if mm_processor_kwargs:
             listed = [_with_processor_kwargs(prompt, mm_processor_kwargs) for prompt in listed]
-        return self._run(listed, sampling_params, use_tqdm, alone)
+        return self._run(listed, sampling_params, use_tqdm, is_single)
 
     def chat(
         self,
@@ -63,10 +63,10 @@ class LLM:
         detail: Detail | None = None,
     ) -> list[RequestOutput]:
         """As `generate`, for one conversation of OpenAI-style messages or a list of them."""
-        several = isinstance(messages, list | tuple) and (
+        is_batch = isinstance(messages, list | tuple) and (
             not messages or any(isinstance(item, list | tuple) for item in messages)
         )
-        conversations: Sequence[Any] = messages if several else [messages]
+        conversations: Sequence[Any] = messages if is_batch else [messages]
         template = given_template(chat_template)
         chats = [
             Chat(
@@ -80,14 +80,14 @@ class LLM:
             )
             for conversation in conversations
         ]
-        return self._run(chats, sampling_params, use_tqdm, alone=not several)
+        return self._run(chats, sampling_params, use_tqdm, is_single=not is_batch)
 
     def get_tokenizer(self) -> Any:
-        """The checkpoint's transformers tokenizer."""
+        """Returns the checkpoint's transformers tokenizer."""
         return self._engine.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What the checkpoint's generation config asks for, and `sampling_params=None` means."""
+        """Returns the checkpoint's defaults, which apply where `sampling_params` is None."""
         return self._engine.default_params.clone()
 
     def close(self) -> None:
@@ -101,20 +101,22 @@ class LLM:
         self.close()
 
     def _run(
-        self, prompts: Sequence[PromptInput], params: Params, use_tqdm: bool, alone: bool
+        self, prompts: Sequence[PromptInput], params: Params, use_tqdm: bool, is_single: bool
     ) -> list[RequestOutput]:
         handles: list[RequestHandle] = []
         try:
-            for prompt, own in zip(prompts, self._params_for(len(prompts), params), strict=True):
-                handles.append(self._engine.submit(prompt, own))
+            for prompt, sampling in zip(
+                prompts, self._params_for(len(prompts), params), strict=True
+            ):
+                handles.append(self._engine.submit(prompt, sampling))
             finished = as_completed([handle.future for handle in handles])
             for _ in tqdm(finished, "Answers", len(handles), disable=not use_tqdm, unit="prompt"):
                 pass
-        except BaseException:  # Ctrl-C must not leave the engine at work
+        except BaseException:  # after Ctrl-C, the requests must not keep running
             for handle in handles:
                 self._engine.abort(handle)
             raise
-        if alone:
+        if is_single:
             return [handles[0].result()]
         for index, handle in enumerate(handles):
             if handle.output.error is not None:
@@ -124,8 +126,8 @@ class LLM:
     def _params_for(self, count: int, params: Params) -> Sequence[SamplingParams]:
         if params is None or isinstance(params, SamplingParams):
             return [params or self._engine.default_params] * count
-        listed = isinstance(params, list | tuple)
-        if not listed or not all(isinstance(own, SamplingParams) for own in params):
+        is_list = isinstance(params, list | tuple)
+        if not is_list or not all(isinstance(item, SamplingParams) for item in params):
             raise TypeError("sampling_params must be a foveate.SamplingParams, or a list of them.")
         if len(params) != count:
             raise ValueError(
@@ -135,10 +137,10 @@ class LLM:
 
 
 def _with_processor_kwargs(prompt: Any, defaults: Mapping[str, Any]) -> Any:
-    """A prompt's own values win. A malformed prompt is left for the engine to refuse."""
+    """The prompt's values override `defaults`. A malformed prompt is left for the engine."""
     fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
     if isinstance(fields, Mapping):
-        own = fields.get("mm_processor_kwargs") or {}
-        if isinstance(own, Mapping):
-            return {**fields, "mm_processor_kwargs": {**defaults, **own}}
+        overrides = fields.get("mm_processor_kwargs") or {}
+        if isinstance(overrides, Mapping):
+            return {**fields, "mm_processor_kwargs": {**defaults, **overrides}}
     return prompt

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Error responses in OpenAI's format."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from foveate.models.errors import suggestion
 
 _RETRY_AFTER_SECONDS = 2
-_LONGEST_MESSAGE = 2000  # some quote what the client sent
+_MAX_MESSAGE_LENGTH = 2000  # some messages quote the client's input
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -16,14 +16,18 @@ class ApiError(Exception):
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(status, message, param, code)
-        self.status, self.param, self.code = status, param, code
-        self.message = message.encode(errors="backslashreplace").decode()[:_LONGEST_MESSAGE]
+        self.status = status
+        self.param = param
+        self.code = code
+        self.message = message.encode(errors="backslashreplace").decode()[:_MAX_MESSAGE_LENGTH]
 
     @property
     def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        fields = {"message": self.message, "type": _TYPES.get(self.status, kind)}
-        return {"error": fields | {"param": self.param, "code": self.code}}
+        default = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = _TYPES.get(self.status, default)
+        return {
+            "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        }
 
     @property
     def headers(self) -> dict[str, str]:
@@ -33,12 +37,13 @@ class ApiError(Exception):
 
 
 def first_error(error: ValidationError) -> tuple[str | None, str]:
-    """Where it is, as `messages[0].content`, and a sentence that says so."""
-    mistake = error.errors(include_url=False, include_input=False)[0]
-    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in mistake["loc"])
-    place = "".join(steps).lstrip(".") or None
-    message = mistake["msg"].removeprefix("Value error, ").rstrip(".")
-    return place, f"{place}: " * bool(place) + message + "." * (not message.endswith("?"))
+    """Returns the first error's path, such as `messages[0].content`, and its message."""
+    first = error.errors(include_url=False, include_input=False)[0]
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])
+    path = "".join(steps).lstrip(".") or None
+    message = first["msg"].removeprefix("Value error, ").rstrip(".")
+    sentence = message if message.endswith("?") else f"{message}."
+    return path, f"{path}: {sentence}" if path else sentence
 
 
 def unknown_model(name: str, served: list[str]) -> ApiError:

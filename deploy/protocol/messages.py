@@ -1,4 +1,4 @@
-"""A conversation, as a client sends it."""
+"""The messages of a chat request."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from foveate.deploy.protocol.fields import Fields
 
-_MOST_PARTS = 4096
+_MAX_PARTS = 4096
 
 
 class ImageUrl(Fields):
@@ -27,7 +27,7 @@ class Part(Fields):
 
     @model_validator(mode="before")
     @classmethod
-    def _text_or_image(cls, given: Any) -> Any:
+    def _check_type(cls, given: Any) -> Any:
         kind = given.get("type") if isinstance(given, dict) else None
         if isinstance(kind, str) and kind not in ("text", "image_url"):
             raise ValueError(
@@ -36,7 +36,7 @@ class Part(Fields):
         return given
 
     @model_validator(mode="after")
-    def _holds_its_kind(self) -> Self:
+    def _check_fields_match_type(self) -> Self:
         if self.model_fields_set != {"type", self.type}:
             raise ValueError(f"A part of type {self.type!r} must hold {self.type!r} and no more.")
         return self
@@ -63,13 +63,13 @@ class Message(Fields):
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
         list[Part],
-        Field(min_length=1, max_length=_MOST_PARTS),
+        Field(min_length=1, max_length=_MAX_PARTS),
         BeforeValidator(_as_parts, json_schema_input_type=str | list[Part]),
     ]
 
     @model_validator(mode="before")
     @classmethod
-    def _not_a_tool(cls, given: Any) -> Any:
+    def _reject_tool_roles(cls, given: Any) -> Any:
         if isinstance(given, dict) and given.get("role") in ("tool", "function"):
             raise ValueError("Foveate does not support tools: leave out their messages.")
         return given

@@ -1,27 +1,34 @@
-"""The bodies that the endpoints take, and what each asks of an engine."""
+"""Request bodies, and their conversion to the engine's prompts and sampling parameters."""
 
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, create_model, field_validator, model_validator
 
-from foveate.deploy.protocol.fields import Fields, one_or_a_list
+from foveate.deploy.protocol.fields import Fields
 from foveate.deploy.protocol.messages import Message
 from foveate.processors.prompts import Chat, PromptInput
+from foveate.workers.config.declaration import declared_options
 from foveate.workers.config.sampling_params import SamplingParams
 
-Sources = dict[str, str | bytes]  # what an engine is given for each image URL
+Sources = dict[str, str | bytes]  # the engine's image source for each URL
 
-_MOST_MESSAGES = 4096
-# Each of these costs time at every token.
-_Phrases = Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=128)]
-_NOT_IN_ANY: dict[str, tuple[Any, ...]] = {
+_MAX_MESSAGES = 4096
+# The JSON form of each container type that SamplingParams declares.
+_JSON_TYPES: dict[Any, Any] = {
+    Sequence[str]: list[Annotated[str, Field(max_length=256)]],  # each costs time at every token
+    Sequence[int]: list[int],
+    Mapping[int, float]: dict[str, float],
+    Mapping[str, Any]: dict[str, Any],
+}
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "logits_processors"), ()),
     "best_of": (1,),
     "priority": (0,),
     "spaces_between_special_tokens": (True,),
     "use_beam_search": (False,),
 }
-_NOT_IN_CHAT: dict[str, tuple[Any, ...]] = {
+_UNSUPPORTED_IN_CHAT: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("audio", "prediction", "web_search_options", "moderation"), ()),
     **dict.fromkeys(("tools", "functions", "documents"), ([],)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
@@ -49,7 +56,7 @@ class Body(Fields):
 
 
 class Conversation(Body):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=_MOST_MESSAGES)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=_MAX_MESSAGES)]
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template: str | None = None
@@ -64,16 +71,16 @@ class Conversation(Body):
 
     def prompts(self, sources: Sources) -> list[PromptInput]:
         messages = [
-            {"role": one.role, "content": [part.for_engine(sources) for part in one.content]}
-            for one in self.messages
+            {"role": turn.role, "content": [part.for_engine(sources) for part in turn.content]}
+            for turn in self.messages
         ]
-        opens_turn = self.add_generation_prompt
+        add_generation_prompt = self.add_generation_prompt
+        if add_generation_prompt is None:
+            add_generation_prompt = not self.continue_final_message
         chat = Chat(
             messages=messages,
             chat_template=self.chat_template,
-            add_generation_prompt=not self.continue_final_message
-            if opens_turn is None
-            else opens_turn,
+            add_generation_prompt=add_generation_prompt,
             continue_final_message=self.continue_final_message,
             chat_template_kwargs=self.chat_template_kwargs,
             mm_processor_kwargs=self.mm_processor_kwargs,
@@ -89,46 +96,44 @@ class StreamOptions(Fields):
     continuous_usage_stats: bool = False
 
 
-class Sampling(Body):
-    """The ranges that are not stated here are those of `SamplingParams`."""
+def _sampling_fields() -> Any:
+    """Returns a model with a field for each sampling parameter. None means "not given"."""
+    fields: dict[str, Any] = {
+        option.name: (
+            _JSON_TYPES.get(option.annotation, option.annotation) | None,
+            Field(None, **option.http_limits),
+        )
+        for option in declared_options(SamplingParams)
+        if option.http
+    }
+    return create_model("SamplingFields", __base__=Body, **fields)
+
+
+class Sampling(_sampling_fields(), Body):  # type: ignore[misc]
+    """A request for generation. `SamplingParams` declares most fields, and checks their ranges."""
 
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
     prompt_cache_key: str | None = None
+    n: int = 1  # never None, because the gateway counts the answers
 
-    n: int = 1
-    temperature: Annotated[float | None, Field(ge=0, le=2)] = None
-    top_p: Annotated[float | None, Field(ge=0, le=1)] = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[str, float] | None, Field(max_length=1024)] = None
-    seed: int | None = None
-    stop: Annotated[_Phrases | None, one_or_a_list(str | list[str])] = None
-    stop_token_ids: Annotated[list[int] | None, Field(max_length=128)] = None
-    include_stop_str_in_output: bool | None = None
-    min_tokens: int | None = None
-    max_tokens: int | None = None
-    ignore_eos: bool | None = None
-    skip_special_tokens: bool | None = None
-    allowed_token_ids: Annotated[list[int] | None, Field(max_length=2**16)] = None
-    bad_words: _Phrases | None = None
-    response_format: dict[str, Any] | None = None
-    structured_outputs: dict[str, Any] | None = None
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
+    @classmethod
+    def _stop_as_list(cls, given: Any) -> Any:
+        """A union type would give two messages for one mistake."""
+        return [given] if isinstance(given, str) else given
 
     @model_validator(mode="before")
     @classmethod
-    def _name_successors(cls, given: Any) -> Any:
+    def _reject_guided_fields(cls, given: Any) -> Any:
         for kind in ("json", "regex", "choice", "grammar"):
             if isinstance(given, dict) and given.get(f"guided_{kind}") is not None:
                 raise ValueError(f"For guided_{kind}, write structured_outputs: {{{kind!r}: ...}}.")
         return given
 
     @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.stream_options and not self.stream:
             raise ValueError("stream_options needs stream=true.")
         SamplingParams(**self.sampling)
@@ -140,21 +145,21 @@ class Sampling(Body):
 
     @property
     def top_count(self) -> int | None:
-        """The alternatives to give for each token. None for no logprobs at all."""
+        """How many top logprobs to return for each token. None means no logprobs at all."""
         raise NotImplementedError
 
     @property
     def sampling(self) -> dict[str, Any]:
-        """Only the fields that were given: the others are the checkpoint's."""
+        """The sampling parameters that the client gave. The checkpoint supplies the others."""
         names = self.model_fields_set & SamplingParams.__dataclass_fields__.keys()
         given = {name: getattr(self, name) for name in names} | {"logprobs": self.top_count}
-        if self.top_p == 0:  # OpenAI allows it, for the best token alone
+        if self.top_p == 0:  # OpenAI allows 0, which keeps only the best token
             given |= {"top_p": 1.0, "top_k": 1}
         return given
 
 
 class ChatRequest(Conversation, Sampling):
-    unsupported: ClassVar = _NOT_IN_ANY | _NOT_IN_CHAT
+    unsupported: ClassVar = _UNSUPPORTED | _UNSUPPORTED_IN_CHAT
 
     max_completion_tokens: Annotated[int | None, Field(ge=1)] = None
     logprobs: bool = False
@@ -178,17 +183,17 @@ def _as_prompts(given: Any) -> Any:
     listed = [given] if isinstance(given, str) else given
     if isinstance(listed, list) and listed:
         listed = [listed] if isinstance(listed[0], int) else listed
-        if all(isinstance(one, str) or _are_ids(one) for one in listed):
+        if all(isinstance(prompt, str) or _is_token_ids(prompt) for prompt in listed):
             return listed
     raise ValueError("Give a string, a list of token ids, or a list of either.")
 
 
-def _are_ids(given: Any) -> bool:
+def _is_token_ids(given: Any) -> bool:
     return isinstance(given, list) and all(type(number) is int for number in given)
 
 
 class CompletionRequest(Sampling):
-    unsupported: ClassVar = _NOT_IN_ANY | {"suffix": ("",), "add_special_tokens": (True,)}
+    unsupported: ClassVar = _UNSUPPORTED | {"suffix": ("",), "add_special_tokens": (True,)}
 
     prompt: Annotated[
         list[Any],
@@ -201,8 +206,8 @@ class CompletionRequest(Sampling):
     cache_salt: str | None = None
 
     @model_validator(mode="after")
-    def _can_echo(self) -> Self:
-        is_text = all(isinstance(one, str) for one in self.prompt)
+    def _check_echo(self) -> Self:
+        is_text = all(isinstance(prompt, str) for prompt in self.prompt)
         if self.echo and (self.logprobs is not None or not is_text):
             raise ValueError("Foveate supports echo only for text, and without logprobs.")
         return self
@@ -217,29 +222,30 @@ class CompletionRequest(Sampling):
 
     def prompts(self, sources: Sources) -> list[PromptInput]:
         return [
-            {"prompt" if isinstance(one, str) else "prompt_token_ids": one}
-            | {"cache_salt": self.cache_salt}
-            for one in self.prompt
+            {
+                "prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt,
+                "cache_salt": self.cache_salt,
+            }
+            for prompt in self.prompt
         ]
 
 
 class TokenizeRequest(Conversation):
     unsupported: ClassVar = {"tools": ([],), "return_token_strs": (False,)}
 
-    messages: Annotated[list[Message], Field(max_length=_MOST_MESSAGES, default_factory=list)]
+    messages: Annotated[list[Message], Field(max_length=_MAX_MESSAGES, default_factory=list)]
     prompt: str | None = None
     add_special_tokens: bool | None = None
 
     @model_validator(mode="after")
-    def _has_one_input(self) -> Self:
+    def _check_input(self) -> Self:
         is_text = self.prompt is not None
         if is_text == bool(self.messages):
             raise ValueError("Give exactly one of prompt and messages.")
         if self.add_special_tokens not in (None, is_text):
             raise ValueError("Tokens are counted as for an answer: leave out add_special_tokens.")
-        if is_text and (
-            unused := self.model_fields_set - {"model", "prompt", "add_special_tokens"}
-        ):
+        unused = self.model_fields_set - {"model", "prompt", "add_special_tokens"}
+        if is_text and unused:
             raise ValueError(f"{min(unused)} applies only to messages: leave it out.")
         return self
 

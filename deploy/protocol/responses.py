@@ -1,4 +1,4 @@
-"""From a replica's updates to OpenAI's responses, whole or in chunks."""
+"""Builds OpenAI's responses and stream chunks from a replica's outputs."""
 
 import time
 import uuid
@@ -13,31 +13,37 @@ from foveate.processors.layout import PromptSize
 from foveate.workers.config.outputs import CompletionOutput, Logprob
 
 Json = dict[str, Any]
-_LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in, since JSON has no infinity
+_LOWEST_LOGPROB = -9999.0  # OpenAI's value for -inf, which JSON lacks
 
 
 class Reply(ABC):
+    """Builds the response to one request."""
+
     id_prefix: str
-    whole_kind: str
-    chunk_kind: str
+    response_object: str
+    chunk_object: str
 
     def __init__(self, request: Sampling, model: str) -> None:
-        self._request, self._options = request, request.stream_options or StreamOptions()
-        identity = f"{self.id_prefix}-{uuid.uuid4().hex}"
-        self._head = {"id": identity, "created": int(time.time()), "model": model}
+        self._request = request
+        self._options = request.stream_options or StreamOptions()
+        self._common_fields = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": model,
+        }
         self._prompts: dict[int, PromptUsage] = {}
         self._token_bytes: dict[int, bytes] = {}
         self._generated: Counter[int] = Counter()  # tokens, by answer
 
-    def whole(self, update: OutputDelta) -> Json:
-        self._take(update)
-        choices = [self._choice(piece) for piece in update.outputs]
-        return self._body(self.whole_kind, choices) | {"usage": self._usage()}
+    def whole(self, delta: OutputDelta) -> Json:
+        self._record(delta)
+        choices = [self._choice(output) for output in delta.outputs]
+        return self._body(self.response_object, choices) | {"usage": self._usage()}
 
-    def chunks(self, update: OutputDelta) -> Iterator[Json]:
-        self._take(update)
-        for piece in update.outputs:
-            chunk = self._body(self.chunk_kind, [self._choice(piece)])
+    def chunks(self, delta: OutputDelta) -> Iterator[Json]:
+        self._record(delta)
+        for output in delta.outputs:
+            chunk = self._body(self.chunk_object, [self._choice(output)])
             if self._options.continuous_usage_stats:
                 chunk["usage"] = self._usage()
             elif self._options.include_usage:
@@ -46,102 +52,114 @@ class Reply(ABC):
 
     def last_chunks(self) -> Iterator[Json]:
         if self._options.include_usage:
-            yield self._body(self.chunk_kind, []) | {"usage": self._usage()}
+            yield self._body(self.chunk_object, []) | {"usage": self._usage()}
 
     @abstractmethod
-    def _content(self, piece: CompletionOutput, is_first: bool) -> Json: ...
+    def _content(self, output: CompletionOutput, is_first: bool) -> Json: ...
 
-    def _take(self, update: OutputDelta) -> None:
-        self._prompts |= update.prompts
-        self._token_bytes = update.token_bytes
+    def _record(self, delta: OutputDelta) -> None:
+        self._prompts |= delta.prompts
+        self._token_bytes = delta.token_bytes
 
     def _body(self, kind: str, choices: list[Json]) -> Json:
         reduced = any(prompt.detail_reduced for prompt in self._prompts.values())
-        return self._head | {"object": kind, "choices": choices, "detail_reduced": reduced}
+        return self._common_fields | {"object": kind, "choices": choices, "detail_reduced": reduced}
 
-    def _choice(self, piece: CompletionOutput) -> Json:
+    def _choice(self, output: CompletionOutput) -> Json:
         choice = {
-            "index": piece.index,
-            **self._content(piece, piece.index not in self._generated),
-            "finish_reason": piece.finish_reason,
-            "stop_reason": piece.stop_reason,
+            "index": output.index,
+            **self._content(output, output.index not in self._generated),
+            "finish_reason": output.finish_reason,
+            "stop_reason": output.stop_reason,
         }
-        self._generated[piece.index] += len(piece.token_ids)
-        return choice | ({"token_ids": piece.token_ids} if self._request.return_token_ids else {})
+        self._generated[output.index] += len(output.token_ids)
+        return choice | ({"token_ids": output.token_ids} if self._request.return_token_ids else {})
 
     def _usage(self) -> Json:
-        prompts, generated = self._prompts.values(), self._generated.total()
-        given = sum(prompt.tokens for prompt in prompts)
+        prompts = self._prompts.values()
+        generated = self._generated.total()
+        prompt_tokens = sum(prompt.tokens for prompt in prompts)
         return {
-            "prompt_tokens": given,
+            "prompt_tokens": prompt_tokens,
             "completion_tokens": generated,
-            "total_tokens": given + generated,
+            "total_tokens": prompt_tokens + generated,
             "prompt_tokens_details": {
                 "cached_tokens": sum(prompt.cached_tokens for prompt in prompts),
                 "image_tokens": sum(prompt.image_tokens for prompt in prompts),
             },
         }
 
-    def _best(self, step: dict[int, Logprob]) -> list[int]:
+    def _top_token_ids(self, step: dict[int, Logprob]) -> list[int]:
         ranked = sorted(step, key=lambda token_id: step[token_id].rank)
         return ranked[: self._request.top_count]
 
 
 class ChatReply(Reply):
-    id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    response_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def _body(self, kind: str, choices: list[Json]) -> Json:
         token_ids = self._prompts[0].token_ids if choices else None
         return super()._body(kind, choices) | ({"prompt_token_ids": token_ids} if token_ids else {})
 
-    def _content(self, piece: CompletionOutput, is_first: bool) -> Json:
+    def _content(self, output: CompletionOutput, is_first: bool) -> Json:
         message = {"role": "assistant", "refusal": None} if is_first else {}
         key = "delta" if self._request.stream else "message"
-        return {key: message | {"content": piece.text}, "logprobs": self._logprobs(piece)}
+        return {key: message | {"content": output.text}, "logprobs": self._logprobs(output)}
 
-    def _logprobs(self, piece: CompletionOutput) -> Json | None:
-        if piece.logprobs is None:
+    def _logprobs(self, output: CompletionOutput) -> Json | None:
+        if output.logprobs is None:
             return None
         content = [
             self._entry(chosen, step)
-            | {"top_logprobs": [self._entry(other, step) for other in self._best(step)]}
-            for chosen, step in zip(piece.token_ids, piece.logprobs, strict=True)
+            | {"top_logprobs": [self._entry(other, step) for other in self._top_token_ids(step)]}
+            for chosen, step in zip(output.token_ids, output.logprobs, strict=True)
         ]
         return {"content": content, "refusal": None}
 
     def _entry(self, token_id: int, step: dict[int, Logprob]) -> Json:
-        own, spelling = step[token_id], list(self._token_bytes[token_id])
-        return {"token": own.decoded_token, "logprob": _finite(own), "bytes": spelling}
+        return {
+            "token": step[token_id].decoded_token,
+            "logprob": _finite(step[token_id]),
+            "bytes": list(self._token_bytes[token_id]),
+        }
 
 
 class CompletionReply(Reply):
-    id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    response_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, request: CompletionRequest, model: str) -> None:
         super().__init__(request, model)
         self._echoed = request.prompt if request.echo else None
         self._offsets: Counter[int] = Counter()  # characters, by answer
 
-    def _content(self, piece: CompletionOutput, is_first: bool) -> Json:
-        number = piece.index // self._request.n
-        start = self._echoed[number] if self._echoed and is_first else ""
-        content = {"text": start + piece.text, "logprobs": self._logprobs(piece)}
-        token_ids = self._prompts[number].token_ids
+    def _content(self, output: CompletionOutput, is_first: bool) -> Json:
+        prompt_index = output.index // self._request.n
+        echo = self._echoed[prompt_index] if self._echoed and is_first else ""
+        content = {"text": echo + output.text, "logprobs": self._logprobs(output)}
+        token_ids = self._prompts[prompt_index].token_ids
         return content | ({"prompt_token_ids": token_ids} if token_ids else {})
 
-    def _logprobs(self, piece: CompletionOutput) -> Json | None:
-        if piece.logprobs is None:
+    def _logprobs(self, output: CompletionOutput) -> Json | None:
+        if output.logprobs is None:
             return None
-        steps = list(zip(piece.token_ids, piece.logprobs, strict=True))
-        tokens, offsets = [step[chosen].decoded_token for chosen, step in steps], []
+        steps = list(zip(output.token_ids, output.logprobs, strict=True))
+        tokens = [step[chosen].decoded_token for chosen, step in steps]
+        offsets = []
         for token in tokens:
-            offsets.append(self._offsets[piece.index])
-            self._offsets[piece.index] += len(token)
+            offsets.append(self._offsets[output.index])
+            self._offsets[output.index] += len(token)
         return {
             "tokens": tokens,
             "token_logprobs": [_finite(step[chosen]) for chosen, step in steps],
             "top_logprobs": [
-                {step[n].decoded_token: _finite(step[n]) for n in (*self._best(step), chosen)}
+                {
+                    step[token_id].decoded_token: _finite(step[token_id])
+                    for token_id in (*self._top_token_ids(step), chosen)
+                }
                 for chosen, step in steps
             ],
             "text_offset": offsets,

@@ -1,4 +1,4 @@
-"""The `foveate` command. Each command imports what it needs when it runs, so help is instant."""
+"""The `foveate` command. Commands import torch and Ray only when they run, so help is quick."""
 
 import io
 import logging
@@ -33,9 +33,9 @@ def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
     logging.getLogger("foveate").addHandler(handler)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack an answer's characters
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack an answer's characters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
-    except (ValueError, OSError) as error:  # the user's to fix, and the message says how
+    except (ValueError, OSError) as error:  # a user error, whose message says how to fix it
         sys.exit(f"Error: {error}")

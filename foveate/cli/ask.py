@@ -6,12 +6,14 @@ from typing import Annotated
 
 import typer
 
-from foveate.cli.flags import Values, with_shared_flags
+from foveate.cli.flags import Values, with_option_flags
+from foveate.workers.config.options import EngineOptions
+from foveate.workers.config.sampling_params import SamplingParams, with_overrides
 
 logger = logging.getLogger(__name__)
 
 
-@with_shared_flags
+@with_option_flags
 def ask(
     images: Annotated[list[str] | None, typer.Argument(help="Paths or URLs.")] = None,
     *,
@@ -22,10 +24,8 @@ def ask(
     """Stream one answer about some images."""
     from foveate.processors.media.images import open_image
     from foveate.processors.prompts import ask_about
-    from foveate.workers.config.options import EngineOptions
-    from foveate.workers.config.sampling_params import SamplingParams, with_overrides
 
-    # Mistakes should show before the model loads.
+    # Checks the arguments before the model loads.
     options = EngineOptions.parse(engine)
     SamplingParams(**sampling)
     for image in images or ():
@@ -34,15 +34,15 @@ def ask(
 
     from foveate.cluster.launch import start_engine
 
-    with contextlib.closing(start_engine(options)) as running:
-        params = with_overrides(running.default_params, sampling)
-        generation = running.submit(ask_about(images or (), prompt), params)
+    with contextlib.closing(start_engine(options)) as llm_engine:
+        params = with_overrides(llm_engine.default_params, sampling)
+        handle = llm_engine.submit(ask_about(images or (), prompt), params)
         started = False
-        for piece in generation.stream():
+        for piece in handle.stream():
             text = piece.text if started else piece.text.lstrip()
             started = started or bool(text)
             print(text, end="", flush=True)
-        output = generation.result()
+        output = handle.result()
     print()
     if output.detail_reduced:
         logger.warning("The images were given less detail, to fit the context.")

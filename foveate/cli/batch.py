@@ -7,20 +7,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from foveate.cli.flags import Values, with_shared_flags
+from foveate.cli.flags import Values, with_option_flags
+from foveate.workers.config.options import EngineOptions
 
 if TYPE_CHECKING:
     from foveate.cluster.batch.job import BatchJob
     from foveate.cluster.batch.spec import JobSpec
 
-_SECONDS_A_LOG_LINE = 30
+_LOG_INTERVAL_SECONDS = 30  # between progress lines, where there is no terminal
 
 
 def _flag(panel: str, text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=panel, show_default=False)
 
 
-@with_shared_flags
+@with_option_flags
 def batch(
     inputs: Annotated[
         list[str],
@@ -41,7 +42,9 @@ def batch(
     id_column: Annotated[
         list[str] | None, _flag("Rows", "The column of unique ids. May be repeated.")
     ] = None,
-    encoding: Annotated[str | None, _flag("Rows", "A manifest's, if it is not UTF-8.")] = None,
+    encoding: Annotated[
+        str | None, _flag("Rows", "A manifest's encoding, if it is not UTF-8.")
+    ] = None,
     limit: Annotated[int | None, _flag("Rows", "Take only the first rows.")] = None,
     json_schema: Annotated[
         str | None, _flag("Answers", "A JSON Schema or its file. Its properties become columns.")
@@ -64,13 +67,11 @@ def batch(
     address: Annotated[
         str | None, _flag("Scale", "A Ray cluster, or `auto`. By default, this machine.")
     ] = None,
-    copies: Annotated[
-        str, _flag("Scale", "Copies of the model, or a range such as 1:8.", "--replicas")
-    ] = "1",
+    replicas: Annotated[str, _flag("Scale", "Copies of the model, or a range such as 1:8.")] = "1",
     preprocessors: Annotated[
         str, _flag("Scale", "Actors on CPU nodes that fetch, decode and tile, or a range.")
     ] = "0",
-    batch_size: Annotated[int | None, _flag("Scale", "Rows that travel together.")] = None,
+    batch_size: Annotated[int | None, _flag("Scale", "Rows in one batch.")] = None,
     engine: Values,
     sampling: Values,
 ) -> None:
@@ -80,9 +81,8 @@ def batch(
     from foveate.cluster.batch.spec import JobSpec
     from foveate.cluster.data.pools import ScalingConfig
     from foveate.cluster.storage import Location
-    from foveate.workers.config.options import EngineOptions
 
-    scale = ScalingConfig.parse(copies, preprocessors, batch_size)
+    scale = ScalingConfig.parse(replicas, preprocessors, batch_size)
     spec = JobSpec(
         input=InputOptions(
             inputs=inputs,
@@ -124,10 +124,10 @@ def _read_schema(given: str) -> dict[str, Any]:
         ) from None
 
 
-def _bar(**options: Any) -> Any:
+def _progress_bar(**options: Any) -> Any:
     from tqdm import tqdm
 
-    interval = 0.2 if sys.stderr.isatty() else _SECONDS_A_LOG_LINE
+    interval = 0.2 if sys.stderr.isatty() else _LOG_INTERVAL_SECONDS
     return tqdm(unit="row", smoothing=0, miniters=1, mininterval=interval, **options)
 
 
@@ -135,14 +135,14 @@ def _run(job: "BatchJob") -> None:
     if not job.unanswered:
         return
     finished = job.input_rows - job.unanswered
-    resuming = f" {finished:,} are finished already." * bool(finished)
+    resuming = f" {finished:,} are finished already." if finished else ""
     print(f"Starting the model for {job.unanswered:,} rows.{resuming}", file=sys.stderr)
     bar = None
 
     def advance(rows: int) -> None:
         nonlocal bar
-        if bar is None:  # only now, so that the start does not count against the rate
-            bar = _bar(desc="Rows", total=job.input_rows, initial=finished + rows)
+        if bar is None:  # created late, so that the model's startup does not lower the rate
+            bar = _progress_bar(desc="Rows", total=job.input_rows, initial=finished + rows)
         else:
             bar.update(rows)
 
@@ -155,7 +155,7 @@ def _run(job: "BatchJob") -> None:
 
 def _print_summary(job: "BatchJob", output: str) -> None:
     summary = job.summary
-    in_all = f" It holds {summary.rows:,} in all." * (summary.rows != job.written)
+    in_all = f" It holds {summary.rows:,} in all." if summary.rows != job.written else ""
     print(f"Wrote {job.written:,} rows to {output}.{in_all}")
     print(f"Tokens: {summary.prompt_tokens:,} in prompts, {summary.generated_tokens:,} generated.")
     if summary.errors:
@@ -173,7 +173,7 @@ def _print_summary(job: "BatchJob", output: str) -> None:
 def _print_estimate(spec: "JobSpec") -> None:
     from foveate.cluster.batch.dry_run import estimate
 
-    with _bar(desc="Headers", leave=False, delay=2) as bar:
+    with _progress_bar(desc="Headers", leave=False, delay=2) as bar:
         found = estimate(spec, bar.update)
     print(f"Rows to answer: {found.rows:,}.")
     if found.fitting:

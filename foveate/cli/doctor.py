@@ -1,13 +1,15 @@
 """`foveate doctor`"""
 
+from itertools import groupby
 from typing import Annotated
 
 import typer
 
-from foveate.cli.flags import Values, with_shared_flags
+from foveate.cli.flags import Values, flag_name, with_option_flags
+from foveate.workers.config.options import EngineOptions
 
 
-@with_shared_flags
+@with_option_flags
 def doctor(
     model: Annotated[
         str | None, typer.Argument(help="Check that each node can resolve it.")
@@ -20,16 +22,16 @@ def doctor(
 ) -> None:
     """Show what this machine or cluster will use, and what is wrong with it."""
     from foveate.cluster.doctor import examine
-    from foveate.workers.config.options import EngineOptions
 
     if source and model is None:
-        raise ValueError(f"--{next(iter(source)).replace('_', '-')} needs a model: name one.")
+        raise ValueError(f"{flag_name(next(iter(source)))} needs a model: name one.")
     options = None if model is None else EngineOptions.parse({"model": model, **source})
-    place, problems = None, 0
-    for finding in examine(options, address):
-        if finding.place != place:
-            print(place := finding.place)
-        problems += finding.is_problem
-        print(f"  {finding.topic:<9}{'PROBLEM: ' * finding.is_problem}{finding.text}", flush=True)
+    problems = 0
+    for place, findings in groupby(examine(options, address), lambda finding: finding.place):
+        print(place)
+        for finding in findings:
+            problems += finding.is_problem
+            text = f"PROBLEM: {finding.text}" if finding.is_problem else finding.text
+            print(f"  {finding.topic:<9}{text}", flush=True)
     print(f"Problems: {problems}." if problems else "No problems found.")
     raise typer.Exit(min(problems, 1))

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from foveate.cli.flags import Values, with_shared_flags
+from foveate.cli.flags import Values, flag_name, with_option_flags
+from foveate.workers.config.options import EngineOptions
 
 if TYPE_CHECKING:
     from foveate.workers.memory.advice import Suggestion
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 _POWERS = {"m": 2, "g": 3, "t": 4}
 
 
-@with_shared_flags
+@with_option_flags
 def plan(
     model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
     *,
@@ -32,17 +33,16 @@ def plan(
         str | None, typer.Option(metavar="WxH", help="Also count an image, such as 1008x1344.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
-    planned_engine: Values,
+    engine: Values,
 ) -> None:
     """Show where a model's memory would go, and the context that fits. It reads no weights.
 
     The exit status is 1 if the model does not fit.
     """
-    from foveate.workers.config.options import EngineOptions
 
-    options = EngineOptions.parse({"model": model, **planned_engine})
-    memory = None if device_memory is None else _bytes(device_memory)
-    size = None if image is None else _image_size(image, options.max_image_pixels)
+    options = EngineOptions.parse({"model": model, **engine})
+    memory = None if device_memory is None else _parse_size(device_memory)
+    size = None if image is None else _parse_image_size(image, options.max_image_pixels)
 
     from foveate.workers.memory.hardware import Hardware
     from foveate.workers.plan_report import plan_report
@@ -52,12 +52,12 @@ def plan(
     else:
         hardware = Hardware.container(memory) if options.device == "cpu" else Hardware.gpu(memory)
     hardware.warn_of_unused_options(options)
-    found = plan_report(options, hardware, size)
-    print(json.dumps(found.as_json(), indent=2) if as_json else "\n".join(_lines(found)))
-    raise typer.Exit(0 if found.plan.fits else 1)
+    report = plan_report(options, hardware, size)
+    print(json.dumps(report.as_json(), indent=2) if as_json else "\n".join(_lines(report)))
+    raise typer.Exit(0 if report.plan.fits else 1)
 
 
-def _bytes(text: str) -> int:
+def _parse_size(text: str) -> int:
     match = re.fullmatch(r"(\d{1,9}(?:\.\d*)?) ?([mgt])(i?)b?", text.strip().lower())
     size = match and int(float(match[1]) * (1024 if match[3] else 1000) ** _POWERS[match[2]])
     if not size:
@@ -65,32 +65,35 @@ def _bytes(text: str) -> int:
     return size
 
 
-def _image_size(text: str, most_pixels: int) -> tuple[int, int]:
+def _parse_image_size(text: str, max_pixels: int) -> tuple[int, int]:
     match = re.fullmatch(r"([1-9]\d*) ?[x\u00d7] ?([1-9]\d*)", text.strip().lower())
     if match is None:
         raise ValueError(f"--image must be a width and a height such as 1008x1344, not {text!r}.")
-    width, height = int(match[1]), int(match[2])
-    if width * height > most_pixels:
+    width, height = map(int, match.groups())
+    if width * height > max_pixels:
         raise ValueError(
-            f"--image {text} has more than the {most_pixels:,} pixels that the engine accepts: "
+            f"--image {text} has more than the {max_pixels:,} pixels that the engine accepts: "
             "raise --max-image-pixels."
         )
     return width, height
 
 
-def _lines(found: "PlanReport") -> Iterator[str]:
+def _lines(report: "PlanReport") -> Iterator[str]:
     from foveate.workers.memory.advice import budget_source, no_remedy, readable
 
-    options, hardware, plan = found.options, found.hardware, found.plan
-    ranks, kind = options.tensor_parallel_size, "GPU" if hardware.is_gpu else "CPU"
+    options = report.options
+    hardware = report.hardware
+    plan = report.plan
+    kind = "GPU" if hardware.is_gpu else "CPU"
+    ranks = options.tensor_parallel_size
     place = f"a {kind}" if ranks == 1 else f"the fullest of {ranks} {kind} ranks"
     dtype = str(hardware.dtype(options)).removeprefix("torch.")
-    rounded = f", with {options.quantization} weights" if options.quantization else ""
-    yield f"{options.model} on {place}, in {dtype}{rounded}\n"
+    quantized = f", with {options.quantization} weights" if options.quantization else ""
+    yield f"{options.model} on {place}, in {dtype}{quantized}\n"
     tokens = plan.blocks * options.kv_block_size
-    step = f"a step of {plan.step.tokens:,} tokens and {_tiles(found.tiles_a_step)}"
+    step = f"a step of {plan.step.tokens:,} tokens and {_tiles(report.tiles_a_step)}"
     notes = {
-        "activations": step if found.is_native else "one prompt, through transformers",
+        "activations": step if report.is_native else "one prompt, through transformers",
         "KV cache": f"{tokens:,} tokens of {plan.kv_bytes_per_token:,} bytes",
         "runtime": "CUDA itself" if hardware.is_gpu else "Python, torch and images",
         "budget": budget_source(options, hardware),
@@ -101,35 +104,37 @@ def _lines(found: "PlanReport") -> Iterator[str]:
     for name, size in (rows | {"total": plan.total_bytes, "budget": plan.budget_bytes}).items():
         yield f"  {name:<12}{readable(size):>11}  {notes.get(name, '')}".rstrip()
     yield ""
-    if found.problem is None:
-        most = f"the model allows {found.model_context:,}"
-        yield f"It fits, with a context of {plan.max_model_len:,} tokens; {most}."
-        if found.context_on_ray < plan.longest_context and not options.max_model_len:
+    if report.problem is None:
+        yield (
+            f"It fits, with a context of {plan.max_model_len:,} tokens; "
+            f"the model allows {report.model_context:,}."
+        )
+        if report.context_on_ray < plan.longest_context and not options.max_model_len:
             yield (
-                f"On Ray, which leaves memory for other workers, it is {found.context_on_ray:,} "
+                f"On Ray, which leaves memory for other workers, it is {report.context_on_ray:,} "
                 f"unless you give --max-model-len, of up to {plan.longest_context}."
             )
     else:
-        yield found.problem
-        yield "Each of these would work:" if found.suggestions else no_remedy(hardware)
+        yield report.problem
+        yield "Each of these would work:" if report.suggestions else no_remedy(hardware)
         yield from (
             f"  {_as_flags(suggestion)}, for a context of {suggestion.max_model_len:,} tokens"
-            for suggestion in found.suggestions
+            for suggestion in report.suggestions
         )
-    if found.image is not None:
-        yield _about_image(found.image, plan.max_model_len)
+    if report.image is not None:
+        yield _describe_image(report.image, plan.max_model_len)
 
 
 def _as_flags(suggestion: "Suggestion") -> str:
-    flags = ((f"--{name.replace('_', '-')}", value) for name, value in suggestion.options.items())
+    flags = ((flag_name(name), value) for name, value in suggestion.options.items())
     return " ".join(
         f"(without {flag})" if value is None else flag if value is True else f"{flag} {value}"
         for flag, value in flags
     )
 
 
-def _about_image(image: "ImageCost", context: int) -> str:
-    reduced = " at reduced detail" * image.detail_reduced
+def _describe_image(image: "ImageCost", context: int) -> str:
+    reduced = " at reduced detail" if image.detail_reduced else ""
     left = f"leaves {context - image.tokens:,} for text and the answer"
     return (
         f"An image of {image.width}x{image.height} is {_tiles(image.tiles)} and {image.tokens:,} "
@@ -138,4 +143,4 @@ def _about_image(image: "ImageCost", context: int) -> str:
 
 
 def _tiles(count: int) -> str:
-    return f"{count} tile{'s' * (count != 1)}"
+    return "1 tile" if count == 1 else f"{count} tiles"

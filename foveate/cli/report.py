@@ -22,6 +22,6 @@ def report(
     answers = Location.parse(folder)
     page = Location.parse(output) if output else answers / REPORT
     if page.parent == answers and not page.name.startswith(("_", ".")):
-        raise ValueError(f"Parquet readers would trip over {page}: start its name with _.")
+        raise ValueError(f"Parquet readers would fail on {page}: start its name with _.")
     page.write(render(answers, limit).encode(errors="backslashreplace"))
     print(f"Wrote {page}.")

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from foveate.cli.flags import Values, with_shared_flags
+from foveate.cli.flags import Values, with_option_flags
+from foveate.deploy.settings import HttpSettings
 from foveate.workers.config.options import DEFAULT_MODEL
 
 _LIST_FLAGS = ("--api-key", "--served-model-name", "--allowed-media-domains")
@@ -18,20 +19,20 @@ class ServeCommand(TyperCommand):
     """After the models, a list flag takes all the words that follow it, as in vLLM."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        spelled_out: list[str] = []
+        expanded: list[str] = []
         for word in args:
-            flag = spelled_out[-2] if len(spelled_out) > 2 else None
+            flag = expanded[-2] if len(expanded) > 2 else None
             if flag in _LIST_FLAGS and not word.startswith("-") and not args[0].startswith("-"):
                 if flag == "--api-key" and ("/" in word or Path(word).exists()):
                     raise ValueError(
                         "Name all models before --api-key, and repeat it for each key."
                     )
-                spelled_out.append(flag)
-            spelled_out.append(word)
-        return super().parse_args(ctx, spelled_out)
+                expanded.append(flag)
+            expanded.append(word)
+        return super().parse_args(ctx, expanded)
 
 
-@with_shared_flags
+@with_option_flags
 def serve(
     models: Annotated[
         list[str] | None, typer.Argument(help="Hub ids or folders.", show_default=DEFAULT_MODEL)
@@ -46,8 +47,8 @@ def serve(
     http: Values,
     server: Values,
     replicas: Values,
-    served_engine: Values,
-    unneeded: Values,
+    engine: Values,
+    vllm: Values,
 ) -> None:
     """Serve models behind an OpenAI endpoint."""
     from foveate.cluster.embedded import reduce_background_load, shared_ray
@@ -56,19 +57,16 @@ def serve(
     settings = (read_settings(config) if config else {}) | server
     if origins := server.get("allowed_origins"):  # vLLM takes one JSON list
         settings["allowed_origins"] = json.loads(origins[0]) if origins[0][:1] == "[" else origins
-    named = [*(models or ()), *filter(None, [served_engine.pop("model", None)])]
+    named = [*(models or ()), *filter(None, [vllm.pop("model", None)])]
     listed = settings.get("models") or []
     entries = [*(listed if isinstance(listed, list) else [listed]), *named] or [DEFAULT_MODEL]
     if "served_model_name" in replicas and len(entries) > 1:
         raise ValueError("--served-model-name is for one model: name several in a --config file.")
-    unneeded.pop("enable_prompt_tokens_details", None)  # it is always on
-    overrides = _scale(replicas) | served_engine | unneeded
-    settings["models"] = [_overridden(entry, overrides) for entry in entries]
-    if ("ssl_keyfile" in http) != ("ssl_certfile" in http):
-        raise ValueError("Give both --ssl-keyfile and --ssl-certfile, or neither.")
-    if not 0 < http["port"] < 2**16:
-        raise ValueError("--port must be from 1 to 65535.")
-    http |= {n: str(Path(path).absolute()) for n, path in http.items() if n.startswith("ssl_")}
+    vllm.pop("enable_prompt_tokens_details", None)  # always on
+    overrides = _with_autoscaling(replicas) | engine | vllm
+    settings["models"] = [_apply_overrides(entry, overrides) for entry in entries]
+    HttpSettings(**http)  # checks the values
+    http |= {name: str(Path(http[name]).absolute()) for name in http if name.startswith("ssl_")}
     parsed = ServerConfig.parse(settings)
 
     if shared_ray.would_embed(address):
@@ -78,19 +76,19 @@ def serve(
     run_server(parsed, http, address, functools.partial(print, flush=True))
 
 
-def _scale(given: Values) -> Values:
+def _with_autoscaling(given: Values) -> Values:
     """`--replicas 2` is a fixed number, and `--replicas 0:4` a range."""
     if (wanted := given.pop("replicas", None)) is None:
         return given
-    least, is_range, most = wanted.partition(":")
+    minimum, is_range, maximum = wanted.partition(":")
     if is_range:
         return given | {
             "replicas": None,
-            "autoscaling": {"min_replicas": least, "max_replicas": most},
+            "autoscaling": {"min_replicas": minimum, "max_replicas": maximum},
         }
-    return given | {"replicas": least, "autoscaling": None}
+    return given | {"replicas": minimum, "autoscaling": None}
 
 
-def _overridden(entry: Any, overrides: Values) -> Any:
+def _apply_overrides(entry: Any, overrides: Values) -> Any:
     entry = {"model": entry} if isinstance(entry, str) else entry
     return entry | overrides if isinstance(entry, dict) else entry

@@ -49,7 +49,7 @@ models:
 
 
 @pytest.fixture(autouse=True)
-def own_environment():
+def restored_environment():
     with mock.patch.dict(os.environ):
         yield
 
@@ -77,7 +77,8 @@ def test_a_stored_file_gives_each_model_its_own_options(stored):
 
 
 def test_the_application_holds_no_key(stored):
-    _, keys, models = arguments = build_app({"config": stored})._bound_deployment.init_args
+    arguments = build_app({"config": stored})._bound_deployment.init_args
+    _, keys, models = arguments
     assert list(models) == ["org-plain", "a", "org-large"]
     assert b"second" not in pickle.dumps(arguments[:2])
     assert (
@@ -134,10 +135,11 @@ def test_a_command_line_of_vllm(caplog):
         ("--allowed-media-domains https://a.example", "bare host"),
         ("--api-key=", "api_key"),
         ("--ssl-keyfile a", "both"),
+        ("--port 0", "port must be .* from 1 to 65535"),
         ("--config absent.yaml", "Cannot read absent.yaml"),
     ],
 )
-def test_a_mistaken_flag(line, message):
+def test_an_invalid_flag(line, message):
     with pytest.raises(ValueError, match=message):
         parsed(*line.split())
 
@@ -156,7 +158,7 @@ def test_a_mistaken_flag(line, message):
     ],
     ids=range(8),
 )
-def test_a_mistaken_setting(settings, message):
+def test_an_invalid_setting(settings, message):
     with pytest.raises(ValueError, match=message) as caught:
         ServerConfig.parse({"models": "a", "api_key": "hidden"} | settings)
     assert "hidden" not in str(caught.value)
@@ -175,7 +177,8 @@ def test_a_port_that_is_taken():
 
 
 def test_a_new_replica_takes_only_its_own_part_of_the_images():
-    three, four = dict.fromkeys("abc", 0), dict.fromkeys("abcd", 0)
+    three = dict.fromkeys("abc", 0)
+    four = dict.fromkeys("abcd", 0)
     moves = [
         choose(str(n), four) for n in range(400) if choose(str(n), three) != choose(str(n), four)
     ]

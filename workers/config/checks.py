@@ -1,31 +1,62 @@
-"""Range checks for options, with messages that give the name, the range and the value."""
+"""Checks of option values. Each returns the value, or raises an error that names the option."""
 
 import math
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
+from typing import Any
+
+_TYPE_NAMES = {bool: "True or False", str: "a string", Mapping: "a dict"}
 
 
-def check_int(name: str, value: object, least: int, most: int | None = None) -> int:
+def invalid(name: str, expected: str, value: object) -> ValueError:
+    return ValueError(f"{name} must be {expected}, not {value!r}.")
+
+
+def check_type(name: str, value: object, kind: type) -> object:
+    if not isinstance(value, kind):
+        raise invalid(name, _TYPE_NAMES[kind], value)
+    return value
+
+
+def check_int(name: str, value: object, minimum: float, maximum: float | None = None) -> int:
     if isinstance(value, Integral) and not isinstance(value, bool):
         number = int(value)
-        if least <= number and (most is None or number <= most):
+        if minimum <= number and (maximum is None or number <= maximum):
             return number
-    limits = f"of at least {least}" if most is None else f"from {least} to {most}"
-    raise ValueError(f"{name} must be a whole number {limits}, not {value!r}.")
+    limits = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum}"
+    raise invalid(name, f"a whole number {limits}", value)
 
 
 def check_float(
-    name: str, value: object, least: float, most: float = math.inf, exclusive: bool = False
+    name: str, value: object, minimum: float, maximum: float | None = None, min_open: bool = False
 ) -> float:
-    """A finite number in the range. `exclusive` leaves out `least` itself."""
-    if isinstance(value, Real) and not isinstance(value, bool):
+    """Accepts a finite number in the range. `min_open` excludes `minimum` itself."""
+    if isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value):
         number = float(value)
-        if math.isfinite(number) and least <= number <= most and (number > least or not exclusive):
+        meets_minimum = number > minimum if min_open else number >= minimum
+        if meets_minimum and (maximum is None or number <= maximum):
             return number
-    limits = f"above {least}" if exclusive else f"of at least {least}"
-    limits += f" and at most {most}" if most < math.inf else ""
-    raise ValueError(f"{name} must be a number {limits}, not {value!r}.")
+    lower = f"above {minimum}" if min_open else f"of at least {minimum}"
+    upper = "" if maximum is None else f" and at most {maximum}"
+    raise invalid(name, f"a number {lower}{upper}", value)
 
 
-def check_bool(name: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise ValueError(f"{name} must be True or False, not {value!r}.")
+def check_choice(name: str, value: Any, choices: Sequence[str]) -> Any:
+    if value not in choices:
+        raise invalid(name, f"{', '.join(choices[:-1])} or {choices[-1]}", value)
+    return value
+
+
+def check_list(name: str, values: object, item_type: type) -> list[Any]:
+    """Returns a copy of a list of token ids, or of strings that are not empty."""
+    if not isinstance(values, list | tuple | set | frozenset):
+        raise invalid(name, "a list", values)
+    if item_type is int:
+        return [check_int(f"Each of {name}", number, 0) for number in values]
+    if not all(isinstance(text, str) and text for text in values):
+        raise ValueError(f"{name} must hold strings that are not empty, not {list(values)!r}.")
+    return list(values)
+
+
+def unchecked(name: str, value: object) -> object:
+    return value

@@ -1,186 +1,237 @@
-"""The one set of options that every way in takes."""
+"""The engine options, which `LLM`, Ray Data, the commands and the server all take."""
 
-import logging
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from foveate.models.errors import suggestion
 from foveate.models.files import FileRequest
 from foveate.processors.media.sources import ImageLimits
-from foveate.workers.config.checks import check_bool, check_float, check_int
-
-logger = logging.getLogger(__name__)
+from foveate.workers.config.checks import check_choice, check_int, invalid, unchecked
+from foveate.workers.config.declaration import check_options, option
+from foveate.workers.config.vllm_options import VLLM_OPTIONS, check_vllm_option
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GIB = 2**30
 
-_DTYPES = {
-    "auto": "auto",
-    "float32": "float32",
-    "float": "float32",
-    "bfloat16": "bfloat16",
-    "float16": "float16",
-    "half": "float16",
-}
-# vLLM options with nothing to do here, and why.
-_NOT_NEEDED = {
-    "swap_space": "a preempted request is recomputed",
-    "distributed_executor_backend": "ranks always run on Ray",
-    "image_input_type": "images may be of any kind",
-    "image_input_shape": "images may be of any size",
-    "image_feature_size": "each image's token count is worked out",
-    "image_token_id": "it is read from the checkpoint",
-    "enable_chunked_prefill": "prefill is always chunked, by max_num_batched_tokens",
-    "disable_custom_all_reduce": "there is no custom all-reduce",
-    "disable_log_stats": "no statistics are logged",
-}
-# vLLM options of which only the values that ask for nothing special are met.
-_ONLY = {
-    "chat_template_content_format": ("auto",),
-    "generation_config": ("auto",),
-    "kv_cache_dtype": ("auto",),
-    "load_format": ("auto", "safetensors"),
-    "pipeline_parallel_size": (1,),
-    "scheduling_policy": ("fcfs",),
-    "tokenizer_mode": ("auto",),
-}
+_ALL_COMMANDS = ("ask", "batch", "serve", "plan", "download", "doctor")
+_INFERENCE_COMMANDS = ("ask", "batch", "serve")
+_DTYPES = ("auto", "float32", "bfloat16", "float16")
+_DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 _SUFFIXES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
-_COUNTS = (
-    "tensor_parallel_size",
-    "max_model_len",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "max_num_batched_tiles",
-    "kv_cache_memory_bytes",
-    "block_size",
-    "max_image_pixels",
-    "max_image_bytes",
-    "num_threads",
-)
+
+
+def _check_model(name: str, value: object) -> str:
+    if not (isinstance(value, str) and value):
+        raise invalid(name, "a hub id or a folder", value)
+    return value
+
+
+def _check_model_impl(name: str, value: object) -> Any:
+    impl = "native" if value == "vllm" else value
+    return check_choice(name, impl, ("auto", "native", "transformers"))
+
+
+def _check_image_limit(name: str, value: object) -> object:
+    # vLLM scripts turn other modalities off with a 0, and here they are always off.
+    if not isinstance(value, Mapping) or any(value[key] != 0 for key in value if key != "image"):
+        raise invalid(name, "a dict like {'image': 4}", value)
+    for limit in value.values():
+        check_int(name, limit, 0)
+    return value
+
+
+def _check_device(name: str, value: object) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(value)):
+        raise invalid(name, "auto, cpu, cuda or cuda:N", str(value))
+    return str(value)
+
+
+def _check_dtype(name: str, value: object) -> Any:
+    dtype = str(value).removeprefix("torch.")
+    return check_choice(name, _DTYPE_ALIASES.get(dtype, dtype), _DTYPES)
+
+
+def _check_quantization(name: str, value: object) -> object:
+    if value != "int8":
+        raise invalid(name, "int8, made from an unquantized checkpoint", value)
+    return value
+
+
+def _check_context_length(name: str, value: object) -> int | None:
+    if value in ("auto", -1, "-1"):
+        return None
+    match = re.fullmatch(r"(\d+)([kKmM]?)", str(value))
+    return check_int(name, int(match[1]) * _SUFFIXES[match[2]] if match else value, 1)
+
+
+def _check_folder(name: str, value: object) -> str:
+    if not isinstance(value, str) or not Path(value).expanduser().is_dir():
+        raise invalid(name, "a folder", value)
+    return value
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineOptions:
-    """Plain data. None means that the engine chooses; docs/api.md describes each."""
+    """Plain data. None means that the engine chooses. docs/api.md describes each option."""
 
-    model: str = DEFAULT_MODEL
-    revision: str | None = None
-    download_dir: str | None = None
-    hf_token: str | bool | None = field(default=None, repr=False)
-    hf_overrides: Mapping[str, Any] | None = None
-    trust_remote_code: bool = False
-    model_impl: Literal["auto", "native", "transformers"] = "auto"
-    chat_template: str | None = None
+    # The model
+    model: str = option(
+        DEFAULT_MODEL,
+        "A hub id or a folder.",
+        check=_check_model,
+        commands=("ask", "batch"),  # the other commands take it as an argument
+        flag_has_default=True,
+    )
+    revision: str | None = option(
+        None, "A branch, tag or commit on the hub.", commands=_ALL_COMMANDS
+    )
+    download_dir: str | None = option(
+        None, "Where to keep downloads, in place of the Hugging Face cache.", commands=_ALL_COMMANDS
+    )
+    hf_token: str | bool | None = option(
+        None,
+        "The token for a gated or private model.",
+        check=unchecked,
+        secret=True,
+        commands=(),  # a flag would show the token in `ps`
+    )
+    hf_overrides: Mapping[str, Any] | None = option(
+        None, "Values that replace those in config.json.", commands=_ALL_COMMANDS
+    )
+    trust_remote_code: bool = option(
+        False, "Allow the checkpoint's own code to run.", commands=_ALL_COMMANDS
+    )
+    model_impl: Literal["auto", "native", "transformers"] = option(
+        "auto",
+        "auto, native or transformers, which is slower and runs more models.",
+        check=_check_model_impl,
+        commands=_ALL_COMMANDS,
+    )
+    chat_template: str | None = option(
+        None,
+        "A Jinja template, or its file, in place of the checkpoint's.",
+        commands=_INFERENCE_COMMANDS,
+    )
 
-    device: str = "auto"
-    dtype: str = "auto"
-    quantization: Literal["int8"] | None = None
-    enforce_eager: bool | None = None
-    tensor_parallel_size: int = 1
-    placement_timeout: float | None = None
-    num_threads: int | None = None
-    seed: int = 0
+    # Images
+    detail: Literal["auto", "low", "high"] = option(
+        "auto", "low: the fewest tiles. high: the publisher's. auto: high if it fits."
+    )
+    mm_processor_kwargs: Mapping[str, Any] | None = option(None, "The model's own tiling options.")
+    limit_mm_per_prompt: Mapping[str, int] | None = option(
+        None,
+        'The most images in a prompt, as {"image": 4}.',
+        check=_check_image_limit,
+        commands=_INFERENCE_COMMANDS,
+    )
+    max_image_pixels: int = option(ImageLimits().max_pixels, "Larger images are refused.", min=1)
+    max_image_bytes: int = option(
+        ImageLimits().max_bytes,
+        "Larger image files are refused.",
+        min=1,
+        commands=_INFERENCE_COMMANDS,
+    )
 
-    max_model_len: int | None = None
-    max_num_seqs: int = 256
-    max_num_batched_tokens: int | None = None
-    max_num_batched_tiles: int | None = None
-    max_logprobs: int = 20
+    # Devices
+    device: str = option("auto", "auto, cpu, cuda or cuda:N.", check=_check_device)
+    dtype: str = option("auto", "auto, float32, bfloat16 or float16.", check=_check_dtype)
+    quantization: Literal["int8"] | None = option(
+        None,
+        "int8: the decoder's weights in half the memory.",
+        check=_check_quantization,
+        aliases=("-q",),
+    )
+    enforce_eager: bool | None = option(
+        None, "Capture no CUDA graphs. With several devices, the default."
+    )
+    tensor_parallel_size: int = option(
+        1, "Devices that share one copy of the model.", min=1, aliases=("-tp",)
+    )
+    placement_timeout: float | None = option(
+        None, "Seconds to wait for those devices.", min=0, commands=_INFERENCE_COMMANDS
+    )
+    num_threads: int | None = option(
+        None, "CPU threads for the model.", min=1, commands=_INFERENCE_COMMANDS
+    )
 
-    gpu_share: float | None = None
-    gpu_memory_utilization: float | None = None
-    kv_cache_memory_bytes: int | None = None
-    block_size: int | None = None
-    enable_prefix_caching: bool | None = None
-    mm_processor_cache_gb: float | None = None
+    # Scheduling
+    max_model_len: int | None = option(
+        None,
+        "The most tokens in a prompt and its answer, such as 8192 or 8K.",
+        check=_check_context_length,
+        flag_type=str,
+    )
+    max_num_seqs: int = option(256, "The most answers in progress.", min=1)
+    max_num_batched_tokens: int | None = option(None, "The most tokens in a step.", min=1)
+    max_num_batched_tiles: int | None = option(None, "The most tiles encoded in a step.", min=1)
 
-    detail: Literal["auto", "low", "high"] = "auto"
-    mm_processor_kwargs: Mapping[str, Any] | None = None
-    limit_mm_per_prompt: Mapping[str, int] | None = None
-    max_image_pixels: int = ImageLimits().max_pixels
-    max_image_bytes: int = ImageLimits().max_bytes
-    allowed_local_media_path: str | None = None
+    # Memory
+    gpu_memory_utilization: float | None = option(
+        None, "How much of the model's GPU memory to plan with.", min=0, min_open=True, max=1
+    )
+    gpu_share: float | None = option(
+        None,
+        "The part of a GPU that is this model's, where models share one.",
+        min=0,
+        min_open=True,
+        max=1,
+    )
+    kv_cache_memory_bytes: int | None = option(None, "The size of the KV cache.", min=1)
+    block_size: int | None = option(None, "Tokens in a block of the KV cache.", min=1)
+    enable_prefix_caching: bool | None = option(
+        None, "Reuse the KV cache of a prefix that prompts share.", commands=_INFERENCE_COMMANDS
+    )
+    mm_processor_cache_gb: float | None = option(None, "GiB of encoded tiles to keep.", min=0)
+
+    # Requests. `ask` and `batch` read the user's files, and their --seed is the sampling seed.
+    allowed_local_media_path: str | None = option(
+        None,
+        "A folder from which file:// URLs may be read.",
+        check=_check_folder,
+        commands=("serve",),
+    )
+    seed: int = option(
+        0,
+        "Seeds the requests that bring no seed. By default it is random.",  # in the server
+        min=0,
+        commands=("serve",),
+    )
+    max_logprobs: int = option(
+        20, "The most top_logprobs that a request may ask for.", min=0, commands=("serve",)
+    )
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any], neighbours: Iterable[str] = ()) -> Self:
-        """From keyword arguments as a vLLM script would write them. None takes the default.
+    def parse(cls, given: Mapping[str, Any], other_names: Iterable[str] = ()) -> Self:
+        """Takes keyword arguments as a vLLM script would write them. None selects the default.
 
-        `neighbours` are other names that a mistyped one may have meant.
+        `other_names` are the caller's other keywords, which may be suggested for a mistyped name.
         """
-        known = [option.name for option in fields(cls)]
         values = {}
         for name, value in given.items():
-            if name in _NOT_NEEDED:
-                logger.warning("%s is not needed: %s.", name, _NOT_NEEDED[name])
-            elif name in _ONLY:
-                if value is not None and value not in _ONLY[name]:
-                    raise ValueError(f"Foveate has only {name}={_ONLY[name][0]!r}: leave it out.")
-            elif name not in known:
-                hint = suggestion(name, [*known, *neighbours])
+            if name in VLLM_OPTIONS:
+                check_vllm_option(name, value)
+            elif name not in cls.__dataclass_fields__:
+                hint = suggestion(name, [*cls.__dataclass_fields__, *other_names])
                 raise TypeError(f"Foveate has no option {name!r}. {hint}")
             elif value is not None:
                 values[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
-        if "dtype" in values:
-            name = str(values["dtype"]).removeprefix("torch.")
-            values["dtype"] = _DTYPES.get(name, name)
-        if "device" in values:
-            values["device"] = str(values["device"])
-        if values.get("model_impl") == "vllm":
-            values["model_impl"] = "native"
-        if values.get("max_model_len") in ("auto", -1, "-1"):
-            del values["max_model_len"]
-        elif length := re.fullmatch(r"(\d+)([kKmM]?)", str(values.get("max_model_len"))):
-            values["max_model_len"] = int(length[1]) * _SUFFIXES[length[2]]
         return cls(**values)
 
     def __post_init__(self) -> None:
-        for name in _COUNTS:
-            if (value := getattr(self, name)) is not None:
-                check_int(name, value, 1)
-        check_int("seed", self.seed, 0)
-        check_int("max_logprobs", self.max_logprobs, 0)
-        for name in ("mm_processor_cache_gb", "placement_timeout"):
-            if (value := getattr(self, name)) is not None:
-                check_float(name, value, 0)
-        for name in ("gpu_share", "gpu_memory_utilization"):
-            if (value := getattr(self, name)) is not None:
-                check_float(name, value, 0, 1, exclusive=True)
-        # Ray could put two ranks on one GPU, which NCCL refuses.
-        alone = self.tensor_parallel_size == 1 and self.device != "cpu"
-        self._check("gpu_share", alone or self.gpu_share is None, "left out with ranks or a CPU")
-        check_bool("trust_remote_code", self.trust_remote_code)
-        for name in ("enable_prefix_caching", "enforce_eager"):
-            if (value := getattr(self, name)) is not None:
-                check_bool(name, value)
-        for name in ("hf_overrides", "mm_processor_kwargs", "limit_mm_per_prompt"):
-            self._check(name, isinstance(getattr(self, name), Mapping | None), "a dict")
-        for name in ("revision", "download_dir", "chat_template", "allowed_local_media_path"):
-            self._check(name, isinstance(getattr(self, name), str | None), "a string")
-        self._check("model", isinstance(self.model, str) and self.model, "a hub id or a folder")
-        self._check("dtype", self.dtype in _DTYPES.values(), "auto, float32, bfloat16 or float16")
-        known_quantization = self.quantization in (None, "int8")
-        self._check("quantization", known_quantization, "int8, made from an unquantized checkpoint")
-        self._check("detail", self.detail in ("auto", "low", "high"), "auto, low or high")
-        known_device = re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device)
-        self._check("device", known_device, "auto, cpu, cuda or cuda:N")
-        numbered = self.tensor_parallel_size > 1 and ":" in self.device
-        self._check("device", not numbered, "auto, cpu or cuda where Ray assigns several")
-        known_impl = self.model_impl in ("auto", "native", "transformers")
-        self._check("model_impl", known_impl, "auto, native or transformers")
-        if root := self.allowed_local_media_path:
-            self._check("allowed_local_media_path", Path(root).expanduser().is_dir(), "a folder")
-        for kind, limit in (self.limit_mm_per_prompt or {}).items():
-            # Scripts turn other modalities off with a 0, which is what they get.
-            self._check("limit_mm_per_prompt", kind == "image" or limit == 0, "like {'image': 4}")
-            check_int("limit_mm_per_prompt", limit, 0)
+        check_options(self)
+        # With fractions of a GPU, Ray could put two ranks on one, which NCCL refuses.
+        if self.gpu_share is not None and (self.tensor_parallel_size > 1 or self.device == "cpu"):
+            raise invalid("gpu_share", "left out with ranks or a CPU", self.gpu_share)
+        if self.tensor_parallel_size > 1 and ":" in self.device:
+            raise invalid("device", "auto, cpu or cuda where Ray assigns several", self.device)
 
     @property
     def wants_graphs(self) -> bool:
-        """On a GPU. Graphs that hold NCCL's collectives have to be asked for."""
+        """Whether to capture CUDA graphs on a GPU. Graphs with NCCL collectives are opt-in."""
         if self.enforce_eager is None:
             return self.tensor_parallel_size == 1
         return not self.enforce_eager
@@ -209,7 +260,3 @@ class EngineOptions:
             max_bytes=self.max_image_bytes,
             local_root=Path(root).expanduser().resolve() if root else None,
         )
-
-    def _check(self, name: str, holds: object, expected: str) -> None:
-        if not holds:
-            raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}.")

@@ -1,4 +1,4 @@
-"""What the engine gives back, under vLLM's names."""
+"""The engine's output types, with vLLM's names."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -15,7 +15,7 @@ class Logprob:
 
 @dataclass(slots=True, kw_only=True)
 class CompletionOutput:
-    """One of a request's `n` answers. In a stream, it holds only what is new."""
+    """One of a request's `n` answers. In a stream, it holds only the new tokens."""
 
     index: int
     text: str = ""

@@ -1,17 +1,17 @@
-"""How an answer is sampled and when it ends."""
+"""Sampling parameters: how an answer is sampled and when it ends."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from foveate.models.errors import suggestion
 from foveate.models.loading.config import Config
-from foveate.workers.config.checks import check_bool, check_float, check_int
+from foveate.workers.config.checks import check_float, check_int, check_list, invalid, unchecked
+from foveate.workers.config.declaration import check_options, option
 from foveate.workers.config.structured_outputs import StructuredOutputsParams
 
-_LEAST_TEMPERATURE = 0.01  # as in vLLM
-_MOST_ANSWERS = 1024
-_WIDEST_FACTOR = 1000  # beyond it, scaled logits overflow
+_MIN_TEMPERATURE = 0.01  # as in vLLM
+_MAX_LOGIT_SCALE = 1000  # a larger factor makes logits overflow
 _REPLACED = {
     "best_of": "Use n.",
     "guided_decoding": "Use structured_outputs.",
@@ -19,107 +19,152 @@ _REPLACED = {
 }
 
 
+def _check_seed(name: str, value: object) -> int | None:
+    return None if value == -1 else check_int(name, value, -(2**63), 2**64 - 1)
+
+
+def _check_stop(name: str, value: object) -> list[str]:
+    return check_list(name, [value] if isinstance(value, str) else value, str)
+
+
+def _check_logit_bias(name: str, value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise invalid(name, "a dict from token id to bias", value)
+    checked = {}
+    for key, bias in value.items():
+        token_id = int(key) if isinstance(key, str) and key.isdecimal() else key  # JSON's keys
+        checked[check_int(f"A key of {name}", token_id, 0)] = check_float(name, bias, -100, 100)
+    return checked
+
+
 @dataclass(kw_only=True, slots=True)
 class SamplingParams:
     """vLLM's names and meanings. Without `max_tokens`, an answer runs to its stop token."""
 
-    n: int = 1
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    seed: int | None = None
-    stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[int] | None = None
-    include_stop_str_in_output: bool = False
-    min_tokens: int = 0
-    max_tokens: int | None = None
-    ignore_eos: bool = False
-    logprobs: int | None = None
-    logit_bias: Mapping[int, float] | None = None
-    skip_special_tokens: bool = True
-    structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None
-    response_format: Mapping[str, Any] | None = None
-    allowed_token_ids: Sequence[int] | None = None
-    bad_words: Sequence[str] | None = None
+    n: int = option(1, "Answers for each prompt.", min=1, max=1024, commands=())
+    temperature: float = option(
+        1.0,
+        "0 is greedy, which is the default of most checkpoints.",
+        min=0,
+        max=_MAX_LOGIT_SCALE,
+        http_limits={"ge": 0, "le": 2},  # OpenAI's range
+    )
+    top_p: float = option(
+        1.0,
+        "Sample from the best tokens that make up this probability.",
+        min=0,
+        min_open=True,
+        max=1,
+        http_limits={"ge": 0, "le": 1},  # OpenAI's range
+    )
+    top_k: int = option(0, "Sample from this many best tokens.", min=-1)
+    min_p: float = option(
+        0.0, "Drop tokens below this share of the best one's probability.", min=0, max=1
+    )
+    presence_penalty: float = option(
+        0.0, "Lower the tokens that the answer already has.", min=-2, max=2
+    )
+    frequency_penalty: float = option(
+        0.0, "Lower tokens by how often the answer has them.", min=-2, max=2
+    )
+    repetition_penalty: float = option(
+        1.0,
+        "Above 1, lower the tokens of the prompt and answer.",
+        min=1 / _MAX_LOGIT_SCALE,
+        max=_MAX_LOGIT_SCALE,
+    )
+    seed: int | None = option(None, "The seed for sampling.", check=_check_seed)
+    # The server limits the length of each list, because each item costs time at every token.
+    stop: str | Sequence[str] | None = option(
+        None,
+        "End before this text. May be repeated.",
+        check=_check_stop,
+        http_limits={"max_length": 128},
+    )
+    stop_token_ids: Sequence[int] | None = option(
+        None, "End at this token. May be repeated.", http_limits={"max_length": 128}
+    )
+    include_stop_str_in_output: bool = option(False, "Keep the stop in the text.", commands=())
+    min_tokens: int = option(0, "Do not let an answer end sooner.", min=0)
+    max_tokens: int | None = option(
+        None, "Cut an answer off here. By default it runs to its end.", min=1
+    )
+    ignore_eos: bool = option(False, "Go on past the model's stop token.")
+    logprobs: int | None = option(
+        None,
+        "Return the logprobs of each chosen token and of this many best tokens.",
+        min=0,
+        commands=(),
+        http=False,  # its form differs between OpenAI's two endpoints
+    )
+    logit_bias: Mapping[int, float] | None = option(
+        None,
+        "What to add to the logits, by token id.",
+        check=_check_logit_bias,
+        http_limits={"max_length": 1024},
+    )
+    skip_special_tokens: bool = option(True, "Leave special tokens out of the text.")
+    structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = option(
+        None,
+        'The form of the answer, as {"choice": ["yes", "no"]}.',
+        check=lambda _, value: StructuredOutputsParams.parse(value),
+    )
+    response_format: Mapping[str, Any] | None = option(
+        None,
+        "The same, as OpenAI's API states it.",
+        check=unchecked,  # `_check_constraints` parses it
+    )
+    allowed_token_ids: Sequence[int] | None = option(
+        None, "The only tokens to sample from.", commands=(), http_limits={"max_length": 2**16}
+    )
+    bad_words: Sequence[str] | None = option(
+        None, "Words that the answer may not have.", commands=(), http_limits={"max_length": 128}
+    )
 
     def __new__(cls, *_: object, **given: object) -> Self:
-        known = [field.name for field in fields(cls)]
-        for name in given.keys() - known:
-            hint = _REPLACED.get(name) or suggestion(name, known)
+        for name in given.keys() - cls.__dataclass_fields__.keys():
+            hint = _REPLACED.get(name) or suggestion(name, cls.__dataclass_fields__)
             raise TypeError(f"SamplingParams has no {name!r}. {hint}")
         return object.__new__(cls)
 
     def __post_init__(self) -> None:
-        self.n = check_int("n", self.n, 1, _MOST_ANSWERS)
-        self.temperature = check_float("temperature", self.temperature, 0, _WIDEST_FACTOR)
+        check_options(self)
+        check_int("min_tokens", self.min_tokens, 0, self.max_tokens)
         if self.temperature:
-            self.temperature = max(self.temperature, _LEAST_TEMPERATURE)
-        self.top_p = check_float("top_p", self.top_p, 0, 1, exclusive=True)
-        self.top_k = check_int("top_k", self.top_k, -1)
-        self.min_p = check_float("min_p", self.min_p, 0, 1)
-        self.presence_penalty = check_float("presence_penalty", self.presence_penalty, -2, 2)
-        self.frequency_penalty = check_float("frequency_penalty", self.frequency_penalty, -2, 2)
-        self.repetition_penalty = check_float(
-            "repetition_penalty", self.repetition_penalty, 1 / _WIDEST_FACTOR, _WIDEST_FACTOR
-        )
-        if self.seed is not None:
-            self.seed = (
-                None if self.seed == -1 else check_int("seed", self.seed, -(2**63), 2**64 - 1)
-            )
-        if self.max_tokens is not None:
-            self.max_tokens = check_int("max_tokens", self.max_tokens, 1)
-        self.min_tokens = check_int("min_tokens", self.min_tokens, 0, self.max_tokens)
-        if self.logprobs is not None:
-            self.logprobs = check_int("logprobs", self.logprobs, 0)
-        for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"):
-            check_bool(name, getattr(self, name))
-        self.stop = [self.stop] if isinstance(self.stop, str) else _listed("stop", self.stop)
-        _check_strings("stop", self.stop)
-        self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids)
-        if self.logit_bias is not None:
-            self.logit_bias = _checked_bias(self.logit_bias)
+            self.temperature = max(self.temperature, _MIN_TEMPERATURE)
+        self.stop = self.stop or []
+        self.stop_token_ids = self.stop_token_ids or []
         self._check_constraints()
 
     @property
     def structure(self) -> StructuredOutputsParams | None:
-        """The form of the answer, whichever of the two fields states it."""
+        """The structured output that `structured_outputs` or `response_format` asks for."""
         if self.structured_outputs is not None:
             return StructuredOutputsParams.parse(self.structured_outputs)
-        if self.response_format is not None:
-            return StructuredOutputsParams.for_response_format(self.response_format)
-        return None
+        return StructuredOutputsParams.for_response_format(self.response_format)
 
     def _check_constraints(self) -> None:
-        if self.structured_outputs is not None:
-            self.structured_outputs = StructuredOutputsParams.parse(self.structured_outputs)
-        if self.allowed_token_ids is not None:
-            self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
-            if not self.allowed_token_ids:
-                raise ValueError("allowed_token_ids is empty: give some, or leave it out.")
-        if self.bad_words is not None:
-            self.bad_words = _listed("bad_words", self.bad_words)
-            _check_strings("bad_words", self.bad_words)
-        names = ("structured_outputs", "allowed_token_ids", "bad_words")
-        given = [name for name in names if getattr(self, name)]
-        stated = self.response_format
-        if stated is not None and StructuredOutputsParams.for_response_format(stated):
-            given.append("response_format")
+        if self.allowed_token_ids == []:
+            raise ValueError("allowed_token_ids is empty: give some, or leave it out.")
+        constraints = {
+            "structured_outputs": self.structured_outputs,
+            "allowed_token_ids": self.allowed_token_ids,
+            "bad_words": self.bad_words,
+            "response_format": StructuredOutputsParams.for_response_format(self.response_format),
+        }
+        given = [name for name, constraint in constraints.items() if constraint]
         if len(given) > 1:
             raise ValueError(f"{given[0]} and {given[1]} may contradict each other: give only one.")
         if self.ignore_eos and self.structure:
             raise ValueError("A structured answer ends with its form: leave out ignore_eos.")
 
     def clone(self) -> Self:
-        """A copy, checked again: fields may have been set since."""
+        """Returns a copy. It is checked again, because fields may have been set since."""
         return replace(self)
 
 
 def default_sampling_params(generation: Config) -> SamplingParams:
-    """What a generation_config.json asks for. As in transformers, that is greedy unless it says."""
+    """Reads generation_config.json. As in transformers, decoding is greedy without `do_sample`."""
     sampled = generation.get("do_sample", False)
     return SamplingParams(
         temperature=generation.get("temperature", 1.0) if sampled else 0,
@@ -132,37 +177,11 @@ def default_sampling_params(generation: Config) -> SamplingParams:
 
 
 def with_overrides(defaults: SamplingParams, given: Mapping[str, Any]) -> SamplingParams:
-    """A field that only sampling reads turns it on, where the defaults are greedy."""
-    params, plain = replace(defaults, **given), SamplingParams()
+    """Where the defaults are greedy, a parameter that only affects sampling turns sampling on."""
+    params = replace(defaults, **given)
+    plain = SamplingParams()
     names = given.keys() & {"n", "seed", "top_p", "top_k", "min_p"}
-    asked = any(getattr(params, name) not in (getattr(plain, name), -1) for name in names)
-    if asked and not params.temperature and "temperature" not in given:
+    wants_sampling = any(getattr(params, name) not in (getattr(plain, name), -1) for name in names)
+    if wants_sampling and not params.temperature and "temperature" not in given:
         params.temperature = plain.temperature
     return params
-
-
-def _token_ids(name: str, values: object) -> list[int]:
-    return [check_int(f"Each of {name}", number, 0) for number in _listed(name, values)]
-
-
-def _check_strings(name: str, values: Sequence[object]) -> None:
-    if not all(isinstance(text, str) and text for text in values):
-        raise ValueError(f"{name} must hold strings that are not empty, not {values!r}.")
-
-
-def _listed(name: str, values: object) -> list[Any]:
-    if values is not None and not isinstance(values, list | tuple | set | frozenset):
-        raise ValueError(f"{name} must be a list, not {values!r}.")
-    return list(values or ())
-
-
-def _checked_bias(bias: object) -> dict[int, float]:
-    if not isinstance(bias, Mapping):
-        raise ValueError(f"logit_bias must be a dict from token id to bias, not {bias!r}.")
-    checked = {}
-    for key, value in bias.items():
-        number = int(key) if isinstance(key, str) and key.isdecimal() else key  # as JSON has it
-        checked[check_int("A key of logit_bias", number, 0)] = check_float(
-            "logit_bias", value, -100, 100
-        )
-    return checked

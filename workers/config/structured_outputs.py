@@ -1,22 +1,22 @@
-"""The form that an answer must take, as callers state it."""
+"""Parameters of structured output: a JSON Schema, a regex, choices or a grammar."""
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Self
 
 from foveate.models.errors import suggestion
-from foveate.workers.config.checks import check_bool
+from foveate.workers.config.checks import check_type
 
-MOST_CHARACTERS = 2**17
-MOST_DEPTH = 64
+_MAX_CHARACTERS = 2**17
+_MAX_DEPTH = 64
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
-_FOR_JSON = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
+_JSON_ONLY = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StructuredOutputsParams:
-    """Exactly one of `json`, `json_object`, `regex`, `choice` and `grammar`."""
+    """Give exactly one of `json`, `json_object`, `regex`, `choice` and `grammar`."""
 
     json: Any = None  # a JSON Schema: a dict, its text, or a pydantic model
     json_object: bool | None = None
@@ -33,25 +33,25 @@ class StructuredOutputsParams:
             return given
         if not isinstance(given, Mapping):
             raise ValueError("structured_outputs must be a dict, such as {'choice': ['a', 'b']}.")
-        known = [field.name for field in fields(cls)]
-        values = {name: value for name, value in given.items() if value is not None}
+        known = cls.__dataclass_fields__.keys()
+        values = _without_none(given)
         for name in values.keys() - known:
             raise ValueError(f"structured_outputs has no {name!r}. {suggestion(name, known)}")
         return cls(**values)
 
     @classmethod
     def for_response_format(cls, given: object) -> Self | None:
-        """OpenAI's way to say it. None for plain text."""
-        match given:
-            case {"type": "text", **rest} if not _stated(rest):
-                return None
-            case {"type": "json_object", **rest} if not _stated(rest):
+        """Converts OpenAI's `response_format`. Returns None for plain text."""
+        stated = _without_none(given) if isinstance(given, Mapping) else given
+        if stated in (None, {"type": "text"}):
+            return None
+        match stated:
+            case {"type": "json_object", **rest} if not rest:
                 return cls(json_object=True)
-            case {"type": "json_schema", "json_schema": Mapping() as named, **rest} if not _stated(
-                rest
-            ) and _stated(named) <= {"name", "description", "schema", "strict"}:
-                schema = named.get("schema")
-                return cls(json_object=True) if schema is None else cls(json=schema)
+            case {"type": "json_schema", "json_schema": Mapping() as spec, **rest} if not rest:
+                if _without_none(spec).keys() <= {"name", "description", "schema", "strict"}:
+                    schema = spec.get("schema")
+                    return cls(json_object=True) if schema is None else cls(json=schema)
         raise ValueError(
             "response_format must be {'type': 'text'}, {'type': 'json_object'} or "
             "{'type': 'json_schema', 'json_schema': {'name': ..., 'schema': ...}}."
@@ -61,15 +61,16 @@ class StructuredOutputsParams:
         kinds = [name for name in _KINDS if getattr(self, name) not in (None, False)]
         if len(kinds) != 1:
             raise ValueError(f"structured_outputs needs exactly one of {', '.join(_KINDS)}.")
-        for name in ("disable_any_whitespace", "disable_additional_properties"):
-            check_bool(name, getattr(self, name))
-        check_bool("json_object", self.json_object or False)
+        check_type("disable_any_whitespace", self.disable_any_whitespace, bool)
+        check_type("disable_additional_properties", self.disable_additional_properties, bool)
+        check_type("json_object", self.json_object or False, bool)
         for name in ("regex", "grammar", "whitespace_pattern"):
             if not isinstance(text := getattr(self, name), str | None):
                 raise ValueError(f"{name} in structured_outputs must be a string.")
             _check_length(name, len(text or ""))
-        if not kinds[0].startswith("json") and (used := [n for n in _FOR_JSON if getattr(self, n)]):
-            raise ValueError(f"{used[0]} applies only to JSON, not to {kinds[0]}: leave it out.")
+        for name in _JSON_ONLY:
+            if getattr(self, name) and not kinds[0].startswith("json"):
+                raise ValueError(f"{name} applies only to JSON, not to {kinds[0]}: leave it out.")
         if self.whitespace_pattern is not None and self.disable_any_whitespace:
             raise ValueError("Give whitespace_pattern or disable_any_whitespace, not both.")
         if kinds == ["choice"]:
@@ -78,26 +79,26 @@ class StructuredOutputsParams:
             object.__setattr__(self, "json", _schema_text(self.json))
 
 
-def _stated(fields: Mapping[Any, Any]) -> set[Any]:
-    return {name for name, value in fields.items() if value is not None}
+def _without_none(fields: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _checked_choices(given: Any) -> tuple[str, ...]:
-    listed = isinstance(given, list | tuple) and all(isinstance(one, str) and one for one in given)
-    if not listed or not given:
+    has_items = isinstance(given, list | tuple) and len(given) > 0
+    if not has_items or not all(isinstance(text, str) and text for text in given):
         raise ValueError("choice in structured_outputs must be a list of strings, none empty.")
     _check_length("choice", sum(map(len, given)))
     return tuple(given)
 
 
 def _schema_text(schema: Any) -> str:
-    """As text it is plain data, and no later change to the caller's dict can reach it."""
+    """Serializes a schema, so that it is plain data and the caller can no longer change it."""
     if hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
-    too_deep = ValueError(f"The JSON Schema nests over {MOST_DEPTH} deep: flatten it with $defs.")
+    too_deep = ValueError(f"The JSON Schema nests over {_MAX_DEPTH} deep: flatten it with $defs.")
     try:
         text = schema if isinstance(schema, str) else json.dumps(schema, separators=(",", ":"))
-        level = [json.loads(text)] if len(text) <= MOST_CHARACTERS else []
+        level = [json.loads(text)] if len(text) <= _MAX_CHARACTERS else []
     except RecursionError:
         raise too_deep from None
     except (TypeError, ValueError) as error:
@@ -105,17 +106,17 @@ def _schema_text(schema: Any) -> str:
     _check_length("JSON Schema", len(text))
     if not isinstance(level[0], dict):
         raise ValueError("The JSON Schema must be an object, such as {'type': 'string'}.")
-    for _ in range(MOST_DEPTH):
-        children = (n for one in level for n in (one.values() if isinstance(one, dict) else one))
-        level = [child for child in children if isinstance(child, dict | list)]
+    for _ in range(_MAX_DEPTH):
+        groups = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for group in groups for child in group if isinstance(child, dict | list)]
     if level:
         raise too_deep
     return text
 
 
 def _check_length(name: str, length: int) -> None:
-    if length > MOST_CHARACTERS:
+    if length > _MAX_CHARACTERS:
         raise ValueError(
-            f"The {name} has {length:,} characters, over the limit of {MOST_CHARACTERS:,}: "
+            f"The {name} has {length:,} characters, over the limit of {_MAX_CHARACTERS:,}: "
             "shorten it."
         )

@@ -1,5 +1,6 @@
 """The commands, as real processes."""
 
+import inspect
 import json
 import os
 import re
@@ -10,7 +11,7 @@ from dataclasses import fields
 import pyarrow.parquet as pq
 import pytest
 
-from foveate.cli.flags import ENGINE_FLAGS
+from foveate.cli import ask
 from foveate.workers.config.options import EngineOptions
 from tests.support.hosts import need_namespaces
 from tests.support.idefics3 import Case
@@ -56,7 +57,8 @@ def test_help_imports_nothing_heavy():
 def test_every_option_has_a_flag():
     # A token on a command line would show in `ps`, and these commands read the user's files.
     without = {"hf_token", "allowed_local_media_path", "seed", "max_logprobs"}
-    assert {option.name for option in fields(EngineOptions)} - without == ENGINE_FLAGS.keys()
+    flags = inspect.signature(ask).parameters.keys() - {"seed"}  # that is the sampling seed
+    assert {option.name for option in fields(EngineOptions)} - flags == without
 
 
 def test_ask(flags, tiny_reference, tmp_path):

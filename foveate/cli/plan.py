@@ -79,7 +79,7 @@ def _parse_image_size(text: str, max_pixels: int) -> tuple[int, int]:
 
 
 def _lines(report: "PlanReport") -> Iterator[str]:
-    from foveate.workers.memory.advice import budget_source, no_remedy, readable
+    from foveate.workers.memory.advice import budget_source, no_suggestion_text, readable
 
     options = report.options
     hardware = report.hardware
@@ -116,7 +116,7 @@ def _lines(report: "PlanReport") -> Iterator[str]:
             )
     else:
         yield report.problem
-        yield "Each of these would work:" if report.suggestions else no_remedy(hardware)
+        yield "Each of these would work:" if report.suggestions else no_suggestion_text(hardware)
         yield from (
             f"  {_as_flags(suggestion)}, for a context of {suggestion.max_model_len:,} tokens"
             for suggestion in report.suggestions

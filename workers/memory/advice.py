@@ -1,4 +1,4 @@
-"""Why a plan does not fit, and which options would work. Each is planned before it is offered."""
+"""Explains why a model does not fit, and suggests options. Each suggestion is planned first."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -14,22 +14,25 @@ from foveate.workers.memory.estimate import MemoryEstimator
 from foveate.workers.memory.hardware import UTILIZATION, Hardware
 from foveate.workers.memory.plan import MemoryPlan, plan_memory
 
-_USEFUL_CONTEXT = 1024  # less holds few images, so it is not worth advising
+_USEFUL_CONTEXT = 1024  # a shorter context holds few images, so it is not suggested
 _HIGH_UTILIZATION = 0.97
-_MOST_CHANGES = 3
-_RANK_COUNTS = (2, 4, 8, 16)
-_SIZES_A_USER_MAY_GIVE = (
+_MAX_CHANGES = 3  # in one suggestion
+_TP_SIZES = (2, 4, 8, 16)
+# Their defaults shrink to fit, so leaving them out can help.
+_SIZE_OPTIONS = (
+    "max_model_len",
     "kv_cache_memory_bytes",
     "max_num_batched_tokens",
     "max_num_batched_tiles",
     "mm_processor_cache_gb",
 )
 
-_Lever = tuple[str, list[Any]]  # an option that could help, and its values from the mildest on
+# Options that could help, each with the values to try, from the smallest change on.
+_Candidates = dict[str, list[Any]]
 
 
 class Suggestion(NamedTuple):
-    options: Mapping[str, Any]  # None means leaving it out
+    options: Mapping[str, Any]  # None means leaving the option out
     max_model_len: int
 
     def __str__(self) -> str:
@@ -47,18 +50,20 @@ def require_fit(
 ) -> MemoryPlan:
     plan = plan_memory(estimator, options, hardware, tp_group)
     if not plan.fits:
-        remedies = "; ".join(map(str, find_suggestions(estimator, options, hardware)))
-        cure = f"Each of these would work: {remedies}." if remedies else no_remedy(hardware)
-        raise ModelError(f"{shortfall(plan, options, hardware)} {cure}")
+        found = "; ".join(map(str, find_suggestions(estimator, options, hardware)))
+        advice = f"Each of these would work: {found}." if found else no_suggestion_text(hardware)
+        raise ModelError(f"{shortfall(plan, options, hardware)} {advice}")
     return plan
 
 
 def shortfall(plan: MemoryPlan, options: EngineOptions, hardware: Hardware) -> str:
-    asked, given = options.max_model_len, options.kv_cache_memory_bytes
-    if given and plan.total_bytes <= plan.budget_bytes:
+    """Describes how much memory the plan needs, and how much there is."""
+    asked = options.max_model_len
+    if options.kv_cache_memory_bytes and plan.total_bytes <= plan.budget_bytes:
         return (
-            f"kv_cache_memory_bytes={given} holds {plan.max_model_len} tokens, at "
-            f"{plan.kv_bytes_per_token:,} bytes each in blocks of {options.kv_block_size}. "
+            f"kv_cache_memory_bytes={options.kv_cache_memory_bytes} holds {plan.max_model_len} "
+            f"tokens, at {plan.kv_bytes_per_token:,} bytes each in blocks of "
+            f"{options.kv_block_size}. "
             + (f"Lower max_model_len from {asked}, or raise it." if asked else "Raise it.")
         )
     subject = f" with max_model_len={asked}" if asked and plan.longest_context else ""
@@ -74,7 +79,9 @@ def shortfall(plan: MemoryPlan, options: EngineOptions, hardware: Hardware) -> s
 
 
 def budget_source(options: EngineOptions, hardware: Hardware) -> str:
-    budget, total = hardware.budget(options), readable(hardware.total)
+    """Describes where the memory budget comes from."""
+    budget = hardware.budget(options)
+    total = readable(hardware.total)
     if not hardware.is_gpu:
         return f"{UTILIZATION:.0%} of {total} of free memory"
     if budget == hardware.free < hardware.total:
@@ -82,7 +89,7 @@ def budget_source(options: EngineOptions, hardware: Hardware) -> str:
     return f"{budget / hardware.total:.0%} of the GPU's {total}"
 
 
-def no_remedy(hardware: Hardware) -> str:
+def no_suggestion_text(hardware: Hardware) -> str:
     device = "a larger GPU" if hardware.is_gpu else "more memory"
     return f"No option would make it fit: use a smaller model, or {device}."
 
@@ -94,7 +101,11 @@ def readable(size: int) -> str:
 def find_suggestions(
     estimator: MemoryEstimator, options: EngineOptions, hardware: Hardware
 ) -> list[Suggestion]:
-    """The fewest changes that work on the devices at hand, and then those with more GPUs."""
+    """Returns the fewest changes that fit on the same devices, then those with more GPUs."""
+    min_context = min(
+        options.max_model_len or _USEFUL_CONTEXT, _USEFUL_CONTEXT, estimator.max_positions
+    )
+    candidates = dict(_candidates(estimator, options, hardware))
 
     def attempt(changes: Mapping[str, Any]) -> Suggestion | None:
         try:
@@ -102,44 +113,37 @@ def find_suggestions(
         except ValueError:  # options that exclude each other
             return None
         tp_group = estimator.largest_rank(changed.tensor_parallel_size)
+        # The transformers back end cannot quantize a sharded model.
         if tp_group is None or (
             not estimator.is_paged and changed.quantization and tp_group.size > 1
         ):
             return None
         plan = plan_memory(estimator, changed, hardware, tp_group)
-        least = min(
-            options.max_model_len or _USEFUL_CONTEXT, _USEFUL_CONTEXT, estimator.max_positions
-        )
-        if not plan.fits or plan.max_model_len < least:
+        if not plan.fits or plan.max_model_len < min_context:
             return None
         if "max_model_len" in changes:
             changes = {**changes, "max_model_len": plan.longest_context}
         return Suggestion(changes, plan.max_model_len)
 
-    def fewest(base: list[_Lever]) -> list[Suggestion]:
-        for count in range(len(base) == 0, _MOST_CHANGES + 1 - len(base)):
-            chosen = ([*more, *base] for more in combinations(levers, count))
-            found = [next(filter(None, map(attempt, _trials(own))), None) for own in chosen]
-            if any(found):
-                return list(filter(None, found))
+    def first_that_fits(chosen: _Candidates) -> Suggestion | None:
+        changes = (dict(zip(chosen, values, strict=True)) for values in product(*chosen.values()))
+        return next(filter(None, map(attempt, changes)), None)
+
+    def fewest_changes(required: _Candidates) -> list[Suggestion]:
+        for count in range(0 if required else 1, _MAX_CHANGES + 1 - len(required)):
+            subsets = (dict(items) | required for items in combinations(candidates.items(), count))
+            if found := list(filter(None, map(first_that_fits, subsets))):
+                return found
         return []
 
-    levers = list(_levers(estimator, options, hardware))
-    sizes = [size for size in _RANK_COUNTS if size > options.tensor_parallel_size]
-    return fewest([]) + (fewest([("tensor_parallel_size", sizes)]) if hardware.is_gpu else [])
+    more_gpus = {"tensor_parallel_size": [n for n in _TP_SIZES if n > options.tensor_parallel_size]}
+    return fewest_changes({}) + (fewest_changes(more_gpus) if hardware.is_gpu else [])
 
 
-def _trials(levers: list[_Lever]) -> Iterator[dict[str, Any]]:
-    names, values = zip(*levers, strict=True)
-    return (dict(zip(names, choice, strict=True)) for choice in product(*values))
-
-
-def _levers(
+def _candidates(
     estimator: MemoryEstimator, options: EngineOptions, hardware: Hardware
-) -> Iterator[_Lever]:
-    if options.max_model_len:
-        yield "max_model_len", [None]
-    yield from ((name, [None]) for name in _SIZES_A_USER_MAY_GIVE if getattr(options, name))
+) -> Iterator[tuple[str, list[Any]]]:
+    yield from ((name, [None]) for name in _SIZE_OPTIONS if getattr(options, name))
     if not options.quantization:
         yield "quantization", ["int8"]
     if hardware.dtype(options) == torch.float32:

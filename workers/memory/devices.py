@@ -1,6 +1,5 @@
-"""Which device, arithmetic and thread count a process uses for its part of a model."""
+"""Chooses a rank's device, dtype and thread count."""
 
-import logging
 import os
 
 import torch
@@ -9,17 +8,15 @@ from foveate.models.errors import ModelError
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.memory.machine import usable_cores
 
-logger = logging.getLogger(__name__)
-
 
 def choose_device(options: EngineOptions) -> torch.device:
     gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
     device = torch.device(options.device.replace("auto", "cuda" if gpus else "cpu"))
-    if device.type == "cuda":
-        if (device.index or 0) >= gpus:
-            raise ModelError(f"device is {device}, but torch sees {gpus} GPUs: use device='cpu'.")
-        return torch.device("cuda", device.index or 0)
-    return device
+    if device.type != "cuda":
+        return device
+    if (device.index or 0) >= gpus:
+        raise ModelError(f"device is {device}, but torch sees {gpus} GPUs: use device='cpu'.")
+    return torch.device("cuda", device.index or 0)
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
@@ -32,9 +29,9 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def configure_threads(options: EngineOptions) -> int:
-    """torch's own count is the application's, unless the user gave one for the model."""
+    """Returns the model's thread count. Only `num_threads` changes torch's process-wide count."""
     if options.num_threads:
         torch.set_num_threads(options.num_threads)
         return options.num_threads
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    return int(asked) if asked.isdecimal() and int(asked) else usable_cores()
+    requested = os.environ.get("OMP_NUM_THREADS", "")
+    return int(requested) if requested.isdecimal() and int(requested) else usable_cores()

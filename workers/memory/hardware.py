@@ -1,4 +1,4 @@
-"""The memory that one rank has to plan with: a real device's, or one that a user describes."""
+"""The memory available to one rank: measured on a device, or described by the user."""
 
 import importlib.util
 import logging
@@ -13,8 +13,8 @@ from foveate.workers.memory.machine import available_memory, resident_memory
 logger = logging.getLogger(__name__)
 
 UTILIZATION = 0.92
-# What a process holds besides the model. On a CPU: Python, torch, the tokenizer, and images on
-# their way in. On a GPU: CUDA's context, its kernels and cuBLAS's work space.
+# A process's memory besides the model. On a CPU: Python, torch, the tokenizer, and images being
+# preprocessed. On a GPU: the CUDA context, its kernels and cuBLAS's workspace.
 _RUNTIME_BYTES = {"cpu": GIB * 5 // 8, "cuda": GIB // 2}
 _NCCL_BYTES = GIB // 2
 
@@ -22,20 +22,20 @@ _NCCL_BYTES = GIB // 2
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Hardware:
     device_type: str
-    total: int  # on a CPU, this rank's part of what was free
-    free: int  # both count what the runtime already holds as free
+    total: int  # on a CPU, this rank's share of the free memory
+    free: int  # here and in `total`, memory that the runtime already holds counts as free
     default_dtype: torch.dtype
     has_extension: bool = False
-    shares_host: bool = False  # on Ray, whose other workers will want a CPU's memory too
+    shares_host: bool = False  # on Ray, where other workers also need host memory
 
     @classmethod
-    def gpu(cls, total: int) -> "Hardware":
-        """An empty one, from the generations that have bfloat16."""
-        return cls(device_type="cuda", total=total, free=total, default_dtype=torch.bfloat16)
+    def gpu(cls, total: int, dtype: torch.dtype = torch.bfloat16) -> "Hardware":
+        """Describes an idle GPU."""
+        return cls(device_type="cuda", total=total, free=total, default_dtype=dtype)
 
     @classmethod
     def container(cls, limit: int) -> "Hardware":
-        """An empty one, with CPUs only."""
+        """Describes an empty container without a GPU."""
         return cls(
             device_type="cpu",
             total=limit,
@@ -46,12 +46,12 @@ class Hardware:
 
     @classmethod
     def at_best(cls, options: EngineOptions) -> "Hardware":
-        """This machine with its GPU idle. Asking what is free there would take memory on it."""
+        """Assumes that the GPU is idle, because measuring it would create a CUDA context."""
         device = choose_device(options)
         if device.type != "cuda":
             return cls.measure(options, options.tensor_parallel_size)
         total = torch.cuda.get_device_properties(device).total_memory
-        return replace(cls.gpu(total), default_dtype=choose_dtype("auto", device))
+        return cls.gpu(total, choose_dtype("auto", device))
 
     @classmethod
     def measure(cls, options: EngineOptions, ranks: int = 1, on_ray: bool = False) -> "Hardware":
@@ -61,10 +61,10 @@ class Hardware:
             free, total = torch.cuda.mem_get_info(device)
             in_use = torch.cuda.memory_allocated(device)
             free += torch.cuda.memory_reserved(device) - in_use
-            if options.gpu_share is not None:  # it caps the process, which may hold other engines
+            if options.gpu_share is not None:  # caps the whole process, other engines included
                 free = min(free, int(options.gpu_share * total) - in_use)
             free = min(total, free + _RUNTIME_BYTES["cuda"])
-            return replace(cls.gpu(total), free=free, default_dtype=choose_dtype("auto", device))
+            return replace(cls.gpu(total, choose_dtype("auto", device)), free=free)
         free = available_memory() // ranks + min(resident_memory(), _RUNTIME_BYTES["cpu"])
         return replace(cls.container(free), shares_host=on_ray or options.tensor_parallel_size > 1)
 
@@ -76,7 +76,7 @@ class Hardware:
         return self.default_dtype if options.dtype == "auto" else getattr(torch, options.dtype)
 
     def is_tuned_cpu(self, options: EngineOptions) -> bool:
-        """Whether the C++ kernels will run, which keep weights in their stored type."""
+        """Whether the C++ kernels will run, which keep weights in their stored dtype."""
         return self.has_extension and self.dtype(options) == torch.float32
 
     def warn_of_unused_options(self, options: EngineOptions) -> None:
@@ -93,13 +93,13 @@ class Hardware:
 
     def runtime_bytes(self, options: EngineOptions) -> int:
         has_nccl = self.is_gpu and options.tensor_parallel_size > 1
-        return _RUNTIME_BYTES[self.device_type] + has_nccl * _NCCL_BYTES
+        return _RUNTIME_BYTES[self.device_type] + (_NCCL_BYTES if has_nccl else 0)
 
     def budget(self, options: EngineOptions) -> int:
         if not self.is_gpu:
             return int(UTILIZATION * self.total)
-        # A cache whose size is given is held only to what the device has, as in vLLM.
+        # As in vLLM, only the device's size limits an explicit kv_cache_memory_bytes.
         default = 1 if options.kv_cache_memory_bytes else UTILIZATION
-        part = (options.gpu_share or 1) * (options.gpu_memory_utilization or default)
-        # From the whole device, so that it is the same whichever of two models starts first.
-        return min(int(part * self.total), self.free)
+        fraction = (options.gpu_share or 1) * (options.gpu_memory_utilization or default)
+        # A fraction of the whole device, so that it does not depend on which model starts first.
+        return min(int(fraction * self.total), self.free)

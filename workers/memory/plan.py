@@ -1,4 +1,4 @@
-"""The memory plan: how one rank's memory is divided, and so how long a context can be."""
+"""The memory plan: divides a rank's memory, and finds the longest context that fits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,23 +9,27 @@ from foveate.workers.config.options import GIB, EngineOptions
 from foveate.workers.memory.estimate import MemoryEstimator, StepSize
 from foveate.workers.memory.hardware import Hardware
 
-# On a CPU a tile takes about a second, for which every running answer waits.
+# On a CPU a tile takes about a second, during which no running request decodes.
 _STEP = {"cpu": StepSize(1024, 1), "cuda": StepSize(8192, 32)}
-_EFFICIENT_TOKENS, _FEWEST_TOKENS = 1024, 64  # in a step
-# Defaults give way to the KV cache: each may take this part of what the weights leave.
-_STEP_PART, _EFFICIENT_STEP_PART, _TILE_CACHE_PART, _GRAPH_PART = 1 / 8, 1 / 3, 1 / 16, 1 / 3
+_EFFICIENT_STEP_TOKENS = 1024
+_MIN_STEP_TOKENS = 64
+# To leave room for the KV cache, each default takes at most this share of what the weights leave.
+_STEP_SHARE = 1 / 8
+_EFFICIENT_STEP_SHARE = 1 / 3  # for a step of at most _EFFICIENT_STEP_TOKENS
+_TILE_CACHE_SHARE = 1 / 16
+_GRAPH_SHARE = 1 / 3
 _TILE_CACHE_BYTES = GIB // 4
-_LEAST_CPU_CACHE_BYTES = GIB
-_SHORTEST_CONTEXT = 2  # a token of prompt, and one of answer
+_MIN_CPU_CACHE_BYTES = GIB
+_MIN_CONTEXT = 2  # one prompt token and one generated token
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MemoryPlan:
-    """Bytes are one rank's."""
+    """All sizes are for one rank."""
 
     fits: bool
-    max_model_len: int  # where it does not fit, the longest that would, which may be 0
-    longest_context: int  # that an explicit max_model_len could be
+    max_model_len: int  # if the plan does not fit, the longest that would, which may be 0
+    longest_context: int  # the largest max_model_len that the user could give
     blocks: int
     step: StepSize
     kv_bytes_per_token: int
@@ -37,7 +41,7 @@ class MemoryPlan:
     activation_bytes: int
     tile_cache_bytes: int
     graph_bytes: int  # 0 means that none are captured
-    kv_cache_bytes: int  # where it does not fit, what was asked for
+    kv_cache_bytes: int  # if the plan does not fit, the requested size
 
     @property
     def parts(self) -> dict[str, int]:
@@ -68,43 +72,49 @@ def check_context(options: EngineOptions, max_positions: int) -> None:
 def plan_memory(
     estimator: MemoryEstimator, options: EngineOptions, hardware: Hardware, tp_group: TPGroup
 ) -> MemoryPlan:
-    """Needs no weights. A plan that does not fit says so, and still has its figures."""
+    """Reads no weights. A plan that does not fit has `fits=False`, and still has its sizes."""
     estimate = estimator.estimate(options, hardware, tp_group)
-    budget, runtime = hardware.budget(options), hardware.runtime_bytes(options)
+    budget = hardware.budget(options)
+    runtime = hardware.runtime_bytes(options)
     spare = max(0, budget - runtime - estimate.footprint.weights)
-    loading = 0 if hardware.is_gpu else estimate.footprint.loading  # which is the host's work
+    loading = 0 if hardware.is_gpu else estimate.footprint.loading  # it uses host memory
     step = _choose_step(estimator, options, hardware, tp_group, spare)
     activations = estimator.step_bytes(options, hardware, tp_group, step)
     tile_cache = _tile_cache_bytes(options, spare) if estimator.is_paged else 0
     graphs = estimator.graph_bytes(options, hardware, tp_group)
-    if options.enforce_eager is None and graphs > _GRAPH_PART * spare:
+    if options.enforce_eager is None and graphs > _GRAPH_SHARE * spare:
         graphs = 0
 
-    size, limit = options.kv_block_size, estimator.max_positions
-    block = size * (estimate.kv_bytes_per_token + estimate.prefill_bytes_per_token) or 1
-    graphs += block if graphs else 0  # which takes what their padding writes
+    block_size = options.kv_block_size
+    block_bytes = block_size * (estimate.kv_bytes_per_token + estimate.prefill_bytes_per_token) or 1
+    graphs += block_bytes if graphs else 0  # the block to which their padding rows write
     room = max(0, spare - activations - tile_cache - graphs) if loading <= spare else 0
-    given, asked = options.kv_cache_memory_bytes, options.max_model_len
-    longest = min(limit, min(room, given or room) // block * size)
-    fits = longest >= (asked or _SHORTEST_CONTEXT) and (given or 0) <= room
-    context = -(-(asked or limit) // size) * block
-    if given:
-        cache = given
+    given_bytes = options.kv_cache_memory_bytes or 0
+    longest = min(
+        estimator.max_positions, min(room, given_bytes or room) // block_bytes * block_size
+    )
+    fits = longest >= (options.max_model_len or _MIN_CONTEXT) and given_bytes <= room
+    context = options.max_model_len or estimator.max_positions
+    context_bytes = -(-context // block_size) * block_bytes  # in whole blocks
+    if given_bytes:
+        cache = given_bytes
     elif not fits:
-        cache = context if asked else 0
+        cache = context_bytes if options.max_model_len else 0
     elif not estimator.is_paged:
-        cache = min(room, context)
+        cache = min(room, context_bytes)
     elif hardware.is_gpu:
         cache = room
     else:
-        # A CPU's pages are taken only when written, but old prefixes fill all that they are given.
-        cache = min(room, max(context, _LEAST_CPU_CACHE_BYTES))
+        # Host pages are committed only when written, but the prefix cache fills any size in time.
+        cache = min(room, max(context_bytes, _MIN_CPU_CACHE_BYTES))
         if hardware.shares_host:
-            cache = min(cache, max(room // 2, context if asked else block))
-    blocks = cache // block
+            cache = min(
+                cache, max(room // 2, context_bytes if options.max_model_len else block_bytes)
+            )
+    blocks = cache // block_bytes
     return MemoryPlan(
         fits=fits,
-        max_model_len=min(asked or limit, blocks * size) if fits else longest,
+        max_model_len=min(context, blocks * block_size) if fits else longest,
         longest_context=longest,
         blocks=blocks,
         step=step,
@@ -113,15 +123,15 @@ def plan_memory(
         runtime_bytes=runtime,
         weight_bytes=estimate.footprint.weights,
         loading_bytes=loading,
-        activation_bytes=activations + blocks * size * estimate.prefill_bytes_per_token,
+        activation_bytes=activations + blocks * block_size * estimate.prefill_bytes_per_token,
         tile_cache_bytes=tile_cache,
         graph_bytes=graphs,
-        kv_cache_bytes=blocks * size * estimate.kv_bytes_per_token,
+        kv_cache_bytes=blocks * block_size * estimate.kv_bytes_per_token,
     )
 
 
 def smallest_plan(plans: Sequence[MemoryPlan]) -> MemoryPlan:
-    """What all ranks can follow, since one scheduler serves them."""
+    """Returns a plan that fits every rank, because one scheduler serves them all."""
     return replace(
         min(plans, key=lambda plan: plan.blocks),
         step=min(plan.step for plan in plans),
@@ -136,19 +146,21 @@ def _choose_step(
     tp_group: TPGroup,
     spare: int,
 ) -> StepSize:
-    """Halves the default until it is in proportion. What the user gave stays."""
-    tokens, tiles = _STEP[hardware.device_type]
-    given_tiles = -(-(options.max_num_batched_tiles or 0) // tp_group.size)
+    """Halves the default step until it fits its share of memory. Given sizes are kept."""
+    default = _STEP[hardware.device_type]
+    given_tiles = -(-(options.max_num_batched_tiles or 0) // tp_group.size)  # rounded up
     while True:
-        step = StepSize(options.max_num_batched_tokens or tokens, given_tiles or tiles)
-        part = _STEP_PART if tokens > _EFFICIENT_TOKENS else _EFFICIENT_STEP_PART
-        is_modest = estimator.step_bytes(options, hardware, tp_group, step) <= part * spare
-        if is_modest or tokens <= _FEWEST_TOKENS:
+        step = StepSize(
+            options.max_num_batched_tokens or default.tokens, given_tiles or default.tiles
+        )
+        share = _STEP_SHARE if default.tokens > _EFFICIENT_STEP_TOKENS else _EFFICIENT_STEP_SHARE
+        fits = estimator.step_bytes(options, hardware, tp_group, step) <= share * spare
+        if fits or default.tokens <= _MIN_STEP_TOKENS:
             return step
-        tokens, tiles = tokens // 2, max(tiles // 2, 1)
+        default = StepSize(default.tokens // 2, max(default.tiles // 2, 1))
 
 
 def _tile_cache_bytes(options: EngineOptions, spare: int) -> int:
     if options.mm_processor_cache_gb is not None:
         return int(options.mm_processor_cache_gb * GIB)
-    return min(_TILE_CACHE_BYTES, int(_TILE_CACHE_PART * spare))
+    return min(_TILE_CACHE_BYTES, int(_TILE_CACHE_SHARE * spare))

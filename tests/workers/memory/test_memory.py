@@ -1,4 +1,4 @@
-"""The memory plan, against published shapes, loaded models, and devices that are described."""
+"""The memory plan, against published shapes, loaded models, and described devices."""
 
 import gzip
 import json
@@ -77,7 +77,8 @@ def test_weights_are_the_published_tensors_that_are_used(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_planned_weights_and_kv_are_what_a_rank_holds(checkpoint_of, name):
     checkpoint = Checkpoint(checkpoint_of(name))
-    config, source = read_model_config(checkpoint), SafetensorsFiles(checkpoint)
+    config = read_model_config(checkpoint)
+    source = SafetensorsFiles(checkpoint)
     estimator = NativeMemoryEstimator(checkpoint, config)
     for dtype, quantization, tp_group in (
         (torch.float32, None, TPGroup()),
@@ -101,18 +102,20 @@ def test_a_cpu_keeps_weights_as_the_files_store_them(checkpoint_of, tmp_path, ph
     )
     in_16_bits = planned(folder, ROOMY).plan.weight_bytes
     assert 0.6 * bytes_held(model) < in_16_bits <= bytes_held(model)  # tiny panels are padded
-    (folder / "model.safetensors").unlink()  # which leaves the config's word
-    assert planned(folder, ROOMY).plan.weight_bytes > 1.8 * in_16_bits  # norms were wide
+    (folder / "model.safetensors").unlink()  # so the config's dtype is used
+    assert planned(folder, ROOMY).plan.weight_bytes > 1.8 * in_16_bits  # norms were float32
     plain = planned(phi3, replace(ROOMY, has_extension=False)).plan.weight_bytes
     assert plain > 1.9 * planned(phi3, ROOMY).plan.weight_bytes
 
 
 class PeakBytes(TorchDispatchMode):
-    """Of the tensors that are made under it, and of what the kernels' pools have taken."""
+    """Records the peak size of the tensors created in this mode, plus the kernels' arenas."""
 
     def __init__(self, pooled):
         super().__init__()
-        self.peak, self._alive, self._pooled = 0, weakref.WeakSet(), pooled
+        self.peak = 0
+        self._alive = weakref.WeakSet()
+        self._pooled = pooled
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         def storages(values):
@@ -130,8 +133,11 @@ def test_planned_activations_cover_a_full_step(checkpoint_of, name, monkeypatch)
     options = {"device": "cpu", "max_num_seqs": 1, "max_num_batched_tiles": 2}
     case = max(load_cases(CARRIED / name), key=lambda case: len(case.prompt_token_ids))
     with LLM(checkpoint_of(name), **options) as llm:
-        runner, peaks = llm._engine.core.executor, []
-        launch, take, pooled = runner.launch, Arena.take, weakref.WeakKeyDictionary()
+        runner = llm._engine.core.executor
+        peaks = []
+        launch = runner.launch
+        take = Arena.take
+        pooled = weakref.WeakKeyDictionary()
 
         def counted(regions, size):
             pooled[regions] = pooled.get(regions, 0) + size
@@ -162,7 +168,7 @@ def test_the_default_context_is_the_longest_that_fits(phi3, gib):
         assert (asked.plan.fits, asked.plan.max_model_len) == (not more, plan.max_model_len)
 
 
-def test_defaults_give_way_on_a_small_card_and_given_values_do_not(phi3):
+def test_defaults_shrink_on_a_small_card_and_given_values_do_not(phi3):
     small, large = (planned(phi3, Hardware.gpu(n * GIB), quantization="int8").plan for n in (6, 80))
     assert (large.step, large.tile_cache_bytes) == ((8192, 32), GIB // 4) and large.graph_bytes
     assert small.step < large.step and small.tile_cache_bytes < GIB // 4 and not small.graph_bytes
@@ -206,7 +212,7 @@ def test_graphs_are_captured_where_they_are_wanted(tiny, options, captured, monk
     ],
     ids=str,
 )
-def test_every_remedy_works(phi3, gib, options, advised):
+def test_every_suggestion_fits(phi3, gib, options, advised):
     card = Hardware.gpu(gib * GIB)
     found = planned(phi3, card, **options)
     assert not found.plan.fits and advised in [
@@ -224,12 +230,12 @@ def test_on_ray_a_cpu_cache_leaves_memory_for_other_workers(phi3):
     assert planned(phi3, on_ray, max_model_len=alone.max_model_len).plan.fits
 
 
-def test_unequal_ranks_follow_the_tightest(phi3):
+def test_unequal_ranks_follow_the_smallest_plan(phi3):
     large, small = (planned(phi3, Hardware.gpu(n * GIB)).plan for n in (80, 11))
     assert smallest_plan([large, small]) == small != large
 
 
-def test_a_share_of_a_gpu_gives_the_same_budget_whoever_starts_first(monkeypatch):
+def test_a_share_of_a_gpu_gives_the_same_budget_in_any_start_order(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
 
@@ -264,11 +270,11 @@ def test_a_share_of_a_gpu_gives_the_same_budget_whoever_starts_first(monkeypatch
     ids=["container", "nested", "version 1"],
 )
 def test_a_container_s_limit_less_what_its_processes_use(groups, files, tmp_path, monkeypatch):
-    for name, content in (files | {"own": groups}).items():
+    for name, content in (files | {"cgroup": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
     monkeypatch.setattr(machine, "_CGROUP", tmp_path)
-    monkeypatch.setattr(machine, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(machine, "_PROCESS_CGROUPS", tmp_path / "cgroup")
     assert machine.available_memory() == GIB - 320
 
 

@@ -1,1 +1,1 @@
-"""Checkpoint files, layers, kernels, towers and decoders: one file a family."""
+"""Model families, and the layers, kernels and checkpoint loading that they share."""

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 
 class ModelError(ValueError):
-    """A model cannot be found, read or run as asked. The message names the cause and the cure."""
+    """A model cannot be found, read or run as asked. The message gives the cause and the fix."""
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:
-    """A sentence that names the likely intent, or else everything that is known."""
+    """A sentence that suggests the closest known name, or else lists all of them."""
     choices = sorted(known)
     if close := difflib.get_close_matches(str(name), choices, n=1):
         return f"Did you mean {close[0]!r}?"

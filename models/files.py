@@ -1,4 +1,4 @@
-"""From a model's name to its files on this machine: configs, code and weights, and no others."""
+"""Resolves a model name to local files. Downloads only its configs, code and weights."""
 
 import contextlib
 import logging
@@ -27,7 +27,7 @@ _SMALL_FILES = (
     "tokenizer.json",
 )
 _WITHOUT_TOKENIZER_JSON = ("added_tokens.json", "merges.txt", "tokenizer.model", "vocab.json")
-# Code that is not ours may read a vocabulary or a config of any name.
+# Remote code and transformers may read a vocabulary or a config of any name.
 _DATA_SUFFIXES = (
     ".bpe",
     ".jinja",
@@ -57,11 +57,11 @@ class FileRequest:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelFiles:
-    """Plain data, which holds for one node."""
+    """A resolved model. Plain data, whose paths are valid on one node."""
 
     folder: Path
     native: bool = True
-    classes: Mapping[str, str] = field(default_factory=dict)  # that may be loaded, by their role
+    classes: Mapping[str, str] = field(default_factory=dict)  # trusted remote classes, by role
     modules: Path | None = None  # the cache that holds their code
     commits: Mapping[str, str] = field(default_factory=dict)
     digests: Mapping[str, str] = field(default_factory=dict)  # by file, to compare between nodes
@@ -70,7 +70,7 @@ class ModelFiles:
 
 
 def is_folder(model: str) -> bool:
-    """By its look, since a folder may be on another node."""
+    """Also judges by the name's form, since the folder may exist only on another node."""
     path = Path(model).expanduser()
     return path.exists() or model.startswith((".", "/", "~")) or model.count("/") > 1
 
@@ -85,10 +85,10 @@ def resolve_files(request: FileRequest) -> ModelFiles:
             logger.warning(
                 "%s is a folder, so revision=%r has no effect.", folder, request.revision
             )
-        return _Resolver(request, folder.resolve(), None).run()
+        return _Resolver(request, folder.resolve(), None, {}).run()
     hub = _repository(request, request.model, request.revision)
     with hub.locked():
-        files = _Resolver(request, hub.folder, hub).run()
+        files = _Resolver(request, hub.folder, hub, {hub.name: hub}).run()
         hub.publish(complete=files.has_weights)
     return files
 
@@ -98,14 +98,17 @@ def _repository(request: FileRequest, name: str, revision: str | None) -> HubRep
     return HubRepository(name, revision, commit, request.download_dir, request.token)
 
 
+@dataclass
 class _Resolver:
-    def __init__(self, request: FileRequest, folder: Path, hub: HubRepository | None) -> None:
-        self._request, self._folder, self._hub = request, folder, hub
-        self._repositories = {hub.name: hub} if hub else {}
-        self._used: dict[str, Path] = {}
+    _request: FileRequest
+    _folder: Path
+    _hub: HubRepository | None
+    _repositories: dict[str, HubRepository]  # the model's, and those that hold its remote code
+    _used: dict[str, Path] = field(default_factory=dict)
 
     def run(self) -> ModelFiles:
-        request, hub = self._request, self._hub
+        request = self._request
+        hub = self._hub
         if self._find("config.json") is None and hub:
             raise hub.missing("config.json", "use a transformers checkpoint")
         self._fetch(_SMALL_FILES)
@@ -117,22 +120,24 @@ class _Resolver:
         references = checkpoint.code_references(native) if wants_code else []
         if "tokenizer.json" not in self._used:
             self._fetch(_WITHOUT_TOKENIZER_JSON)
-        if hub and (not native or any(own.role == "AutoTokenizer" for own in references)):
+        if hub and (not native or any(ref.role == "AutoTokenizer" for ref in references)):
             self._fetch(n for n in hub.sizes if n.endswith(_DATA_SUFFIXES) and "/" not in n)
         code: dict[CodeReference, dict[str, Path]] = {}
         for reference in references:
-            with _optional(native):
+            with _tolerate_errors(native):
                 code[reference] = self._fetch_code(reference)
         weights = checkpoint.weight_files()
-        has_weights = self._fetch_weights(weights)  # last, so that whoever has them has the rest
+        has_weights = self._fetch_weights(weights)  # last: having them implies having the rest
 
-        folder, modules, classes = self._folder, None, {}
+        folder = self._folder
+        modules = None
+        classes = {}
         if code and request.trust_remote_code:
             modules = remote_code.modules_cache()
             if any(reference.repository for reference in code):
-                folder = remote_code.with_borrowed_code(folder, _joined(code.values()), modules)
+                folder = remote_code.link_external_code(folder, _merge_code(code.values()), modules)
             for reference, files in code.items():
-                with _optional(native):
+                with _tolerate_errors(native):
                     remote_code.install(reference, files, folder, modules)
                     classes[reference.role] = reference.name
         return ModelFiles(
@@ -140,7 +145,7 @@ class _Resolver:
             native=native,
             classes=classes,
             modules=modules,
-            commits={name: own.commit for name, own in self._repositories.items()},
+            commits={name: repo.commit for name, repo in self._repositories.items()},
             digests={} if hub else {name: digest(path) for name, path in self._used.items()},
             weight_bytes=sum(map(self._size, weights)),
             has_weights=has_weights,
@@ -184,17 +189,17 @@ class _Resolver:
         return all((self._folder / name).is_file() for name in names)
 
 
-def _joined(modules: Iterable[Mapping[str, Path]]) -> dict[str, Path]:
-    joined: dict[str, Path] = {}
+def _merge_code(modules: Iterable[Mapping[str, Path]]) -> dict[str, Path]:
+    merged: dict[str, Path] = {}
     for files in modules:
         for name, path in files.items():
-            if joined.setdefault(name, path).read_bytes() != path.read_bytes():
+            if merged.setdefault(name, path).read_bytes() != path.read_bytes():
                 raise ModelError(
                     f"auto_map takes two different files named {name} from two repositories: "
                     "copy the code into one folder with the model, and rename one."
                 )
-    return joined
+    return merged
 
 
-def _optional(native: bool) -> contextlib.AbstractContextManager[None]:
+def _tolerate_errors(native: bool) -> contextlib.AbstractContextManager[None]:
     return remote_code.warn_on_error() if native else contextlib.nullcontext()

@@ -16,16 +16,17 @@ _ROUTERS = ("gate", "router")  # rounding would change which experts run
 class Int8Linear(nn.Module):
     def __init__(self, layer: nn.Linear, kernels: Kernels) -> None:
         super().__init__()
-        self.in_features, self.out_features = layer.in_features, layer.out_features
+        self.out_features, self.in_features = layer.weight.shape
         values, scales = quantize(layer.weight.detach(), kernels.device)
         bias = None if layer.bias is None else layer.bias.detach()
-        self._kernels, self._matrix = kernels, kernels.pack(values, bias, False, scales)
-        # Models ask it for their type and device.
+        self._kernels = kernels
+        self._matrix = kernels.pack(values, bias, scales=scales)
+        # Model code reads its dtype and device from `weight`.
         self.weight = torch.empty(0, dtype=kernels.dtype, device=kernels.device)
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.in_features).to(self._kernels.dtype)
-        with current_device(self._kernels.device):  # `generate` has a thread of its own
+        with current_device(self._kernels.device):  # `generate` runs on a separate thread
             out = self._kernels.linear(rows, self._matrix)
         return out.view(*x.shape[:-1], self.out_features)
 
@@ -34,7 +35,7 @@ def decoder_layers(model: Any) -> list[str]:
     """The names of the layers to quantize. A head that shares the embeddings is left alone."""
     decoder = model.get_decoder()
     chosen = {*decoder.modules(), model.get_output_embeddings()}
-    shared = {id(own.weight) for own in model.modules() if isinstance(own, nn.Embedding)}
+    shared = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
     return [
         name
         for name, layer in model.named_modules()

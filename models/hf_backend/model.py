@@ -1,4 +1,4 @@
-"""A model with no native file, as transformers or the checkpoint's own code defines it."""
+"""Loads a model that has no native family, through transformers or its remote code."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -48,7 +48,7 @@ def read_config(files: ModelFiles, overrides: Mapping[str, Any] | None) -> Any:
 
 
 def decoder_value(config: Any, key: str) -> Any:
-    """Checkpoints with their own code keep the decoder's config under names of their own."""
+    """Reads a key of the decoder's config, which remote-code models nest under various names."""
     nested = (getattr(config, name, None) for name in ("llm_config", "language_config"))
     for section in (config.get_text_config(decoder=True), *nested, config):
         value = section.get(key) if isinstance(section, dict) else getattr(section, key, None)
@@ -64,7 +64,7 @@ def _check_is_runnable(files: ModelFiles) -> None:
     built_in = checkpoint.config.get("model_type", "") in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     if built_in or files.classes.keys() & MODEL_CLASSES:
         return
-    if any(own.role in MODEL_CLASSES for own in checkpoint.code_references(native=False)):
+    if any(ref.role in MODEL_CLASSES for ref in checkpoint.code_references(native=False)):
         raise needs_trust(checkpoint, "model")
     raise ModelError(
         f"{checkpoint.config.source} describes {architecture_name(checkpoint.config)}, which this "
@@ -95,19 +95,19 @@ def load(
     ranks: int,
     quantization: str | None = None,
 ) -> Any:
-    """With several ranks, call it on each, after their default process group is made."""
+    """With several ranks, call this on each, after creating the default process group."""
     config = read_config(files, overrides)
-    loader, device, dtype = model_class(files, config), kernels.device, kernels.dtype
-    arguments: dict[str, Any] = {"config": config, "dtype": dtype, "output_loading_info": True}
+    loader = model_class(files, config)
+    arguments = {"config": config, "dtype": kernels.dtype, "output_loading_info": True}
     with remote_code.wrap_errors(f"{loader.__name__} from {files.folder}"):
         if ranks == 1:
             model, report = loader.from_pretrained(files.folder, **arguments)
             if quantization:
                 quantize_decoder(model, kernels)
-            model.to(device)
+            model.to(kernels.device)
         else:
-            model, report = _load_shard(loader, files, arguments, device, ranks)
-    if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise
+            model, report = _load_shard(loader, files, arguments, kernels.device, ranks)
+    if missing := sorted(report["missing_keys"]):  # transformers would initialize them randomly
         raise ModelError(
             f"The checkpoint lacks the tensor {missing[0]}. Check that config.json and any "
             "hf_overrides belong to these weights."

@@ -24,27 +24,27 @@ class Checkpoint:
         overrides: Mapping[str, Any] | None = None,
         classes: Mapping[str, str] | None = None,
     ) -> None:
-        """`classes` are the checkpoint's own that may run and are installed, by their role."""
-        self.folder, self.classes = folder, classes or {}
+        """`classes` maps a role, such as AutoConfig, to a trusted and installed remote class."""
+        self.folder = folder
+        self.classes = classes or {}
         self._overrides = overrides or {}
         self._stored = self.read("config.json")
         if "AutoConfig" in self.classes:
             with remote_code.warn_on_error():
-                self._stored = self._through_own_class(self._stored)
+                self._stored = self._apply_config_class(self._stored)
         self.config = Config(merged(self._stored.values, self._overrides), self._stored.source)
 
-    def _through_own_class(self, stored: Config) -> Config:
-        """With the defaults and conversions that the checkpoint's config class applies."""
+    def _apply_config_class(self, stored: Config) -> Config:
+        """Applies the defaults and conversions of the checkpoint's remote config class."""
         name = self.classes["AutoConfig"]
         with remote_code.wrap_errors(name):
-            values = (
-                remote_code.load_class(name, self.folder).from_pretrained(self.folder).to_dict()
-            )
-        chosen_by = {key: stored.values.get(key) for key in ("architectures", "model_type")}
-        return Config(merged(stored.values, without_nulls(values)) | chosen_by, stored.source)
+            config_class = remote_code.load_class(name, self.folder)
+            values = config_class.from_pretrained(self.folder).to_dict()
+        identity = {key: stored.values.get(key) for key in ("architectures", "model_type")}
+        return Config(merged(stored.values, without_nulls(values)) | identity, stored.source)
 
     def read(self, name: str, required: bool = True) -> Config:
-        """One of the folder's JSON files. One that is optional and absent reads as empty."""
+        """Reads one of the folder's JSON files. A missing optional file reads as empty."""
         path = self.folder / name
         try:
             values = json.loads(path.read_text(encoding="utf-8-sig"))

@@ -1,4 +1,4 @@
-"""What a checkpoint's `auto_map` entries name, and the files that this code consists of.
+"""Finds the classes that a checkpoint's `auto_map` entries name, and their source files.
 
 Nothing here runs the code.
 """
@@ -19,7 +19,7 @@ CONFIG_FILES = (
     "video_preprocessor_config.json",
     "processor_config.json",
 )
-# The first of these that a checkpoint names is the one that answers about images.
+# The first of these that a checkpoint names is its vision-language model.
 MODEL_CLASSES = (
     "AutoModelForImageTextToText",
     "AutoModelForMultimodalLM",
@@ -34,7 +34,7 @@ _NATIVE_CLASSES = ("AutoConfig", "AutoTokenizer")
 @dataclass(frozen=True, slots=True)
 class CodeReference:
     role: str  # such as AutoConfig
-    repository: str | None  # None for the checkpoint's own
+    repository: str | None  # None if the code is in the checkpoint's repository
     name: str  # module.Class
 
     @property
@@ -43,7 +43,7 @@ class CodeReference:
 
 
 def auto_maps(values: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """In one config file. transformers 5 nests an image processor's in the processor's."""
+    """The `auto_map`s of one config file. transformers 5 nests some in the processor's config."""
     if isinstance(values.get("auto_map"), list):  # as old tokenizers wrote it
         values["auto_map"] = {"AutoTokenizer": values["auto_map"]}
     for section in (values, values.get("image_processor"), values.get("video_processor")):
@@ -52,7 +52,7 @@ def auto_maps(values: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def code_references(configs: Iterable[Config], native: bool) -> list[CodeReference]:
-    """Those that the native engine, or else the transformers back end, would use."""
+    """The classes that the native engine, or else the transformers back end, would load."""
     found: dict[str, CodeReference] = {}
     for config in configs:
         for auto_map in auto_maps(dict(config.values)):
@@ -69,11 +69,11 @@ def code_references(configs: Iterable[Config], native: bool) -> list[CodeReferen
 
 
 def code_files(reference: CodeReference, find: Callable[[str], Path | None]) -> dict[str, Path]:
-    """Its module, and every module that this reaches by relative imports."""
+    """The class's module, and every module that it reaches by relative imports."""
     files: dict[str, Path] = {}
-    wanted = [reference.file]
-    while wanted:
-        name = wanted.pop()
+    pending = [reference.file]
+    while pending:
+        name = pending.pop()
         if name in files:
             continue
         if Path(name).name != name or (path := find(name)) is None:
@@ -82,7 +82,7 @@ def code_files(reference: CodeReference, find: Callable[[str], Path | None]) -> 
                 "folder, or run `foveate download` while the hub can be reached."
             )
         files[name] = path
-        wanted += _relative_imports(path)
+        pending += _relative_imports(path)
     return files
 
 

@@ -1,7 +1,8 @@
 """Typed reads from a checkpoint's JSON files, with errors that name the file and the key."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar, cast
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from foveate.models.errors import ModelError
 
@@ -9,14 +10,14 @@ T = TypeVar("T")
 KeyPath = tuple[str, ...]
 
 
+@dataclass(eq=False)
 class Config:
-    """One JSON object. It notes which keys were read, so that no override goes unheard."""
+    """One JSON object. Records which keys were read, so that unused overrides can be reported."""
 
-    def __init__(self, values: Mapping[str, Any], source: str) -> None:
-        self.values = values
-        self.source = source
-        self.keys_read: set[KeyPath] = set()
-        self._path: KeyPath = ()
+    values: Mapping[str, Any]
+    source: str
+    keys_read: set[KeyPath] = field(default_factory=set)
+    _path: KeyPath = ()
 
     def optional(self, key: str, kind: type[T]) -> T | None:
         """The value, or None where it is absent or null."""
@@ -35,7 +36,7 @@ class Config:
         return value
 
     def get(self, key: str, default: T) -> T:
-        """Publishers leave out a key that equals its default, which also gives the type."""
+        """The value, or `default`, whose type it must have. Configs often leave defaults out."""
         value = self.optional(key, type(default))
         return default if value is None else value
 
@@ -54,7 +55,7 @@ class Config:
         return frozenset(values)
 
     def pairs(self, key: str, default: list[list[int]], multiple: int) -> list[tuple[int, int]]:
-        """A list of canvases, each of whole tiles."""
+        """A non-empty list of pairs of positive multiples of `multiple`."""
         values = self.get(key, default)
         for pair in values or [[]]:
             sides = pair if isinstance(pair, list) else []
@@ -75,16 +76,14 @@ class Config:
             raise self.error(key, f"is {found!r}, but only {value!r} can run here")
 
     def section(self, key: str) -> "Config":
-        child = Config(cast(dict[str, Any], self.get(key, {})), self.source)
-        child.keys_read, child._path = self.keys_read, (*self._path, key)
-        return child
+        return Config(self.get(key, {}), self.source, self.keys_read, (*self._path, key))
 
     def error(self, key: str, problem: str) -> ModelError:
         return ModelError(f"{'.'.join((*self._path, key))} in {self.source} {problem}.")
 
 
 def merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """`base` with `overrides` laid over it, section by section."""
+    """Merges `overrides` into a copy of `base`, recursively."""
     result = dict(base)
     for key, value in overrides.items():
         nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)

@@ -1,9 +1,8 @@
-"""One commit of a hub repository in this machine's cache, whose files come as they are needed."""
+"""One commit of a Hugging Face repository in the local cache. Files are downloaded on demand."""
 
 import contextlib
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from foveate.models.errors import ModelError
@@ -13,7 +12,7 @@ _LISTING_TIMEOUT_SECONDS = 15
 
 
 class HubRepository:
-    """Where the hub cannot be asked, it offers what the cache has."""
+    """Falls back to the cached files if the hub cannot be reached."""
 
     def __init__(
         self,
@@ -23,14 +22,16 @@ class HubRepository:
         cache: str | None,
         token: str | bool | None,
     ) -> None:
-        """`commit` is what `revision` was found to be, if the cluster has already looked."""
+        """`commit` is the resolved `revision`, if the cluster has already pinned it."""
         from huggingface_hub import HfApi, constants
 
-        self.name, self._revision, self._token = name, revision or "main", token
+        self.name = name
+        self._revision = revision or "main"
+        self._token = token
         self._cache = Path(cache or constants.HF_HUB_CACHE).expanduser()
         self._root = self._cache / f"models--{name.replace('/', '--')}"
         self._unreachable: ModelError | None = None
-        self.sizes: dict[str, int] = {}  # of every file on offer
+        self.sizes: dict[str, int] = {}  # of every available file
         try:
             info = HfApi(token=token).model_info(
                 name,
@@ -53,13 +54,11 @@ class HubRepository:
     def folder(self) -> Path:
         return self._root / "snapshots" / self.commit
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        with file_lock(self._cache / ".locks" / self._root.name / "foveate.lock"):
-            yield
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        return file_lock(self._cache / ".locks" / self._root.name / "foveate.lock")
 
     def find(self, name: str) -> Path | None:
-        """huggingface_hub resumes, draws the progress bar, and lets a file appear only whole."""
+        """Downloads a file if needed. huggingface_hub resumes, shows progress, and is atomic."""
         from huggingface_hub import hf_hub_download
 
         path = self.folder / name
@@ -74,22 +73,22 @@ class HubRepository:
                 raise self._explain(error) from None
         return path
 
-    def missing(self, name: str, cure: str) -> ModelError:
-        return self._unreachable or ModelError(f"{self.name} has no {name}: {cure}.")
+    def missing(self, name: str, fix: str) -> ModelError:
+        return self._unreachable or ModelError(f"{self.name} has no {name}: {fix}.")
 
     def publish(self, complete: bool) -> None:
         """Points the revision at this commit, for offline use. Call it after the last download.
 
-        Part of a new commit never hides an older one.
+        A partly downloaded commit never replaces an older one.
         """
         ref = self._root / "refs" / self._revision
         known = self._cached_commit()
         if known != self.commit and (complete or not known):
             with contextlib.suppress(OSError):  # a read-only cache
                 ref.parent.mkdir(parents=True, exist_ok=True)
-                draft = ref.with_name(f".{ref.name}.{os.getpid()}")
-                draft.write_text(self.commit)
-                draft.replace(ref)
+                temporary = ref.with_name(f".{ref.name}.{os.getpid()}")
+                temporary.write_text(self.commit)
+                temporary.replace(ref)
 
     def _cached_commit(self) -> str:
         if re.fullmatch("[0-9a-f]{40}", self._revision):
@@ -102,10 +101,9 @@ class HubRepository:
     def _explain(self, error: Exception) -> ModelError:
         from huggingface_hub import constants, errors
 
-        name = self.name
         status = getattr(getattr(error, "response", None), "status_code", None)
         if isinstance(error, errors.GatedRepoError):
-            problem = f"is gated: accept its terms at huggingface.co/{name} and set HF_TOKEN"
+            problem = f"is gated: accept its terms at huggingface.co/{self.name} and set HF_TOKEN"
         elif isinstance(error, errors.RevisionNotFoundError):
             problem = f"has no revision {self._revision!r}: give a branch, a tag or a commit"
         elif isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
@@ -124,4 +122,4 @@ class HubRepository:
                 f"is not in the cache and {endpoint} cannot be reached ({cause}): "
                 "check the network or HF_ENDPOINT, or give a folder"
             )
-        return ModelError(f"The model {name!r} {problem}.")
+        return ModelError(f"The model {self.name!r} {problem}.")

@@ -1,4 +1,4 @@
-"""A lock among the processes that share a cache. The system frees it when its holder dies."""
+"""A file lock for processes that share a cache. The OS releases it when its holder dies."""
 
 import contextlib
 from collections.abc import Iterator

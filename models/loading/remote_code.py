@@ -1,4 +1,4 @@
-"""A checkpoint's own code in `transformers_modules`: one process puts it there, and many import it.
+"""Installs a checkpoint's remote code in `transformers_modules`, for many processes to import.
 
 transformers copies code into that cache as it loads, with no lock and not atomically. It writes
 nothing where the copy is already right, so each load comes after an `install`, which holds a lock.
@@ -37,38 +37,38 @@ _DISTRIBUTIONS = {
 
 
 def modules_cache() -> Path:
-    """transformers' own, or beside a read-only model cache, a private temporary folder."""
+    """transformers' modules cache, or a private temporary folder if that is read-only."""
     from transformers import dynamic_module_utils
 
-    usual = Path(dynamic_module_utils.HF_MODULES_CACHE).expanduser()
+    default = Path(dynamic_module_utils.HF_MODULES_CACHE).expanduser()
     with contextlib.suppress(OSError):
-        usual.mkdir(parents=True, exist_ok=True)
-        if os.access(usual, os.W_OK):
-            return usual.resolve()
+        default.mkdir(parents=True, exist_ok=True)
+        if os.access(default, os.W_OK):
+            return default.resolve()
     private = Path(tempfile.gettempdir(), f"foveate-modules-{os.getuid()}")
     with contextlib.suppress(OSError):
         private.mkdir(mode=0o700, exist_ok=True)
         status = private.lstat()
         if status.st_uid == os.getuid() and not status.st_mode & 0o022:
             return private
-    raise ModelError(f"Cannot write to {usual}: set HF_MODULES_CACHE to a writable folder.")
+    raise ModelError(f"Cannot write to {default}: set HF_MODULES_CACHE to a writable folder.")
 
 
 def use_modules_cache(cache: Path) -> None:
-    """For a process that was already running when its node's driver chose the cache."""
+    """Switches to `cache`, in a process that was running before its node driver chose it."""
     from transformers import dynamic_module_utils
 
-    earlier = str(dynamic_module_utils.HF_MODULES_CACHE)
+    previous = str(dynamic_module_utils.HF_MODULES_CACHE)
     vars(dynamic_module_utils)["HF_MODULES_CACHE"] = str(cache)
-    if earlier != str(cache) and earlier in sys.path:
-        sys.path.remove(earlier)
+    if previous != str(cache) and previous in sys.path:
+        sys.path.remove(previous)
     if str(cache) not in sys.path:
         sys.path.append(str(cache))
     # Packages that came from another cache would look for their modules only there.
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == "transformers_modules" and hasattr(module, "__path__"):
-            own = str(cache.joinpath(*name.split(".")))
-            module.__path__ = list(dict.fromkeys([own, *module.__path__]))
+            folder = str(cache.joinpath(*name.split(".")))
+            module.__path__ = list(dict.fromkeys([folder, *module.__path__]))
     importlib.invalidate_caches()
 
 
@@ -85,7 +85,7 @@ def check_packages(reference: CodeReference, files: Mapping[str, Path]) -> None:
 
 
 def install(reference: CodeReference, files: Mapping[str, Path], folder: Path, cache: Path) -> None:
-    """Makes the copy whole, also where an earlier writer was killed."""
+    """Copies the code into the cache, and repairs a copy whose writer was killed."""
     from transformers.dynamic_module_utils import get_cached_module_file
 
     use_modules_cache(cache)
@@ -98,8 +98,8 @@ def install(reference: CodeReference, files: Mapping[str, Path], folder: Path, c
     importlib.invalidate_caches()
 
 
-def with_borrowed_code(folder: Path, code: Mapping[str, Path], cache: Path) -> Path:
-    """A folder of links in which code from other repositories is the checkpoint's own.
+def link_external_code(folder: Path, code: Mapping[str, Path], cache: Path) -> Path:
+    """Returns a folder of symlinks, in which code from other repositories appears as local.
 
     transformers would ask the hub for that code's newest commit, in each process and on each load.
     """
@@ -108,31 +108,31 @@ def with_borrowed_code(folder: Path, code: Mapping[str, Path], cache: Path) -> P
     for name in sources.keys() & CONFIG_FILES:
         values = json.loads(sources.pop(name).read_text(encoding="utf-8-sig"))
         for auto_map in auto_maps(values):
-            auto_map.update({role: _as_own(entry) for role, entry in auto_map.items()})
+            auto_map.update({role: _without_repository(entry) for role, entry in auto_map.items()})
         configs[name] = json.dumps(values)
     identity = repr((sorted(sources.items()), sorted(configs.items())))
     view = cache / "foveate" / hashlib.sha256(identity.encode()).hexdigest()[:24] / folder.name
     with file_lock(cache / "foveate.lock"):
         if not view.is_dir():
             view.parent.mkdir(parents=True, exist_ok=True)
-            draft = Path(tempfile.mkdtemp(dir=view.parent))
-            draft.chmod(0o755)
+            temporary = Path(tempfile.mkdtemp(dir=view.parent))
+            temporary.chmod(0o755)
             for name, path in sources.items():
-                (draft / name).symlink_to(path)
+                (temporary / name).symlink_to(path)
             for name, text in configs.items():
-                (draft / name).write_text(text, encoding="utf-8")
-            draft.rename(view)
+                (temporary / name).write_text(text, encoding="utf-8")
+            temporary.rename(view)
     return view
 
 
-def _as_own(entry: Any) -> Any:
+def _without_repository(entry: Any) -> Any:
     if isinstance(entry, list):
-        return [_as_own(part) for part in entry]
+        return [_without_repository(part) for part in entry]
     return entry.rpartition("--")[2] if isinstance(entry, str) else entry
 
 
 def load_class(name: str, folder: Path) -> Any:
-    """Not through an Auto class, which would register it for other checkpoints in this process."""
+    """Bypasses the Auto classes, which would register the class for other checkpoints too."""
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
     with wrap_errors(name):
@@ -141,10 +141,10 @@ def load_class(name: str, folder: Path) -> Any:
 
 @contextlib.contextmanager
 def wrap_errors(what: str) -> Iterator[None]:
-    """For code that is not ours: it never asks on the terminal, and fails with a `ModelError`."""
+    """Turns third-party code's errors into `ModelError`, and disables its terminal prompt."""
     from transformers import dynamic_module_utils
 
-    patience = dynamic_module_utils.TIME_OUT_REMOTE_CODE
+    prompt_timeout = dynamic_module_utils.TIME_OUT_REMOTE_CODE
     dynamic_module_utils.TIME_OUT_REMOTE_CODE = 0
     try:
         yield
@@ -154,12 +154,12 @@ def wrap_errors(what: str) -> Iterator[None]:
         cause = " ".join(str(error).split())
         raise ModelError(f"Cannot load {what} ({type(error).__name__}: {cause}).") from error
     finally:
-        dynamic_module_utils.TIME_OUT_REMOTE_CODE = patience
+        dynamic_module_utils.TIME_OUT_REMOTE_CODE = prompt_timeout
 
 
 @contextlib.contextmanager
 def warn_on_error() -> Iterator[None]:
-    """A built-in family needs none of a checkpoint's code, so code that is broken is left out."""
+    """Logs a `ModelError` and continues: a native family does not need a checkpoint's code."""
     try:
         yield
     except ModelError as error:

@@ -6,7 +6,7 @@
 constexpr int64_t kQueriesPerTask = 512;  // a multiple of every kPanel
 constexpr int64_t kKeysPerChunk = 43 * kTileRows;
 constexpr int kDecodeHeads = 4;
-constexpr int64_t kRowsAhead = 8;  // a tower's rows lie too far apart for the hardware to foresee
+constexpr int64_t kRowsAhead = 8;  // a tower's rows are too far apart for hardware prefetch
 
 struct QueryRange {
   int64_t sequence, kv_head, first, count;
@@ -67,7 +67,7 @@ struct Softmax {
   float peak[kPanel], total[kPanel];
   int32_t visible[kPanel];
 
-  // Turns scores[keys, kPanel] into weights, and brings sums[size, kPanel] to the new peak.
+  // Turns scores[keys, kPanel] into weights, and rescales sums[size, kPanel] to the new maximum.
   void update(float* scores, int64_t first_key, int64_t keys, float* sums, int64_t size) {
     if (first_key + keys > visible[0]) hide_later_keys(scores, first_key, keys);
     Vec now[kPanelVectors], shrink[kPanelVectors], added[kPanelVectors] = {};
@@ -120,7 +120,7 @@ void attend_many(const Queries& queries) {
     softmax[panel].visible[lane] = queries.visible(real);
   }
 
-  const Lookahead cached{uintptr_t(scores), 0};  // there is nothing to fetch
+  const Lookahead cached{uintptr_t(scores), 0};  // there is nothing to prefetch
   const int64_t length = queries.visible(count - 1);
   for (int64_t first = 0; first < length; first += kKeysPerChunk) {
     const int64_t chunk = std::min(kKeysPerChunk, length - first);
@@ -147,7 +147,7 @@ void attend_many(const Queries& queries) {
   }
 }
 
-// Replaces scores by their exponentials below the peak, and returns the sum. The row has room up
+// Replaces each score by 2^(score - maximum), and returns the sum. The row has room up
 // to a whole number of vectors.
 float exponentiate(float* scores, int64_t length) {
   float peak = -kInfinity;
@@ -178,7 +178,7 @@ void attend_one(const Queries& queries) {
   for (int64_t first = 0, page = 0; first < length; first += args.block_size, ++page) {
     const float* key = queries.page(args.keys, page);
     const int64_t last = std::min(first + args.block_size, length);
-    // Pages lie anywhere in memory, so the next keys and these values are asked for by hand.
+    // Pages are scattered in memory, so the next keys and these values are prefetched explicitly.
     const float* next_keys = queries.page(args.keys, last < length ? page + 1 : page);
     const float* values = queries.page(args.values, page);
     for (int64_t at = first; at < last; ++at, key += args.keys.token_stride) {

@@ -1,5 +1,5 @@
-// What is wrong with a kernel's sizes or indices, or null. Python has checked that each tensor has
-// the shape which these sizes imply.
+// Checks a kernel's sizes and indices, and returns an error message or null. Python has checked
+// that each tensor has the shape which these sizes imply.
 #pragma once
 #include "ops.h"
 

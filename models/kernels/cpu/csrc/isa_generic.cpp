@@ -1,4 +1,4 @@
-// What every 64-bit processor has: NEON on Arm, SSE2 on x86.
+// The baseline of every 64-bit processor: NEON on Arm, SSE2 on x86.
 #include "ops.h"
 
 #define FOVEATE_LANES 4

@@ -1,10 +1,10 @@
 // Linear layers on packed weights of 8, 16 or 32 bits, with bias, activation, gate and residual
 // applied while the sums are still in the cache.
 
-// A stretch of one panel stays in the L2 cache while a block of rows passes it.
+// A chunk of one panel stays in the L2 cache while a block of rows is multiplied by it.
 constexpr int64_t kBlockRows = 43 * kTileRows;
 constexpr int64_t kBlockDepth = 1024;
-// Widening competes with the multipliers, so for many rows it is done once, ahead of them.
+// Converting weights to float32 competes with the FMAs, so for many rows it is done once, first.
 constexpr int64_t kRowsWorthWidening = 8 * kTileRows;
 
 struct RowBlock {
@@ -44,7 +44,7 @@ void finish_as(const LinearArgs& args, RowBlock tile, int64_t panel, const float
   }
 }
 
-// In the order of their numbers.
+// Indexed by Activation.
 constexpr decltype(&finish_as<Activation::kNone>) kFinishers[] = {
     finish_as<Activation::kNone>,      finish_as<Activation::kSilu>,
     finish_as<Activation::kGelu>,      finish_as<Activation::kGeluTanh>,
@@ -95,7 +95,7 @@ void linear_task(const void* context, int64_t index) {
                          (block.group * args.panels + panel) * args.depth * kPanel;
   float* sums = scratch((kBlockRows + kBlockDepth) * kPanel);
   float* wide = sums + kBlockRows * kPanel;
-  // This thread's next stretch follows in memory, and is fetched over the course of this one.
+  // This thread's next chunk follows in memory, and is prefetched during this one.
   const int64_t step = ceil_div(kPanel * sizeof(Weight), ceil_div(block.rows, kTileRows));
   for (int64_t k = 0; k < args.depth; k += kBlockDepth) {
     const Stretch stretch{block, panel, k, std::min(kBlockDepth, args.depth - k)};

@@ -70,7 +70,7 @@ Call prepare(Reader& reader, const InstructionSet& set) {
   return [args, kernel = set.*kKernel](int threads) { kernel(args, threads); };
 }
 
-// The numbering is shared with cpu.py.
+// The numbering is shared with ops.py.
 constexpr Call (*kKernels[])(Reader&, const InstructionSet&) = {
     prepare<LinearArgs, &InstructionSet::linear>,
     prepare<NormArgs, &InstructionSet::norm>,
@@ -97,7 +97,7 @@ struct WithoutGil {
 };
 
 // run(instruction_set, threads, [(kernel, *fields of its arguments), ...])
-// All are checked first. That is sound, since no kernel writes an index.
+// All calls are checked first. That is sound, since no kernel writes an index.
 PyObject* run(PyObject*, PyObject* arguments) {
   unsigned set;
   int threads;

@@ -1,4 +1,4 @@
-// The kernels' arguments, and the table through which an instruction set offers them.
+// The kernels' arguments, and the table of kernels that each instruction set provides.
 // Strides count elements. All of a model's arithmetic is float32.
 #pragma once
 // Every standard header is included here, ahead of any target pragma: an inline function compiled
@@ -17,7 +17,7 @@
 
 namespace foveate {
 
-// The numbering is shared with cpu.py.
+// The numbering is shared with ops.py.
 enum class WeightType : int64_t { kFloat32, kBfloat16, kFloat16, kInt8 };
 enum class Activation : int64_t { kNone, kSilu, kGelu, kGeluTanh, kQuickGelu };
 
@@ -67,7 +67,7 @@ struct AttentionArgs {
   Paged keys, values;
   float* out;                   // [tokens, heads, values.size]
   const int64_t* query_starts;  // [sequences + 1]
-  const int64_t* lengths;       // [sequences]: keys to attend to, these queries' own included
+  const int64_t* lengths;       // [sequences]: keys to attend to, including these queries' keys
   const int64_t* block_tables;  // [sequences, table_width]
   int64_t sequences, table_width, tokens, heads, kv_heads, blocks, block_size, causal;
   double scale;

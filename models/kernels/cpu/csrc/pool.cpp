@@ -16,7 +16,7 @@
 namespace foveate {
 namespace {
 
-// Longer than the Python between two kernels or two steps, so that helpers sleep only when idle.
+// Longer than the Python between two kernels or two steps, so that workers sleep only when idle.
 constexpr auto kSpinTime = std::chrono::milliseconds(3);
 
 template <class Ready>
@@ -33,8 +33,8 @@ bool spin_briefly(Ready ready) {
   return false;
 }
 
-// Each thread works through a slice of its own, since neighbouring tasks share or continue their
-// memory. Then it helps with the others'.
+// Each thread starts on one slice of the tasks, since neighbouring tasks use the same or adjacent
+// memory. Then it steals tasks from the other slices.
 struct alignas(64) Slice {
   std::atomic<int64_t> untaken{0};
   int64_t end = 0;
@@ -141,7 +141,7 @@ void parallel_for(int threads, int64_t count, Task task, const void* context) {
     for (int64_t index = 0; index < count; ++index) task(context, index);
     return;
   }
-  thread_local Pool pool;  // one for each engine's thread, and gone with it
+  thread_local Pool pool;  // one for each engine's thread, freed when that thread ends
   pool.run(threads, count, task, context);
 }
 

@@ -3,7 +3,7 @@
 constexpr int kWeightBits = 22;
 constexpr int64_t kVectorBytes = sizeof(Bits);
 constexpr int64_t kChannels = 3;
-constexpr int64_t kPixelsAtOnce = 128;  // of each row, so that turning them stays in the L1 cache
+constexpr int64_t kPixelsAtOnce = 128;  // of each row, so that the transpose stays in the L1 cache
 
 // The weighted sum of `taps` vectors of bytes that lie `stride` apart, each rounded to a byte.
 FOVEATE_INLINE Bits blend(const uint8_t* from, int64_t stride, const int32_t* weights,
@@ -37,11 +37,11 @@ void resample_down(const ResampleArgs& args) {
   }
 }
 
-// A few rows are turned on their side, so that each lane holds a pixel of its own row.
+// A few rows are transposed, so that each lane holds a pixel of a different row.
 void resample_across(const ResampleArgs& args) {
   auto* turned = reinterpret_cast<uint8_t*>(scratch((args.columns + args.outputs) * kLanes));
   uint8_t* blended = turned + args.columns * kVectorBytes;
-  // Four bytes move quicker than three. The spare one is overwritten, or never used.
+  // Copying four bytes is faster than three. The spare one is overwritten, or never used.
   const auto copy_pixels = [](uint8_t* to, int64_t to_step, const uint8_t* from, int64_t from_step,
                               int64_t count) {
     for (; count > 1; --count, to += to_step, from += from_step) std::memcpy(to, from, 4);
@@ -67,7 +67,7 @@ void resample_across(const ResampleArgs& args) {
   }
 }
 
-// Each image has a thread of its own already.
+// Single-threaded, since each image already has a thread.
 void resample(const ResampleArgs& args, int) {
   args.across ? resample_across(args) : resample_down(args);
 }

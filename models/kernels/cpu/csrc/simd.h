@@ -34,7 +34,7 @@ FOVEATE_INLINE void store_some(float* to, Vec value, int64_t count) {
   std::memcpy(to, &value, count * sizeof(float));
 }
 
-// Asks for memory that is needed soon. It need not exist.
+// Prefetches memory. The address need not be valid.
 FOVEATE_INLINE void prefetch(const float* from, int64_t offset, int64_t count) {
   const uintptr_t first = uintptr_t(from) + offset * sizeof(float);
   for (uintptr_t at = first; at < first + count * sizeof(float); at += kCacheLine)
@@ -60,7 +60,7 @@ FOVEATE_INLINE Vec power_of_two(Vec x) {
   // 1.5 * 2^23 and the exponent's bias: the sum's low bits are those of the exponent of 2^n.
   constexpr float kRounder = 12582912.f + 127;
   const Vec shifted = x + kRounder, r = x - (shifted - kRounder);
-  Vec fit = r * 0.00132647272f + 0.00967151281f;  // least largest relative error
+  Vec fit = r * 0.00132647272f + 0.00967151281f;  // minimax fit of the relative error
   fit = fit * r + 0.0555073374f;
   fit = fit * r + 0.240222421f;
   fit = fit * r + 0.693146978f;

@@ -45,7 +45,7 @@ FOVEATE_INLINE void widen(const Float16* from, Vec& first, Vec& second) {
   second = widen_halves(from + kLanes);
 }
 
-// The scales wait for the finished sums, so a weight costs two instructions here.
+// Scales are applied to the finished sums, so a weight costs two instructions here.
 FOVEATE_INLINE Vec widen_bytes(const int8_t* from) {
 #if FOVEATE_LANES == 16
   const Ints wide = (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from));
@@ -71,11 +71,11 @@ struct Strided {
   int64_t row, step;  // strides between rows, and along the depth
 };
 
-// How far ahead of its use a panel is asked for. Decoding reads each weight once, from memory.
+// Prefetch distance within a panel. Decoding reads each weight once, from memory.
 constexpr int kPrefetchBytes = 2048;
 
-// Memory that is needed next. Each step of a tile asks for a little more of it, so that it arrives
-// while the multipliers are busy.
+// Memory that is needed next. Each step of a tile prefetches a little more of it, so that the loads
+// overlap with the FMAs.
 struct Lookahead {
   uintptr_t at = 0;
   int64_t step = 0;

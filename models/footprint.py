@@ -1,8 +1,8 @@
-"""The memory that a model's weights take, found by building the model without any."""
+"""Estimates the memory of a model's weights, by building the model on the meta device."""
 
 import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -22,14 +22,14 @@ _DECODER_SECTIONS = ("text_config", "llm_config", "language_config")
 
 class Footprint(NamedTuple):
     weights: int
-    loading: int  # more, for a moment, while the largest matrix is read and rearranged
+    loading: int  # extra bytes while the largest matrix is read and packed
 
 
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    """As the weights' headers say, or else the config. Nearly every model comes in 16 bits."""
+    """From the safetensors headers, or else the config. Nearly every model is stored in 16 bits."""
     try:
-        return torch.float32 if SafetensorsFiles(checkpoint).is_mostly_wide else torch.bfloat16
-    except ModelError:  # they are not here yet, or loading will say what is wrong
+        return torch.float32 if SafetensorsFiles(checkpoint).is_mostly_float32 else torch.bfloat16
+    except ModelError:  # the weights are not downloaded yet, or loading will report the error
         values = checkpoint.config.values
     sections = (values, *(values.get(name) or {} for name in _DECODER_SECTIONS))
     stated = (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))
@@ -45,54 +45,53 @@ def estimate_footprint(
     kept: torch.dtype,
     quantization: str | None,
 ) -> Footprint:
-    """One rank's part. `kept` is the type in which its kernels hold a matrix that is not int8."""
-    kernels = _ShapeKernels(arithmetic, kept)
-    weights = _AnyWeights(_NoTensors(), kernels, tp_group, quantization=quantization, dtype=stored)
-    with _ShapesOnly():
+    """For one rank. `kept` is the dtype in which its kernels hold a matrix that is not int8."""
+    kernels = _MetaKernels(arithmetic, kept)
+    weights = _MetaWeights(
+        _EmptySource(), kernels, tp_group, quantization=quantization, dtype=stored
+    )
+    with _MetaOps():
         model = config.build(weights)
     return Footprint(bytes_held(model), 2 * kernels.largest * stored.itemsize)
 
 
 def bytes_held(root: object) -> int:
-    """Of all tensors that `root` keeps alive. A view counts as the whole of its storage."""
-    storages = {tensor.untyped_storage() for tensor in _tensors(root)}
-    return sum(storage.nbytes() for storage in storages)
-
-
-def _tensors(root: object) -> Iterator[Tensor]:
-    pending, seen = [root], set()
+    """Bytes of all tensors that `root` keeps alive. A view counts as its whole storage."""
+    pending = [root]
+    seen = set()
+    storages = set()
     while pending:
         item = pending.pop()
         if isinstance(item, Tensor):
-            yield item
+            storages.add(item.untyped_storage())
         elif id(item) not in seen and not isinstance(item, type) and not hasattr(item, "__code__"):
             seen.add(id(item))
             pending += gc.get_referents(item)
+    return sum(storage.nbytes() for storage in storages)
 
 
-def _blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def _meta_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(tuple(shape), dtype=dtype, device=_META)
 
 
-@dataclass(frozen=True, slots=True)
-class _NoTensors:
-    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+class _EmptySource:
+    shapes: dict[str, tuple[int, ...]] = {}  # noqa: RUF012 (never changed)
 
     def read(self, name: str) -> Tensor:
         raise KeyError(name)
 
 
 @dataclass(frozen=True, slots=True)
-class _AnyWeights(Weights):
-    """Has whichever tensor is asked for, in the shape that is asked for."""
+class _MetaWeights(Weights):
+    """Returns a meta tensor for any name and shape."""
 
     dtype: torch.dtype = torch.bfloat16
 
     def stored(self, name: str, *shape: int) -> Tensor:
-        return _blank(shape, self.dtype)
+        return _meta_tensor(shape, self.dtype)
 
 
-class _ShapeKernels(Kernels):
+class _MetaKernels(Kernels):
     def __init__(self, arithmetic: torch.dtype, kept: torch.dtype) -> None:
         super().__init__(_META, arithmetic)
         self._packer = Kernels(_META, kept)
@@ -103,11 +102,11 @@ class _ShapeKernels(Kernels):
         return self._packer.pack(weight, *args, **kwargs)
 
     def linear(self, x: Tensor, matrix: PackedMatrix, *args: Any, **kwargs: Any) -> Tensor:
-        return _blank((len(x), matrix.outputs), x.dtype)
+        return _meta_tensor((len(x), matrix.outputs), x.dtype)
 
 
-class _ShapesOnly(TorchFunctionMode):
-    """torch's own meta versions of these import its compiler, which adds a second to a start."""
+class _MetaOps(TorchFunctionMode):
+    """Replaces meta operators that import torch's compiler, which adds a second to startup."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -118,13 +117,11 @@ class _ShapesOnly(TorchFunctionMode):
             parts = [part if func is torch.cat else part.unsqueeze(dim) for part in args[0]]
             shape = list(parts[0].shape)
             shape[dim] = sum(part.shape[dim] for part in parts)
-            return _blank(shape, parts[0].dtype)
+            return _meta_tensor(shape, parts[0].dtype)
         if func is torch.arange and kwargs.get("device") == _META:
             return func(*args, **(kwargs | {"device": "cpu"})).to(_META)
-        if func is Tensor.__getitem__ and _takes_rows(*args):
-            return _blank((*args[1].shape, *args[0].shape[1:]), args[0].dtype)
+        if func is Tensor.__getitem__:
+            table, index = args
+            if table.is_meta and isinstance(index, Tensor) and index.dtype == torch.int64:
+                return _meta_tensor((*index.shape, *table.shape[1:]), table.dtype)
         return func(*args, **kwargs)
-
-
-def _takes_rows(table: Tensor, index: object) -> bool:
-    return table.is_meta and isinstance(index, Tensor) and index.dtype == torch.int64

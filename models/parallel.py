@@ -1,4 +1,4 @@
-"""Tensor parallelism as a model sees it: which part is this rank's, and how parts are joined."""
+"""The tensor-parallel group: a rank's shard of a dimension, and the collectives."""
 
 from dataclasses import dataclass
 
@@ -7,21 +7,21 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class TPGroup:
-    """One of `size` ranks. This class has no peers; a subclass brings the collectives."""
+    """One of `size` ranks. The collectives here are no-ops, which a subclass implements."""
 
     rank: int = 0
     size: int = 1
 
-    def share(self, total: int) -> slice:
-        """This rank's part of `total` things. Parts differ by one at most."""
+    def shard(self, total: int) -> slice:
+        """This rank's slice of `total` items. Slices differ in length by one at most."""
         return even_part(total, self.size, self.rank)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum over the ranks, on each. It may overwrite `x`."""
+        """Returns the sum over all ranks. May overwrite `x`."""
         return x
 
     def gather_columns(self, x: Tensor, total: int) -> Tensor | None:
-        """On rank 0, every rank's share of `total` columns side by side. None on the others."""
+        """Concatenates the ranks' shards of `total` columns on rank 0. None on the other ranks."""
         return x
 
 
@@ -30,5 +30,5 @@ def even_part(total: int, parts: int, index: int) -> slice:
 
 
 def scaled(part: slice, size: int) -> slice:
-    """From heads to the rows that they own."""
+    """Converts a slice of heads to a slice of rows, with `size` rows a head."""
     return slice(part.start * size, part.stop * size)

@@ -1,5 +1,7 @@
-"""What a model family offers the engine."""
+"""The interface that each model family implements."""
 
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Protocol, Self
 
 from torch import Tensor
@@ -11,7 +13,7 @@ from foveate.models.loading.weights import Weights
 
 
 class Model(Protocol):
-    """It knows nothing of grids: a processor's layout says where each row goes."""
+    """A model encodes single tiles. The processor's layout says where each output row goes."""
 
     decoder: Decoder
     separators: Tensor | None  # [separators, hidden]
@@ -20,16 +22,18 @@ class Model(Protocol):
         """[tiles, height, width, 3] to [tiles, rows, hidden]."""
 
 
-class ModelConfig(Protocol):
-    """A family's sizes, read without touching the weights."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelConfig(ABC):
+    """A model's sizes, which are read without loading the weights."""
 
-    @property
-    def decoder(self) -> DecoderConfig: ...
-
-    @property
-    def tower(self) -> TowerConfig: ...
+    decoder: DecoderConfig
+    tower: TowerConfig
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint) -> Self: ...
+    @abstractmethod
+    def read(cls, checkpoint: Checkpoint) -> Self:
+        """Reads the checkpoint's config files."""
 
-    def build(self, weights: Weights) -> Model: ...
+    @abstractmethod
+    def build(self, weights: Weights) -> Model:
+        """Builds the model, which loads its weights."""

@@ -1,4 +1,4 @@
-"""DeepSeek-VL2: SigLIP, 2x2 cells joined, a projector, and a mixture of experts."""
+"""DeepSeek-VL2: SigLIP, 2x2 patches merged, a projector, and a mixture of experts."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -7,17 +7,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foveate.models.layers.basic import LayerNorm, Projector
+from foveate.models.families.base import ModelConfig
 from foveate.models.layers.decoder import Decoder, DecoderConfig, DecoderDefaults
 from foveate.models.layers.experts import ExpertsConfig
 from foveate.models.layers.latent_attention import LatentAttentionConfig
+from foveate.models.layers.mlp import Projector
+from foveate.models.layers.norm import LayerNorm
 from foveate.models.layers.tower import (
     HALF_SCALE,
     TIMM_BLOCK,
     PatchEmbedding,
     PixelScale,
-    TowerBlocks,
     TowerConfig,
+    load_blocks,
 )
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.config import Config
@@ -28,9 +30,7 @@ _DECODER = DecoderDefaults(vocab_size=102400, layers=30)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class DeepseekVl2Config:
-    decoder: DecoderConfig
-    tower: TowerConfig
+class DeepseekVl2Config(ModelConfig):
     pixel_scale: PixelScale
     shuffle: int
     projector_width: int
@@ -40,7 +40,8 @@ class DeepseekVl2Config:
         config = checkpoint.config
         config.expect("tile_tag", "2D")
         config.expect("global_view_pos", "head")
-        projector, language = config.section("projector_config"), config.section("language_config")
+        projector = config.section("projector_config")
+        language = config.section("language_config")
         projector.expect("projector_type", "downsample_mlp_gelu")
         projector.expect("depth", 2)
         latent = LatentAttentionConfig.read(language) if language.get("use_mla", True) else None
@@ -80,10 +81,12 @@ def _read_tower(config: Config) -> TowerConfig:
 
 class DeepseekVl2:
     def __init__(self, weights: Weights, config: DeepseekVl2Config) -> None:
-        self._config, tower, vision = config, config.tower, weights / "vision"
+        self._config = config
+        tower = config.tower
+        vision = weights / "vision"
         self._patches = PatchEmbedding(vision / "patch_embed.proj", tower, config.pixel_scale, True)
         self._positions = vision.load("pos_embed", 1, tower.side**2, tower.width)
-        self._blocks = TowerBlocks(vision / "blocks", tower, TIMM_BLOCK, tower.layers)
+        self._blocks = load_blocks(vision / "blocks", tower, TIMM_BLOCK, tower.layers)
         self._norm = LayerNorm(vision / "norm", tower.width, tower.eps)
         vision.skip("attn_pool")
         hidden = config.decoder.hidden
@@ -95,11 +98,12 @@ class DeepseekVl2:
         self.decoder = Decoder(language / "model", language / "lm_head", config.decoder)
 
     def encode_tiles(self, tiles: Tensor) -> Tensor:
-        config, count = self._config, len(tiles)
-        side, cells, factor = config.tower.side, config.cells_per_side, config.shuffle
+        side = self._config.tower.side
+        cells = self._config.cells_per_side
+        factor = self._config.shuffle
         x = self._norm(self._blocks(self._patches(tiles) + self._positions).flatten(0, 1))
-        spare = cells * factor - side
-        grid = functional.pad(x.view(count, side, side, -1), (0, 0, 0, spare, 0, spare))
+        padding = cells * factor - side
+        grid = functional.pad(x.view(len(tiles), side, side, -1), (0, 0, 0, padding, 0, padding))
         # Channel-major, unlike the other families: [tile, y, x, channel, row, column]
-        joined = grid.view(count, cells, factor, cells, factor, -1).permute(0, 1, 3, 5, 2, 4)
-        return self._projector(joined.reshape(count * cells**2, -1)).view(count, cells**2, -1)
+        merged = grid.view(len(tiles), cells, factor, cells, factor, -1).permute(0, 1, 3, 5, 2, 4)
+        return self._projector(merged.flatten(3).flatten(0, 2)).view(len(tiles), cells**2, -1)

@@ -5,15 +5,18 @@ from typing import Self
 
 from torch import Tensor
 
-from foveate.models.layers.basic import LayerNorm, Projector, merge_patches
+from foveate.models.families.base import ModelConfig
 from foveate.models.layers.decoder import Decoder, DecoderConfig
+from foveate.models.layers.mlp import Projector
+from foveate.models.layers.norm import LayerNorm
 from foveate.models.layers.tower import (
     TIMM_BLOCK,
     PatchEmbedding,
     PixelScale,
-    TowerBlocks,
     TowerConfig,
     blocks_up_to,
+    load_blocks,
+    merge_patches,
     with_class_position,
 )
 from foveate.models.loading.checkpoint import Checkpoint
@@ -34,15 +37,14 @@ _PROJECTOR_EPS = 1e-5  # unlike the tower's
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class H2oVlConfig:
-    decoder: DecoderConfig
-    tower: TowerConfig
+class H2oVlConfig(ModelConfig):
     tower_blocks: int
     shuffle: int
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
-        config, vision = checkpoint.config, checkpoint.config.section("vision_config")
+        config = checkpoint.config
+        vision = config.section("vision_config")
         vision.expect("norm_type", "layer_norm")
         vision.expect("qk_normalization", False)
         tower = _INTERN_VIT.updated(vision)
@@ -70,25 +72,27 @@ class H2oVl:
     separators: Tensor | None = None
 
     def __init__(self, weights: Weights, config: H2oVlConfig) -> None:
-        self._config, tower = config, config.tower
-        embeddings, width = weights / "vision_model.embeddings", tower.width
+        self._config = config
+        tower = config.tower
+        embeddings = weights / "vision_model.embeddings"
         self._patches = PatchEmbedding(embeddings / "patch_embedding", tower, _IMAGENET_SCALE, True)
-        self._class = embeddings.load("class_embedding", 1, 1, width)
-        self._positions = embeddings.load("position_embedding", 1, tower.side**2 + 1, width)
-        self._blocks = TowerBlocks(
+        self._class = embeddings.load("class_embedding", 1, 1, tower.width)
+        self._positions = embeddings.load("position_embedding", 1, tower.side**2 + 1, tower.width)
+        self._blocks = load_blocks(
             weights / "vision_model.encoder.layers",
             tower,
             replace(TIMM_BLOCK, scales=("ls1", "ls2")),
             config.tower_blocks,
         )
-        joined, hidden = width * config.shuffle**2, config.decoder.hidden
-        self._norm = LayerNorm(weights / "mlp1.0", joined, _PROJECTOR_EPS)
-        self._projector = Projector(weights / "mlp1", ("1", "3"), (joined, hidden, hidden))
+        merged = tower.width * config.shuffle**2
+        hidden = config.decoder.hidden
+        self._norm = LayerNorm(weights / "mlp1.0", merged, _PROJECTOR_EPS)
+        self._projector = Projector(weights / "mlp1", ("1", "3"), (merged, hidden, hidden))
         language = weights / "language_model"
         self.decoder = Decoder(language / "model", language / "lm_head", config.decoder)
 
     def encode_tiles(self, tiles: Tensor) -> Tensor:
-        config, count, side = self._config, len(tiles), self._config.tower.side
+        side = self._config.tower.side
         x = self._blocks(with_class_position(self._class, self._patches(tiles)) + self._positions)
-        cells = merge_patches(x[:, 1:].reshape(count, side, side, -1), config.shuffle)
-        return self._projector(self._norm(cells)).view(count, config.rows_per_tile, -1)
+        cells = merge_patches(x[:, 1:].reshape(len(tiles), side, side, -1), self._config.shuffle)
+        return self._projector(self._norm(cells)).view(len(tiles), self._config.rows_per_tile, -1)

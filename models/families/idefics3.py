@@ -1,4 +1,4 @@
-"""Idefics3, which SmolVLM is: a SigLIP tower, a pixel shuffle, one projection and Llama."""
+"""Idefics3 and SmolVLM: a SigLIP tower, a pixel shuffle, one projection and Llama."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -6,15 +6,18 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from foveate.models.layers.basic import LayerNorm, Linear, merge_patches
+from foveate.models.families.base import ModelConfig
 from foveate.models.layers.decoder import Decoder, DecoderConfig
+from foveate.models.layers.linear import Linear
+from foveate.models.layers.norm import LayerNorm
 from foveate.models.layers.tower import (
     HALF_SCALE,
     TRANSFORMERS_BLOCK,
     PatchEmbedding,
     PixelScale,
-    TowerBlocks,
     TowerConfig,
+    load_blocks,
+    merge_patches,
 )
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.weights import Weights
@@ -32,9 +35,7 @@ _DEFAULT_TOWER = TowerConfig(
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Idefics3Config:
-    decoder: DecoderConfig
-    tower: TowerConfig
+class Idefics3Config(ModelConfig):
     pixel_scale: PixelScale
     shuffle: int
 
@@ -62,17 +63,18 @@ class Idefics3Config:
 
 
 class Idefics3:
-    separators: Tensor | None = None  # its row and column marks are ordinary tokens
+    separators: Tensor | None = None  # its row and column markers are ordinary tokens
 
     def __init__(self, weights: Weights, config: Idefics3Config) -> None:
         self._config = config
-        tower, vision = config.tower, weights / "model.vision_model"
+        tower = config.tower
+        vision = weights / "model.vision_model"
         self._patches = PatchEmbedding(
             vision / "embeddings.patch_embedding", tower, config.pixel_scale, bias=True
         )
         table = vision.load("embeddings.position_embedding.weight", tower.side**2, tower.width)
         self._positions = table[_position_ids(tower.side).to(table.device)]
-        self._blocks = TowerBlocks(
+        self._blocks = load_blocks(
             vision / "encoder.layers", tower, TRANSFORMERS_BLOCK, tower.layers
         )
         self._norm = LayerNorm(vision / "post_layernorm", tower.width, tower.eps)
@@ -84,14 +86,14 @@ class Idefics3:
         self.decoder = Decoder(weights / "model.text_model", weights / "lm_head", config.decoder)
 
     def encode_tiles(self, tiles: Tensor) -> Tensor:
-        count, side = len(tiles), self._config.tower.side
+        side = self._config.tower.side
         features = self._norm(self._blocks(self._patches(tiles) + self._positions).flatten(0, 1))
-        cells = merge_patches(features.view(count, side, side, -1), self._config.shuffle)
-        return self._connector(cells).view(count, self._config.rows_per_tile, -1)
+        cells = merge_patches(features.view(len(tiles), side, side, -1), self._config.shuffle)
+        return self._connector(cells).view(len(tiles), self._config.rows_per_tile, -1)
 
 
 def _position_ids(side: int) -> Tensor:
-    """The publisher sorts float32 fractions into buckets. For some sides, such as 19 or 25,
+    """The original code bucketizes float32 fractions. For some sides, such as 19 or 25,
     rounding gives a patch its neighbour's position."""
     fractions = torch.arange(side, dtype=torch.float32) * (1 / torch.tensor(side))
     buckets = torch.bucketize(fractions, torch.arange(1 / side, 1.0, 1 / side), right=True)

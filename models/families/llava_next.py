@@ -5,11 +5,12 @@ from typing import Self
 
 from torch import Tensor
 
+from foveate.models.families.base import ModelConfig
 from foveate.models.kernels.reference import Activation
-from foveate.models.layers.basic import ACTIVATIONS, Projector
 from foveate.models.layers.clip import CLIP_LARGE, CLIP_SCALE, ClipTower
 from foveate.models.layers.decoder import Decoder, DecoderConfig
-from foveate.models.layers.tower import PixelScale, TowerConfig, blocks_up_to
+from foveate.models.layers.mlp import ACTIVATIONS, Projector
+from foveate.models.layers.tower import PixelScale, blocks_up_to
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.weights import Weights
 
@@ -18,9 +19,7 @@ _PINPOINTS = [[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class LlavaNextConfig:
-    decoder: DecoderConfig
-    tower: TowerConfig
+class LlavaNextConfig(ModelConfig):
     tower_blocks: int
     pixel_scale: PixelScale
     projector_activation: Activation
@@ -29,7 +28,8 @@ class LlavaNextConfig:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
-        config, vision = checkpoint.config, checkpoint.config.section("vision_config")
+        config = checkpoint.config
+        vision = config.section("vision_config")
         config.expect("vision_feature_select_strategy", "default")
         vision.expect("model_type", "clip_vision_model")
         tower = CLIP_LARGE.updated(vision)
@@ -52,7 +52,7 @@ class LlavaNextConfig:
 
 class LlavaNext:
     def __init__(self, weights: Weights, config: LlavaNextConfig) -> None:
-        # Published names come first. transformers 4.52 and 5 each moved some.
+        # The published names come first. transformers 4.52 and 5 each renamed some tensors.
         root = weights.first_with("image_newline", "", "model")
         vision = root.first_with("pre_layrnorm.bias", "vision_tower.vision_model", "vision_tower")
         body = root.first_with("norm.weight", "language_model.model", "language_model")

@@ -1,4 +1,4 @@
-"""Phi-3-vision and Phi-3.5-vision: CLIP, 2x2 cells joined, a projector, and Phi-3."""
+"""Phi-3-vision and Phi-3.5-vision: CLIP, 2x2 patches merged, a projector, and Phi-3."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -6,10 +6,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from foveate.models.layers.basic import Projector, merge_patches
+from foveate.models.families.base import ModelConfig
 from foveate.models.layers.clip import CLIP_LARGE, CLIP_SCALE, ClipTower
 from foveate.models.layers.decoder import Decoder, DecoderConfig, DecoderDefaults
-from foveate.models.layers.tower import PixelScale, TowerConfig, blocks_up_to
+from foveate.models.layers.mlp import Projector
+from foveate.models.layers.tower import PixelScale, blocks_up_to, merge_patches
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.weights import Weights
 
@@ -20,9 +21,7 @@ _DECODER = DecoderDefaults(
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Phi3VisionConfig:
-    decoder: DecoderConfig
-    tower: TowerConfig
+class Phi3VisionConfig(ModelConfig):
     tower_blocks: int
     pixel_scale: PixelScale
 
@@ -47,21 +46,22 @@ class Phi3VisionConfig:
 
 class Phi3Vision:
     def __init__(self, weights: Weights, config: Phi3VisionConfig) -> None:
-        vision, self._side = weights / "model.vision_embed_tokens", config.tower.side
-        joined, hidden = 4 * config.tower.width, config.decoder.hidden
+        self._side = config.tower.side
+        vision = weights / "model.vision_embed_tokens"
+        merged = 4 * config.tower.width
+        hidden = config.decoder.hidden
         self._tower = ClipTower(
             vision / "img_processor.vision_model",
             config.tower,
             config.pixel_scale,
             config.tower_blocks,
         )
-        self._projector = Projector(vision / "img_projection", ("0", "2"), (joined, hidden, hidden))
-        learned = [vision.load("sub_GN", 1, 1, 1, joined)[0], vision.load("glb_GN", 1, 1, joined)]
-        self.separators: Tensor | None = self._projector(torch.cat(learned).view(2, joined))
+        self._projector = Projector(vision / "img_projection", ("0", "2"), (merged, hidden, hidden))
+        learned = [vision.load("sub_GN", 1, 1, 1, merged)[0], vision.load("glb_GN", 1, 1, merged)]
+        self.separators: Tensor | None = self._projector(torch.cat(learned).view(2, merged))
         vision.skip("wte")  # the text embedding under a second name
         self.decoder = Decoder(weights / "model", weights / "lm_head", config.decoder)
 
     def encode_tiles(self, tiles: Tensor) -> Tensor:
-        count, side = len(tiles), self._side
-        cells = merge_patches(self._tower(tiles).reshape(count, side, side, -1), 2)
-        return self._projector(cells).view(count, (side // 2) ** 2, -1)
+        grid = self._tower(tiles).reshape(len(tiles), self._side, self._side, -1)
+        return self._projector(merge_patches(grid, 2)).view(len(tiles), (self._side // 2) ** 2, -1)

@@ -1,10 +1,10 @@
-"""Inputs on which a fast kernel must agree with its twin. The self-check and the tests share them.
+"""Test cases on which a GPU kernel must match its reference, for the self-check and the tests.
 
-The twin runs on the CPU in float32, on the same values, so its own rounding is no excuse.
+The reference runs on the CPU in float32, on the same values, so its rounding error is negligible.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -21,20 +21,20 @@ from foveate.models.kernels.reference import (
     Routing,
 )
 
-# Of a row's largest entry. For 16 bits, five roundings.
+# Relative to a row's largest entry. For 16-bit dtypes, five rounding errors.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 2.5e-3, torch.bfloat16: 2e-2}
 _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sizes:
-    """A model's shapes. Kernels are compiled for them, so the trials run what the model will."""
+    """A model's shapes. Kernels are compiled for them, so the cases run the model's kernels."""
 
     hidden: int
     heads: int
     kv_heads: int
     head_size: int
-    latent_size: int | None = None  # of the head's size; the rest is rotary
+    latent_size: int | None = None  # the latent part of head_size; the rest is rotary
     block_size: int = 16
     activation: Activation = "silu"
     tower_width: int = 64
@@ -43,46 +43,47 @@ class Sizes:
     experts: int = 0
     routing: Routing | None = None
     int8: bool = False
-    matrix: tuple[int, int] = (528, 1040)  # inputs and outputs: wider ones share its kernels
+    matrix: tuple[int, int] = (528, 1040)  # inputs and outputs: larger ones use the same kernels
     stacked_matrix: tuple[int, int] = (272, 80)
-    rows: Sequence[int] = (3, 70, 300)  # of a product: one for each size of tile
+    rows: Sequence[int] = (3, 70, 300)  # matmul row counts: one for each tile size
     context: int = 700
 
 
+@dataclass
 class CaseInputs:
-    """Draws the same values, as `rounding` holds them, for any kernels."""
+    """Makes the same random inputs for any kernels, rounded to the dtype `rounding`."""
 
-    def __init__(self, kernels: Kernels, sizes: Sizes, rounding: torch.dtype) -> None:
-        self.kernels, self.sizes, self._rounding = kernels, sizes, rounding
-        self.generator = torch.Generator().manual_seed(0)
+    kernels: Kernels
+    sizes: Sizes
+    rounding: torch.dtype
+    generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
 
-    def draw(self, *shape: int, spread: float = 1.0) -> Tensor:
-        return (torch.randn(shape, generator=self.generator, device=_CPU) * spread).to(
-            self._rounding
-        )
+    def random(self, *shape: int, std: float = 1.0) -> Tensor:
+        return (torch.randn(shape, generator=self.generator, device=_CPU) * std).to(self.rounding)
 
-    def put(self, values: Tensor) -> Tensor:
+    def to_device(self, values: Tensor) -> Tensor:
         dtype = self.kernels.dtype if values.is_floating_point() else None
         return values.to(self.kernels.device, dtype)
 
     def normal(self, *shape: int) -> Tensor:
-        return self.put(self.draw(*shape))
+        return self.to_device(self.random(*shape))
 
-    def shuffled(self, count: int) -> Tensor:
+    def permutation(self, count: int) -> Tensor:
         return torch.randperm(count, generator=self.generator, device=_CPU)
 
     def matrix(
         self, *shape: int, int8: bool, gated: bool = False, bias: bool = False
     ) -> PackedMatrix:
         *stack, outputs, inputs = shape
-        weight = self.draw(*stack, outputs * (1 + gated), inputs, spread=inputs**-0.5)
-        offsets = self.draw(weight.shape[-2]) if bias else None
+        weight = self.random(*stack, outputs * (1 + gated), inputs, std=inputs**-0.5)
+        bias_vector = self.random(weight.shape[-2]) if bias else None
         values, scales = quantize(weight, _CPU) if int8 else (weight, None)
-        return self.kernels.pack(values, offsets, gated, scales)
+        return self.kernels.pack(values, bias_vector, gated, scales)
 
     def cache(self, keys: Tensor, values: Tensor) -> LayerCache:
-        keys, latent = self.put(keys), self.sizes.latent_size
-        return LayerCache(keys, keys[..., :latent] if latent else self.put(values))
+        keys = self.to_device(keys)
+        latent = self.sizes.latent_size
+        return LayerCache(keys, keys[..., :latent] if latent else self.to_device(values))
 
 
 class Case(NamedTuple):
@@ -92,23 +93,23 @@ class Case(NamedTuple):
 
 
 def error_of(case: Case, kernels: Kernels, sizes: Sizes) -> float:
-    """How far the kernels are from the twins, at the worst place."""
+    """The largest relative error of `kernels` against the reference kernels."""
     results = case.run(CaseInputs(kernels, sizes, kernels.dtype))
     expected = case.run(CaseInputs(Kernels(_CPU, torch.float32), sizes, kernels.dtype))
     return max(map(relative_error, results, expected))
 
 
 def relative_error(result: Tensor, expected: Tensor) -> float:
-    """The largest difference, as a share of its row's largest entry. NaN is infinitely far."""
+    """The largest difference, relative to its row's largest entry. NaN gives infinity."""
     if result.shape != expected.shape:
         return torch.inf
-    result, expected = result.cpu().float(), expected.cpu().float()
-    shares = (result - expected).abs().amax(-1) / expected.abs().amax(-1).clamp(min=1e-30)
-    return float(shares.nan_to_num(torch.inf).max())
+    expected = expected.cpu().float()
+    errors = (result.cpu() - expected).abs().amax(-1) / expected.abs().amax(-1).clamp(min=1e-30)
+    return float(errors.nan_to_num(torch.inf).max())
 
 
 def kernel_cases(sizes: Sizes) -> Iterator[Case]:
-    """For each kernel that a model of these sizes calls."""
+    """Cases for each kernel that a model of these sizes calls."""
     yield Case("rms_norm", "", _rms_norm)
     yield Case("layer_norm", "", _layer_norm)
     for activation in dict.fromkeys((sizes.tower_activation, "gelu")):  # a projector's is gelu
@@ -139,7 +140,7 @@ def kernel_cases(sizes: Sizes) -> Iterator[Case]:
 
 def _rms_norm(make: CaseInputs) -> list[Tensor]:
     widths = filter(None, (make.sizes.hidden, make.sizes.latent_size))
-    # The latent is a slice of a wider product.
+    # The latent is a slice of a wider matmul output.
     return [
         make.kernels.rms_norm(make.normal(5, width + 64)[:, :width], make.normal(width), 0.1)
         for width in widths
@@ -148,50 +149,55 @@ def _rms_norm(make: CaseInputs) -> list[Tensor]:
 
 def _layer_norm(make: CaseInputs) -> list[Tensor]:
     width = make.sizes.tower_width
-    x = make.put(make.draw(5, width) + 2)
+    x = make.to_device(make.random(5, width) + 2)
     return [make.kernels.layer_norm(x, make.normal(width), make.normal(width), 0.1)]
 
 
 def _tower_mlp(activation: Activation, make: CaseInputs) -> list[Tensor]:
     inputs, outputs = make.sizes.matrix
-    x, matrix = make.normal(7, inputs), make.matrix(outputs, inputs, int8=False, bias=True)
+    x = make.normal(7, inputs)
+    matrix = make.matrix(outputs, inputs, int8=False, bias=True)
     linear = partial(make.kernels.linear, x, matrix)
     return [linear(activation), linear(residual=make.normal(7, outputs))]
 
 
 def _decoder_mlp(rows: int, make: CaseInputs) -> list[Tensor]:
-    (inputs, outputs), int8 = make.sizes.matrix, make.sizes.int8
+    inputs, outputs = make.sizes.matrix
     linear = partial(make.kernels.linear, make.normal(rows, inputs))
-    gated = make.matrix(outputs, inputs, int8=int8, gated=True)
-    plain, residual = make.matrix(outputs, inputs, int8=int8), make.normal(rows, outputs)
+    gated = make.matrix(outputs, inputs, int8=make.sizes.int8, gated=True)
+    plain = make.matrix(outputs, inputs, int8=make.sizes.int8)
+    residual = make.normal(rows, outputs)
     return [linear(gated, make.sizes.activation), linear(plain), linear(plain, None, residual)]
 
 
 def _stack(rows: int, make: CaseInputs) -> list[Tensor]:
-    (inputs, outputs), heads = make.sizes.stacked_matrix, make.sizes.heads
+    inputs, outputs = make.sizes.stacked_matrix
+    heads = make.sizes.heads
     stack = make.matrix(heads, outputs, inputs, int8=make.sizes.int8)
-    ends = make.put(torch.arange(1, heads + 1) * rows)
+    ends = make.to_device(torch.arange(1, heads + 1) * rows)
     return [make.kernels.linear(make.normal(heads * rows, inputs), stack, group_ends=ends)]
 
 
-def _blank_cache(make: CaseInputs, tokens: int) -> tuple[LayerCache, Tensor]:
-    """And scattered slots in it. Its zeros show a write to any other slot."""
+def _zeroed_cache(make: CaseInputs, tokens: int) -> tuple[LayerCache, Tensor]:
+    """A cache of zeros and scattered slots in it. The zeros reveal a write to any other slot."""
     sizes = make.sizes
     blocks = tokens // sizes.block_size + 2
     pages = torch.zeros(2, blocks, sizes.kv_heads, sizes.block_size, sizes.head_size)
-    slots = make.shuffled(blocks * sizes.block_size)[:tokens]
-    return make.cache(pages[0], pages[1]), make.put(slots)
+    slots = make.permutation(blocks * sizes.block_size)[:tokens]
+    return make.cache(*pages), make.to_device(slots)
 
 
 def _rotate_and_cache(make: CaseInputs, tokens: int = 19) -> list[Tensor]:
-    sizes, (cache, slots) = make.sizes, _blank_cache(make, tokens)
+    sizes = make.sizes
+    cache, slots = _zeroed_cache(make, tokens)
     qkv = make.normal(tokens, (sizes.heads + 2 * sizes.kv_heads) * sizes.head_size)
     cos, sin = (make.normal(tokens, sizes.head_size // 2) for _ in range(2))
     return [make.kernels.rotate_and_cache(qkv, cos, sin, cache, slots), cache.keys, cache.values]
 
 
 def _rotate_and_cache_latent(make: CaseInputs, tokens: int = 19) -> list[Tensor]:
-    sizes, (cache, slots) = make.sizes, _blank_cache(make, tokens)
+    sizes = make.sizes
+    cache, slots = _zeroed_cache(make, tokens)
     latent = sizes.latent_size or 0
     queries = make.normal(sizes.heads, tokens, sizes.head_size).transpose(0, 1)
     key = make.normal(tokens, 1, sizes.head_size)
@@ -202,22 +208,24 @@ def _rotate_and_cache_latent(make: CaseInputs, tokens: int = 19) -> list[Tensor]
 
 
 def paged_attention(spans: Sequence[tuple[int, int]], make: CaseInputs) -> list[Tensor]:
-    """Sequences of (new tokens, length) in scattered blocks. What was never written is NaN."""
-    sizes, page = make.sizes, make.sizes.block_size
+    """Sequences of (new tokens, length) in scattered blocks. Unwritten slots are NaN."""
+    sizes = make.sizes
+    page = sizes.block_size
     widths = [-(-length // page) for _, length in spans]
     tables = torch.zeros(len(spans), max(widths), dtype=torch.int64)
     pages = torch.full((2, sum(widths), sizes.kv_heads, page, sizes.head_size), torch.nan)
-    owned = make.shuffled(sum(widths)).split(widths)
-    for table, blocks, (_, length) in zip(tables, owned, spans, strict=True):
-        table[: len(blocks)], at = blocks, torch.arange(length)
-        written = make.draw(length, 2, sizes.kv_heads, sizes.head_size)
+    block_lists = make.permutation(sum(widths)).split(widths)
+    for table, blocks, (_, length) in zip(tables, block_lists, spans, strict=True):
+        table[: len(blocks)] = blocks
+        at = torch.arange(length)
+        written = make.random(length, 2, sizes.kv_heads, sizes.head_size)
         pages[:, blocks[at // page], :, at % page] = written.float()
     counts, lengths = torch.tensor(spans).T.contiguous()
     starts = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
-    batch = PagedBatch(*map(make.put, (counts[:0], starts, lengths, tables)))
+    batch = PagedBatch(*map(make.to_device, (counts[:0], starts, lengths, tables)))
     queries = make.normal(int(starts[-1]), sizes.heads, sizes.head_size)
-    cache, scale = make.cache(pages[0], pages[1]), 2 * sizes.head_size**-0.5
-    return [make.kernels.paged_attention(queries, cache, batch, scale)]
+    cache = make.cache(*pages)
+    return [make.kernels.paged_attention(queries, cache, batch, 2 * sizes.head_size**-0.5)]
 
 
 def _tile_attention(make: CaseInputs) -> list[Tensor]:
@@ -226,28 +234,27 @@ def _tile_attention(make: CaseInputs) -> list[Tensor]:
 
 
 def _route(routing: Routing, make: CaseInputs, tokens: int = 21) -> list[Tensor]:
-    experts, device, results = make.sizes.experts, make.kernels.device, []
-    # In float32, where no two scores tie.
-    drawn = torch.randn(tokens + 1, experts, generator=make.generator, device=_CPU)
-    for bias in (None, (drawn[0] / 10).to(device)):
-        chosen, shares = make.kernels.route(drawn[1:].to(device), bias, routing)
-        by_expert = torch.zeros(tokens, experts)
-        results.append(by_expert.scatter_add_(1, chosen.cpu(), shares.cpu()))
-    return results
+    # In float32, where no two scores tie. The first row becomes the bias.
+    logits = torch.randn(tokens + 1, make.sizes.experts, generator=make.generator, device=_CPU)
+    logits = logits.to(make.kernels.device)
+    routes = (make.kernels.route(logits[1:], bias, routing) for bias in (None, logits[0] / 10))
+    zeros = torch.zeros(tokens, make.sizes.experts)
+    return [zeros.scatter_add(1, chosen.cpu(), weights.cpu()) for chosen, weights in routes]
 
 
 def _mix_experts(routing: Routing, tokens: int, make: CaseInputs) -> list[Tensor]:
-    sizes, (hidden, width) = make.sizes, make.sizes.stacked_matrix
+    sizes = make.sizes
+    hidden, width = sizes.stacked_matrix
     gate_up = make.matrix(sizes.experts, width, hidden, int8=sizes.int8, gated=True)
     down = make.matrix(sizes.experts, hidden, width, int8=sizes.int8)
     scores = torch.rand(tokens, sizes.experts, generator=make.generator, device=_CPU)
     scores[:, sizes.experts // 2] = 0  # an expert with no tokens
-    best = scores.topk(routing.active)
-    chosen, shares = (part.to(make.kernels.device) for part in (best.indices, best.values))
-    x, residual = make.normal(tokens, hidden), make.normal(tokens, hidden)
-    return [make.kernels.mix_experts(x, gate_up, down, chosen, shares, sizes.activation, residual)]
+    weights, chosen = (part.to(make.kernels.device) for part in scores.topk(routing.active))
+    x = make.normal(tokens, hidden)
+    residual = make.normal(tokens, hidden)
+    return [make.kernels.mix_experts(x, gate_up, down, chosen, weights, sizes.activation, residual)]
 
 
 def _gumbel_noise(make: CaseInputs) -> list[Tensor]:
-    logits = make.draw(2, 1040).float().to(make.kernels.device)
-    return [make.kernels.add_gumbel_noise(logits, make.put(torch.tensor([7, 2**55 + 12345])))]
+    logits = make.random(2, 1040).float().to(make.kernels.device)
+    return [make.kernels.add_gumbel_noise(logits, make.to_device(torch.tensor([7, 2**55 + 12345])))]

@@ -1,18 +1,17 @@
-"""Every kernel in plain torch: the interface, the fallback on any device, and the tests' oracle."""
+"""The reference kernels, in plain torch: the interface, the fallback, and the tests' oracle."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from foveate.models.kernels import int8
-from foveate.models.kernels.cpu.replay import Replayer
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 
@@ -38,7 +37,7 @@ class PackedMatrix:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Routing:
-    """How a token's scores for the experts become its choice of them."""
+    """How router scores become a token's experts and their weights."""
 
     active: int
     sigmoid: bool  # or softmax
@@ -56,7 +55,7 @@ class LayerCache:
 
 @dataclass(frozen=True)
 class PagedBatch:
-    """Where a step's tokens, which lie on one flat axis, belong in the cache. All int64."""
+    """Attention metadata for a step, whose tokens lie on one flat axis. All int64."""
 
     slots: Tensor  # [tokens]: block * block_size + offset
     query_starts: Tensor  # [sequences + 1]
@@ -70,22 +69,36 @@ class PagedBatch:
         return [(*bound, n) for bound, n in zip(bounds, self.lengths.tolist(), strict=True)]
 
 
+@dataclass(eq=False)
+class Replayer:
+    """Calls `function`. A back end's subclass may replay an earlier call's kernels instead.
+
+    Tensor arguments may change between calls, and other arguments are compared by identity. The
+    result is valid until the next call.
+    """
+
+    function: Callable[..., Tensor]
+    enabled = False
+
+    def __call__(self, *args: Any) -> Tensor:
+        return self.function(*args)
+
+
+@dataclass(eq=False)
 class Kernels:
     """Tuned back ends subclass this and keep its signatures."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.name = "torch"
-        self.device = device
-        self.dtype = dtype
-        self.capturable = False  # by a CUDA graph: no decoder's kernel waits for the device
+    device: torch.device
+    dtype: torch.dtype
+    name: str = "torch"
+    capturable: bool = False  # by a CUDA graph: no decoder kernel synchronizes with the device
 
     def reusing_memory(self) -> AbstractContextManager[None]:
-        """Around many layers of the same shapes. What they return should not be kept for long."""
+        """Pools the outputs of layers with equal shapes. Do not keep those outputs for long."""
         return nullcontext()
 
-    def replayer(self) -> Replayer | None:
-        """Where repeating a step's kernel calls is quicker than making them from Python."""
-        return None
+    def replayer(self, function: Callable[..., Tensor]) -> Replayer:
+        return Replayer(function)
 
     def pack(
         self,
@@ -96,7 +109,7 @@ class Kernels:
     ) -> PackedMatrix:
         """Prepares `weight`, [outputs, inputs] or a stack of such. Gated rows are gate, then up.
 
-        With `scales`, one for each row, it is int8 and already a copy.
+        With `scales`, one for each row, `weight` is int8 and is not copied again.
         """
         rows, inputs = weight.shape[-2:]
         stack = weight.reshape(-1, rows, inputs)
@@ -124,10 +137,10 @@ class Kernels:
         With a stack, matrix i takes the rows of `x` from group_ends[i - 1] to group_ends[i].
         """
         if group_ends is None:
-            out = _product(x, matrix, 0)
+            out = _matmul(x, matrix, 0)
         else:
             groups = x.tensor_split(group_ends[:-1].tolist())
-            out = torch.cat([_product(rows, matrix, n) for n, rows in enumerate(groups)])
+            out = torch.cat([_matmul(rows, matrix, n) for n, rows in enumerate(groups)])
         out, up = out.chunk(2, dim=-1) if matrix.gated else (out, None)
         if activation is not None:
             out = _ACTIVATIONS[activation](out)
@@ -136,8 +149,8 @@ class Kernels:
         return out if residual is None else out + residual
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        wide = x.float()
-        return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+        x32 = x.float()
+        return weight * (x32 * torch.rsqrt(x32.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return functional.layer_norm(x, weight.shape, weight, bias, eps)
@@ -152,7 +165,8 @@ class Kernels:
         _, kv_heads, block_size, size = cache.keys.shape
         heads = qkv.unflatten(-1, (-1, size))
         rotated = rotate(heads[:, :-kv_heads], cos, sin)
-        blocks, offsets = slots // block_size, slots % block_size
+        blocks = slots // block_size
+        offsets = slots % block_size
         cache.keys[blocks, :, offsets] = rotated[:, -kv_heads:]
         cache.values[blocks, :, offsets] = heads[:, -kv_heads:]
         return rotated[:, :-kv_heads]
@@ -166,7 +180,7 @@ class Kernels:
         cache: LayerCache,
         slots: Tensor,
     ) -> Tensor:
-        """Joins each latent part to its rotary part, rotated. Stores the key, returns the queries.
+        """Concatenates latent and rotated rotary parts. Caches the key, returns the queries.
 
         The queries' parts are [tokens, heads, size], and the key's [tokens, 1, size].
         """
@@ -205,16 +219,16 @@ class Kernels:
         return attended.transpose(1, 2).reshape(qkv.shape[0], -1)
 
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-        """Each token's experts and their shares, both [tokens, active], from float32 logits.
+        """Each token's experts and their weights, both [tokens, active], from float32 logits.
 
-        `bias` sways the choice, and not the shares.
+        `bias` affects which experts are chosen, and not their weights.
         """
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
         chosen = (scores if bias is None else scores + bias).topk(routing.active).indices
-        shares = scores.gather(1, chosen)
+        weights = scores.gather(1, chosen)
         if routing.normalised:
-            shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
-        return chosen, shares * routing.scale
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return chosen, weights * routing.scale
 
     def mix_experts(
         self,
@@ -222,22 +236,22 @@ class Kernels:
         gate_up: PackedMatrix,
         down: PackedMatrix,
         chosen: Tensor,
-        shares: Tensor,
+        weights: Tensor,
         activation: Activation,
         residual: Tensor | None,
     ) -> Tensor:
-        """The sum of each token's chosen experts, by their shares, plus the residual."""
+        """The weighted sum of each token's chosen experts, plus the residual."""
         experts, order = chosen.flatten().sort(stable=True)
         numbers = torch.arange(len(down.weight), device=x.device)
         ends = torch.searchsorted(experts, numbers, right=True)
         grouped = x.index_select(0, order // chosen.shape[1])
         inner = self.linear(grouped, gate_up, activation, group_ends=ends)
         outputs = self.linear(inner, down, group_ends=ends).index_select(0, order.argsort())
-        mixed = (outputs.view(*chosen.shape, -1) * shares[..., None]).sum(1).to(x.dtype)
+        mixed = (outputs.view(*chosen.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
         return mixed if residual is None else mixed.add_(residual)
 
     def add_gumbel_noise(self, logits: Tensor, seeds: Tensor) -> Tensor:
-        """After this a row's largest entry is a sample. Its noise depends on its seed alone."""
+        """Makes each row's argmax a sample. A row's noise depends on its seed alone."""
         bits = _philox(seeds[:, None], torch.arange(logits.shape[1], device=logits.device))
         uniform = ((bits >> 9).float() + 0.5) / 2**23  # exact, and never 0 or 1
         return logits - uniform.log_().neg_().log_()
@@ -247,7 +261,7 @@ class Kernels:
         return logits.argmax(dim=-1)
 
 
-def _product(x: Tensor, matrix: PackedMatrix, index: int) -> Tensor:
+def _matmul(x: Tensor, matrix: PackedMatrix, index: int) -> Tensor:
     if matrix.scales is None:
         return functional.linear(x, matrix.weight[index], matrix.bias)
     return int8.linear(x, matrix.weight[index], matrix.scales[index], matrix.bias)
@@ -255,19 +269,24 @@ def _product(x: Tensor, matrix: PackedMatrix, index: int) -> Tensor:
 
 def _philox(key: Tensor, counter: Tensor) -> Tensor:
     """The first word of Philox4x32-10 (Salmon et al., 2011). Each word is held in an int64."""
-    word, zero = 2**32 - 1, torch.zeros_like(counter)
-    low, high = key & word, key >> 32 & word
-    a, b, c, d = counter, zero, zero, zero
-    for _ in range(10):
-        first, second = a * 0xD2511F53, c * 0xCD9E8D57  # they may wrap, which keeps their bits
-        a, b = (second >> 32 & word) ^ b ^ low, second & word
-        c, d = (first >> 32 & word) ^ d ^ high, first & word
-        low, high = (low + 0x9E3779B9) & word, (high + 0xBB67AE85) & word
+    mask = 2**32 - 1
+    a = counter
+    b, c, d = counter.new_zeros(3, *counter.shape)
+    for step in range(10):
+        low = (key + step * 0x9E3779B9) & mask
+        high = ((key >> 32) + step * 0xBB67AE85) & mask
+        first = a * 0xD2511F53  # a product may wrap around, which keeps its bits
+        second = c * 0xCD9E8D57
+        a = (second >> 32 & mask) ^ b ^ low
+        b = second & mask
+        c = (first >> 32 & mask) ^ d ^ high
+        d = first & mask
     return a
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotary embedding of [tokens, heads, size], pairing dimension i with i + size / 2."""
     first, second = heads.chunk(2, dim=-1)
-    cos, sin = cos[:, None], sin[:, None]
+    cos = cos[:, None]
+    sin = sin[:, None]
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)

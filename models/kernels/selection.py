@@ -1,4 +1,4 @@
-"""The operations that models are built from, and the choice of their implementation."""
+"""Chooses the kernels for a device and dtype."""
 
 import functools
 import logging
@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 def select_kernels(device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
-    """The fastest kernels for this device and arithmetic."""
+    """The fastest kernels for this device and compute dtype."""
     if device.type == "cuda":
         return _cuda_kernels(device, dtype)
     if device.type != "cpu":
@@ -36,7 +36,7 @@ def select_kernels(device: torch.device, dtype: torch.dtype, threads: int) -> Ke
 
 
 def current_device(device: torch.device) -> AbstractContextManager[object]:
-    """Triton, graphs and events go by the thread's current GPU, whatever their tensors are on."""
+    """Triton, CUDA graphs and events use the thread's current GPU, not their tensors' GPU."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 

@@ -1,13 +1,13 @@
 """The decoder's attention over the paged cache."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from foveate.models.kernels.reference import Kernels, LayerCache, PagedBatch
-from foveate.models.layers.basic import Linear
+from foveate.models.layers.linear import Linear
 from foveate.models.loading.config import Config
 from foveate.models.loading.weights import Weights
 from foveate.models.parallel import TPGroup, even_part, scaled
@@ -15,11 +15,16 @@ from foveate.models.parallel import TPGroup, even_part, scaled
 
 @dataclass(frozen=True, slots=True)
 class StepContext:
-    """What every layer needs to know about a step, worked out once."""
+    """A step's attention metadata and rotary tables, shared by all layers."""
 
     batch: PagedBatch
     cos: Tensor
     sin: Tensor
+
+
+class HeadShard(NamedTuple):
+    heads: slice
+    kv_heads: slice
 
 
 class Attention(Protocol):
@@ -28,7 +33,7 @@ class Attention(Protocol):
     def __call__(
         self, x: Tensor, residual: Tensor | None, cache: LayerCache, step: StepContext
     ) -> Tensor:
-        """This rank's part of the sum."""
+        """This rank's partial output, before the all-reduce."""
 
 
 class AttentionConfig(Protocol):
@@ -41,7 +46,7 @@ class AttentionConfig(Protocol):
     def local_heads(self, tp_group: TPGroup) -> slice: ...
 
     def cached_per_token(self, tp_group: TPGroup) -> int:
-        """Numbers that one layer stores for one token, on this rank."""
+        """KV cache elements for one token in one layer, on this rank."""
 
     def build(self, weights: Weights, hidden: int) -> Attention: ...
 
@@ -70,29 +75,25 @@ class GroupedAttentionConfig:
     def rotary_size(self) -> int:
         return self.head_size
 
-    def share(self, tp_group: TPGroup) -> tuple[slice, slice]:
-        """A rank's heads and KV heads: whole groups, or part of one with a copy of its KV head."""
+    def shard(self, tp_group: TPGroup) -> HeadShard:
+        """A rank's heads: whole groups, or part of one group with a copy of its KV head."""
         group = self.heads // self.kv_heads
         if tp_group.size <= self.kv_heads:
-            kv_heads = tp_group.share(self.kv_heads)
-            return scaled(kv_heads, group), kv_heads
-        crews = (even_part(tp_group.size, self.kv_heads, n) for n in range(self.kv_heads))
-        kv_head, worker_group = next(
-            (n, worker_group)
-            for n, worker_group in enumerate(crews)
-            if tp_group.rank < worker_group.stop
-        )
-        own = even_part(
-            group, worker_group.stop - worker_group.start, tp_group.rank - worker_group.start
-        )
+            kv_heads = tp_group.shard(self.kv_heads)
+            return HeadShard(scaled(kv_heads, group), kv_heads)
+        for kv_head in range(self.kv_heads):
+            ranks = even_part(tp_group.size, self.kv_heads, kv_head)
+            if tp_group.rank < ranks.stop:
+                break
+        part = even_part(group, ranks.stop - ranks.start, tp_group.rank - ranks.start)
         first = kv_head * group
-        return slice(first + own.start, first + own.stop), slice(kv_head, kv_head + 1)
+        return HeadShard(slice(first + part.start, first + part.stop), slice(kv_head, kv_head + 1))
 
     def local_heads(self, tp_group: TPGroup) -> slice:
-        return self.share(tp_group)[0]
+        return self.shard(tp_group).heads
 
     def cached_per_token(self, tp_group: TPGroup) -> int:
-        kv_heads = self.share(tp_group)[1]
+        kv_heads = self.shard(tp_group).kv_heads
         return 2 * int(kv_heads.stop - kv_heads.start) * self.head_size
 
     def build(self, weights: Weights, hidden: int) -> Attention:
@@ -101,17 +102,18 @@ class GroupedAttentionConfig:
 
 class GroupedAttention:
     def __init__(self, weights: Weights, config: GroupedAttentionConfig, hidden: int) -> None:
-        self._kernels, self._size = weights.kernels, config.head_size
-        self._scale = config.head_size**-0.5
-        heads, kv_heads = config.share(weights.tp_group)
+        self._kernels = weights.kernels
+        self._size = config.head_size
+        heads, kv_heads = config.shard(weights.tp_group)
         self._kv_heads = kv_heads.stop - kv_heads.start
-        own, own_kv = scaled(heads, self._size), scaled(kv_heads, self._size)
-        width, kv_width = config.heads * self._size, config.kv_heads * self._size
+        width = config.heads * self._size
+        kv_width = config.kv_heads * self._size
         names = {"q_proj": width, "k_proj": kv_width, "v_proj": kv_width}
-        self._qkv = Linear.load(
-            weights, names, hidden, config.bias, fused="qkv_proj", rows=(own, own_kv, own_kv)
+        rows = [scaled(part, self._size) for part in (heads, kv_heads, kv_heads)]
+        self._qkv = Linear.load(weights, names, hidden, config.bias, fused="qkv_proj", rows=rows)
+        self._out = Linear.load_columns(
+            weights / "o_proj", hidden, width, scaled(heads, self._size), config.bias
         )
-        self._out = Linear.load_columns(weights / "o_proj", hidden, width, own, config.bias)
         weights.skip("rotary_emb.inv_freq")
 
     def allocate_cache(self, blocks: int, block_size: int) -> LayerCache:
@@ -121,9 +123,10 @@ class GroupedAttention:
     def __call__(
         self, x: Tensor, residual: Tensor | None, cache: LayerCache, step: StepContext
     ) -> Tensor:
-        kernels, batch = self._kernels, step.batch
-        queries = kernels.rotate_and_cache(self._qkv(x), step.cos, step.sin, cache, batch.slots)
-        attended = kernels.paged_attention(queries, cache, batch, self._scale)
+        queries = self._kernels.rotate_and_cache(
+            self._qkv(x), step.cos, step.sin, cache, step.batch.slots
+        )
+        attended = self._kernels.paged_attention(queries, cache, step.batch, self._size**-0.5)
         return self._out(attended, residual=residual)
 
 

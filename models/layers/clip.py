@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from foveate.models.layers.basic import LayerNorm
+from foveate.models.layers.norm import LayerNorm
 from foveate.models.layers.tower import (
     TRANSFORMERS_BLOCK,
     PatchEmbedding,
     PixelScale,
-    TowerBlocks,
     TowerConfig,
+    load_blocks,
     with_class_position,
 )
 from foveate.models.loading.weights import Weights
@@ -30,15 +30,17 @@ class ClipTower:
     def __init__(
         self, weights: Weights, config: TowerConfig, scale: PixelScale, blocks: int
     ) -> None:
-        embeddings, width = weights / "embeddings", config.width
+        embeddings = weights / "embeddings"
         self._patches = PatchEmbedding(embeddings / "patch_embedding", config, scale, bias=False)
-        self._class = embeddings.load("class_embedding", width)
-        self._positions = embeddings.load("position_embedding.weight", config.side**2 + 1, width)
-        self._norm = LayerNorm(weights / "pre_layrnorm", width, config.eps)  # so spelt
-        self._blocks = TowerBlocks(weights / "encoder.layers", config, TRANSFORMERS_BLOCK, blocks)
+        self._class = embeddings.load("class_embedding", config.width)
+        self._positions = embeddings.load(
+            "position_embedding.weight", config.side**2 + 1, config.width
+        )
+        self._norm = LayerNorm(weights / "pre_layrnorm", config.width, config.eps)  # sic
+        self._blocks = load_blocks(weights / "encoder.layers", config, TRANSFORMERS_BLOCK, blocks)
         weights.skip("post_layernorm", "embeddings.position_ids")
 
     def __call__(self, tiles: Tensor) -> Tensor:
-        """[tiles, patches, width], without the class position."""
+        """[tiles, patches, config.width], without the class position."""
         x = with_class_position(self._class, self._patches(tiles)) + self._positions
         return self._blocks(self._norm(x.flatten(0, 1)).view(x.shape))[:, 1:]

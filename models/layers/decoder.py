@@ -1,24 +1,27 @@
 """The Llama-style decoder: pre-norm blocks on one flat axis of tokens."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 from torch.nn import functional
 
 from foveate.models.kernels.reference import Activation, LayerCache, PagedBatch
 from foveate.models.layers.attention import AttentionConfig, GroupedAttentionConfig, StepContext
-from foveate.models.layers.basic import ACTIVATIONS, GatedMlp, Linear, RmsNorm
 from foveate.models.layers.experts import ExpertsConfig, MixtureOfExperts
+from foveate.models.layers.linear import Linear
+from foveate.models.layers.mlp import ACTIVATIONS, GatedMlp
+from foveate.models.layers.norm import RmsNorm
 from foveate.models.layers.rope import Rope, RopeConfig
 from foveate.models.loading.config import Config
 from foveate.models.loading.weights import Weights
 
-_TABLE_STEP = 64  # blocks: a replay needs a step's shapes to stay as they were
+_TABLE_WIDTH_MULTIPLE = 64  # block tables are padded, since CPU replay needs unchanged shapes
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DecoderDefaults:
-    """What a config means by leaving a key out. These values are Llama's."""
+    """Values for keys that a config leaves out. The defaults here are Llama's."""
 
     vocab_size: int = 32000
     hidden: int = 4096
@@ -76,7 +79,7 @@ class DecoderConfig:
             mlp_bias=config.get("mlp_bias", False),
             activation=config.choice("hidden_act", "silu", ACTIVATIONS),
             eps=config.get("rms_norm_eps", defaults.eps),
-            # Attention here never slides, which is exact for as long as the window holds all.
+            # There is no sliding-window attention, so the context is limited to the window.
             max_positions=min(max_positions, window or max_positions),
             tied_head=config.get("tie_word_embeddings", False),
             eos_ids=config.ids("eos_token_id"),
@@ -87,15 +90,17 @@ class DecoderConfig:
 
 class DecoderLayer:
     def __init__(self, weights: Weights, config: DecoderConfig, index: int) -> None:
-        hidden, mlp = config.hidden, weights / "mlp"
+        hidden = config.hidden
         self._tp_group = weights.tp_group
         self.attention = config.attention.build(weights / "self_attn", hidden)
         self._attention_norm = RmsNorm(weights / "input_layernorm", hidden, config.eps)
         self._mlp_norm = RmsNorm(weights / "post_attention_layernorm", hidden, config.eps)
         self._mlp = (
-            MixtureOfExperts(mlp, config.experts, hidden, config.activation)
+            MixtureOfExperts(weights / "mlp", config.experts, hidden, config.activation)
             if config.experts is not None and config.experts.covers(index)
-            else GatedMlp(mlp, hidden, config.mlp_width, config.activation, config.mlp_bias)
+            else GatedMlp(
+                weights / "mlp", hidden, config.mlp_width, config.activation, config.mlp_bias
+            )
         )
 
     def attend(self, x: Tensor, cache: LayerCache, step: StepContext) -> Tensor:
@@ -106,31 +111,32 @@ class DecoderLayer:
         return self._tp_group.all_reduce(self._mlp(self._mlp_norm(x), self._residual(x)))
 
     def _residual(self, x: Tensor) -> Tensor | None:
-        """The ranks' parts are summed, so only the first adds it."""
+        """The ranks' outputs are summed, so only rank 0 adds the residual."""
         return x if self._tp_group.rank == 0 else None
 
 
 class Decoder:
     def __init__(self, body: Weights, head: Weights, config: DecoderConfig) -> None:
-        body, head = body.for_decoder(), head.for_decoder()
-        self._kernels, self._tp_group, self._vocab_size = (
-            body.kernels,
-            body.tp_group,
-            config.vocab_size,
-        )
+        body = body.for_decoder()
+        self._kernels = body.kernels
+        self._tp_group = body.tp_group
+        self._vocab_size = config.vocab_size
         self.hidden = config.hidden
-        self._vocabulary = own = body.tp_group.share(config.vocab_size)
-        device, shape = body.kernels.device, (config.vocab_size, config.hidden)
-        # Kept as stored, and widened a row at a time.
-        self._embeddings = body.stored("embed_tokens.weight", *shape)[own].to(device, copy=True)
+        self._vocab_shard = body.tp_group.shard(config.vocab_size)
+        shape = (config.vocab_size, config.hidden)
+        # Kept in the stored dtype. `embed` converts only the rows that it looks up.
+        self._embeddings = body.stored("embed_tokens.weight", *shape)[self._vocab_shard].to(
+            body.kernels.device, copy=True
+        )
         tied = config.tied_head and not head.has("weight")
-        self._head = Linear(head, self._embeddings if tied else head.stored("weight", *shape)[own])
+        self._head = Linear(
+            head.for_decoder(),
+            self._embeddings if tied else head.stored("weight", *shape)[self._vocab_shard],
+        )
         self._layers = [DecoderLayer(body / "layers" / i, config, i) for i in range(config.layers)]
         self._norm = RmsNorm(body / "norm", config.hidden, config.eps)
-        self._rope = Rope(config.rope, device, body.kernels.dtype)
-        # Experts, latent attention and the sums of ranks call torch between their kernels.
-        is_plain = isinstance(config.attention, GroupedAttentionConfig) and not config.experts
-        self._replayer = body.kernels.replayer() if is_plain and body.tp_group.size == 1 else None
+        self._rope = Rope(config.rope, body.kernels.device, body.kernels.dtype)
+        self._replayer = body.kernels.replayer(partial(_run_from_tensors, self._layers))
 
     def allocate_cache(self, blocks: int, block_size: int) -> list[LayerCache]:
         return [layer.attention.allocate_cache(blocks, block_size) for layer in self._layers]
@@ -138,10 +144,10 @@ class Decoder:
     def embed(self, token_ids: Tensor) -> Tensor:
         if self._tp_group.size == 1:
             return self._embeddings.index_select(0, token_ids).to(self._kernels.dtype)
-        wanted = token_ids - self._vocabulary.start
-        held = wanted.clamp(0, len(self._embeddings) - 1)
-        rows = self._embeddings.index_select(0, held).to(self._kernels.dtype)
-        return self._tp_group.all_reduce(rows.masked_fill_((held != wanted)[:, None], 0))
+        local_ids = token_ids - self._vocab_shard.start
+        clamped = local_ids.clamp(0, len(self._embeddings) - 1)
+        rows = self._embeddings.index_select(0, clamped).to(self._kernels.dtype)
+        return self._tp_group.all_reduce(rows.masked_fill_((clamped != local_ids)[:, None], 0))
 
     def __call__(
         self,
@@ -150,32 +156,46 @@ class Decoder:
         long_rope: Tensor,
         caches: list[LayerCache],
         batch: PagedBatch,
-        wanted: Tensor | None = None,
+        output_rows: Tensor | None = None,
     ) -> Tensor:
-        """The last layer's output, for the `wanted` tokens or for all."""
+        """The last layer's output, for the tokens at `output_rows` or for all."""
         cos, sin = self._rope(positions, long_rope)
-        if self._replayer is None or wanted is not None:
-            return self._run_layers(x, caches, StepContext(batch, cos, sin), wanted)
-
-        def work(x: Tensor, cos: Tensor, sin: Tensor, *indices: Tensor) -> Tensor:
-            return self._run_layers(x, caches, StepContext(PagedBatch(*indices), cos, sin))
-
-        spare = -batch.block_tables.shape[1] % _TABLE_STEP
-        tables = functional.pad(batch.block_tables, (0, spare))
-        inputs = (x, cos, sin, batch.slots, batch.query_starts, batch.lengths, tables)
-        return self._replayer(work, inputs, caches)
-
-    def _run_layers(
-        self, x: Tensor, caches: list[LayerCache], step: StepContext, wanted: Tensor | None = None
-    ) -> Tensor:
-        for layer, cache in zip(self._layers, caches, strict=True):
-            x = layer.attend(x, cache, step)
-            if wanted is not None and layer is self._layers[-1]:
-                x = x.index_select(0, wanted)  # of the others, only keys and values are ever read
-            x = layer.feed_forward(x) if len(x) else x
-        return x
+        if output_rows is not None or not self._replayer.enabled:
+            return _run_layers(self._layers, caches, x, StepContext(batch, cos, sin), output_rows)
+        padding = -batch.block_tables.shape[1] % _TABLE_WIDTH_MULTIPLE
+        tables = functional.pad(batch.block_tables, (0, padding))
+        return self._replayer(
+            caches, x, cos, sin, batch.slots, batch.query_starts, batch.lengths, tables
+        )
 
     def logits(self, hidden: Tensor) -> Tensor | None:
-        """In float32, on rank 0. The other ranks give their part and get None."""
+        """float32 logits on rank 0. The other ranks send their shard and get None."""
         logits = self._tp_group.gather_columns(self._head(self._norm(hidden)), self._vocab_size)
         return None if logits is None else logits.float()
+
+
+def _run_from_tensors(
+    layers: list[DecoderLayer],
+    caches: list[LayerCache],
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *batch: Tensor,
+) -> Tensor:
+    """Not a method: a reference cycle through the replayer would delay freeing the weights."""
+    return _run_layers(layers, caches, x, StepContext(PagedBatch(*batch), cos, sin))
+
+
+def _run_layers(
+    layers: list[DecoderLayer],
+    caches: list[LayerCache],
+    x: Tensor,
+    step: StepContext,
+    output_rows: Tensor | None = None,
+) -> Tensor:
+    for layer, cache in zip(layers, caches, strict=True):
+        x = layer.attend(x, cache, step)
+        if output_rows is not None and layer is layers[-1]:
+            x = x.index_select(0, output_rows)  # other tokens are needed only for the KV cache
+        x = layer.feed_forward(x) if len(x) else x
+    return x

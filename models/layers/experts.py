@@ -1,4 +1,4 @@
-"""DeepSeek's mixture of experts. Tokens are sorted by expert, and all go through one product."""
+"""DeepSeek's mixture of experts. Tokens are sorted by expert, for one grouped matmul."""
 
 from dataclasses import dataclass, replace
 
@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from foveate.models.kernels.reference import Activation, Kernels, Routing
-from foveate.models.layers.basic import GatedMlp, Linear
+from foveate.models.layers.linear import Linear
+from foveate.models.layers.mlp import GatedMlp
 from foveate.models.loading.config import Config
 from foveate.models.loading.weights import Weights
 
@@ -61,10 +62,12 @@ class ExpertsConfig:
 
 
 class Router:
-    """In float32 whatever the model's type, since rounding would change which experts run."""
+    """Runs in float32 whatever the model's dtype, since rounding would change which experts run."""
 
     def __init__(self, weights: Weights, config: ExpertsConfig, hidden: int) -> None:
-        self._kernels, self._routing, weights = weights.kernels, config.routing, weights.exact()
+        self._kernels = weights.kernels
+        self._routing = config.routing
+        weights = replace(weights, int8=False)
         if weights.kernels.dtype != torch.float32:
             weights = replace(weights, kernels=Kernels(weights.kernels.device, torch.float32))
         self._logits = Linear(weights, weights.stored("weight", config.experts, hidden))
@@ -82,23 +85,27 @@ class MixtureOfExperts:
     def __init__(
         self, weights: Weights, config: ExpertsConfig, hidden: int, activation: Activation
     ) -> None:
-        self._kernels, self._activation, width = weights.kernels, activation, config.width
+        self._kernels = weights.kernels
+        self._activation = activation
+        width = config.width
         self._router = Router(weights / "gate", config, hidden)
-        own = weights.tp_group.share(width)
+        shard = weights.tp_group.shard(width)
         experts = [weights / "experts" / number for number in range(config.experts)]
         names = ("gate_proj.weight", "up_proj.weight")
-        stack = torch.stack([e.stored(name, width, hidden)[own] for e in experts for name in names])
+        stack = torch.stack(
+            [expert.stored(name, width, hidden)[shard] for expert in experts for name in names]
+        )
         self._gate_up = Linear(weights, stack.view(config.experts, -1, hidden), gated=True)
         downs = [expert.stored("down_proj.weight", hidden, width) for expert in experts]
-        self._down = Linear.stack_columns(weights, downs, own)
+        self._down = Linear.stack_columns(weights, downs, shard)
         self._shared = None
         if config.shared:
             shared = weights / "shared_experts"
             self._shared = GatedMlp(shared, hidden, config.shared * width, activation)
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        chosen, shares = self._router(x)
+        chosen, scores = self._router(x)
         mixed = self._kernels.mix_experts(
-            x, self._gate_up.matrix, self._down.matrix, chosen, shares, self._activation, residual
+            x, self._gate_up.matrix, self._down.matrix, chosen, scores, self._activation, residual
         )
         return mixed if self._shared is None else self._shared(x, mixed)

@@ -1,7 +1,7 @@
-"""DeepSeek's latent attention. The cache holds one latent and one rotary key a token.
+"""DeepSeek's multi-head latent attention (MLA). The cache holds a latent and a rotary key a token.
 
-Heads are never expanded: each query is carried into the latent's space instead, and its result
-carried back. To the attention kernel that is one KV head whose values are the start of its keys.
+The latent is never expanded to heads: queries are projected into the latent space, and the results
+back out. The attention kernel sees one KV head, whose values are the first part of its keys.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,8 @@ from torch import Tensor
 
 from foveate.models.kernels.reference import LayerCache
 from foveate.models.layers.attention import Attention, StepContext, empty_pages
-from foveate.models.layers.basic import Linear, RmsNorm
+from foveate.models.layers.linear import Linear
+from foveate.models.layers.norm import RmsNorm
 from foveate.models.loading.config import Config
 from foveate.models.loading.weights import Weights
 from foveate.models.parallel import TPGroup, scaled
@@ -23,7 +24,7 @@ _LATENT_NORM_EPS = 1e-6  # whatever rms_norm_eps says
 class LatentAttentionConfig:
     heads: int
     latent_size: int
-    plain_size: int  # of a query or key, without its rotary part
+    nope_size: int  # of a query or key, without its rotary part
     rotary_size: int
     value_size: int
 
@@ -35,16 +36,16 @@ class LatentAttentionConfig:
         return cls(
             heads=config.size("num_attention_heads", 32),
             latent_size=config.size("kv_lora_rank", 512),
-            plain_size=config.size("qk_nope_head_dim", 128),
+            nope_size=config.size("qk_nope_head_dim", 128),
             rotary_size=config.size("qk_rope_head_dim", 64),
             value_size=config.size("v_head_dim", 128),
         )
 
     def local_heads(self, tp_group: TPGroup) -> slice:
-        return tp_group.share(self.heads)
+        return tp_group.shard(self.heads)
 
     def cached_per_token(self, tp_group: TPGroup) -> int:
-        return self.latent_size + self.rotary_size  # whole on every rank
+        return self.latent_size + self.rotary_size  # replicated on every rank
 
     def build(self, weights: Weights, hidden: int) -> Attention:
         return LatentAttention(weights, self, hidden)
@@ -52,48 +53,53 @@ class LatentAttentionConfig:
 
 class LatentAttention:
     def __init__(self, weights: Weights, config: LatentAttentionConfig, hidden: int) -> None:
-        self._kernels, self._config = weights.kernels, config
-        heads, own = config.heads, config.local_heads(weights.tp_group)
-        latent, plain, rotary = config.latent_size, config.plain_size, config.rotary_size
-        self._scale = (plain + rotary) ** -0.5
+        self._kernels = weights.kernels
+        self._config = config
+        heads = config.heads
+        shard = config.local_heads(weights.tp_group)
+        latent = config.latent_size
+        nope = config.nope_size
+        rotary = config.rotary_size
+        self._scale = (nope + rotary) ** -0.5
 
-        queries = weights.stored("q_proj.weight", heads * (plain + rotary), hidden)
-        queries = _pair_by_halves(queries.view(heads, -1, hidden)[own], rotary)
+        queries = weights.stored("q_proj.weight", heads * (nope + rotary), hidden)
+        queries = _pair_by_halves(queries.view(heads, -1, hidden)[shard], rotary)
         self._queries = Linear(weights, queries.flatten(0, 1))
         compress = weights.stored("kv_a_proj_with_mqa.weight", latent + rotary, hidden)
         self._compress = Linear(weights, _pair_by_halves(compress, rotary))
         self._norm = RmsNorm(weights / "kv_a_layernorm", latent, _LATENT_NORM_EPS)
-        expand = weights.stored("kv_b_proj.weight", heads * (plain + config.value_size), latent)
-        expand = expand.view(heads, -1, latent)[own]
-        self._into_latent = Linear(weights, expand[:, :plain].transpose(1, 2))
-        self._out_of_latent = Linear(weights, expand[:, plain:])
+        expand = weights.stored("kv_b_proj.weight", heads * (nope + config.value_size), latent)
+        expand = expand.view(heads, -1, latent)[shard]
+        self._into_latent = Linear(weights, expand[:, :nope].transpose(1, 2))
+        self._out_of_latent = Linear(weights, expand[:, nope:])
         self._out = Linear.load_columns(
-            weights / "o_proj", hidden, heads * config.value_size, scaled(own, config.value_size)
+            weights / "o_proj", hidden, heads * config.value_size, scaled(shard, config.value_size)
         )
 
     def allocate_cache(self, blocks: int, block_size: int) -> LayerCache:
-        latent, rotary = self._config.latent_size, self._config.rotary_size
-        keys = empty_pages(self._kernels, (blocks, 1, block_size, latent + rotary))
-        return LayerCache(keys, keys[..., :latent])
+        size = self._config.latent_size + self._config.rotary_size
+        keys = empty_pages(self._kernels, (blocks, 1, block_size, size))
+        return LayerCache(keys, keys[..., : self._config.latent_size])
 
     def __call__(
         self, x: Tensor, residual: Tensor | None, cache: LayerCache, step: StepContext
     ) -> Tensor:
-        config, tokens = self._config, len(x)
+        config = self._config
         latent, rotary_key = self._compress(x).split([config.latent_size, config.rotary_size], -1)
-        queries = self._queries(x).view(tokens, -1, config.plain_size + config.rotary_size)
-        plain, rotary = queries.split([config.plain_size, config.rotary_size], -1)
-        query = (_by_head(self._into_latent, plain), rotary)
+        queries = self._queries(x).view(len(x), -1, config.nope_size + config.rotary_size)
+        nope, rotary = queries.split([config.nope_size, config.rotary_size], -1)
+        query = (_by_head(self._into_latent, nope), rotary)
         key = (self._norm(latent)[:, None], rotary_key[:, None])
-        kernels, batch = self._kernels, step.batch
-        joined = kernels.rotate_and_cache_latent(query, key, step.cos, step.sin, cache, batch.slots)
-        attended = kernels.paged_attention(joined, cache, batch, self._scale)
-        values = _by_head(self._out_of_latent, attended.view(tokens, -1, config.latent_size))
+        joined = self._kernels.rotate_and_cache_latent(
+            query, key, step.cos, step.sin, cache, step.batch.slots
+        )
+        attended = self._kernels.paged_attention(joined, cache, step.batch, self._scale)
+        values = _by_head(self._out_of_latent, attended.view(len(x), -1, config.latent_size))
         return self._out(values.flatten(1), residual=residual)
 
 
 def _by_head(stack: Linear, x: Tensor) -> Tensor:
-    """[tokens, heads, size], each head through its own matrix."""
+    """Multiplies each head of [tokens, heads, size] by its matrix in the stack."""
     tokens, heads, _ = x.shape
     ends = torch.arange(tokens, (heads + 1) * tokens, tokens, device=x.device)
     out = stack(x.transpose(0, 1).flatten(0, 1), group_ends=ends)
@@ -103,5 +109,5 @@ def _by_head(stack: Linear, x: Tensor) -> Tensor:
 def _pair_by_halves(weight: Tensor, rotary: int) -> Tensor:
     """DeepSeek pairs neighbouring rotary dimensions. Reordering the last `rotary` rows of both
     queries and keys gives the usual pairing, and the same dot products."""
-    rest, pairs = weight[..., :-rotary, :], weight[..., -rotary:, :]
+    rest, pairs = weight.tensor_split([-rotary], dim=-2)
     return torch.cat([rest, pairs[..., 0::2, :], pairs[..., 1::2, :]], dim=-2)

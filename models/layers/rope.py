@@ -12,7 +12,7 @@ from foveate.models.loading.config import Config
 @dataclass(frozen=True, slots=True)
 class RopeConfig:
     frequencies: tuple[float, ...]
-    # Long rope: a sequence longer than `switch` uses the other table, for all of its positions.
+    # LongRoPE: a sequence longer than `switch` uses the other table, for all of its positions.
     long_frequencies: tuple[float, ...] | None = None
     switch: int | None = None
     amplitude: float = 1.0
@@ -25,7 +25,7 @@ class RopeConfig:
         scaling = scaling if scaling.values else parameters
         theta = config.get("rope_theta", parameters.get("rope_theta", 10000.0))
         config.expect("partial_rotary_factor", 1.0)
-        # In float32 as the publishers compute them: at position 100,000 the last bit shows.
+        # float32, as in the original code: at position 100,000 the last bit affects results.
         periods = theta ** (torch.arange(0, size, 2, dtype=torch.float32, device="cpu") / size)
         kind = scaling.get("rope_type", scaling.get("type", "default"))
         if kind in ("su", "longrope"):
@@ -56,7 +56,7 @@ def _long_rope(periods: Tensor, config: Config, scaling: Config) -> RopeConfig:
 
 
 def _llama3_frequencies(frequencies: Tensor, scaling: Config) -> Tensor:
-    """Slow dimensions are stretched, fast ones kept, and those between are blended."""
+    """Low frequencies are scaled down, high ones kept, and those between are interpolated."""
     low, high = (scaling.require(f"{end}_freq_factor", float) for end in ("low", "high"))
     turns = scaling.size("original_max_position_embeddings") * frequencies / (2 * math.pi)
     kept = ((turns - low) / (high - low)).clamp(0, 1)
@@ -67,12 +67,15 @@ class Rope:
     def __init__(self, config: RopeConfig, device: torch.device, dtype: torch.dtype) -> None:
         tables = (config.frequencies, config.long_frequencies or config.frequencies)
         self._tables = torch.tensor(tables, dtype=torch.float32, device=device)
-        self._amplitude, self._dtype = config.amplitude, dtype
+        self._amplitude = config.amplitude
+        self._dtype = dtype
 
     def __call__(self, positions: Tensor, is_long: Tensor) -> tuple[Tensor, Tensor]:
         """Cosines and sines, each [tokens, size / 2]. `is_long` is 0 or 1 for each token."""
         angles = positions[:, None] * self._tables.index_select(0, is_long)
-        cos, sin = angles.cos(), angles.sin()
+        cos = angles.cos()
+        sin = angles.sin()
         if self._amplitude != 1:
-            cos, sin = cos * self._amplitude, sin * self._amplitude
+            cos *= self._amplitude
+            sin *= self._amplitude
         return cos.to(self._dtype), sin.to(self._dtype)

@@ -1,12 +1,15 @@
-"""The vision transformer that encodes each tile alone, from shared blocks."""
+"""The vision transformer blocks that the families share. Each tile is encoded on its own."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from foveate.models.kernels.reference import Activation
-from foveate.models.layers.basic import ACTIVATIONS, LayerNorm, Linear
+from foveate.models.kernels.reference import Activation, Replayer
+from foveate.models.layers.linear import Linear
+from foveate.models.layers.mlp import ACTIVATIONS
+from foveate.models.layers.norm import LayerNorm
 from foveate.models.loading.config import Config
 from foveate.models.loading.weights import Weights
 
@@ -23,7 +26,7 @@ class TowerConfig:
     eps: float
 
     def updated(self, config: Config) -> "TowerConfig":
-        """These defaults under the values of a `vision_config` with transformers' key names."""
+        """This config, overridden by a `vision_config` with transformers' key names."""
         config.expect("num_channels", 3)
         tower = TowerConfig(
             width=config.size("hidden_size", self.width),
@@ -53,7 +56,7 @@ class PixelScale:
     std: tuple[float, ...]
 
     def updated(self, config: Config) -> "PixelScale":
-        """These defaults under the values of a preprocessor's config."""
+        """This scale, overridden by a preprocessor's config."""
         config.expect("do_rescale", True)
         config.expect("rescale_factor", 1 / 255)
         if not config.get("do_normalize", True):
@@ -67,13 +70,13 @@ HALF_SCALE = PixelScale((0.5,) * 3, (0.5,) * 3)
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BlockNames:
-    """Where a checkpoint keeps a block's parts."""
+    """A checkpoint's tensor names within a block."""
 
     attention_norm: str
     attention: str
     out: str
     mlp_norm: str
-    scales: tuple[str, str] | None = None  # for each channel of the two branches
+    scales: tuple[str, str] | None = None  # LayerScale of the attention and MLP branches
 
 
 TRANSFORMERS_BLOCK = BlockNames(
@@ -88,16 +91,18 @@ class PatchEmbedding:
     def __init__(
         self, weights: Weights, config: TowerConfig, scale: PixelScale, bias: bool
     ) -> None:
-        self._config, self._dtype = config, weights.kernels.dtype
+        self._config = config
+        self._dtype = weights.kernels.dtype
         kernel = weights.stored("weight", config.width, 3, config.patch_size, config.patch_size)
-        offsets = weights.stored("bias", config.width) if bias else None
-        self._project = Linear(weights, kernel.permute(0, 2, 3, 1).flatten(1), offsets)
+        bias_vector = weights.stored("bias", config.width) if bias else None
+        self._project = Linear(weights, kernel.permute(0, 2, 3, 1).flatten(1), bias_vector)
         self._mean = torch.tensor(scale.mean, device=weights.kernels.device)
         self._std = torch.tensor(scale.std, device=weights.kernels.device)
 
     def __call__(self, tiles: Tensor) -> Tensor:
-        """[tiles, height, width, 3] to [tiles, patches, width]. Floats come normalised."""
-        side, patch = self._config.side, self._config.patch_size
+        """[tiles, height, width, 3] to [tiles, patches, width]. Normalises only uint8 tiles."""
+        side = self._config.side
+        patch = self._config.patch_size
         pixels = tiles[:, : side * patch, : side * patch]
         if pixels.dtype == torch.uint8:
             pixels = pixels.float().div_(255).sub_(self._mean).div_(self._std)
@@ -108,11 +113,12 @@ class PatchEmbedding:
 class TowerBlock:
     def __init__(self, weights: Weights, config: TowerConfig, names: BlockNames) -> None:
         width = config.width
-        self._kernels, self._heads = weights.kernels, config.heads
-        self._activation = config.activation
+        self._kernels = weights.kernels
+        self._config = config
         self._attention_norm = LayerNorm(weights / names.attention_norm, width, config.eps)
-        attention, parts = weights / names.attention, ("q_proj", "k_proj", "v_proj")
-        self._qkv = Linear.load(attention, dict.fromkeys(parts, width), width, True, fused="qkv")
+        attention = weights / names.attention
+        qkv = dict.fromkeys(("q_proj", "k_proj", "v_proj"), width)
+        self._qkv = Linear.load(attention, qkv, width, bias=True, fused="qkv")
         self._out = Linear.load(attention, {names.out: width}, width, bias=True)
         self._mlp_norm = LayerNorm(weights / names.mlp_norm, width, config.eps)
         self._up = Linear.load(weights, {"mlp.fc1": config.mlp_width}, width, bias=True)
@@ -121,8 +127,8 @@ class TowerBlock:
 
     def __call__(self, x: Tensor, tiles: int) -> Tensor:
         qkv = self._qkv(self._attention_norm(x))
-        x = self._add(x, self._out, self._kernels.tile_attention(qkv, tiles, self._heads), 0)
-        return self._add(x, self._down, self._up(self._mlp_norm(x), self._activation), 1)
+        x = self._add(x, self._out, self._kernels.tile_attention(qkv, tiles, self._config.heads), 0)
+        return self._add(x, self._down, self._up(self._mlp_norm(x), self._config.activation), 1)
 
     def _add(self, x: Tensor, layer: Linear, branch: Tensor, number: int) -> Tensor:
         if self._scales:
@@ -130,25 +136,29 @@ class TowerBlock:
         return layer(branch, residual=x)
 
 
-class TowerBlocks:
-    """The first `count` blocks of a tower. Later ones are stored, but never loaded or run."""
+def load_blocks(weights: Weights, config: TowerConfig, names: BlockNames, count: int) -> Replayer:
+    """The tower's first `count` blocks, as a function. Later blocks are never loaded or run."""
+    blocks = [TowerBlock(weights / i, config, names) for i in range(count)]
+    weights.skip(*map(str, range(count, config.layers)))
+    return weights.kernels.replayer(partial(_run_blocks, blocks))
 
-    def __init__(
-        self, weights: Weights, config: TowerConfig, names: BlockNames, count: int
-    ) -> None:
-        self._blocks = [TowerBlock(weights / i, config, names) for i in range(count)]
-        weights.skip(*map(str, range(count, config.layers)))
-        self._replayer = None if names.scales else weights.kernels.replayer()  # scales are torch's
 
-    def __call__(self, embedded: Tensor) -> Tensor:
-        """[tiles, positions, width], in and out."""
-        return self._replayer(self._run, [embedded]) if self._replayer else self._run(embedded)
+def _run_blocks(blocks: list[TowerBlock], embedded: Tensor) -> Tensor:
+    """[tiles, positions, width], in and out."""
+    x = embedded.flatten(0, 1)
+    for block in blocks:
+        x = block(x, len(embedded))
+    return x.view(embedded.shape)
 
-    def _run(self, embedded: Tensor) -> Tensor:
-        x = embedded.flatten(0, 1)
-        for block in self._blocks:
-            x = block(x, len(embedded))
-        return x.view(embedded.shape)
+
+def merge_patches(grid: Tensor, factor: int) -> Tensor:
+    """Pixel shuffle: concatenates the channels of each factor x factor cell, row by row.
+
+    [tiles, side, side, width] becomes [tiles * cells, factor * factor * width].
+    """
+    tiles, side, _, width = grid.shape
+    cells = grid.reshape(tiles, side // factor, factor, side // factor, factor * width)
+    return cells.transpose(2, 3).reshape(-1, factor * factor * width)
 
 
 def with_class_position(class_vector: Tensor, patches: Tensor) -> Tensor:
@@ -156,7 +166,7 @@ def with_class_position(class_vector: Tensor, patches: Tensor) -> Tensor:
 
 
 def blocks_up_to(config: Config, key: str, default: int, tower: TowerConfig) -> int:
-    """Configs name a hidden state: 0 is the embeddings, and -1 the last block's output."""
+    """Blocks to run for a hidden state's index: 0 is the embeddings, -1 the last block's output."""
     layer = config.get(key, default)
     if not -tower.layers - 1 <= layer <= tower.layers:
         raise config.error(key, f"is {layer}, but the tower has {tower.layers} layers")

@@ -1,4 +1,4 @@
-"""Hands a checkpoint's tensors to the layers that ask for them, one at a time, and keeps count."""
+"""Reads a checkpoint's tensors one at a time, and checks their shapes and that all are used."""
 
 import math
 from collections import Counter
@@ -27,7 +27,7 @@ class SafetensorsFiles:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._files: dict[str, Path] = {}
-        self._numbers: Counter[str] = Counter()  # by type
+        self._elements: Counter[str] = Counter()  # by dtype
         for file_name in checkpoint.weight_files():
             path = checkpoint.folder / file_name
             if not path.is_file():
@@ -37,7 +37,7 @@ class SafetensorsFiles:
                     for name in file.keys():  # noqa: SIM118 (not a dict)
                         header = file.get_slice(name)
                         self.shapes[name] = tuple(header.get_shape())
-                        self._numbers[header.get_dtype()] += math.prod(self.shapes[name])
+                        self._elements[header.get_dtype()] += math.prod(self.shapes[name])
                         self._files[name] = path
             except (SafetensorError, OSError) as error:
                 raise ModelError(
@@ -46,12 +46,12 @@ class SafetensorsFiles:
                 ) from None
 
     @property
-    def is_mostly_wide(self) -> bool:
-        """Whether most numbers are stored in more than 16 bits."""
-        return 2 * (self._numbers["F32"] + self._numbers["F64"]) > self._numbers.total()
+    def is_mostly_float32(self) -> bool:
+        """Whether most elements are stored in more than 16 bits."""
+        return 2 * (self._elements["F32"] + self._elements["F64"]) > self._elements.total()
 
     def read(self, name: str) -> Tensor:
-        # A mapping for each tensor: its pages leave memory as soon as the layer has its copy.
+        # One mmap for each tensor, so that its pages are freed once the layer has copied it.
         with safe_open(self._files[name], "pt") as file:
             tensor: Tensor = file.get_tensor(name)
         return tensor
@@ -67,28 +67,25 @@ class Weights:
     prefix: str = ""
     quantization: str | None = None  # as the user asked for it
     int8: bool = False  # whether the matrices under this prefix are quantized
-    _claimed: set[str] = field(default_factory=set)
+    _used: set[str] = field(default_factory=set)
 
     def __truediv__(self, scope: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{scope}.")
 
     def for_decoder(self) -> "Weights":
-        """Only the decoder is quantized. A tower is small, and bound by arithmetic, not memory."""
+        """Only the decoder is quantized. A tower is small, and compute-bound, not memory-bound."""
         return replace(self, int8=self.quantization == "int8")
-
-    def exact(self) -> "Weights":
-        return replace(self, int8=False)
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.source.shapes
 
     def first_with(self, name: str, *scopes: str) -> "Weights":
-        """For checkpoints that were renamed over time: the scope that has `name`, or the first."""
+        """The scope that has `name`, or else the first. For tensors that were renamed over time."""
         candidates = [self / scope if scope else self for scope in scopes]
         return next((weights for weights in candidates if weights.has(name)), candidates[0])
 
     def stored(self, name: str, *shape: int) -> Tensor:
-        """A view of the file, of which only what is copied gets read. Do not keep it."""
+        """A memory-mapped view: only the parts that are copied get read. Do not keep it."""
         name = self.prefix + name
         found = self.source.shapes.get(name)
         if found is None:
@@ -101,7 +98,7 @@ class Weights:
                 f"The tensor {name} has shape {list(found)}, but the config calls for "
                 f"{list(shape)}. Check that config.json and any hf_overrides belong to it."
             )
-        self._claimed.add(name)
+        self._used.add(name)
         tensor = self.source.read(name)
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise ModelError(
@@ -110,19 +107,19 @@ class Weights:
         return tensor
 
     def load(self, name: str, *shape: int) -> Tensor:
-        """The tensor on the device, in the arithmetic's type."""
+        """The tensor on the device, in the compute dtype."""
         return self.stored(name, *shape).to(self.kernels.device, self.kernels.dtype, copy=True)
 
     def skip(self, *scopes: str) -> None:
-        """Accounts for tensors that a publisher may store but never uses."""
+        """Marks tensors as used that a checkpoint may store but the model never needs."""
         starts = tuple(f"{self.prefix}{scope}." for scope in scopes)
-        self._claimed.update(name for name in self.source.shapes if f"{name}.".startswith(starts))
+        self._used.update(name for name in self.source.shapes if f"{name}.".startswith(starts))
 
-    def check_all_claimed(self) -> None:
-        if left := sorted(self.source.shapes.keys() - self._claimed):
-            more = f" and {len(left) - 3} more" if len(left) > 3 else ""
+    def check_all_used(self) -> None:
+        if unused := sorted(self.source.shapes.keys() - self._used):
+            more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             raise ModelError(
                 f"The checkpoint has tensors that the model has no place for: "
-                f"{', '.join(left[:3])}{more}. Check that config.json and any hf_overrides "
+                f"{', '.join(unused[:3])}{more}. Check that config.json and any hf_overrides "
                 "belong to these weights, and merge adapters first."
             )

@@ -145,7 +145,7 @@ class NativeMemoryEstimator:
         if isinstance(attention, LatentAttentionConfig):
             # Four copies of a query: projected to the latent space, joined with its rotary part,
             # after attention, and reordered by head.
-            widths = [heads * (4 * cached + 2 * attention.plain_size) + 2 * cached]
+            widths = [heads * (4 * cached + 2 * attention.nope_size) + 2 * cached]
         else:
             widths = [3 * heads * attention.rotary_size + 2 * cached]
         widths.append(copies * decoder.mlp_width // tp_group.size)

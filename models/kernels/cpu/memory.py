@@ -1,7 +1,7 @@
-"""Memory for the CPU's kernels, in huge pages where the system has them.
+"""Memory for the CPU kernels, in huge pages where the system has them.
 
-A matrix product walks through more small pages than the processor can keep track of, which costs
-a tenth of its speed, and a fresh tensor takes a fault for each of them.
+With small pages, TLB misses cost a matrix product a tenth of its speed, and a new tensor takes a
+page fault for each page.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ _ALIGNMENT = 64
 
 
 class Arena:
-    """Cuts tensors from large mappings. A mapping ends with the last tensor in it."""
+    """Bump allocator over large mappings. A mapping is freed with the last tensor in it."""
 
     def __init__(self) -> None:
         self._current: Callable[[], mmap.mmap | None] = lambda: None
@@ -29,32 +29,40 @@ class Arena:
     def take(self, size: int) -> memoryview:
         region = self._current()
         if region is None or self._used + size > len(region):
-            region, self._used = _map(max(size, _REGION_BYTES)), 0
+            region = _map(max(size, _REGION_BYTES))
             self._current = weakref.ref(region)
-        start, self._used = self._used, self._used + size + -size % _ALIGNMENT
-        return memoryview(region)[start : start + size]
+            self._used = 0
+        block = memoryview(region)[self._used : self._used + size]
+        self._used += size + -size % _ALIGNMENT
+        return block
 
     def copy(self, tensor: Tensor) -> Tensor:
         block = self.take(tensor.nbytes)
         return torch.frombuffer(block, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
-class Pool:
-    """float32 tensors, each in the memory of a dropped one of its size if there is one.
+class TensorPool:
+    """Allocates float32 tensors, reusing the memory of freed ones of the same size.
 
-    No memory is given back while the pool lives.
+    No memory goes back to the system while the pool lives.
     """
 
     def __init__(self) -> None:
-        self._regions = Arena()
-        self._unused: defaultdict[int, list[memoryview]] = defaultdict(list)
+        self._arena = Arena()
+        self._free: defaultdict[int, list[memoryview]] = defaultdict(list)
+        self._addresses: set[int] = set()
 
     def empty(self, shape: Sequence[int]) -> Tensor:
-        unused = self._unused[size := 4 * math.prod(shape)]
-        block = unused.pop() if unused else self._regions.take(size)
-        lent = memoryview(block)  # which lives for as long as any view of the tensor
-        weakref.finalize(lent, unused.append, block)
-        return torch.frombuffer(lent, dtype=torch.float32).view(shape)
+        free = self._free[size := 4 * math.prod(shape)]
+        block = free.pop() if free else self._arena.take(size)
+        in_use = memoryview(block)  # lives as long as any view of the tensor
+        weakref.finalize(in_use, free.append, block)
+        tensor = torch.frombuffer(in_use, dtype=torch.float32).view(shape)
+        self._addresses.add(tensor.data_ptr())
+        return tensor
+
+    def owns(self, tensor: Tensor) -> bool:
+        return tensor.data_ptr() - 4 * tensor.storage_offset() in self._addresses
 
 
 def _map(size: int) -> mmap.mmap:
@@ -62,6 +70,6 @@ def _map(size: int) -> mmap.mmap:
         region = mmap.mmap(-1, size + -size % _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(f"Cannot get {size:,} bytes of memory ({error.strerror}).") from None
-    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not always
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, and not always
         region.madvise(mmap.MADV_HUGEPAGE)
     return region

@@ -1,10 +1,12 @@
-"""The C++ kernels behind the twins' signatures: float32 arithmetic on weights as they are stored.
+"""Python bindings of the C++ kernels: float32 arithmetic on weights in their stored dtype.
 
-The extension takes addresses, so every tensor's type and shape is checked here first.
+The extension takes raw addresses, so every tensor's dtype and shape is checked here first.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -13,8 +15,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from foveate.models.kernels import _cpu
-from foveate.models.kernels.cpu.memory import Arena, Pool
-from foveate.models.kernels.cpu.replay import Replayer, Tape
+from foveate.models.kernels.cpu.memory import Arena, TensorPool
+from foveate.models.kernels.cpu.replay import CpuReplayer, Recording
 from foveate.models.kernels.reference import (
     Activation,
     Kernels,
@@ -23,59 +25,72 @@ from foveate.models.kernels.reference import (
     PagedBatch,
 )
 
-# As csrc/module.cpp and ops.h number them.
+# The numbers that csrc/module.cpp and ops.h use.
 _LINEAR, _NORM, _ROTARY, _ATTENTION, _RESAMPLE = range(5)
 _WEIGHT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 _ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "quick_gelu": 4}
-_ROWS_WORTH_POOLING = 128
-_FLOAT, _INDEX = torch.float32, torch.int64
-_CPU = torch.device("cpu")
+_MIN_POOLED_ROWS = 128
+
+_Kernel = TypeVar("_Kernel", bound=Callable[..., Tensor])
 
 
 def instruction_sets() -> list[str]:
-    """Those that this processor has, best first."""
+    """The instruction sets that this processor supports, best first."""
     return [name for name, _, _ in _cpu.instruction_sets()]
+
+
+def _replayable(kernel: _Kernel) -> _Kernel:
+    """Marks a kernel that, given contiguous tensors, touches their values only through `_call`.
+
+    The replay check skips its body. A kernel without this mark prevents replay.
+    """
+
+    @functools.wraps(kernel)
+    def wrapper(self: "CpuKernels", *args: Any, **kwargs: Any) -> Tensor:
+        if self._recording is None:
+            return kernel(self, *args, **kwargs)
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            self._recording.track((*args, *kwargs.values()))
+            return kernel(self, *args, **kwargs)
+
+    return cast(_Kernel, wrapper)
 
 
 class CpuKernels(Kernels):
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
-        super().__init__(_CPU, _FLOAT)
-        self._threads = threads
-        self._set = instruction_sets().index(instruction_set) if instruction_set else 0
-        self.name, self._lanes, self._panel = _cpu.instruction_sets()[self._set]
+        super().__init__(torch.device("cpu"), torch.float32)
+        index = instruction_sets().index(instruction_set) if instruction_set else 0
+        self.name, self._lanes, self._panel = _cpu.instruction_sets()[index]
+        self._run = functools.partial(_cpu.run, index, threads)
         self._weights = Arena()
-        self._pool: Pool | None = None
-        self._tape: Tape | None = None
+        self._pool: TensorPool | None = None
+        self._recording: Recording | None = None
 
     @contextmanager
     def reusing_memory(self) -> Iterator[None]:
-        self._pool = Pool()
+        self._pool = TensorPool()
         try:
             yield
         finally:
             self._pool = None
 
-    def replayer(self) -> Replayer:
-        return Replayer(self._record, lambda tape: _cpu.run(self._set, self._threads, tape.calls))
+    def replayer(self, function: Callable[..., Tensor]) -> CpuReplayer:
+        return CpuReplayer(function, self._record_into, self._run)
 
-    def _record(self, tape: Tape, work: Callable[[], Tensor]) -> Tensor:
-        self._tape = tape
-        try:
-            return work()
-        finally:
-            self._tape = None
+    def _record_into(self, recording: Recording | None) -> None:
+        self._recording = recording
 
     def _call(self, *call: float) -> None:
-        _cpu.run(self._set, self._threads, [call])
-        if self._tape:
-            self._tape.calls.append(call)
+        self._run([call])
+        if self._recording:
+            self._recording.calls.append(call)
 
     def _empty(self, *shape: int) -> Tensor:
-        if self._tape:
-            return self._tape.pool.empty(shape)
-        if self._pool and shape[0] >= _ROWS_WORTH_POOLING:
+        if self._recording:
+            return self._recording.pool.empty(shape)
+        if self._pool and shape[0] >= _MIN_POOLED_ROWS:
             return self._pool.empty(shape)
-        return torch.empty(shape, dtype=_FLOAT, device=_CPU)
+        return torch.empty(shape, dtype=torch.float32, device=self.device)
 
     def pack(
         self,
@@ -107,6 +122,7 @@ class CpuKernels(Kernels):
             parts = functional.pad(parts, (0, 0, 0, padding))
         return torch.unflatten(parts, 2, (-1, width)).transpose(1, 2).flatten(2, 3)
 
+    @_replayable
     def linear(
         self,
         x: Tensor,
@@ -115,33 +131,32 @@ class CpuKernels(Kernels):
         residual: Tensor | None = None,
         group_ends: Tensor | None = None,
     ) -> Tensor:
-        x, weight = x.contiguous(), matrix.weight
-        rows, inputs, outputs = x.shape[0], matrix.inputs, matrix.outputs
-        groups, panels, _, panel = weight.shape
+        x = x.contiguous()
+        rows = x.shape[0]
+        groups, panels, _, panel = matrix.weight.shape
         if panel != self._panel:
             raise ValueError(f"this matrix was not packed for {self.name}")
-        out = self._empty(rows, outputs)
+        out = self._empty(rows, matrix.outputs)
         self._call(
             _LINEAR,
-            _address(x, (rows, inputs)),
-            _address(weight, (groups, panels, inputs, panel), weight.dtype),
+            _address(x, (rows, matrix.inputs)),
+            _address(matrix.weight, (groups, panels, matrix.inputs, panel), matrix.weight.dtype),
             0 if matrix.scales is None else _address(matrix.scales, (groups, panels * panel)),
             0 if matrix.bias is None else _address(matrix.bias, (panels * panel,)),
-            0 if residual is None else _address(residual, (rows, outputs)),
+            0 if residual is None else _address(residual, (rows, matrix.outputs)),
             out.data_ptr(),
-            0 if group_ends is None else _address(group_ends, (groups,), _INDEX),
-            groups, rows, inputs, panels, outputs,
-            _WEIGHT_TYPES[weight.dtype], _ACTIVATIONS[activation], matrix.gated,
+            0 if group_ends is None else _address(group_ends, (groups,), torch.int64),
+            groups, rows, matrix.inputs, panels, matrix.outputs,
+            _WEIGHT_TYPES[matrix.weight.dtype], _ACTIVATIONS[activation], matrix.gated,
         )  # fmt: skip
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self._norm(x, weight, None, eps)
+        return self.layer_norm(x, weight, None, eps)
 
-    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        return self._norm(x, weight, bias, eps)
-
-    def _norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    @_replayable
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+        """Without a bias, the extension computes RMSNorm."""
         x = x.contiguous()
         rows, width = x.shape
         out = self._empty(rows, width)
@@ -154,10 +169,12 @@ class CpuKernels(Kernels):
         )  # fmt: skip
         return out
 
+    @_replayable
     def rotate_and_cache(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: LayerCache, slots: Tensor
     ) -> Tensor:
-        blocks, kv_heads, block_size, size = pages = cache.keys.shape
+        pages = cache.keys.shape
+        blocks, kv_heads, block_size, size = pages
         tokens, width = qkv.shape
         heads = width // size - 2 * kv_heads
         queries = self._empty(tokens, heads, size)
@@ -166,17 +183,19 @@ class CpuKernels(Kernels):
             _address(qkv, (tokens, (heads + 2 * kv_heads) * size)),
             _address(cos, (tokens, size // 2)),
             _address(sin, (tokens, size // 2)),
-            _address(slots, (tokens,), _INDEX),
+            _address(slots, (tokens,), torch.int64),
             queries.data_ptr(), _address(cache.keys, pages), _address(cache.values, pages),
             tokens, heads, kv_heads, size, blocks, block_size,
         )  # fmt: skip
         return queries
 
+    @_replayable
     def paged_attention(
         self, queries: Tensor, cache: LayerCache, batch: PagedBatch, scale: float
     ) -> Tensor:
         return self._attend(queries.contiguous(), cache, batch, scale, causal=True)
 
+    @_replayable
     def tile_attention(self, qkv: Tensor, tiles: int, heads: int) -> Tensor:
         patches = qkv.shape[0] // tiles
         queries, keys, values = qkv.view(tiles, patches, 3, heads, -1).unbind(2)
@@ -187,8 +206,8 @@ class CpuKernels(Kernels):
             lengths=torch.full((tiles,), patches),
             block_tables=torch.arange(tiles)[:, None],
         )
-        if self._tape:
-            self._tape.indices.append(batch)
+        if self._recording:
+            self._recording.kept_alive.append(batch)
         scale = queries.shape[-1] ** -0.5
         return self._attend(queries.flatten(0, 1), pages, batch, scale, causal=False)
 
@@ -198,23 +217,23 @@ class CpuKernels(Kernels):
         tokens, heads, size = queries.shape
         blocks, kv_heads, block_size, value_size = cache.values.shape
         sequences, table_width = batch.block_tables.shape
-        if not queries.is_contiguous() or queries.dtype is not _FLOAT or not queries.is_cpu:
-            _address(queries[:1], (1, heads, size))  # only its tokens may lie apart
+        if not queries.is_contiguous() or queries.dtype is not torch.float32 or not queries.is_cpu:
+            _address(queries[:1], (1, heads, size))  # only the token axis may be strided
         out = self._empty(tokens, heads * value_size)
         self._call(
             _ATTENTION, queries.data_ptr(), queries.stride(0),
             *_paged(cache.keys, (blocks, kv_heads, block_size, size)),
             *_paged(cache.values, (blocks, kv_heads, block_size, value_size)),
             out.data_ptr(),
-            _address(batch.query_starts, (sequences + 1,), _INDEX),
-            _address(batch.lengths, (sequences,), _INDEX),
-            _address(batch.block_tables, (sequences, table_width), _INDEX),
+            _address(batch.query_starts, (sequences + 1,), torch.int64),
+            _address(batch.lengths, (sequences,), torch.int64),
+            _address(batch.block_tables, (sequences, table_width), torch.int64),
             sequences, table_width, tokens, heads, kv_heads, blocks, block_size, causal, scale,
         )  # fmt: skip
         return out
 
     def argmax(self, logits: Tensor) -> Tensor:
-        # NumPy's is vectorised, and leaves torch's threads asleep.
+        # NumPy's argmax is vectorised, and does not wake torch's thread pool.
         return torch.from_numpy(logits.numpy().argmax(axis=-1))
 
 
@@ -226,8 +245,9 @@ def resample(
     across: bool,
     instruction_set: int = 0,
 ) -> None:
-    """One pass of a resize, along the rows or down the columns. Its twin is Pillow's."""
-    (rows, columns, _), (outputs, taps) = pixels.shape, weights.shape
+    """One pass of a resize, along the rows or down the columns. Pillow is its reference."""
+    rows, columns, _ = pixels.shape
+    outputs, taps = weights.shape
     arrays = (
         (pixels, np.uint8, (rows, columns, 3)),
         (starts, np.int32, (outputs,)),
@@ -241,7 +261,7 @@ def resample(
     _cpu.run(instruction_set, 1, [(_RESAMPLE, *addresses, rows, columns, outputs, taps, across)])
 
 
-def _address(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = _FLOAT) -> int:
+def _address(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> int:
     if tensor.shape == shape and tensor.dtype is dtype and tensor.is_contiguous() and tensor.is_cpu:
         return tensor.data_ptr()
     raise _mismatch(tensor, shape, dtype)
@@ -249,9 +269,9 @@ def _address(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = _FLOAT
 
 def _paged(pages: Tensor, shape: tuple[int, int, int, int]) -> tuple[int, ...]:
     block, head, token, element = pages.stride()
-    if pages.shape == shape and pages.dtype is _FLOAT and element == 1 and pages.is_cpu:
+    if pages.shape == shape and pages.dtype is torch.float32 and element == 1 and pages.is_cpu:
         return pages.data_ptr(), block, head, token, shape[3]
-    raise _mismatch(pages, shape, _FLOAT)
+    raise _mismatch(pages, shape, torch.float32)
 
 
 def _mismatch(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> ValueError:

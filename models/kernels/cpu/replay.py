@@ -1,54 +1,147 @@
-"""The CPU's counterpart of a CUDA graph: a step's kernel calls, kept to be made again in one go.
+"""The CPU's counterpart of a CUDA graph: records a step's C++ kernel calls, and replays them.
 
-That spares the Python between them, and the wait for the GIL after each.
+A replay skips the Python between the kernels, and the wait for the GIL after each. It is correct
+only if that Python does nothing but call kernels and take views. The recording run checks this, so
+a layer that does more is never replayed, and needs no flag.
+
+As with a CUDA graph, state outside torch (a step counter, a NumPy array) is not observed. Pass
+whatever changes between steps as an argument.
 """
 
-from collections.abc import Callable, Sequence
+import logging
+import weakref
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from foveate.models.kernels.cpu.memory import Pool
+from foveate.models.kernels.cpu.memory import TensorPool
+from foveate.models.kernels.reference import Replayer
 
-Work = Callable[..., Tensor]
+logger = logging.getLogger(__name__)
+
+# Functions and properties that do not touch a tensor's values. Any other prevents replay.
+_METADATA = {"__len__", "device", "dim", "dtype", "is_contiguous", "ndim", "numel", "shape", "size"}
+_VIEWS = {
+    "__getitem__", "chunk", "contiguous", "expand", "flatten", "float", "permute", "reshape",
+    "split", "squeeze", "to", "transpose", "unbind", "unflatten", "unsqueeze", "view",
+}  # fmt: skip
 
 
-@dataclass(frozen=True, slots=True)
-class Tape:
+@dataclass(slots=True)
+class Recording:
+    """Kernel calls, which hold raw addresses, and the memory behind those addresses."""
+
+    args: list[Any]  # with copies of the input tensors, which each replay overwrites
+    result: Tensor = field(init=False)
     calls: list[tuple[float, ...]] = field(default_factory=list)
-    pool: Pool = field(default_factory=Pool)  # the memory that they write to
-    indices: list[object] = field(default_factory=list)  # which only they still read
+    kept_alive: list[object] = field(default_factory=list)
+    pool: TensorPool = field(default_factory=TensorPool)  # for the kernels' outputs
+    _storages: set[weakref.ref[torch.UntypedStorage]] = field(default_factory=set)
+    _refusal: str | None = None
+
+    def refuse(self, reason: str) -> None:
+        self._refusal = self._refusal or reason
+
+    def track(self, kernel_args: Iterable[object]) -> None:
+        for arg in kernel_args:
+            if not isinstance(arg, Tensor):
+                self.kept_alive.append(arg)
+            elif not arg.is_contiguous():
+                self.refuse("passes a non-contiguous tensor to a kernel, which copies it in torch")
+            elif not self.pool.owns(arg):
+                self._storages.add(weakref.ref(arg.untyped_storage()))
+
+    def refusal(self) -> str | None:
+        """Why a replay would be wrong, or None."""
+        if any(storage() is None for storage in self._storages):
+            self.refuse("passes a temporary or replaced tensor to a kernel")
+        return self._refusal
 
 
-class Replayer:
-    """Records work once its inputs have had the same shapes twice running."""
+@dataclass(eq=False)
+class _FunctionCheck(TorchFunctionMode):
+    """Sees torch's Python API, where `tolist`, `numpy` and `data_ptr` run no operator."""
 
-    def __init__(
-        self, record: Callable[[Tape, Callable[[], Tensor]], Tensor], run: Callable[[Tape], None]
-    ) -> None:
-        self._record, self._run = record, run
-        self._shapes: list[torch.Size] = []
-        self._owner: object = None
-        self._recording: tuple[Tape, list[Tensor], Tensor] | None = None
+    recording: Recording
 
-    def __call__(self, work: Work, inputs: Sequence[Tensor], owner: object = None) -> Tensor:
-        """`work` may call only kernels, since nothing else would be repeated.
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if name not in _METADATA and name not in _VIEWS:
+            self.recording.refuse(f"calls {name}")
+        return func(*args, **(kwargs or {}))
 
-        Any other tensors that it uses are those of the model, or of `owner`. The result lasts
-        until the next call.
-        """
-        shapes = [tensor.shape for tensor in inputs]
-        if shapes != self._shapes or owner is not self._owner:
-            self._shapes, self._owner, self._recording = shapes, owner, None
-            return work(*inputs)
-        if self._recording is None:
-            tape, kept = Tape(), [t.clone(memory_format=torch.contiguous_format) for t in inputs]
-            result = self._record(tape, lambda: work(*kept))
-            self._recording = tape, kept, result
-        else:
-            tape, kept, result = self._recording
-            for own, tensor in zip(kept, inputs, strict=True):
-                own.copy_(tensor)
-            self._run(tape)
+
+@dataclass(eq=False)
+class _OperatorCheck(TorchDispatchMode):
+    """Sees every operator, also those called from C++, and a `reshape` or `to` that copies."""
+
+    recording: Recording
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # otherwise the first operator imports torch's compiler, which takes a second
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view or func is torch.ops.aten.lift_fresh.default:  # as in `from_numpy`
+            self.recording.refuse(f"calls {func}")
+        elif isinstance(result, Tensor) and _base_address(result) != _base_address(args[0]):
+            self.recording.refuse(f"copies a tensor in {func}")
         return result
+
+
+@dataclass(eq=False)
+class CpuReplayer(Replayer):
+    """Records the second of two calls in a row with the same signature, and replays later ones.
+
+    After one refused recording it always calls `function`, so the check's cost is paid once.
+    """
+
+    record_into: Callable[[Recording | None], None]
+    run: Callable[[list[tuple[float, ...]]], None]
+    enabled = True
+    _signature: list[object] | None = None
+    _recording: Recording | None = None
+
+    def __call__(self, *args: Any) -> Tensor:
+        if self._recording and (reason := self._recording.refusal()):
+            logger.info("These layers run without CPU replay: one of them %s.", reason)
+            self.enabled = False
+        signature: list[object] = [
+            (arg.shape, arg.dtype) if isinstance(arg, Tensor) else id(arg) for arg in args
+        ]
+        if signature != self._signature or not self.enabled:
+            self._signature = signature
+            self._recording = None
+            return self.function(*args)
+        if self._recording is None:
+            self._recording = self._record(args)
+        else:
+            for recorded, arg in zip(self._recording.args, args, strict=True):
+                if recorded is not arg:
+                    recorded.copy_(arg)
+            self.run(self._recording.calls)
+        return self._recording.result
+
+    def _record(self, args: Iterable[Any]) -> Recording:
+        recording = Recording([_copy(arg) if isinstance(arg, Tensor) else arg for arg in args])
+        self.record_into(recording)
+        try:
+            with _FunctionCheck(recording), _OperatorCheck(recording):
+                recording.result = self.function(*recording.args)
+        finally:
+            self.record_into(None)
+        return recording
+
+
+def _base_address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)

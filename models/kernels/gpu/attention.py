@@ -20,8 +20,8 @@ from foveate.models.kernels.gpu.launch import GpuProperties, ceil_div, power_of_
 from foveate.models.kernels.reference import LayerCache, PagedBatch
 
 _LOG2_E = 1.4426950408889634
-_SPAN = tl.constexpr(128)  # a split's keys are a multiple of this, as it is of every tile's
-_MOST_SPLITS = 32
+_SPAN = tl.constexpr(128)  # keys in a split are a multiple of this, which every tile size divides
+_MAX_SPLITS = 32
 
 
 class _Tile(NamedTuple):
@@ -46,19 +46,20 @@ def _locate(
         first = tile % ((GROUP + ROWS - 1) // ROWS) * ROWS
     else:
         # Sequence s has the tiles from starts[s] * GROUP // ROWS + s on: enough, and one to spare.
-        tile = tl.num_programs(0) - 1 - tile  # those with the most keys start first
-        sequence, beyond = tile * 0, sequences
-        while beyond - sequence > 1:
-            middle = (sequence + beyond) // 2
+        tile = tl.num_programs(0) - 1 - tile  # tiles with the most keys start first
+        sequence = tile * 0
+        upper = sequences
+        while upper - sequence > 1:
+            middle = (sequence + upper) // 2
             reached = tl.load(starts + middle) * GROUP // ROWS + middle <= tile
             sequence = tl.where(reached, middle, sequence)
-            beyond = tl.where(reached, beyond, middle)
+            upper = tl.where(reached, upper, middle)
         first = (tile - sequence - tl.load(starts + sequence).to(tl.int32) * GROUP // ROWS) * ROWS
     start = tl.load(starts + sequence)
     count = (tl.load(starts + sequence + 1) - start).to(tl.int32)
     cached = tl.load(lengths + sequence).to(tl.int32) - count
-    is_ours = count == 1 if DECODE else (count > 1) & (first < count * GROUP)
-    keys = tl.where(is_ours, cached + tl.minimum(count, (first + ROWS - 1) // GROUP + 1), 0)
+    in_launch = count == 1 if DECODE else (count > 1) & (first < count * GROUP)
+    keys = tl.where(in_launch, cached + tl.minimum(count, (first + ROWS - 1) // GROUP + 1), 0)
     span = (tl.maximum(keys, 1) + splits * _SPAN - 1) // (splits * _SPAN) * _SPAN
 
     row = first + tl.arange(0, ROWS)[:, None]
@@ -79,10 +80,13 @@ def attention_kernel(
     sequence, token, head, position, length, span = _locate(
         starts, lengths, sequences, splits, GROUP, ROWS, DECODE
     )
-    kv_head, kv_heads, split = tl.program_id(1), tl.num_programs(1), tl.program_id(2)
+    kv_head = tl.program_id(1)
+    kv_heads = tl.num_programs(1)
+    split = tl.program_id(2)
     if split * span >= length:
         return
-    row, has_row = token * kv_heads * GROUP + head, position >= 0
+    row = token * kv_heads * GROUP + head
+    has_row = position >= 0
     front = tl.arange(0, FRONT_COLUMNS)[None, :]
     back = FRONT + tl.arange(0, BACK_COLUMNS)[None, :]
     query_front = tl.load(queries + row * SIZE + front, has_row & (front < FRONT), 0.0)
@@ -90,7 +94,7 @@ def attention_kernel(
         query_back = tl.load(queries + row * SIZE + back, has_row & (back < SIZE), 0.0)
 
     # Finite, so that a row which sees none of this split's keys gives no NaN.
-    highest = tl.full((ROWS,), -1e30, tl.float32)
+    row_max = tl.full((ROWS,), -1e30, tl.float32)
     total = tl.full((ROWS,), 0.0, tl.float32)
     sum_front = tl.full((ROWS, FRONT_COLUMNS), 0.0, tl.float32)
     sum_back = tl.full((ROWS, BACK_COLUMNS), 0.0, tl.float32)
@@ -99,7 +103,7 @@ def attention_kernel(
         key = first + tl.arange(0, KEYS)
         block = tl.load(table + key // PAGE, key < length, 0)
         place = (((block * kv_heads + kv_head) * PAGE + key % PAGE) * SIZE)[:, None]
-        # What was never written may be NaN, which a weight of 0 would not cancel.
+        # Unwritten slots may be NaN, which a weight of 0 would not cancel.
         in_front = (key < length)[:, None] & (front < FRONT)
         in_back = (key < length)[:, None] & (back < SIZE)
         key_front = tl.load(keys + place + front, in_front, 0.0)
@@ -109,20 +113,23 @@ def attention_kernel(
             scores = tl.dot(query_back, tl.trans(key_back), scores, input_precision="ieee")
         scores = tl.where(key[None, :] <= position, scores * scale, -float("inf"))
 
-        raised = tl.maximum(highest, tl.max(scores, 1))
-        fade, weights = tl.exp2(highest - raised), tl.exp2(scores - raised[:, None])
-        highest, total = raised, total * fade + tl.sum(weights, 1)
-        narrow = weights.to(key_front.dtype)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        alpha = tl.exp2(row_max - new_max)
+        weights = tl.exp2(scores - new_max[:, None])
+        row_max = new_max
+        total = total * alpha + tl.sum(weights, 1)
+        probs = weights.to(key_front.dtype)
         value_front = (
             key_front if values is None else tl.load(values + place + front, in_front, 0.0)
         )
-        sum_front = tl.dot(narrow, value_front, sum_front * fade[:, None], input_precision="ieee")
+        sum_front = tl.dot(probs, value_front, sum_front * alpha[:, None], input_precision="ieee")
         if VALUE_SIZE > FRONT:
             value_back = tl.load(values + place + back, in_back, 0.0)
-            sum_back = tl.dot(narrow, value_back, sum_back * fade[:, None], input_precision="ieee")
+            sum_back = tl.dot(probs, value_back, sum_back * alpha[:, None], input_precision="ieee")
 
     total = tl.where(total == 0, 1.0, total)[:, None]
-    sum_front, sum_back = sum_front / total, sum_back / total
+    sum_front /= total
+    sum_back /= total
     if length <= span:
         tl.store(out + row * VALUE_SIZE + front, sum_front, has_row & (front < FRONT))
         if VALUE_SIZE > FRONT:
@@ -130,7 +137,7 @@ def attention_kernel(
     else:
         part = ((tl.program_id(0).to(tl.int64) * kv_heads + kv_head) * splits + split) * ROWS
         part_row = part + tl.arange(0, ROWS)[:, None]
-        tl.store(log_sums + part_row, highest[:, None] + tl.log2(total), has_row)
+        tl.store(log_sums + part_row, row_max[:, None] + tl.log2(total), has_row)
         tl.store(parts + part_row * VALUE_SIZE + front, sum_front, has_row & (front < FRONT))
         if VALUE_SIZE > FRONT:
             tl.store(parts + part_row * VALUE_SIZE + back, sum_back, has_row & (back < SIZE))
@@ -148,35 +155,42 @@ def merge_kernel(
     )
     if length <= span:
         return
-    kv_heads, has_row = tl.num_programs(1), position >= 0
+    kv_heads = tl.num_programs(1)
+    has_row = position >= 0
     column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = has_row & (column < VALUE_SIZE)
     part = (tl.program_id(0).to(tl.int64) * kv_heads + tl.program_id(1)) * splits * ROWS
-    highest = tl.full((ROWS, 1), -1e30, tl.float32)
+    row_max = tl.full((ROWS, 1), -1e30, tl.float32)
     total = tl.full((ROWS, 1), 0.0, tl.float32)
     sums = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     for split in tl.range(0, (length + span - 1) // span, loop_unroll_factor=4):
         part_row = part + split * ROWS + tl.arange(0, ROWS)[:, None]
         log_sum = tl.load(log_sums + part_row, has_row, 0.0)
         attended = tl.load(parts + part_row * VALUE_SIZE + column, inside, 0.0)
-        raised = tl.maximum(highest, log_sum)
-        fade, weight = tl.exp2(highest - raised), tl.exp2(log_sum - raised)
-        highest, total, sums = raised, total * fade + weight, sums * fade + attended * weight
+        new_max = tl.maximum(row_max, log_sum)
+        alpha = tl.exp2(row_max - new_max)
+        weight = tl.exp2(log_sum - new_max)
+        row_max = new_max
+        total = total * alpha + weight
+        sums = sums * alpha + attended * weight
     tl.store(out + (token * kv_heads * GROUP + head) * VALUE_SIZE + column, sums / total, inside)
 
 
 def paged_attention(
     gpu: GpuProperties, queries: Tensor, cache: LayerCache, batch: PagedBatch, scale: float
 ) -> Tensor:
-    queries, keys, tables = queries.contiguous(), cache.keys, batch.block_tables
+    queries = queries.contiguous()
+    keys = cache.keys
+    tables = batch.block_tables
     tokens, heads, size = queries.shape
     _, kv_heads, page, value_size = cache.values.shape
     is_latent = value_size < size
     if not keys.is_contiguous() or keys.stride() != cache.values.stride() or tables.stride(1) != 1:
         raise ValueError("expected contiguous pages, with values laid out as the keys are")
     front = value_size if is_latent else max(1 << size.bit_length() - 1, min(size, 16))
-    columns = [max(16, power_of_two(piece)) for piece in (front, size - front)]  # tl.dot's least
-    (sequences, table_width), group = tables.shape, heads // kv_heads
+    columns = [max(16, power_of_two(piece)) for piece in (front, size - front)]  # tl.dot needs 16
+    sequences, table_width = tables.shape
+    group = heads // kv_heads
 
     out = queries.new_empty(tokens, heads * value_size)
     for decode in (True, False) if tokens > sequences else (True,):
@@ -184,9 +198,9 @@ def paged_attention(
         tiles = sequences * ceil_div(group, tile.rows)
         if not decode:
             tiles = tokens * group // tile.rows + sequences
-        # Decoding is bound by memory, and needs several programs a processor to hide its latency.
+        # Decoding is memory-bound, and needs several programs on each SM to hide the latency.
         wanted = gpu.processors * (4 if decode else 1) // (tiles * kv_heads)
-        splits = max(1, min(wanted, _MOST_SPLITS, ceil_div(table_width * page, _SPAN.value)))
+        splits = max(1, min(wanted, _MAX_SPLITS, ceil_div(table_width * page, _SPAN.value)))
         part_rows = tiles * kv_heads * splits * tile.rows if splits > 1 else 1
         parts = queries.new_empty(part_rows, value_size, dtype=torch.float32)
         log_sums = parts.new_empty(part_rows)
@@ -206,9 +220,9 @@ def paged_attention(
 
 
 def _choose_tile(gpu: GpuProperties, dtype: torch.dtype, size: int, decode: bool) -> _Tile:
-    """Each fits a consumer card's shared memory: 99 KiB, and 64 before Ampere."""
+    """Each tile fits a consumer card's shared memory: 99 KiB, and 64 before Ampere."""
     is_wide = size > 128
-    if not gpu.has_matrix_units(dtype):
+    if not gpu.has_tensor_cores(dtype):
         return _Tile(8, 16, 8, 1) if is_wide else _Tile(8 if decode else 32, 32, 8, 1)
     if is_wide:
         return _Tile(16 if decode else 32, 32, 8, 2)

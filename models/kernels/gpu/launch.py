@@ -1,4 +1,4 @@
-"""What a launch has to know of the GPU, and the arithmetic of grids."""
+"""GPU properties and grid arithmetic for kernel launches."""
 
 from dataclasses import dataclass
 
@@ -9,20 +9,20 @@ _ELEMENTS_PER_PROGRAM = 4096
 
 @dataclass(frozen=True, slots=True)
 class GpuProperties:
-    processors: int
+    processors: int  # streaming multiprocessors
     capability: int  # 80 for sm_80
 
     @classmethod
     def of(cls, device: torch.device) -> "GpuProperties":
-        found = torch.cuda.get_device_properties(device)
-        return cls(found.multi_processor_count, 10 * found.major + found.minor)
+        properties = torch.cuda.get_device_properties(device)
+        return cls(properties.multi_processor_count, 10 * properties.major + properties.minor)
 
-    def has_matrix_units(self, dtype: torch.dtype) -> bool:
-        """Whether Triton's products use them. Without, only small tiles fit the registers."""
+    def has_tensor_cores(self, dtype: torch.dtype) -> bool:
+        """Whether `tl.dot` uses tensor cores. Without them, only small tiles fit the registers."""
         return self.capability >= 80 and dtype != torch.float32
 
 
-# Triton has these two, but at several microseconds a call.
+# Triton has these two functions, but they take several microseconds a call.
 def ceil_div(total: int, part: int) -> int:
     return -(-total // part)
 

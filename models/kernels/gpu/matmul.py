@@ -1,4 +1,4 @@
-"""The products that cuBLAS lacks: int8 weights, and a stack of matrices with rows for each.
+"""The matmuls that cuBLAS lacks: int8 weights, and grouped matmul over a stack of matrices.
 
 Scale, bias, activation, gate and residual are applied before the result leaves the registers.
 """
@@ -20,7 +20,7 @@ _BAND = 8  # tiles of rows that run side by side, and so share the weights in th
 class Groups(NamedTuple):
     """Matrix i takes the rows from ends[i - 1] to ends[i].
 
-    With `order`, those are places in it. Its entry n reads row n // copies, and writes row n.
+    With `order`, the ends index `order`. An entry n reads row n // copies, and writes row n.
     """
 
     ends: Tensor
@@ -46,9 +46,9 @@ def _find_group(
     start = tl.load(ends + number - 1, (number > 0) & (number < groups), 0).to(tl.int32)
     tiles = (end - start + ROWS - 1) // ROWS
     within = tile - (tl.cumsum(tiles, 0) - tiles)
-    own = (within >= 0) & (within < tiles)
-    first = tl.sum(tl.where(own, start + within * ROWS, 0), 0)
-    return tl.sum(tl.where(own, number, 0), 0), first, tl.sum(tl.where(own, end, 0), 0)
+    found = (within >= 0) & (within < tiles)
+    first = tl.sum(tl.where(found, start + within * ROWS, 0), 0)
+    return tl.sum(tl.where(found, number, 0), 0), first, tl.sum(tl.where(found, end, 0), 0)
 
 
 @triton.jit
@@ -73,7 +73,9 @@ def matmul_kernel(
 ) -> None:  # fmt: skip
     tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
     if ends is None:
-        group, first, end = tile * 0, tile * ROWS, rows
+        group = tile * 0
+        first = tile * ROWS
+        end = rows
     else:
         group, first, end = _find_group(ends, tile, groups, GROUPS, ROWS)
     if first >= end:
@@ -119,13 +121,15 @@ def matmul(
     groups: Groups | None = None,
 ) -> Tensor:
     ends, order, copies = groups or (None, None, 1)
-    rows, matrices = x.shape[0] * copies, matrix.weight.shape[0]
+    rows = x.shape[0] * copies
+    matrices = matrix.weight.shape[0]
     if x.shape[1] != matrix.inputs:
         raise ValueError(f"expected rows of {matrix.inputs} inputs, got {tuple(x.shape)}")
     tile = _choose_tile(gpu, x.dtype, matrix, rows // matrices)
     # Each group may end in a tile that is not full.
     tiles = min(rows, rows // tile.rows + matrices) if groups else ceil_div(rows, tile.rows)
-    out, band = x.new_empty(rows, matrix.outputs), min(tiles, _BAND)
+    out = x.new_empty(rows, matrix.outputs)
+    band = min(tiles, _BAND)
     matmul_kernel[(band, ceil_div(matrix.outputs, tile.columns), ceil_div(tiles, band))](
         x.contiguous(), matrix.weight, matrix.scales, matrix.bias, residual, ends, order, out,
         rows, matrices, copies, matrix.inputs, matrix.outputs,
@@ -136,10 +140,10 @@ def matmul(
 
 
 def _choose_tile(gpu: GpuProperties, dtype: torch.dtype, matrix: PackedMatrix, rows: int) -> _Tile:
-    """For `rows` rows a matrix. Each fits the 99 KiB of shared memory of a consumer card."""
-    if not gpu.has_matrix_units(dtype):
+    """For `rows` rows a matrix. Each tile fits a consumer card's 99 KiB of shared memory."""
+    if not gpu.has_tensor_cores(dtype):
         return _Tile(8, 32, 64, 8, 2) if rows <= 16 else _Tile(64, 64, 16, 8, 2)
-    if rows <= 16:  # bound by memory: many narrow programs, each with long reads under way
+    if rows <= 16:  # memory-bound: many narrow programs, each with long reads in flight
         return _Tile(16, 32, 256 // matrix.weight.element_size(), 4, 4)
     if rows <= 256:
         return _Tile(64, 64, 64, 4, 3)

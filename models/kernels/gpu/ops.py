@@ -1,4 +1,4 @@
-"""The GPU's kernels behind the twins' signatures: Triton, cuBLAS and torch's FlashAttention."""
+"""The GPU's `Kernels`: Triton, cuBLAS and torch's FlashAttention."""
 
 import torch
 from torch import Tensor
@@ -14,20 +14,23 @@ from foveate.models.kernels.reference import (
     LayerCache,
     PackedMatrix,
     PagedBatch,
-    Routing,
 )
 
 # Not cuDNN's, which builds a new plan for each number of tiles.
 _TOWER_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_ROWS_WORTH_WIDENING = 64
+_DEQUANTIZE_ABOVE_ROWS = 64
 
 
 class CudaKernels(Kernels):
     """Triton launches on the thread's current device, so call these under `current_device`."""
 
+    rotate_and_cache = staticmethod(rotary.rotate_and_cache)
+    route = staticmethod(experts.route)
+    add_gumbel_noise = staticmethod(rowwise.add_gumbel_noise)
+
     def __init__(self, device: torch.device, dtype: torch.dtype, gpu: GpuProperties) -> None:
-        super().__init__(device, dtype)
-        self.name, self.capturable, self._gpu = "Triton", True, gpu
+        super().__init__(device, dtype, name="Triton", capturable=True)
+        self._gpu = gpu
 
     def linear(
         self,
@@ -41,10 +44,11 @@ class CudaKernels(Kernels):
         if group_ends is not None:
             return matmul(self._gpu, x, matrix, activation, residual, Groups(group_ends))
         if matrix.scales is not None:
-            if len(x) > _ROWS_WORTH_WIDENING and not self._gpu.has_matrix_units(x.dtype):
+            if len(x) > _DEQUANTIZE_ABOVE_ROWS and not self._gpu.has_tensor_cores(x.dtype):
                 return super().linear(x, matrix, activation, residual)  # cuBLAS does use them
             return matmul(self._gpu, x, matrix, activation, residual)
-        weight, is_plain = matrix.weight[0], activation is None and not matrix.gated
+        weight = matrix.weight[0]
+        is_plain = activation is None and not matrix.gated
         if is_plain and residual is not None and matrix.bias is None:
             return torch.addmm(residual, x, weight.T)
         product = functional.linear(x, weight, matrix.bias)
@@ -57,11 +61,6 @@ class CudaKernels(Kernels):
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return rowwise.norm(x, weight, bias, eps)
-
-    def rotate_and_cache(
-        self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: LayerCache, slots: Tensor
-    ) -> Tensor:
-        return rotary.rotate_and_cache(qkv, cos, sin, cache, slots)
 
     def rotate_and_cache_latent(
         self,
@@ -85,24 +84,18 @@ class CudaKernels(Kernels):
         with sdpa_kernel(_TOWER_BACKENDS):
             return super().tile_attention(qkv, tiles, heads)
 
-    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-        return experts.route(logits, bias, routing)
-
     def mix_experts(
         self,
         x: Tensor,
         gate_up: PackedMatrix,
         down: PackedMatrix,
         chosen: Tensor,
-        shares: Tensor,
+        weights: Tensor,
         activation: Activation,
         residual: Tensor | None,
     ) -> Tensor:
         groups = experts.sort_by_expert(chosen, len(down.weight))
-        spread = groups._replace(copies=chosen.shape[1])
-        inner = matmul(self._gpu, x, gate_up, activation, groups=spread)
+        gathering = groups._replace(copies=chosen.shape[1])
+        inner = matmul(self._gpu, x, gate_up, activation, groups=gathering)
         outputs = matmul(self._gpu, inner, down, groups=groups)
-        return experts.mix(outputs, shares, None if residual is None else residual.contiguous())
-
-    def add_gumbel_noise(self, logits: Tensor, seeds: Tensor) -> Tensor:
-        return rowwise.add_gumbel_noise(logits, seeds)
+        return experts.mix(outputs, weights, None if residual is None else residual.contiguous())

@@ -8,6 +8,16 @@ from foveate.models.kernels.gpu.launch import ceil_div, power_of_two, rows_per_p
 from foveate.models.kernels.reference import LayerCache
 
 
+@triton.jit
+def _rotated(
+    first: tl.tensor, second: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    offset: tl.tensor, inside: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    cosine = tl.load(cos + offset, inside, 0.0).to(tl.float32)
+    sine = tl.load(sin + offset, inside, 0.0).to(tl.float32)
+    return first * cosine - second * sine, second * cosine + first * sine
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def rotary_kernel(
     qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, slots: tl.tensor,
@@ -16,24 +26,24 @@ def rotary_kernel(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    token, head = row // (HEADS + 2 * KV_HEADS), row % (HEADS + 2 * KV_HEADS)
+    token = row // (HEADS + 2 * KV_HEADS)
+    head = row % (HEADS + 2 * KV_HEADS)
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (token < tokens) & (column < HALF)
     first = tl.load(qkv + row * 2 * HALF + column, inside, 0.0).to(tl.float32)
     second = tl.load(qkv + row * 2 * HALF + HALF + column, inside, 0.0).to(tl.float32)
-    cosine = tl.load(cos + token * HALF + column, inside, 0.0).to(tl.float32)
-    sine = tl.load(sin + token * HALF + column, inside, 0.0).to(tl.float32)
-    turned_first, turned_second = first * cosine - second * sine, second * cosine + first * sine
+    rotated_first, rotated_second = _rotated(first, second, cos, sin, token * HALF + column, inside)
 
-    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    is_query = head < HEADS
+    is_value = head >= HEADS + KV_HEADS
     target = queries + (token * HEADS + head) * 2 * HALF + column
-    tl.store(target, turned_first, inside & is_query)
-    tl.store(target + HALF, turned_second, inside & is_query)
+    tl.store(target, rotated_first, inside & is_query)
+    tl.store(target + HALF, rotated_second, inside & is_query)
     slot = tl.load(slots + token, token < tokens, 0)
     kv_head = tl.where(is_value, head - HEADS - KV_HEADS, head - HEADS)
     place = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * 2 * HALF + column
-    tl.store(keys + place, turned_first, inside & ~is_query & ~is_value)
-    tl.store(keys + place + HALF, turned_second, inside & ~is_query & ~is_value)
+    tl.store(keys + place, rotated_first, inside & ~is_query & ~is_value)
+    tl.store(keys + place + HALF, rotated_second, inside & ~is_query & ~is_value)
     tl.store(values + place, first, inside & is_value)
     tl.store(values + place + HALF, second, inside & is_value)
 
@@ -42,14 +52,15 @@ def rotate_and_cache(
     qkv: Tensor, cos: Tensor, sin: Tensor, cache: LayerCache, slots: Tensor
 ) -> Tensor:
     _, kv_heads, page, size = cache.keys.shape
-    tokens, all_heads = qkv.shape[0], qkv.shape[1] // size
+    tokens = qkv.shape[0]
+    all_heads = qkv.shape[1] // size
     queries = qkv.new_empty(tokens, all_heads - 2 * kv_heads, size)
     columns = power_of_two(size // 2)
-    together = rows_per_program(2 * columns)
-    rotary_kernel[(ceil_div(tokens * all_heads, together),)](
+    block_rows = rows_per_program(2 * columns)
+    rotary_kernel[(ceil_div(tokens * all_heads, block_rows),)](
         qkv.contiguous(), cos.contiguous(), sin.contiguous(), slots,
         queries, cache.keys, cache.values, tokens,
-        queries.shape[1], kv_heads, size // 2, page, together, columns, num_warps=8,
+        queries.shape[1], kv_heads, size // 2, page, block_rows, columns, num_warps=8,
     )  # fmt: skip
     return queries
 
@@ -64,7 +75,8 @@ def join_kernel(
     ROWS: tl.constexpr, LATENT_COLUMNS: tl.constexpr, HALF_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    token, head = row // HEADS, row % HEADS
+    token = row // HEADS
+    head = row % HEADS
     if slots is not None:
         row = tl.load(slots + token, token < tokens, 0)
     target = out + row * (LATENT + 2 * HALF)
@@ -79,10 +91,9 @@ def join_kernel(
     source = rotary + token * rotary_token_stride + head * rotary_head_stride + column
     first = tl.load(source, inside, 0.0).to(tl.float32)
     second = tl.load(source + HALF, inside, 0.0).to(tl.float32)
-    cosine = tl.load(cos + token * HALF + column, inside, 0.0).to(tl.float32)
-    sine = tl.load(sin + token * HALF + column, inside, 0.0).to(tl.float32)
-    tl.store(target + LATENT + column, first * cosine - second * sine, inside)
-    tl.store(target + LATENT + HALF + column, second * cosine + first * sine, inside)
+    first, second = _rotated(first, second, cos, sin, token * HALF + column, inside)
+    tl.store(target + LATENT + column, first, inside)
+    tl.store(target + LATENT + HALF + column, second, inside)
 
 
 def join_rotated(
@@ -90,11 +101,12 @@ def join_rotated(
 ) -> Tensor:
     """Writes the latent part, then the rotary part rotated, to the rows of `out` or its `slots`."""
     latent, rotary = (part if part.stride(2) == 1 else part.contiguous() for part in parts)
-    (tokens, heads, size), half = latent.shape, rotary.shape[2] // 2
-    together = rows_per_program(power_of_two(size))
-    join_kernel[(ceil_div(tokens * heads, together),)](
+    tokens, heads, size = latent.shape
+    half = rotary.shape[2] // 2
+    block_rows = rows_per_program(power_of_two(size))
+    join_kernel[(ceil_div(tokens * heads, block_rows),)](
         latent, rotary, cos.contiguous(), sin.contiguous(), slots, out, tokens,
         *latent.stride()[:2], *rotary.stride()[:2],
-        heads, size, half, together, power_of_two(size), power_of_two(half),
+        heads, size, half, block_rows, power_of_two(size), power_of_two(half),
     )  # fmt: skip
     return out

@@ -1,6 +1,5 @@
 """Norms, activations and the sampler's noise: one pass over memory each."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -34,10 +33,11 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     """Layer norm with a bias, and RMS norm without."""
     rows, width = x.shape
     x = x if x.stride(1) == 1 else x.contiguous()
-    out, columns = x.new_empty(rows, width), power_of_two(width)
-    together = rows_per_program(columns)
-    norm_kernel[(ceil_div(rows, together),)](
-        x, weight, bias, out, rows, x.stride(0), width, eps, together, columns, num_warps=8
+    out = x.new_empty(rows, width)
+    columns = power_of_two(width)
+    block_rows = rows_per_program(columns)
+    norm_kernel[(ceil_div(rows, block_rows),)](
+        x, weight, bias, out, rows, x.stride(0), width, eps, block_rows, columns, num_warps=8
     )
     return out
 
@@ -77,13 +77,23 @@ def activation_kernel(
 def activate(
     product: Tensor, activation: Activation | None, gated: bool, residual: Tensor | None
 ) -> Tensor:
-    """What follows a matrix product, which it may overwrite."""
-    rows, width = product.shape[0], product.shape[1] // (1 + gated)
+    """Applies the activation, gate and residual to a matmul's output. May overwrite it."""
+    rows = product.shape[0]
+    width = product.shape[1] // (1 + gated)
     out = product.new_empty(rows, width) if gated else product
     columns = min(power_of_two(width), 1024)
-    together = rows_per_program(columns)
-    activation_kernel[(ceil_div(rows, together), ceil_div(width, columns))](
-        product, residual, out, rows, width, activation, int(gated), together, columns, num_warps=8
+    block_rows = rows_per_program(columns)
+    activation_kernel[(ceil_div(rows, block_rows), ceil_div(width, columns))](
+        product,
+        residual,
+        out,
+        rows,
+        width,
+        activation,
+        int(gated),
+        block_rows,
+        columns,
+        num_warps=8,
     )
     return out
 
@@ -101,9 +111,9 @@ def gumbel_kernel(
 
 
 def add_gumbel_noise(logits: Tensor, seeds: Tensor) -> Tensor:
-    logits = logits.contiguous()
-    (rows, width), out = logits.shape, torch.empty_like(logits)
+    rows, width = logits.shape
+    out = logits.new_empty(rows, width)
     gumbel_kernel[(rows, ceil_div(width, _NOISE_COLUMNS))](
-        logits, seeds, out, width, _NOISE_COLUMNS
+        logits.contiguous(), seeds, out, width, _NOISE_COLUMNS
     )
     return out

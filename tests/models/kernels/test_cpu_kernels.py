@@ -1,4 +1,4 @@
-"""Each C++ kernel against its torch twin, on odd shapes, for each instruction set here."""
+"""Each C++ kernel against its torch reference, on odd shapes, for each instruction set here."""
 
 import itertools
 import logging
@@ -14,7 +14,7 @@ from foveate.models.kernels import _cpu, selection
 from foveate.models.kernels.cpu.ops import CpuKernels, instruction_sets
 from foveate.models.kernels.reference import Kernels, LayerCache, PagedBatch
 
-TWIN = Kernels(torch.device("cpu"), torch.float32)
+REFERENCE = Kernels(torch.device("cpu"), torch.float32)
 CLOSE = {"atol": 2e-5, "rtol": 2e-5}
 STORED = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -34,9 +34,11 @@ def test_linear(fast, stored):
         weight = (torch.randn(outputs * (1 + gated), inputs) / inputs**0.5).to(stored)
         bias = torch.randn(len(weight)).to(stored) if extras else None
         residual = torch.randn(rows, outputs) if extras else None
-        x, activation = torch.randn(rows, inputs), next(activations)
+        x = torch.randn(rows, inputs)
+        activation = next(activations)
         got, expected = (
-            k.linear(x, k.pack(weight, bias, gated), activation, residual) for k in (fast, TWIN)
+            k.linear(x, k.pack(weight, bias, gated), activation, residual)
+            for k in (fast, REFERENCE)
         )
         assert_close(got, expected, **CLOSE)
 
@@ -52,38 +54,44 @@ def test_every_finite_16_bit_weight_is_widened_exactly(fast, stored):
 def test_activations_over_their_whole_range(fast, activation):
     extremes = torch.tensor([-1e9, -3e4, -200, 200, 3e4, 1e9, torch.nan])
     x = torch.cat([torch.linspace(-30, 30, 6001), extremes])[:, None]
-    got, expected = (k.linear(x, k.pack(torch.ones(1, 1)), activation) for k in (fast, TWIN))
+    got, expected = (k.linear(x, k.pack(torch.ones(1, 1)), activation) for k in (fast, REFERENCE))
     assert_close(got, expected, atol=2e-6, rtol=1e-6, equal_nan=True)
 
 
 def test_a_stack_of_matrices_with_empty_groups(fast):
-    stack, x = torch.randn(5, 2 * 37, 19).bfloat16() / 4, torch.randn(120, 19)
+    stack = torch.randn(5, 2 * 37, 19).bfloat16() / 4
+    x = torch.randn(120, 19)
     ends = torch.tensor([0, 1, 1, 120, 120])
     got, expected = (
-        k.linear(x, k.pack(stack, gated=True), "silu", None, ends) for k in (fast, TWIN)
+        k.linear(x, k.pack(stack, gated=True), "silu", None, ends) for k in (fast, REFERENCE)
     )
     assert_close(got, expected, **CLOSE)
 
 
 def test_a_rows_result_has_the_same_bits_in_any_batch(fast):
-    matrix, x = fast.pack(torch.randn(70, 1500).bfloat16()), torch.randn(101, 1500)
+    matrix = fast.pack(torch.randn(70, 1500).bfloat16())
+    x = torch.randn(101, 1500)
     alone = torch.cat([fast.linear(row[None], matrix) for row in x])
     assert torch.equal(fast.linear(x, matrix), alone)
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 7), (33, 577), (70, 1152)])
 def test_norms(fast, rows, width):
-    x, weight, bias = torch.randn(rows, width) * 3 + 5, torch.randn(width), torch.randn(width)
-    assert_close(fast.rms_norm(x, weight, 0.1), TWIN.rms_norm(x, weight, 0.1), **CLOSE)
-    expected = TWIN.layer_norm(x, weight, bias, 0.1)
+    x = torch.randn(rows, width) * 3 + 5
+    weight = torch.randn(width)
+    bias = torch.randn(width)
+    assert_close(fast.rms_norm(x, weight, 0.1), REFERENCE.rms_norm(x, weight, 0.1), **CLOSE)
+    expected = REFERENCE.layer_norm(x, weight, bias, 0.1)
     assert_close(fast.layer_norm(x, weight, bias, 0.1), expected, **CLOSE)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (1, 1, 2), (4, 2, 72)])
 def test_rotary_and_cache_write(fast, heads, kv_heads, size):
-    qkv, angles = torch.randn(37, (heads + 2 * kv_heads) * size), torch.randn(37, size // 2)
-    slots, results = torch.randperm(11 * 5)[:37], []
-    for kernels in (fast, TWIN):
+    qkv = torch.randn(37, (heads + 2 * kv_heads) * size)
+    angles = torch.randn(37, size // 2)
+    slots = torch.randperm(11 * 5)[:37]
+    results = []
+    for kernels in (fast, REFERENCE):
         cache = LayerCache(*torch.zeros(2, 11, kv_heads, 5, size))
         queries = kernels.rotate_and_cache(qkv, angles.cos(), angles.sin(), cache, slots)
         results.append((queries, cache.keys, cache.values))
@@ -91,7 +99,7 @@ def test_rotary_and_cache_write(fast, heads, kv_heads, size):
 
 
 def paged(spans, kv_heads, size, value_size, block_size):
-    """Scattered blocks for (queries, length) pairs. What was never written is NaN."""
+    """Scattered blocks for (queries, length) pairs. Unwritten slots are NaN."""
     width = max(-(-length // block_size) for _, length in spans)
     tables = torch.randperm(len(spans) * width).view(len(spans), width)
     keys, values = (
@@ -121,7 +129,7 @@ def test_paged_attention(fast, heads, kv_heads, size, value_size, block_size):
     spans = [(1, 1), (1, 333), (2, 2), (17, 49), (130, 130), (1, 16), (91, 300)]
     cache, batch = paged(spans, kv_heads, size, value_size, block_size)
     queries = torch.randn(sum(count for count, _ in spans), heads, size) * 3
-    expected = TWIN.paged_attention(queries, cache, batch, size**-0.5)
+    expected = REFERENCE.paged_attention(queries, cache, batch, size**-0.5)
     assert_close(fast.paged_attention(queries, cache, batch, size**-0.5), expected, **CLOSE)
 
 
@@ -131,19 +139,20 @@ def test_paged_attention(fast, heads, kv_heads, size, value_size, block_size):
 )
 def test_tile_attention(fast, tiles, patches, heads, size):
     qkv = torch.randn(tiles * patches, 3 * heads * size)
-    expected = TWIN.tile_attention(qkv, tiles, heads)
+    expected = REFERENCE.tile_attention(qkv, tiles, heads)
     assert_close(fast.tile_attention(qkv, tiles, heads), expected, **CLOSE)
 
 
 def test_argmax(fast):
     logits = torch.tensor([[1.0, 3, 3], [9, torch.nan, 0]])
-    assert fast.argmax(logits).tolist() == TWIN.argmax(logits).tolist() == [1, 1]
+    assert fast.argmax(logits).tolist() == REFERENCE.argmax(logits).tolist() == [1, 1]
 
 
 def test_wrong_shapes_and_indices_are_refused(fast):
     matrix = fast.pack(torch.randn(2, 4, 8))
     cache, batch = paged([(2, 5)], 1, 4, 4, 4)
-    queries, angles = torch.randn(2, 1, 4), torch.ones(1, 2)
+    queries = torch.randn(2, 1, 4)
+    angles = torch.ones(1, 2)
 
     def attend(**changes):
         fast.paged_attention(queries, cache, replace(batch, **changes), 1.0)
@@ -187,8 +196,10 @@ def test_malformed_calls_are_refused(calls):
 
 def test_threads_that_call_at_once_each_get_their_own_results():
     fast = CpuKernels(4)
-    weight, x = torch.randn(700, 40).bfloat16(), torch.randn(4, 3, 40)
-    matrix, expected = fast.pack(weight), x @ weight.float().T
+    weight = torch.randn(700, 40).bfloat16()
+    x = torch.randn(4, 3, 40)
+    matrix = fast.pack(weight)
+    expected = x @ weight.float().T
 
     def agrees(n):
         results = (fast.linear(x[n], matrix) for _ in range(2000))
@@ -198,10 +209,12 @@ def test_threads_that_call_at_once_each_get_their_own_results():
         assert all(pool.map(agrees, range(4)))
 
 
-def test_without_the_extension_the_twins_run_with_one_warning(monkeypatch, caplog):
+def test_without_the_extension_the_reference_runs_with_one_warning(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "foveate.models.kernels.cpu.ops", None)
     selection._warn_once.cache_clear()
     with caplog.at_level(logging.WARNING):
-        chosen = [selection.select_kernels(TWIN.device, TWIN.dtype, 2).name for _ in range(2)]
+        chosen = [
+            selection.select_kernels(REFERENCE.device, REFERENCE.dtype, 2).name for _ in range(2)
+        ]
     assert chosen == ["torch", "torch"]
     assert ["C++ compiler" in record.message for record in caplog.records] == [True]

@@ -1,4 +1,4 @@
-"""Each Triton kernel against its torch twin, and the self-check that does so at every start.
+"""Each Triton kernel against its torch reference, and the self-check that does so at startup.
 
 The interpreter has no bfloat16 arithmetic, so that type runs only on a GPU.
 """
@@ -43,7 +43,7 @@ from tests.support.recipes import CARRIED, SHARED, needs_shared
 
 pytestmark = [needs_triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
-TWIN = Kernels(torch.device("cpu"), torch.float32)
+REFERENCE = Kernels(torch.device("cpu"), torch.float32)
 ROUTING = Routing(active=2, sigmoid=True, normalised=True, scale=2.5)
 ODD = {"hidden": 100, "tower_width": 72, "matrix": (270, 37), "stacked_matrix": (70, 37)}
 GROUPED = Sizes(heads=6, kv_heads=2, head_size=96, block_size=7, context=300, int8=True, **ODD)
@@ -74,9 +74,11 @@ def test_every_kernel_on_odd_shapes(sizes, dtype):
     assert_agrees(gpu_kernels(dtype), sizes)
 
 
-def test_no_kernel_goes_without_a_trial():
-    own = {name for name in vars(type(gpu_kernels(HALF))) if not name.startswith("_")}
-    assert own == {case.kernel for sizes in (GROUPED, MIXTURE) for case in kernel_cases(sizes)}
+def test_no_kernel_goes_without_a_case():
+    implemented = {name for name in vars(type(gpu_kernels(HALF))) if not name.startswith("_")}
+    assert implemented == {
+        case.kernel for sizes in (GROUPED, MIXTURE) for case in kernel_cases(sizes)
+    }
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=slow_without_gpu) for n in REAL_SIZES])
@@ -87,13 +89,13 @@ def test_attention_and_norms_at_the_real_sizes(name):
 
 
 @pytest.mark.parametrize("int8", [pytest.param(n, marks=slow_without_gpu) for n in (False, True)])
-def test_products_on_every_size_of_tile(int8):
+def test_matmuls_on_every_size_of_tile(int8):
     real = replace(
         REAL_SIZES["deepseek_vl2_small"], matrix=(3072, 8192), stacked_matrix=(1280, 896)
     )
     sizes = replace(real if HAS_GPU else MIXTURE, int8=int8, rows=(3, 70, 300))
     if HAS_GPU:
-        sizes = replace(sizes, experts=16)  # the twin runs on the CPU
+        sizes = replace(sizes, experts=16)  # the reference runs on the CPU
     assert_agrees(gpu_kernels(HALF), sizes, only("linear", sizes) + only("mix_experts", sizes))
 
 
@@ -122,18 +124,22 @@ def test_attention_at_its_edges(heads, kv_heads, size, latent, spans):
 
 def test_blocks_beyond_32_bit_offsets():
     """Only the last block's pages are ever touched."""
-    blocks, kernels = 2**31 // (16 * 64) + 2, gpu_kernels(torch.float16)
+    blocks = 2**31 // (16 * 64) + 2
+    kernels = gpu_kernels(torch.float16)
     pages = torch.empty(blocks, 1, 16, 64, dtype=torch.float16, device=DEVICE)
-    qkv, angles = torch.randn(3, 3 * 64).half(), torch.randn(3, 32)
+    qkv = torch.randn(3, 3 * 64).half()
+    angles = torch.randn(3, 32)
     results = []
-    for own, keys in ((kernels, pages), (TWIN, torch.empty(2, 1, 16, 64))):
+    for backend, keys in ((kernels, pages), (REFERENCE, torch.empty(2, 1, 16, 64))):
         last = len(keys) - 2  # the values are the next block
         indices = ([last * 16 + n for n in range(3)], [0, 3], [3], [[last]])
-        batch = PagedBatch(*(torch.tensor(values, device=own.device) for values in indices))
+        batch = PagedBatch(*(torch.tensor(values, device=backend.device) for values in indices))
         cache = LayerCache(keys[:-1], keys[1:])
-        inputs = (x.half().to(own.device, own.dtype) for x in (qkv, angles.cos(), angles.sin()))
-        queries = own.rotate_and_cache(*inputs, cache, batch.slots)
-        results.append(own.paged_attention(queries, cache, batch, 0.125))
+        inputs = (
+            x.half().to(backend.device, backend.dtype) for x in (qkv, angles.cos(), angles.sin())
+        )
+        queries = backend.rotate_and_cache(*inputs, cache, batch.slots)
+        results.append(backend.paged_attention(queries, cache, batch, 0.125))
     assert relative_error(*results) <= TOLERANCES[torch.float16]
 
 
@@ -143,25 +149,29 @@ def test_activations_over_their_whole_range(activation):
     x = torch.cat([torch.linspace(-30, 30, 601), extremes])[:, None]
     got, expected = (
         k.linear(x.to(k.device), k.pack(torch.ones(1, 1)), activation).cpu()
-        for k in (gpu_kernels(torch.float32), TWIN)
+        for k in (gpu_kernels(torch.float32), REFERENCE)
     )
     assert_close(got, expected, atol=2e-6, rtol=1e-6, equal_nan=True)
 
 
 def test_int8_sums_that_would_overflow_float16_before_their_scale():
-    kernels, values = gpu_kernels(torch.float16), torch.full((2, 64), 127, dtype=torch.int8)
+    kernels = gpu_kernels(torch.float16)
+    values = torch.full((2, 64), 127, dtype=torch.int8)
     matrix = kernels.pack(values, torch.tensor([0.0, 8.0]), False, torch.full((2,), 2.0**-10))
     x = torch.full((1, 64), 1024.0, dtype=torch.float16, device=DEVICE)
     assert kernels.linear(x, matrix).tolist() == [[64 * 127, 64 * 127 + 8]]
 
 
 @pytest.mark.parametrize("sigmoid", [False, True])
-def test_a_token_with_nan_names_real_experts_and_spoils_no_other(sigmoid):
-    logits, routing = torch.randn(3, 5), replace(ROUTING, sigmoid=sigmoid, normalised=sigmoid)
+def test_a_token_with_nan_gets_valid_experts_and_affects_no_other(sigmoid):
+    logits = torch.randn(3, 5)
+    routing = replace(ROUTING, sigmoid=sigmoid, normalised=sigmoid)
     logits[1] = torch.nan
-    chosen, shares = gpu_kernels(HALF).route(logits.to(DEVICE), None, routing)
-    assert len(set(chosen[1].tolist()) & set(range(5))) == 2 and shares[1].isnan().all()
-    assert_close((chosen[::2].cpu(), shares[::2].cpu()), TWIN.route(logits[::2], None, routing))
+    chosen, weights = gpu_kernels(HALF).route(logits.to(DEVICE), None, routing)
+    assert len(set(chosen[1].tolist()) & set(range(5))) == 2 and weights[1].isnan().all()
+    assert_close(
+        (chosen[::2].cpu(), weights[::2].cpu()), REFERENCE.route(logits[::2], None, routing)
+    )
 
 
 def test_the_sort_by_expert_is_stable_across_its_passes():
@@ -185,18 +195,18 @@ def broken(_):
 
 
 @pytest.mark.parametrize(
-    ("name", "spoil", "words", "capturable"),
+    ("name", "corrupt", "words", "capturable"),
     [
         ("rms_norm", off_by_a_twentieth, "is off by 0.0", True),
         ("layer_norm", lambda kernel: lambda *a: kernel(*a) * torch.nan, "is off by inf", True),
         ("paged_attention", broken, "raised RuntimeError: out of resource", False),
     ],
 )
-def test_the_self_check_names_a_faulty_kernel_and_uses_its_twin(
-    caplog, name, spoil, words, capturable
+def test_the_self_check_names_a_faulty_kernel_and_uses_its_reference(
+    caplog, name, corrupt, words, capturable
 ):
     kernels = gpu_kernels(HALF)
-    setattr(kernels, name, spoil(getattr(kernels, name)))
+    setattr(kernels, name, corrupt(getattr(kernels, name)))
     chosen = [*only(name, GROUPED), *only("rotate_and_cache", GROUPED)]
     with caplog.at_level(logging.WARNING):
         replace_faulty(kernels, GROUPED, chosen)
@@ -209,14 +219,15 @@ def test_the_self_check_names_a_faulty_kernel_and_uses_its_twin(
 @pytest.mark.parametrize("dtype", [pytest.param(torch.float16, marks=slow_without_gpu)], ids=str)
 def test_the_whole_self_check_replaces_only_what_is_faulty(dtype):
     config = read_model_config(Checkpoint(CARRIED / "h2ovl_2b/checkpoint"))
-    sound, faulty = gpu_kernels(dtype), gpu_kernels(dtype)
-    check_kernels(sound, config, TPGroup(1, 2), block_size=8)
+    correct = gpu_kernels(dtype)
+    faulty = gpu_kernels(dtype)
+    check_kernels(correct, config, TPGroup(1, 2), block_size=8)
     faulty.linear = off_by_a_twentieth(faulty.linear)
     check_int8_linear(faulty)
-    assert (sound.name, faulty.name) == ("Triton", "Triton (but torch's linear)")
+    assert (correct.name, faulty.name) == ("Triton", "Triton (but torch's linear)")
 
 
-def test_without_triton_the_twins_run_with_a_warning(monkeypatch, caplog):
+def test_without_triton_the_reference_runs_with_a_warning(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "foveate.models.kernels.gpu.ops", None)
     selection._warn_once.cache_clear()
     kernels = selection.select_kernels(torch.device("cuda:0"), torch.float16, 1)

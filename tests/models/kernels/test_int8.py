@@ -14,7 +14,7 @@ from foveate import LLM, ModelError
 from foveate.models.kernels import int8
 from foveate.models.kernels.cpu.ops import CpuKernels, instruction_sets
 from foveate.models.kernels.reference import Kernels
-from foveate.models.layers.basic import Linear
+from foveate.models.layers.linear import Linear
 from foveate.models.loading.weights import Weights
 from foveate.models.parallel import TPGroup
 from tests.support.answers import assert_same_answer, check_together, greedy
@@ -22,7 +22,7 @@ from tests.support.idefics3 import Reference, few_cases
 from tests.support.recipes import CARRIED, NAMES, draw_weights, load_cases, materialize, read
 
 CPU = torch.device("cpu")
-TWIN = Kernels(CPU, torch.float32)
+REFERENCE = Kernels(CPU, torch.float32)
 CLOSE = {"atol": 2e-5, "rtol": 2e-5}
 DECODER_MATRIX = re.compile(
     r"(?!.*vision).*(layers\.\d+\.(self_attn|mlp)\..*_proj\w*|lm_head)\.weight"
@@ -30,7 +30,7 @@ DECODER_MATRIX = re.compile(
 
 
 def rounded(weight):
-    """What int8 stands for, in NumPy."""
+    """The dequantized int8 weights, computed in NumPy."""
     values = weight.float().numpy()
     scales = np.abs(values).max(-1, keepdims=True) / np.float32(127)
     return torch.from_numpy(np.rint(values / scales) * scales)
@@ -41,10 +41,10 @@ def packed(kernels, weight, bias=None, gated=False):
     return kernels.pack(values, bias, gated, scales)
 
 
-@pytest.fixture(params=[*instruction_sets(), "twin"])
+@pytest.fixture(params=[*instruction_sets(), "reference"])
 def kernels(request):
     torch.manual_seed(0)
-    return TWIN if request.param == "twin" else CpuKernels(3, request.param)
+    return REFERENCE if request.param == "reference" else CpuKernels(3, request.param)
 
 
 def test_each_row_has_its_own_scale():
@@ -56,22 +56,27 @@ def test_each_row_has_its_own_scale():
 
 def test_a_matrix_of_many_pieces_and_its_source_is_untouched():
     weight = torch.randn(2, 1100, 4000) * torch.rand(2, 1100, 1)
-    before, (values, scales) = weight.clone(), int8.quantize(weight, CPU)
+    before = weight.clone()
+    values, scales = int8.quantize(weight, CPU)
     assert torch.equal(values * scales[..., None], rounded(before)) and torch.equal(weight, before)
-    x, flat = torch.randn(3, 4000) / 60, rounded(before).flatten(0, 1)
+    x = torch.randn(3, 4000) / 60
+    flat = rounded(before).flatten(0, 1)
     assert_close(int8.linear(x, values.flatten(0, 1), scales.flatten()), x @ flat.T, **CLOSE)
 
 
-def test_the_product(kernels):
+def test_the_matmul(kernels):
     shapes = [(1, 1, 1), (1, 577, 67), (5, 3, 130), (7, 1025, 17), (97, 33, 129), (200, 2100, 65)]
     activations = itertools.cycle([None, "silu", "gelu", "gelu_tanh", "quick_gelu"])
     for (rows, inputs, outputs), gated, extras in itertools.product(shapes, *[[False, True]] * 2):
         weight = (torch.randn(outputs * (1 + gated), inputs) / inputs**0.5).bfloat16()
         bias = torch.randn(len(weight)) if extras else None
         residual = torch.randn(rows, outputs) if extras else None
-        x, activation = torch.randn(rows, inputs), next(activations)
+        x = torch.randn(rows, inputs)
+        activation = next(activations)
         got = kernels.linear(x, packed(kernels, weight, bias, gated), activation, residual)
-        expected = TWIN.linear(x, TWIN.pack(rounded(weight), bias, gated), activation, residual)
+        expected = REFERENCE.linear(
+            x, REFERENCE.pack(rounded(weight), bias, gated), activation, residual
+        )
         assert_close(got, expected, **CLOSE)
 
 
@@ -82,15 +87,17 @@ def test_every_byte_is_widened_exactly(kernels):
 
 
 def test_a_stack_with_empty_groups(kernels):
-    stack, x = torch.randn(5, 2 * 37, 19) * torch.rand(5, 1, 1) / 4, torch.randn(120, 19)
+    stack = torch.randn(5, 2 * 37, 19) * torch.rand(5, 1, 1) / 4
+    x = torch.randn(120, 19)
     ends = torch.tensor([0, 1, 1, 100, 120])
     got = kernels.linear(x, packed(kernels, stack, gated=True), "silu", None, ends)
-    expected = TWIN.linear(x, TWIN.pack(rounded(stack), gated=True), "silu", None, ends)
+    expected = REFERENCE.linear(x, REFERENCE.pack(rounded(stack), gated=True), "silu", None, ends)
     assert_close(got, expected, **CLOSE)
 
 
 def test_sums_that_would_overflow_float16_unscaled():
-    half, x = Kernels(CPU, torch.float16), torch.full((1, 1024), 8.0).half()
+    half = Kernels(CPU, torch.float16)
+    x = torch.full((1, 1024), 8.0).half()
     assert half.linear(x, packed(half, torch.full((1, 1024), 2.0**-7))).item() == 64
 
 
@@ -107,13 +114,16 @@ def test_ranks_that_split_columns_hold_what_one_device_would():
         def read(self, name):
             return weight
 
-    weight, x = torch.randn(6, 11), torch.randn(4, 11)
-    single, stacked = 0, 0
+    weight = torch.randn(6, 11)
+    x = torch.randn(4, 11)
+    single = 0
+    stacked = 0
     for tp_group in (TPGroup(rank, 3) for rank in range(3)):
-        weights, own = Weights(Source(), TWIN, tp_group, int8=True), tp_group.share(11)
-        single += Linear.load_columns(weights, 6, 11, own)(x[:, own])
-        stack = Linear.stack_columns(weights, [weight, 3 * weight], own)
-        stacked += stack(x[:, own], group_ends=torch.tensor([4, 4]))
+        weights = Weights(Source(), REFERENCE, tp_group, int8=True)
+        shard = tp_group.shard(11)
+        single += Linear.load_columns(weights, 6, 11, shard)(x[:, shard])
+        stack = Linear.stack_columns(weights, [weight, 3 * weight], shard)
+        stacked += stack(x[:, shard], group_ends=torch.tensor([4, 4]))
     assert_close(single, x @ rounded(weight).T, **CLOSE)
     assert_close(stacked, single, **CLOSE)
 
@@ -132,7 +142,8 @@ def with_rounded_decoder(weights, config):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_each_family_answers_as_its_rounded_checkpoint_does(checkpoint_of, name, tmp_path):
-    recipe, params = CARRIED / name, greedy(6, logprobs=2)
+    recipe = CARRIED / name
+    params = greedy(6, logprobs=2)
     weights = with_rounded_decoder(draw_weights(recipe), read(recipe / "checkpoint/config.json"))
     case = min(load_cases(recipe), key=lambda case: len(case.prompt_token_ids))
     with (
@@ -163,15 +174,16 @@ def test_what_cannot_be_quantized_is_refused(tiny):
 def test_teacher_forcing_counts_each_position(tiny, tiny_llm, tiny_cases, monkeypatch):
     monkeypatch.setattr(benchmark, "NEW_TOKENS", 12)
     prompt = tiny_cases[0].prompt
-    (taught,) = tiny_llm.generate(prompt, greedy(12, ignore_eos=False))
-    answer, images = taught.outputs[0].token_ids, {"multi_modal_data": prompt["multi_modal_data"]}
+    (teacher_output,) = tiny_llm.generate(prompt, greedy(12, ignore_eos=False))
+    answer = teacher_output.outputs[0].token_ids
+    images = {"multi_modal_data": prompt["multi_modal_data"]}
     prefixes = [
-        images | {"prompt_token_ids": taught.prompt_token_ids + answer[:count]}
+        images | {"prompt_token_ids": teacher_output.prompt_token_ids + answer[:count]}
         for count in range(len(answer))
     ]
     with LLM(tiny, hf_overrides={"text_config": {"rms_norm_eps": 0.02}}) as student:
-        chosen = [own.outputs[0].token_ids[0] for own in student.generate(prefixes, greedy(1))]
-        same = sum(own == theirs for own, theirs in zip(chosen, answer, strict=True))
+        chosen = [out.outputs[0].token_ids[0] for out in student.generate(prefixes, greedy(1))]
+        same = sum(got == expected for got, expected in zip(chosen, answer, strict=True))
         assert 0 < same < len(answer)
         assert benchmark.teacher_forced(tiny_llm, student, [prompt]) == (1, len(answer), same)
 

@@ -1,43 +1,239 @@
-"""Replayed kernel calls, and the memory that they run in."""
+"""CPU replay: layers that call only kernels are replayed, and any other layer is refused."""
 
-import gc
-import weakref
+import logging
+import subprocess
+import sys
+import warnings
 
+import numpy as np
 import pytest
 import torch
+from torch import distributed
+from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from foveate import LLM, SamplingParams
-from foveate.models.kernels import _cpu
-from foveate.models.kernels.cpu import memory
-from foveate.models.kernels.cpu.memory import Arena, Pool
 from foveate.models.kernels.cpu.ops import CpuKernels
+from foveate.models.kernels.cpu.replay import CpuReplayer
+from foveate.models.kernels.reference import Kernels
+from foveate.models.layers.decoder import DecoderLayer
+from tests.support.answers import check_alone
 from tests.support.recipes import CARRIED, NAMES, load_cases
+
+REFERENCE = Kernels(torch.device("cpu"), torch.float32)
+WIDTH = 8
+
+
+@pytest.fixture(params=[False, True], ids=["autograd", "inference"])
+def either_mode(request):
+    """In inference mode, operators such as `reshape` reach the check without being decomposed."""
+    torch.manual_seed(0)
+    with torch.inference_mode(request.param):
+        yield
 
 
 def test_a_replay_reads_new_inputs_and_checks_them_again():
-    kernels, weight, runs = CpuKernels(2), torch.randn(2, 40, 40), []
-    matrix, replayer = kernels.pack(weight), kernels.replayer()
+    kernels = CpuKernels(2)
+    weight = torch.randn(2, 40, 40)
+    matrix = kernels.pack(weight)
+    python_runs = []
 
-    def work(x, ends):
-        runs.append(len(x))
+    def layers(x, ends):
+        python_runs.append(len(x))
         for _ in range(3):
             x = kernels.linear(x, matrix, None, x, ends)
         return x
 
+    replayer = kernels.replayer(layers)
     for rows in (3, 3, 3, 3, 5, 3, 3, 3):
-        x, first = torch.randn(rows, 40), int(torch.randint(rows, ()))
-        got = replayer(work, [x, torch.tensor([first, rows])])
+        x = torch.randn(rows, 40)
+        first = int(torch.randint(rows, ()))
+        got = replayer(x, torch.tensor([first, rows]))
         for _ in range(3):
             x = x + torch.cat([x[:first] @ weight[0].T, x[first:] @ weight[1].T])
-        torch.testing.assert_close(got, x, atol=1e-3, rtol=1e-4)
-    assert runs == [3, 3, 5, 3, 3]
+        assert_close(got, x, atol=1e-3, rtol=1e-4)
+    assert python_runs == [3, 3, 5, 3, 3]
     with pytest.raises(ValueError, match="last row"):
-        replayer(work, [x, torch.tensor([0, 99])])
+        replayer(x, torch.tensor([0, 99]))
 
 
-class Computations(TorchDispatchMode):
-    """torch's operations on floats, other than views."""
+def run_planted(make_layer, row_counts=(3,) * 8):
+    """Runs a planted layer between two kernels, and compares each step with the reference kernels.
+
+    Returns the row counts of the steps that ran in Python, and so were not replayed.
+    """
+    weight = torch.randn(WIDTH, WIDTH) / WIDTH**0.5
+
+    def model_on(kernels, python_runs):
+        matrix = kernels.pack(weight)
+        layer = make_layer(lambda x, residual=None: kernels.linear(x, matrix, None, residual))
+
+        def model(x):
+            python_runs.append(len(x))
+            return kernels.linear(layer(kernels.linear(x, matrix)), matrix)
+
+        return model
+
+    kernels = CpuKernels(1)
+    python_runs = []
+    replayer = kernels.replayer(model_on(kernels, python_runs))
+    expected = model_on(REFERENCE, [])
+    base = torch.randn(max(row_counts), WIDTH)
+    for step, rows in enumerate(row_counts):
+        x = base[:rows] * (-1.1) ** step  # the sign changes, so that each branch is taken
+        assert_close(replayer(x), expected(x), atol=1e-4, rtol=1e-4)
+    return python_runs
+
+
+def double_through_numpy(linear, x):
+    array = x.numpy()
+    array *= 2
+    return x
+
+
+def zero_first_row(linear, x):
+    x[0] = 0
+    return x
+
+
+def scripted_double(x):
+    return x.mul_(2)
+
+
+UNSAFE = {
+    "out-of-place": lambda linear, x: x * 2,
+    "in-place": lambda linear, x: x.mul_(2),
+    "out-argument": lambda linear, x: torch.neg(x, out=x),
+    "item-assignment": zero_first_row,
+    "item": lambda linear, x: linear(x) if x[0, 0].item() > 0 else x,
+    "tolist": lambda linear, x: linear(x) if x.tolist()[0][0] > 0 else x,
+    "float": lambda linear, x: linear(x) if float(x[0, 0]) > 0 else x,
+    "numpy-write": double_through_numpy,
+    "numpy-read": lambda linear, x: linear(x) if np.asarray(x)[0, 0] > 0 else x,
+    "dlpack": lambda linear, x: linear(x) if np.from_dlpack(x)[0, 0] > 0 else x,
+    "apply": lambda linear, x: x.apply_(abs),
+    "copying-reshape": lambda linear, x: x.transpose(0, 1).reshape(x.shape),
+    "copying-contiguous": lambda linear, x: x.view(WIDTH, -1).transpose(0, 1).contiguous(),
+    "copying-cast": lambda linear, x: x.to(torch.float64).float(),
+    "gather": lambda linear, x: x[[2, 0, 1]],
+    "strided-kernel-input": lambda linear, x: x.view(WIDTH, -1).transpose(0, 1),
+    "temporary-constant": lambda linear, x: linear(x, torch.ones(x.shape)),
+    "temporary-buffer": lambda linear, x: linear(
+        x, torch.frombuffer(np.ones(x.shape, np.float32), dtype=x.dtype).view(x.shape)
+    ),
+}
+
+
+@pytest.mark.usefixtures("either_mode")
+@pytest.mark.parametrize("name", UNSAFE)
+def test_an_unsafe_layer_is_never_replayed(name, caplog):
+    with caplog.at_level(logging.INFO):
+        python_runs = run_planted(lambda linear: lambda x: UNSAFE[name](linear, x))
+    assert len(python_runs) == 8
+    assert ["without CPU replay" in record.message for record in caplog.records] == [True]
+
+
+@pytest.mark.usefixtures("either_mode")
+def test_an_operator_that_bypasses_the_python_api_is_seen():
+    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
+        double = torch.jit.script(scripted_double)
+
+    assert len(run_planted(lambda linear: double)) == 8
+
+
+@pytest.mark.usefixtures("either_mode")
+def test_a_collective_is_seen(tmp_path):
+    def make_layer(linear):
+        def layer(x):
+            distributed.all_reduce(x)
+            return x
+
+        return layer
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+        store = distributed.FileStore(str(tmp_path / "store"), 1)
+        distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        assert len(run_planted(make_layer)) == 8
+    finally:
+        distributed.destroy_process_group()
+
+
+@pytest.mark.usefixtures("either_mode")
+def test_a_recurrent_layer_that_calls_only_kernels_is_never_replayed():
+    def make_layer(linear):
+        state = None
+
+        def layer(x):
+            nonlocal state
+            state = linear(x, state)
+            return state
+
+        return layer
+
+    assert len(run_planted(make_layer)) == 8
+
+
+@pytest.mark.usefixtures("either_mode")
+def test_a_view_whose_offset_is_a_tensors_value_is_never_replayed():
+    replayer = CpuKernels(1).replayer(lambda x, row: x[row[0]])
+    x = torch.randn(5, WIDTH)
+    for row in range(5):
+        assert torch.equal(replayer(x, torch.tensor([row])), x[row])
+
+
+@pytest.mark.usefixtures("either_mode")
+def test_a_torch_call_for_some_shapes_is_found_after_other_shapes_were_replayed():
+    row_counts = (2, 2, 2, 2, 5, 5, 5, 5, 2, 2, 2)
+    python_runs = run_planted(lambda linear: lambda x: x * 2 if len(x) > 4 else x, row_counts)
+    assert python_runs == [2, 2, 5, 5, 5, 5, 2, 2, 2]
+
+
+@pytest.mark.usefixtures("either_mode")
+def test_views_and_shapes_do_not_prevent_replay():
+    def make_layer(linear):
+        def layer(x):
+            halves = x[1:].reshape(x.shape[0] - 1, 2, -1).contiguous().float()
+            return linear(halves.flatten(1).split(1)[x.dim() - 1])
+
+        return layer
+
+    assert run_planted(make_layer) == [3, 3]
+
+
+def test_another_object_or_dtype_as_argument_is_not_replayed():
+    replayer = CpuKernels(1).replayer(lambda table, x: table.get("result", x))
+    table = {}
+    for _ in range(3):
+        replayer(table, torch.ones(2))
+    assert replayer(table, torch.ones(2, dtype=torch.int64)).dtype == torch.int64
+    for _ in range(3):
+        replayer(table, torch.ones(2))
+    assert replayer({"result": torch.zeros(2)}, torch.ones(2)).tolist() == [0, 0]
+
+
+def test_the_check_does_not_import_the_compiler():
+    program = (
+        "import sys, torch; from foveate.models.kernels.cpu.ops import CpuKernels\n"
+        "replayer = CpuKernels(1).replayer(lambda x: x.view(-1) * 2)\n"
+        "[replayer(torch.ones(2)) for _ in range(3)]\n"
+        "assert not replayer.enabled and 'torch._dynamo' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_torch_call_planted_in_a_real_decoder_gives_the_right_answer(
+    tiny, tiny_cases, monkeypatch
+):
+    feed_forward = DecoderLayer.feed_forward
+    monkeypatch.setattr(DecoderLayer, "feed_forward", lambda self, x: feed_forward(self, x + 0))
+    with LLM(tiny, device="cpu", dtype="float32") as llm:
+        check_alone(llm, tiny_cases[:2])
+
+
+class FloatOperators(TorchDispatchMode):
+    """Collects torch's operators on floats, other than views and allocations."""
 
     def __init__(self):
         super().__init__()
@@ -47,47 +243,34 @@ class Computations(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if not func.is_view and result.is_floating_point():
             self.seen.add(func)
+        self.seen.discard(torch.ops.aten.empty.memory_format)
         return result
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_what_a_model_records_is_kernels_alone(checkpoint_of, name, monkeypatch):
-    record, run, spy, replays = CpuKernels._record, _cpu.run, Computations(), []
+def test_the_real_families_replay(checkpoint_of, name, monkeypatch):
+    replayed = {}
+    call = CpuReplayer.__call__
 
-    def watched(self, tape, work):
-        with spy:
-            return record(self, tape, work)
+    def watched(replayer, *args):
+        recording = replayer._recording
+        result = call(replayer, *args)
+        if recording is not None and recording is replayer._recording:
+            replayed["tower" if len(args) == 1 else "decoder"] = (replayer.function, args)
+        return result
 
-    monkeypatch.setattr(CpuKernels, "_record", watched)
-    monkeypatch.setattr(_cpu, "run", lambda *a: (replays.append(len(a[2]) > 1), run(*a)))
-    case = next(c for c in load_cases(CARRIED / name) if c.prompt["multi_modal_data"]["image"])
-    with LLM(checkpoint_of(name), device="cpu") as llm:
-        llm.generate(case.prompt, SamplingParams(max_tokens=6, ignore_eos=True))
-    assert not spy.seen
-    assert any(replays) or name.startswith("deepseek")  # whose experts call torch
+    monkeypatch.setattr(CpuReplayer, "__call__", watched)
+    cases = [
+        case for case in load_cases(CARRIED / name) if case.prompt["multi_modal_data"]["image"]
+    ]
+    options = {"max_num_batched_tiles": 1, "mm_processor_cache_gb": 0, "max_num_seqs": 1}
+    with LLM(checkpoint_of(name), device="cpu", **options) as llm:
+        llm.generate([c.prompt for c in cases[:3]], SamplingParams(max_tokens=6, ignore_eos=True))
+    assert ("decoder" in replayed) != name.startswith("deepseek")  # its experts call torch
+    assert ("tower" in replayed) != name.startswith("h2ovl")  # its LayerScale calls torch
 
-
-def test_a_pool_lends_memory_again_only_when_no_view_is_left():
-    pool = Pool()
-    first = pool.empty((4, 6))
-    address, view = first.data_ptr(), first[1:].T
-    del first
-    second = pool.empty((6, 4))
-    assert second.data_ptr() != address and second.data_ptr() % 64 == 0
-    del view
-    assert pool.empty((24,)).data_ptr() == address
-
-
-def test_a_region_ends_with_its_last_tensor():
-    regions, source = Arena(), torch.randn(5, 7).T
-    copies = [regions.copy(source), regions.copy(torch.zeros(3))]
-    region = weakref.ref(regions._current())
-    assert torch.equal(copies.pop(0), source) and region() is not None
-    copies.clear()
-    gc.collect()
-    assert region() is None
-
-
-def test_a_mapping_that_fails_is_a_memory_error():
-    with pytest.raises(MemoryError, match="bytes of memory"):
-        memory._map(2**60)
+    # The replay check skips the bodies of the kernels, so look into them here.
+    with torch.inference_mode(), FloatOperators() as operators:
+        for function, args in replayed.values():
+            function(*args)
+    assert not operators.seen

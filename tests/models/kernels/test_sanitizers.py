@@ -15,8 +15,12 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++"),
 ]
-SUITES = ["models/test_kernels.py", "models/test_int8.py", "processors/test_resize.py"]
-# The sanitizer cannot see where a tensor ends within a mapping, so each gets a block of its own.
+SUITES = [
+    "models/kernels/test_cpu_kernels.py",
+    "models/kernels/test_int8.py",
+    "processors/media/test_resize.py",
+]
+# The sanitizer cannot see where a tensor ends within a mapping, so each is allocated separately.
 PRELUDE = """
 import importlib.util, sys
 from foveate.models import kernels
@@ -62,7 +66,7 @@ def test_the_kernels_pass(run_sanitized):
 
 def test_a_read_past_the_end_is_caught(run_sanitized):
     done = run_sanitized(
-        "import torch; from foveate.models.kernels import cpu\n"
+        "import torch; from foveate.models.kernels.cpu import ops as cpu\n"
         "cpu._address = lambda tensor, *_: tensor.data_ptr()\n"
         "cpu.CpuKernels(1).rms_norm(torch.ones(1, 64), torch.ones(63), 1.0)"
     )

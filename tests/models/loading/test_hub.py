@@ -1,4 +1,4 @@
-"""Downloads, through the real hub client in a process of its own, from a stand-in hub."""
+"""Downloads, through the real hub client in a subprocess, from a fake hub."""
 
 import os
 import subprocess
@@ -60,8 +60,8 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, resolve, tiny):
 def test_a_sharded_revision_into_a_download_dir(hub, resolve, tmp_path):
     sharded = save_tiny_checkpoint(tmp_path / "sharded", shard_size="40KB")
     commit = hub.publish("acme/tiny", sharded, "v2")
-    folder = Path(resolve(revision="v2", download_dir=tmp_path / "own"))
-    assert folder.is_relative_to(tmp_path / "own")
+    folder = Path(resolve(revision="v2", download_dir=tmp_path / "downloads"))
+    assert folder.is_relative_to(tmp_path / "downloads")
     assert folder.name == commit
     assert {path.name for path in folder.iterdir()} == {path.name for path in sharded.iterdir()}
 

@@ -1,4 +1,4 @@
-"""A checkpoint's own code, in one process."""
+"""A checkpoint's remote code, in one process."""
 
 import inspect
 import os
@@ -142,13 +142,14 @@ def test_a_copy_that_was_cut_short_is_repaired_and_the_folder_is_never_written(w
         return {path: path.stat().st_mtime_ns for path in folder.rglob("*.py")}
 
     request = FileRequest(model=str(witnessed), trust_remote_code=True)
-    before, cache = sorted(os.listdir(witnessed)), resolve_files(request).modules  # noqa: PTH208
+    before = sorted(os.listdir(witnessed))  # noqa: PTH208
+    cache = resolve_files(request).modules
     installed = snapshot(cache)
     resolve_files(request)
     assert snapshot(cache) == installed
-    own = [path for path in installed if (witnessed / path.name).is_file()]
-    whole = [path for path in own if path.read_bytes() == (witnessed / path.name).read_bytes()]
-    newest = max((p for p in whole if p.name == "configuration_witness.py"), key=installed.get)
+    copies = [path for path in installed if (witnessed / path.name).is_file()]
+    intact = [path for path in copies if path.read_bytes() == (witnessed / path.name).read_bytes()]
+    newest = max((p for p in intact if p.name == "configuration_witness.py"), key=installed.get)
     for path in newest.parent.glob("[ct]*.py"):
         path.write_bytes(path.read_bytes()[:9])
     LLM(witnessed, trust_remote_code=True).close()

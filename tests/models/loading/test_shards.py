@@ -15,7 +15,9 @@ from tests.support.recipes import NAMES
 
 def bytes_held(root):
     """A view counts as all of the tensor that it keeps alive."""
-    pending, seen, storages = [root], set(), {}
+    pending = [root]
+    seen = set()
+    storages = {}
     while pending:
         item = pending.pop()
         if isinstance(item, torch.Tensor):
@@ -27,9 +29,10 @@ def bytes_held(root):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_rank_keeps_its_share_of_the_decoder(checkpoint_of, name):
+def test_a_rank_keeps_its_shard_of_the_decoder(checkpoint_of, name):
     checkpoint = Checkpoint(checkpoint_of(name))
-    config, kernels = read_model_config(checkpoint), Kernels(torch.device("cpu"), torch.float32)
+    config = read_model_config(checkpoint)
+    kernels = Kernels(torch.device("cpu"), torch.float32)
     whole, *halves = (
         bytes_held(load_model(config, SafetensorsFiles(checkpoint), kernels, tp_group).decoder)
         for tp_group in (TPGroup(), TPGroup(0, 2), TPGroup(1, 2))

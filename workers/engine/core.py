@@ -30,7 +30,7 @@ class _InFlight:
     """A step that has been launched and not yet collected."""
 
     scheduled: SchedulerOutput
-    sampled: dict[int, Sequence]  # by row; without sequences that stopped running since
+    outputs: dict[int, OutputProcessor]  # by row of the logits
     with_placeholder: list[Sequence] = field(default_factory=list)
 
 
@@ -132,14 +132,15 @@ class EngineCore:
         self.scheduler.commit(scheduled)
         self.recorder.record_step(sum(scheduled.num_tokens.values()))
         running = self.scheduler.running  # the previous step's tokens may have stopped some
-        sampled = {row: seq for row, seq in enumerate(scheduled.sampled) if seq in running}
-        self._in_flight = _InFlight(scheduled, sampled)
+        outputs = {row: self._outputs[s] for row, s in enumerate(scheduled.sampled) if s in running}
+        self._in_flight = _InFlight(scheduled, outputs)
         # After a crash, steps run one at a time, to find the request that caused it.
         can_overlap = self.async_scheduling and not self._crashes
         if not can_overlap or any(seq.sampling.needs_last_token for seq in scheduled.sampled):
             self._collect()
             return
-        for row, sequence in sampled.items():
+        for row, output in outputs.items():
+            sequence = output.sequence
             if len(sequence.token_ids) + 1 < sequence.max_length:
                 sequence.token_ids.append(-1 - row)
                 self._in_flight.with_placeholder.append(sequence)
@@ -154,23 +155,20 @@ class EngineCore:
             self._record_crash(list(in_flight.scheduled.num_tokens), error)
             raise
         self.recorder.stats.values["encoder_seconds"] += output.encoder_seconds
-        self._deliver(in_flight.sampled, output.samples)
+        self._deliver(in_flight.outputs, output.samples)
 
-    def _deliver(self, sampled: dict[int, Sequence], samples: SamplerOutput) -> None:
+    def _deliver(self, outputs: dict[int, OutputProcessor], samples: SamplerOutput) -> None:
         """Passes each token to its output processor. On a GPU this is much of a step's time."""
         token_ids = samples.token_ids
-        outputs: dict[int, OutputProcessor] = {}
-        for row, sequence in sampled.items():
-            if token_ids[row] == NO_TOKEN:
-                if sequence in self.scheduler.running:  # a requeued one will be recomputed
-                    self._fail(sequence, FloatingPointError(_NO_FINITE_SCORE))
-            elif output := self._outputs.get(sequence):
-                outputs[row] = output
+        for row in [row for row in outputs if token_ids[row] == NO_TOKEN]:
+            sequence = outputs.pop(row).sequence
+            if sequence in self.scheduler.running:  # a requeued one will be recomputed
+                self._fail(sequence, FloatingPointError(_NO_FINITE_SCORE))
         # Recorded first, since a caller that wakes up may read the statistics at once.
         self.recorder.record_tokens(outputs.values(), time.monotonic())
+        for output in outputs.values() if self._crashes else ():
+            self._crashes.pop(output.sequence, None)
         for row, output in outputs.items():
-            if self._crashes:
-                self._crashes.pop(output.sequence, None)
             try:
                 output.append(token_ids[row], samples.logprobs.get(row))
             except RequestError as error:
@@ -180,7 +178,7 @@ class EngineCore:
     def _release(self, sequence: Sequence) -> None:
         """Frees a finished sequence."""
         self.scheduler.remove(sequence)
-        output = self._outputs.pop(sequence, None)  # None if a sibling failed in this step
+        output = self._outputs.pop(sequence, None)  # None if its request was just removed
         if output and self._outputs.keys().isdisjoint(self._sequences[output.handle]):
             del self._sequences[output.handle]
 

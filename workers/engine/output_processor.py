@@ -27,20 +27,22 @@ class OutputProcessor:
         self._decoder = decoder
         self._release = release
         self._detokenizer = Detokenizer(decoder, params.skip_special_tokens)
-        self._stop_strings = None
-        if params.stop:
-            self._stop_strings = StopStrings(params.stop, params.include_stop_str_in_output)
+        self._stop_strings = (
+            StopStrings(params.stop, params.include_stop_str_in_output) if params.stop else None
+        )
+        self._stop_ids = sequence.sampling.stop_ids
+        self._grammar = sequence.sampling.constraint.grammar
 
     def append(self, token_id: int, logprobs: list[TokenLogprob] | None) -> None:
         """Adds the next token. Raises `RequestError` if the sequence's grammar cannot go on."""
         sequence = self.sequence
         sampling = sequence.sampling
-        grammar = sampling.constraint.grammar
+        grammar = self._grammar
         sequence.token_ids.append(token_id)
         finish_reason: FinishReason | None = None
         stop_reason: int | str | None = None
 
-        is_stop_token = token_id in sampling.stop_ids
+        is_stop_token = token_id in self._stop_ids
         if is_stop_token:
             # With a grammar, "stop" promises that the structure is complete.
             finish_reason = "stop" if grammar is None or grammar.may_end else "length"

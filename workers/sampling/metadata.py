@@ -67,9 +67,9 @@ class SamplingState:
     ) -> None:
         self.params = params
         self.constraint = constraint.for_sequence()
-        self.stop_ids = frozenset(params.stop_token_ids or ())
-        if not params.ignore_eos:
-            self.stop_ids |= eos_ids
+        self.stop_ids = frozenset() if params.ignore_eos else eos_ids
+        if params.stop_token_ids:
+            self.stop_ids = self.stop_ids.union(params.stop_token_ids)
         # Such a row cannot be described while the last token is still on the device.
         self.needs_last_token = bool(constraint.grammar or constraint.bad_words)
         # Hashed, so that nearby seeds and a request's `n` outputs share no random numbers.

@@ -4,6 +4,7 @@ A row's token depends on its own logits and settings, never on the rest of the b
 is one upload, one download, and no wait between them.
 """
 
+import math
 from dataclasses import dataclass
 from itertools import islice
 
@@ -74,8 +75,8 @@ def sample(
         logits.index_copy_(0, inputs["random_rows"], add_noise(scores, inputs["seeds"]))
     token_ids = kernels.argmax(logits)
 
-    is_finite = logits.gather(1, token_ids[:, None])[:, 0].isfinite()
-    results = token_ids.where(is_finite, NO_TOKEN)
+    best = logits.gather(1, token_ids[:, None]).view(-1)
+    results = token_ids.where(best.abs_() < math.inf, NO_TOKEN)  # NaN compares as False
     if metadata.num_logprobs:
         count = min(max(metadata.num_logprobs.values()), vocab_size)
         table = _logprob_table(logprobs, token_ids.index_select(0, inputs["logprob_rows"]), count)

@@ -33,7 +33,8 @@ def main() -> None:
     if arguments.plot:
         from benchmarks.plot import plot
 
-    threads, limits = arguments.threads, []
+    threads = arguments.threads
+    limits = []
     engines = OURS | {peer.partition("=")[0]: peer.split("=", 1)[-1] for peer in arguments.peers}
     results = Results(list(engines), arguments.workloads)
     with contextlib.ExitStack() as stack:

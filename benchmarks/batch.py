@@ -60,7 +60,8 @@ def main() -> None:
 def _speed(folder: Path, count: int, runs: int) -> None:
     flags = ["--model", MODEL, "--detail", "low", "--max-tokens", _NEW_TOKENS, "--ignore-eos"]
     params = SamplingParams(temperature=0, max_tokens=_NEW_TOKENS, ignore_eos=True)
-    ratios, paths = [], [folder / f"{n}.jpg" for n in range(count)]
+    ratios = []
+    paths = [folder / f"{n}.jpg" for n in range(count)]
     print("| `LLM`, images a second | Batch | Ratio | Same text | Model ready | First row |")
     with LLM(MODEL, detail="low") as llm:
         llm.chat(ask_about([photograph((512, 512), "warm")], DESCRIBE).messages, params)
@@ -108,7 +109,8 @@ def _resume(folder: Path, counts: list[int]) -> None:
             own = pa.array(ids[start : start + _ROWS_A_PART])
             part = row.take([0] * len(own)).set_column(0, "id", own)
             pq.write_table(part, folder / f"out/part-{number:06}.parquet")
-        began, run = time.time(), Run()
+        began = time.time()
+        run = Run()
         with subprocess.Popen(_command(folder, flags), stdout=subprocess.PIPE, text=True) as job:
             _watch_memory(job, run, 0.1)
             if f"Wrote 0 rows to {folder}/out. It holds {count:,}" not in job.communicate()[0]:
@@ -133,7 +135,8 @@ def _command(folder: Path, flags: list[object]) -> list[str]:
 
 def _run(folder: Path, names: list[str], flags: list[object], watch_memory: bool) -> Run:
     """The first image comes from a web server, whose one request shows that the model is ready."""
-    run, began = Run(), time.time()
+    run = Run()
+    began = time.time()
 
     class Handler(SimpleHTTPRequestHandler):
         def log_message(self, *_: Any) -> None:
@@ -144,16 +147,17 @@ def _run(folder: Path, names: list[str], flags: list[object], watch_memory: bool
         images = [f"http://127.0.0.1:{server.server_port}/{names[0]}", *names[1:]]
         lines = [f"{n:09},{image}\n" for n, image in enumerate(images)]
         (folder / "list.csv").write_text("".join(["id,image\n", *lines]))
-        command, said = _command(folder, [*flags, "--overwrite"]), b""
+        command = _command(folder, [*flags, "--overwrite"])
+        output = b""
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as job:
             if watch_memory:
                 threading.Thread(target=_watch_memory, args=(job, run, 2)).start()
             while job.stderr and (more := job.stderr.read1()):
-                said += more
-                if not run.first_row and b"Rows:" in said:
+                output += more
+                if not run.first_row and b"Rows:" in output:
                     run.first_row = time.time() - began
     if job.returncode or pq.read_table(folder / "out")["error"].null_count != len(names):
-        sys.exit(f"The job failed: {said.decode()}")
+        sys.exit(f"The job failed: {output.decode()}")
     run.last_row = max(part.stat().st_mtime for part in (folder / "out").glob("part-*")) - began
     return run
 
@@ -164,7 +168,8 @@ def _watch_memory(job: subprocess.Popen[Any], run: Run, seconds: float) -> None:
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(job.pid)
             sizes = [one.memory_full_info().pss for one in (process, *process.children(True))]
-            run.own_peak, run.peak = max(run.own_peak, sizes[0]), max(run.peak, sum(sizes))
+            run.own_peak = max(run.own_peak, sizes[0])
+            run.peak = max(run.peak, sum(sizes))
         time.sleep(seconds)
 
 

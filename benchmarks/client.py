@@ -51,7 +51,8 @@ class Client:
     """`url` ends in /v1. The key, if one is needed, is read from OPENAI_API_KEY."""
 
     def __init__(self, url: str, model: str | None = None) -> None:
-        self._url, key = url.rstrip("/"), os.environ.get("OPENAI_API_KEY")
+        self._url = url.rstrip("/")
+        key = os.environ.get("OPENAI_API_KEY")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.model = model or asyncio.run(self._first_model())
 
@@ -69,7 +70,8 @@ class Client:
         return asyncio.run(send_all())
 
     def _session(self) -> aiohttp.ClientSession:
-        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=3600)
+        connector = aiohttp.TCPConnector(limit=0)
+        timeout = aiohttp.ClientTimeout(total=3600)
         return aiohttp.ClientSession(connector=connector, headers=self._headers, timeout=timeout)
 
     async def _first_model(self) -> str:
@@ -78,8 +80,10 @@ class Client:
             return str((await response.json())["data"][0]["id"])
 
     async def _send(self, session: aiohttp.ClientSession, body: dict[str, Any]) -> Timing:
-        timing, began = Timing(), time.perf_counter()
-        url, body = f"{self._url}/chat/completions", body | {"model": self.model}
+        timing = Timing()
+        began = time.perf_counter()
+        url = f"{self._url}/chat/completions"
+        body = body | {"model": self.model}
         try:
             async with session.post(url, json=body) as response:
                 if response.status != 200:
@@ -101,7 +105,9 @@ def _note(chunk: dict[str, Any], timing: Timing, now: float) -> None:
         timing.error = str(error)
     for choice in chunk.get("choices") or ():
         if choice.get("finish_reason") or choice["delta"].get("content"):  # not the role alone
-            timing.first_token, timing.last_token = timing.first_token or now, now
+            timing.first_token = timing.first_token or now
+            timing.last_token = now
         timing.token_ids += choice.get("token_ids") or ()
     if usage := chunk.get("usage"):
-        timing.prompt_tokens, timing.tokens = usage["prompt_tokens"], usage["completion_tokens"]
+        timing.prompt_tokens = usage["prompt_tokens"]
+        timing.tokens = usage["completion_tokens"]

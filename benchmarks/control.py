@@ -21,9 +21,11 @@ from foveate.models.parallel import TPGroup
 from foveate.workers.sampling.metadata import SamplerOutput
 from foveate.workers.step import Chunk, Step, StepOutput
 
-_HOST, _SECRET = "127.0.0.1", b"benchmark"
+_HOST = "127.0.0.1"
+_SECRET = b"benchmark"
 _ROUNDS = 500
-_CONTEXT, _BLOCK = 1024, 16
+_CONTEXT = 1024
+_BLOCK = 16
 
 
 def decode_step(requests: int) -> Step:
@@ -78,7 +80,8 @@ def _median_milliseconds(*actions: Callable[[], object]) -> float:
 
 def main() -> None:
     start_embedded_ray()
-    peer, rendezvous = ray.remote(Peer).remote(), collectives.Rendezvous(_HOST)
+    peer = ray.remote(Peer).remote()
+    rendezvous = collectives.Rendezvous(_HOST)
     address = ray.get(peer.listen.remote())
     peer.connect.remote(rendezvous.address)
     channel = Channel.connect(address, _SECRET)

@@ -11,13 +11,13 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _ONE_TILE_AT_MOST = 127  # prompt tokens
 
 
-class OtherWork(RuntimeError):
-    """A peer tiles the image in another way, so its time says nothing."""
+class DifferentTiling(RuntimeError):
+    """A peer tiles the image in another way, so its time is not comparable."""
 
 
-class Contender(Protocol):
+class Engine(Protocol):
     def prepare(self, image: Image.Image) -> Any:
-        """The form in which its caller would hold an image. This is not timed."""
+        """Converts an image to the engine's input format. This is not timed."""
         return image
 
     def answer(
@@ -26,7 +26,7 @@ class Contender(Protocol):
         """`images` has one for each question, or is empty."""
 
     def tower_seconds(self) -> float:
-        """So far, where it is known."""
+        """Total time in the vision tower so far, or 0 if the engine does not report it."""
         return 0.0
 
 
@@ -37,10 +37,10 @@ def _prompts(questions: list[str], images: list[Any]) -> list[str]:
 
 def _check_tiling(prompt_tokens: int, split: bool) -> None:
     if (prompt_tokens > _ONE_TILE_AT_MOST) != split:
-        raise OtherWork(f"It made {prompt_tokens} prompt tokens of the image.")
+        raise DifferentTiling(f"It made {prompt_tokens} prompt tokens of the image.")
 
 
-class Foveate(Contender):
+class Foveate(Engine):
     def __init__(self, threads: int, quantization: str | None = None) -> None:
         from foveate import LLM
 
@@ -67,7 +67,7 @@ class Foveate(Contender):
         return [output.outputs[0].token_ids for output in outputs]
 
 
-class Transformers(Contender):
+class Transformers(Engine):
     def __init__(self, threads: int) -> None:
         import torch
         from transformers import AutoModelForImageTextToText, AutoProcessor, logging
@@ -105,14 +105,16 @@ class OpenVino(Transformers):
         self._model.generation_config.eos_token_id = None
 
 
-class Endpoint(Contender):
+class Endpoint(Engine):
     """Any OpenAI server that runs the model. Where it gives no token ids, each is -1."""
 
     def __init__(self, url: str, stream: bool = False, file_format: str = "PNG") -> None:
-        """As PNG, the pixels are those that the other engines get."""
+        """PNG gives the server the same pixels as the other engines."""
         from benchmarks.client import Client
 
-        self._client, self._stream, self._file_format = Client(url), stream, file_format
+        self._client = Client(url)
+        self._stream = stream
+        self._file_format = file_format
 
     def prepare(self, image: Image.Image) -> str:
         from benchmarks.client import data_url
@@ -136,8 +138,8 @@ class Endpoint(Contender):
         return [timing.token_ids or [-1] * timing.tokens for timing in timings]
 
 
-def start_engine(name: str, threads: int) -> Contender:
-    """By its name, the URL of a server, or the folder of an OpenVINO export."""
+def start_engine(name: str, threads: int) -> Engine:
+    """Takes an engine's name, the URL of a server, or the folder of an OpenVINO export."""
     if name == "transformers":
         return Transformers(threads)
     if name in ("foveate", "foveate-int8"):

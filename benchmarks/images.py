@@ -19,7 +19,7 @@ from foveate.workers.startup import make_builder
 
 
 def jpeg(size: tuple[int, int]) -> bytes:
-    """With a sensor's noise, since an enlarged photograph would decode too easily."""
+    """Adds sensor noise, since an enlarged photograph would decode unrealistically fast."""
     noise = np.random.default_rng(0).normal(0, 4, (size[1], size[0], 1))
     pixels = (np.asarray(photograph(size, "large")) + noise).clip(0, 255).astype(np.uint8)
     Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=90)
@@ -35,7 +35,8 @@ def timed(work: Callable[[], Any]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.images", description=__doc__)
     parser.add_argument("--runs", type=int, default=9)
-    runs, content = parser.parse_args().runs, jpeg((4000, 3000))
+    runs = parser.parse_args().runs
+    content = jpeg((4000, 3000))
     builder, _ = make_builder(EngineOptions.parse({"model": MODEL}), resolve_files)
     ours = builder.prompt_processor()
     theirs = AutoProcessor.from_pretrained(MODEL, backend="pil").image_processor

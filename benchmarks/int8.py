@@ -46,10 +46,11 @@ def prompts() -> list[dict[str, Any]]:
 
 
 def teacher_forced(teacher: LLM, student: LLM, asked: list[dict[str, Any]]) -> Agreement:
-    """The student answers greedily. Where it strays, it goes on from the teacher's token."""
+    """The student answers greedily. Where it differs, it continues from the teacher's token."""
     taught = teacher.generate(asked, SamplingParams(temperature=0, max_tokens=NEW_TOKENS))
     answers = [list(output.outputs[0].token_ids) for output in taught]
-    given, same = dict.fromkeys(range(len(asked)), 0), 0  # tokens of each answer that are settled
+    given = dict.fromkeys(range(len(asked)), 0)  # tokens of each answer that are settled
+    same = 0
     while given:
         resumed = [
             {key: value for key, value in asked[n].items() if key != "prompt"}
@@ -63,7 +64,8 @@ def teacher_forced(teacher: LLM, student: LLM, asked: list[dict[str, Any]]) -> A
         for n, output in zip(list(given), student.generate(resumed, params), strict=True):
             pairs = zip(output.outputs[0].token_ids, answers[n][given[n] :], strict=True)
             agreed = [*(own == taught for own, taught in pairs), False].index(False)
-            same, given[n] = same + agreed, given[n] + agreed + 1
+            same = same + agreed
+            given[n] = given[n] + agreed + 1
         given = {n: count for n, count in given.items() if count < len(answers[n])}
     return Agreement(len(asked), sum(map(len, answers)), same)
 

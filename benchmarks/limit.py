@@ -11,9 +11,10 @@ from pathlib import Path
 from benchmarks.workloads import Workload
 
 # SmolVLM-256M, counted from its config.
-FLOP_A_TILE = 214e9
-FLOP_A_PROMPT_TOKEN = 0.21e9
-FLOP_A_NEW_TOKEN = BYTES_A_STEP = 269e6  # two of each for every weight of the decoder and its head
+FLOP_PER_TILE = 214e9
+FLOP_PER_PROMPT_TOKEN = 0.21e9
+FLOP_PER_NEW_TOKEN = 269e6  # two per weight of the decoder and its head
+BYTES_PER_STEP = 269e6  # two per weight
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class Limit:
     def measure(cls, threads: int) -> "Limit":
         native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
         with tempfile.TemporaryDirectory() as folder:
-            program, source = Path(folder, "limit"), Path(__file__).with_suffix(".c")
+            program = Path(folder, "limit")
+            source = Path(__file__).with_suffix(".c")
             flags = ["-O2", native, "-ffp-contract=fast", "-pthread"]
             subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", program], check=True)
             printed = subprocess.check_output([program, str(threads)], text=True)
@@ -33,12 +35,12 @@ class Limit:
 
     @classmethod
     def best_of(cls, limits: Sequence["Limit"]) -> "Limit":
-        """A neighbour on the machine can only lower a measurement."""
+        """Other load on the machine can only lower a measurement."""
         return cls(max(own.flop_rate for own in limits), max(own.byte_rate for own in limits))
 
     def seconds(self, workload: Workload) -> float:
-        prefill = workload.tiles * FLOP_A_TILE + workload.prompt_tokens * FLOP_A_PROMPT_TOKEN
+        prefill = workload.tiles * FLOP_PER_TILE + workload.prompt_tokens * FLOP_PER_PROMPT_TOKEN
         together = len(workload.questions) if workload.together else 1
-        step = max(BYTES_A_STEP / self.byte_rate, together * FLOP_A_NEW_TOKEN / self.flop_rate)
+        step = max(BYTES_PER_STEP / self.byte_rate, together * FLOP_PER_NEW_TOKEN / self.flop_rate)
         steps = len(workload.questions) // together * (workload.new_tokens - 1)
         return prefill / self.flop_rate + steps * step

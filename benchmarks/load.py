@@ -1,4 +1,4 @@
-"""Loads any OpenAI endpoint with photographs that it has not seen, by size and concurrency."""
+"""Loads any OpenAI endpoint with unique photographs, by size and concurrency."""
 
 import argparse
 import json
@@ -40,7 +40,8 @@ def main() -> None:
     errors = []
     for size in arguments.sizes:
         for clients in arguments.concurrency:
-            prepared, began = bodies(size, clients * arguments.rounds), time.perf_counter()
+            prepared = bodies(size, clients * arguments.rounds)
+            began = time.perf_counter()
             timings = client.send(prepared, clients)
             cells = _summary(timings, time.perf_counter() - began)
             print(f"| {size[0]}x{size[1]} | {clients} | {' | '.join(cells)} |", flush=True)

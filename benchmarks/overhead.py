@@ -22,7 +22,9 @@ from foveate.workers.scheduler.scheduler import Scheduler, SchedulerConfig
 from foveate.workers.startup import make_builder
 from foveate.workers.step import Step, StepOutput
 
-RUNNING, BLOCK_SIZE, CONTEXT = 256, 16, 8192
+RUNNING = 256
+BLOCK_SIZE = 16
+CONTEXT = 8192
 _STEPS_PER_TURN = BLOCK_SIZE  # so that each turn fills a block of every answer
 _ANSWER = "A café's red sign stands by the road, under a clear sky — 晴れ. Two people walk past it."
 # Requests that wait, and tokens that each answer already has.
@@ -93,12 +95,16 @@ def decoding(async_scheduling: bool, model: str, waiting: int, generated: int) -
 
 
 def take_turn(core: EngineCore) -> tuple[float, float]:
-    """A step's mean milliseconds: without the making of the model's inputs, and of that."""
-    values, executor = core.recorder.stats.values, core.executor
-    executor.input_seconds, before, began = 0.0, values["generation_tokens"], time.perf_counter()
+    """Mean milliseconds per step: the engine without the model's inputs, then those inputs."""
+    values = core.recorder.stats.values
+    executor = core.executor
+    executor.input_seconds = 0.0
+    before = values["generation_tokens"]
+    began = time.perf_counter()
     for _ in range(_STEPS_PER_TURN):
         core.step()
-    seconds, inputs = time.perf_counter() - began, executor.input_seconds
+    seconds = time.perf_counter() - began
+    inputs = executor.input_seconds
     if values["generation_tokens"] - before != _STEPS_PER_TURN * RUNNING:
         raise RuntimeError("A step did not give every running request a token.")
     return (seconds - inputs) * 1e3 / _STEPS_PER_TURN, inputs * 1e3 / _STEPS_PER_TURN
@@ -113,7 +119,7 @@ def main() -> None:
     print("|---" * (len(CASES) + 1) + "|")
     for name, async_scheduling in (("CPU", False), ("GPU", True)):
         cores = [decoding(async_scheduling, MODEL, *case) for case in CASES]
-        # They alternate, so that a slow spell of the machine hits all.
+        # They alternate, so that a slowdown of the machine affects all cases.
         times = np.array([list(map(take_turn, cores)) for _ in range(turns)])
         for part, title in enumerate(("scheduler, sampler and detokenizer", "the model's inputs")):
             cells = (f"{np.median(own):.2f} ({own.min():.2f}) |" for own in times[..., part].T)

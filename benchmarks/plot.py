@@ -10,7 +10,8 @@ from benchmarks.workloads import WORKLOADS
 
 
 def plot(results: Results, limit: Limit, path: Path) -> None:
-    names, engines = results.workloads, results.engines
+    names = results.workloads
+    engines = results.engines
     figure = Figure(
         figsize=(1.6 + 1.9 * len(names), 1.3 + 0.3 * len(engines)), layout="constrained"
     )
@@ -18,7 +19,8 @@ def plot(results: Results, limit: Limit, path: Path) -> None:
     for name, panel in zip(names, panels, strict=True):
         for place, engine in enumerate(engines):
             if seconds := results.seconds(engine, name):
-                best, worst = min(seconds), max(seconds)
+                best = min(seconds)
+                worst = max(seconds)
                 colour = "#d9480f" if engine in OURS else "#adb5bd"
                 panel.barh(place, best, color=colour, xerr=[[0], [worst - best]], ecolor="#495057")
                 panel.text(worst, place, f" {best:.1f}", va="center", fontsize=8)

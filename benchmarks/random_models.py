@@ -30,7 +30,7 @@ class RandomModel:
     name: str
     recipe: str
     prompt: str
-    sizes: Mapping[str, Any]  # laid over the recipe's tiny config
+    sizes: Mapping[str, Any]  # overrides for the recipe's tiny config
     has_peer: bool = False  # in transformers' own classes
 
     def save_config(self, folder: Path) -> ModelConfig:
@@ -88,7 +88,7 @@ DEEPSEEK = RandomModel(
 
 @dataclass(frozen=True)
 class _Wishes:
-    """A source that has nothing, and a list of what was asked of it."""
+    """An empty tensor source that records which tensors are requested."""
 
     shapes: Shapes = field(default_factory=dict)
     asked: Shapes = field(default_factory=dict)
@@ -113,7 +113,7 @@ def tensor_shapes(config: ModelConfig) -> Shapes:
 
 
 def save_weights(config: ModelConfig, folder: Path, device: torch.device) -> None:
-    """Drawn on `device`, a few hundred megabytes at a time."""
+    """Generates the weights on `device`, a few hundred megabytes at a time."""
     shards: list[Shapes] = [{}]
     for name, shape in tensor_shapes(config).items():
         if sum(map(math.prod, shards[-1].values())) > _NUMBERS_A_FILE:
@@ -133,9 +133,12 @@ def _draw(name: str, shape: tuple[int, ...], device: torch.device) -> torch.Tens
     return drawn.bfloat16().cpu()
 
 
-def bytes_a_token(config: ModelConfig, context: float, weight_size: int, cached_size: int) -> float:
-    """That one sequence's decode step must read. The sizes are the bytes of a number."""
-    decoder, weights = config.decoder, 0.0
+def bytes_per_token(
+    config: ModelConfig, context: float, weight_size: int, cached_size: int
+) -> float:
+    """The bytes that one sequence's decode step reads. The sizes are bytes per number."""
+    decoder = config.decoder
+    weights = 0.0
     used = decoder.experts.active / decoder.experts.experts if decoder.experts else 1
     for name, shape in tensor_shapes(config).items():
         if not any(part in name for part in _NOT_READ_A_TOKEN):

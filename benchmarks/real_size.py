@@ -1,4 +1,4 @@
-"""Models at their real sizes, with random weights: memory, first token and tokens a second."""
+"""Models at their real sizes, with random weights: memory, first token and tokens/s."""
 
 import argparse
 import multiprocessing
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from benchmarks.limit import Limit
-from benchmarks.random_models import DEEPSEEK, PHI, RandomModel, bytes_a_token, save_weights
+from benchmarks.random_models import DEEPSEEK, PHI, RandomModel, bytes_per_token, save_weights
 from benchmarks.worker import peak_memory
 from benchmarks.workloads import photograph
 from foveate import LLM, SamplingParams
@@ -27,7 +27,7 @@ from foveate.workers.plan_report import plan_report
 
 NEW_TOKENS = 33
 MODELS = {"phi": PHI, "deepseek": DEEPSEEK}
-# A context that is short enough to fill, so that the peak can be held against the plan.
+# A context that is short enough to fill, so that the peak can be compared with the plan.
 FILLED = ({"max_model_len": 1024}, {"max_model_len": 1024, "quantization": "int8"})
 
 
@@ -52,23 +52,25 @@ def _answer(model: RandomModel, folder: Path, options: dict[str, Any]) -> Figure
     plan = plan_report(parsed, Hardware.measure(parsed)).plan
     began = time.perf_counter()
     with LLM(folder, device="cpu", **options) as llm:
-        loaded, image = time.perf_counter(), photograph((640, 427), "real size")
+        loaded = time.perf_counter()
+        image = photograph((640, 427), "real size")
         prompt = {"prompt": model.prompt, "multi_modal_data": {"image": image}}
         params = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True)
-        generation = llm._engine.submit(prompt, params)
-        times = [time.perf_counter() for piece in generation.stream() for _ in piece.token_ids]
-        prompt_tokens = len(generation.result().prompt_token_ids)
+        handle = llm._engine.submit(prompt, params)
+        times = [time.perf_counter() for piece in handle.stream() for _ in piece.token_ids]
+        prompt_tokens = len(handle.result().prompt_token_ids)
         if parsed.max_model_len:  # the largest step, which also takes the rest of the KV cache
             longest = {"prompt_token_ids": [100] * (parsed.max_model_len - 1)}
             llm.generate(longest, SamplingParams(max_tokens=1), use_tqdm=False)
-    config, context = read_model_config(Checkpoint(folder)), prompt_tokens + NEW_TOKENS / 2
+    config = read_model_config(Checkpoint(folder))
+    context = prompt_tokens + NEW_TOKENS / 2
     return Figures(
         prompt_tokens=prompt_tokens,
         new_tokens=len(times),
         load_seconds=loaded - began,
         first_token_seconds=times[0] - loaded,
         step_seconds=median(np.diff(times)),
-        step_bytes=bytes_a_token(config, context, 1 if parsed.quantization else 2, 4),
+        step_bytes=bytes_per_token(config, context, 1 if parsed.quantization else 2, 4),
         peak_bytes=peak_memory(),
         planned_bytes=plan.total_bytes,
         max_model_len=plan.max_model_len,
@@ -76,7 +78,7 @@ def _answer(model: RandomModel, folder: Path, options: dict[str, Any]) -> Figure
 
 
 def measure(model: RandomModel, *option_sets: dict[str, Any]) -> Iterator[Figures]:
-    """Each part in a new process, so that drawing the weights does not count as peak memory."""
+    """Each part in a new process, so that generating the weights does not count as peak memory."""
     spawn = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as name,
@@ -91,7 +93,7 @@ def describe(figures: Figures) -> str:
     return (
         f"Loaded in {figures.load_seconds:.0f} s. The first token after {figures.prompt_tokens} of "
         f"prompt took {figures.first_token_seconds:.1f} s, then {1 / figures.step_seconds:.2f} "
-        f"tokens a second. Peak memory: {figures.peak_bytes / 1e9:.2f} GB, of "
+        f"tokens/s. Peak memory: {figures.peak_bytes / 1e9:.2f} GB, of "
         f"{figures.planned_bytes / 1e9:.2f} GB planned."
     )
 

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator, Mapping
 
-from benchmarks.limit import BYTES_A_STEP, FLOP_A_TILE, Limit
+from benchmarks.limit import BYTES_PER_STEP, FLOP_PER_TILE, Limit
 from benchmarks.worker import Run
 from benchmarks.workloads import WORKLOADS
 
-FOVEATE, ORACLE = "Foveate", "transformers"
+FOVEATE = "Foveate"
+ORACLE = "transformers"
 OURS = {FOVEATE: "foveate", f"{FOVEATE}, int8": "foveate-int8"}
 
 
 class Results:
     def __init__(self, engines: list[str], workloads: list[str]) -> None:
-        self.engines, self.workloads = engines, workloads
+        self.engines = engines
+        self.workloads = workloads
         self._runs: dict[tuple[str, str], list[Run]] = {
             (engine, workload): [] for engine in engines for workload in workloads
         }
@@ -49,9 +51,10 @@ class Results:
             if run.tower_seconds
         ]
         if tile_seconds:
-            yield f"The tower: {_shares(FLOP_A_TILE / limit.flop_rate, tile_seconds)} of the peak."
+            least = FLOP_PER_TILE / limit.flop_rate
+            yield f"The tower: {_shares(least, tile_seconds)} of the peak."
         if "decode" in self.workloads:
-            least = WORKLOADS["decode"].new_tokens * BYTES_A_STEP / limit.byte_rate
+            least = WORKLOADS["decode"].new_tokens * BYTES_PER_STEP / limit.byte_rate
             yield f"`decode`: {_shares(least, self.seconds(FOVEATE, 'decode'))} of the bandwidth."
 
     def _lead(self, peers: list[str], workload: str) -> str:
@@ -59,7 +62,7 @@ class Results:
         return f"{min(theirs) / min(self.seconds(FOVEATE, workload)):.2f}" if theirs else ""
 
     def _agreement(self, engine: str) -> str:
-        """Whole answers that equal transformers'."""
+        """Counts the answers whose tokens all equal transformers'."""
         if engine == ORACLE or ORACLE not in self.engines:
             return ""
         pairs = [

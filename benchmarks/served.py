@@ -59,7 +59,9 @@ def main() -> None:
 
 
 def _compare(offline: Foveate, served: Endpoint, workload: str, seeds: list[str]) -> str:
-    own, theirs, same = [], [], []
+    own = []
+    theirs = []
+    same = []
     for seed in seeds:
         work = WORKLOADS[workload], WORKLOADS[workload].images(f"{workload}:{seed}")
         with _suspended():

@@ -32,7 +32,8 @@ COMMANDS = {
 
 def first_token(arguments: list[str]) -> tuple[float, int]:
     """Seconds, and the peak bytes of the whole run."""
-    began, environment = time.perf_counter(), os.environ | {"HF_HUB_OFFLINE": "1"}
+    began = time.perf_counter()
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
     with subprocess.Popen(
         [sys.executable, *arguments],
         stdout=subprocess.PIPE,

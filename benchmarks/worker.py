@@ -1,4 +1,4 @@
-"""An engine in a process of its own, so that no other's threads or memory count against it."""
+"""An engine in a process of its own, so that other engines' threads and memory do not count."""
 
 import resource
 import socket
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from PIL import Image
 
-from benchmarks.engines import Contender, OtherWork, start_engine
+from benchmarks.engines import DifferentTiling, Engine, start_engine
 from benchmarks.workloads import DESCRIBE, WORKLOADS, Workload, photograph
 
 
@@ -20,14 +20,17 @@ class Run(NamedTuple):
     tower_seconds: float
 
 
-def warm_up(engine: Contender) -> None:
+def warm_up(engine: Engine) -> None:
     engine.answer([engine.prepare(photograph((512, 64), "warm-up"))], [DESCRIBE], 8, False)
 
 
-def measure(engine: Contender, workload: Workload, photographs: list[Image.Image]) -> Run:
-    images, questions = list(map(engine.prepare, photographs)), list(workload.questions)
-    size, answers = len(questions) if workload.together else 1, []
-    in_tower, began = engine.tower_seconds(), time.perf_counter()
+def measure(engine: Engine, workload: Workload, photographs: list[Image.Image]) -> Run:
+    images = list(map(engine.prepare, photographs))
+    questions = list(workload.questions)
+    size = len(questions) if workload.together else 1
+    answers = []
+    in_tower = engine.tower_seconds()
+    began = time.perf_counter()
     for first in range(0, len(questions), size):
         own = slice(first, first + size)
         answers += engine.answer(images[own], questions[own], workload.new_tokens, workload.split)
@@ -48,10 +51,12 @@ class Worker:
         command = [python, "-m", __name__, engine, str(threads), str(theirs.fileno())]
         with theirs:
             self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
-        self._engine, self._connection, self.peak_bytes = engine, Connection(ours.detach()), 0
+        self._engine = engine
+        self._connection = Connection(ours.detach())
+        self.peak_bytes = 0
 
     def run(self, workload: str, images: list[Image.Image]) -> Run | None:
-        """None if it does other work than the workload's."""
+        """Returns None if the engine tiles the images differently."""
         try:
             self._connection.send((workload, images))
             fields, self.peak_bytes = self._connection.recv()
@@ -67,12 +72,12 @@ class Worker:
         self._process.wait()
 
 
-def _serve(engine: Contender, connection: Connection) -> None:
+def _serve(engine: Engine, connection: Connection) -> None:
     while True:
         workload, images = connection.recv()
         try:
             fields = tuple(measure(engine, WORKLOADS[workload], images))
-        except OtherWork:
+        except DifferentTiling:
             fields = None
         connection.send((fields, peak_memory()))
 

@@ -1,4 +1,4 @@
-"""The workloads, and photographs that no cache has seen."""
+"""The workloads, and unique photographs that no cache can hold."""
 
 import random
 from dataclasses import dataclass

@@ -17,12 +17,12 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu.speed import IMAGE_SIZE, Speed, Work, bandwidth, time_foveate, time_transformers
-from benchmarks.random_models import DEEPSEEK, PHI, RandomModel, bytes_a_token, save_weights
+from benchmarks.random_models import DEEPSEEK, PHI, RandomModel, bytes_per_token, save_weights
 from foveate import ModelError
 from foveate.workers.memory.devices import choose_dtype
 
 _ROOT = Path(__file__).parents[2]
-# Side by side, since most of their time is one core's, compiling kernels.
+# They run in parallel, since most of their time is single-core kernel compilation.
 SUITES = {
     "kernels": ["tests/models/kernels/test_gpu_kernels.py", "-k", "not real_sizes"],
     "kernels at the real sizes": ["tests/models/kernels/test_gpu_kernels.py", "-k", "real_sizes"],
@@ -32,8 +32,8 @@ SUITES = {
 }
 
 
-class Alarms(logging.Handler):
-    """An engine that falls back to a twin still answers, but has not passed."""
+class WarningRecorder(logging.Handler):
+    """An engine that falls back to a reference kernel still answers, but fails this check."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
@@ -49,11 +49,13 @@ class Alarms(logging.Handler):
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--only", choices=["tests", "speed"])
-    only, began = parser.parse_args().only, time.monotonic()
+    only = parser.parse_args().only
+    began = time.monotonic()
     if not torch.cuda.is_available():
         sys.exit("torch sees no GPU. Without one, `pytest` runs the kernels in an interpreter.")
-    device, alarms = torch.device("cuda:0"), Alarms()
-    logging.getLogger("foveate").addHandler(alarms)
+    device = torch.device("cuda:0")
+    warnings = WarningRecorder()
+    logging.getLogger("foveate").addHandler(warnings)
     packages = (f"{name} {version(name)}" for name in ("torch", "triton", "transformers"))
     print(torch.cuda.get_device_name(device), *packages, sep=", ", flush=True)
     failed = [] if only == "speed" else run_tests(SUITES)
@@ -61,18 +63,20 @@ def main() -> None:
         for line in speed_table([PHI, DEEPSEEK], Work(), device):
             print(line, flush=True)
     print(f"\nIn all: {time.monotonic() - began:.0f} s.")
-    if faults := failed + alarms.raised:
+    if faults := failed + warnings.raised:
         sys.exit("FAILED: " + "; ".join(faults))
     print("Passed.")
 
 
 def run_tests(suites: dict[str, list[str]]) -> list[str]:
-    """Returns the names of those that failed."""
-    command, failed = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"], []
+    """Returns the names of the test groups that failed."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+    failed = []
     with tempfile.TemporaryDirectory() as folder:
         runs = {}
         for number, (name, arguments) in enumerate(suites.items()):
-            log, own = Path(folder, f"{number}.log"), f"--basetemp={folder}/{number}"
+            log = Path(folder, f"{number}.log")
+            own = f"--basetemp={folder}/{number}"
             with log.open("w") as out:
                 options = {"cwd": _ROOT, "stdout": out, "stderr": subprocess.STDOUT}
                 runs[name] = log, subprocess.Popen([*command, own, *arguments], **options)
@@ -100,16 +104,19 @@ def speed_table(models: Sequence[RandomModel], work: Work, device: torch.device)
 def _rows(
     model: RandomModel, folder: Path, work: Work, device: torch.device, rate: float
 ) -> Iterator[str]:
-    config, dtype, shape = model.save_config(folder), choose_dtype("auto", device), None
+    config = model.save_config(folder)
+    dtype = choose_dtype("auto", device)
+    shape = None
     save_weights(config, folder, device)
 
     def row(engine: str, speed: Speed, tokens: int, int8: bool = False) -> str:
-        context, size = tokens + work.new_tokens / 2, dtype.itemsize
-        limit = rate / bytes_a_token(config, context, 1 if int8 else size, size)
+        context = tokens + work.new_tokens / 2
+        size = dtype.itemsize
+        limit = rate / bytes_per_token(config, context, 1 if int8 else size, size)
         return (
             f"| {model.name} | {engine} | {speed.first_token_seconds * 1000:.0f} ms, after "
-            f"{tokens} tokens | {speed.tokens_a_second:.0f} | {speed.tokens_a_second / limit:.0%} "
-            f"of {limit:.0f} | {speed.images_a_second:.1f} |"
+            f"{tokens} tokens | {speed.tokens_per_second:.0f} | "
+            f"{speed.tokens_per_second / limit:.0%} of {limit:.0f} | {speed.images_per_second:.1f} |"
         )
 
     for engine, quantization in (("Foveate", None), ("Foveate, int8", "int8")):

@@ -1,4 +1,4 @@
-"""Three figures for a model, from Foveate and from transformers."""
+"""Time to first token, tokens/s and images/s of a model, in Foveate and in transformers."""
 
 import itertools
 import statistics
@@ -28,8 +28,8 @@ class Work(NamedTuple):
 
 class Speed(NamedTuple):
     first_token_seconds: float
-    tokens_a_second: float  # of one sequence
-    images_a_second: float
+    tokens_per_second: float  # of one sequence
+    images_per_second: float
 
 
 class PromptShape(NamedTuple):
@@ -38,7 +38,7 @@ class PromptShape(NamedTuple):
 
 
 def bandwidth(device: torch.device, size: int = 2**28) -> float:
-    """Bytes read and written a second, by a copy that is far larger than any cache."""
+    """Memory bandwidth in bytes/s, measured by a copy that is far larger than any cache."""
     source, target = torch.ones(2, size, dtype=torch.uint8, device=device)
 
     def copy() -> None:
@@ -49,7 +49,7 @@ def bandwidth(device: torch.device, size: int = 2**28) -> float:
 
 
 def time_foveate(folder: Path, text: str, work: Work, **options: Any) -> tuple[Speed, PromptShape]:
-    """From decoded images, so with tiling and detokenizing. No cache has seen any image."""
+    """Starts from decoded images, so it includes tiling and detokenizing. No image repeats."""
     seeds = itertools.count()
 
     def prompt() -> dict[str, Any]:
@@ -61,10 +61,11 @@ def time_foveate(folder: Path, text: str, work: Work, **options: Any) -> tuple[S
         return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
 
     def alone() -> tuple[float, float]:
-        request, began = prompt(), time.perf_counter()
-        generation = llm._engine.submit(request, greedy(work.new_tokens))
-        times = [time.perf_counter() for piece in generation.stream() for _ in piece.token_ids]
-        generation.result()  # which raises if it failed
+        request = prompt()
+        began = time.perf_counter()
+        handle = llm._engine.submit(request, greedy(work.new_tokens))
+        times = [time.perf_counter() for piece in handle.stream() for _ in piece.token_ids]
+        handle.result()  # raises if the request failed
         return times[0] - began, (len(times) - 1) / (times[-1] - times[0])
 
     def together() -> float:
@@ -87,9 +88,10 @@ def time_foveate(folder: Path, text: str, work: Work, **options: Any) -> tuple[S
 def time_transformers(
     config: ModelConfig, shape: PromptShape, work: Work, device: torch.device, dtype: torch.dtype
 ) -> Speed:
-    """Its CLIP and its Phi-3, on as many tiles and tokens, with no tiling or projector."""
+    """Runs transformers' CLIP and Phi-3 on as many tiles and tokens, without the projector."""
     tower, decoder = _phi_in_transformers(config, device, dtype)
-    side, hidden = config.tower.tile_size, config.decoder.hidden
+    side = config.tower.tile_size
+    hidden = config.decoder.hidden
 
     def answer(images: int, tokens: int) -> None:
         tower(torch.randn(images * shape.tiles, 3, side, side, device=device, dtype=dtype))
@@ -107,13 +109,15 @@ def time_transformers(
         run()
         return statistics.median(_seconds(run, device) for _ in range(runs))
 
-    first, whole = median(work.runs, 1, 1), median(work.runs, 1, work.new_tokens)
+    first = median(work.runs, 1, 1)
+    whole = median(work.runs, 1, work.new_tokens)
     batch = median(1, work.images, work.tokens_an_image)
     return Speed(first, (work.new_tokens - 1) / (whole - first), work.images / batch)
 
 
 def _phi_in_transformers(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Any:
-    tower, decoder = config.tower, config.decoder
+    tower = config.tower
+    decoder = config.decoder
     clip = transformers.CLIPVisionConfig(
         hidden_size=tower.width,
         intermediate_size=tower.mlp_width,

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.gpu import __main__ as command
 from benchmarks.gpu.speed import Work
-from benchmarks.random_models import DEEPSEEK, PHI, bytes_a_token, tensor_shapes
+from benchmarks.random_models import DEEPSEEK, PHI, bytes_per_token, tensor_shapes
 from foveate.models.families.loader import read_model_config
 from foveate.models.loading.checkpoint import Checkpoint
 from tests.support.recipes import SHARED, needs_shared
@@ -52,14 +52,14 @@ def test_the_bytes_of_a_decode_step_by_hand(tmp_path):
     deepseek = 12 * 4 * 1280**2 + experts + 129280 * 1280 + 1000 * 12 * 2 * 1280
     for model, numbers in ((PHI, phi), (DEEPSEEK, deepseek)):
         config = model.save_config(tmp_path / model.recipe)
-        assert bytes_a_token(config, 1000, 2, 2) == pytest.approx(2 * numbers, rel=3e-3)
+        assert bytes_per_token(config, 1000, 2, 2) == pytest.approx(2 * numbers, rel=3e-3)
 
 
 def test_a_fallback_to_a_reference_kernel_is_a_failure():
-    alarms = command.Alarms()
+    warnings = command.WarningRecorder()
     for message in ("SELF-CHECK FAILED: the GPU kernel route", "max_model_len is 9000"):
-        alarms.handle(logging.makeLogRecord({"msg": message}))
-    assert alarms.raised == ["SELF-CHECK FAILED: the GPU kernel route"]
+        warnings.handle(logging.makeLogRecord({"msg": message}))
+    assert warnings.raised == ["SELF-CHECK FAILED: the GPU kernel route"]
 
 
 @pytest.mark.slow

@@ -61,7 +61,8 @@ def test_invalid_bytes_are_not_held_for_ever(tokenizer):
 
 
 def test_random_bytes_read_as_transformers_reads_them_whole(tiny):
-    theirs, rng = AutoTokenizer.from_pretrained(tiny), random.Random(0)
+    theirs = AutoTokenizer.from_pretrained(tiny)
+    rng = random.Random(0)
     tokenizer = Tokenizer(AutoTokenizer.from_pretrained(tiny), re.compile("<image>"))
     for _ in range(500):
         ids = rng.choices([*range(256), *tokenizer.encode("猫👩é" * 30)], k=30)
@@ -77,7 +78,9 @@ def test_a_stop_string_never_leaks_however_the_text_is_cut(keep):
         ends = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
         expected = text[: min(ends)[0 if keep else 1]] if ends else text
         cuts = [0, *sorted(rng.sample(range(20), 9)), 20]
-        watcher, shown, stop = StopStrings(stops, keep), "", None
+        watcher = StopStrings(stops, keep)
+        shown = ""
+        stop = None
         for start, end in itertools.pairwise(cuts):
             piece, stop = watcher.push(text[start:end], may_stop=True)
             shown += piece

@@ -31,7 +31,8 @@ def start(tiny):
 
 def hold_steps(engine):
     """From now on, each step waits for a release of the returned semaphore."""
-    gate, launch = threading.Semaphore(0), engine.core.executor.launch
+    gate = threading.Semaphore(0)
+    launch = engine.core.executor.launch
     engine.core.executor.launch = lambda step: gate.acquire(timeout=60) and launch(step)
     return gate
 
@@ -68,7 +69,8 @@ def test_several_answers_stream_together(start):
 
 def test_abort_frees_a_request_in_any_state(start):
     engine = start(max_num_seqs=2, max_num_batched_tokens=8)
-    gate, scheduler = hold_steps(engine), engine.core.scheduler
+    gate = hold_steps(engine)
+    scheduler = engine.core.scheduler
     decoding = engine.submit("Hi", greedy(400))
     gate.release()
     next(decoding.stream())
@@ -108,7 +110,8 @@ def test_images_are_decoded_in_threads_and_only_so_far_ahead(start):
             readers.append(threading.current_thread().name)
             return np.zeros((8, 8, 3), np.uint8)
 
-    engine, readers = start(max_num_seqs=2), []
+    engine = start(max_num_seqs=2)
+    readers = []
     gate = hold_steps(engine)
     prompt = {"prompt": "<image>", "multi_modal_data": {"image": Watched()}}
     handles = [engine.submit(prompt, greedy(1)) for _ in range(100)]

@@ -27,7 +27,8 @@ def llm(toy):
 @pytest.fixture
 def batches(llm, monkeypatch):
     """The number of rows in each call of `generate`."""
-    runner, sizes = llm._engine.core.executor, []
+    runner = llm._engine.core.executor
+    sizes = []
     generate = runner._model.generate
 
     def counted(**inputs):
@@ -85,7 +86,8 @@ def test_an_architecture_that_only_transformers_has(tmp_path, tiny):
 
 
 def test_each_row_has_its_own_sampling_and_end(llm, toy_cases, batches):
-    case, sampled = toy_cases[0], SamplingParams(seed=3, n=2, max_tokens=9, ignore_eos=True)
+    case = toy_cases[0]
+    sampled = SamplingParams(seed=3, n=2, max_tokens=9, ignore_eos=True)
     alone = llm.generate(case.prompt, sampled)[0].outputs
     stopped = replace(case.params, stop_token_ids=[case.token_ids[4]])
     outputs = llm.generate([case.prompt] * 3, [greedy(2), sampled, stopped])
@@ -97,7 +99,8 @@ def test_each_row_has_its_own_sampling_and_end(llm, toy_cases, batches):
 
 
 def test_a_stream_comes_as_it_is_made_and_can_be_aborted(llm, toy_cases, monkeypatch):
-    engine, gate = llm._engine, threading.Semaphore(1)
+    engine = llm._engine
+    gate = threading.Semaphore(1)
     launch = engine.core.executor.launch
     with monkeypatch.context() as patch:
         patch.setattr(

@@ -36,14 +36,17 @@ def test_padded_replays_give_the_right_answers_and_write_only_their_own_slots(ti
     # They end one after another, so that a row which was live becomes padding.
     cases = [tiny_reference.answer(Case("Why? " * (9 - n)), tokens=30 - 3 * n) for n in range(7)]
     with small(tiny, block_size=4) as llm:
-        runner, replays = capture(llm, 8), []
-        cache, launch = runner._caches[-1], runner.launch
+        runner = capture(llm, 8)
+        replays = []
+        cache = runner._caches[-1]
+        launch = runner.launch
         spare = llm._engine.core.scheduler.block_pool.size
         addresses = {name: buffer.data_ptr() for name, buffer in runner.graphs._inputs.items()}
 
         def watch(step):
             cache.keys[spare] = 7  # so that a write shows, though padding always writes the same
-            before, padded = cache.keys.clone(), runner.graphs.padded(step.chunks)
+            before = cache.keys.clone()
+            padded = runner.graphs.padded(step.chunks)
             launch(step)
             if padded:
                 own = {c.block_table[c.start // 4] * 4 + c.start % 4 for c in step.chunks}
@@ -78,7 +81,8 @@ class Stale(EagerCapturer):
     """As a graph that holds a copy of an input, and not its buffer."""
 
     def __init__(self, llm, name):
-        self._graphs, self._name = runner_of(llm).graphs, name
+        self._graphs = runner_of(llm).graphs
+        self._name = name
 
     def record(self, work):
         buffer = self._graphs._inputs[self._name]
@@ -122,7 +126,8 @@ def test_a_capture_that_fails_is_ended_and_leaves_the_thread_as_it_was(monkeypat
     monkeypatch.setattr(torch.cuda, "CUDAGraph", cuda[0])
     for name in ("Stream", "stream", "current_stream", "graph_pool_handle", "current_device"):
         monkeypatch.setattr(torch.cuda, name, getattr(cuda[1], name))
-    graph, streams = cuda[0].return_value, cuda[1]
+    graph = cuda[0].return_value
+    streams = cuda[1]
     streams.stream.return_value.__exit__.return_value = False
     graph.capture_end.side_effect = RuntimeError if invalidated else None
     monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", streams.end_pool, raising=False)

@@ -27,7 +27,8 @@ class DeviceChecker(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.uploads, self.launches = [], 0
+        self.uploads = []
+        self.launches = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}

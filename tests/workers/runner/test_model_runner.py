@@ -79,7 +79,8 @@ def test_answers_survive_running_out_of_memory(tiny, tiny_llm, tiny_cases, caplo
     def within(most, function):
         return lambda x, *rest: exhaust() if len(x) > most else function(x, *rest)
 
-    prompts, params = [case.prompt for case in tiny_cases], greedy(6, logprobs=2)
+    prompts = [case.prompt for case in tiny_cases]
+    params = greedy(6, logprobs=2)
     with start(tiny, dtype="float32", max_num_batched_tiles=16) as llm:
         model = runner_of(llm)._model
         model.encode_tiles = within(2, model.encode_tiles)
@@ -98,7 +99,8 @@ def test_a_gpu_that_stays_broken_stops_the_engine(tiny, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", lambda _: nullcontext())
     with LLM(tiny, device="cpu") as llm:
         runner = runner_of(llm)
-        runner._device, runner._run_decoder = torch.device("cuda:0"), mock.Mock(side_effect=fault)
+        runner._device = torch.device("cuda:0")
+        runner._run_decoder = mock.Mock(side_effect=fault)
         with pytest.raises(RuntimeError, match="Its GPU failed with CUDA error"):
             llm.generate("Hi", greedy(2))
         with pytest.raises(EngineStopped):

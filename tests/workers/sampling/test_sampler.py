@@ -85,10 +85,8 @@ def sample_many(sample, logits, params, count):
     ids=str,
 )
 def test_the_distribution(sample, fields, warpers):
-    logits, params = (
-        torch.tensor([0.5, 2.0, -1.0, 1.2, 0.0, 1.7, -0.4, 0.9]),
-        SamplingParams(**fields),
-    )
+    logits = torch.tensor([0.5, 2.0, -1.0, 1.2, 0.0, 1.7, -0.4, 0.9])
+    params = SamplingParams(**fields)
     scores = logits[None] / params.temperature
     for warper in warpers:
         scores = warper(None, scores)

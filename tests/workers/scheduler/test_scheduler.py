@@ -22,7 +22,10 @@ from foveate.workers.sampling.metadata import NO_TOKEN, SamplerOutput
 from foveate.workers.scheduler.scheduler import Scheduler, SchedulerConfig
 from foveate.workers.step import OutOfMemory, RanksLost, StepOutput
 
-IMAGE, POISON, NAN, BAD_TILE = 9, 666, 777, 99
+IMAGE = 9
+POISON = 666
+NAN = 777
+BAD_TILE = 99
 BOTH = pytest.mark.parametrize("is_async", [False, True])
 
 
@@ -42,10 +45,15 @@ class LabelExecutor:
 
     def __init__(self, config, is_async):
         self.is_async = is_async
-        self.config, self.slots, self.tiles = config, {}, {SEPARATOR: "separator"}
-        self.steps, self.tables = [], {}
+        self.config = config
+        self.slots = {}
+        self.tiles = {SEPARATOR: "separator"}
+        self.steps = []
+        self.tables = {}
         self.most_tokens = self.most_tiles = 1000  # that its memory holds
-        self.launched, self.chosen, self.overlapped = deque(), [], 0
+        self.launched = deque()
+        self.chosen = []
+        self.overlapped = 0
 
     def launch(self, step):
         assert self.is_async or not self.launched
@@ -69,7 +77,8 @@ class LabelExecutor:
             self.tiles[slot] = pixels.item()
         if sum(len(chunk.token_ids) for chunk in step.chunks) > self.most_tokens:
             raise OutOfMemory("no room for the tokens")
-        size, results = self.config.block_size, []
+        size = self.config.block_size
+        results = []
         switch = self.config.rope_switch
         for index, chunk in enumerate(step.chunks):
             labels = [self.chosen[-1 - n] if n < 0 else n for n in chunk.token_ids]
@@ -158,15 +167,19 @@ def run_randomly(seed, is_async=False):
         tile_cache_bytes=rng.choice([0, 8, 1000]),
         rope_switch=rng.choice([None, 16, 23]),
     )
-    scheduler, requests, aborted = core.scheduler, {}, set()
+    scheduler = core.scheduler
+    requests = {}
+    aborted = set()
     if rng.random() < 0.3:
         # Three tiles side by side can come together, whatever the limit.
-        core.executor.most_tokens, core.executor.most_tiles = rng.choice([1, 5, 20]), 3
+        core.executor.most_tokens = rng.choice([1, 5, 20])
+        core.executor.most_tiles = 3
     for _ in range(30):
         tiles = rng.choices([1, 2, 3, BAD_TILE], [9, 9, 9, 1], k=rng.randint(0, 3))
         tail = rng.choices([1, 2, POISON, NAN], [40, 40, 1, 1], k=rng.randint(1, 8))
         prompt, labels = make_prompt([1] * rng.choice([0, 5, 14]), tiles, tail)
-        tokens, stop = rng.randint(1, 14), rng.choice([4, 5])  # 5 never comes
+        tokens = rng.randint(1, 14)
+        stop = rng.choice([4, 5])  # 5 never comes
         handle = submit(core, prompt, tokens, rng.choice([1, 1, 3]), stop_token_ids=[stop])
         faulty = BAD_TILE in tiles or POISON in tail or NAN in tail
         requests[handle] = (expected_answer(labels, tokens, stop), stop, faulty)
@@ -196,7 +209,8 @@ def test_every_request_ends_rightly_and_every_block_comes_back(seed):
                 assert (answer.finish_reason, answer.token_ids) == (reason, expected)
         assert (handle.output.error is not None) == (faulty and handle not in aborted)
 
-    scheduler, executor = core.scheduler, core.executor
+    scheduler = core.scheduler
+    executor = core.executor
     assert not scheduler.running and not scheduler.waiting and not executor.launched
     blocks = [scheduler.block_pool.allocate() for _ in range(scheduler.block_pool.size)]
     assert sorted(blocks) == list(range(scheduler.block_pool.size))
@@ -254,7 +268,8 @@ def test_freed_blocks_are_reused_before_new_memory_is_touched():
 
 
 def test_each_step_is_launched_before_the_last_one_is_collected():
-    core, (prompt, labels) = make_core(is_async=True), make_prompt([1, 2], [1])
+    core = make_core(is_async=True)
+    prompt, labels = make_prompt([1, 2], [1])
     handle = submit(core, prompt, tokens=20)
     assert (len(finish(core)), core.executor.overlapped) == (20, 19)
     assert handle.output.outputs[0].token_ids == expected_answer(labels, 20)
@@ -262,11 +277,10 @@ def test_each_step_is_launched_before_the_last_one_is_collected():
 
 def test_ranks_that_are_lost_with_two_steps_under_way():
     """The lost token would have crossed into long rope. Its step is run again with the short."""
-    core, (prompt, labels) = (
-        make_core(is_async=True, rope_switch=6),
-        make_prompt([1] * 3),
-    )
-    executor, handle = core.executor, submit(core, prompt, tokens=9)
+    core = make_core(is_async=True, rope_switch=6)
+    prompt, labels = make_prompt([1] * 3)
+    executor = core.executor
+    handle = submit(core, prompt, tokens=9)
 
     def lose():
         del executor.collect
@@ -283,9 +297,12 @@ def test_ranks_that_are_lost_with_two_steps_under_way():
 
 @BOTH
 def test_a_step_that_runs_out_of_memory_shrinks_and_later_grows_back(is_async, caplog):
-    core, (prompt, labels) = make_core(is_async, blocks=300), make_prompt([3] * 70, [1, 2, 3, 4])
-    executor, scheduler = core.executor, core.scheduler
-    executor.most_tokens, executor.most_tiles = 20, 1
+    core = make_core(is_async, blocks=300)
+    prompt, labels = make_prompt([3] * 70, [1, 2, 3, 4])
+    executor = core.executor
+    scheduler = core.scheduler
+    executor.most_tokens = 20
+    executor.most_tiles = 1
     handle = submit(core, prompt)
     sizes = [len(step.chunks[0].token_ids) for step in finish(core)]
     assert handle.output.outputs[0].token_ids == expected_answer(labels, 3)
@@ -312,8 +329,10 @@ def test_a_request_that_no_step_has_room_for_fails_alone(is_async):
 
 @BOTH
 def test_ranks_that_are_lost_to_an_oom_get_smaller_steps_and_fail_no_request(is_async):
-    core, (prompt, labels) = make_core(is_async), make_prompt([3] * 70)
-    executor, compute = core.executor, core.executor._compute
+    core = make_core(is_async)
+    prompt, labels = make_prompt([3] * 70)
+    executor = core.executor
+    compute = core.executor._compute
 
     def compute_on_ranks(step):
         try:
@@ -322,7 +341,8 @@ def test_ranks_that_are_lost_to_an_oom_get_smaller_steps_and_fail_no_request(is_
             executor.launched.clear()
             raise RanksLost("A step failed.") from error
 
-    executor.most_tokens, executor._compute = 3, compute_on_ranks
+    executor.most_tokens = 3
+    executor._compute = compute_on_ranks
     handle = submit(core, prompt, tokens=300)
     finish(core)
     assert handle.output.outputs[0].token_ids == expected_answer(labels, 300)
@@ -331,8 +351,10 @@ def test_ranks_that_are_lost_to_an_oom_get_smaller_steps_and_fail_no_request(is_
 
 @BOTH
 def test_nan_that_spreads_over_a_shared_prefix_harms_no_other_request(is_async):
-    core, (prompt, labels) = make_core(is_async), make_prompt([3] * 20)
-    executor, compute = core.executor, core.executor._compute
+    core = make_core(is_async)
+    prompt, labels = make_prompt([3] * 20)
+    executor = core.executor
+    compute = core.executor._compute
 
     def spread(step):
         results = compute(step)
@@ -342,7 +364,8 @@ def test_nan_that_spreads_over_a_shared_prefix_harms_no_other_request(is_async):
         return results
 
     executor._compute = spread
-    bad, beside = submit(core, make_prompt([3] * 20, tail=[NAN])[0]), submit(core, prompt)
+    bad = submit(core, make_prompt([3] * 20, tail=[NAN])[0])
+    beside = submit(core, prompt)
     finish(core)
     later = submit(core, prompt)
     finish(core)

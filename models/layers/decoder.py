@@ -197,5 +197,7 @@ def _run_layers(
         x = layer.attend(x, cache, step)
         if output_rows is not None and layer is layers[-1]:
             x = x.index_select(0, output_rows)  # other tokens are needed only for the KV cache
-        x = layer.feed_forward(x) if len(x) else x
+            if not len(x):
+                break
+        x = layer.feed_forward(x)
     return x

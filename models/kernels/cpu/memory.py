@@ -11,6 +11,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,19 +51,18 @@ class TensorPool:
     def __init__(self) -> None:
         self._arena = Arena()
         self._free: defaultdict[int, list[memoryview]] = defaultdict(list)
-        self._addresses: set[int] = set()
+        self._users: dict[int, weakref.ref[object]] = {}  # each block's latest array, by address
 
     def empty(self, shape: Sequence[int]) -> Tensor:
         free = self._free[size := 4 * math.prod(shape)]
         block = free.pop() if free else self._arena.take(size)
-        in_use = memoryview(block)  # lives as long as any view of the tensor
-        weakref.finalize(in_use, free.append, block)
-        tensor = torch.frombuffer(in_use, dtype=torch.float32).view(shape)
-        self._addresses.add(tensor.data_ptr())
+        array = np.ndarray(shape, np.float32, block)  # lives as long as any view of the tensor
+        tensor = torch.from_numpy(array)
+        self._users[tensor.data_ptr()] = weakref.ref(array, lambda _: free.append(block))
         return tensor
 
     def owns(self, tensor: Tensor) -> bool:
-        return tensor.data_ptr() - 4 * tensor.storage_offset() in self._addresses
+        return tensor.data_ptr() - 4 * tensor.storage_offset() in self._users
 
 
 def _map(size: int) -> mmap.mmap:

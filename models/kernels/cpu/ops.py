@@ -6,7 +6,6 @@ The extension takes raw addresses, so every tensor's dtype and shape is checked 
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -30,30 +29,14 @@ _LINEAR, _NORM, _ROTARY, _ATTENTION, _RESAMPLE = range(5)
 _WEIGHT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 _ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "quick_gelu": 4}
 _MIN_POOLED_ROWS = 128
-
-_Kernel = TypeVar("_Kernel", bound=Callable[..., Tensor])
+# Given contiguous tensors, these touch values only through `_call`, so the replay check skips their
+# bodies. A kernel that is not listed prevents replay.
+_REPLAYABLE = ("linear", "layer_norm", "rotate_and_cache", "paged_attention", "tile_attention")
 
 
 def instruction_sets() -> list[str]:
     """The instruction sets that this processor supports, best first."""
     return [name for name, _, _ in _cpu.instruction_sets()]
-
-
-def _replayable(kernel: _Kernel) -> _Kernel:
-    """Marks a kernel that, given contiguous tensors, touches their values only through `_call`.
-
-    The replay check skips its body. A kernel without this mark prevents replay.
-    """
-
-    @functools.wraps(kernel)
-    def wrapper(self: "CpuKernels", *args: Any, **kwargs: Any) -> Tensor:
-        if self._recording is None:
-            return kernel(self, *args, **kwargs)
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            self._recording.track((*args, *kwargs.values()))
-            return kernel(self, *args, **kwargs)
-
-    return cast(_Kernel, wrapper)
 
 
 class CpuKernels(Kernels):
@@ -75,10 +58,20 @@ class CpuKernels(Kernels):
             self._pool = None
 
     def replayer(self, function: Callable[..., Tensor]) -> CpuReplayer:
-        return CpuReplayer(function, self._record_into, self._run)
+        return CpuReplayer(function, self._recording_into, self._run)
 
-    def _record_into(self, recording: Recording | None) -> None:
+    @contextmanager
+    def _recording_into(self, recording: Recording) -> Iterator[None]:
+        """Wraps the kernels only while recording, so that other steps pay nothing for the check."""
         self._recording = recording
+        for name in _REPLAYABLE:
+            setattr(self, name, functools.partial(recording.call_kernel, getattr(self, name)))
+        try:
+            yield
+        finally:
+            self._recording = None
+            for name in _REPLAYABLE:
+                delattr(self, name)
 
     def _call(self, *call: float) -> None:
         self._run([call])
@@ -122,7 +115,6 @@ class CpuKernels(Kernels):
             parts = functional.pad(parts, (0, 0, 0, padding))
         return torch.unflatten(parts, 2, (-1, width)).transpose(1, 2).flatten(2, 3)
 
-    @_replayable
     def linear(
         self,
         x: Tensor,
@@ -154,7 +146,6 @@ class CpuKernels(Kernels):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self.layer_norm(x, weight, None, eps)
 
-    @_replayable
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         """Without a bias, the extension computes RMSNorm."""
         x = x.contiguous()
@@ -169,7 +160,6 @@ class CpuKernels(Kernels):
         )  # fmt: skip
         return out
 
-    @_replayable
     def rotate_and_cache(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: LayerCache, slots: Tensor
     ) -> Tensor:
@@ -189,13 +179,11 @@ class CpuKernels(Kernels):
         )  # fmt: skip
         return queries
 
-    @_replayable
     def paged_attention(
         self, queries: Tensor, cache: LayerCache, batch: PagedBatch, scale: float
     ) -> Tensor:
         return self._attend(queries.contiguous(), cache, batch, scale, causal=True)
 
-    @_replayable
     def tile_attention(self, qkv: Tensor, tiles: int, heads: int) -> Tensor:
         patches = qkv.shape[0] // tiles
         queries, keys, values = qkv.view(tiles, patches, 3, heads, -1).unbind(2)

@@ -11,6 +11,7 @@ whatever changes between steps as an argument.
 import logging
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,14 +48,17 @@ class Recording:
     def refuse(self, reason: str) -> None:
         self._refusal = self._refusal or reason
 
-    def track(self, kernel_args: Iterable[object]) -> None:
-        for arg in kernel_args:
-            if not isinstance(arg, Tensor):
-                self.kept_alive.append(arg)
-            elif not arg.is_contiguous():
-                self.refuse("passes a non-contiguous tensor to a kernel, which copies it in torch")
-            elif not self.pool.owns(arg):
-                self._storages.add(weakref.ref(arg.untyped_storage()))
+    def call_kernel(self, kernel: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        """Checks a C++ kernel's arguments, and runs it with both checking modes off."""
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            for arg in (*args, *kwargs.values()):
+                if not isinstance(arg, Tensor):
+                    self.kept_alive.append(arg)
+                elif not arg.is_contiguous():
+                    self.refuse("passes a kernel a non-contiguous tensor, which torch must copy")
+                elif not self.pool.owns(arg):
+                    self._storages.add(weakref.ref(arg.untyped_storage()))
+            return kernel(*args, **kwargs)
 
     def refusal(self) -> str | None:
         """Why a replay would be wrong, or None."""
@@ -102,7 +106,7 @@ class CpuReplayer(Replayer):
     After one refused recording it always calls `function`, so the check's cost is paid once.
     """
 
-    record_into: Callable[[Recording | None], None]
+    recording_into: Callable[[Recording], AbstractContextManager[None]]
     run: Callable[[list[tuple[float, ...]]], None]
     enabled = True
     _signature: list[object] | None = None
@@ -130,12 +134,8 @@ class CpuReplayer(Replayer):
 
     def _record(self, args: Iterable[Any]) -> Recording:
         recording = Recording([_copy(arg) if isinstance(arg, Tensor) else arg for arg in args])
-        self.record_into(recording)
-        try:
-            with _FunctionCheck(recording), _OperatorCheck(recording):
-                recording.result = self.function(*recording.args)
-        finally:
-            self.record_into(None)
+        with self.recording_into(recording), _FunctionCheck(recording), _OperatorCheck(recording):
+            recording.result = self.function(*recording.args)
         return recording
 
 

@@ -249,28 +249,33 @@ class FloatOperators(TorchDispatchMode):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_real_families_replay(checkpoint_of, name, monkeypatch):
-    replayed = {}
+    latest = {}
+    replayed = set()
     call = CpuReplayer.__call__
 
     def watched(replayer, *args):
+        part = "tower" if len(args) == 1 else "decoder"
+        latest[part] = (replayer, args)
         recording = replayer._recording
         result = call(replayer, *args)
         if recording is not None and recording is replayer._recording:
-            replayed["tower" if len(args) == 1 else "decoder"] = (replayer.function, args)
+            replayed.add(part)
         return result
 
     monkeypatch.setattr(CpuReplayer, "__call__", watched)
-    cases = [
-        case for case in load_cases(CARRIED / name) if case.prompt["multi_modal_data"]["image"]
-    ]
-    options = {"max_num_batched_tiles": 1, "mm_processor_cache_gb": 0, "max_num_seqs": 1}
-    with LLM(checkpoint_of(name), device="cpu", **options) as llm:
-        llm.generate([c.prompt for c in cases[:3]], SamplingParams(max_tokens=6, ignore_eos=True))
+    cases = (c for c in load_cases(CARRIED / name) if c.prompt["multi_modal_data"]["image"])
+    case = min(cases, key=lambda case: len(case.prompt_token_ids))
+    with LLM(checkpoint_of(name), device="cpu") as llm:
+        llm.generate(case.prompt, SamplingParams(max_tokens=6, ignore_eos=True))
+    tower, (tiles,) = latest["tower"]
+    with torch.inference_mode():
+        for _ in range(3):
+            tower(tiles[:1])
     assert ("decoder" in replayed) != name.startswith("deepseek")  # its experts call torch
     assert ("tower" in replayed) != name.startswith("h2ovl")  # its LayerScale calls torch
 
     # The replay check skips the bodies of the kernels, so look into them here.
     with torch.inference_mode(), FloatOperators() as operators:
-        for function, args in replayed.values():
-            function(*args)
+        for replayer, args in map(latest.get, replayed):
+            replayer.function(*args)
     assert not operators.seen

@@ -8,20 +8,21 @@ from pathlib import Path
 import yaml
 
 from tests.compatibility import surface
-from tests.compatibility.releases import HERE, RECIPE, one_node_cluster
+from tests.compatibility.make_batch_folders import write_batch_folders
+from tests.compatibility.releases import HERE, RECIPE
+from tests.support.clusters import Nodes
 from tests.support.recipes import CARRIED, materialize
 
 
-def write_surface(release, checkpoint, cluster):
+def write_surface(release, checkpoint):
     sections = {
         "python_api": surface.python_api(),
         "engine_options": surface.engine_options(),
         "config_keys": surface.config_keys(),
         "commands": surface.commands(),
         "outputs": surface.outputs(checkpoint),
+        "server": surface.server(checkpoint),
     }
-    with cluster.job():
-        sections["server"] = surface.server(checkpoint)
     blocks = []
     for section, names in sections.items():
         # One name to a line, so that a search shows its facts.
@@ -39,11 +40,8 @@ def write_config_values(release):
             used |= {f"models[].autoscaling.{name}" for name in model.get("autoscaling", {})}
     if unused := surface.config_keys().keys() - used:
         raise SystemExit(f"Add these keys to server.yaml: {', '.join(sorted(unused))}.")
-    write_json(release / "server_values.json", surface.load_config(release / "server.yaml"))
-
-
-def write_json(path, value):
-    path.write_text(json.dumps(value, indent=2) + "\n")
+    values = surface.load_config(release / "server.yaml")
+    (release / "server_values.json").write_text(json.dumps(values, indent=2) + "\n")
 
 
 def main():
@@ -51,9 +49,12 @@ def main():
     parser.add_argument("release", help="the name of its folder, which holds a server.yaml")
     release = HERE / parser.parse_args().release
     write_config_values(release)
-    with tempfile.TemporaryDirectory() as scratch, one_node_cluster(Path(scratch)) as cluster:
+    with tempfile.TemporaryDirectory() as scratch, Nodes(Path(scratch)) as cluster:
         checkpoint = materialize(CARRIED / RECIPE, Path(scratch, "model"))
-        write_surface(release, checkpoint, cluster)
+        cluster.add(num_cpus=2)
+        with cluster.job():
+            write_surface(release, checkpoint)
+            write_batch_folders(release, checkpoint, cluster)
 
 
 if __name__ == "__main__":

@@ -32,8 +32,8 @@ def test_a_config_file_loads_with_the_same_values(release):
     assert not problems, "\n".join(problems)
 
 
-def test_the_server(cluster, checkpoint):
-    with cluster.job():
+def test_the_server(cpu_node, checkpoint):
+    with cpu_node.job():
         assert_compatible("server", surface.server(checkpoint))
 
 

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -48,7 +49,7 @@ def estimate_footprint(
     """For one rank. `kept` is the dtype in which its kernels hold a matrix that is not int8."""
     kernels = _MetaKernels(arithmetic, kept)
     weights = _MetaWeights(
-        _EmptySource(), kernels, tp_group, quantization=quantization, dtype=stored
+        SimpleNamespace(shapes={}), kernels, tp_group, quantization=quantization, dtype=stored
     )
     with _MetaOps():
         model = config.build(weights)
@@ -72,13 +73,6 @@ def bytes_held(root: object) -> int:
 
 def _meta_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(tuple(shape), dtype=dtype, device=_META)
-
-
-class _EmptySource:
-    shapes: dict[str, tuple[int, ...]] = {}  # noqa: RUF012 (never changed)
-
-    def read(self, name: str) -> Tensor:
-        raise KeyError(name)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,6 @@ from foveate.models.families.base import ModelConfig
 from foveate.models.kernels.cases import TOLERANCES, Case, Sizes, error_of, kernel_cases
 from foveate.models.kernels.reference import Kernels
 from foveate.models.kernels.selection import current_device
-from foveate.models.layers.attention import GroupedAttentionConfig
 from foveate.models.layers.latent_attention import LatentAttentionConfig
 from foveate.models.parallel import TPGroup
 
@@ -35,14 +34,8 @@ def check_int8_linear(kernels: Kernels) -> None:
 def sizes_of(config: ModelConfig, tp_group: TPGroup) -> Sizes:
     decoder = config.decoder
     attention = decoder.attention
-    heads = attention.local_heads(tp_group)
+    heads, kv_heads = attention.shard(tp_group)
     latent_size = attention.latent_size if isinstance(attention, LatentAttentionConfig) else None
-    if isinstance(attention, GroupedAttentionConfig):
-        kv_heads = attention.shard(tp_group).kv_heads
-    elif latent_size:
-        kv_heads = slice(0, 1)
-    else:
-        raise TypeError(f"the self-check does not support {type(attention).__name__}")
     return Sizes(
         hidden=decoder.hidden,
         heads=heads.stop - heads.start,

@@ -92,7 +92,6 @@ class H2oVl:
         self.decoder = Decoder(language / "model", language / "lm_head", config.decoder)
 
     def encode_tiles(self, tiles: Tensor) -> Tensor:
-        side = self._config.tower.side
         x = self._blocks(with_class_position(self._class, self._patches(tiles)) + self._positions)
-        cells = merge_patches(x[:, 1:].reshape(len(tiles), side, side, -1), self._config.shuffle)
+        cells = merge_patches(x[:, 1:], self._config.tower.side, self._config.shuffle)
         return self._projector(self._norm(cells)).view(len(tiles), self._config.rows_per_tile, -1)

@@ -86,9 +86,8 @@ class Idefics3:
         self.decoder = Decoder(weights / "model.text_model", weights / "lm_head", config.decoder)
 
     def encode_tiles(self, tiles: Tensor) -> Tensor:
-        side = self._config.tower.side
         features = self._norm(self._blocks(self._patches(tiles) + self._positions).flatten(0, 1))
-        cells = merge_patches(features.view(len(tiles), side, side, -1), self._config.shuffle)
+        cells = merge_patches(features, self._config.tower.side, self._config.shuffle)
         return self._connector(cells).view(len(tiles), self._config.rows_per_tile, -1)
 
 

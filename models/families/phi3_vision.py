@@ -63,5 +63,5 @@ class Phi3Vision:
         self.decoder = Decoder(weights / "model", weights / "lm_head", config.decoder)
 
     def encode_tiles(self, tiles: Tensor) -> Tensor:
-        grid = self._tower(tiles).reshape(len(tiles), self._side, self._side, -1)
-        return self._projector(merge_patches(grid, 2)).view(len(tiles), (self._side // 2) ** 2, -1)
+        cells = merge_patches(self._tower(tiles), self._side, 2)
+        return self._projector(cells).view(len(tiles), (self._side // 2) ** 2, -1)

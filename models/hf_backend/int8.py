@@ -33,8 +33,7 @@ class Int8Linear(nn.Module):
 
 def decoder_layers(model: Any) -> list[str]:
     """The names of the layers to quantize. A head that shares the embeddings is left alone."""
-    decoder = model.get_decoder()
-    chosen = {*decoder.modules(), model.get_output_embeddings()}
+    chosen = {*model.get_decoder().modules(), model.get_output_embeddings()}
     shared = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
     return [
         name

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from foveate.models.kernels.gpu.launch import GpuProperties
 from foveate.models.kernels.reference import Kernels
 
 logger = logging.getLogger(__name__)
@@ -14,44 +15,38 @@ logger = logging.getLogger(__name__)
 def select_kernels(device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
     """The fastest kernels for this device and compute dtype."""
     if device.type == "cuda":
-        return _cuda_kernels(device, dtype)
-    if device.type != "cpu":
-        return Kernels(device, dtype)
-    if dtype != torch.float32:
+        try:
+            from foveate.models.kernels.gpu.ops import CudaKernels
+        except ImportError as error:
+            _warn_once(
+                f"Triton cannot be imported ({error}), so plain torch runs on the GPU, without "
+                "CUDA graphs. Answers are the same, but several times slower. Install the triton "
+                "package that your torch asks for."
+            )
+        else:
+            return CudaKernels(device, dtype, GpuProperties.of(device))
+    elif device.type == "cpu" and dtype != torch.float32:
         _warn_once(
             f"The tuned CPU kernels compute in float32, so {dtype} runs on plain torch, which is "
             "slower on most CPUs. Leave `dtype` unset: 16-bit weights still take 16 bits."
         )
-        return Kernels(device, dtype)
-    try:
-        from foveate.models.kernels.cpu.ops import CpuKernels
-    except ImportError:
-        _warn_once(
-            "Foveate's CPU extension is not built, so plain torch runs instead. Answers are the "
-            "same, but decoding is several times slower and 16-bit weights take twice the memory. "
-            "Install a C++ compiler (g++ or clang++) and reinstall Foveate."
-        )
-        return Kernels(device, dtype)
-    return CpuKernels(threads)
+    elif device.type == "cpu":
+        try:
+            from foveate.models.kernels.cpu.ops import CpuKernels
+        except ImportError:
+            _warn_once(
+                "Foveate's CPU extension is not built, so plain torch runs instead. Answers are "
+                "the same, but decoding is several times slower and 16-bit weights take twice the "
+                "memory. Install a C++ compiler (g++ or clang++) and reinstall Foveate."
+            )
+        else:
+            return CpuKernels(threads)
+    return Kernels(device, dtype)
 
 
 def current_device(device: torch.device) -> AbstractContextManager[object]:
     """Triton, CUDA graphs and events use the thread's current GPU, not their tensors' GPU."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-
-
-def _cuda_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
-    try:
-        from foveate.models.kernels.gpu.launch import GpuProperties
-        from foveate.models.kernels.gpu.ops import CudaKernels
-    except ImportError as error:
-        _warn_once(
-            f"Triton cannot be imported ({error}), so plain torch runs on the GPU, without CUDA "
-            "graphs. Answers are the same, but several times slower. Install the triton package "
-            "that your torch asks for."
-        )
-        return Kernels(device, dtype)
-    return CudaKernels(device, dtype, GpuProperties.of(device))
 
 
 @functools.cache

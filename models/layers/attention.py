@@ -43,7 +43,8 @@ class AttentionConfig(Protocol):
     @property
     def rotary_size(self) -> int: ...
 
-    def local_heads(self, tp_group: TPGroup) -> slice: ...
+    def shard(self, tp_group: TPGroup) -> HeadShard:
+        """The heads that this rank computes."""
 
     def cached_per_token(self, tp_group: TPGroup) -> int:
         """KV cache elements for one token in one layer, on this rank."""
@@ -88,9 +89,6 @@ class GroupedAttentionConfig:
         part = even_part(group, ranks.stop - ranks.start, tp_group.rank - ranks.start)
         first = kv_head * group
         return HeadShard(slice(first + part.start, first + part.stop), slice(kv_head, kv_head + 1))
-
-    def local_heads(self, tp_group: TPGroup) -> slice:
-        return self.shard(tp_group).heads
 
     def cached_per_token(self, tp_group: TPGroup) -> int:
         kv_heads = self.shard(tp_group).kv_heads

@@ -41,6 +41,6 @@ class ClipTower:
         weights.skip("post_layernorm", "embeddings.position_ids")
 
     def __call__(self, tiles: Tensor) -> Tensor:
-        """[tiles, patches, config.width], without the class position."""
+        """Returns [tiles, patches, width], without the class position."""
         x = with_class_position(self._class, self._patches(tiles)) + self._positions
         return self._blocks(self._norm(x.flatten(0, 1)).view(x.shape))[:, 1:]

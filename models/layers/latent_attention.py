@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from foveate.models.kernels.reference import LayerCache
-from foveate.models.layers.attention import Attention, StepContext, empty_pages
+from foveate.models.layers.attention import Attention, HeadShard, StepContext, empty_pages
 from foveate.models.layers.linear import Linear
 from foveate.models.layers.norm import RmsNorm
 from foveate.models.loading.config import Config
@@ -41,8 +41,8 @@ class LatentAttentionConfig:
             value_size=config.size("v_head_dim", 128),
         )
 
-    def local_heads(self, tp_group: TPGroup) -> slice:
-        return tp_group.shard(self.heads)
+    def shard(self, tp_group: TPGroup) -> HeadShard:
+        return HeadShard(tp_group.shard(self.heads), kv_heads=slice(0, 1))
 
     def cached_per_token(self, tp_group: TPGroup) -> int:
         return self.latent_size + self.rotary_size  # replicated on every rank
@@ -56,7 +56,7 @@ class LatentAttention:
         self._kernels = weights.kernels
         self._config = config
         heads = config.heads
-        shard = config.local_heads(weights.tp_group)
+        shard = config.shard(weights.tp_group).heads
         latent = config.latent_size
         nope = config.nope_size
         rotary = config.rotary_size

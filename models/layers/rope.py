@@ -30,13 +30,12 @@ class RopeConfig:
         kind = scaling.get("rope_type", scaling.get("type", "default"))
         if kind in ("su", "longrope"):
             return _long_rope(periods, config, scaling)
-        if kind == "default":
-            frequencies = 1 / periods
-        elif kind == "linear":
-            frequencies = 1 / periods / scaling.require("factor", float)
+        frequencies = 1 / periods
+        if kind == "linear":
+            frequencies /= scaling.require("factor", float)
         elif kind == "llama3":
-            frequencies = _llama3_frequencies(1 / periods, scaling)
-        else:
+            frequencies = _llama3_frequencies(frequencies, scaling)
+        elif kind != "default":
             raise scaling.error("rope_type", f"is {kind!r}, which cannot run here")
         return cls(tuple(frequencies.tolist()))
 

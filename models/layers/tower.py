@@ -151,14 +151,14 @@ def _run_blocks(blocks: list[TowerBlock], embedded: Tensor) -> Tensor:
     return x.view(embedded.shape)
 
 
-def merge_patches(grid: Tensor, factor: int) -> Tensor:
+def merge_patches(features: Tensor, side: int, factor: int) -> Tensor:
     """Pixel shuffle: concatenates the channels of each factor x factor cell, row by row.
 
-    [tiles, side, side, width] becomes [tiles * cells, factor * factor * width].
+    From tiles of side x side patches, [..., width], to [tiles * cells, factor * factor * width].
     """
-    tiles, side, _, width = grid.shape
-    cells = grid.reshape(tiles, side // factor, factor, side // factor, factor * width)
-    return cells.transpose(2, 3).reshape(-1, factor * factor * width)
+    width = features.shape[-1]
+    cells = features.reshape(-1, factor, side // factor, factor * width)
+    return cells.transpose(1, 2).reshape(-1, factor * factor * width)
 
 
 def with_class_position(class_vector: Tensor, patches: Tensor) -> Tensor:

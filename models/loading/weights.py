@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, cast
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -53,8 +53,7 @@ class SafetensorsFiles:
     def read(self, name: str) -> Tensor:
         # One mmap for each tensor, so that its pages are freed once the layer has copied it.
         with safe_open(self._files[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
+            return cast(Tensor, file.get_tensor(name))
 
 
 @dataclass(frozen=True, slots=True)

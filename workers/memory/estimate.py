@@ -125,7 +125,7 @@ class NativeMemoryEstimator:
         return _GRAPH_BYTES + min(options.max_num_seqs, _MAX_GRAPH_BATCH) * row
 
     def _heads(self, tp_group: TPGroup) -> int:
-        heads = self._decoder.attention.local_heads(tp_group)
+        heads = self._decoder.attention.shard(tp_group).heads
         return int(heads.stop - heads.start)
 
     def _tile_bytes(self, itemsize: int, fused: bool) -> int:

@@ -25,6 +25,7 @@ class CudaKernels(Kernels):
     """Triton launches on the thread's current device, so call these under `current_device`."""
 
     rotate_and_cache = staticmethod(rotary.rotate_and_cache)
+    layer_norm = staticmethod(rowwise.norm)
     route = staticmethod(experts.route)
     add_gumbel_noise = staticmethod(rowwise.add_gumbel_noise)
 
@@ -58,9 +59,6 @@ class CudaKernels(Kernels):
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rowwise.norm(x, weight, None, eps)
-
-    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        return rowwise.norm(x, weight, bias, eps)
 
     def rotate_and_cache_latent(
         self,

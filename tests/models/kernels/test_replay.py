@@ -184,6 +184,13 @@ def test_a_view_whose_offset_is_a_tensors_value_is_never_replayed():
 
 
 @pytest.mark.usefixtures("either_mode")
+def test_a_result_that_a_reshape_copied_is_never_replayed():
+    replayer = CpuKernels(1).replayer(lambda x: x.transpose(0, 1).reshape(-1))
+    for x in torch.randn(4, 3, WIDTH):
+        assert torch.equal(replayer(x), x.T.flatten())
+
+
+@pytest.mark.usefixtures("either_mode")
 def test_a_torch_call_for_some_shapes_is_found_after_other_shapes_were_replayed():
     row_counts = (2, 2, 2, 2, 5, 5, 5, 5, 2, 2, 2)
     python_runs = run_planted(lambda linear: lambda x: x * 2 if len(x) > 4 else x, row_counts)

@@ -4,7 +4,7 @@ from tests.support.clusters import Nodes, client_environment
 from tests.support.hub import StandInHub
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def _three_gpu_nodes(tmp_path_factory):
     with Nodes(tmp_path_factory.mktemp("cluster")) as nodes:
         for _ in range(3):

@@ -1,27 +1,51 @@
 """The real weights, in float32, against transformers with its Pillow processor."""
 
+from pathlib import Path
+
 import pytest
 
 from foveate import LLM
-from tests.support.answers import check_alone, check_together
+from tests.support.answers import Expected, check_alone, check_together
 from tests.support.idefics3 import Case, Reference
 from tests.support.pictures import photograph
+from tests.support.recipes import read
 
 ONE_TILE = {"do_image_splitting": False}
 KV_BYTES_A_TOKEN = 30 * 2 * 3 * 64 * 4
+# transformers' answer for the case of 13 tiles, which takes it a minute of CPU time.
+RECORDED = Path(__file__).with_name("smolvlm_default_tiling.json")
 
 
 @pytest.fixture(scope="module")
-def cases(smolvlm):
-    reference = Reference(smolvlm)
+def reference(smolvlm):
+    return Reference(smolvlm)
+
+
+@pytest.fixture(scope="module")
+def rocket():
+    return Case("Describe this image in detail.", [photograph("rocket.jpg")])
+
+
+@pytest.fixture(scope="module")
+def cases(reference, rocket):
     two = [photograph("chelsea.png"), photograph("coffee.png")]
     asked = {
         "one tile": Case("Describe this image in detail.", [photograph("astronaut.png")], ONE_TILE),
         "two images": Case("How do these differ?", two, ONE_TILE),
         "text only": Case("Name three rivers of Europe, and say where each one ends."),
-        "default tiling": Case("Describe this image in detail.", [photograph("rocket.jpg")]),
     }
-    return {name: reference.answer(case, 24) for name, case in asked.items()}
+    expected = {name: reference.answer(case, 24) for name, case in asked.items()}
+    prompt_ids = reference.inputs(rocket)["input_ids"][0].tolist()
+    expected["default tiling"] = Expected(reference.prompt(rocket), prompt_ids, **read(RECORDED))
+    return expected
+
+
+@pytest.mark.slow
+def test_the_recorded_answer_matches_transformers(reference, rocket):
+    answer = reference.answer(rocket, 24)
+    recorded = read(RECORDED)
+    assert recorded["token_ids"] == answer.token_ids
+    assert recorded["logprobs"] == pytest.approx(answer.logprobs, abs=2e-4)
 
 
 def light(cases):

@@ -53,6 +53,7 @@ class Nodes:
             os.environ["RAY_AUTH_MODE"] = "token"
             node = self._cluster.add_node(
                 include_dashboard=False,
+                include_log_monitor=False,  # it would poll the log files, and no test reads it
                 node_ip_address="127.0.0.1",
                 object_store_memory=object_store_memory,
                 **resources,
@@ -91,7 +92,8 @@ class Nodes:
         return self
 
     def __exit__(self, *_):
-        self._cluster.shutdown()
+        with mock.patch.dict(os.environ):  # the shutdown sets RAY_AUTH_MODE
+            self._cluster.shutdown()
 
 
 def wait_until(condition, seconds=60):

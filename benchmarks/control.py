@@ -18,8 +18,8 @@ from foveate.cluster.embedded import start_embedded_ray
 from foveate.cluster.parallel import collectives
 from foveate.cluster.parallel.channel import Address, Channel, listen
 from foveate.models.parallel import TPGroup
+from foveate.workers.executor import Chunk, Step, StepOutput
 from foveate.workers.sampling.metadata import SamplerOutput
-from foveate.workers.step import Chunk, Step, StepOutput
 
 _HOST = "127.0.0.1"
 _SECRET = b"benchmark"

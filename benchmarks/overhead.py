@@ -16,11 +16,11 @@ from foveate.workers.engine.core import EngineCore
 from foveate.workers.engine.detokenizer import TokenDecoder
 from foveate.workers.engine.input_processor import EngineCoreRequest
 from foveate.workers.engine.request_handle import RequestHandle
+from foveate.workers.executor import Step, StepOutput
 from foveate.workers.runner.step_inputs import token_inputs
 from foveate.workers.sampling.sampler import PendingSamples, sample
 from foveate.workers.scheduler.scheduler import Scheduler, SchedulerConfig
 from foveate.workers.startup import make_builder
-from foveate.workers.step import Step, StepOutput
 
 RUNNING = 256
 BLOCK_SIZE = 16

@@ -25,7 +25,7 @@ def check_kernels(
 
 
 def check_int8_linear(kernels: Kernels) -> None:
-    """For the transformers back end, which calls no other kernel."""
+    """For the transformers backend, which calls no other kernel."""
     if kernels.capturable:
         sizes = Sizes(hidden=1, heads=1, kv_heads=1, head_size=1, int8=True)
         replace_faulty(kernels, sizes, (c for c in kernel_cases(sizes) if c.kernel == "linear"))

@@ -1,4 +1,4 @@
-"""The processor of the transformers back end: validates a prompt, then calls `AutoProcessor`."""
+"""The processor of the transformers backend: validates a prompt, then calls `AutoProcessor`."""
 
 import inspect
 import itertools
@@ -46,7 +46,7 @@ def load_processor(files: ModelFiles) -> Any:
         if not hasattr(processor, "tokenizer"):
             raise ModelError(
                 f"{files.folder} has no processor that takes both images and text, which the "
-                "transformers back end needs: use a checkpoint that `AutoProcessor` can load."
+                "transformers backend needs: use a checkpoint that `AutoProcessor` can load."
             )
     except ModelError as error:
         if remote_roles and not files.classes:
@@ -105,7 +105,7 @@ class TransformersProcessor:
         self.settings.check_image_count(len(prompt.images))
         if any(image.detail == "low" for image in prompt.images):
             raise RequestError(
-                "The transformers back end cannot honour detail='low': leave it out, or ask for "
+                "The transformers backend cannot honour detail='low': leave it out, or ask for "
                 "fewer tiles with the model's own mm_processor_kwargs."
             )
         inputs = self._inputs(prompt)
@@ -157,7 +157,7 @@ class TransformersProcessor:
         if isinstance(prompt.content, list):
             if prompt.images:
                 raise RequestError(
-                    "The transformers back end takes images only with text: give 'prompt' in "
+                    "The transformers backend takes images only with text: give 'prompt' in "
                     "place of 'prompt_token_ids'."
                 )
             check_token_ids(prompt.content, self.settings.vocab_size)

@@ -60,7 +60,7 @@ class ImageSize(NamedTuple):
 class PromptSize(NamedTuple):
     token_ids: list[int]
     image_tokens: int
-    images: list[ImageSize]  # empty for the transformers back end
+    images: list[ImageSize]  # empty for the transformers backend
     detail_reduced: bool = False
 
 
@@ -82,7 +82,7 @@ class ProcessedPrompt:
     tile_uses: list[TileUse]  # sorted by start
     detail_reduced: bool = False
     cache_salt: str = ""
-    # For the transformers back end, in place of tiles: the output of the model's processor.
+    # For the transformers backend, in place of tiles: the output of the model's processor.
     model_inputs: Mapping[str, Any] = field(default_factory=dict)
 
     @property

@@ -15,6 +15,7 @@ from foveate.models.loading.weights import SafetensorsFiles
 from foveate.models.parallel import TPGroup
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import LoadedModel, open_checkpoint
+from foveate.workers.executor import Executor
 from foveate.workers.hf_backend.estimate import TransformersMemoryEstimator
 from foveate.workers.hf_backend.model_runner import GenerateRunner
 from foveate.workers.memory.advice import require_fit
@@ -23,7 +24,6 @@ from foveate.workers.memory.estimate import MemoryEstimator, NativeMemoryEstimat
 from foveate.workers.memory.hardware import Hardware
 from foveate.workers.memory.plan import MemoryPlan, plan_memory
 from foveate.workers.runner.model_runner import ModelRunner
-from foveate.workers.step import Executor
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +83,7 @@ def load_runner(
 def _load_through_transformers(
     options: EngineOptions, files: ModelFiles, rank_info: RankInfo, kernels: Kernels, threads: int
 ) -> Any:
-    if options.quantization:  # only the int8 layers use the tuned kernels on this back end
+    if options.quantization:  # only the int8 layers use the tuned kernels on this backend
         kernels = select_kernels(kernels.device, kernels.dtype, threads)
         check_int8_linear(kernels)
     return transformers_model.load(

@@ -116,7 +116,8 @@ def _rows(
         return (
             f"| {model.name} | {engine} | {speed.first_token_seconds * 1000:.0f} ms, after "
             f"{tokens} tokens | {speed.tokens_per_second:.0f} | "
-            f"{speed.tokens_per_second / limit:.0%} of {limit:.0f} | {speed.images_per_second:.1f} |"
+            f"{speed.tokens_per_second / limit:.0%} of {limit:.0f} | "
+            f"{speed.images_per_second:.1f} |"
         )
 
     for engine, quantization in (("Foveate", None), ("Foveate, int8", "int8")):

@@ -34,7 +34,7 @@ from foveate.cluster.storage import adopt_storage_settings
 from foveate.models.errors import ModelError
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.config.sampling_params import SamplingParams
-from foveate.workers.step import EngineStopped
+from foveate.workers.executor import EngineStopped
 
 logger = logging.getLogger(__name__)
 

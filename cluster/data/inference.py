@@ -18,7 +18,7 @@ from foveate.workers.config.options import EngineOptions
 from foveate.workers.config.outputs import RequestOutput
 from foveate.workers.config.sampling_params import SamplingParams
 from foveate.workers.engine.request_handle import RequestHandle
-from foveate.workers.step import EngineStopped
+from foveate.workers.executor import EngineStopped
 
 if TYPE_CHECKING:
     from foveate.processors.processor import PromptProcessor

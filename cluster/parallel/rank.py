@@ -16,10 +16,10 @@ from foveate.models.files import ModelFiles
 from foveate.models.parallel import TPGroup
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import LoadedModel
+from foveate.workers.executor import Executor, OutOfMemory
 from foveate.workers.loading import RankInfo, load_runner
 from foveate.workers.memory.devices import choose_device
 from foveate.workers.memory.machine import usable_cores
-from foveate.workers.step import Executor, OutOfMemory
 
 logger = logging.getLogger(__name__)
 

@@ -21,8 +21,8 @@ from foveate.models.errors import ModelError
 from foveate.models.files import ModelFiles
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import LoadedModel
+from foveate.workers.executor import EngineStopped, OutOfMemory, RanksLost, StepOutput
 from foveate.workers.loading import RankInfo
-from foveate.workers.step import EngineStopped, OutOfMemory, RanksLost, StepOutput
 
 logger = logging.getLogger(__name__)
 

@@ -19,8 +19,8 @@ from foveate.processors.prompts import Chat
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.config.sampling_params import with_overrides
 from foveate.workers.engine.request_handle import RequestHandle
+from foveate.workers.executor import EngineStopped
 from foveate.workers.memory.machine import usable_cores
-from foveate.workers.step import EngineStopped
 
 logger = logging.getLogger(__name__)
 

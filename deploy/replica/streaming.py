@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from foveate.deploy.messages import OutputDelta, PromptUsage, ReplicaRequest
 from foveate.workers.engine.request_handle import RequestHandle
-from foveate.workers.step import EngineStopped
+from foveate.workers.executor import EngineStopped
 
 
 async def updates_of(

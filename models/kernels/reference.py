@@ -71,7 +71,7 @@ class PagedBatch:
 
 @dataclass(eq=False)
 class Replayer:
-    """Calls `function`. A back end's subclass may replay an earlier call's kernels instead.
+    """Calls `function`. A backend's subclass may replay an earlier call's kernels instead.
 
     Tensor arguments may change between calls, and other arguments are compared by identity. The
     result is valid until the next call.
@@ -86,7 +86,7 @@ class Replayer:
 
 @dataclass(eq=False)
 class Kernels:
-    """Tuned back ends subclass this and keep its signatures."""
+    """Tuned backends subclass this and keep its signatures."""
 
     device: torch.device
     dtype: torch.dtype

@@ -52,7 +52,7 @@ def auto_maps(values: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def code_references(configs: Iterable[Config], native: bool) -> list[CodeReference]:
-    """The classes that the native engine, or else the transformers back end, would load."""
+    """The classes that the native engine, or else the transformers backend, would load."""
     found: dict[str, CodeReference] = {}
     for config in configs:
         for auto_map in auto_maps(dict(config.values)):

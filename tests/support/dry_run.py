@@ -7,9 +7,9 @@ import torch
 
 from foveate.models.loading.weights import Weights
 from foveate.models.parallel import TPGroup
+from foveate.workers.executor import Chunk, ImageRows, Step
 from foveate.workers.runner.model_runner import ModelRunner
 from foveate.workers.sampling.metadata import Penalties, RandomSampling, SamplingMetadata
-from foveate.workers.step import Chunk, ImageRows, Step
 
 META = torch.device("meta")
 _EVERYTHING = SamplingMetadata(

@@ -21,6 +21,7 @@ from foveate.workers.engine.detokenizer import TokenDecoder
 from foveate.workers.engine.input_processor import InputProcessor
 from foveate.workers.engine.input_threads import InputThreads
 from foveate.workers.engine.llm_engine import LLMEngine
+from foveate.workers.executor import Executor
 from foveate.workers.memory.advice import readable, require_fit
 from foveate.workers.memory.estimate import MemoryEstimator, NativeMemoryEstimator, largest_rank
 from foveate.workers.memory.hardware import Hardware
@@ -28,7 +29,6 @@ from foveate.workers.memory.machine import usable_cores
 from foveate.workers.memory.plan import MemoryPlan, check_context, smallest_plan
 from foveate.workers.sampling.grammar import GrammarCompiler
 from foveate.workers.scheduler.scheduler import Scheduler, SchedulerConfig
-from foveate.workers.step import Executor
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""The step loop: schedule, launch, collect. It serves both back ends, on a CPU and on a GPU."""
+"""The step loop: schedule, launch, collect. It serves both backends, on a CPU and on a GPU."""
 
 import logging
 import time
@@ -12,10 +12,10 @@ from foveate.workers.engine.input_processor import EngineCoreRequest
 from foveate.workers.engine.output_processor import OutputProcessor
 from foveate.workers.engine.request_handle import RequestHandle
 from foveate.workers.engine.stats import StatsRecorder
+from foveate.workers.executor import EngineStopped, Executor, OutOfMemory, RanksLost
 from foveate.workers.sampling.metadata import NO_TOKEN, SamplerOutput, SamplingState
 from foveate.workers.scheduler.interface import SchedulerInterface, SchedulerOutput
 from foveate.workers.scheduler.sequence import Sequence
-from foveate.workers.step import EngineStopped, Executor, OutOfMemory, RanksLost
 
 logger = logging.getLogger(__name__)
 

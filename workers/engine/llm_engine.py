@@ -21,7 +21,7 @@ from foveate.workers.engine.input_processor import EngineCoreRequest, InputProce
 from foveate.workers.engine.input_threads import InputThreads
 from foveate.workers.engine.request_handle import RequestHandle
 from foveate.workers.engine.stats import Stats
-from foveate.workers.step import EngineStopped
+from foveate.workers.executor import EngineStopped
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class LLMEngine:
         self.core = core
         self.processor = input_processor.processor
         self.max_model_len = self.processor.settings.max_model_len
-        self.is_native = isinstance(self.processor, Processor)  # not the transformers back end
+        self.is_native = isinstance(self.processor, Processor)  # not the transformers backend
         self.default_params = default_params
         self._input_processor = input_processor
         self._input_threads = input_threads

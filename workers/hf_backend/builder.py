@@ -1,4 +1,4 @@
-"""The engine builder of the transformers back end."""
+"""The engine builder of the transformers backend."""
 
 import inspect
 import logging
@@ -15,10 +15,10 @@ from foveate.workers.engine.builder import EngineBuilder, LoadedModel
 from foveate.workers.engine.core import EngineCore
 from foveate.workers.engine.detokenizer import TokenDecoder
 from foveate.workers.engine.llm_engine import LLMEngine
+from foveate.workers.executor import Executor
 from foveate.workers.hf_backend.estimate import TransformersMemoryEstimator
 from foveate.workers.hf_backend.scheduler import BatchLimits, StaticBatchScheduler
 from foveate.workers.memory.plan import check_context
-from foveate.workers.step import Executor
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Estimates a rank's memory use on the transformers back end, for a single request."""
+"""Estimates a rank's memory use on the transformers backend, for a single request."""
 
 import copy
 import logging

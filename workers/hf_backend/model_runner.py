@@ -17,9 +17,9 @@ from torch import Tensor
 from foveate.models.kernels.reference import Kernels
 from foveate.models.kernels.selection import current_device
 from foveate.models.parallel import TPGroup
+from foveate.workers.executor import StepOutput
 from foveate.workers.sampling.metadata import SamplerOutput, SamplingMetadata
 from foveate.workers.sampling.sampler import sample
-from foveate.workers.step import StepOutput
 
 # The engine samples and stops sequences itself. The publisher's other settings stay.
 _OVERRIDES = {

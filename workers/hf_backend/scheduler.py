@@ -1,4 +1,4 @@
-"""Static batching for the transformers back end: a batch starts together and runs to its end."""
+"""Static batching for the transformers backend: a batch starts together and runs to its end."""
 
 import itertools
 import time

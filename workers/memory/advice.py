@@ -113,7 +113,7 @@ def find_suggestions(
         except ValueError:  # options that exclude each other
             return None
         tp_group = estimator.largest_rank(changed.tensor_parallel_size)
-        # The transformers back end cannot quantize a sharded model.
+        # The transformers backend cannot quantize a sharded model.
         if tp_group is None or (
             not estimator.is_paged and changed.quantization and tp_group.size > 1
         ):

@@ -33,7 +33,7 @@ class MemoryEstimate(NamedTuple):
 
 
 class MemoryEstimator(Protocol):
-    """Estimates a model's memory use on one back end."""
+    """Estimates a model's memory use on one backend."""
 
     max_positions: int
     heads: int

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from foveate.models.kernels.cases import TOLERANCES, relative_error
 from foveate.models.parallel import TPGroup
+from foveate.workers.executor import Chunk
 from foveate.workers.runner.step_inputs import token_inputs
-from foveate.workers.step import Chunk
 from foveate.workers.transfers import upload
 
 logger = logging.getLogger(__name__)

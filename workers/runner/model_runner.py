@@ -15,11 +15,11 @@ from foveate.models.kernels.reference import Kernels, PagedBatch
 from foveate.models.kernels.selection import current_device
 from foveate.models.parallel import TPGroup
 from foveate.processors.layout import SEPARATOR, Pixels
+from foveate.workers.executor import EngineStopped, OutOfMemory, Step, StepOutput
 from foveate.workers.runner.cuda_graphs import CudaGraphCapturer, DecodeGraphs, GraphCapturer
 from foveate.workers.runner.step_inputs import image_inputs, token_inputs
 from foveate.workers.sampling.metadata import SamplerOutput
 from foveate.workers.sampling.sampler import PendingSamples, sample
-from foveate.workers.step import EngineStopped, OutOfMemory, Step, StepOutput
 from foveate.workers.transfers import Stopwatch, fill_placeholders, upload, upload_stacked
 
 logger = logging.getLogger(__name__)

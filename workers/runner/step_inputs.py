@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from foveate.workers.step import Chunk
+from foveate.workers.executor import Chunk
 from foveate.workers.transfers import Arrays
 
 

@@ -1,11 +1,11 @@
-"""The scheduler interface of `EngineCore`. Each of the two back ends implements it."""
+"""The scheduler interface of `EngineCore`. Each of the two backends implements it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from foveate.workers.executor import OutOfMemory
 from foveate.workers.scheduler.sequence import Sequence
-from foveate.workers.step import OutOfMemory
 
 
 class SchedulerOutput(NamedTuple):

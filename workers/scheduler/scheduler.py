@@ -5,12 +5,12 @@ from array import array
 from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass, field
 
+from foveate.workers.executor import Chunk, OutOfMemory, Step
 from foveate.workers.scheduler.block_pool import BlockPool
 from foveate.workers.scheduler.encoder_cache import EncoderCache
 from foveate.workers.scheduler.interface import SchedulerInterface, SchedulerOutput
 from foveate.workers.scheduler.sequence import Sequence
 from foveate.workers.scheduler.step_limits import StepLimit
-from foveate.workers.step import Chunk, OutOfMemory, Step
 
 logger = logging.getLogger(__name__)
 

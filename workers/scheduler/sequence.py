@@ -7,9 +7,9 @@ from array import array
 import numpy as np
 
 from foveate.processors.layout import KEY_BYTES, SEPARATOR, ProcessedPrompt
+from foveate.workers.executor import ImageRows
 from foveate.workers.sampling.metadata import SamplingState
 from foveate.workers.scheduler.encoder_cache import EncoderCacheEntry
-from foveate.workers.step import ImageRows
 
 
 class Sequence:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from foveate import LLM, SamplingParams
-from foveate.workers.step import EngineStopped
+from foveate.workers.executor import EngineStopped
 from foveate.workers.transfers import upload_joined
 from tests.support.answers import assert_same_answer, check_together, greedy
 from tests.support.gpu import DEVICE, overlapping_llm, runner_of

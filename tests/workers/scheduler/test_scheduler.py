@@ -18,9 +18,9 @@ from foveate.processors.layout import (
 from foveate.workers.engine.core import EngineCore
 from foveate.workers.engine.input_processor import EngineCoreRequest
 from foveate.workers.engine.request_handle import RequestHandle
+from foveate.workers.executor import OutOfMemory, RanksLost, StepOutput
 from foveate.workers.sampling.metadata import NO_TOKEN, SamplerOutput
 from foveate.workers.scheduler.scheduler import Scheduler, SchedulerConfig
-from foveate.workers.step import OutOfMemory, RanksLost, StepOutput
 
 IMAGE = 9
 POISON = 666

@@ -79,7 +79,7 @@ class Executor(Protocol):
     """Runs the model: a model runner in this process, or several ranks on Ray."""
 
     def launch(self, step: Any) -> None:
-        """Starts a `Step`, or the transformers back end's `GenerateStep`.
+        """Starts a `Step`, or the transformers backend's `GenerateStep`.
 
         A GPU only queues the work, and a CPU finishes it here. If this raises, there is nothing to
         collect, and the step's chunks may be launched again.

@@ -1,1 +1,1 @@
-"""Foveate on Ray: the embedded cluster, the Ray Data predictor and the batch job."""
+"""Foveate on Ray: node drivers, tensor parallelism, the Ray Data predictor and the batch job."""

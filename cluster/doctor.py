@@ -1,10 +1,10 @@
-"""What a machine or a cluster will use, and what is wrong with it."""
+"""The checks of `foveate doctor`: each node's versions, devices and model, and the collectives."""
 
-import contextlib
+import math
 import platform
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from importlib.metadata import version
 from typing import NamedTuple
 
@@ -45,108 +45,118 @@ class _Machine:
 
 
 def examine(options: EngineOptions | None, address: str | None) -> Iterator[Finding]:
-    """With `options`, also whether each node can resolve their model."""
-    with shared_ray.use(address):
-        nodes = NodeClient()
-        try:
-            copies: dict[str, ModelFiles] = {}
-            machines: dict[str, _Machine] = {}
-            for node in sorted(live_nodes(), key=lambda node: node != nodes.local_node):
-                yield from _caught(describe_node(node), "driver", _node(nodes, node, machines))
-                if options is not None and node in machines:
-                    yield from _caught(
-                        describe_node(node), "model", _model(nodes, node, options, copies)
-                    )
-            if machines:
-                yield from _caught("cluster", "gloo", _over_gloo(nodes, list(machines)))
-            if sum(machine.gpus for machine in machines.values()) > 1:
-                yield from _caught("cluster", "nccl", _over_nccl(nodes))
-        finally:
-            nodes.release()
+    """Checks every node. With `options`, also checks that each node can resolve the model."""
+    files_by_node: dict[str, ModelFiles] = {}
+    machines: dict[str, _Machine] = {}
+    with shared_ray.use(address), NodeClient() as nodes:
+        for node in sorted(live_nodes(), key=lambda node: node != nodes.local_node):
+            place = describe_node(node)
+            yield from _catch_errors(place, "driver", _check_node(nodes, node, machines))
+            if options is not None and node in machines:
+                findings = _check_model(nodes, node, options, files_by_node)
+                yield from _catch_errors(place, "model", findings)
+        if machines:
+            yield from _catch_errors("cluster", "gloo", _check_gloo(nodes, list(machines)))
+        if sum(machine.gpus for machine in machines.values()) > 1:
+            yield from _catch_errors("cluster", "nccl", _check_nccl(nodes))
 
 
-def _caught(place: str, topic: str, findings: Iterator[Finding]) -> Iterator[Finding]:
+def _catch_errors(place: str, topic: str, findings: Iterator[Finding]) -> Iterator[Finding]:
     try:
         yield from findings
     except ModelError as error:
         yield Finding(place, topic, str(error).removeprefix(f"On {place}: "), is_problem=True)
 
 
-def _this_machine() -> _Machine:
+def _inspect_machine() -> _Machine:
     device = choose_device(EngineOptions())
-    dtype, cores, gpus = choose_dtype("auto", device), usable_cores(), torch.cuda.device_count()
-    cards = map(torch.cuda.get_device_properties, range(gpus))
+    dtype = choose_dtype("auto", device)
+    cores = usable_cores()
+    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     devices = [f"{cores} {platform.machine()} cores, {available_memory() / GIB:.1f} GiB free"]
-    devices += [f"{card.name}, {card.total_memory / GIB:.0f} GiB" for card in cards]
-    versions = {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES}
-    kernels = f"{select_kernels(device, dtype, cores).name} on {device.type}, in {dtype}"
-    return _Machine(versions, "; ".join(devices), gpus, kernels)
+    devices += [f"{gpu.name}, {gpu.total_memory / GIB:.0f} GiB" for gpu in gpus]
+    return _Machine(
+        versions={"python": platform.python_version()}
+        | {name: version(name) for name in _PACKAGES},
+        devices="; ".join(devices),
+        gpus=len(gpus),
+        kernels=f"{select_kernels(device, dtype, cores).name} on {device.type}, in {dtype}",
+    )
 
 
-def _node(nodes: NodeClient, node: str, machines: dict[str, _Machine]) -> Iterator[Finding]:
-    found = partial(Finding, describe_node(node))
-    (outcome,) = nodes.outcomes([node], "look at its machine", _this_machine)
-    machine = machines[node] = replace(outcome, warnings=[]).unwrap(describe_node(node), set())
-    yield found("versions", ", ".join(f"{name} {own}" for name, own in machine.versions.items()))
-    first = next(iter(machines.values())).versions
-    for name, own in machine.versions.items():
-        if own.partition("+")[0] != first[name].partition("+")[0]:  # a head may have a CPU build
-            yield found("versions", f"{name} is {own}, but {first[name]} elsewhere.", True)
-    yield found("devices", machine.devices)
-    stated = next(n["Resources"].get("GPU", 0) for n in ray.nodes() if n["NodeID"] == node)
-    if stated > machine.gpus:
-        cure = "install a CUDA build of torch and the NVIDIA driver"
-        yield found(
-            "devices", f"Ray counts {stated:g} GPUs and torch {machine.gpus}: {cure}.", True
+def _check_node(nodes: NodeClient, node: str, machines: dict[str, _Machine]) -> Iterator[Finding]:
+    """Also adds the node to `machines`."""
+    place = describe_node(node)
+    (result,) = nodes.try_run([node], "look at its machine", _inspect_machine)
+    machine: _Machine = result.unwrap(place, set(result.warnings))  # warnings become findings
+    machines[node] = machine
+    yield Finding(place, "versions", ", ".join(map(" ".join, machine.versions.items())))
+    expected = next(iter(machines.values())).versions
+    for name, found in machine.versions.items():
+        # Ignores suffixes such as +cpu, since the head node may have a CPU build.
+        if found.partition("+")[0] != expected[name].partition("+")[0]:
+            text = f"{name} is {found}, but {expected[name]} elsewhere."
+            yield Finding(place, "versions", text, is_problem=True)
+    yield Finding(place, "devices", machine.devices)
+    if (ray_gpus := live_nodes().get(node, {}).get("GPU", 0)) > machine.gpus:
+        text = (
+            f"Ray counts {ray_gpus:g} GPUs and torch {machine.gpus}: install a CUDA build of torch "
+            "and the NVIDIA driver."
         )
-    yield found("kernels", machine.kernels)
-    for warning in outcome.warnings:
-        yield found("kernels", warning, True)
+        yield Finding(place, "devices", text, is_problem=True)
+    yield Finding(place, "kernels", machine.kernels)
+    for warning in result.warnings:
+        yield Finding(place, "kernels", warning, is_problem=True)
 
 
 def _resolve_and_check(options: EngineOptions) -> ModelFiles:
     return make_builder(options, resolve_files)[1]
 
 
-def _model(
-    nodes: NodeClient, node: str, options: EngineOptions, copies: dict[str, ModelFiles]
+def _check_model(
+    nodes: NodeClient, node: str, options: EngineOptions, files_by_node: dict[str, ModelFiles]
 ) -> Iterator[Finding]:
+    """Also adds the node to `files_by_node`."""
     options = replace(options, model=absolute_model_path(options.model))
     (files,) = nodes.run([node], f"resolve {options.model}", _resolve_and_check, options)
-    copies[node] = files
-    check_same(options.model, node, files, *next(iter(copies.items())))
-    back_end = "natively" if files.native else "through transformers"
+    files_by_node[node] = files
+    check_same(options.model, node, files, *next(iter(files_by_node.items())))
+    backend = "natively" if files.native else "through transformers"
     commits = "".join(f", {name} at {commit[:12]}" for name, commit in files.commits.items())
     code = "".join(f", with {name}" for name in files.classes.values())
     weights = "its weights are here" if files.has_weights else "its weights are not here"
-    lacking = not files.has_weights and is_folder(options.model)
     yield Finding(
-        describe_node(node), "model", f"runs {back_end}{commits}{code}; {weights}", lacking
+        describe_node(node),
+        "model",
+        f"runs {backend}{commits}{code}; {weights}",
+        is_problem=not files.has_weights and is_folder(options.model),
     )
 
 
-def _over_gloo(nodes: NodeClient, hosts: list[str]) -> Iterator[Finding]:
-    places = [
-        Placement(node, pinned_to(node)) for node in (hosts * 2 if len(hosts) == 1 else hosts)
-    ]
-    yield _all_reduce(nodes, "gloo", places, EngineOptions(device="cpu"))
+def _check_gloo(nodes: NodeClient, node_ids: list[str]) -> Iterator[Finding]:
+    rank_nodes = node_ids * 2 if len(node_ids) == 1 else node_ids
+    placements = [Placement(node, pinned_to(node)) for node in rank_nodes]
+    yield _time_all_reduce(nodes, "gloo", placements, EngineOptions(device="cpu"))
 
 
-def _over_nccl(nodes: NodeClient) -> Iterator[Finding]:
-    free = int(ray.available_resources().get("GPU", 0))
-    if free < 2:
+def _check_nccl(nodes: NodeClient) -> Iterator[Finding]:
+    if (free := int(ray.available_resources().get("GPU", 0))) < 2:
         yield Finding("cluster", "nccl", "not tried, since fewer than two GPUs are free")
-        return
-    options = EngineOptions(device="cuda", tensor_parallel_size=free, placement_timeout=30)
-    yield _all_reduce(nodes, "nccl", Reservation(nodes, options, 0).placements(), options)
+    else:
+        options = EngineOptions(device="cuda", tensor_parallel_size=free, placement_timeout=30)
+        yield _time_all_reduce(nodes, "nccl", Reservation(nodes, options, 0).placements(), options)
 
 
-def _all_reduce(
-    nodes: NodeClient, backend: str, places: list[Placement], options: EngineOptions
+def _time_all_reduce(
+    nodes: NodeClient, backend: str, placements: list[Placement], options: EngineOptions
 ) -> Finding:
-    with contextlib.ExitStack() as stack:
-        stack.callback(nodes.kill_workers)
-        stack.enter_context(nodes.limited(_ALL_REDUCE_SECONDS))
-        seconds = max(WorkerGroup(nodes, places, {}, options).call_all("add", "time_all_reduce"))
-    among = f"{len(places)} ranks on {len({place.node for place in places})} node(s)"
-    return Finding("cluster", backend, f"an all-reduce among {among} takes {seconds * 1e3:.2f} ms")
+    nodes.deadline = time.monotonic() + _ALL_REDUCE_SECONDS
+    try:
+        group = WorkerGroup(nodes, placements, {}, options)
+        seconds = max(group.call_all("add", "time_all_reduce"))
+    finally:
+        nodes.deadline = math.inf
+        nodes.kill_workers()
+    num_nodes = len({placement.node for placement in placements})
+    ranks = f"{len(placements)} ranks on {num_nodes} node(s)"
+    return Finding("cluster", backend, f"an all-reduce among {ranks} takes {seconds * 1e3:.2f} ms")

@@ -1,10 +1,9 @@
-"""Starts an engine wherever this process is: alone, on a cluster, or inside an actor.
+"""Starts an engine from any process: a plain script, a Ray driver or an actor.
 
-Ray is imported only where it is already in use, or ranks need it.
+Ray is imported only if it is already initialized, or if tensor parallelism needs it.
 """
 
-import sys
-
+from foveate.cluster.embedded import is_ray_initialized
 from foveate.models.files import resolve_files
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import EngineBuilder
@@ -13,7 +12,7 @@ from foveate.workers.startup import make_builder, start_local_engine
 
 
 def start_engine(options: EngineOptions) -> LLMEngine:
-    if options.tensor_parallel_size == 1 and not _is_on_ray():
+    if options.tensor_parallel_size == 1 and not is_ray_initialized():
         return start_local_engine(options)
     from foveate.cluster.ray_engine import start_on_ray
 
@@ -21,13 +20,9 @@ def start_engine(options: EngineOptions) -> LLMEngine:
 
 
 def make_builder_here(options: EngineOptions) -> EngineBuilder:
-    """Fetches no weights."""
-    if not _is_on_ray():
+    """Resolves the model's config and processor in this process, and downloads no weights."""
+    if not is_ray_initialized():
         return make_builder(options, resolve_files)[0]
     from foveate.cluster.ray_engine import make_builder_on_ray
 
     return make_builder_on_ray(options)
-
-
-def _is_on_ray() -> bool:
-    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())

@@ -3,25 +3,32 @@
 from typing import Any
 
 import ray
+from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from foveate.cluster.ray_compat import message_in_traceback
+from foveate.models.errors import ModelError
 
 
 def describe_node(node: str) -> str:
-    for known in ray.nodes():
-        if known["NodeID"] == node:
-            return f"node {known['NodeManagerHostname']} ({known['NodeManagerAddress']}, {node})"
+    for info in ray.nodes():
+        if info["NodeID"] == node:
+            return f"node {info['NodeManagerHostname']} ({info['NodeManagerAddress']}, {node})"
     return f"node {node}"
 
 
-def live_nodes() -> list[str]:
-    return [node["NodeID"] for node in ray.nodes() if node["Alive"]]
+def live_nodes() -> dict[str, dict[str, float]]:
+    """The resources of each live node, by node id."""
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
 
 
 def pinned_to(node: str) -> dict[str, Any]:
-    """Unlike a label selector, this fails if the node is dead."""
+    """Options that put an actor on a node. Unlike a label selector, they fail if it is dead."""
     return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
 
 
 def error_message(error: BaseException) -> str:
-    """Ray puts the cause after a page about the actor."""
-    return str(error).strip().splitlines()[-1].strip()
+    """The cause of a Ray error, without Ray's traceback and details of the actor."""
+    if isinstance(error, RayTaskError) and isinstance(error.cause, ModelError):
+        return str(error.cause)
+    return message_in_traceback(str(error), ModelError)

@@ -1,1 +1,1 @@
-"""The layer for serving and deployment, above `cluster`."""
+"""The OpenAI-compatible server on Ray Serve, and its Docker and Kubernetes files."""

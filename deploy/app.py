@@ -13,7 +13,7 @@ from foveate.cluster.node.env_vars import ForwardedEnv
 from foveate.cluster.parallel.placement import wants_gpus
 from foveate.deploy.config import ModelConfig, ServerConfig, read_settings
 from foveate.deploy.gateway.auth import ApiKeys
-from foveate.deploy.gateway.gateway import Gateway
+from foveate.deploy.gateway.ingress import GatewayIngress
 from foveate.deploy.messages import GATEWAY
 from foveate.deploy.replica.replica import ModelReplica
 from foveate.workers.config.options import EngineOptions
@@ -21,7 +21,7 @@ from foveate.workers.config.options import EngineOptions
 logger = logging.getLogger(__name__)
 
 _ROUTER = "foveate.deploy.gateway.replica_router:ImageAffinityRouter"
-_SPARE_REQUESTS = 1024  # so that the gateway, and not Serve, is the one to say 429
+_SPARE_REQUESTS = 1024  # so that admission control, and not Serve, returns the 429
 _START_ATTEMPTS = 3
 
 
@@ -32,8 +32,8 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     return assemble(ServerConfig.parse(from_file | given))
 
 
-def assemble(config: ServerConfig, settings: ForwardedEnv | None = None) -> serve.Application:
-    """`settings` are the hub's variables, for replicas that do not have this environment."""
+def assemble(config: ServerConfig, env: ForwardedEnv | None = None) -> serve.Application:
+    """`env` has the hub's variables, for replicas that do not inherit this process's."""
     shared: dict[str, Any] = {
         "graceful_shutdown_timeout_s": config.shutdown_timeout,
         "graceful_shutdown_wait_loop_s": 0.2,
@@ -43,20 +43,19 @@ def assemble(config: ServerConfig, settings: ForwardedEnv | None = None) -> serv
     for model, name in zip(config.models, deployment_names(config), strict=True):
         deployment = serve.deployment(ModelReplica).options(
             name=name,
-            max_ongoing_requests=_requests_a_replica(model.options),
+            max_ongoing_requests=_max_requests_per_replica(model.options),
             max_constructor_retry_count=_START_ATTEMPTS,
             health_check_period_s=1,
             request_router_config={"request_router_class": _ROUTER},
-            **_scale(model),
-            **_resources(model),
+            **_scaling_options(model),
+            **_resource_options(model),
             **shared,
         )
-        options = model.options
         is_seeded = "seed" in (model.model_extra or {})
         models[name] = deployment.bind(
-            model.names[0], options, is_seeded, config.trust_request_mm_kwargs, settings
+            model.names[0], model.options, is_seeded, config.trust_request_mm_kwargs, env
         )
-    gateway = serve.deployment(serve.ingress()(Gateway)).options(
+    gateway = serve.deployment(serve.ingress()(GatewayIngress)).options(
         name=GATEWAY,
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=sum(model.max_requests for model in config.models) + _SPARE_REQUESTS,
@@ -70,6 +69,7 @@ def assemble(config: ServerConfig, settings: ForwardedEnv | None = None) -> serv
 
 
 def deployment_names(config: ServerConfig) -> list[str]:
+    """A distinct, valid deployment name for each model."""
     names = [GATEWAY]
     for model in config.models:
         name = re.sub(r"[^\w.-]+", "-", model.names[0]).strip("-.") or "model"
@@ -89,30 +89,33 @@ def uses_gpus(options: EngineOptions) -> bool:
     return torch.cuda.device_count() > 0
 
 
-def _requests_a_replica(options: EngineOptions) -> int:
-    """A full batch, and some that are being prepared. The rest wait for any replica."""
+def _max_requests_per_replica(options: EngineOptions) -> int:
+    """A full batch, plus some in preprocessing. Further requests wait for any free replica."""
     return options.max_num_seqs + max(8, options.max_num_seqs // 4)
 
 
-def _scale(model: ModelConfig) -> dict[str, Any]:
+def _scaling_options(model: ModelConfig) -> dict[str, Any]:
     if model.autoscaling is None:
         return {"num_replicas": model.replicas or 1}
     given = model.autoscaling.model_dump(exclude_none=True)
     target = max(1, min(32, model.options.max_num_seqs // 2))
-    # Serve averages over this window before a delay even starts.
+    # Serve averages over this window before the upscale or downscale delay starts.
     window = min(30, max(2, model.autoscaling.downscale_delay_s))
     timing = {"look_back_period_s": window, "metrics_interval_s": window / 4}
     return {"autoscaling_config": {"target_ongoing_requests": target, **timing, **given}}
 
 
-def _resources(model: ModelConfig) -> dict[str, Any]:
-    options, size = model.options, model.options.tensor_parallel_size
+def _resource_options(model: ModelConfig) -> dict[str, Any]:
+    options = model.options
     actor = {"num_cpus": model.num_cpus, "resources": model.resources}
     if not uses_gpus(options):
         return {"ray_actor_options": actor}
-    if size == 1:
+    if options.tensor_parallel_size == 1:
         return {"ray_actor_options": actor | {"num_gpus": options.gpu_share or 1}}
     # The replica shares the first bundle, so it is on a node with a rank.
-    each = {"GPU": 1, **model.resources}
-    bundles = [{"CPU": model.num_cpus, **each}, *[each] * (size - 1)]
+    per_rank = {"GPU": 1, **model.resources}
+    bundles = [
+        {"CPU": model.num_cpus, **per_rank},
+        *[per_rank] * (options.tensor_parallel_size - 1),
+    ]
     return {"ray_actor_options": actor, "placement_group_bundles": bundles}

@@ -1,4 +1,4 @@
-"""What passes between the gateway and a model's replica. All plain data."""
+"""The messages between the gateway and a model's replica. All are plain data."""
 
 import time
 from dataclasses import dataclass, field
@@ -7,18 +7,24 @@ from typing import Any, NamedTuple
 from foveate.processors.prompts import PromptInput
 from foveate.workers.config.outputs import CompletionOutput
 
-GATEWAY = "gateway"  # its deployment's name
-RequestId = tuple[str, int]  # its gateway, and a number
+GATEWAY = "gateway"  # the name of the gateway's deployment
+REPLICA_LOST = "replica_lost"  # the code of an `ApiError` after which another replica may answer
 
 
-@dataclass(frozen=True, slots=True, repr=False)  # prompts stay out of logs
+class RequestId(NamedTuple):
+    gateway: str  # the replica id of the gateway that admitted the request
+    number: int
+
+
+@dataclass(slots=True, repr=False)  # prompts stay out of logs
 class ReplicaRequest:
     id: RequestId
     prompts: list[PromptInput]
     sampling: dict[str, Any] = field(default_factory=dict)
     stream: bool = False
-    wants_token_ids: bool = False
-    arrived: float = field(default_factory=time.time)
+    return_token_ids: bool = False
+    arrival_time: float = field(default_factory=time.time)
+    affinity_key: str | None = None  # requests with the same key prefer the same replica
 
 
 class PromptUsage(NamedTuple):
@@ -26,13 +32,13 @@ class PromptUsage(NamedTuple):
     cached_tokens: int
     image_tokens: int
     detail_reduced: bool
-    token_ids: list[int] | None  # if they were asked for, and only the first time
+    token_ids: list[int] | None  # only if requested, and only in the prompt's first delta
 
 
 @dataclass(slots=True, repr=False)
 class OutputDelta:
-    """What is new in a job's answers, whose indices run on from one prompt to the next."""
+    """A request's new tokens. Output `i` of prompt `p` has the index `p * n + i`."""
 
     outputs: list[CompletionOutput] = field(default_factory=list)
     prompts: dict[int, PromptUsage] = field(default_factory=dict)
-    token_bytes: dict[int, bytes] = field(default_factory=dict)  # of the tokens in any logprobs
+    token_bytes: dict[int, bytes] = field(default_factory=dict)  # for every token in the logprobs

@@ -1,10 +1,9 @@
-"""`foveate serve`: starts the application, watches it, and ends it without cutting an answer."""
+"""`foveate serve`: deploys the application, reports its state, and drains it on shutdown."""
 
 import contextlib
 import logging
 import math
 import signal
-import socket
 import ssl
 import threading
 import time
@@ -17,6 +16,8 @@ from ray.serve.exceptions import RayServeException
 
 from foveate.cluster.embedded import shared_ray
 from foveate.cluster.node.env_vars import ForwardedEnv
+from foveate.cluster.parallel.channel import listen
+from foveate.cluster.ray_compat import serve_http_options
 from foveate.deploy.app import assemble, deployment_names
 from foveate.deploy.config import ServerConfig
 from foveate.deploy.gateway.auth import ApiKeys
@@ -34,14 +35,15 @@ _RUNNING_POLL_SECONDS = 5
 
 
 def run_server(
-    config: ServerConfig, http: Mapping[str, Any], address: str | None, say: Callable[[str], None]
+    config: ServerConfig, http: Mapping[str, Any], address: str | None, echo: Callable[[str], None]
 ) -> None:
     """`http` holds Serve's `HTTPOptions`. Returns after SIGTERM or Ctrl-C."""
     if not ApiKeys(config.api_key).required and http["host"] not in _LOOPBACK:
         logger.warning("Anyone who can reach %s can use the models: set --api-key.", http["host"])
-    config, resources = with_absolute_paths(config), {}
+    config = with_absolute_paths(config)
+    resources = {}
     if is_embedded := shared_ray.would_embed(address):
-        _check_listening(http)
+        _check_can_listen(http)
         config = fitted_to_this_machine(config)
         cpus = sum(model.num_cpus * model.max_replicas for model in config.models)
         resources = {"num_cpus": max(1, math.ceil(cpus))}
@@ -49,8 +51,8 @@ def run_server(
         if is_embedded:
             check_gpus(config)
         with _deployed(config, http, is_embedded):
-            _watch(config, _url(http), stop, say)
-            _drain(config.shutdown_timeout, stop, say)
+            _watch(config, _url(http), stop, echo)
+            _drain(config.shutdown_timeout, stop, echo)
 
 
 def _url(http: Mapping[str, Any]) -> str:
@@ -58,11 +60,10 @@ def _url(http: Mapping[str, Any]) -> str:
     return f"{'https' if http.get('ssl_certfile') else 'http'}://{host}:{http['port']}"
 
 
-def _check_listening(http: Mapping[str, Any]) -> None:
-    """Serve would take a while to fail, and bury the cause."""
+def _check_can_listen(http: Mapping[str, Any]) -> None:
+    """Checks the port and the certificate. Serve would fail slowly, and hide the cause."""
     try:
-        family = socket.AF_INET6 if ":" in http["host"] else socket.AF_INET
-        socket.create_server((http["host"], http["port"]), family=family).close()
+        listen(http["host"], http["port"]).close()
     except OSError as error:
         raise ValueError(
             f"Cannot listen on {_url(http)} ({error.strerror}): choose another --host or --port."
@@ -77,42 +78,45 @@ def _check_listening(http: Mapping[str, Any]) -> None:
 
 @contextlib.contextmanager
 def _stop_signal() -> Iterator[threading.Event]:
-    """Enter it after Ray has started, which sets a handler of its own."""
+    """Sets the event on SIGINT or SIGTERM. Enter after `ray.init`, which installs a handler."""
     stop = threading.Event()
-    earlier = {n: signal.signal(n, lambda *_: stop.set()) for n in (signal.SIGINT, signal.SIGTERM)}
+    previous = {
+        number: signal.signal(number, lambda *_: stop.set())
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
     try:
         yield stop
     finally:
-        for number, handler in earlier.items():
+        for number, handler in previous.items():
             signal.signal(number, handler)
 
 
 @contextlib.contextmanager
 def _deployed(config: ServerConfig, http: Mapping[str, Any], is_embedded: bool) -> Iterator[None]:
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    running = serve.context._get_global_client(raise_if_no_controller_running=False)
-    if running is None:
+    running_options = serve_http_options()
+    if running_options is None:
         quiet = {"log_level": "CRITICAL" if is_embedded else "INFO", "enable_access_log": False}
         serve.start(http_options=dict(http), logging_config=quiet)
     else:
-        _check_sharing(running.http_config, http)
+        _check_existing_serve(running_options, http)
     target = serve.RunTarget(assemble(config, ForwardedEnv.capture({})), APPLICATION)
     try:
         serve.run_many([target], wait_for_applications_running=False)
         yield
     finally:
-        if not is_embedded:  # an embedded Ray takes it all along
+        if not is_embedded:  # an embedded Ray's shutdown removes everything
             serve.delete(APPLICATION)
-            if running is None and not serve.status().applications:
+            if running_options is None and not serve.status().applications:
                 serve.shutdown()
 
 
-def _check_sharing(current: Any, http: Mapping[str, Any]) -> None:
-    """A cluster has one Serve, which keeps the HTTP options that it started with."""
+def _check_existing_serve(current: Any, http: Mapping[str, Any]) -> None:
+    """A cluster has one Serve instance, which keeps the HTTP options that it started with."""
     for name, wanted in http.items():
-        if (own := getattr(current, name)) != wanted:
+        if (value := getattr(current, name)) != wanted:
             raise ValueError(
-                f"Ray Serve already runs on this cluster with {name}={own!r}: give the same "
+                f"Ray Serve already runs on this cluster with {name}={value!r}: give the same "
                 f"--{name.replace('_', '-')}, or end it with `serve shutdown`."
             )
     if APPLICATION in serve.status().applications:
@@ -120,44 +124,48 @@ def _check_sharing(current: Any, http: Mapping[str, Any]) -> None:
 
 
 def _watch(
-    config: ServerConfig, url: str, stop: threading.Event, say: Callable[[str], None]
+    config: ServerConfig, url: str, stop: threading.Event, echo: Callable[[str], None]
 ) -> None:
-    names = dict(zip(deployment_names(config), (m.names[0] for m in config.models), strict=True))
-    told: dict[str, tuple[str, str]] = {}
+    """Prints each change of a model's state, until `stop` is set."""
+    models = dict(zip(deployment_names(config), config.models, strict=True))
+    printed: dict[str, str] = {}
     is_announced = False
     while not stop.wait(_RUNNING_POLL_SECONDS if is_announced else _STARTING_POLL_SECONDS):
-        known = read_states(APPLICATION)
-        gateway, states = (
-            known.get(GATEWAY, DeploymentState()),
-            {n: known.get(n, DeploymentState()) for n in names},
-        )
+        by_deployment = read_states(APPLICATION)
+        gateway = by_deployment.get(GATEWAY, DeploymentState())
+        states = {
+            model.names[0]: by_deployment.get(deployment, DeploymentState())
+            for deployment, model in models.items()
+        }
         if gateway.name == "failed":
             raise ModelError(f"The server could not start. {gateway.cause}")
         if not is_announced and all(state.name == "failed" for state in states.values()):
-            raise ModelError(" ".join(f"{names[n]}: {own.cause}" for n, own in states.items()))
-        for deployment, state in states.items():
-            if told.get(deployment) != (told_now := (state.name, state.cause)):
-                told[deployment] = told_now
-                say(f"{names[deployment]}: {state.name}. {state.cause}".strip())
-        is_settled = all(state.name != "starting" for state in states.values())
-        if not is_announced and is_settled and gateway.name == "ready":
+            raise ModelError(" ".join(f"{name}: {state.cause}" for name, state in states.items()))
+        for name, state in states.items():
+            if (line := f"{name}: {state.name}. {state.cause}".strip()) != printed.get(name):
+                printed[name] = line
+                echo(line)
+        is_starting = any(state.name == "starting" for state in states.values())
+        if not is_announced and not is_starting and gateway.name == "ready":
             is_announced = True
-            say(f"Serving at {url}/v1, with a playground at {url}/")
+            echo(f"Serving at {url}/v1, with a playground at {url}/")
 
 
-def _drain(seconds: float, again: threading.Event, say: Callable[[str], None]) -> None:
-    again.clear()
+def _drain(seconds: float, stop: threading.Event, echo: Callable[[str], None]) -> None:
+    """Waits for unfinished requests, until the timeout or a second signal."""
+    stop.clear()
     if read_states(APPLICATION).get(GATEWAY, DeploymentState()).name != "ready":
         return
     gateways = serve.get_deployment_handle(GATEWAY, APPLICATION)
-    deadline, has_said = time.monotonic() + seconds, False
+    deadline = time.monotonic() + seconds
+    is_announced = False
     with contextlib.suppress(RayError, RayServeException, TimeoutError):
         while unfinished := sum(gateways.broadcast("drain").results(timeout_s=10)):
-            if not has_said:
-                say(f"Finishing {unfinished} requests. Press Ctrl-C to stop at once.")
-                has_said = True
-            if again.wait(0.2) or time.monotonic() > deadline:
+            if not is_announced:
+                echo(f"Finishing {unfinished} requests. Press Ctrl-C to stop at once.")
+                is_announced = True
+            if stop.wait(0.2) or time.monotonic() > deadline:
                 logger.warning("%d requests are cut off.", unfinished)
                 return
-    if has_said:
-        again.wait(1)  # for the last bytes to pass through Serve's proxy
+    if is_announced:
+        stop.wait(1)  # lets the last bytes pass through Serve's proxy

@@ -26,9 +26,9 @@ from foveate.cluster.embedded import (
     check_embedded_gpus,
     reduce_background_load,
     shared_ray,
-    silence_core_worker_log,
 )
 from foveate.cluster.node.env_vars import ForwardedEnv
+from foveate.cluster.ray_compat import silence_core_worker_log
 from foveate.cluster.storage import storage_settings
 from foveate.models.files import resolve_files
 from foveate.workers.config.options import EngineOptions

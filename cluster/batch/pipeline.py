@@ -20,6 +20,7 @@ from foveate.cluster.batch.spool import Spool
 from foveate.cluster.batch.stages import Orders, Predict, Preprocess, Stretch, parcel_in
 from foveate.cluster.data.inference import RowOutput
 from foveate.cluster.data.pools import ActorPools, ScalingConfig
+from foveate.cluster.ray_compat import iter_blocks
 from foveate.cluster.ray_utils import error_message, pinned_to
 from foveate.models.errors import ModelError
 
@@ -74,7 +75,7 @@ class Pipeline:
                             kept = self._spool.kept(sheet).slice(first, len(parcel.ids))
                             yield parcel.key, kept, parcel.items
             except RayError as error:
-                cause = error_message(error).removeprefix("foveate.models.errors.ModelError: ")
+                cause = error_message(error)
                 if len(done) > before:
                     logger.warning("The pipeline failed, and starts again. %s", cause)
             if len(done) == before:
@@ -115,8 +116,7 @@ class Pipeline:
             **by_block,
             **self.pools.for_replicas(),
         )
-        for bundle in dataset.iter_internal_ref_bundles():
-            yield from filter(len, ray.get(list(bundle.block_refs)))
+        yield from filter(len, iter_blocks(dataset))
 
 
 class _Parcels(ray.data.Datasource):

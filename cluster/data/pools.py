@@ -7,7 +7,8 @@ from typing import Any, Self
 import ray
 from ray.data import ActorPoolStrategy
 
-from foveate.cluster.parallel.placement import scaling_limits, wants_gpus
+from foveate.cluster.parallel.placement import wants_gpus
+from foveate.cluster.ray_compat import scaling_limits
 from foveate.workers.config.checks import check_int
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.memory.machine import usable_cores

@@ -1,11 +1,10 @@
-"""A result from another process as plain data, with what went wrong or was logged there.
+"""The result of a call in another process, with its error and warnings as plain data.
 
-An exception itself could be of a class that only that process can import.
+An exception cannot be sent as it is, since only that process may be able to import its class.
 """
 
-import logging
 import logging.handlers
-import queue
+import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from foveate.models.errors import ModelError
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class CallResult:
     value: Any = None
     error: str | None = None
@@ -24,31 +23,30 @@ class CallResult:
     warnings: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, function: Callable[..., Any], *arguments: Any) -> "CallResult":
-        """For a process that runs one such call at a time."""
-        records: queue.Queue[logging.LogRecord] = queue.Queue()
-        handler, own = logging.handlers.QueueHandler(records), logging.getLogger("foveate")
-        own.addHandler(handler)
-        value, error, trace = None, None, ""
+    def capture(cls, function: Callable[..., Any], *arguments: Any) -> "CallResult":
+        """Calls the function. Logs are captured process-wide, so make one call at a time."""
+        handler = logging.handlers.BufferingHandler(capacity=sys.maxsize)
+        logging.getLogger("foveate").addHandler(handler)
         try:
-            value = function(*arguments)
-        except ModelError as caught:
-            error = str(caught)
-        except Exception as caught:
-            error, trace = f"{type(caught).__name__}: {caught}", traceback.format_exc()
+            result = cls(function(*arguments))
+        except ModelError as error:
+            result = cls(error=str(error))
+        except Exception as error:
+            result = cls(error=f"{type(error).__name__}: {error}", trace=traceback.format_exc())
         finally:
-            own.removeHandler(handler)
-        return cls(value, error, trace, [record.getMessage() for record in records.queue])
+            logging.getLogger("foveate").removeHandler(handler)
+        result.warnings = [handler.format(record) for record in handler.buffer]
+        return result
 
-    def unwrap(self, place: str, said: set[str]) -> Any:
-        """`said` keeps many ranks from repeating one warning."""
+    def unwrap(self, location: str, logged_warnings: set[str]) -> Any:
+        """Returns the value or raises the error. A warning from many ranks is logged once."""
         for warning in self.warnings:
-            if warning not in said:
-                said.add(warning)
-                logger.warning("On %s: %s", place, warning)
+            if warning not in logged_warnings:
+                logged_warnings.add(warning)
+                logger.warning("On %s: %s", location, warning)
         if self.error is None:
             return self.value
-        error = ModelError(f"On {place}: {self.error}")
+        error = ModelError(f"On {location}: {self.error}")
         if self.trace:
             error.add_note(self.trace)
         raise error

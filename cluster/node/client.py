@@ -1,4 +1,4 @@
-"""An engine's side of the node drivers: its leases, and what it asks of each node."""
+"""An engine's client for the node drivers: it holds the leases and makes the calls."""
 
 import contextlib
 import hashlib
@@ -8,13 +8,13 @@ import pickle
 import threading
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import ActorUnschedulableError, RayActorError, RayError
 
 from foveate.cluster.node.call_result import CallResult
 from foveate.cluster.node.driver import NodeDriver
@@ -26,75 +26,86 @@ logger = logging.getLogger(__name__)
 
 NAMESPACE = "foveate"
 _CONNECT_SECONDS = 30
-_PATIENCE_SECONDS = 60  # after which a wait says what it is for
+_WARN_AFTER_SECONDS = 60
 _RELEASE_SECONDS = 10
-# A driver's workers get its packages, so jobs that bring different ones cannot share it.
+# Workers inherit their driver's packages, so jobs with different packages cannot share a driver.
 _PACKAGE_FIELDS = ("conda", "image_uri", "pip", "py_executable", "py_modules", "uv", "working_dir")
 
 
 class NodeLost(ModelError):
-    """A node or its driver does not answer."""
+    """A node or its driver does not respond."""
 
 
 class Interrupted(Exception):
-    """The engine is closing."""
+    """A wait ended because the engine is closing."""
 
 
-class NodeClient:
-    """For one thread's use, but for `interrupt`."""
+class _Lease(NamedTuple):
+    driver: Any
+    id: str
+    hold_ref: Any  # pending while the lease lasts
+
+
+class NodeClient(contextlib.AbstractContextManager["NodeClient"]):
+    """Only `interrupt` is thread-safe. An `action` is a verb phrase for errors and warnings."""
 
     def __init__(self) -> None:
         context = ray.get_runtime_context()
         self.local_node: str = context.get_node_id()
         self.logged_warnings: set[str] = set()
-        self._job = context.get_job_id()
-        self._stated: dict[str, str] = dict(context.runtime_env.get("env_vars") or {})
-        self._settings = ForwardedEnv.capture(self._stated)
+        self.deadline = math.inf  # for every wait, on the monotonic clock
+        self._job_id = context.get_job_id()
+        self._env_vars: dict[str, str] = dict(context.runtime_env.get("env_vars") or {})
+        self._forwarded_env = ForwardedEnv.capture(self._env_vars)
         packages = [version("foveate"), *map(context.runtime_env.get, _PACKAGE_FIELDS)]
-        self._flavour = hashlib.sha256(repr(packages).encode()).hexdigest()[:8]
-        self._leases: dict[str, tuple[Any, str, Any]] = {}  # driver, lease and its pending result
+        self._packages_hash = hashlib.sha256(repr(packages).encode()).hexdigest()[:8]
+        self._leases: dict[str, _Lease] = {}  # by node id
         self._interrupted = threading.Event()
-        self._deadline = math.inf
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
     @property
     def connected(self) -> bool:
-        """Once Ray has shut down, any call into it would start another."""
+        """Whether the same Ray job still runs. After a shutdown, any call would start a new Ray."""
         if not ray.is_initialized():
             return False
         context = ray.get_runtime_context()
-        return (context.get_node_id(), context.get_job_id()) == (self.local_node, self._job)
+        return context.get_node_id() == self.local_node and context.get_job_id() == self._job_id
 
-    def outcomes(
-        self, nodes: Sequence[str], doing: str, function: Callable[..., object], *arguments: Any
+    def try_run(
+        self, nodes: Sequence[str], action: str, function: Callable[..., object], *arguments: Any
     ) -> list[CallResult]:
-        """Runs a function on each of the nodes at once, with the engine's settings."""
+        """Runs a function on all the nodes in parallel, with the engine's forwarded variables."""
         call = pickle.dumps((function, *arguments))
-        replies = self._ask(nodes, doing, "run", call)
-        return [pickle.loads(reply) for reply in replies]
+        return [pickle.loads(reply) for reply in self._call(nodes, action, "run", call)]
 
     def run(
-        self, nodes: Sequence[str], doing: str, function: Callable[..., object], *arguments: Any
+        self, nodes: Sequence[str], action: str, function: Callable[..., object], *arguments: Any
     ) -> list[Any]:
-        outcomes = zip(nodes, self.outcomes(nodes, doing, function, *arguments), strict=True)
+        """Like `try_run`, but returns the values and raises the first error."""
         return [
-            outcome.unwrap(describe_node(node), self.logged_warnings) for node, outcome in outcomes
+            result.unwrap(describe_node(node), self.logged_warnings)
+            for node, result in zip(
+                nodes, self.try_run(nodes, action, function, *arguments), strict=True
+            )
         ]
 
     def reserve(self, bundles: list[dict[str, float]]) -> Any:
-        return self._ask([self.local_node], "reserve devices", "reserve", bundles)[0]
+        """Returns a new placement group."""
+        return self._call([self.local_node], "reserve devices", "reserve", bundles)[0]
 
-    def spawn(self, node: str, modules: Path | None, place: Mapping[str, Any]) -> Any:
-        return self._ask([node], "spawn a worker", "spawn", self._stated, modules, place)[0]
+    def spawn(self, node: str, modules: Path | None, options: Mapping[str, Any]) -> Any:
+        """Returns the handle of a new `Worker`, which has these actor options."""
+        return self._call([node], "spawn a worker", "spawn", self._env_vars, modules, options)[0]
 
     def kill_workers(self) -> None:
-        """Kills every worker of this engine."""
-        self._tell("kill_workers", list(self._leases))
+        self._clean_up("kill_workers", self._leases.values())
 
     def release(self, keep: Collection[str] = ()) -> None:
+        """Ends the leases, and with them the workers and the placement group."""
         nodes = [node for node in self._leases if node not in keep]
-        self._tell("release", nodes)
-        for node in nodes:
-            del self._leases[node]
+        self._clean_up("release", [self._leases.pop(node) for node in nodes])
 
     def interrupt(self) -> None:
         self._interrupted.set()
@@ -103,70 +114,61 @@ class NodeClient:
         if self._interrupted.wait(seconds):
             raise Interrupted
 
-    @contextlib.contextmanager
-    def limited(self, seconds: float) -> Iterator[None]:
-        self._deadline = time.monotonic() + seconds
-        try:
-            yield
-        finally:
-            self._deadline = math.inf
-
-    def first_of(self, pending: Collection[Any], doing: str) -> Any:
-        """The first result that is ready. A download may take hours, so by default it waits on."""
-        due = time.monotonic() + _PATIENCE_SECONDS
-        while not (ready := ray.wait(list(pending), timeout=0.2)[0]):
+    def wait_any(self, refs: list[Any], action: str) -> Any:
+        """Returns the first ready ref. There is no default deadline: a download may take hours."""
+        next_warning = time.monotonic() + _WARN_AFTER_SECONDS
+        while not (ready := ray.wait(refs, timeout=0.2)[0]):
             self.sleep(0)
-            if time.monotonic() > self._deadline:
+            if time.monotonic() > self.deadline:
                 raise ModelError(
-                    f"The cluster took too long to {doing}: let the nodes reach each other on all "
+                    f"The cluster took too long to {action}: let the nodes reach each other on all "
                     "TCP ports, or set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
                 )
-            if time.monotonic() > due:
-                logger.warning("Still waiting for the cluster to %s.", doing)
-                due += 5 * _PATIENCE_SECONDS
+            if time.monotonic() > next_warning:
+                logger.warning("Still waiting for the cluster to %s.", action)
+                next_warning += 5 * _WARN_AFTER_SECONDS
         return ready[0]
 
-    def _ask(self, nodes: Sequence[str], doing: str, method: str, *arguments: Any) -> list[Any]:
+    def _call(self, nodes: Sequence[str], action: str, method: str, *arguments: Any) -> list[Any]:
         self._connect(nodes)
         leases = [self._leases[node] for node in nodes]
-        calls = [getattr(driver, method).remote(lease, *arguments) for driver, lease, _ in leases]
-        return [self._get(node, call, doing) for node, call in zip(nodes, calls, strict=True)]
+        refs = [getattr(lease.driver, method).remote(lease.id, *arguments) for lease in leases]
+        return [self._get(node, ref, action) for node, ref in zip(nodes, refs, strict=True)]
 
-    def _get(self, node: str, call: Any, doing: str) -> Any:
+    def _get(self, node: str, ref: Any, action: str) -> Any:
         try:
-            return ray.get(self.first_of([call], doing))
-        except (RayActorError, ray.exceptions.ActorUnschedulableError) as error:
+            return ray.get(self.wait_any([ref], action))
+        except (RayActorError, ActorUnschedulableError) as error:
             raise NodeLost(
-                f"The driver on {describe_node(node)} could not {doing}: {error_message(error)} "
+                f"The driver on {describe_node(node)} could not {action}: {error_message(error)} "
                 "Check that the node is up, and that Foveate is installed on it."
             ) from None
 
-    def _tell(self, method: str, nodes: Sequence[str]) -> None:
-        """A driver that does not answer has taken its workers along."""
-        if nodes and self.connected:
+    def _clean_up(self, method: str, leases: Collection[_Lease]) -> None:
+        """Ignores errors, since the workers of a dead driver have died with it."""
+        if leases and self.connected:
             with contextlib.suppress(RayError):
-                leases = [self._leases[node] for node in nodes]
-                calls = [getattr(driver, method).remote(lease) for driver, lease, _ in leases]
-                ray.wait(calls, num_returns=len(calls), timeout=_RELEASE_SECONDS)
+                refs = [getattr(lease.driver, method).remote(lease.id) for lease in leases]
+                ray.wait(refs, num_returns=len(refs), timeout=_RELEASE_SECONDS)
 
     def _connect(self, nodes: Sequence[str]) -> None:
-        for node, (_, _, held) in list(self._leases.items()):
-            if ray.wait([held], timeout=0)[0]:  # its driver died
+        for node, lease in list(self._leases.items()):
+            if ray.wait([lease.hold_ref], timeout=0)[0]:  # the driver died
                 del self._leases[node]
-        drivers = {node: self._driver(node) for node in nodes if node not in self._leases}
+        drivers = {node: self._get_driver(node) for node in nodes if node not in self._leases}
         for node, driver in drivers.items():
             deadline = time.monotonic() + _CONNECT_SECONDS
-            while not self._open(node, driver, last_try=time.monotonic() > deadline):
+            while not self._open_lease(node, driver, last_try=time.monotonic() > deadline):
                 self.sleep(0.2)
-                driver = self._driver(node)
+                driver = self._get_driver(node)
 
-    def _open(self, node: str, driver: Any, last_try: bool) -> bool:
-        """The driver may be leaving at this very moment."""
-        lease = uuid.uuid4().hex
-        held = driver.hold.remote(lease)
-        self._leases[node] = (driver, lease, held)
+    def _open_lease(self, node: str, driver: Any, last_try: bool) -> bool:
+        """Returns False if the driver is exiting or has just exited."""
+        lease_id = uuid.uuid4().hex
+        self._leases[node] = _Lease(driver, lease_id, driver.hold.remote(lease_id))
+        opened = driver.open.remote(lease_id, [self._leases[node].hold_ref], self._forwarded_env)
         try:
-            if self._get(node, driver.open.remote(lease, [held], self._settings), "start"):
+            if self._get(node, opened, "start"):
                 return True
         except NodeLost:
             if last_try or node not in live_nodes():
@@ -174,7 +176,13 @@ class NodeClient:
         del self._leases[node]
         return False
 
-    def _driver(self, node: str) -> Any:
-        options = {"name": f"driver-{node}-{self._flavour}", "namespace": NAMESPACE, "num_cpus": 0}
-        shared = {"lifetime": "detached", "get_if_exists": True}
-        return ray.remote(NodeDriver).options(**options, **shared, **pinned_to(node)).remote()
+    def _get_driver(self, node: str) -> Any:
+        actor_class = ray.remote(NodeDriver).options(
+            name=f"driver-{node}-{self._packages_hash}",
+            namespace=NAMESPACE,
+            num_cpus=0,
+            lifetime="detached",
+            get_if_exists=True,
+            **pinned_to(node),
+        )
+        return actor_class.remote()

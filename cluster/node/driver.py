@@ -1,7 +1,7 @@
-"""The node driver: one actor a node, which fetches files and code and then spawns the workers.
+"""The node driver: one actor on each node, which downloads files and code and spawns workers.
 
-It is detached, so it outlives the engine that happened to create it. What it does for an engine
-hangs on a lease, which ends when that engine closes or its process dies.
+The driver is detached, so it outlives the engine that created it. Its work for an engine belongs
+to a lease, which ends when that engine closes or its process dies.
 """
 
 import asyncio
@@ -14,108 +14,118 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 
-from foveate.cluster.node.env_vars import ForwardedEnv, is_setting, with_settings
+from foveate.cluster.node.env_vars import ForwardedEnv, only_forwarded, without_forwarded
 from foveate.cluster.node.subprocess_call import call_in_subprocess
 from foveate.cluster.node.worker import Worker
 
-_IDLE_SECONDS = 10  # so that replicas which start one after another find it there
+_IDLE_SECONDS = 10  # long enough for replicas that start one after another to reuse the driver
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, repr=False)  # the token stays out of logs
 class _Lease:
-    settings: dict[str, str] = field(repr=False)
-    watch: asyncio.Task[None]
-    errands: set[asyncio.Task[bytes]] = field(default_factory=set)
+    env: dict[str, str]
+    owner_monitor: asyncio.Task[None]
+    subprocess_calls: set[asyncio.Task[bytes]] = field(default_factory=set)
     workers: list[Any] = field(default_factory=list)
     group: PlacementGroup | None = None
 
 
-def worker_runtime_env(stated: Mapping[str, str], modules: Path | None) -> dict[str, Any]:
-    """The engine's own variables, and a way to import `transformers_modules` from the start."""
-    variables = {name: value for name, value in stated.items() if not is_setting(name)}
+def worker_runtime_env(env_vars: Mapping[str, str], modules: Path | None) -> dict[str, Any]:
+    """The engine's `env_vars`, plus a path from which a worker imports `transformers_modules`."""
+    env = without_forwarded(env_vars)
     if modules is not None:
-        # Ray expands this on the node. A bare value would replace the node's own path.
-        rest = variables.get("PYTHONPATH", "${PYTHONPATH}" * ("PYTHONPATH" in os.environ))
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(modules), rest]))
-        variables["HF_MODULES_CACHE"] = str(modules)
-    return {"env_vars": variables} if variables else {}
+        # Ray expands ${PYTHONPATH} on the node. A bare value would replace the node's path.
+        rest = env.get("PYTHONPATH", "${PYTHONPATH}" if "PYTHONPATH" in os.environ else "")
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(modules), rest]))
+        env["HF_MODULES_CACHE"] = str(modules)
+    return {"env_vars": env} if env else {}
 
 
 class NodeDriver:
     def __init__(self) -> None:
-        # What came with its creator's runtime env is that engine's, and not the node's.
-        foreign = ray.get_runtime_context().runtime_env.get("env_vars") or {}
-        self._own = {n: v for n, v in os.environ.items() if is_setting(n) and n not in foreign}
+        # Variables in the creator's runtime env belong to that engine, and not to the node.
+        from_creator = ray.get_runtime_context().runtime_env.get("env_vars") or {}
+        self._node_env = only_forwarded(
+            {name: value for name, value in os.environ.items() if name not in from_creator}
+        )
         self._leases: dict[str, _Lease] = {}
-        self._ended: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
-        self._leaving = False
-        self._departure = asyncio.ensure_future(self._leave_when_idle())
+        self._lease_ended: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
+        self._is_exiting = False
+        self._idle_timer = asyncio.ensure_future(self._exit_when_idle())
 
-    async def hold(self, lease: str) -> None:
-        """Its result is pending for as long as the lease lasts, and is owned by the engine."""
-        await self._ended[lease].wait()
+    async def hold(self, lease_id: str) -> None:
+        """Returns when the lease ends. The engine owns the pending result, which dies with it."""
+        await self._lease_ended[lease_id].wait()
 
-    async def open(self, lease: str, held: list[Any], settings: ForwardedEnv) -> bool:
-        """`held` wraps the result of `hold`. False means: ask again, for a new driver."""
-        if self._leaving:
+    async def open(self, lease_id: str, hold_ref: list[Any], env: ForwardedEnv) -> bool:
+        """Opens a lease. Returns False if the driver is exiting and the caller needs a new one.
+
+        `hold_ref` is the result of `hold`, in a list so that Ray does not wait for it.
+        """
+        if self._is_exiting:
             return False
-        self._departure.cancel()
-        watch = asyncio.create_task(self._release_on_death(lease, held[0]))
-        self._leases[lease] = _Lease(settings.on_node(self._own), watch)
+        self._idle_timer.cancel()
+        monitor = asyncio.create_task(self._release_when_owner_dies(lease_id, hold_ref[0]))
+        self._leases[lease_id] = _Lease(env.merged_with(self._node_env), monitor)
         return True
 
-    async def run(self, lease: str, call: bytes) -> bytes:
-        own = self._leases[lease]
-        errand = asyncio.create_task(
-            call_in_subprocess(call, with_settings(os.environ, own.settings))
-        )
-        own.errands.add(errand)
-        errand.add_done_callback(own.errands.discard)
-        return await errand
+    async def run(self, lease_id: str, call: bytes) -> bytes:
+        lease = self._leases[lease_id]
+        env = without_forwarded(os.environ) | lease.env
+        task = asyncio.create_task(call_in_subprocess(call, env))
+        lease.subprocess_calls.add(task)
+        task.add_done_callback(lease.subprocess_calls.discard)
+        return await task
 
-    async def reserve(self, lease: str, bundles: list[dict[str, float]]) -> PlacementGroup:
-        """A group that the engine made would outlive it. This one goes with the lease or node."""
-        own = self._leases[lease]
-        own.group = ray.util.placement_group(bundles, strategy="PACK")
-        return own.group
+    async def reserve(self, lease_id: str, bundles: list[dict[str, float]]) -> PlacementGroup:
+        """Creates a placement group that ends with the lease or the node.
+
+        A group that the engine created would outlive the engine.
+        """
+        lease = self._leases[lease_id]
+        lease.group = ray.util.placement_group(bundles, strategy="PACK")
+        return lease.group
 
     async def spawn(
-        self, lease: str, stated: Mapping[str, str], modules: Path | None, place: Mapping[str, Any]
+        self,
+        lease_id: str,
+        env_vars: Mapping[str, str],
+        modules: Path | None,
+        actor_options: Mapping[str, Any],
     ) -> Any:
-        own = self._leases[lease]
-        settings = own.settings | ({"HF_MODULES_CACHE": str(modules)} if modules else {})
-        options = {"num_cpus": 0, "runtime_env": worker_runtime_env(stated, modules), **place}
-        own.workers.append(ray.remote(Worker).options(**options).remote(settings))
-        return own.workers[-1]
+        lease = self._leases[lease_id]
+        env = lease.env | ({"HF_MODULES_CACHE": str(modules)} if modules else {})
+        defaults = {"num_cpus": 0, "runtime_env": worker_runtime_env(env_vars, modules)}
+        lease.workers.append(ray.remote(Worker).options(**defaults, **actor_options).remote(env))
+        return lease.workers[-1]
 
-    async def kill_workers(self, lease: str) -> None:
-        workers = self._leases[lease].workers if lease in self._leases else []
+    async def kill_workers(self, lease_id: str) -> None:
+        workers = self._leases[lease_id].workers if lease_id in self._leases else []
         while workers:
             ray.kill(workers.pop())
 
-    async def release(self, lease: str) -> None:
-        await self.kill_workers(lease)
-        if (own := self._leases.pop(lease, None)) is None:
+    async def release(self, lease_id: str) -> None:
+        await self.kill_workers(lease_id)
+        if (lease := self._leases.pop(lease_id, None)) is None:
             return
-        for errand in own.errands:
-            errand.cancel()
-        if own.group is not None:
-            ray.util.remove_placement_group(own.group)
-        self._ended[lease].set()
+        for task in lease.subprocess_calls:
+            task.cancel()
+        if lease.group is not None:
+            ray.util.remove_placement_group(lease.group)
+        self._lease_ended[lease_id].set()
         if not self._leases:
-            self._departure = asyncio.create_task(self._leave_when_idle())
+            self._idle_timer = asyncio.create_task(self._exit_when_idle())
 
-    async def _release_on_death(self, lease: str, held: Any) -> None:
-        with contextlib.suppress(RayError):  # Ray fails an object whose owner has died
-            await held
-        await self.release(lease)
-        del self._ended[lease]
+    async def _release_when_owner_dies(self, lease_id: str, hold_ref: Any) -> None:
+        with contextlib.suppress(ray.exceptions.RayError):  # Ray fails an object whose owner died
+            await hold_ref
+        await self.release(lease_id)
+        del self._lease_ended[lease_id]
 
-    async def _leave_when_idle(self) -> None:
-        """An actor would keep its node from scaling down."""
+    async def _exit_when_idle(self) -> None:
+        """An idle actor would keep its node from scaling down."""
         await asyncio.sleep(_IDLE_SECONDS)
-        self._leaving = True
+        self._is_exiting = True
         ray.kill(ray.get_runtime_context().current_actor)

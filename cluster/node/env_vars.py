@@ -1,56 +1,61 @@
-"""The environment variables that travel from an engine to its nodes.
+"""The hub and network variables that an engine forwards to its nodes.
 
-They go as arguments, never in a runtime env, which Ray writes to its logs.
+They are sent as arguments and never in a runtime env, which Ray writes to its logs.
 """
 
 import contextlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-_HUB = ("HF_", "HUGGINGFACE_", "HUGGING_FACE_", "TRANSFORMERS_")
-_NETWORK = ("GLOO_", "NCCL_")
-_PATH_ENDINGS = ("_CACHE", "_HOME", "_PATH")
+_HUB_PREFIXES = ("HF_", "HUGGINGFACE_", "HUGGING_FACE_", "TRANSFORMERS_")
+_NETWORK_PREFIXES = ("GLOO_", "NCCL_")
+_FORWARDED_PREFIXES = _HUB_PREFIXES + _NETWORK_PREFIXES
+_PATH_SUFFIXES = ("_CACHE", "_HOME", "_PATH")
 
 
-def is_setting(name: str) -> bool:
-    return name.startswith((*_HUB, *_NETWORK))
+def only_forwarded(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if name.startswith(_FORWARDED_PREFIXES)}
 
 
-@dataclass(frozen=True, slots=True)
+def without_forwarded(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if not name.startswith(_FORWARDED_PREFIXES)}
+
+
+@dataclass(frozen=True, slots=True, repr=False)  # the token stays out of logs
 class ForwardedEnv:
-    inherited: Mapping[str, str] = field(repr=False)  # in the engine's process
-    stated: Mapping[str, str] = field(repr=False)  # in its runtime env, and so meant for all nodes
+    inherited: Mapping[str, str]  # from the engine's process
+    explicit: Mapping[str, str]  # from the engine's runtime env, and so meant for every node
 
     @classmethod
-    def capture(cls, stated: Mapping[str, str]) -> "ForwardedEnv":
+    def capture(cls, runtime_env_vars: Mapping[str, str]) -> "ForwardedEnv":
+        """Reads this process's variables."""
         from huggingface_hub import get_token
 
-        inherited = {name: value for name, value in os.environ.items() if is_setting(name)}
-        if token := get_token():  # also from the file that `hf auth login` writes
+        inherited = only_forwarded(os.environ)
+        if token := get_token():  # also reads the file that `hf auth login` writes
             inherited["HF_TOKEN"] = token
-        # As this process has them, with any ${NAME} expanded.
-        return cls(inherited, {name: inherited[name] for name in stated if name in inherited})
+        # The values come from the process, where Ray has expanded any ${NAME}.
+        explicit = {name: inherited[name] for name in runtime_env_vars if name in inherited}
+        return cls(inherited, explicit)
 
-    def on_node(self, own: Mapping[str, str]) -> dict[str, str]:
-        """A node knows its own disks and network best. For the rest, the engine's word counts."""
-        has_own_paths = any(name.startswith(_HUB) and _is_path(name) for name in own)
-        chosen = dict(own)
+    def merged_with(self, node_env: Mapping[str, str]) -> dict[str, str]:
+        """The node's paths and network variables take precedence. Otherwise the engine's do."""
+        node_has_paths = any(
+            name.startswith(_HUB_PREFIXES) and name.endswith(_PATH_SUFFIXES) for name in node_env
+        )
+        merged = dict(node_env)
         for name, value in self.inherited.items():
-            if name.startswith(_NETWORK):
-                chosen.setdefault(name, value)
-            elif not _is_path(name) or (not has_own_paths and _is_usable(value)):
-                chosen[name] = value
-        return chosen | dict(self.stated)
+            if name.startswith(_NETWORK_PREFIXES):
+                merged.setdefault(name, value)
+            elif not name.endswith(_PATH_SUFFIXES) or (not node_has_paths and _is_usable(value)):
+                merged[name] = value
+        return merged | dict(self.explicit)
 
     def apply(self) -> None:
-        """In an actor, which does not have the environment of the process that asked for it."""
-        os.environ |= self.on_node({n: v for n, v in os.environ.items() if is_setting(n)})
-
-
-def _is_path(name: str) -> bool:
-    return name.endswith(_PATH_ENDINGS)
+        """Sets the variables in an actor, which does not inherit its creator's environment."""
+        os.environ |= self.merged_with(only_forwarded(os.environ))
 
 
 def _is_usable(path: str) -> bool:
@@ -58,8 +63,3 @@ def _is_usable(path: str) -> bool:
         Path(path).expanduser().parent.mkdir(parents=True, exist_ok=True)
         return Path(path).expanduser().exists() or os.access(Path(path).parent, os.W_OK)
     return False
-
-
-def with_settings(environment: Mapping[str, str], settings: Mapping[str, str]) -> dict[str, str]:
-    others = {name: value for name, value in environment.items() if not is_setting(name)}
-    return others | dict(settings)

@@ -1,77 +1,84 @@
-"""A model's files on several nodes: one commit for all, or folders that are the same."""
+"""Resolves a model's files on several nodes, to one commit or to identical folders."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import ray
-from ray.experimental import internal_kv
 
 from foveate.cluster.node.client import NAMESPACE, NodeClient
+from foveate.cluster.ray_compat import kv_setdefault
 from foveate.cluster.ray_utils import describe_node, live_nodes
 from foveate.models.errors import ModelError
 from foveate.models.files import FileRequest, ModelFiles, is_folder, resolve_files
 
 
 def absolute_model_path(model: str) -> str:
-    """A relative path means this process's folder, which a driver does not share."""
+    """Makes a folder's path absolute, since a node driver has another working directory."""
     return str(Path(model).expanduser().absolute()) if is_folder(model) else model
 
 
 def resolve_on_local_node(nodes: NodeClient, request: FileRequest) -> ModelFiles:
-    """Whichever engine of a Ray job comes first settles what a name means for all the others."""
+    """The first engine of a Ray job to resolve a model pins its commits for all the others."""
     if is_folder(request.model):
         return _resolve_folder(nodes, request)
-    first = _recall(_commit_key(request, request.model))
-    commits = {**({request.model: first} if first else {}), **request.commits}
+    pinned = _pin_for_job(_commit_key(request, request.model), None)
+    commits = {**({request.model: pinned} if pinned else {}), **request.commits}
     while True:
-        files = _resolve(nodes, [nodes.local_node], replace(request, commits=commits))[0]
+        (files,) = _resolve(nodes, [nodes.local_node], replace(request, commits=commits))
         commits = {
-            name: _settle(_commit_key(request, name), commit)
-            for name, commit in files.commits.items()
+            repository: _pin_for_job(_commit_key(request, repository), commit) or commit
+            for repository, commit in files.commits.items()
         }
         if commits == files.commits:
             return files
 
 
 def resolve_for_ranks(
-    nodes: NodeClient, wanted: Sequence[str], request: FileRequest, home: ModelFiles
+    nodes: NodeClient, rank_nodes: Sequence[str], request: FileRequest, local: ModelFiles
 ) -> dict[str, ModelFiles]:
-    if home.has_weights and set(wanted) == {nodes.local_node}:
-        return {nodes.local_node: home}
-    distinct = list(dict.fromkeys(wanted))
-    resolved = _resolve(nodes, distinct, replace(request, commits=home.commits))
-    copies = dict(zip(distinct, resolved, strict=True))
-    for node, files in copies.items():
-        check_same(request.model, node, files, nodes.local_node, home)
+    """Returns the files on each rank's node, after checking them against the engine's `local`."""
+    distinct = list(dict.fromkeys(rank_nodes))
+    if local.has_weights and distinct == [nodes.local_node]:
+        return {nodes.local_node: local}
+    resolved = _resolve(nodes, distinct, replace(request, commits=local.commits))
+    files_by_node = dict(zip(distinct, resolved, strict=True))
+    for node, files in files_by_node.items():
+        check_same(request.model, node, files, nodes.local_node, local)
         check_same(request.model, node, files, distinct[0], resolved[0])
-    return copies
+    return files_by_node
 
 
-def check_same(model: str, node: str, files: ModelFiles, other: str, theirs: ModelFiles) -> None:
-    """A node that runs no rank need not have the weights."""
-    names = files.digests.keys() | theirs.digests.keys()
-    if not (files.has_weights and theirs.has_weights):
+def check_same(
+    model: str, node: str, files: ModelFiles, other_node: str, other: ModelFiles
+) -> None:
+    """Raises if two nodes' files differ. A node that runs no rank may lack the weights."""
+    names = files.digests.keys() | other.digests.keys()
+    if not (files.has_weights and other.has_weights):
         names = {name for name in names if not name.endswith(".safetensors")}
-    if differing := sorted(n for n in names if files.digests.get(n) != theirs.digests.get(n)):
+    if differing := [name for name in names if files.digests.get(name) != other.digests.get(name)]:
         raise ModelError(
-            f"{model} on {describe_node(node)} differs from the one on {describe_node(other)}, in "
-            f"{', '.join(differing)}: copy the same folder to every node, or use a hub id."
+            f"{model} on {describe_node(node)} differs from the one on "
+            f"{describe_node(other_node)}, in {', '.join(sorted(differing))}: copy the same folder "
+            "to every node, or use a hub id."
         )
 
 
-def _resolve(nodes: NodeClient, wanted: Sequence[str], request: FileRequest) -> list[ModelFiles]:
-    return nodes.run(wanted, f"fetch {request.model}", resolve_files, request)
+def _resolve(nodes: NodeClient, node_ids: Sequence[str], request: FileRequest) -> list[ModelFiles]:
+    return nodes.run(node_ids, f"fetch {request.model}", resolve_files, request)
 
 
 def _resolve_folder(nodes: NodeClient, request: FileRequest) -> ModelFiles:
-    """The first node is asked again, since the folder may have been replaced on all of them."""
+    """Compares the folder with the one on the first node that used it in this job.
+
+    That node reads it again, since the folder may have been replaced on all nodes.
+    """
     (files,) = _resolve(nodes, [nodes.local_node], request)
-    first = _settle(f"folder:{request.model}", nodes.local_node)
-    if first != nodes.local_node and first in live_nodes():
-        (outcome,) = nodes.outcomes([first], f"read {request.model}", resolve_files, request)
-        if outcome.error is None:
-            check_same(request.model, nodes.local_node, files, first, outcome.value)
+    first = _pin_for_job(f"folder:{request.model}", nodes.local_node)
+    if first and first != nodes.local_node and first in live_nodes():
+        (result,) = nodes.try_run([first], f"read {request.model}", resolve_files, request)
+        if result.error is None:
+            check_same(request.model, nodes.local_node, files, first, result.value)
     return files
 
 
@@ -80,16 +87,10 @@ def _commit_key(request: FileRequest, repository: str) -> str:
     return f"commit:{repository}@{revision or 'main'}"
 
 
-def _settle(key: str, value: str) -> str:
-    internal_kv._internal_kv_put(_in_job(key), value, overwrite=False, namespace=NAMESPACE)
-    return _recall(key) or value
+def _pin_for_job(key: str, value: str | None) -> str | None:
+    """Returns the first value that was given for the key in this Ray job.
 
-
-def _recall(key: str) -> str | None:
-    stored = internal_kv._internal_kv_get(_in_job(key), namespace=NAMESPACE)
-    return None if stored is None else str(stored.decode())
-
-
-def _in_job(key: str) -> bytes:
-    """Not for the cluster's life, or a branch could never move on."""
-    return f"{ray.get_runtime_context().get_job_id()}:{key}".encode(errors="backslashreplace")
+    Pins do not outlast the job, or a cluster would never see a branch's new commits.
+    """
+    job_key = f"{ray.get_runtime_context().get_job_id()}:{key}"
+    return kv_setdefault(NAMESPACE, job_key.encode(errors="backslashreplace"), value)

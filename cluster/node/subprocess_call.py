@@ -1,7 +1,7 @@
-"""Runs one function for a node's driver, in a new process.
+"""Runs one function for a node driver, in a subprocess.
 
-huggingface_hub and transformers read their settings once, on import, and a driver serves engines
-with different ones. A checkpoint's imports may also crash, which the driver must outlive.
+huggingface_hub and transformers read their variables once, on import, and a driver serves engines
+with different values. Importing a checkpoint's code may also crash, which must not kill the driver.
 """
 
 import asyncio
@@ -14,9 +14,9 @@ from foveate.cluster.node.call_result import CallResult
 
 
 async def call_in_subprocess(call: bytes, environment: Mapping[str, str]) -> bytes:
-    """From a pickled function and its arguments to a pickled `CallResult`.
+    """Takes a pickled function and its arguments, and returns a pickled `CallResult`.
 
-    The driver opens neither, and so imports nothing heavy.
+    The driver unpickles neither, so it imports nothing heavy.
     """
     process = await asyncio.create_subprocess_exec(
         sys.executable,
@@ -31,16 +31,15 @@ async def call_in_subprocess(call: bytes, environment: Mapping[str, str]) -> byt
     except asyncio.CancelledError:
         process.kill()
         raise
-    ended = CallResult(error=f"Its helper process ended with status {process.returncode}.")
-    return reply or pickle.dumps(ended)
+    crashed = CallResult(error=f"Its helper process ended with status {process.returncode}.")
+    return reply or pickle.dumps(crashed)
 
 
 def main() -> None:
     with os.fdopen(os.dup(1), "wb") as replies:
-        os.dup2(2, 1)  # whatever else is printed must not mix with the reply
-        call = sys.stdin.buffer.read()
-        pickle.dump(CallResult.of(_call, call), replies)
-    os._exit(0)  # winding torch down takes a second
+        os.dup2(2, 1)  # printed output must not mix with the reply
+        pickle.dump(CallResult.capture(_call, sys.stdin.buffer.read()), replies)
+    os._exit(0)  # a normal exit takes a second once torch is imported
 
 
 def _call(call: bytes) -> object:

@@ -1,22 +1,24 @@
-"""The actor that a node's driver spawns. It takes its settings before it imports anything heavy."""
+"""The actor that a node driver spawns. It sets its variables before it imports anything heavy."""
 
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from foveate.cluster.node.call_result import CallResult
-from foveate.cluster.node.env_vars import is_setting
+from foveate.cluster.node.env_vars import only_forwarded
 
 
 class Worker:
-    def __init__(self, settings: Mapping[str, str]) -> None:
-        for name in list(filter(is_setting, os.environ)):
+    """Wraps an object that `init_worker` creates, and returns each call's `CallResult`."""
+
+    def __init__(self, forwarded_env: Mapping[str, str]) -> None:
+        for name in only_forwarded(os.environ):
             del os.environ[name]
-        os.environ.update(settings)
-        self._role: Any = None
+        os.environ.update(forwarded_env)
+        self._wrapped: Any = None
 
-    def init_worker(self, role: Callable[..., object], *arguments: Any) -> CallResult:
-        return CallResult.of(lambda: setattr(self, "_role", role(*arguments)))
+    def init_worker(self, worker_class: Callable[..., object], *arguments: Any) -> CallResult:
+        return CallResult.capture(lambda: setattr(self, "_wrapped", worker_class(*arguments)))
 
-    def call(self, method: str, *arguments: Any) -> CallResult:
-        return CallResult.of(getattr(self._role, method), *arguments)
+    def execute_method(self, method: str, *arguments: Any) -> CallResult:
+        return CallResult.capture(getattr(self._wrapped, method), *arguments)

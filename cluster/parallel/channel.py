@@ -1,7 +1,7 @@
-"""The connection over which a rank gets its steps.
+"""The TCP connection that carries steps from the engine to a rank.
 
-An actor call costs milliseconds. A torch.distributed group is as quick as a socket, but a wait on
-it cannot be ended, times out while the engine is idle, and does not say which peer failed or why.
+An actor call costs milliseconds. A torch.distributed group is as fast as a socket, but a wait on
+it cannot be cancelled, times out while the engine is idle, and does not report which peer failed.
 """
 
 import contextlib
@@ -11,28 +11,28 @@ import socket
 from multiprocessing.connection import Connection
 
 Address = tuple[str, int]
-_GREETING_SECONDS = 30
+_HANDSHAKE_SECONDS = 30
 
 
-def listen(host: str) -> socket.socket:
+def listen(host: str, port: int = 0) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return socket.create_server((host, 0), family=family)
+    return socket.create_server((host, port), family=family)
 
 
 class Channel(Connection):
-    """Carries pickles, so it opens only for the secret that came through Ray."""
+    """Carries pickles, so a peer must first send the secret that was shared through Ray."""
 
     def __init__(self, connected: socket.socket) -> None:
         connected.settimeout(None)
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # Some networks forget a connection that is idle.
+        # Some networks drop idle connections.
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         super().__init__(os.dup(connected.fileno()))
         self._socket = connected
 
     @classmethod
     def connect(cls, address: Address, secret: bytes) -> "Channel":
-        connected = socket.create_connection(address, _GREETING_SECONDS)
+        connected = socket.create_connection(address, _HANDSHAKE_SECONDS)
         connected.sendall(secret)
         return cls(connected)
 
@@ -42,15 +42,15 @@ class Channel(Connection):
             while True:
                 connected, _ = listener.accept()
                 with contextlib.suppress(OSError):
-                    connected.settimeout(_GREETING_SECONDS)
+                    connected.settimeout(_HANDSHAKE_SECONDS)
                     with connected.makefile("rb", buffering=0) as stream:
-                        greeting = b"".join(stream.read(1) or b"" for _ in secret)
-                    if hmac.compare_digest(greeting, secret):
+                        received = b"".join(stream.read(1) or b"" for _ in secret)
+                    if hmac.compare_digest(received, secret):
                         return cls(connected)
                 connected.close()
 
-    def cut(self) -> None:
-        """From any thread: ends a send or a receive that is under way."""
+    def interrupt(self) -> None:
+        """Ends a blocked send or receive. Thread-safe."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 

@@ -1,17 +1,19 @@
-"""Reserves all of an engine's devices at once, so that no two engines wait on each other's half."""
+"""Reserves all of an engine's devices in one placement group, so that engines cannot deadlock."""
 
 import logging
 import math
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray._private.state import state as cluster_state
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from foveate.cluster.node.client import NodeClient
+from foveate.cluster.ray_compat import in_worker, scaling_limits
+from foveate.cluster.ray_utils import live_nodes
 from foveate.models.errors import ModelError
 from foveate.workers.config.options import GIB, EngineOptions
 
@@ -19,19 +21,16 @@ logger = logging.getLogger(__name__)
 
 _RANK_OVERHEAD_BYTES = GIB // 4
 _SCALING_SECONDS = 900
-_JOINING_SECONDS = 20  # for nodes that are on their way, where no autoscaler states its limits
-_SILENT_SECONDS = 3
+_JOINING_SECONDS = 20  # for nodes that may be starting, if no autoscaler reports its limits
+_SILENT_SECONDS = 3  # before a wait is logged
 
 
 @dataclass(frozen=True, slots=True)
 class Placement:
+    """Where one rank runs."""
+
     node: str
-    options: dict[str, Any]  # for the actor
-
-
-def in_worker() -> bool:
-    """Whether this process is an actor's or a task's, and not a script."""
-    return bool(ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
+    actor_options: dict[str, Any]
 
 
 def wants_gpus(options: EngineOptions) -> bool:
@@ -41,99 +40,100 @@ def wants_gpus(options: EngineOptions) -> bool:
 
 
 class Reservation:
+    """An engine's placement group, which has a GPU or enough memory for each rank."""
+
     def __init__(self, nodes: NodeClient, options: EngineOptions, weight_bytes: int) -> None:
-        self._nodes, self._options = nodes, options
+        self._nodes = nodes
+        self._timeout = options.placement_timeout
         self._size = options.tensor_parallel_size
-        self._gpus = wants_gpus(options)
-        # No CPUs: Ray Data would be left with none to read and write, and never finish.
-        memory = weight_bytes // self._size + _RANK_OVERHEAD_BYTES
-        self._resource, self._each = ("GPU", 1) if self._gpus else ("memory", memory)
-        self._group: PlacementGroup | None = None
-        self._bundles = list(range(self._size))
-        self._is_own = not (self._gpus and self._adopt(ray.util.get_current_placement_group()))
+        self._on_gpus = wants_gpus(options)
+        # Ranks reserve no CPUs, or Ray Data could have none left to read and write, and hang.
+        self._resource = "GPU" if self._on_gpus else "memory"
+        self._per_rank = 1 if self._on_gpus else weight_bytes // self._size + _RANK_OVERHEAD_BYTES
+        # A group with GPUs that this process runs in, such as a Serve replica's, is reused.
+        current = ray.util.get_current_placement_group() if self._on_gpus else None
+        self._given_bundles = _gpu_bundles(current, self._size) if current else []
+        self._group = current if self._given_bundles else None
 
     def placements(self) -> list[Placement]:
-        """Waits for the devices. After a node is lost, Ray finds its bundles another."""
-        group = self._group
-        if group is None or (self._is_own and _table(group)["state"] == "REMOVED"):
-            bundles = [{self._resource: float(self._each)}] * self._size
-            group = self._group = self._nodes.reserve(bundles)
-        node_of = self._await(group)["bundles_to_node_id"]
-        # Ranks of one node are neighbours, and rank 0, which samples, is near the engine.
-        order = sorted(
-            self._bundles, key=lambda n: (node_of[n] != self._nodes.local_node, node_of[n])
-        )
-        return [Placement(node_of[bundle], self._in_bundle(group, bundle)) for bundle in order]
-
-    def _in_bundle(self, group: PlacementGroup, bundle: int) -> dict[str, Any]:
-        strategy = PlacementGroupSchedulingStrategy(group, bundle)
-        resource = "num_gpus" if self._gpus else "memory"
-        return {"scheduling_strategy": strategy, resource: self._each}
-
-    def _adopt(self, given: PlacementGroup | None) -> bool:
-        """Takes the group that this process runs in, such as a Serve replica's, if it has GPUs."""
-        specs = given.bundle_specs if given else []
-        slots = [n for n, bundle in enumerate(specs) for _ in range(int(bundle.get("GPU", 0)))]
-        if 0 < len(slots) < self._size:
-            raise ModelError(
-                f"tensor_parallel_size={self._size} needs as many GPUs, but this actor's placement "
-                f"group has {len(slots)}: use placement_group_bundles=[{{'CPU': 1}}] + "
-                f"[{{'GPU': 1}}] * {self._size}."
+        """Waits for the devices. After a node is lost, Ray moves its bundles to another node."""
+        if self._group is None or (
+            not self._given_bundles and _group_table(self._group)["state"] == "REMOVED"
+        ):
+            self._group = self._nodes.reserve(
+                [{self._resource: float(self._per_rank)}] * self._size
             )
-        if slots:
-            self._group, self._bundles = given, slots[: self._size]
-        return bool(slots)
+        node_of = self._wait_until_created(self._group)["bundles_to_node_id"]
+        # Ranks on one node are consecutive. Rank 0 samples, so the engine's node comes first.
+        bundles = sorted(
+            self._given_bundles or range(self._size),
+            key=lambda bundle: (node_of[bundle] != self._nodes.local_node, node_of[bundle]),
+        )
+        return [Placement(node_of[n], self._actor_options(self._group, n)) for n in bundles]
 
-    def _await(self, group: PlacementGroup) -> dict[str, Any]:
-        began, told = time.monotonic(), False
-        while (table := _table(group))["state"] != "CREATED":
+    def _actor_options(self, group: PlacementGroup, bundle: int) -> dict[str, Any]:
+        return {
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(group, bundle),
+            "num_gpus" if self._on_gpus else "memory": self._per_rank,
+        }
+
+    def _wait_until_created(self, group: PlacementGroup) -> dict[str, Any]:
+        start = time.monotonic()
+        has_warned = False
+        while (table := _group_table(group))["state"] != "CREATED":
             if table["state"] == "REMOVED":
                 raise ModelError("The engine's placement group was removed: start it again.")
-            waited = time.monotonic() - began
+            waited = time.monotonic() - start
             if waited > _SILENT_SECONDS:
-                reason, patience = self._why_not_yet()
-                given = self._options.placement_timeout
-                if waited > (patience if given is None else given):
-                    raise ModelError(f"{reason} {self._cure()}")
-                if not told:
+                reason, default_timeout = self._explain_wait()
+                if waited > (default_timeout if self._timeout is None else self._timeout):
+                    use_cpu = ", use device='cpu'" if self._on_gpus else ""
+                    raise ModelError(
+                        f"{reason} Lower tensor_parallel_size{use_cpu}, add or free nodes, or "
+                        "raise placement_timeout."
+                    )
+                if not has_warned:
                     logger.warning("%s Waiting for them.", reason)
-                    told = True
+                    has_warned = True
             self._nodes.sleep(0.05 if waited < _SILENT_SECONDS else 0.5)
         return table
 
-    def _why_not_yet(self) -> tuple[str, float]:
-        """The reason, and for how many seconds waiting makes sense."""
-        resource, size, limits = self._resource, self._size, scaling_limits()
-        sizes = [node["Resources"].get(resource, 0) for node in ray.nodes() if node["Alive"]]
-        room = sum(int(amount // self._each) for amount in sizes)
-        if self._gpus:
-            need = f"tensor_parallel_size={size} needs {size} GPUs, and the cluster has {room}"
+    def _explain_wait(self) -> tuple[str, float]:
+        """Returns why the group is pending, and for how many seconds it is worth waiting."""
+        size = self._size
+        capacity = sum(map(self._ranks_that_fit, live_nodes().values()))
+        if self._on_gpus:
+            need = f"tensor_parallel_size={size} needs {size} GPUs, and the cluster has {capacity}"
         else:
             need = (
-                f"tensor_parallel_size={size} needs {size} times {self._each / GIB:.1f} GiB of "
-                f"memory, and the cluster's nodes have room for {room}"
+                f"tensor_parallel_size={size} needs {size} times {self._per_rank / GIB:.1f} GiB of "
+                f"memory, and the cluster's nodes have room for {capacity}"
             )
-        if room >= size:
-            # A replica that waits does no harm, while one that fails may end a whole job.
+        if capacity >= size:
+            # A waiting replica does no harm, while a failing one may end a whole job.
             return f"{need}, but others use them.", math.inf if in_worker() else _SCALING_SECONDS
-        if limits is None:
+        if (limits := scaling_limits()) is None:
             return f"{need}.", _JOINING_SECONDS
-        most = int(limits.get(resource, 0) // self._each)
-        if most >= size or not self._gpus:  # node groups seldom state their memory
+        max_ranks = self._ranks_that_fit(limits)
+        if max_ranks >= size or not self._on_gpus:  # node groups seldom declare their memory
             return f"{need} so far, while it scales up.", _SCALING_SECONDS
-        return f"{need} and can scale to {most}.", 0
+        return f"{need} and can scale to {max_ranks}.", 0
 
-    def _cure(self) -> str:
-        on_cpus = ", use device='cpu'" * self._gpus
-        return (
-            f"Lower tensor_parallel_size{on_cpus}, add or free nodes, or raise placement_timeout."
+    def _ranks_that_fit(self, resources: Mapping[str, float]) -> int:
+        return int(resources.get(self._resource, 0) // self._per_rank)
+
+
+def _gpu_bundles(group: PlacementGroup, size: int) -> list[int]:
+    """A bundle index for each of `size` ranks, or an empty list if the group has no GPUs."""
+    specs = group.bundle_specs
+    bundles = [index for index, spec in enumerate(specs) for _ in range(int(spec.get("GPU", 0)))]
+    if 0 < len(bundles) < size:
+        raise ModelError(
+            f"tensor_parallel_size={size} needs as many GPUs, but this actor's placement group has "
+            f"{len(bundles)}: use placement_group_bundles=[{{'CPU': 1}}] + [{{'GPU': 1}}] * {size}."
         )
+    return bundles[:size]
 
 
-def _table(group: PlacementGroup) -> dict[str, Any]:
+def _group_table(group: PlacementGroup) -> dict[str, Any]:
     return dict(ray.util.placement_group_table(group) or {"state": "PENDING"})
-
-
-def scaling_limits() -> dict[str, int] | None:
-    """The most of each resource that an autoscaler may bring. None where none has said."""
-    return cluster_state.get_max_resources_from_cluster_config()

@@ -1,12 +1,11 @@
-"""The executor for tensor parallelism: it sends steps to the ranks, and replaces lost ones."""
+"""The tensor-parallel executor: sends each step to the ranks, and restarts them after a failure."""
 
 import contextlib
 import logging
 import pickle
 import secrets
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from multiprocessing.connection import wait
 from typing import Any
@@ -29,7 +28,7 @@ logger = logging.getLogger(__name__)
 _ATTEMPTS = 3
 _NODE_LOSS_SECONDS = 120  # Ray takes a while to declare a node dead and move its bundles
 _GRACE_SECONDS = 2  # for the other ranks to report, once one has failed
-_OBITUARY_SECONDS = 3
+_DEATH_NOTICE_SECONDS = 3  # for Ray to report why a rank's process ended
 
 
 class RayExecutor:
@@ -41,24 +40,30 @@ class RayExecutor:
         config_summary: str,
         on_close: Callable[[], object],
     ) -> None:
-        """`files` and `config_summary` are the engine's own, which every rank's must equal."""
-        self._nodes, self._options, self._files = nodes, options, files
-        self._config_summary, self._on_close = config_summary, on_close
+        """Every rank's files and config must match the engine's `files` and `config_summary`."""
+        self._nodes = nodes
+        self._options = options
+        self._files = files
+        self._config_summary = config_summary
+        self._on_close = on_close
         self._size = options.tensor_parallel_size
         self._reservation = Reservation(nodes, options, files.weight_bytes)
         self._channels: list[Channel] = []
-        self._serving: list[Any] = []
+        self._serve_refs: list[Any] = []  # each rank's pending call of `serve`
         self._blocks: int | None = None
-        self.worker_group: WorkerGroup
-        self.loaded = self._build(retried=RankDied)
-        # New ranks must have as many, since the scheduler keeps its plan.
+        self.loaded = self._start_with_retries(retry_on=RankDied)
+        # Restarted ranks must allocate as many KV blocks, since the scheduler keeps its plan.
         self._blocks = min(rank.plan.blocks for rank in self.loaded)
 
     def launch(self, step: Any) -> None:
-        self._call("launch", step)
+        steps = [step.for_rank(rank, self._size) for rank in range(self._size)]
+        if all(rank_step is step for rank_step in steps):  # the usual case, which is pickled once
+            self._call([pickle.dumps(("launch", step), protocol=5)] * self._size)
+        else:
+            self._call(pickle.dumps(("launch", rank_step), protocol=5) for rank_step in steps)
 
     def collect(self) -> StepOutput:
-        output: StepOutput = self._call("collect", None)
+        output: StepOutput = self._call([pickle.dumps(("collect",))] * self._size)
         return output
 
     def interrupt(self) -> None:
@@ -68,103 +73,104 @@ class RayExecutor:
         self._stop_ranks()
         self._on_close()
 
-    def _call(self, method: str, step: Any) -> Any:
-        """Calls every rank's runner, and returns what rank 0's gave."""
+    def _call(self, messages: Iterable[bytes]) -> Any:
+        """Sends each rank a pickled call of its model runner, and returns rank 0's result."""
         if not self._channels:
-            self._rebuild()
-        replies = self._exchange(method, step)
-        failures = [reply for reply in replies.values() if isinstance(reply, StepFailure)]
-        short = (f for f in failures if f.short_in_tower is not None)
-        shortage = next((OutOfMemory(f.message, bool(f.short_in_tower)) for f in short), None)
-        if len(replies) == self._size:
-            if not failures:
-                return replies[0]
-            if self._left_in_step(failures):
-                logger.debug("%s", failures[0].trace)
-                raise shortage or RuntimeError(failures[0].message)
-        cause = self._cause(replies)
+            self._restart()
+        replies = self._exchange(messages)
+        failures = {rank: r for rank, r in replies.items() if isinstance(r, StepFailure)}
+        if len(replies) == self._size and not failures:
+            return replies[0]
+        oom_errors = [
+            OutOfMemory(failure.message, failure.oom_in_tower)
+            for failure in failures.values()
+            if failure.oom_in_tower is not None
+        ]
+        oom = oom_errors[0] if oom_errors else None
+        if self._are_ranks_in_sync(failures):
+            logger.debug("%s", failures[0].trace)
+            raise oom or RuntimeError(failures[0].message)
+        cause = self._explain_failure(failures)
         self._stop_ranks()
-        raise RanksLost(cause) from shortage
+        raise RanksLost(cause) from oom
 
-    def _exchange(self, method: str, step: Any) -> dict[int, Any]:
-        """Replies by rank. It stops waiting soon after one fails, since the rest may hang."""
+    def _exchange(self, messages: Iterable[bytes]) -> dict[int, Any]:
+        """Returns the replies by rank. After a failure, waits only briefly, as ranks may hang."""
         replies: dict[int, Any] = {}
-        pending, patience = list(self._channels), None
+        pending: dict[Any, int] = {channel: rank for rank, channel in enumerate(self._channels)}
+        timeout = None
         with contextlib.suppress(OSError, EOFError):
-            whole, call = None, (method,) if step is None else (method, step)
-            for rank, channel in enumerate(pending):
-                if step is None or (own := step.for_rank(rank, self._size)) is step:
-                    channel.send_bytes(whole := whole or pickle.dumps(call, protocol=5))
-                else:
-                    channel.send_bytes(pickle.dumps((method, own), protocol=5))
-            while pending and (ready := wait(pending, patience)):
-                for channel in [channel for channel in pending if channel in ready]:
-                    pending.remove(channel)
-                    replies[self._channels.index(channel)] = reply = channel.recv()
-                    patience = _GRACE_SECONDS if isinstance(reply, StepFailure) else patience
+            for channel, message in zip(self._channels, messages, strict=True):
+                channel.send_bytes(message)
+            while pending and (ready := wait(pending, timeout)):
+                for rank in sorted(map(pending.pop, ready)):
+                    replies[rank] = self._channels[rank].recv()
+                    timeout = _GRACE_SECONDS if isinstance(replies[rank], StepFailure) else timeout
         return replies
 
-    def _left_in_step(self, failures: list[StepFailure]) -> bool:
-        """Whether the ranks agree on their collectives, and so can go on after these failures.
+    def _are_ranks_in_sync(self, failures: dict[int, StepFailure]) -> bool:
+        """Whether all ranks failed alike, so that their collectives still match and they can go on.
 
-        On a GPU an error may have spoilt the device, or have come at different layers.
+        On a GPU, an error may have corrupted the device, or have come at different layers.
         """
-        same = Counter(failure.message for failure in failures)[failures[0].message]
-        return same == self._size and self.worker_group.device_type == "cpu"
+        return (
+            len(failures) == self._size
+            and len({failure.message for failure in failures.values()}) == 1
+            and self.worker_group.ranks[0].device_type == "cpu"
+        )
 
-    def _cause(self, replies: dict[int, Any]) -> str:
+    def _explain_failure(self, failures: dict[int, StepFailure]) -> str:
         if not self._nodes.connected:
             return "Ray has shut down."
-        failed = [
-            (rank, reply) for rank, reply in replies.items() if isinstance(reply, StepFailure)
-        ]
-        # When one rank dies, the others fail with errors about their connections.
-        if death := self.worker_group.find_dead_rank(
-            self._serving, 1 if failed else _OBITUARY_SECONDS
-        ):
-            return death
-        if not failed:
+        # When one rank dies, the others fail with connection errors.
+        timeout = 1 if failures else _DEATH_NOTICE_SECONDS
+        if cause := self.worker_group.find_dead_rank(self._serve_refs, timeout):
+            return cause
+        if not failures:
             return "The connection to a rank broke."
-        rank, failure = failed[0]
+        rank, failure = next(iter(failures.items()))  # the first to arrive
         logger.debug("%s", failure.trace)
         return f"A step failed in {self.worker_group.names[rank]}, with {failure.message}."
 
-    def _rebuild(self) -> None:
+    def _restart(self) -> None:
         if not self._nodes.connected:
             raise EngineStopped("Its Ray cluster has shut down: make a new engine.")
         try:
-            self._build(retried=ModelError)
+            self._start_with_retries(retry_on=ModelError)
         except (ModelError, Interrupted) as error:
             raise EngineStopped(f"Its ranks could not be rebuilt. {error}") from None
 
-    def _build(self, retried: type[ModelError]) -> list[LoadedModel]:
-        attempts, deadline = 0, time.monotonic() + _NODE_LOSS_SECONDS
+    def _start_with_retries(self, retry_on: type[ModelError]) -> list[LoadedModel]:
+        attempts = 0
+        deadline = time.monotonic() + _NODE_LOSS_SECONDS
         while True:
             try:
-                return self._build_once()
+                return self._start_ranks()
             except ModelError as error:
                 self._stop_ranks()
-                is_node = isinstance(error, NodeLost)
-                attempts += not (is_node and self._serving and time.monotonic() < deadline)
-                if attempts >= _ATTEMPTS or not (is_node or isinstance(error, retried)):
+                # On a restart, a lost node does not count as an attempt until the deadline.
+                is_node_lost = isinstance(error, NodeLost)
+                attempts += not (is_node_lost and self._serve_refs and time.monotonic() < deadline)
+                if attempts >= _ATTEMPTS or not isinstance(error, (NodeLost, retry_on)):
                     raise
                 logger.warning("%s Starting the ranks again.", error)
                 self._nodes.sleep(1)
 
-    def _build_once(self) -> list[LoadedModel]:
-        nodes, options, places = self._nodes, self._options, self._reservation.placements()
-        hosts = [place.node for place in places]
-        nodes.release(keep=[nodes.local_node, *hosts])
-        files = resolve_for_ranks(nodes, hosts, options.file_request, self._files)
-        modules = {node: own.modules for node, own in files.items()}
-        self.worker_group = worker_group = WorkerGroup(
-            nodes, places, modules, replace(options, hf_token=None)
+    def _start_ranks(self) -> list[LoadedModel]:
+        placements = self._reservation.placements()
+        rank_nodes = [placement.node for placement in placements]
+        self._nodes.release(keep=[self._nodes.local_node, *rank_nodes])
+        files = resolve_for_ranks(self._nodes, rank_nodes, self._options.file_request, self._files)
+        modules = {node: files[node].modules for node in files}
+        self.worker_group = WorkerGroup(
+            self._nodes, placements, modules, replace(self._options, hf_token=None)
         )
-        rank_infos = [
-            (files[n], RankInfo(local_ranks=hosts.count(n), blocks=self._blocks)) for n in hosts
+        arguments = [
+            (files[node], RankInfo(local_ranks=rank_nodes.count(node), blocks=self._blocks))
+            for node in rank_nodes
         ]
-        loaded: list[LoadedModel] = worker_group.call_each("load the model", "load", rank_infos)
-        for name, rank in zip(worker_group.names, loaded, strict=True):
+        loaded: list[LoadedModel] = self.worker_group.call_each("load the model", "load", arguments)
+        for name, rank in zip(self.worker_group.names, loaded, strict=True):
             if rank.config != self._config_summary:
                 raise ModelError(
                     f"The model's config comes out differently for {name} than for the engine: "
@@ -174,25 +180,23 @@ class RayExecutor:
                 raise ModelError(
                     f"The GPU of {name} prefers another type than rank 0's: set dtype."
                 )
-        self._connect(worker_group)
+        self._connect(self.worker_group)
         return loaded
 
-    def _connect(self, worker_group: WorkerGroup) -> None:
+    def _connect(self, group: WorkerGroup) -> None:
         secret = secrets.token_bytes(32)
-        self._serving = worker_group.submit("serve", [(secret,)] * self._size)
-        for name, address, serving in zip(
-            worker_group.names, worker_group.addresses, self._serving, strict=True
-        ):
+        self._serve_refs = group.submit("serve", [(secret,)] * self._size)
+        for name, rank, serve_ref in zip(group.names, group.ranks, self._serve_refs, strict=True):
             try:
-                channel = Channel.connect(address, secret)
+                channel = Channel.connect(rank.channel_address, secret)
             except OSError as error:
                 raise RankDied(
-                    f"Cannot connect to {name} at port {address[1]} ({error}): let the nodes "
-                    "reach each other on all TCP ports."
+                    f"Cannot connect to {name} at port {rank.channel_address[1]} ({error}): let "
+                    "the nodes reach each other on all TCP ports."
                 ) from None
             self._channels.append(channel)
-            # A machine that vanishes closes no connection, but Ray notices.
-            serving.future().add_done_callback(lambda _, channel=channel: channel.cut())
+            # A machine that loses power closes no connection, but Ray notices.
+            serve_ref.future().add_done_callback(lambda _, channel=channel: channel.interrupt())
 
     def _stop_ranks(self) -> None:
         self._nodes.kill_workers()

@@ -1,4 +1,4 @@
-"""One set of ranks, from being spawned to having joined. It is never repaired, only replaced."""
+"""Spawns one worker for each rank and joins them. If a rank dies, the whole group is replaced."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -9,62 +9,75 @@ import ray
 from ray.exceptions import RayError
 
 from foveate.cluster.node.client import NodeClient
-from foveate.cluster.parallel.channel import Address
 from foveate.cluster.parallel.placement import Placement
-from foveate.cluster.parallel.rank import RankWorker
+from foveate.cluster.parallel.rank import RankDetails, RankWorker
 from foveate.cluster.ray_utils import describe_node, error_message
 from foveate.models.errors import ModelError
 from foveate.models.parallel import TPGroup
 from foveate.workers.config.options import EngineOptions
 
-_ECHO_SECONDS = 0.5
+_DEATH_NOTICE_SECONDS = 0.5
 
 
 class RankDied(ModelError):
-    pass
+    """A rank's process ended, or cannot be reached."""
 
 
 class WorkerGroup:
+    """Calls methods of every `RankWorker`. An `action` is a verb phrase for errors and warnings."""
+
     def __init__(
         self,
         nodes: NodeClient,
-        places: Sequence[Placement],
-        modules: Mapping[str, Path | None],
+        placements: Sequence[Placement],
+        modules_by_node: Mapping[str, Path | None],
         options: EngineOptions,
     ) -> None:
-        self._nodes, size = nodes, len(places)
-        self.names = [f"rank {n} on {describe_node(place.node)}" for n, place in enumerate(places)]
-        self._workers = [nodes.spawn(p.node, modules.get(p.node), p.options) for p in places]
-        roles = [
-            worker.init_worker.remote(RankWorker, TPGroup(rank, size), options)
+        self._nodes = nodes
+        self.names = [
+            f"rank {rank} on {describe_node(placement.node)}"
+            for rank, placement in enumerate(placements)
+        ]
+        self._workers = [
+            nodes.spawn(
+                placement.node, modules_by_node.get(placement.node), placement.actor_options
+            )
+            for placement in placements
+        ]
+        refs = [
+            worker.init_worker.remote(RankWorker, TPGroup(rank, len(placements)), options)
             for rank, worker in enumerate(self._workers)
         ]
-        self._gather(roles, "start")
-        addresses, meetings, devices, pids = zip(*self.call_all("start", "addresses"), strict=True)
-        self.addresses: Sequence[Address] = addresses
-        self.pids: Sequence[int] = pids
-        self.device_type: str = devices[0]
+        self._gather(refs, "start")
+        self.ranks: list[RankDetails] = self.call_all("start", "details")
+        self.pids = [rank.pid for rank in self.ranks]
+        devices = [rank.device_type for rank in self.ranks]
         if "cuda" in devices and "cpu" in devices:
             raise ModelError(
                 f"torch sees no GPU for {self.names[devices.index('cpu')]}, but does for others: "
                 "install a CUDA build of torch and the NVIDIA driver there."
             )
-        self.call_all("find each other", "join", meetings[0])
+        self.call_all("find each other", "join", self.ranks[0].store_address)
 
-    def submit(self, method: str, arguments: Sequence[Sequence[Any]]) -> list[Any]:
-        """Calls a method of `RankWorker` with each rank's own arguments, and does not wait."""
-        calls = zip(self._workers, arguments, strict=True)
-        return [worker.call.remote(method, *own) for worker, own in calls]
+    def submit(self, method: str, arguments_by_rank: Sequence[Sequence[Any]]) -> list[Any]:
+        """Starts a call on every rank, and returns the object refs."""
+        return [
+            worker.execute_method.remote(method, *arguments)
+            for worker, arguments in zip(self._workers, arguments_by_rank, strict=True)
+        ]
 
-    def call_each(self, doing: str, method: str, arguments: Sequence[Sequence[Any]]) -> list[Any]:
-        return self._gather(self.submit(method, arguments), doing)
+    def call_each(
+        self, action: str, method: str, arguments_by_rank: Sequence[Sequence[Any]]
+    ) -> list[Any]:
+        return self._gather(self.submit(method, arguments_by_rank), action)
 
-    def call_all(self, doing: str, method: str, *arguments: Any) -> list[Any]:
-        return self.call_each(doing, method, [arguments] * len(self._workers))
+    def call_all(self, action: str, method: str, *arguments: Any) -> list[Any]:
+        return self.call_each(action, method, [arguments] * len(self._workers))
 
-    def find_dead_rank(self, calls: Sequence[Any], seconds: float) -> str | None:
-        """Why a rank's process ended, if Ray can tell within that time."""
-        deadline, pending = time.monotonic() + seconds, list(calls)
+    def find_dead_rank(self, refs: Sequence[Any], timeout: float) -> str | None:
+        """Returns why a rank's process ended, if one of the calls fails within the timeout."""
+        deadline = time.monotonic() + timeout
+        pending = list(refs)
         while pending:
             ready, pending = ray.wait(pending, timeout=max(0, deadline - time.monotonic()))
             if not ready:
@@ -72,22 +85,21 @@ class WorkerGroup:
             try:
                 ray.get(ready[0])
             except RayError as error:
-                name = self.names[calls.index(ready[0])]
+                name = self.names[refs.index(ready[0])]
                 return f"The process of {name} ended: {error_message(error)}"
         return None
 
-    def _gather(self, calls: list[Any], doing: str) -> list[Any]:
-        """Ends at the first failure, for which the other ranks may be waiting."""
+    def _gather(self, refs: list[Any], action: str) -> list[Any]:
+        """Raises at the first failure, since the other ranks may be waiting for the failed one."""
         values: dict[Any, Any] = {}
-        while pending := [call for call in calls if call not in values]:
-            call = self._nodes.first_of(pending, f"let the ranks {doing}")
+        while pending := [ref for ref in refs if ref not in values]:
+            ref = self._nodes.wait_any(pending, f"let the ranks {action}")
+            name = self.names[refs.index(ref)]
             try:
-                values[call] = ray.get(call).unwrap(
-                    self.names[calls.index(call)], self._nodes.logged_warnings
-                )
+                values[ref] = ray.get(ref).unwrap(name, self._nodes.logged_warnings)
             except (RayError, ModelError):
-                # A rank's error may be only the echo of another's death.
-                if death := self.find_dead_rank(calls, _ECHO_SECONDS):
-                    raise RankDied(death) from None
+                # A rank's error may be caused by another rank's death.
+                if cause := self.find_dead_rank(refs, _DEATH_NOTICE_SECONDS):
+                    raise RankDied(cause) from None
                 raise
-        return [values[call] for call in calls]
+        return [values[ref] for ref in refs]

@@ -1,1 +1,1 @@
-"""The HTTP front end: routes, auth, admission and routing to replicas."""
+"""The HTTP front end: routes, authentication, admission control and routing to replicas."""

@@ -1,41 +1,51 @@
-"""Bounds what the gateway holds, in requests and in bytes."""
+"""Admission control: limits the number and the total size of unfinished requests."""
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from foveate.deploy.protocol.errors import ApiError
 
-Charge = Callable[[int], None]
+Charge = Callable[[int], None]  # counts more bytes for a request, and may raise a 429
 
 
+@dataclass(slots=True)
 class AdmissionQueue:
-    """For one event loop's use."""
+    """Counts admitted requests, which wait in Serve or in an engine. Not thread-safe."""
 
-    def __init__(self, name: str, most_requests: float, most_bytes: int) -> None:
-        self._name, self._most_requests, self._most_bytes = name, most_requests, most_bytes
-        self.requests = self.bytes = self.rejections = 0
+    name: str
+    max_requests: float
+    max_bytes: int
+    num_requests: int = 0
+    num_bytes: int = 0
+    rejections: int = 0
 
     @contextlib.contextmanager
-    def place(self) -> Iterator[Charge]:
-        """Gives a function that counts more bytes for this request. Either may raise a 429."""
-        own = 0
+    def admit(self) -> Iterator[Charge]:
+        """Counts one request until the context exits. Raises a 429 if the queue is full."""
+        charged = 0
 
         def charge(size: int) -> None:
-            nonlocal own
+            nonlocal charged
             # A request that is alone always fits, or it could never be answered.
-            if self.bytes + size > self._most_bytes and self.bytes > own:
-                raise self._full("max_queued_bytes")
-            own, self.bytes = own + size, self.bytes + size
+            if self.num_bytes + size > self.max_bytes and self.num_bytes > charged:
+                raise self._reject("max_queued_bytes")
+            charged += size
+            self.num_bytes += size
 
-        if self.requests >= self._most_requests:
-            raise self._full("max_num_queued_reqs")
-        self.requests += 1
+        if self.num_requests >= self.max_requests:
+            raise self._reject("max_num_queued_reqs")
+        self.num_requests += 1
         try:
             yield charge
         finally:
-            self.requests, self.bytes = self.requests - 1, self.bytes - own
+            self.num_requests -= 1
+            self.num_bytes -= charged
 
-    def _full(self, limit: str) -> ApiError:
+    def _reject(self, limit: str) -> ApiError:
         self.rejections += 1
-        message = f"The queue of {self._name} is at its {limit}: try again shortly."
-        return ApiError(429, message, code="queue_full")
+        return ApiError(
+            429,
+            f"The queue of {self.name} is at its {limit}: try again shortly.",
+            code="queue_full",
+        )

@@ -1,4 +1,4 @@
-"""API keys. Only their hashes are kept, so they are in none of Ray's records."""
+"""API keys. Only their hashes are kept, so Ray never stores or logs a key."""
 
 import hashlib
 import hmac
@@ -16,7 +16,7 @@ class ApiKeys:
     def add_from_environment(self) -> None:
         for name in _VARIABLES:
             if (key := os.environ.get(name)) is not None:
-                if not key.strip():  # a secret that was not filled in must not open the server
+                if not key.strip():  # an empty secret must not turn authentication off
                     raise ValueError(f"{name} is set, but empty: give it a key, or unset it.")
                 self._digests.add(_digest(key.strip().encode()))
 
@@ -25,7 +25,7 @@ class ApiKeys:
         return bool(self._digests)
 
     def is_authorized(self, authorization: str) -> bool:
-        """Takes the header's value. The time does not depend on which key, or how much, matches."""
+        """Checks an Authorization header in constant time."""
         scheme, _, key = authorization.partition(" ")
         given = _digest(key.strip().encode("latin-1"))
         matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)

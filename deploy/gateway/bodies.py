@@ -1,4 +1,4 @@
-"""Reads and checks a request's JSON, and refuses an oversized one before it costs much."""
+"""Reads and validates a request's JSON body, and refuses an oversized body before parsing it."""
 
 import asyncio
 from typing import TypeVar
@@ -15,19 +15,19 @@ Parsed = TypeVar("Parsed", bound=Body)
 
 _JSON = "application/json"
 _UPLOAD_SECONDS = 300
-_MOST_VALUES = 2**20  # each takes far more memory once it is parsed
+_MAX_VALUES = 2**20  # a parsed value takes far more memory than its text
 
 
 async def read_body(
-    request: Request, kind: type[Parsed], most_bytes: int, charge: Charge
+    request: Request, kind: type[Parsed], max_bytes: int, charge: Charge
 ) -> tuple[Parsed, int]:
-    """Also returns its size."""
+    """Returns the validated body and its size in bytes."""
     # A page on another site can make a browser post a form here, but not JSON.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != _JSON:
         raise ApiError(415, f"The body must be JSON: send the header Content-Type: {_JSON}.")
-    content = await _receive(request, most_bytes, charge)
-    if len(content) > _MOST_VALUES and sum(map(content.count, b",[{")) > _MOST_VALUES:
-        raise ApiError(413, f"The body has over {_MOST_VALUES:,} values or commas: send less.")
+    content = await _receive(request, max_bytes, charge)
+    if len(content) > _MAX_VALUES and sum(map(content.count, b",[{")) > _MAX_VALUES:
+        raise ApiError(413, f"The body has over {_MAX_VALUES:,} values or commas: send less.")
     try:
         fields = pydantic_core.from_json(content, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
@@ -37,17 +37,18 @@ async def read_body(
     try:
         return kind.model_validate(fields), len(content)
     except ValidationError as error:
-        place, message = first_error(error)
-        raise ApiError(400, message, place) from None
+        param, message = first_error(error)
+        raise ApiError(400, message, param) from None
 
 
-async def _receive(request: Request, most_bytes: int, charge: Charge) -> bytearray:
-    stated, content = request.headers.get("content-length", ""), bytearray()
-    _check_size(int(stated) if stated.isdecimal() else 0, most_bytes)
+async def _receive(request: Request, max_bytes: int, charge: Charge) -> bytearray:
+    length = request.headers.get("content-length", "")
+    _check_size(int(length) if length.isdecimal() else 0, max_bytes)
+    content = bytearray()
     try:
         async with asyncio.timeout(_UPLOAD_SECONDS):
             async for part in request.stream():
-                _check_size(len(content) + len(part), most_bytes)
+                _check_size(len(content) + len(part), max_bytes)
                 charge(len(part))
                 content += part
     except (TimeoutError, ClientDisconnect):
@@ -55,10 +56,10 @@ async def _receive(request: Request, most_bytes: int, charge: Charge) -> bytearr
     return content
 
 
-def _check_size(size: int, most_bytes: int) -> None:
-    if size > most_bytes:
+def _check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
         raise ApiError(
             413,
-            f"The body is over the limit of {most_bytes:,} bytes: send fewer or smaller images, "
+            f"The body is over the limit of {max_bytes:,} bytes: send fewer or smaller images, "
             "or raise --max-request-bytes.",
         )

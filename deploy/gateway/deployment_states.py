@@ -1,17 +1,19 @@
-"""What Ray Serve says about each model's replicas."""
+"""Each deployment's state, derived from Ray Serve's status."""
 
 import asyncio
-import re
 import time
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ray import serve
 
-_FRESH_SECONDS = 0.5
+from foveate.cluster.ray_compat import SERVE_START_FAILED, SERVE_UNSCHEDULABLE, message_in_traceback
+from foveate.models.errors import ModelError
+
+_CACHE_SECONDS = 0.5
 
 
 class DeploymentState(NamedTuple):
-    """A model that is `asleep` has scaled to zero, and a request wakes it."""
+    """A model that is `asleep` has scaled to zero, and a request scales it up."""
 
     name: Literal["ready", "asleep", "waking", "starting", "failed"] = "starting"
     replicas: int = 0
@@ -23,52 +25,46 @@ class DeploymentState(NamedTuple):
 
 
 def read_states(application: str) -> dict[str, DeploymentState]:
-    """By deployment."""
-    own = serve.status().applications.get(application)
-    states = {}
-    for name, deployment in own.deployments.items() if own else ():
-        counts = {str(getattr(k, "value", k)): n for k, n in deployment.replica_states.items()}
-        running = counts.get("RUNNING", 0)
-        if running:
-            states[name] = DeploymentState("ready", running)
-        elif deployment.status == "DEPLOY_FAILED" or "failed to start" in deployment.message:
-            states[name] = DeploymentState("failed", cause=_cause(deployment.message))
-        elif deployment.status in ("HEALTHY", "DOWNSCALING") and not counts.get("STARTING"):
-            states[name] = DeploymentState("asleep")
-        else:
-            is_stuck = "to be scheduled" in deployment.message
-            is_waking = deployment.status == "UPSCALING" and not is_stuck
-            states[name] = DeploymentState(
-                "waking" if is_waking else "starting", 0, deployment.message * is_stuck
-            )
-    return states
+    """Returns the states by deployment name."""
+    status = serve.status().applications.get(application)
+    deployments = status.deployments if status else {}
+    return {name: _state_of(deployment) for name, deployment in deployments.items()}
 
 
-def _cause(message: str) -> str:
-    """Serve puts the error after its traceback."""
-    last = re.sub(r"\x1b\[\d+m", "", message).strip().splitlines() or ["Serve gives no cause."]
-    return re.sub(r"^[\w.]*\b(Model|Value)Error: ", "", last[-1].strip())
+def _state_of(deployment: Any) -> DeploymentState:
+    if running := deployment.replica_states.get("RUNNING"):
+        return DeploymentState("ready", running)
+    if deployment.status == "DEPLOY_FAILED" or SERVE_START_FAILED in deployment.message:
+        cause = message_in_traceback(deployment.message, ModelError, ValueError)
+        return DeploymentState("failed", cause=cause or "Serve gives no cause.")
+    is_starting = deployment.replica_states.get("STARTING")
+    if deployment.status in ("HEALTHY", "DOWNSCALING") and not is_starting:
+        return DeploymentState("asleep")
+    if SERVE_UNSCHEDULABLE in deployment.message:
+        return DeploymentState("starting", cause=deployment.message)
+    return DeploymentState("waking" if deployment.status == "UPSCALING" else "starting")
 
 
 class DeploymentStateCache:
-    """For an event loop. Many callers share one question to Serve's controller."""
+    """Lets the callers on one event loop share a single query to Serve's controller."""
 
     def __init__(self, application: str) -> None:
-        self._application, self._lock = application, asyncio.Lock()
-        self._known: dict[str, DeploymentState] = {}
-        self._due = 0.0
-        self._reading: asyncio.Future[dict[str, DeploymentState]] | None = None
+        self._application = application
+        self._lock = asyncio.Lock()
+        self._states: dict[str, DeploymentState] = {}
+        self._expiry = 0.0
+        self._query: asyncio.Future[dict[str, DeploymentState]] | None = None
 
-    async def of(self, deployment: str) -> DeploymentState:
-        """While the controller is away, replicas go on serving, so the last answer stands."""
+    async def get(self, deployment: str) -> DeploymentState:
+        """Returns the last known state while the controller is down, as replicas keep serving."""
         async with self._lock:
-            if time.monotonic() > self._due:
-                self._reading = self._reading or asyncio.ensure_future(
+            if time.monotonic() > self._expiry:
+                self._query = self._query or asyncio.ensure_future(
                     asyncio.to_thread(read_states, self._application)
                 )
-                if (await asyncio.wait([self._reading], timeout=2))[0]:
-                    if self._reading.exception() is None:
-                        self._known = self._reading.result()
-                    self._reading = None
-                self._due = time.monotonic() + _FRESH_SECONDS
-        return self._known.get(deployment, DeploymentState())
+                if (await asyncio.wait([self._query], timeout=2))[0]:
+                    if self._query.exception() is None:
+                        self._states = self._query.result()
+                    self._query = None
+                self._expiry = time.monotonic() + _CACHE_SECONDS
+        return self._states.get(deployment, DeploymentState())

@@ -1,4 +1,4 @@
-"""Sends requests about one image to one replica, which has its tiles and KV, unless it is busy."""
+"""Routes requests for the same image to the replica that has it cached, unless that is busy."""
 
 import hashlib
 import zlib
@@ -6,19 +6,21 @@ from collections.abc import Sequence
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
-_SLACK = 4  # requests that a replica may always have over the least loaded one
-_SAMPLED = 2**18  # of an image's bytes, which are enough to tell it from others
+from foveate.cluster.ray_compat import enable_routing_backoff
+
+_LOAD_SLACK = 4  # a replica with fewer extra requests than this is never considered busy
+_HASHED_BYTES = 2**18  # enough to tell one image from another
 
 
 def affinity_key(source: str | bytes) -> str:
-    end = source[-_SAMPLED:]
+    end = source[-_HASHED_BYTES:]
     return f"{len(source)}-{zlib.crc32(end.encode() if isinstance(end, str) else end)}"
 
 
 def choose(key: str, loads: dict[str, int]) -> str:
-    """Each key has its own order of replicas, which a new or lost replica hardly changes."""
+    """Rendezvous hashing over the replicas that are not busy, so scaling moves few keys."""
     least = min(loads.values())
-    free = (name for name, load in loads.items() if load - least < max(_SLACK, least // 4))
+    free = (name for name, load in loads.items() if load - least < max(_LOAD_SLACK, least // 4))
     return max(free, key=lambda name: hashlib.sha256(f"{key}:{name}".encode()).digest())
 
 
@@ -28,14 +30,16 @@ class ImageAffinityRouter(RequestRouter):
         candidate_replicas: Sequence[RunningReplica],
         pending_request: PendingRequest | None = None,
     ) -> list[list[RunningReplica]]:
-        """Serve tries the lists in turn, and takes the least loaded replica of one with room."""
-        everyone = list(candidate_replicas)
+        """Serve tries the lists in turn, and takes the least loaded replica that has room."""
+        replicas = list(candidate_replicas)
         if pending_request is None:
-            return [everyone]
-        pending_request.routing_context.should_backoff = True
-        if not (key := pending_request.metadata.session_id) or len(everyone) < 2:
-            return [everyone]
-        by_name = {replica.replica_id.unique_id: replica for replica in everyone}
-        lengths = self.replica_queue_len_cache
-        loads = {name: lengths.get(own.replica_id) or 0 for name, own in by_name.items()}
-        return [[by_name[choose(key, loads)]], everyone]
+            return [replicas]
+        enable_routing_backoff(pending_request)
+        if not (key := pending_request.args[0].affinity_key) or len(replicas) < 2:
+            return [replicas]
+        by_id = {replica.replica_id.unique_id: replica for replica in replicas}
+        loads = {
+            unique_id: self.replica_queue_len_cache.get(replica.replica_id) or 0
+            for unique_id, replica in by_id.items()
+        }
+        return [[by_id[choose(key, loads)]], replicas]

@@ -1,84 +1,96 @@
-"""The replicas' reports in Prometheus' format, under vLLM's names."""
+"""Formats the reports as Prometheus metrics, under vLLM's names.
+
+To add an engine metric, declare and record it in `workers/engine/stats.py`. To add a gateway
+metric, add a field to `GatewayReport` and a row to `_GATEWAY_METRICS`.
+"""
 
 import itertools
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from prometheus_client import generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
-from prometheus_client.metrics_core import Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from foveate.deploy.metrics.reports import EngineReport, GatewayReport, Report
 from foveate.workers.engine.stats import COUNTERS, GAUGES, Stats
 
-_ENGINE = ("model_name", "engine")
-_GATEWAY = ("model_name", "gateway")
+_ENGINE_LABELS = ("model_name", "engine")
+# Name, type, label and help text. Each metric also has the label `gateway`.
+_GATEWAY_METRICS = (
+    ("queued_requests", GaugeMetricFamily, "model_name", "Unfinished requests, running or not."),
+    ("queued_bytes", GaugeMetricFamily, "model_name", "The size of the unfinished requests."),
+    (
+        "admission_rejections",
+        CounterMetricFamily,
+        "model_name",
+        "Requests refused by a full queue.",
+    ),
+    ("http_responses", CounterMetricFamily, "status", "Responses of the API."),
+)
 
 
 def exposition(reports: Mapping[str, Report], replicas: Mapping[str, int]) -> bytes:
-    """`replicas` has the number that run, by model."""
+    """The body of `/metrics`. `replicas` has each model's number of running replicas."""
     return generate_latest(_Snapshot(reports, replicas))
 
 
+@dataclass
 class _Snapshot(Collector):
-    def __init__(self, reports: Mapping[str, Report], replicas: Mapping[str, int]) -> None:
-        self._engines = {
-            (r.model, n): r.stats for n, r in reports.items() if type(r) is EngineReport
-        }
-        self._gateways = {n: r for n, r in reports.items() if type(r) is GatewayReport}
-        self._replicas = replicas
+    reports: Mapping[str, Report]
+    replicas: Mapping[str, int]
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._values()
-        yield from self._histograms()
-        yield from self._of_gateways()
-        running = GaugeMetricFamily("foveate:replicas", "Replicas that run.", labels=["model_name"])
-        for model, count in self._replicas.items():
+        yield from _engine_metrics(self.reports)
+        yield from _gateway_metrics(self.reports)
+        running = GaugeMetricFamily("foveate:replicas", "Running replicas.", labels=["model_name"])
+        for model, count in self.replicas.items():
             running.add_metric([model], count)
         yield running
 
-    def _values(self) -> Iterator[Metric]:
-        for name, description in (COUNTERS | GAUGES).items():
-            kind = CounterMetricFamily if name in COUNTERS else GaugeMetricFamily
-            family = kind(f"foveate:{name}", description, labels=_ENGINE)
-            for labels, stats in self._engines.items():
-                family.add_metric(labels, stats.values[name])
-            yield family
-        ended = CounterMetricFamily(
-            "foveate:request_success", "Answers that ended.", labels=(*_ENGINE, "finished_reason")
-        )
-        for labels, stats in self._engines.items():
-            for reason in ("stop", "length", "abort", "error"):
-                ended.add_metric((*labels, reason), stats.finish_reasons[reason])
-        yield ended
 
-    def _histograms(self) -> Iterator[Metric]:
-        for name, blank in Stats().histograms.items():
-            family = HistogramMetricFamily(f"foveate:{name}", blank.description, labels=_ENGINE)
-            bounds = [*map(floatToGoString, blank.bounds), "+Inf"]
-            for labels, stats in self._engines.items():
-                own = stats.histograms[name]
-                buckets = list(zip(bounds, itertools.accumulate(own.counts), strict=True))
-                family.add_metric(labels, buckets, own.total)
-            yield family
+def _engine_metrics(reports: Mapping[str, Report]) -> Iterator[Metric]:
+    stats_by_labels = {
+        (report.model, replica_id): report.stats
+        for replica_id, report in reports.items()
+        if isinstance(report, EngineReport)
+    }
+    for name, description in (COUNTERS | GAUGES).items():
+        kind = CounterMetricFamily if name in COUNTERS else GaugeMetricFamily
+        family = kind(f"foveate:{name}", description, labels=_ENGINE_LABELS)
+        for labels, stats in stats_by_labels.items():
+            family.add_metric(labels, stats.values[name])
+        yield family
+    finished = CounterMetricFamily(
+        "foveate:request_success", "Finished outputs.", labels=(*_ENGINE_LABELS, "finished_reason")
+    )
+    for labels, stats in stats_by_labels.items():
+        for reason in ("stop", "length", "abort", "error"):
+            finished.add_metric((*labels, reason), stats.finish_reasons[reason])
+    yield finished
+    for name, empty in Stats().histograms.items():
+        histogram = HistogramMetricFamily(
+            f"foveate:{name}", empty.description, labels=_ENGINE_LABELS
+        )
+        bounds = [*map(floatToGoString, empty.bounds), "+Inf"]
+        for labels, stats in stats_by_labels.items():
+            counts = itertools.accumulate(stats.histograms[name].counts)
+            buckets = list(zip(bounds, counts, strict=True))
+            histogram.add_metric(labels, buckets, stats.histograms[name].total)
+        yield histogram
 
-    def _of_gateways(self) -> Iterator[Metric]:
-        requests = GaugeMetricFamily(
-            "foveate:queued_requests", "Unfinished requests, running or not.", labels=_GATEWAY
-        )
-        size = GaugeMetricFamily("foveate:queued_bytes", "Their size.", labels=_GATEWAY)
-        rejections = CounterMetricFamily(
-            "foveate:admission_rejections", "Requests that found the queue full.", labels=_GATEWAY
-        )
-        responses = CounterMetricFamily(
-            "foveate:http_responses", "Responses of the API.", labels=("status", "gateway")
-        )
-        for gateway, report in self._gateways.items():
-            for model, (count, held_bytes) in report.held.items():
-                requests.add_metric((model, gateway), count)
-                size.add_metric((model, gateway), held_bytes)
-                rejections.add_metric((model, gateway), report.rejections[model])
-            for status, count in report.responses.items():
-                responses.add_metric((str(status), gateway), count)
-        yield from (requests, size, rejections, responses)
+
+def _gateway_metrics(reports: Mapping[str, Report]) -> Iterator[Metric]:
+    for name, kind, label, description in _GATEWAY_METRICS:
+        family = kind(f"foveate:{name}", description, labels=(label, "gateway"))
+        for replica_id, report in reports.items():
+            if isinstance(report, GatewayReport):
+                for label_value, value in getattr(report, name).items():
+                    family.add_metric((str(label_value), replica_id), value)
+        yield family

@@ -1,6 +1,6 @@
-"""Each replica sends its figures to every gateway.
+"""The statistics that every replica and gateway pushes to every gateway.
 
-The gateways do not ask for them, since Serve would count that as load and never scale to zero.
+Gateways do not poll, since Serve would count the calls as load and never scale to zero.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from ray import serve
 from foveate.deploy.messages import GATEWAY, RequestId
 from foveate.workers.engine.stats import Stats
 
-_CHANGE_SECONDS = 1
+_POLL_SECONDS = 1
 _HEARTBEAT_SECONDS = 3
 _STALE_SECONDS = 10
 
@@ -25,51 +25,63 @@ class EngineReport:
     model: str
     max_model_len: int
     stats: Stats
-    jobs: list[RequestId]  # that it is working on
+    unfinished: list[RequestId]
 
 
 @dataclass(frozen=True, slots=True)
 class GatewayReport:
-    held: dict[str, tuple[int, int]]  # requests and bytes, by model
-    rejections: dict[str, int]  # by model
-    responses: dict[int, int]  # by status
+    """Each field is a metric, with a value for each label. `prometheus.py` describes them."""
+
+    queued_requests: dict[str, int]
+    queued_bytes: dict[str, int]
+    admission_rejections: dict[str, int]
+    http_responses: dict[int, int]
 
 
 Report = EngineReport | GatewayReport
 
 
-def own_replica() -> str:
+def current_replica_id() -> str:
     return str(serve.get_replica_context().replica_id.unique_id)
 
 
-async def keep_reporting(
-    make_report: Callable[[], Report], abandon: Callable[[RequestId], None] = lambda _: None
+async def report_forever(
+    make_report: Callable[[], Report], abort: Callable[[RequestId], None] = lambda _: None
 ) -> None:
-    """Gateways reply with the jobs that nobody waits for, since Ray can lose a cancellation."""
-    sender, application = own_replica(), serve.get_replica_context().app_name
-    gateways, last, due = None, None, 0.0
+    """Sends a report whenever it changes, and as a heartbeat.
+
+    Ray can lose a cancellation, so gateways reply with the requests that no client waits for.
+    """
+    application = serve.get_replica_context().app_name
+    gateways = None
+    last_sent = None
+    next_heartbeat = 0.0
     while True:
         report = make_report()
-        if report != last or time.monotonic() > due:
+        if report != last_sent or time.monotonic() > next_heartbeat:
             with contextlib.suppress(Exception):  # a gateway may be starting, or have died
                 gateways = gateways or serve.get_deployment_handle(GATEWAY, application)
                 async with asyncio.timeout(_HEARTBEAT_SECONDS):
-                    calls = gateways.broadcast("take_report", sender, report)
-                    for job in itertools.chain(*await calls.results_async()):
-                        abandon(job)
-                last, due = report, time.monotonic() + _HEARTBEAT_SECONDS
-        await asyncio.sleep(_CHANGE_SECONDS)
+                    calls = gateways.broadcast("receive_report", current_replica_id(), report)
+                    for request_id in itertools.chain(*await calls.results_async()):
+                        abort(request_id)
+                last_sent = report
+                next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
+        await asyncio.sleep(_POLL_SECONDS)
 
 
-class Reports:
+class ReportStore:
     def __init__(self) -> None:
         self._latest: dict[str, tuple[float, Report]] = {}
 
-    def add(self, sender: str, report: Report) -> None:
-        self._latest[sender] = (time.monotonic(), report)
+    def add(self, replica_id: str, report: Report) -> None:
+        self._latest[replica_id] = (time.monotonic() + _STALE_SECONDS, report)
 
     def current(self) -> dict[str, Report]:
-        """By replica. One that has gone silent is gone."""
-        oldest = time.monotonic() - _STALE_SECONDS
-        self._latest = {name: own for name, own in self._latest.items() if own[0] > oldest}
-        return {name: report for name, (_, report) in self._latest.items()}
+        """The latest report by replica id. Drops the replicas that have stopped reporting."""
+        self._latest = {
+            replica_id: (expiry, report)
+            for replica_id, (expiry, report) in self._latest.items()
+            if expiry > time.monotonic()
+        }
+        return {replica_id: report for replica_id, (_, report) in self._latest.items()}

@@ -1,1 +1,1 @@
-"""The Serve replica that holds an engine, and its messages to the gateway."""
+"""The Serve replica that holds an engine and streams its output."""

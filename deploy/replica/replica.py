@@ -1,4 +1,4 @@
-"""One copy of a model: a Serve replica around an engine."""
+"""A Serve replica that runs one engine."""
 
 import asyncio
 import contextlib
@@ -9,11 +9,11 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from foveate.cluster.node.env_vars import ForwardedEnv
-from foveate.deploy.messages import OutputDelta, ReplicaRequest, RequestId
-from foveate.deploy.metrics.reports import EngineReport, keep_reporting
+from foveate.deploy.messages import REPLICA_LOST, OutputDelta, ReplicaRequest, RequestId
+from foveate.deploy.metrics.reports import EngineReport, report_forever
 from foveate.deploy.protocol.errors import ApiError
-from foveate.deploy.replica.streaming import updates_of
-from foveate.processors.errors import RequestError
+from foveate.deploy.replica.streaming import stream_deltas
+from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.layout import PromptSize
 from foveate.processors.prompts import Chat
 from foveate.workers.config.options import EngineOptions
@@ -24,14 +24,14 @@ from foveate.workers.memory.machine import usable_cores
 
 logger = logging.getLogger(__name__)
 
-# A chunk takes a few milliseconds of CPU on its way through Ray, so tokens travel in groups. On a
-# small machine that time is the model's.
+# Ray spends a few milliseconds of CPU on each chunk, so tokens are sent in batches. On a small
+# machine the model needs that CPU time, so the batches are larger.
 _CHUNK_SECONDS = 0.1 if usable_cores() <= 4 else 0.025
-_CHUNKS_A_SECOND = 400
+_MAX_CHUNKS_PER_SECOND = 400
 
 
 class ModelReplica:
-    """Its methods return an `ApiError` and do not raise it, or Serve would log the request."""
+    """The methods yield an `ApiError` instead of raising it, or Serve would log the request."""
 
     def __init__(
         self,
@@ -39,19 +39,21 @@ class ModelReplica:
         options: EngineOptions,
         is_seeded: bool,
         trusts_mm_kwargs: bool,
-        settings: ForwardedEnv | None,
+        env: ForwardedEnv | None,
     ) -> None:
-        if settings is not None:
-            settings.apply()
+        if env is not None:
+            env.apply()
+        # Imported after `apply`, since huggingface_hub reads its variables on import.
         from foveate.cluster.launch import start_engine
 
-        if not is_seeded:  # or all replicas would draw the same numbers
+        if not is_seeded:  # or all replicas would sample the same random numbers
             options = replace(options, seed=secrets.randbits(63))
-        self._name, self._engine = name, start_engine(options)
-        self._takes_mm_kwargs = trusts_mm_kwargs or self._engine.is_native
-        self._streams = 0
-        self._jobs: dict[RequestId, list[RequestHandle]] = {}
-        self._reporting = asyncio.ensure_future(keep_reporting(self._report, self._abandon))
+        self._name = name
+        self._engine = start_engine(options)
+        self._allows_mm_kwargs = trusts_mm_kwargs or self._engine.is_native
+        self._num_streams = 0
+        self._handles: dict[RequestId, list[RequestHandle]] = {}
+        self._report_task = asyncio.ensure_future(report_forever(self._make_report, self._abort))
 
     async def check_health(self) -> None:
         self._engine.check()
@@ -60,65 +62,70 @@ class ModelReplica:
         if hasattr(self, "_engine"):
             self._engine.close()
 
-    async def generate(self, job: ReplicaRequest) -> AsyncIterator[OutputDelta | ApiError]:
-        engine, waited = self._engine, max(0.0, time.time() - job.arrived)
+    async def generate(self, request: ReplicaRequest) -> AsyncIterator[OutputDelta | ApiError]:
+        waited = max(0.0, time.time() - request.arrival_time)
         handles: list[RequestHandle] = []
-        self._jobs[job.id] = handles
-        self._streams += job.stream
+        self._handles[request.id] = handles
+        self._num_streams += request.stream
         try:
-            self._check(job)
+            self._check_mm_kwargs(request)
             try:
-                params = with_overrides(engine.default_params, job.sampling)
+                params = with_overrides(self._engine.default_params, request.sampling)
             except ValueError as error:
                 raise RequestError(str(error)) from None
-            for prompt in job.prompts:
-                handles.append(engine.submit(prompt, params, waited))
-            updates = updates_of(handles, job, params.n, engine.token_bytes, self._pause)
-            async with contextlib.aclosing(updates):
-                async for update in updates:
-                    yield update
+            for prompt in request.prompts:
+                handles.append(self._engine.submit(prompt, params, waited))
+            deltas = stream_deltas(
+                handles, request, params.n, self._engine.token_bytes, self._chunk_interval
+            )
+            async with contextlib.aclosing(deltas):
+                async for delta in deltas:
+                    yield delta
         except (RequestError, RuntimeError) as error:
-            yield _for_client(error)
-        finally:  # also when the client hangs up
-            self._streams -= job.stream
-            self._abandon(job.id)
+            yield _to_api_error(error)
+        finally:  # also when the client disconnects
+            self._num_streams -= request.stream
+            self._abort(request.id)
 
     async def measure(
-        self, job: ReplicaRequest
+        self, request: ReplicaRequest
     ) -> AsyncIterator[tuple[PromptSize, int] | ApiError]:
         try:
-            self._check(job)
-            size = await asyncio.to_thread(self._engine.measure, job.prompts[0])
+            self._check_mm_kwargs(request)
+            size = await asyncio.to_thread(self._engine.measure, request.prompts[0])
             yield size, self._engine.max_model_len
         except RequestError as error:
-            yield _for_client(error)
+            yield _to_api_error(error)
 
-    def _abandon(self, job: RequestId) -> None:
-        for handle in self._jobs.pop(job, ()):
+    def _abort(self, request_id: RequestId) -> None:
+        for handle in self._handles.pop(request_id, ()):
             if not handle.output.finished:
                 self._engine.abort(handle)
 
-    def _check(self, job: ReplicaRequest) -> None:
-        chat = job.prompts[0]
-        if isinstance(chat, Chat) and chat.mm_processor_kwargs and not self._takes_mm_kwargs:
+    def _check_mm_kwargs(self, request: ReplicaRequest) -> None:
+        chat = request.prompts[0]
+        if isinstance(chat, Chat) and chat.mm_processor_kwargs and not self._allows_mm_kwargs:
             raise RequestError(
                 "This model's own processor sets no limits on mm_processor_kwargs: leave them "
                 "out, or start the server with --trust-request-mm-kwargs."
             )
 
-    def _pause(self) -> float:
-        return max(_CHUNK_SECONDS, self._streams / _CHUNKS_A_SECOND)
+    def _chunk_interval(self) -> float:
+        return max(_CHUNK_SECONDS, self._num_streams / _MAX_CHUNKS_PER_SECOND)
 
-    def _report(self) -> EngineReport:
-        engine = self._engine
-        return EngineReport(self._name, engine.max_model_len, engine.stats(), list(self._jobs))
+    def _make_report(self) -> EngineReport:
+        return EngineReport(
+            self._name, self._engine.max_model_len, self._engine.stats(), list(self._handles)
+        )
 
 
-def _for_client(error: Exception) -> ApiError:
+def _to_api_error(error: Exception) -> ApiError:
     if isinstance(error, RequestError):
-        is_long = "max_model_len" in str(error)
-        return ApiError(400, str(error), code="context_length_exceeded" if is_long else None)
+        too_long = error.code is ErrorCode.PROMPT_TOO_LONG
+        return ApiError(400, str(error), code="context_length_exceeded" if too_long else None)
     if isinstance(error, EngineStopped):
-        return ApiError(503, f"{error} Its replica is being replaced: try again.")
+        return ApiError(
+            503, f"{error} Its replica is being replaced: try again.", code=REPLICA_LOST
+        )
     logger.error("A request failed: %s", error)
     return ApiError(500, str(error))

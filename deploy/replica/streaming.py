@@ -1,4 +1,4 @@
-"""Follows a job's generations from an event loop, and gathers their news into updates."""
+"""Batches a request's new tokens into stream updates, on an event loop."""
 
 import asyncio
 import contextlib
@@ -11,65 +11,66 @@ from foveate.workers.engine.request_handle import RequestHandle
 from foveate.workers.executor import EngineStopped
 
 
-async def updates_of(
+async def stream_deltas(
     handles: list[RequestHandle],
-    job: ReplicaRequest,
-    answers_each: int,
+    request: ReplicaRequest,
+    outputs_per_prompt: int,
     token_bytes: Callable[[int], bytes],
-    pause: Callable[[], float],
+    chunk_interval: Callable[[], float],
 ) -> AsyncGenerator[OutputDelta, None]:
-    """One in all, unless the job streams. Raises what any of the generations fails with."""
-    loop, news, ended = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+    """Yields a single delta unless the request streams. Raises the error of any failed prompt."""
+    loop = asyncio.get_running_loop()
+    has_output = asyncio.Event()
+    ended = asyncio.Event()
 
-    def raise_flag(flag: asyncio.Event) -> None:
-        if not flag.is_set():  # waking the loop takes the interpreter from the engine
+    def set_threadsafe(event: asyncio.Event) -> None:
+        if not event.is_set():  # waking the loop takes the GIL from the engine's thread
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(flag.set)
+                loop.call_soon_threadsafe(event.set)
 
-    def note_end(handle: RequestHandle) -> None:
-        if handle.exception or all(one.output.finished for one in handles):
-            raise_flag(ended)
+    def on_prompt_done(_: object) -> None:
+        if any(h.exception for h in handles) or all(h.output.finished for h in handles):
+            set_threadsafe(ended)
 
     with contextlib.ExitStack() as stack:
-        reads = {}
-        for number, handle in enumerate(handles):
-            reads[number] = stack.enter_context(handle.reading(lambda: raise_flag(news)))
-            handle.future.add_done_callback(lambda _, own=handle: note_end(own))  # type: ignore[misc]
-        unannounced = set(reads) if job.wants_token_ids else set()
-        news.set()
-        while reads:
-            await (news if job.stream else ended).wait()
-            news.clear()
-            update = OutputDelta()
-            for number, read in list(reads.items()):
-                output = handles[number].output
-                was_finished, pieces = output.finished, read() or []
-                if (failure := handles[number].exception) is not None:
-                    raise copy.copy(failure)
-                if any(piece.finish_reason == "abort" for piece in pieces):
+        readers = {}  # of unfinished prompts
+        for index, handle in enumerate(handles):
+            readers[index] = stack.enter_context(handle.reading(lambda: set_threadsafe(has_output)))
+            handle.future.add_done_callback(on_prompt_done)
+        needs_token_ids = set(readers) if request.return_token_ids else set()
+        has_output.set()
+        while readers:
+            await (has_output if request.stream else ended).wait()
+            has_output.clear()
+            delta = OutputDelta()
+            for index, read in list(readers.items()):
+                output = handles[index].output
+                if output.finished:  # checked before the read, which then misses no token
+                    del readers[index]
+                unread = read() or []
+                if (error := handles[index].exception) is not None:
+                    raise copy.copy(error)
+                if any(new.finish_reason == "abort" for new in unread):
                     raise EngineStopped("The model has shut down.")
-                if was_finished:
-                    del reads[number]
-                if pieces:
-                    first = number * answers_each
-                    update.outputs += [replace(one, index=first + one.index) for one in pieces]
-                    update.prompts[number] = PromptUsage(
+                if unread:
+                    offset = index * outputs_per_prompt
+                    delta.outputs += [replace(new, index=offset + new.index) for new in unread]
+                    delta.prompts[index] = PromptUsage(
                         len(output.prompt_token_ids),
                         output.num_cached_tokens,
                         output.num_image_tokens,
                         output.detail_reduced,
-                        output.prompt_token_ids if number in unannounced else None,
+                        output.prompt_token_ids if index in needs_token_ids else None,
                     )
-                    unannounced.discard(number)
-            if update.outputs:
-                if ids := {
-                    n for one in update.outputs for step in one.logprobs or () for n in step
-                }:
-                    update.token_bytes = await asyncio.to_thread(_spell, ids, token_bytes)
-                yield update
+                    needs_token_ids.discard(index)
+            if delta.outputs:
+                steps = (step for new in delta.outputs for step in new.logprobs or ())
+                if token_ids := set().union(*steps):
+                    delta.token_bytes = await asyncio.to_thread(_look_up, token_ids, token_bytes)
+                yield delta
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(ended.wait(), pause())
+                    await asyncio.wait_for(ended.wait(), chunk_interval())
 
 
-def _spell(token_ids: set[int], token_bytes: Callable[[int], bytes]) -> dict[int, bytes]:
+def _look_up(token_ids: set[int], token_bytes: Callable[[int], bytes]) -> dict[int, bytes]:
     return {token_id: token_bytes(token_id) for token_id in token_ids}

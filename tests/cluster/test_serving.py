@@ -10,7 +10,7 @@ import yaml
 from ray import serve
 
 from foveate import SamplingParams
-from foveate.deploy.messages import ReplicaRequest
+from foveate.deploy.messages import ReplicaRequest, RequestId
 from tests.support.clusters import assert_nothing_is_left, wait_until
 from tests.support.server import KEY, Endpoint, Server, free_port
 
@@ -25,7 +25,7 @@ def expected(tiny_llm):
 def assert_an_abandoned_request_is_aborted(endpoint):
     """Simulates a client disconnect whose cancellation Ray lost."""
     gateway = endpoint.samples("queued_requests")[0].labels["gateway"]
-    job = ReplicaRequest((gateway, -1), ["Hello"] * 10, {"n": 100, "ignore_eos": True})
+    job = ReplicaRequest(RequestId(gateway, -1), ["Hello"] * 10, {"n": 100, "ignore_eos": True})
     model = serve.get_deployment_handle("half", "default").options(stream=True)
     (reply,) = model.generate.remote(job)
     assert reply.status == 503

@@ -15,7 +15,7 @@ spec:
             summary: No Foveate gateway answers.
             description: See `kubectl describe rayservice foveate`, and the head pod's events.
         - alert: FoveateModelHasNoReplica
-          # A model that has scaled to zero, and that nobody asks for, is well.
+          # A model that has scaled to zero and has no requests is healthy.
           expr: >-
             sum by (namespace, model_name) (foveate:replicas) == 0
             and sum by (namespace, model_name) (max_over_time(foveate:queued_requests[5m])) > 0
@@ -47,12 +47,12 @@ spec:
           for: 15m
           labels: {severity: warning}
           annotations:
-            summary: "One in 20 answers of {{ $labels.model_name }} takes over 30 s to begin."
+            summary: "The p95 time to first token of {{ $labels.model_name }} is over 30 s."
             description: Lower target_ongoing_requests, or raise max_replicas.
         - alert: FoveateKvCacheTooSmall
           expr: sum by (namespace, model_name) (rate(foveate:num_preemptions_total[5m])) > 0
           for: 30m
           labels: {severity: warning}
           annotations:
-            summary: "{{ $labels.model_name }} keeps setting answers aside and computing them again."
+            summary: "{{ $labels.model_name }} keeps preempting requests and recomputing them."
             description: Give its KV cache more memory, or lower max_num_seqs.

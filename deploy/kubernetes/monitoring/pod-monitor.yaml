@@ -3,7 +3,7 @@ kind: PodMonitor
 metadata:
   name: foveate
 spec:
-  # One page holds the figures of all replicas, so only the head is asked.
+  # /metrics covers all replicas, so only the head is scraped.
   selector:
     matchLabels:
       foveate/workload: service

@@ -57,9 +57,10 @@ def page(alert):
         stats.histograms["time_to_first_token_seconds"].add(seconds)
         stats.values["num_preemptions"] = count * (alert == "FoveateKvCacheTooSmall")
         gateway = GatewayReport(
-            held={"busy": (1, 1), "asleep": (0, 0)},
-            rejections={"busy": count * (alert == "FoveateQueueFull"), "asleep": 0},
-            responses={200: 100 * count, 400: 50 * count}
+            queued_requests={"busy": 1, "asleep": 0},
+            queued_bytes={"busy": 1, "asleep": 0},
+            admission_rejections={"busy": count * (alert == "FoveateQueueFull"), "asleep": 0},
+            http_responses={200: 100 * count, 400: 50 * count}
             | {503: count * (50 if alert == "FoveateServerErrors" else 1)},
         )
         reports = {"engine": EngineReport("busy", 1, stats, []), "gateway": gateway}

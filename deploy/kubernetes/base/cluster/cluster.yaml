@@ -5,7 +5,7 @@ metadata:
 spec:
   rayVersion: 2.61.0 # RAY_VERSION in deploy/Dockerfile
   authOptions:
-    mode: token # KubeRay makes the token, and hands it to every container
+    mode: token # KubeRay creates the token and passes it to every container
   enableInTreeAutoscaling: true
   autoscalerOptions:
     version: v2
@@ -15,14 +15,14 @@ spec:
       capabilities: {drop: [ALL]}
   headGroupSpec:
     rayStartParams:
-      num-cpus: "0" # every replica reserves a CPU, so none is put here
+      num-cpus: "0" # every replica reserves a CPU, so none runs on the head
       num-gpus: "0"
       object-store-memory: "1000000000"
     template:
       metadata:
         labels:
           foveate/workload: cluster
-        annotations: # the cluster ends with its head
+        annotations: # the cluster does not survive the loss of its head
           cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
           karpenter.sh/do-not-disrupt: "true"
       spec:
@@ -60,7 +60,7 @@ spec:
               # How long Ray lets work finish after SIGTERM. It lies between the server's
               # shutdown_timeout and the pod's grace period.
               - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "170"}
-            # The probes ask whether Ray runs, and never about a model. So a download may take any
+            # The probes check only that Ray runs, and never a model. So a download may take any
             # time, and a worker that holds only a rank, or nothing, is ready too.
             startupProbe: &startup
               httpGet: &health {path: /api/healthz, port: 52365}
@@ -121,7 +121,7 @@ spec:
               volumeMounts: *mounts
           volumes:
             - {name: models, emptyDir: {}}
-            # For Ray's object store and NCCL. What is used counts against the memory limit.
+            # For Ray's object store and NCCL. Its usage counts against the memory limit.
             - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 4Gi}}
             - {name: temporary, emptyDir: {}}
             - {name: home, emptyDir: {}}

@@ -1,4 +1,4 @@
-# The pods are described once, as a RayCluster. ../service and ../job take over its spec.
+# The pods are described once, as a RayCluster. ../service and ../job copy its spec.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -1,4 +1,4 @@
-# Whoever can use Ray's ports can run code in the pods.
+# Anyone who can reach Ray's ports can run code in the pods.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -14,7 +14,7 @@ spec:
         - podSelector:
             matchLabels:
               foveate/workload: cluster
-    # The operator deploys applications and follows jobs through the dashboard, with the token.
+    # The operator deploys applications and monitors jobs through the dashboard, with the token.
     - from:
         - namespaceSelector: {}
           podSelector:

@@ -3,14 +3,14 @@ kind: RayJob
 metadata:
   name: foveate-batch
 spec:
-  # It reserves nothing, so it runs on the head, which is not a spot node.
-  entrypoint: "" # each overlay has its own
+  # The entrypoint reserves no resources, so it runs on the head, which is not a spot node.
+  entrypoint: "" # set by each overlay
   # A retry gets a new cluster, and resumes from the output folder.
   backoffLimit: 3
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 60
   submissionMode: K8sJobMode
-  # KubeRay's own submitter would meet neither the NetworkPolicy nor the restricted pod standard.
+  # KubeRay's default submitter satisfies neither the NetworkPolicy nor the restricted pod standard.
   submitterPodTemplate:
     metadata:
       labels:
@@ -18,7 +18,7 @@ spec:
     spec:
       restartPolicy: Never
       automountServiceAccountToken: false
-      affinity: {} # the head's, as are the next one and the image
+      affinity: {} # copied from the head, like the next field and the image
       securityContext: {}
       containers:
         - name: submitter

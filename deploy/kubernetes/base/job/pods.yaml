@@ -1,4 +1,4 @@
-# The RayCluster only lends its spec, and is not applied.
+# The RayCluster is not applied. Only its spec is copied.
 - {op: add, path: /metadata/annotations, value: {config.kubernetes.io/local-config: "true"}}
 - {op: replace, path: /spec/headGroupSpec/template/metadata/labels/foveate~1workload, value: job}
 - {op: replace, path: /spec/workerGroupSpecs/0/template/metadata/labels/foveate~1workload, value: job}
@@ -6,7 +6,7 @@
 - op: add
   path: /spec/headGroupSpec/template/spec/containers/0/resources/requests/ephemeral-storage
   value: 20Gi
-# The job hands its AWS_* variables to the workers.
+# The job forwards its AWS_* variables to the workers.
 - op: add
   path: /spec/headGroupSpec/template/spec/containers/0/envFrom
   value:

@@ -1,4 +1,4 @@
-# The RayCluster only lends its spec, and is not applied.
+# The RayCluster is not applied. Only its spec is copied.
 - {op: add, path: /metadata/annotations, value: {config.kubernetes.io/local-config: "true"}}
 - {op: replace, path: /spec/headGroupSpec/template/metadata/labels/foveate~1workload, value: service}
 - {op: replace, path: /spec/workerGroupSpecs/0/template/metadata/labels/foveate~1workload, value: service}

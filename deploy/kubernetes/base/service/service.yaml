@@ -3,7 +3,7 @@ kind: RayService
 metadata:
   name: foveate
 spec:
-  # After an upgrade, the old cluster stays this long to finish its answers.
+  # After an upgrade, the old cluster stays this long to finish its requests.
   rayClusterDeletionDelaySeconds: 180
   serveService:
     spec:
@@ -11,5 +11,5 @@ spec:
         # KubeRay selects the workers too, which have no proxy. Only the head has a port of this
         # name, so only it gets requests.
         - {name: serve, port: 8000, targetPort: serve}
-  serveConfigV2: "" # each overlay has its own
+  serveConfigV2: "" # set by each overlay
   rayClusterConfig: {} # the RayCluster's spec

@@ -25,6 +25,6 @@ spec:
               max_num_seqs: 16
               autoscaling: {min_replicas: 1, max_replicas: 8}
         deployments:
-          # On a worker, it would keep that one from scaling down, and be lost with it.
+          # On a worker, the gateway would block scale-down and die with that worker.
           - name: gateway
             ray_actor_options: {num_cpus: 0, resources: {"node:__internal_head__": 0.001}}

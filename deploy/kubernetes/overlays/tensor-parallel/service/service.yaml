@@ -18,7 +18,7 @@ spec:
               tensor_parallel_size: 2
               num_cpus: 2
               autoscaling: {min_replicas: 1, max_replicas: 4}
-            # Ranks take whole GPUs, so this one runs on the workers' spare cores.
+            # Ranks take whole GPUs, so this model runs on the workers' spare cores.
             - model: HuggingFaceTB/SmolVLM-256M-Instruct
               served_model_name: smolvlm
               device: cpu
@@ -26,6 +26,6 @@ spec:
               max_num_seqs: 16
               autoscaling: {min_replicas: 1, max_replicas: 2}
         deployments:
-          # On a worker, it would keep that one from scaling down, and be lost with it.
+          # On a worker, the gateway would block scale-down and die with that worker.
           - name: gateway
             ray_actor_options: {num_cpus: 0, resources: {"node:__internal_head__": 0.001}}

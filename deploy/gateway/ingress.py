@@ -1,0 +1,58 @@
+"""The gateway's Serve deployment: the FastAPI application, its middleware and error handlers."""
+
+import asyncio
+from importlib.metadata import version
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from pydantic.json_schema import models_json_schema
+from ray.exceptions import TaskCancelledError
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from foveate.deploy.gateway.gateway import Gateway
+from foveate.deploy.gateway.routes import REQUEST_BODIES, api_routes, json_response, public_routes
+from foveate.deploy.protocol.errors import ApiError
+
+
+class GatewayIngress(Gateway):
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        """Serve calls this after the constructor."""
+        # FastAPI's documentation pages load scripts from other sites.
+        app = FastAPI(title="Foveate", version=version("foveate"), docs_url=None, redoc_url=None)
+        app.include_router(api_routes(self))
+        app.include_router(public_routes(self))
+        app.add_middleware(_treat_cancellation_as_disconnect)
+        if origins := self.config.allowed_origins:
+            app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
+        for kind in (ApiError, HTTPException, Exception):
+            app.add_exception_handler(kind, self._error_response)
+        # The routes parse their bodies themselves, so FastAPI does not know these schemas.
+        _, schemas = models_json_schema(
+            [(body, "validation") for body in REQUEST_BODIES],
+            ref_template="#/components/schemas/{model}",
+        )
+        components = app.openapi().setdefault("components", {})
+        components.setdefault("schemas", {}).update(schemas["$defs"])
+        return app
+
+    async def _error_response(self, request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            cause = f"{error.detail}: {request.method} {request.url.path[:200]}"
+            error = ApiError(error.status_code, f"{cause}. /openapi.json lists the routes.")
+        elif not isinstance(error, ApiError):
+            error = ApiError(500, f"The server failed ({type(error).__name__}): see its log.")
+        self.http_responses[error.status] += 1
+        return json_response(error.body, error.status, error.headers)
+
+
+def _treat_cancellation_as_disconnect(app: ASGIApp) -> ASGIApp:
+    """On a disconnect, Serve may cancel a request's calls before its task. That is not an error."""
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await app(scope, receive, send)
+        except TaskCancelledError:
+            raise asyncio.CancelledError from None
+
+    return call

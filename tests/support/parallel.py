@@ -37,6 +37,8 @@ GROUPS = [
     ("tests/deploy/test_operations.py",),
     ("tests/foveate/cli/test_commands.py",),
     ("tests/e2e/test_smolvlm.py",),
+    ("tests/e2e/test_reference_cases.py",),
+    ("tests/cluster/parallel/test_two_hosts.py",),
 ]
 
 

@@ -76,12 +76,11 @@ def test_idefics3_through_graphs(tiny, tiny_cases):
     "name", [pytest.param(name, marks=slow_without_gpu) for name in ("deepseek_vl2", "phi3_vision")]
 )
 def test_int8_matches_the_reference_kernels(checkpoint_of, name, monkeypatch):
-
     prompt, params = load_cases(CARRIED / name)[0].prompt, greedy(4, logprobs=2)
     with gpu_llm(checkpoint_of(name), quantization="int8") as llm:
         (output,) = llm.generate(prompt, params)
-    for kernels in ("cpu", "cuda"):
-        monkeypatch.setitem(sys.modules, f"foveate.models.kernels.{kernels}", None)
+    for kernels in ("cpu", "gpu"):
+        monkeypatch.setitem(sys.modules, f"foveate.models.kernels.{kernels}.ops", None)
     options = {"dtype": "float32", "quantization": "int8", "kv_cache_memory_bytes": 2**24}
     with LLM(checkpoint_of(name), **options) as llm:
         assert_same_answer(output, llm.generate(prompt, params)[0])

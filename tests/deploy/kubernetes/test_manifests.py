@@ -128,6 +128,6 @@ def test_the_jobs_command_parses_and_fits_its_workers(hardware):
     resource, each = ("CPU", flags["num_threads"])
     if flags["device"] == "cuda":
         resource, each = "GPU", flags["tensor_parallel_size"] or 1
-    replicas = PoolSize.parse("replicas", flags["copies"], 1)
+    replicas = PoolSize.parse("replicas", flags["replicas"], 1)
     assert replicas.min_size * each == room(workload, resource, "min_workers")
     assert replicas.max_size * each == room(workload, resource, "max_workers")

@@ -38,7 +38,7 @@ def main() -> None:
     runs = parser.parse_args().runs
     content = jpeg((4000, 3000))
     builder, _ = make_builder(EngineOptions.parse({"model": MODEL}), resolve_files)
-    ours = builder.prompt_processor()
+    ours = builder.processor
     theirs = AutoProcessor.from_pretrained(MODEL, backend="pil").image_processor
     ways = {
         "Foveate": lambda: ours({"prompt": "<image>", "multi_modal_data": {"image": content}}),

@@ -23,7 +23,7 @@ from foveate.models.loading.checkpoint import Checkpoint
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.memory.hardware import Hardware
 from foveate.workers.memory.machine import usable_cores
-from foveate.workers.plan_report import plan_report
+from foveate.workers.plan_report import PlanReport
 
 NEW_TOKENS = 33
 MODELS = {"phi": PHI, "deepseek": DEEPSEEK}
@@ -49,7 +49,7 @@ def _save(model: RandomModel, folder: Path) -> None:
 
 def _answer(model: RandomModel, folder: Path, options: dict[str, Any]) -> Figures:
     parsed = EngineOptions.parse({"model": folder, "device": "cpu", **options})
-    plan = plan_report(parsed, Hardware.measure(parsed)).plan
+    plan = PlanReport(parsed, Hardware.measure(parsed)).plan
     began = time.perf_counter()
     with LLM(folder, device="cpu", **options) as llm:
         loaded = time.perf_counter()

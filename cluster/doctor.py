@@ -21,7 +21,7 @@ from foveate.models.errors import ModelError
 from foveate.models.files import ModelFiles, is_folder, resolve_files
 from foveate.models.kernels.selection import select_kernels
 from foveate.workers.config.options import GIB, EngineOptions
-from foveate.workers.memory.devices import choose_device, choose_dtype
+from foveate.workers.memory.devices import choose_device, default_dtype
 from foveate.workers.memory.machine import available_memory, usable_cores
 from foveate.workers.startup import make_builder
 
@@ -70,7 +70,7 @@ def _catch_errors(place: str, topic: str, findings: Iterator[Finding]) -> Iterat
 
 def _inspect_machine() -> _Machine:
     device = choose_device(EngineOptions())
-    dtype = choose_dtype("auto", device)
+    dtype = default_dtype(device)
     cores = usable_cores()
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     devices = [f"{cores} {platform.machine()} cores, {available_memory() / GIB:.1f} GiB free"]

@@ -90,5 +90,6 @@ class Executor(Protocol):
 
     def interrupt(self) -> None:
         """Ends any wait that is longer than a step. Called from any thread, before `close`."""
+        return  # a runner in this process has no such wait
 
     def close(self) -> None: ...

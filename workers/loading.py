@@ -1,11 +1,10 @@
 """Loads a model, or one rank's part of it, in the process that will run it."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 
-from foveate.models.families.loader import load_model, read_model_config
+from foveate.models.families.loader import load_model
 from foveate.models.files import ModelFiles
 from foveate.models.hf_backend import model as transformers_model
 from foveate.models.kernel_self_check import check_int8_linear, check_kernels
@@ -38,15 +37,16 @@ class RankInfo:
 
 def make_estimator(options: EngineOptions, files: ModelFiles) -> MemoryEstimator:
     checkpoint = open_checkpoint(options, files)
-    if not files.native:
-        return TransformersMemoryEstimator(options, files)
-    return NativeMemoryEstimator(checkpoint, read_model_config(checkpoint))
+    if files.native:
+        return NativeMemoryEstimator(checkpoint)
+    return TransformersMemoryEstimator(options, files)
 
 
 def load_runner(
     options: EngineOptions, files: ModelFiles, rank_info: RankInfo
 ) -> tuple[Executor, LoadedModel]:
     """Raises before any weight is read if the model will not fit."""
+    tp_group = rank_info.tp_group
     device = choose_device(options)
     threads = configure_threads(options)
     hardware = Hardware.measure(options, rank_info.local_ranks, rank_info.on_ray)
@@ -56,48 +56,35 @@ def load_runner(
         torch.cuda.set_per_process_memory_fraction(float(options.gpu_share), device)
     estimator = make_estimator(options, files)
     dtype = hardware.dtype(options)
-    options = _with_blocks(options, estimator, hardware, rank_info)
-    plan = require_fit(estimator, options, hardware, rank_info.tp_group)
-    if not files.native:
-        model = _load_through_transformers(
-            options, files, rank_info, Kernels(device, dtype), threads
+    if rank_info.blocks and estimator.is_paged:
+        per_token = estimator.estimate(options, hardware, tp_group).kv_bytes_per_token
+        cache_bytes = rank_info.blocks * options.kv_block_size * per_token
+        options = replace(options, kv_cache_memory_bytes=cache_bytes)
+    plan = require_fit(estimator, options, hardware, tp_group)
+
+    if not isinstance(estimator, NativeMemoryEstimator):
+        kernels = Kernels(device, dtype)
+        if options.quantization:  # only the int8 layers use the tuned kernels on this backend
+            kernels = select_kernels(device, dtype, threads)
+            check_int8_linear(kernels)
+        model = transformers_model.load(
+            files, options.hf_overrides, kernels, tp_group.size, options.quantization
         )
-        runner = GenerateRunner(model, Kernels(device, dtype), rank_info.tp_group)
+        runner = GenerateRunner(model, Kernels(device, dtype), tp_group)
         return runner, LoadedModel(device.type, dtype, "transformers'", plan)
-    checkpoint = open_checkpoint(options, files)
-    size = options.kv_block_size
-    config = read_model_config(checkpoint)
+
+    config = estimator.config
     kernels = select_kernels(device, dtype, threads)
-    source = SafetensorsFiles(checkpoint)
-    check_kernels(kernels, config, rank_info.tp_group, size, int8=options.quantization == "int8")
+    source = SafetensorsFiles(estimator.checkpoint)
+    check_kernels(kernels, config, tp_group, options.kv_block_size, int8=bool(options.quantization))
     with current_device(device):
-        native = load_model(config, source, kernels, rank_info.tp_group, options.quantization)
+        native = load_model(config, source, kernels, tp_group, options.quantization)
     if hardware.shares_host:
         plan = _plan_again(estimator, options, rank_info, plan)
-    executor = ModelRunner(native, kernels, rank_info.tp_group, plan.blocks, size)
+    executor = ModelRunner(native, kernels, tp_group, plan.blocks, options.kv_block_size)
     if plan.graph_bytes:
         executor.capture_graphs(options.max_num_seqs, plan.max_model_len)
     return executor, LoadedModel(device.type, dtype, kernels.name, plan, repr(config))
-
-
-def _load_through_transformers(
-    options: EngineOptions, files: ModelFiles, rank_info: RankInfo, kernels: Kernels, threads: int
-) -> Any:
-    if options.quantization:  # only the int8 layers use the tuned kernels on this backend
-        kernels = select_kernels(kernels.device, kernels.dtype, threads)
-        check_int8_linear(kernels)
-    return transformers_model.load(
-        files, options.hf_overrides, kernels, rank_info.tp_group.size, options.quantization
-    )
-
-
-def _with_blocks(
-    options: EngineOptions, estimator: MemoryEstimator, hardware: Hardware, rank_info: RankInfo
-) -> EngineOptions:
-    if not (rank_info.blocks and estimator.is_paged):
-        return options
-    token = estimator.estimate(options, hardware, rank_info.tp_group).kv_bytes_per_token
-    return replace(options, kv_cache_memory_bytes=rank_info.blocks * options.kv_block_size * token)
 
 
 def _plan_again(

@@ -20,9 +20,8 @@ Resolve = Callable[[FileRequest], ModelFiles]
 def make_builder(options: EngineOptions, resolve: Resolve) -> tuple[EngineBuilder, ModelFiles]:
     """Fetches everything but the weights, so that bad options fail before a long download."""
     files = resolve(replace(options.file_request, weights=False))
-    return (NativeEngineBuilder if files.native else TransformersEngineBuilder)(
-        options, files
-    ), files
+    builder_class = NativeEngineBuilder if files.native else TransformersEngineBuilder
+    return builder_class(options, files), files
 
 
 def fetch_if_it_fits(options: EngineOptions, resolve: Resolve) -> tuple[EngineBuilder, ModelFiles]:

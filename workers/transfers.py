@@ -63,12 +63,8 @@ class Download:
     """A copy to the host, started at once. `wait` does not wait for work queued after it."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._host = tensor
-        self._arrived = None
-        if tensor.is_cuda:
-            self._host = _host_buffer(tensor.shape, tensor.dtype, tensor.device)
-            self._host.copy_(tensor, non_blocking=True)
-            self._arrived = _event(tensor.device)
+        self._host = tensor.to("cpu", non_blocking=True)  # from a GPU, torch pins the result
+        self._arrived = _record_event(tensor.device) if tensor.is_cuda else None
 
     def wait(self) -> list[Any]:
         if self._arrived is not None:
@@ -94,14 +90,12 @@ class Stopwatch:
 
     def _now(self) -> Any:
         is_gpu = self._device.type == "cuda"
-        return _event(self._device, timed=True) if is_gpu else time.perf_counter()
+        return _record_event(self._device, timed=True) if is_gpu else time.perf_counter()
 
 
 def _host_buffer(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
 
 
-def _event(device: torch.device, timed: bool = False) -> torch.cuda.Event:
-    event = torch.cuda.Event(enable_timing=timed)
-    event.record(torch.cuda.current_stream(device))
-    return event
+def _record_event(device: torch.device, timed: bool = False) -> Any:
+    return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=timed))

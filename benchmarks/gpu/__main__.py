@@ -19,7 +19,7 @@ import torch
 from benchmarks.gpu.speed import IMAGE_SIZE, Speed, Work, bandwidth, time_foveate, time_transformers
 from benchmarks.random_models import DEEPSEEK, PHI, RandomModel, bytes_per_token, save_weights
 from foveate import ModelError
-from foveate.workers.memory.devices import choose_dtype
+from foveate.workers.memory.devices import default_dtype
 
 _ROOT = Path(__file__).parents[2]
 # They run in parallel, since most of their time is single-core kernel compilation.
@@ -105,7 +105,7 @@ def _rows(
     model: RandomModel, folder: Path, work: Work, device: torch.device, rate: float
 ) -> Iterator[str]:
     config = model.save_config(folder)
-    dtype = choose_dtype("auto", device)
+    dtype = default_dtype(device)
     shape = None
     save_weights(config, folder, device)
 

@@ -77,7 +77,7 @@ def time_foveate(folder: Path, text: str, work: Work, **options: Any) -> tuple[S
         return work.images / (time.perf_counter() - began)
 
     with LLM(folder, **options) as llm:
-        size = llm._engine.measure(prompt())
+        size = llm._engine.processor.measure(prompt())
         firsts, rates = zip(*[alone() for _ in range(1 + work.runs)][1:], strict=True)
         together()  # larger steps may have kernels of their own to compile
         speed = Speed(statistics.median(firsts), statistics.median(rates), together())

@@ -88,15 +88,15 @@ def _processor(options: EngineOptions) -> PromptProcessor:
     """For the context that was asked for, or else the one that this machine would have."""
     builder, _ = make_builder(options, resolve_files)
     if options.max_model_len:
-        return builder.prompt_processor()
+        return builder.processor
     try:
         planned = builder.plan_here().max_model_len
     except ModelError as error:  # the job itself may be meant for a cluster
         logger.warning("Counting with the model's whole context, since on this machine %s", error)
-        return builder.prompt_processor()
+        return builder.processor
     if planned < builder.estimator.max_positions:
         builder, _ = make_builder(replace(options, max_model_len=planned), resolve_files)
-    return builder.prompt_processor()
+    return builder.processor
 
 
 def _rows(survey: Survey) -> Iterator[Row]:

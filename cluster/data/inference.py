@@ -102,7 +102,7 @@ class RowPreprocessor:
     def __init__(self, options: EngineOptions) -> None:
         from foveate.cluster.launch import make_builder_here
 
-        self._processor = make_builder_here(options).prompt_processor()
+        self._processor = make_builder_here(options).processor
         self._fetch = partial(_fetch_images, max_bytes=options.max_image_bytes)
         self._downloads = ThreadPoolExecutor(_DOWNLOAD_THREADS)
 

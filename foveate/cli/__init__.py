@@ -20,13 +20,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(ask)
-app.command()(batch)
-app.command()(report)
-app.command(cls=ServeCommand)(serve)
-app.command()(plan)
-app.command()(download)
-app.command()(doctor)
+for command in (ask, batch, report, serve, plan, download, doctor):
+    app.command(cls=ServeCommand if command is serve else None)(command)
 
 
 def main() -> None:

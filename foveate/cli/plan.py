@@ -39,20 +39,19 @@ def plan(
 
     The exit status is 1 if the model does not fit.
     """
-
     options = EngineOptions.parse({"model": model, **engine})
     memory = None if device_memory is None else _parse_size(device_memory)
     size = None if image is None else _parse_image_size(image, options.max_image_pixels)
 
     from foveate.workers.memory.hardware import Hardware
-    from foveate.workers.plan_report import plan_report
+    from foveate.workers.plan_report import PlanReport
 
     if memory is None:
         hardware = Hardware.measure(options, options.tensor_parallel_size)
     else:
         hardware = Hardware.container(memory) if options.device == "cpu" else Hardware.gpu(memory)
     hardware.warn_of_unused_options(options)
-    report = plan_report(options, hardware, size)
+    report = PlanReport(options, hardware, size)
     print(json.dumps(report.as_json(), indent=2) if as_json else "\n".join(_lines(report)))
     raise typer.Exit(0 if report.plan.fits else 1)
 
@@ -91,9 +90,9 @@ def _lines(report: "PlanReport") -> Iterator[str]:
     quantized = f", with {options.quantization} weights" if options.quantization else ""
     yield f"{options.model} on {place}, in {dtype}{quantized}\n"
     tokens = plan.blocks * options.kv_block_size
-    step = f"a step of {plan.step.tokens:,} tokens and {_tiles(report.tiles_a_step)}"
+    step = f"a step of {plan.step.tokens:,} tokens and {_tiles(plan.tiles_per_step(options))}"
     notes = {
-        "activations": step if report.is_native else "one prompt, through transformers",
+        "activations": step if report.estimator.is_paged else "one prompt, through transformers",
         "KV cache": f"{tokens:,} tokens of {plan.kv_bytes_per_token:,} bytes",
         "runtime": "CUDA itself" if hardware.is_gpu else "Python, torch and images",
         "budget": budget_source(options, hardware),
@@ -107,7 +106,7 @@ def _lines(report: "PlanReport") -> Iterator[str]:
     if report.problem is None:
         yield (
             f"It fits, with a context of {plan.max_model_len:,} tokens; "
-            f"the model allows {report.model_context:,}."
+            f"the model allows {report.estimator.max_positions:,}."
         )
         if report.context_on_ray < plan.longest_context and not options.max_model_len:
             yield (

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from foveate.models.files import ModelFiles
@@ -9,7 +11,9 @@ from foveate.workers.engine.builder import NativeEngineBuilder
 def make_processor():
     def make(folder, max_model_len=100_000, **options):
         builder = NativeEngineBuilder(EngineOptions.parse(options), ModelFiles(folder=folder))
-        return builder.processor(max_model_len)
+        processor = builder.processor
+        processor.settings = replace(processor.settings, max_model_len=max_model_len)
+        return processor
 
     return make
 

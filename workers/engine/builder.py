@@ -2,18 +2,17 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from foveate.models.families.loader import read_model_config
 from foveate.models.files import ModelFiles
 from foveate.models.loading import remote_code
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.chat import given_template
 from foveate.processors.families.registry import load_family_processor
 from foveate.processors.processor import Processor, ProcessorSettings, PromptProcessor
+from foveate.processors.tokenizer import Tokenizer
 from foveate.workers.config.options import GIB, EngineOptions
 from foveate.workers.config.sampling_params import default_sampling_params
 from foveate.workers.engine.core import EngineCore
@@ -23,11 +22,12 @@ from foveate.workers.engine.input_threads import InputThreads
 from foveate.workers.engine.llm_engine import LLMEngine
 from foveate.workers.executor import Executor
 from foveate.workers.memory.advice import readable, require_fit
-from foveate.workers.memory.estimate import MemoryEstimator, NativeMemoryEstimator, largest_rank
+from foveate.workers.memory.estimate import MemoryEstimator, NativeMemoryEstimator
 from foveate.workers.memory.hardware import Hardware
 from foveate.workers.memory.machine import usable_cores
 from foveate.workers.memory.plan import MemoryPlan, check_context, smallest_plan
 from foveate.workers.sampling.grammar import GrammarCompiler
+from foveate.workers.scheduler.interface import SchedulerInterface
 from foveate.workers.scheduler.scheduler import Scheduler, SchedulerConfig
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,11 @@ def open_checkpoint(options: EngineOptions, files: ModelFiles) -> Checkpoint:
 
 class EngineBuilder(ABC):
     config_summary = ""  # every rank's `LoadedModel.config` must equal it
+    # Each backend's constructor sets these.
     estimator: MemoryEstimator
+    processor: PromptProcessor  # until `build`, for the longest context that the options allow
+    _tokenizer: Tokenizer
+    _eos_ids: frozenset[int]
 
     def __init__(self, options: EngineOptions, files: ModelFiles) -> None:
         self.options = options
@@ -62,20 +66,36 @@ class EngineBuilder(ABC):
         self._generation_config = self.checkpoint.read("generation_config.json", required=False)
         self.default_params = default_sampling_params(self._generation_config)
 
-    @abstractmethod
-    def prompt_processor(self) -> PromptProcessor:
-        """Assumes the longest context that the options allow. The engine's may be shorter."""
-
-    @abstractmethod
-    def build(self, executor: Executor, loaded: Sequence[LoadedModel]) -> LLMEngine:
-        """`loaded` has an entry for each rank."""
-
     def plan_here(self) -> MemoryPlan:
         """Plans memory for this machine without weights. Raises if the model cannot fit."""
-        tp_group = largest_rank(self.estimator, self.options)
+        tp_group = self.estimator.largest_rank(self.options.tensor_parallel_size)
         return require_fit(self.estimator, self.options, Hardware.at_best(self.options), tp_group)
 
-    def _shared_plan(self, loaded: Sequence[LoadedModel]) -> MemoryPlan:
+    def build(self, executor: Executor, loaded: list[LoadedModel]) -> LLMEngine:
+        """`loaded` has an entry for each rank."""
+        device_type = loaded[0].device_type
+        plan = self._shared_plan(loaded)
+        self.processor.settings = replace(self.processor.settings, max_model_len=plan.max_model_len)
+        core = EngineCore(
+            self._make_scheduler(plan, loaded[0]),
+            executor,
+            TokenDecoder(self._tokenizer),
+            self._eos_ids,
+            plan.max_model_len,
+            async_scheduling=self.estimator.is_paged and device_type == "cuda",
+        )
+        grammars = GrammarCompiler(self.processor.load_tokenizer, self._eos_ids)
+        inputs = InputProcessor(self.processor, core.decoder, grammars, self.options.max_logprobs)
+        count = max(2, min(usable_cores(), 16))
+        threads = InputThreads(
+            count, self.options.max_num_seqs + count, _LOOK_AHEAD_BYTES[device_type]
+        )
+        return LLMEngine(core, inputs, threads, self.default_params, self.options.seed)
+
+    @abstractmethod
+    def _make_scheduler(self, plan: MemoryPlan, model: LoadedModel) -> SchedulerInterface: ...
+
+    def _shared_plan(self, loaded: list[LoadedModel]) -> MemoryPlan:
         plan = smallest_plan([rank.plan for rank in loaded])
         limit = self.estimator.max_positions
         if not self.options.max_model_len and plan.max_model_len < limit:
@@ -91,10 +111,10 @@ class EngineBuilder(ABC):
             logger.warning("Memory is too short for CUDA graphs, so decoding is slower.")
         return plan
 
-    def _settings(self, max_model_len: int, vocab_size: int) -> ProcessorSettings:
+    def _settings(self, vocab_size: int) -> ProcessorSettings:
         options = self.options
         return ProcessorSettings(
-            max_model_len=max_model_len,
+            max_model_len=options.max_model_len or self.estimator.max_positions,
             vocab_size=vocab_size,
             detail=options.detail,
             mm_processor_kwargs=options.mm_processor_kwargs or {},
@@ -103,60 +123,37 @@ class EngineBuilder(ABC):
             chat_template=given_template(options.chat_template),
         )
 
-    def _make_engine(
-        self, processor: PromptProcessor, core: EngineCore, device_type: str
-    ) -> LLMEngine:
-        options = self.options
-        grammars = GrammarCompiler(processor.load_tokenizer, core.eos_ids)
-        inputs = InputProcessor(processor, core.decoder, grammars, options.max_logprobs)
-        count = max(2, min(usable_cores(), 16))
-        threads = InputThreads(count, options.max_num_seqs + count, _LOOK_AHEAD_BYTES[device_type])
-        return LLMEngine(core, inputs, threads, self.default_params, options.seed)
-
 
 class NativeEngineBuilder(EngineBuilder):
+    estimator: NativeMemoryEstimator
+
     def __init__(self, options: EngineOptions, files: ModelFiles) -> None:
         super().__init__(options, files)
         checkpoint = self.checkpoint
-        config = read_model_config(checkpoint)
-        self._decoder = config.decoder
+        self.estimator = NativeMemoryEstimator(checkpoint)
+        config = self.estimator.config
         self.config_summary = repr(config)
-        check_context(options, self._decoder.max_positions)
-        self.estimator = NativeMemoryEstimator(checkpoint, config)
-        largest_rank(self.estimator, options)  # raises if the model cannot be split so
-        self._family = load_family_processor(checkpoint, config)
+        check_context(options, self.estimator.max_positions)
+        self.estimator.largest_rank(options.tensor_parallel_size)  # raises for too many ranks
+        family = load_family_processor(checkpoint, config)
+        self._tokenizer = family.tokenizer
         # A checkpoint's files often name different stop tokens, so all of them count.
         stated = self._generation_config.ids("eos_token_id") | checkpoint.config.ids("eos_token_id")
-        self._eos_ids = self._family.eos_ids | (stated or self._decoder.eos_ids)
+        self._eos_ids = family.eos_ids | (stated or config.decoder.eos_ids)
         checkpoint.check_overrides()
-        self.prompt_processor()  # checks the processor options
+        self.processor = Processor(family, self._settings(config.decoder.vocab_size))
 
-    def prompt_processor(self) -> PromptProcessor:
-        return self.processor(self.options.max_model_len or self._decoder.max_positions)
-
-    def processor(self, max_model_len: int) -> Processor:
-        return Processor(self._family, self._settings(max_model_len, self._decoder.vocab_size))
-
-    def build(self, executor: Executor, loaded: Sequence[LoadedModel]) -> LLMEngine:
-        options = self.options
-        plan = self._shared_plan(loaded)
+    def _make_scheduler(self, plan: MemoryPlan, model: LoadedModel) -> Scheduler:
+        decoder = self.estimator.config.decoder
         config = SchedulerConfig(
             blocks=plan.blocks,
-            block_size=options.kv_block_size,
-            max_seqs=options.max_num_seqs,
+            block_size=self.options.kv_block_size,
+            max_seqs=self.options.max_num_seqs,
             max_tokens=plan.step.tokens,
-            max_tiles=options.max_num_batched_tiles or plan.step.tiles * len(loaded),
-            prefix_caching=options.enable_prefix_caching is not False,
+            max_tiles=plan.tiles_per_step(self.options),
+            prefix_caching=self.options.enable_prefix_caching is not False,
             tile_cache_bytes=plan.tile_cache_bytes,
-            rope_switch=self._decoder.rope.switch,
-            bytes_per_row=self._decoder.hidden * loaded[0].dtype.itemsize,
+            rope_switch=decoder.rope.switch,
+            bytes_per_row=decoder.hidden * model.dtype.itemsize,
         )
-        core = EngineCore(
-            Scheduler(config),
-            executor,
-            TokenDecoder(self._family.tokenizer),
-            self._eos_ids,
-            plan.max_model_len,
-            async_scheduling=loaded[0].device_type == "cuda",
-        )
-        return self._make_engine(self.processor(plan.max_model_len), core, loaded[0].device_type)
+        return Scheduler(config)

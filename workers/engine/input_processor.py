@@ -1,6 +1,5 @@
 """Checks and preprocesses a request, so that nothing can be wrong with it once it is scheduled."""
 
-import itertools
 from dataclasses import dataclass, field
 
 from foveate.processors.errors import RequestError
@@ -62,5 +61,5 @@ class InputProcessor:
             return Constraint(grammar=grammar, bitmask=grammar.next_bitmask())
         if params.allowed_token_ids:
             return Constraint(bitmask=bitmask_of(params.allowed_token_ids))
-        tokenizations = map(self.decoder.tokenizations, params.bad_words or ())
-        return Constraint(bad_words=list(itertools.chain.from_iterable(tokenizations)))
+        words = params.bad_words or ()
+        return Constraint(bad_words=[ids for w in words for ids in self.decoder.tokenizations(w)])

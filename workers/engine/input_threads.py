@@ -18,7 +18,6 @@ class InputThreads:
         self._max_bytes = max_bytes
         self._backlog: OrderedDict[RequestHandle, Callable[[], None]] = OrderedDict()
         self._ahead: dict[RequestHandle, int] = {}  # with the bytes of their tiles
-        self._bytes_ahead = 0
         self._closed = False
         self._changed = threading.Condition()
         for number in range(threads):
@@ -34,13 +33,12 @@ class InputThreads:
         with self._changed:
             if handle in self._ahead:
                 self._ahead[handle] = size
-                self._bytes_ahead += size
 
     def release(self, handle: RequestHandle) -> None:
         """Called when a request starts to run, or ends."""
         with self._changed:
             self._backlog.pop(handle, None)
-            self._bytes_ahead -= self._ahead.pop(handle, 0)
+            self._ahead.pop(handle, None)
             self._changed.notify_all()
 
     def close(self) -> None:
@@ -65,4 +63,4 @@ class InputThreads:
         return preprocess
 
     def _has_room(self) -> bool:
-        return len(self._ahead) < self._max_requests and self._bytes_ahead < self._max_bytes
+        return len(self._ahead) < self._max_requests and sum(self._ahead.values()) < self._max_bytes

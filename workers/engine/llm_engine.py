@@ -12,7 +12,6 @@ from functools import cached_property, partial
 from typing import Any
 
 from foveate.processors.errors import PreprocessingError, RequestError
-from foveate.processors.layout import PromptSize
 from foveate.processors.processor import Processor
 from foveate.processors.prompts import PromptInput
 from foveate.workers.config.sampling_params import SamplingParams
@@ -82,10 +81,6 @@ class LLMEngine:
         handle.abort()
         self._inbox.put(partial(self.core.remove_request, handle))
 
-    def measure(self, prompt: PromptInput) -> PromptSize:
-        """Counts a prompt's tokens and tiles, also if it is too long to run."""
-        return self.processor.measure(prompt)
-
     def token_bytes(self, token_id: int) -> bytes:
         text = self.core.decoder.decode_token(token_id)
         raw = self._input_processor.grammars.token_bytes(token_id) if "\ufffd" in text else None
@@ -96,8 +91,11 @@ class LLMEngine:
         running = self.core.running_requests()
         with self._lock:
             waiting = len(self._unfinished - running)
-        stats.values |= self.core.scheduler.stats()
-        stats.values |= {"num_requests_running": len(running), "num_requests_waiting": waiting}
+        stats.values.update(
+            self.core.scheduler.stats(),
+            num_requests_running=len(running),
+            num_requests_waiting=waiting,
+        )
         return stats
 
     def check(self) -> None:

@@ -10,13 +10,12 @@ import torch
 from foveate.models.errors import ModelError
 from foveate.models.files import ModelFiles
 from foveate.models.footprint import Footprint, stored_dtype
-from foveate.models.hf_backend import int8 as transformers_int8
-from foveate.models.hf_backend import model as transformers_model
-from foveate.models.hf_backend.model import decoder_value
+from foveate.models.hf_backend.int8 import decoder_layers
+from foveate.models.hf_backend.model import decoder_value, model_class, read_config
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.parallel import TPGroup
 from foveate.workers.config.options import EngineOptions
-from foveate.workers.memory.estimate import MemoryEstimate, StepSize
+from foveate.workers.memory.estimate import MemoryEstimate, MemoryEstimator
 from foveate.workers.memory.hardware import Hardware
 
 logger = logging.getLogger(__name__)
@@ -38,21 +37,17 @@ class _ParameterCount(NamedTuple):
     quantizable: int
 
 
-class TransformersMemoryEstimator:
+class TransformersMemoryEstimator(MemoryEstimator):
     is_paged = False
 
     def __init__(self, options: EngineOptions, files: ModelFiles) -> None:
-        self.config = transformers_model.read_config(files, options.hf_overrides)
+        self.config = read_config(files, options.hf_overrides)
         _check_options(options)
         limit = decoder_value(self.config, "max_position_embeddings") or options.max_model_len
         if limit is None:
             raise ModelError("This model's config does not state its context: give max_model_len.")
         self.max_positions: int = limit
-        self.heads = self._size("num_attention_heads")
         self._files = files
-
-    def largest_rank(self, size: int) -> TPGroup | None:
-        return TPGroup(0, size)
 
     def estimate(
         self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup
@@ -67,20 +62,13 @@ class TransformersMemoryEstimator:
             Footprint(weights, saved), self._kv_values_per_token() * size // tp_group.size, prefill
         )
 
-    def step_bytes(
-        self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup, step: StepSize
-    ) -> int:
-        return 0
-
-    def graph_bytes(self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup) -> int:
-        return 0
-
     def _kv_values_per_token(self) -> int:
         """Windowed and recurrent layers are left out, since they do not grow with the context."""
         kinds = decoder_value(self.config, "layer_types")
         layers = list(kinds).count("full_attention") if kinds else self._size("num_hidden_layers")
-        head_size = self._size("head_dim") or self._size("hidden_size") // max(self.heads, 1)
-        return 2 * layers * (self._size("num_key_value_heads") or self.heads) * head_size
+        heads = self._size("num_attention_heads")
+        head_size = self._size("head_dim") or self._size("hidden_size") // max(heads, 1)
+        return 2 * layers * (self._size("num_key_value_heads") or heads) * head_size
 
     def _size(self, key: str) -> int:
         value = decoder_value(self.config, key)
@@ -88,11 +76,11 @@ class TransformersMemoryEstimator:
 
     @cached_property
     def _count(self) -> _ParameterCount:
-        loader = transformers_model.model_class(self._files, self.config)
+        loader = model_class(self._files, self.config)
         try:
             with torch.device("meta"):
                 model = loader(copy.deepcopy(self.config))
-            layers = [model.get_submodule(name) for name in transformers_int8.decoder_layers(model)]
+            layers = [model.get_submodule(name) for name in decoder_layers(model)]
         except Exception as error:  # a checkpoint's own code may compute while it builds the model
             logger.debug("%s cannot be built without weights: %r", loader.__name__, error)
             size = stored_dtype(Checkpoint(self._files.folder)).itemsize
@@ -102,12 +90,14 @@ class TransformersMemoryEstimator:
 
 
 def _check_options(options: EngineOptions) -> None:
-    refused = [name for name in _NATIVE_ONLY if getattr(options, name)]
-    refused += ["detail='low'"] * (options.detail == "low")
-    refused += ["enforce_eager=False"] * (options.enforce_eager is False)
-    if options.quantization and options.tensor_parallel_size > 1:
-        refused.append("quantization with several ranks")
-    if refused:
+    is_sharded = options.tensor_parallel_size > 1
+    is_requested = {
+        **{name: getattr(options, name) for name in _NATIVE_ONLY},
+        "detail='low'": options.detail == "low",
+        "enforce_eager=False": options.enforce_eager is False,
+        "quantization with several ranks": options.quantization and is_sharded,
+    }
+    if refused := [feature for feature, requested in is_requested.items() if requested]:
         raise ModelError(
             f"This model runs through transformers, which cannot honour {', '.join(refused)}: "
             "leave that out. max_num_seqs and max_model_len bound its memory."

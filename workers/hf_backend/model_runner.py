@@ -17,7 +17,7 @@ from torch import Tensor
 from foveate.models.kernels.reference import Kernels
 from foveate.models.kernels.selection import current_device
 from foveate.models.parallel import TPGroup
-from foveate.workers.executor import StepOutput
+from foveate.workers.executor import Executor, StepOutput
 from foveate.workers.sampling.metadata import SamplerOutput, SamplingMetadata
 from foveate.workers.sampling.sampler import sample
 
@@ -95,7 +95,7 @@ class _GenerateCall:
         return torch.zeros_like(scores).scatter_(1, chosen, 1)
 
 
-class GenerateRunner:
+class GenerateRunner(Executor):
     def __init__(self, model: Any, kernels: Kernels, tp_group: TPGroup) -> None:
         self._model = model
         self._kernels = kernels
@@ -126,14 +126,10 @@ class GenerateRunner:
     def collect(self) -> StepOutput:
         return StepOutput(self._samples)  # `generate` does not time the tower separately
 
-    def interrupt(self) -> None:
-        pass
-
     def close(self) -> None:
         self._end_call()
         del self._model
-        if self._kernels.device.type == "cuda":
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()  # does nothing if CUDA was never used
 
     def _end_call(self) -> None:
         if self._call is not None:

@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections import deque
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,16 +19,11 @@ _QUIET_SECONDS = 0.05
 _LONGEST_WAIT_SECONDS = 0.5
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class BatchLimits:
-    rows: int
-    prompt_tokens: int  # with padding; a longer prompt runs alone
-    pad_id: int | None  # None for a model that takes no attention mask
-
-
 class StaticBatchScheduler(SchedulerInterface):
-    def __init__(self, limits: BatchLimits) -> None:
-        self._limits = limits
+    def __init__(self, max_rows: int, max_prompt_tokens: int, pad_id: int | None) -> None:
+        self._max_rows = max_rows
+        self._max_prompt_tokens = max_prompt_tokens  # with padding; a longer prompt runs alone
+        self._pad_id = pad_id  # None for a model that takes no attention mask
         self.running: set[Sequence] = set()  # unfinished, in the batch or in a retry
         self._waiting: dict[Sequence, float] = {}  # with the time of arrival
         self._retries: deque[list[Sequence]] = deque()  # parts of batches that failed
@@ -79,7 +73,7 @@ class StaticBatchScheduler(SchedulerInterface):
         arrivals = self._waiting.values()
         is_quiet = time.monotonic() - next(reversed(arrivals)) > _QUIET_SECONDS
         is_due = time.monotonic() - next(iter(arrivals)) > _LONGEST_WAIT_SECONDS
-        if not (is_quiet or is_due or len(arrivals) >= self._limits.rows):
+        if not (is_quiet or is_due or len(arrivals) >= self._max_rows):
             return []
         batch = [next(iter(self._waiting))]
         for sequence in itertools.islice(self._waiting, 1, None):
@@ -92,13 +86,12 @@ class StaticBatchScheduler(SchedulerInterface):
         return batch
 
     def _fits(self, batch: list[Sequence]) -> bool:
-        limits = self._limits
         lengths = {sequence.prompt_length for sequence in batch}
         shapes = _input_shapes(batch[0])
         return (
-            len(batch) <= limits.rows
-            and len(batch) * max(lengths) <= limits.prompt_tokens
-            and (len(lengths) == 1 or (limits.pad_id is not None and "attention_mask" in shapes))
+            len(batch) <= self._max_rows
+            and len(batch) * max(lengths) <= self._max_prompt_tokens
+            and (len(lengths) == 1 or (self._pad_id is not None and "attention_mask" in shapes))
             and bool(shapes)
             and shapes == _input_shapes(batch[-1])
         )
@@ -122,7 +115,7 @@ class StaticBatchScheduler(SchedulerInterface):
                 for seq in batch
             ]
         else:
-            step.inputs = _collate(batch, self._limits.pad_id or 0)
+            step.inputs = _collate(batch, self._pad_id or 0)
             step.max_new_tokens = max(seq.max_length - seq.prompt_length for seq in batch)
         num_tokens = {sequence: 1 if done else sequence.prompt_length for sequence in batch}
         return SchedulerOutput(step, num_tokens, list(sampled.values()))

@@ -110,13 +110,11 @@ def find_suggestions(
     def attempt(changes: Mapping[str, Any]) -> Suggestion | None:
         try:
             changed = replace(options, **changes)
-        except ValueError:  # options that exclude each other
+            tp_group = estimator.largest_rank(changed.tensor_parallel_size)
+        except ValueError:  # options that exclude each other, or too many ranks
             return None
-        tp_group = estimator.largest_rank(changed.tensor_parallel_size)
         # The transformers backend cannot quantize a sharded model.
-        if tp_group is None or (
-            not estimator.is_paged and changed.quantization and tp_group.size > 1
-        ):
+        if not estimator.is_paged and changed.quantization and tp_group.size > 1:
             return None
         plan = plan_memory(estimator, changed, hardware, tp_group)
         if not plan.fits or plan.max_model_len < min_context:

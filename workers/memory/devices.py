@@ -19,10 +19,7 @@ def choose_device(options: EngineOptions) -> torch.device:
     return torch.device("cuda", device.index or 0)
 
 
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    if name != "auto":
-        dtype: torch.dtype = getattr(torch, name)
-        return dtype
+def default_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cpu":
         return torch.float32
     return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16

@@ -1,9 +1,11 @@
 """Estimates a rank's memory use from the model config."""
 
-from typing import NamedTuple, Protocol
+import functools
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from foveate.models.errors import ModelError
-from foveate.models.families.base import ModelConfig
+from foveate.models.families.loader import read_model_config
 from foveate.models.footprint import Footprint, estimate_footprint, stored_dtype
 from foveate.models.layers.latent_attention import LatentAttentionConfig
 from foveate.models.loading.checkpoint import Checkpoint
@@ -32,69 +34,65 @@ class MemoryEstimate(NamedTuple):
     prefill_bytes_per_token: int = 0
 
 
-class MemoryEstimator(Protocol):
+class MemoryEstimator(ABC):
     """Estimates a model's memory use on one backend."""
 
     max_positions: int
-    heads: int
     is_paged: bool
 
-    def largest_rank(self, size: int) -> TPGroup | None:
-        """Returns the rank with the largest shard, or None if `size` ranks are too many."""
-
+    @abstractmethod
     def estimate(
         self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup
     ) -> MemoryEstimate: ...
 
+    def largest_rank(self, size: int) -> TPGroup:
+        """Returns the rank with the largest shard. Raises if `size` ranks are too many."""
+        return TPGroup(0, size)
+
     def step_bytes(
         self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup, step: StepSize
-    ) -> int: ...
+    ) -> int:
+        return 0
 
-    def graph_bytes(self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup) -> int: ...
-
-
-def largest_rank(estimator: MemoryEstimator, options: EngineOptions) -> TPGroup:
-    if (tp_group := estimator.largest_rank(options.tensor_parallel_size)) is None:
-        raise ModelError(
-            f"tensor_parallel_size={options.tensor_parallel_size} would leave a rank with none of "
-            f"this model's {estimator.heads} attention heads: lower it."
-        )
-    return tp_group
+    def graph_bytes(self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup) -> int:
+        return 0
 
 
-class NativeMemoryEstimator:
+class NativeMemoryEstimator(MemoryEstimator):
     is_paged = True
 
-    def __init__(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
-        self._config = config
-        self._decoder = config.decoder
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.config = read_model_config(checkpoint)
+        self.max_positions = self.config.decoder.max_positions
         self._stored = stored_dtype(checkpoint)
-        self._footprints: dict[object, Footprint] = {}
-        self.max_positions = config.decoder.max_positions
-        self.heads = config.decoder.attention.heads
+        self._footprint = functools.cache(functools.partial(estimate_footprint, self.config))
 
-    def largest_rank(self, size: int) -> TPGroup | None:
+    def largest_rank(self, size: int) -> TPGroup:
         # Reversed, so that a tie goes to the last rank, which holds any remainder.
         ranks = [TPGroup(rank, size) for rank in reversed(range(size))]
-        return max(ranks, key=self._heads) if all(map(self._heads, ranks)) else None
+        if not all(map(self._heads, ranks)):
+            raise ModelError(
+                f"tensor_parallel_size={size} would leave a rank with none of this model's "
+                f"{self.config.decoder.attention.heads} attention heads: lower it."
+            )
+        return max(ranks, key=self._heads)
 
     def estimate(
         self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup
     ) -> MemoryEstimate:
         dtype = hardware.dtype(options)
-        kept = self._stored if hardware.is_tuned_cpu(options) else dtype
-        key = (tp_group.rank, tp_group.size, dtype, kept, options.quantization)
-        if key not in self._footprints:
-            self._footprints[key] = estimate_footprint(
-                self._config,
-                TPGroup(tp_group.rank, tp_group.size),
-                stored=self._stored,
-                arithmetic=dtype,
-                kept=kept,
-                quantization=options.quantization,
-            )
-        cached = self._decoder.layers * self._decoder.attention.cached_per_token(tp_group)
-        return MemoryEstimate(self._footprints[key], cached * dtype.itemsize)
+        footprint = self._footprint(
+            TPGroup(tp_group.rank, tp_group.size),  # without the collectives
+            stored=self._stored,
+            arithmetic=dtype,
+            kept=self._stored if hardware.is_tuned_cpu(options) else dtype,
+            quantization=options.quantization,
+        )
+        cached = self.config.decoder.layers * self.config.decoder.attention.cached_per_token(
+            tp_group
+        )
+        return MemoryEstimate(footprint, cached * dtype.itemsize)
 
     def step_bytes(
         self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup, step: StepSize
@@ -107,12 +105,12 @@ class NativeMemoryEstimator:
         fused = hardware.is_tuned_cpu(options)
         samples = min(options.max_num_seqs, step.tokens)
         logit_bytes = samples * _LOGIT_COPIES * _FLOAT32 + min(samples, _SORTED_ROWS) * _SORT_BYTES
-        hidden_states = step.tokens * self._decoder.hidden * itemsize
+        hidden_states = step.tokens * self.config.decoder.hidden * itemsize
         scratch = _ATTENTION_SCRATCH_BYTES if hardware.is_gpu else 0
         tower = step.tiles * self._tile_bytes(itemsize, fused)
         rest = max(
             step.tokens * self._token_bytes(itemsize, fused, tp_group) + scratch,
-            2 * hidden_states + logit_bytes * self._decoder.vocab_size,
+            2 * hidden_states + logit_bytes * self.config.decoder.vocab_size,
         )
         # The encoder's outputs, until they are merged, take as much as the hidden states.
         return hidden_states + (tower + rest if fused else max(tower, rest))
@@ -125,11 +123,11 @@ class NativeMemoryEstimator:
         return _GRAPH_BYTES + min(options.max_num_seqs, _MAX_GRAPH_BATCH) * row
 
     def _heads(self, tp_group: TPGroup) -> int:
-        heads = self._decoder.attention.shard(tp_group).heads
+        heads = self.config.decoder.attention.shard(tp_group).heads
         return int(heads.stop - heads.start)
 
     def _tile_bytes(self, itemsize: int, fused: bool) -> int:
-        tower = self._config.tower
+        tower = self.config.tower
         # A block's MLP runs beside five copies of the hidden states, and q, k and v.
         patch = 8 * tower.width + (1 if fused else 3) * tower.mlp_width
         pixels = 2 * 3 * tower.tile_size**2 * _FLOAT32
@@ -137,7 +135,7 @@ class NativeMemoryEstimator:
 
     def _token_bytes(self, itemsize: int, fused: bool, tp_group: TPGroup) -> int:
         """Returns one token's activation bytes at the widest point of a layer."""
-        decoder = self._decoder
+        decoder = self.config.decoder
         attention = decoder.attention
         heads = self._heads(tp_group)
         copies = 1 if fused else 4  # gate, up, the activation and their product

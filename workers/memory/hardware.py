@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from foveate.workers.config.options import GIB, EngineOptions
-from foveate.workers.memory.devices import choose_device, choose_dtype
+from foveate.workers.memory.devices import choose_device, default_dtype
 from foveate.workers.memory.machine import available_memory, resident_memory
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Hardware:
         if device.type != "cuda":
             return cls.measure(options, options.tensor_parallel_size)
         total = torch.cuda.get_device_properties(device).total_memory
-        return cls.gpu(total, choose_dtype("auto", device))
+        return cls.gpu(total, default_dtype(device))
 
     @classmethod
     def measure(cls, options: EngineOptions, ranks: int = 1, on_ray: bool = False) -> "Hardware":
@@ -64,7 +64,7 @@ class Hardware:
             if options.gpu_share is not None:  # caps the whole process, other engines included
                 free = min(free, int(options.gpu_share * total) - in_use)
             free = min(total, free + _RUNTIME_BYTES["cuda"])
-            return replace(cls.gpu(total, choose_dtype("auto", device)), free=free)
+            return replace(cls.gpu(total, default_dtype(device)), free=free)
         free = available_memory() // ranks + min(resident_memory(), _RUNTIME_BYTES["cpu"])
         return replace(cls.container(free), shares_host=on_ray or options.tensor_parallel_size > 1)
 

@@ -1,6 +1,5 @@
 """The memory plan: divides a rank's memory, and finds the longest context that fits."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from foveate.models.errors import ModelError
@@ -59,6 +58,10 @@ class MemoryPlan:
         """The peak: with full caches and the largest step, or else while loading."""
         loading = self.runtime_bytes + self.weight_bytes + self.loading_bytes
         return max(sum(self.parts.values()), loading)
+
+    def tiles_per_step(self, options: EngineOptions) -> int:
+        """The most tiles that all ranks together encode in a step."""
+        return options.max_num_batched_tiles or self.step.tiles * options.tensor_parallel_size
 
 
 def check_context(options: EngineOptions, max_positions: int) -> None:
@@ -130,7 +133,7 @@ def plan_memory(
     )
 
 
-def smallest_plan(plans: Sequence[MemoryPlan]) -> MemoryPlan:
+def smallest_plan(plans: list[MemoryPlan]) -> MemoryPlan:
     """Returns a plan that fits every rank, because one scheduler serves them all."""
     return replace(
         min(plans, key=lambda plan: plan.blocks),

@@ -10,7 +10,6 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -31,14 +30,6 @@ Work = Callable[[], object]
 Forward = Callable[[Mapping[str, Tensor]], Tensor]
 
 
-class GraphCapturer(Protocol):
-    def warm_up(self, work: Work) -> None:
-        """Runs the work once, so that kernels are compiled and collectives connected."""
-
-    def record(self, work: Work) -> Work:
-        """Captures the work, and returns the function that replays it."""
-
-
 class CudaGraphCapturer:
     """Captures on the current device. The graphs share a memory pool, so they run one at a time."""
 
@@ -47,11 +38,13 @@ class CudaGraphCapturer:
         self._pool = torch.cuda.graph_pool_handle()
 
     def warm_up(self, work: Work) -> None:
+        """Runs the work once, so that kernels are compiled and collectives connected."""
         with self._on_side_stream():  # cuBLAS makes a workspace for each stream
             work()
         self._stream.synchronize()
 
     def record(self, work: Work) -> Work:
+        """Captures the work, and returns the function that replays it."""
         # Not `torch.cuda.graph`, which leaves the thread on the wrong stream if a capture fails.
         graph = torch.cuda.CUDAGraph()
         with self._on_side_stream(), _gc_disabled():
@@ -96,12 +89,11 @@ class DecodeGraphs:
         self._blocks = spare_block
         self._padding = Chunk([0], 0, [spare_block])
         self._inputs: dict[str, Tensor] = {}
-        self._hidden: Tensor
         self._replays: dict[int, Work] = {}
         self.sizes: list[int] = []
 
     def capture(
-        self, capturer: GraphCapturer, tp_group: TPGroup, max_seqs: int, max_model_len: int
+        self, capturer: CudaGraphCapturer, tp_group: TPGroup, max_seqs: int, max_model_len: int
     ) -> None:
         """Call before any step, since the check of each graph writes to the cache."""
         sizes = _SIZES[: bisect.bisect_left(_SIZES, min(max_seqs, self._blocks)) + 1]
@@ -149,7 +141,7 @@ class DecodeGraphs:
     def _upload(self, chunks: list[Chunk]) -> dict[str, Tensor]:
         return upload(token_inputs(chunks, self._block_size), self._device)
 
-    def _record(self, capturer: GraphCapturer, size: int) -> None:
+    def _record(self, capturer: CudaGraphCapturer, size: int) -> None:
         self._replays[size] = capturer.record(partial(self._run, size))
 
     def _check(self, size: int) -> None:

@@ -15,8 +15,8 @@ from foveate.models.kernels.reference import Kernels, PagedBatch
 from foveate.models.kernels.selection import current_device
 from foveate.models.parallel import TPGroup
 from foveate.processors.layout import SEPARATOR, Pixels
-from foveate.workers.executor import EngineStopped, OutOfMemory, Step, StepOutput
-from foveate.workers.runner.cuda_graphs import CudaGraphCapturer, DecodeGraphs, GraphCapturer
+from foveate.workers.executor import EngineStopped, Executor, OutOfMemory, Step, StepOutput
+from foveate.workers.runner.cuda_graphs import CudaGraphCapturer, DecodeGraphs
 from foveate.workers.runner.step_inputs import image_inputs, token_inputs
 from foveate.workers.sampling.metadata import SamplerOutput
 from foveate.workers.sampling.sampler import PendingSamples, sample
@@ -33,7 +33,7 @@ class _Launched(NamedTuple):
     tower_timer: Stopwatch | None
 
 
-class ModelRunner:
+class ModelRunner(Executor):
     def __init__(
         self, model: Model, kernels: Kernels, tp_group: TPGroup, blocks: int, block_size: int
     ) -> None:
@@ -52,7 +52,7 @@ class ModelRunner:
 
     @torch.inference_mode()
     def capture_graphs(
-        self, max_seqs: int, max_model_len: int, capturer: GraphCapturer | None = None
+        self, max_seqs: int, max_model_len: int, capturer: CudaGraphCapturer | None = None
     ) -> None:
         """Call before the first step, on every rank."""
         with current_device(self._device):
@@ -63,7 +63,7 @@ class ModelRunner:
             self.graphs.capture(
                 capturer or CudaGraphCapturer(), self._tp_group, max_seqs, max_model_len
             )
-        self._release_memory()
+        torch.cuda.empty_cache()
 
     @torch.inference_mode()
     def launch(self, step: Step) -> None:
@@ -90,17 +90,10 @@ class ModelRunner:
                 tower_timer.seconds() if tower_timer else 0.0,
             )
 
-    def interrupt(self) -> None:
-        pass
-
     def close(self) -> None:
         self._launched.clear()
         del self.graphs, self._model, self._caches, self._tile_rows
-        self._release_memory()
-
-    def _release_memory(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()  # does nothing if CUDA was never used
 
     @contextmanager
     def _guarded(self, in_tower: bool = False) -> Iterator[None]:

@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
+
 from foveate.workers.sampling.grammar import Grammar
 
 
@@ -34,8 +36,5 @@ class Constraint:
         return bool(int.from_bytes(self.bitmask, "little") & ~excluded)
 
 
-def bitmask_of(token_ids: Collection[int]) -> bytes:
-    bitmask = bytearray(max(token_ids) // 8 + 1)
-    for token_id in token_ids:
-        bitmask[token_id // 8] |= 1 << token_id % 8
-    return bytes(bitmask)
+def bitmask_of(token_ids: Sequence[int]) -> bytes:
+    return np.packbits(np.bincount(token_ids) > 0, bitorder="little").tobytes()

@@ -1,11 +1,10 @@
 """Structured output through llguidance: the tokens that a grammar allows next."""
 
-import copy
 import json
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from foveate.processors.errors import RequestError
@@ -25,18 +24,16 @@ class _TimeBudget:
     seconds: float = 2.0
 
 
+@dataclass(slots=True)
 class Grammar:
     """One sequence's position in a grammar."""
 
-    def __init__(self, matcher: Any) -> None:
-        self._matcher = matcher
-        self._budget = _TimeBudget()
+    _matcher: Any
+    _budget: _TimeBudget = field(default_factory=_TimeBudget)
 
     def copy(self) -> Self:
         """For another sequence of the same request. The time budget stays shared."""
-        other = copy.copy(self)
-        other._matcher = self._matcher.deep_copy()
-        return other
+        return replace(self, _matcher=self._matcher.deep_copy())
 
     @property
     def may_end(self) -> bool:
@@ -131,9 +128,8 @@ def _grammar_source(params: StructuredOutputsParams) -> str:
     schema = {"type": "object"} if params.json_object else json.loads(params.json)
     if params.disable_additional_properties:
         _forbid_additional_properties(schema)
-    schema.pop(
-        "x-guidance", None
-    )  # llguidance's own settings, which could lift the whitespace bound
+    # llguidance's settings in the schema could lift the whitespace bound.
+    schema.pop("x-guidance", None)
     if params.disable_any_whitespace:
         return LLMatcher.grammar_from_json_schema(schema, {"whitespace_flexible": False})
     pattern = params.whitespace_pattern or _WHITESPACE

@@ -33,7 +33,7 @@ from foveate.workers.memory import hardware, machine
 from foveate.workers.memory.estimate import NativeMemoryEstimator
 from foveate.workers.memory.hardware import Hardware
 from foveate.workers.memory.plan import smallest_plan
-from foveate.workers.plan_report import plan_report
+from foveate.workers.plan_report import PlanReport
 from foveate.workers.runner.model_runner import ModelRunner
 from tests.support.answers import greedy
 from tests.support.hub import StandInHub
@@ -45,7 +45,7 @@ PHI3_KV_BYTES = 32 * 2 * 3072 * 2  # layers, keys and values, width, bfloat16
 
 
 def planned(model, device, /, **options):
-    return plan_report(EngineOptions.parse({"model": model, **options}), device)
+    return PlanReport(EngineOptions.parse({"model": model, **options}), device)
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +79,7 @@ def test_planned_weights_and_kv_are_what_a_rank_holds(checkpoint_of, name):
     checkpoint = Checkpoint(checkpoint_of(name))
     config = read_model_config(checkpoint)
     source = SafetensorsFiles(checkpoint)
-    estimator = NativeMemoryEstimator(checkpoint, config)
+    estimator = NativeMemoryEstimator(checkpoint)
     for dtype, quantization, tp_group in (
         (torch.float32, None, TPGroup()),
         (torch.bfloat16, "int8", TPGroup(1, 2)),
@@ -311,17 +311,17 @@ def test_on_ray_the_cache_shrinks_if_others_loaded_meanwhile(checkpoint_of, monk
     assert 0 < loaded.plan.kv_cache_bytes < GIB // 4
 
 
-@pytest.mark.parametrize("back_end", ["native", "transformers"])
-def test_weights_that_cannot_fit_are_refused_before_they_are_read(tiny_copy, free_memory, back_end):
+@pytest.mark.parametrize("backend", ["native", "transformers"])
+def test_weights_that_cannot_fit_are_refused_before_they_are_read(tiny_copy, free_memory, backend):
     text = read(tiny_copy / "config.json")["text_config"]
     sizes = {"hidden_size": 4608, "intermediate_size": 16384, "num_hidden_layers": 20}
     edit(tiny_copy / "config.json", text_config=text | sizes)  # which these weights do not match
     free_memory(7 * GIB)
     with pytest.raises(ModelError, match=r"does not fit.*\(weights \d+\.\d\d GiB.*has 6\.44 GiB"):
-        LLM(tiny_copy, device="cpu", model_impl=back_end)
+        LLM(tiny_copy, device="cpu", model_impl=backend)
 
 
-def test_the_transformers_back_end_counts_what_transformers_loads(tiny, tiny_reference):
+def test_the_transformers_backend_counts_what_transformers_loads(tiny, tiny_reference):
     plan = planned(tiny, ROOMY, model_impl="transformers").plan
     assert plan.weight_bytes == 4 * tiny_reference.model.num_parameters()
     assert plan.kv_bytes_per_token == planned(tiny, ROOMY).plan.kv_bytes_per_token

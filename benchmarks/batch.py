@@ -62,7 +62,7 @@ def _speed(folder: Path, count: int, runs: int) -> None:
     params = SamplingParams(temperature=0, max_tokens=_NEW_TOKENS, ignore_eos=True)
     ratios = []
     paths = [folder / f"{n}.jpg" for n in range(count)]
-    print("| `LLM`, images a second | Batch | Ratio | Same text | Model ready | First row |")
+    print("| `LLM`, images/s | Batch | Ratio | Same text | Model ready | First row |")
     with LLM(MODEL, detail="low") as llm:
         llm.chat(ask_about([photograph((512, 512), "warm")], DESCRIBE).messages, params)
         for number in range(runs):
@@ -85,7 +85,7 @@ def _speed(folder: Path, count: int, runs: int) -> None:
 
 def _growth(folder: Path, counts: list[int]) -> None:
     flags, names = _tiny_job(folder)
-    print("| Rows | Start | Then | Rows a second | Peak of the command | Of all processes |")
+    print("| Rows | Start | Then | Rows/s | Peak of the command | Of all processes |")
     for count in counts:
         run = _run(folder, [names[n % len(names)] for n in range(count)], flags, watch_memory=True)
         print(

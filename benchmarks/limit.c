@@ -1,4 +1,4 @@
-// This machine's float32 FMA peak and read bandwidth. Usage: limit THREADS. Prints both, a second.
+// This machine's float32 FMA peak and read bandwidth. Usage: limit THREADS. Prints both, per second.
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>

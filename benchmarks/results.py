@@ -30,18 +30,20 @@ class Results:
             return f"| {' | '.join([title, *cells, *(rest or ('', ''))])} |"
 
         names = self.workloads
-        yield row("Engine", [f"`{name}`" for name in names], "Same tokens", "Peak, GB")
+        yield row("Engine", [f"`{name}`" for name in names], "Same tokens", "Peak memory, GB")
         yield "|---" + "|--:" * (len(names) + 2) + "|"
         for engine in self.engines:
             peak = f"{peaks[engine] / 1e9:.2f}" if engine in peaks else ""
             spreads = [_spread(self.seconds(engine, name)) for name in names]
             yield row(engine, spreads, self._agreement(engine), peak)
-        yield row("The limit", [f"{limit.seconds(WORKLOADS[name]):.2f}" for name in names])
+        yield row("Roofline limit", [f"{limit.seconds(WORKLOADS[name]):.2f}" for name in names])
         peers = [engine for engine in self.engines if engine not in OURS]
         if ORACLE in peers:
-            yield row(f"Times as fast as {ORACLE}", [self._lead([ORACLE], name) for name in names])
+            yield row(f"Speedup over {ORACLE}", [self._lead([ORACLE], name) for name in names])
         if set(peers) - {ORACLE}:
-            yield row("Times as fast as the best peer", [self._lead(peers, name) for name in names])
+            yield row(
+                "Speedup over the fastest other engine", [self._lead(peers, name) for name in names]
+            )
 
     def rates(self, limit: Limit) -> Iterator[str]:
         tile_seconds = [

@@ -92,9 +92,9 @@ def speed_table(models: Sequence[RandomModel], work: Work, device: torch.device)
     rate = bandwidth(device)
     yield (
         f"\nA copy moves {rate / 1e9:.0f} GB/s. Images are {IMAGE_SIZE[0]}x{IMAGE_SIZE[1]}. Images "
-        f"a second are for {work.images} at once, with {work.tokens_an_image} new tokens each.\n"
+        f"per second are for {work.images} at once, with {work.tokens_per_image} new tokens each.\n"
     )
-    yield "| Model | Engine | First token | Tokens a second | Of the limit | Images a second |"
+    yield "| Model | Engine | First token | Tokens/s | Of the limit | Images/s |"
     yield "|---" * 6 + "|"
     for model in models:
         with tempfile.TemporaryDirectory() as folder:

@@ -23,7 +23,7 @@ class Work(NamedTuple):
     runs: int = 3  # of one request, after a warm-up
     new_tokens: int = 128
     images: int = 32  # submitted together
-    tokens_an_image: int = 32
+    tokens_per_image: int = 32
 
 
 class Speed(NamedTuple):
@@ -71,7 +71,7 @@ def time_foveate(folder: Path, text: str, work: Work, **options: Any) -> tuple[S
     def together() -> float:
         requests = [prompt() for _ in range(work.images)]
         began = time.perf_counter()
-        outputs = llm.generate(requests, greedy(work.tokens_an_image), use_tqdm=False)
+        outputs = llm.generate(requests, greedy(work.tokens_per_image), use_tqdm=False)
         if errors := [output.error for output in outputs if output.error]:
             raise RuntimeError(errors[0])
         return work.images / (time.perf_counter() - began)
@@ -111,7 +111,7 @@ def time_transformers(
 
     first = median(work.runs, 1, 1)
     whole = median(work.runs, 1, work.new_tokens)
-    batch = median(1, work.images, work.tokens_an_image)
+    batch = median(1, work.images, work.tokens_per_image)
     return Speed(first, (work.new_tokens - 1) / (whole - first), work.images / batch)
 
 

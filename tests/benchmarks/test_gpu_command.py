@@ -24,7 +24,7 @@ def test_the_table_on_tiny_models(monkeypatch):
     monkeypatch.setattr(command, "bandwidth", lambda _: 1e10)
     monkeypatch.setattr("benchmarks.gpu.speed.IMAGE_SIZE", (300, 200))
     models = [replace(model, sizes={}) for model in (PHI, DEEPSEEK)]
-    work = Work(runs=1, new_tokens=24, images=1, tokens_an_image=2)
+    work = Work(runs=1, new_tokens=24, images=1, tokens_per_image=2)
     rows = [line.split(" | ") for line in command.speed_table(models, work, torch.device("cpu"))][
         3:
     ]

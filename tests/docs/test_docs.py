@@ -37,6 +37,13 @@ def test_links():
     assert not [p.name for p in ROOT.glob("docs/*.md") if p.name not in PAGES[ROOT / "README.md"]]
 
 
+def test_source_paths_exist():
+    pattern = r"`((?:benchmarks|cluster|deploy|foveate|models|processors|tests|workers)/[\w./-]*)`"
+    paths = {path for text in PAGES.values() for path in re.findall(pattern, text)}
+    assert len(paths) > 30
+    assert not [path for path in paths if not (ROOT / path).exists()]
+
+
 def test_troubleshooting_quotes_real_messages():
     folders = ("cluster", "deploy", "models", "processors", "workers")
     trees = (

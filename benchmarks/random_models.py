@@ -139,7 +139,7 @@ def bytes_per_token(
     """The bytes that one sequence's decode step reads. The sizes are bytes per number."""
     decoder = config.decoder
     weights = 0.0
-    used = decoder.experts.active / decoder.experts.experts if decoder.experts else 1
+    used = decoder.experts.routing.active / decoder.experts.experts if decoder.experts else 1
     for name, shape in tensor_shapes(config).items():
         if not any(part in name for part in _NOT_READ_A_TOKEN):
             weights += math.prod(shape) * (used if ".experts." in name else 1)

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -94,34 +94,33 @@ def resolve_files(request: FileRequest) -> ModelFiles:
 
 
 def _repository(request: FileRequest, name: str, revision: str | None) -> HubRepository:
-    commit = request.commits.get(name)
-    return HubRepository(name, revision, commit, request.download_dir, request.token)
+    return HubRepository(
+        name, revision, request.commits.get(name), request.download_dir, request.token
+    )
 
 
 @dataclass
 class _Resolver:
-    _request: FileRequest
-    _folder: Path
-    _hub: HubRepository | None
-    _repositories: dict[str, HubRepository]  # the model's, and those that hold its remote code
-    _used: dict[str, Path] = field(default_factory=dict)
+    request: FileRequest
+    folder: Path
+    hub: HubRepository | None
+    repositories: dict[str, HubRepository]  # the model's, and those that hold its remote code
+    used: dict[str, Path] = field(default_factory=dict)
 
     def run(self) -> ModelFiles:
-        request = self._request
-        hub = self._hub
-        if self._find("config.json") is None and hub:
-            raise hub.missing("config.json", "use a transformers checkpoint")
+        if self._find("config.json") is None and self.hub:
+            raise self.hub.missing("config.json", "use a transformers checkpoint")
         self._fetch(_SMALL_FILES)
-        checkpoint = Checkpoint(self._folder, request.hf_overrides)
-        native = request.model_impl == "native" or (
-            request.model_impl == "auto" and native_family(checkpoint.config) is not None
+        checkpoint = Checkpoint(self.folder, self.request.hf_overrides)
+        native = self.request.model_impl == "native" or (
+            self.request.model_impl == "auto" and native_family(checkpoint.config) is not None
         )
-        wants_code = request.trust_remote_code or request.ahead_of_time
+        wants_code = self.request.trust_remote_code or self.request.ahead_of_time
         references = checkpoint.code_references(native) if wants_code else []
-        if "tokenizer.json" not in self._used:
+        if "tokenizer.json" not in self.used:
             self._fetch(_WITHOUT_TOKENIZER_JSON)
-        if hub and (not native or any(ref.role == "AutoTokenizer" for ref in references)):
-            self._fetch(n for n in hub.sizes if n.endswith(_DATA_SUFFIXES) and "/" not in n)
+        if self.hub and (not native or any(ref.role == "AutoTokenizer" for ref in references)):
+            self._fetch(n for n in self.hub.sizes if n.endswith(_DATA_SUFFIXES) and "/" not in n)
         code: dict[CodeReference, dict[str, Path]] = {}
         for reference in references:
             with _tolerate_errors(native):
@@ -129,10 +128,10 @@ class _Resolver:
         weights = checkpoint.weight_files()
         has_weights = self._fetch_weights(weights)  # last: having them implies having the rest
 
-        folder = self._folder
+        folder = self.folder
         modules = None
         classes = {}
-        if code and request.trust_remote_code:
+        if code and self.request.trust_remote_code:
             modules = remote_code.modules_cache()
             if any(reference.repository for reference in code):
                 folder = remote_code.link_external_code(folder, _merge_code(code.values()), modules)
@@ -145,17 +144,17 @@ class _Resolver:
             native=native,
             classes=classes,
             modules=modules,
-            commits={name: repo.commit for name, repo in self._repositories.items()},
-            digests={} if hub else {name: digest(path) for name, path in self._used.items()},
+            commits={name: repo.commit for name, repo in self.repositories.items()},
+            digests={} if self.hub else {name: digest(path) for name, path in self.used.items()},
             weight_bytes=sum(map(self._size, weights)),
             has_weights=has_weights,
         )
 
     def _find(self, name: str) -> Path | None:
-        path = self._hub.find(name) if self._hub else self._folder / name
+        path = self.hub.find(name) if self.hub else self.folder / name
         if path is None or not path.is_file():
             return None
-        self._used[name] = path
+        self.used[name] = path
         return path
 
     def _fetch(self, names: Iterable[str]) -> None:
@@ -163,30 +162,28 @@ class _Resolver:
             self._find(name)
 
     def _size(self, name: str) -> int:
-        path = self._folder / name
+        path = self.folder / name
         if path.is_file():
             return path.stat().st_size
-        return self._hub.sizes.get(name, 0) if self._hub else 0
+        return self.hub.sizes.get(name, 0) if self.hub else 0
 
     def _fetch_code(self, reference: CodeReference) -> dict[str, Path]:
-        find: Callable[[str], Path | None] = self._find
-        if name := reference.repository:
-            if name not in self._repositories:
-                self._repositories[name] = _repository(self._request, name, None)
-            find = self._repositories[name].find
-        files = code_files(reference, find)
-        if name and self._repositories[name] is not self._hub:
-            self._repositories[name].publish(complete=True)
-        if self._request.trust_remote_code:
+        name = reference.repository
+        if name and name not in self.repositories:
+            self.repositories[name] = _repository(self.request, name, None)
+        files = code_files(reference, self.repositories[name].find if name else self._find)
+        if name and self.repositories[name] is not self.hub:
+            self.repositories[name].publish(complete=True)
+        if self.request.trust_remote_code:
             remote_code.check_packages(reference, files)
         return files
 
     def _fetch_weights(self, names: list[str]) -> bool:
-        if self._request.weights or self._hub is None:
+        if self.request.weights or self.hub is None:
             for name in names:
-                if self._find(name) is None and self._hub:
-                    raise self._hub.missing(name, "use a safetensors checkpoint")
-        return all((self._folder / name).is_file() for name in names)
+                if self._find(name) is None and self.hub:
+                    raise self.hub.missing(name, "use a safetensors checkpoint")
+        return all((self.folder / name).is_file() for name in names)
 
 
 def _merge_code(modules: Iterable[Mapping[str, Path]]) -> dict[str, Path]:

@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +28,8 @@ class Footprint(NamedTuple):
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
     """From the safetensors headers, or else the config. Nearly every model is stored in 16 bits."""
     try:
-        return torch.float32 if SafetensorsFiles(checkpoint).is_mostly_float32 else torch.bfloat16
+        files = SafetensorsFiles(checkpoint.weight_paths())
+        return torch.float32 if files.is_mostly_float32 else torch.bfloat16
     except ModelError:  # the weights are not downloaded yet, or loading will report the error
         values = checkpoint.config.values
     sections = (values, *(values.get(name) or {} for name in _DECODER_SECTIONS))
@@ -49,9 +49,9 @@ def estimate_footprint(
     """For one rank. `kept` is the dtype in which its kernels hold a matrix that is not int8."""
     kernels = _MetaKernels(arithmetic, kept)
     weights = _MetaWeights(
-        SimpleNamespace(shapes={}), kernels, tp_group, quantization=quantization, dtype=stored
+        SafetensorsFiles([]), kernels, tp_group, quantization=quantization, dtype=stored
     )
-    with _MetaOps():
+    with _MetaConcatenation():
         model = config.build(weights)
     return Footprint(bytes_held(model), 2 * kernels.largest * stored.itemsize)
 
@@ -99,8 +99,8 @@ class _MetaKernels(Kernels):
         return _meta_tensor((len(x), matrix.outputs), x.dtype)
 
 
-class _MetaOps(TorchFunctionMode):
-    """Replaces meta operators that import torch's compiler, which adds a second to startup."""
+class _MetaConcatenation(TorchFunctionMode):
+    """The meta `cat` and `stack` import torch's compiler, which adds a second to startup."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -112,10 +112,4 @@ class _MetaOps(TorchFunctionMode):
             shape = list(parts[0].shape)
             shape[dim] = sum(part.shape[dim] for part in parts)
             return _meta_tensor(shape, parts[0].dtype)
-        if func is torch.arange and kwargs.get("device") == _META:
-            return func(*args, **(kwargs | {"device": "cpu"})).to(_META)
-        if func is Tensor.__getitem__:
-            table, index = args
-            if table.is_meta and isinstance(index, Tensor) and index.dtype == torch.int64:
-                return _meta_tensor((*index.shape, *table.shape[1:]), table.dtype)
         return func(*args, **kwargs)

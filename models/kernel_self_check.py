@@ -9,8 +9,7 @@ from foveate.models.families.base import ModelConfig
 from foveate.models.kernels.cases import TOLERANCES, Case, Sizes, error_of, kernel_cases
 from foveate.models.kernels.reference import Kernels
 from foveate.models.kernels.selection import current_device
-from foveate.models.layers.latent_attention import LatentAttentionConfig
-from foveate.models.parallel import TPGroup
+from foveate.models.parallel import TPGroup, length
 
 logger = logging.getLogger(__name__)
 
@@ -33,15 +32,13 @@ def check_int8_linear(kernels: Kernels) -> None:
 
 def sizes_of(config: ModelConfig, tp_group: TPGroup) -> Sizes:
     decoder = config.decoder
-    attention = decoder.attention
-    heads, kv_heads = attention.shard(tp_group)
-    latent_size = attention.latent_size if isinstance(attention, LatentAttentionConfig) else None
+    heads, kv_heads = decoder.attention.shard(tp_group)
     return Sizes(
         hidden=decoder.hidden,
-        heads=heads.stop - heads.start,
-        kv_heads=kv_heads.stop - kv_heads.start,
-        head_size=attention.rotary_size + (latent_size or 0),
-        latent_size=latent_size,
+        heads=length(heads),
+        kv_heads=length(kv_heads),
+        head_size=decoder.attention.head_size,
+        latent_size=decoder.attention.latent_size,
         activation=decoder.activation,
         tower_width=config.tower.width,
         tower_heads=config.tower.heads,

@@ -29,6 +29,10 @@ def even_part(total: int, parts: int, index: int) -> slice:
     return slice(total * index // parts, total * (index + 1) // parts)
 
 
+def length(part: slice) -> int:
+    return int(part.stop - part.start)
+
+
 def scaled(part: slice, size: int) -> slice:
     """Converts a slice of heads to a slice of rows, with `size` rows a head."""
     return slice(part.start * size, part.stop * size)

@@ -75,7 +75,7 @@ def load_runner(
 
     config = estimator.config
     kernels = select_kernels(device, dtype, threads)
-    source = SafetensorsFiles(estimator.checkpoint)
+    source = SafetensorsFiles(estimator.checkpoint.weight_paths())
     check_kernels(kernels, config, tp_group, options.kv_block_size, int8=bool(options.quantization))
     with current_device(device):
         native = load_model(config, source, kernels, tp_group, options.quantization)

@@ -2,22 +2,27 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Self
 
 from torch import Tensor
 
 from foveate.models.layers.decoder import Decoder, DecoderConfig
-from foveate.models.layers.tower import TowerConfig
+from foveate.models.layers.tower import PixelScale, TowerConfig
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.weights import Weights
 
 
-class Model(Protocol):
+class Model(ABC):
     """A model encodes single tiles. The processor's layout says where each output row goes."""
 
     decoder: Decoder
-    separators: Tensor | None  # [separators, hidden]
+    separators: Tensor | None = None  # [separators, hidden]
 
+    @abstractmethod
+    def __init__(self, weights: Weights, config: "ModelConfig") -> None:
+        """Builds the layers, which load their weights."""
+
+    @abstractmethod
     def encode_tiles(self, tiles: Tensor) -> Tensor:
         """[tiles, height, width, 3] to [tiles, rows, hidden]."""
 
@@ -26,14 +31,25 @@ class Model(Protocol):
 class ModelConfig(ABC):
     """A model's sizes, which are read without loading the weights."""
 
+    model_class: type[Model]
     decoder: DecoderConfig
     tower: TowerConfig
+    tower_blocks: int  # that run: a projector may take an earlier block's output
+    pixel_scale: PixelScale
+    shuffle: int = 1  # a cell of shuffle x shuffle patches becomes one embedding row
 
     @classmethod
     @abstractmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
         """Reads the checkpoint's config files."""
 
-    @abstractmethod
     def build(self, weights: Weights) -> Model:
-        """Builds the model, which loads its weights."""
+        return self.model_class(weights, self)
+
+    @property
+    def cells_per_side(self) -> int:
+        return -(-self.tower.side // self.shuffle)
+
+    @property
+    def rows_per_tile(self) -> int:
+        return self.cells_per_side**2

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foveate.models.families.base import ModelConfig
-from foveate.models.layers.decoder import Decoder, DecoderConfig, DecoderDefaults
+from foveate.models.families.base import Model, ModelConfig
+from foveate.models.layers.decoder import Decoder, DecoderConfig
 from foveate.models.layers.experts import ExpertsConfig
 from foveate.models.layers.latent_attention import LatentAttentionConfig
 from foveate.models.layers.mlp import Projector
@@ -17,7 +17,6 @@ from foveate.models.layers.tower import (
     HALF_SCALE,
     TIMM_BLOCK,
     PatchEmbedding,
-    PixelScale,
     TowerConfig,
     load_blocks,
 )
@@ -26,46 +25,38 @@ from foveate.models.loading.config import Config
 from foveate.models.loading.weights import Weights
 
 ROW_END, AFTER_OVERVIEW = range(2)  # the separators
-_DECODER = DecoderDefaults(vocab_size=102400, layers=30)
+_DECODER_DEFAULTS = {"vocab_size": 102400, "num_hidden_layers": 30}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DeepseekVl2Config(ModelConfig):
-    pixel_scale: PixelScale
-    shuffle: int
     projector_width: int
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
         config = checkpoint.config
-        config.expect("tile_tag", "2D")
-        config.expect("global_view_pos", "head")
+        config.expect(tile_tag="2D", global_view_pos="head")
         projector = config.section("projector_config")
         language = config.section("language_config")
-        projector.expect("projector_type", "downsample_mlp_gelu")
-        projector.expect("depth", 2)
+        projector.expect(projector_type="downsample_mlp_gelu", depth=2)
         latent = LatentAttentionConfig.read(language) if language.get("use_mla", True) else None
-        decoder = DecoderConfig.read(language, _DECODER, latent)
+        decoder = DecoderConfig.read(language, _DECODER_DEFAULTS, latent)
         processor = checkpoint.read("processor_config.json", required=False)
-        processor.expect("normalize", True)
+        processor.expect(normalize=True)
+        tower = _read_tower(config.section("vision_config"))
         return cls(
+            model_class=DeepseekVl2,
             decoder=replace(decoder, experts=ExpertsConfig.read(language)),
-            tower=_read_tower(config.section("vision_config")),
+            tower=tower,
+            tower_blocks=tower.layers,
             pixel_scale=HALF_SCALE.updated(processor),
             shuffle=projector.size("downsample_ratio", 2),
             projector_width=projector.size("n_embed", 2048) * projector.size("mlp_ratio", 1),
         )
 
-    @property
-    def cells_per_side(self) -> int:
-        return -(-self.tower.side // self.shuffle)
-
-    def build(self, weights: Weights) -> "DeepseekVl2":
-        return DeepseekVl2(weights, self)
-
 
 def _read_tower(config: Config) -> TowerConfig:
-    config.expect("class_token", False)
+    config.expect(class_token=False)
     width = config.size("width", 1024)
     return TowerConfig(
         width=width,
@@ -79,23 +70,27 @@ def _read_tower(config: Config) -> TowerConfig:
     )
 
 
-class DeepseekVl2:
+class DeepseekVl2(Model):
     def __init__(self, weights: Weights, config: DeepseekVl2Config) -> None:
         self._config = config
         tower = config.tower
         vision = weights / "vision"
         self._patches = PatchEmbedding(vision / "patch_embed.proj", tower, config.pixel_scale, True)
         self._positions = vision.load("pos_embed", 1, tower.side**2, tower.width)
-        self._blocks = load_blocks(vision / "blocks", tower, TIMM_BLOCK, tower.layers)
+        self._blocks = load_blocks(vision / "blocks", tower, TIMM_BLOCK, config.tower_blocks)
         self._norm = LayerNorm(vision / "norm", tower.width, tower.eps)
         vision.skip("attn_pool")
         hidden = config.decoder.hidden
-        sizes = (tower.width * config.shuffle**2, config.projector_width, hidden)
-        self._projector = Projector(weights / "projector.layers", ("0", "2"), sizes)
+        self._projector = Projector(
+            weights / "projector.layers",
+            {"0": config.projector_width, "2": hidden},
+            tower.width * config.shuffle**2,
+        )
         learned = [weights.load(name, hidden) for name in ("image_newline", "view_seperator")]
-        self.separators: Tensor | None = torch.stack(learned)
-        language = weights / "language"
-        self.decoder = Decoder(language / "model", language / "lm_head", config.decoder)
+        self.separators = torch.stack(learned)
+        self.decoder = Decoder(
+            weights / "language.model", weights / "language.lm_head", config.decoder
+        )
 
     def encode_tiles(self, tiles: Tensor) -> Tensor:
         side = self._config.tower.side

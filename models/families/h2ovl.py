@@ -1,11 +1,11 @@
 """H2O-VL Mississippi: InternViT, a pixel shuffle, a projector, and Llama or Mistral."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self
 
 from torch import Tensor
 
-from foveate.models.families.base import ModelConfig
+from foveate.models.families.base import Model, ModelConfig
 from foveate.models.layers.decoder import Decoder, DecoderConfig
 from foveate.models.layers.mlp import Projector
 from foveate.models.layers.norm import LayerNorm
@@ -36,46 +36,35 @@ _IMAGENET_SCALE = PixelScale((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _PROJECTOR_EPS = 1e-5  # unlike the tower's
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
 class H2oVlConfig(ModelConfig):
-    tower_blocks: int
-    shuffle: int
-
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
         config = checkpoint.config
         vision = config.section("vision_config")
-        vision.expect("norm_type", "layer_norm")
-        vision.expect("qk_normalization", False)
+        vision.expect(norm_type="layer_norm", qk_normalization=False)
         tower = _INTERN_VIT.updated(vision)
-        config.expect("force_image_size", tower.tile_size)
-        config.expect("ps_version", "v2")
+        config.expect(force_image_size=tower.tile_size, ps_version="v2")
         ratio = config.get("downsample_ratio", 0.5)
         if not 0 < ratio <= 1 or tower.side % round(1 / ratio):
             raise config.error("downsample_ratio", f"must divide {tower.side} patches into cells")
         return cls(
+            model_class=H2oVl,
             decoder=DecoderConfig.read(config.section("llm_config")),
             tower=tower,
             tower_blocks=blocks_up_to(config, "select_layer", -1, tower),
+            pixel_scale=_IMAGENET_SCALE,
             shuffle=round(1 / ratio),
         )
 
-    @property
-    def rows_per_tile(self) -> int:
-        return (self.tower.side // self.shuffle) ** 2
 
-    def build(self, weights: Weights) -> "H2oVl":
-        return H2oVl(weights, self)
-
-
-class H2oVl:
-    separators: Tensor | None = None
-
+class H2oVl(Model):
     def __init__(self, weights: Weights, config: H2oVlConfig) -> None:
         self._config = config
         tower = config.tower
         embeddings = weights / "vision_model.embeddings"
-        self._patches = PatchEmbedding(embeddings / "patch_embedding", tower, _IMAGENET_SCALE, True)
+        self._patches = PatchEmbedding(
+            embeddings / "patch_embedding", tower, config.pixel_scale, True
+        )
         self._class = embeddings.load("class_embedding", 1, 1, tower.width)
         self._positions = embeddings.load("position_embedding", 1, tower.side**2 + 1, tower.width)
         self._blocks = load_blocks(
@@ -87,9 +76,10 @@ class H2oVl:
         merged = tower.width * config.shuffle**2
         hidden = config.decoder.hidden
         self._norm = LayerNorm(weights / "mlp1.0", merged, _PROJECTOR_EPS)
-        self._projector = Projector(weights / "mlp1", ("1", "3"), (merged, hidden, hidden))
-        language = weights / "language_model"
-        self.decoder = Decoder(language / "model", language / "lm_head", config.decoder)
+        self._projector = Projector(weights / "mlp1", {"1": hidden, "3": hidden}, merged)
+        self.decoder = Decoder(
+            weights / "language_model.model", weights / "language_model.lm_head", config.decoder
+        )
 
     def encode_tiles(self, tiles: Tensor) -> Tensor:
         x = self._blocks(with_class_position(self._class, self._patches(tiles)) + self._positions)

@@ -1,12 +1,12 @@
 """Idefics3 and SmolVLM: a SigLIP tower, a pixel shuffle, one projection and Llama."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from foveate.models.families.base import ModelConfig
+from foveate.models.families.base import Model, ModelConfig
 from foveate.models.layers.decoder import Decoder, DecoderConfig
 from foveate.models.layers.linear import Linear
 from foveate.models.layers.norm import LayerNorm
@@ -14,7 +14,6 @@ from foveate.models.layers.tower import (
     HALF_SCALE,
     TRANSFORMERS_BLOCK,
     PatchEmbedding,
-    PixelScale,
     TowerConfig,
     load_blocks,
     merge_patches,
@@ -34,11 +33,7 @@ _DEFAULT_TOWER = TowerConfig(
 )
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
 class Idefics3Config(ModelConfig):
-    pixel_scale: PixelScale
-    shuffle: int
-
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
         config = checkpoint.config
@@ -48,22 +43,17 @@ class Idefics3Config(ModelConfig):
         if tower.side % shuffle:
             raise config.error("scale_factor", f"must divide a tile's {tower.side} patches a side")
         return cls(
+            model_class=Idefics3,
             decoder=replace(decoder, tied_head=config.get("tie_word_embeddings", False)),
             tower=tower,
+            tower_blocks=tower.layers,
             pixel_scale=HALF_SCALE.updated(checkpoint.image_processor_config()),
             shuffle=shuffle,
         )
 
-    @property
-    def rows_per_tile(self) -> int:
-        return (self.tower.side // self.shuffle) ** 2
 
-    def build(self, weights: Weights) -> "Idefics3":
-        return Idefics3(weights, self)
-
-
-class Idefics3:
-    separators: Tensor | None = None  # its row and column markers are ordinary tokens
+class Idefics3(Model):
+    """Has no separators: the row and column markers are ordinary tokens."""
 
     def __init__(self, weights: Weights, config: Idefics3Config) -> None:
         self._config = config
@@ -73,9 +63,9 @@ class Idefics3:
             vision / "embeddings.patch_embedding", tower, config.pixel_scale, bias=True
         )
         table = vision.load("embeddings.position_embedding.weight", tower.side**2, tower.width)
-        self._positions = table[_position_ids(tower.side).to(table.device)]
+        self._positions = table.index_select(0, _position_ids(tower.side).to(table.device))
         self._blocks = load_blocks(
-            vision / "encoder.layers", tower, TRANSFORMERS_BLOCK, tower.layers
+            vision / "encoder.layers", tower, TRANSFORMERS_BLOCK, config.tower_blocks
         )
         self._norm = LayerNorm(vision / "post_layernorm", tower.width, tower.eps)
         self._connector = Linear.load(

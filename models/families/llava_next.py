@@ -5,12 +5,12 @@ from typing import Self
 
 from torch import Tensor
 
-from foveate.models.families.base import ModelConfig
+from foveate.models.families.base import Model, ModelConfig
 from foveate.models.kernels.reference import Activation
 from foveate.models.layers.clip import CLIP_LARGE, CLIP_SCALE, ClipTower
 from foveate.models.layers.decoder import Decoder, DecoderConfig
 from foveate.models.layers.mlp import ACTIVATIONS, Projector
-from foveate.models.layers.tower import PixelScale, blocks_up_to
+from foveate.models.layers.tower import blocks_up_to
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.weights import Weights
 
@@ -20,8 +20,6 @@ _PINPOINTS = [[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LlavaNextConfig(ModelConfig):
-    tower_blocks: int
-    pixel_scale: PixelScale
     projector_activation: Activation
     projector_bias: bool
     canvases: list[tuple[int, int]]  # width, height
@@ -30,13 +28,14 @@ class LlavaNextConfig(ModelConfig):
     def read(cls, checkpoint: Checkpoint) -> Self:
         config = checkpoint.config
         vision = config.section("vision_config")
-        config.expect("vision_feature_select_strategy", "default")
-        vision.expect("model_type", "clip_vision_model")
+        config.expect(vision_feature_select_strategy="default")
+        vision.expect(model_type="clip_vision_model")
         tower = CLIP_LARGE.updated(vision)
         decoder = DecoderConfig.read(config.section("text_config"))
         tied = decoder.tied_head or config.get("tie_word_embeddings", False)
         pinpoints = config.pairs("image_grid_pinpoints", _PINPOINTS, tower.tile_size)
         return cls(
+            model_class=LlavaNext,
             decoder=replace(decoder, tied_head=tied),
             tower=tower,
             tower_blocks=blocks_up_to(config, "vision_feature_layer", -2, tower),
@@ -46,11 +45,8 @@ class LlavaNextConfig(ModelConfig):
             canvases=[(width, height) for height, width in pinpoints],
         )
 
-    def build(self, weights: Weights) -> "LlavaNext":
-        return LlavaNext(weights, self)
 
-
-class LlavaNext:
+class LlavaNext(Model):
     def __init__(self, weights: Weights, config: LlavaNextConfig) -> None:
         # The published names come first. transformers 4.52 and 5 each renamed some tensors.
         root = weights.first_with("image_newline", "", "model")
@@ -62,12 +58,12 @@ class LlavaNext:
         self._tower = ClipTower(vision, config.tower, config.pixel_scale, config.tower_blocks)
         self._projector = Projector(
             root / "multi_modal_projector",
-            ("linear_1", "linear_2"),
-            (config.tower.width, hidden, hidden),
+            {"linear_1": hidden, "linear_2": hidden},
+            config.tower.width,
             config.projector_activation,
             config.projector_bias,
         )
-        self.separators: Tensor | None = root.load("image_newline", hidden)[None]
+        self.separators = root.load("image_newline", hidden)[None]
         self.decoder = Decoder(body, head, config.decoder)
 
     def encode_tiles(self, tiles: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from foveate.models.families.base import Model, ModelConfig
 from foveate.models.families.registry import FAMILIES, architecture_name, native_family
 from foveate.models.kernels.reference import Kernels
 from foveate.models.loading.checkpoint import Checkpoint
-from foveate.models.loading.weights import TensorSource, Weights
+from foveate.models.loading.weights import SafetensorsFiles, Weights
 from foveate.models.parallel import TPGroup
 
 
@@ -28,7 +28,7 @@ def read_model_config(checkpoint: Checkpoint) -> ModelConfig:
 
 def load_model(
     config: ModelConfig,
-    source: TensorSource,
+    source: SafetensorsFiles,
     kernels: Kernels,
     tp_group: TPGroup,
     quantization: str | None = None,

@@ -123,8 +123,9 @@ def _load_shard(
     # transformers shards onto the kind of device that torch was built for, present or not.
     with mock.patch.object(torch._C, "_get_accelerator", lambda *_: torch.device(device.type)):
         try:
-            plan = DistributedConfig(tp_size=ranks)
-            return loader.from_pretrained(files.folder, distributed_config=plan, **arguments)
+            return loader.from_pretrained(
+                files.folder, distributed_config=DistributedConfig(tp_size=ranks), **arguments
+            )
         except ValueError as error:
             if "has no `tp_plan`" not in str(error):
                 raise

@@ -15,6 +15,7 @@ from foveate.models.kernels.int8 import quantize
 from foveate.models.kernels.reference import (
     Activation,
     Kernels,
+    LatentHeads,
     LayerCache,
     PackedMatrix,
     PagedBatch,
@@ -54,7 +55,6 @@ class CaseInputs:
     """Makes the same random inputs for any kernels, rounded to the dtype `rounding`."""
 
     kernels: Kernels
-    sizes: Sizes
     rounding: torch.dtype
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
 
@@ -80,22 +80,22 @@ class CaseInputs:
         values, scales = quantize(weight, _CPU) if int8 else (weight, None)
         return self.kernels.pack(values, bias_vector, gated, scales)
 
-    def cache(self, keys: Tensor, values: Tensor) -> LayerCache:
-        keys = self.to_device(keys)
-        latent = self.sizes.latent_size
-        return LayerCache(keys, keys[..., :latent] if latent else self.to_device(values))
+    def cache(self, pages: Tensor, latent: int | None) -> LayerCache:
+        """`pages` is the keys and the values, stacked."""
+        keys, values = map(self.to_device, pages)
+        return LayerCache(keys, keys[..., :latent] if latent else values)
 
 
 class Case(NamedTuple):
     kernel: str  # the method of `Kernels`
     label: str
-    run: Callable[[CaseInputs], Sequence[Tensor]]
+    run: Callable[[CaseInputs, Sizes], Sequence[Tensor]]
 
 
 def error_of(case: Case, kernels: Kernels, sizes: Sizes) -> float:
     """The largest relative error of `kernels` against the reference kernels."""
-    results = case.run(CaseInputs(kernels, sizes, kernels.dtype))
-    expected = case.run(CaseInputs(Kernels(_CPU, torch.float32), sizes, kernels.dtype))
+    results = case.run(CaseInputs(kernels, kernels.dtype), sizes)
+    expected = case.run(CaseInputs(Kernels(_CPU, torch.float32), kernels.dtype), sizes)
     return max(map(relative_error, results, expected))
 
 
@@ -138,8 +138,8 @@ def kernel_cases(sizes: Sizes) -> Iterator[Case]:
     yield Case("add_gumbel_noise", "", _gumbel_noise)
 
 
-def _rms_norm(make: CaseInputs) -> list[Tensor]:
-    widths = filter(None, (make.sizes.hidden, make.sizes.latent_size))
+def _rms_norm(make: CaseInputs, sizes: Sizes) -> list[Tensor]:
+    widths = filter(None, (sizes.hidden, sizes.latent_size))
     # The latent is a slice of a wider matmul output.
     return [
         make.kernels.rms_norm(make.normal(5, width + 64)[:, :width], make.normal(width), 0.1)
@@ -147,69 +147,65 @@ def _rms_norm(make: CaseInputs) -> list[Tensor]:
     ]
 
 
-def _layer_norm(make: CaseInputs) -> list[Tensor]:
-    width = make.sizes.tower_width
+def _layer_norm(make: CaseInputs, sizes: Sizes) -> list[Tensor]:
+    width = sizes.tower_width
     x = make.to_device(make.random(5, width) + 2)
     return [make.kernels.layer_norm(x, make.normal(width), make.normal(width), 0.1)]
 
 
-def _tower_mlp(activation: Activation, make: CaseInputs) -> list[Tensor]:
-    inputs, outputs = make.sizes.matrix
-    x = make.normal(7, inputs)
+def _tower_mlp(activation: Activation, make: CaseInputs, sizes: Sizes) -> list[Tensor]:
+    inputs, outputs = sizes.matrix
     matrix = make.matrix(outputs, inputs, int8=False, bias=True)
-    linear = partial(make.kernels.linear, x, matrix)
+    linear = partial(make.kernels.linear, make.normal(7, inputs), matrix)
     return [linear(activation), linear(residual=make.normal(7, outputs))]
 
 
-def _decoder_mlp(rows: int, make: CaseInputs) -> list[Tensor]:
-    inputs, outputs = make.sizes.matrix
+def _decoder_mlp(rows: int, make: CaseInputs, sizes: Sizes) -> list[Tensor]:
+    inputs, outputs = sizes.matrix
     linear = partial(make.kernels.linear, make.normal(rows, inputs))
-    gated = make.matrix(outputs, inputs, int8=make.sizes.int8, gated=True)
-    plain = make.matrix(outputs, inputs, int8=make.sizes.int8)
+    gated = make.matrix(outputs, inputs, int8=sizes.int8, gated=True)
+    plain = make.matrix(outputs, inputs, int8=sizes.int8)
     residual = make.normal(rows, outputs)
-    return [linear(gated, make.sizes.activation), linear(plain), linear(plain, None, residual)]
+    return [linear(gated, sizes.activation), linear(plain), linear(plain, None, residual)]
 
 
-def _stack(rows: int, make: CaseInputs) -> list[Tensor]:
-    inputs, outputs = make.sizes.stacked_matrix
-    heads = make.sizes.heads
-    stack = make.matrix(heads, outputs, inputs, int8=make.sizes.int8)
-    ends = make.to_device(torch.arange(1, heads + 1) * rows)
-    return [make.kernels.linear(make.normal(heads * rows, inputs), stack, group_ends=ends)]
+def _stack(rows: int, make: CaseInputs, sizes: Sizes) -> list[Tensor]:
+    inputs, outputs = sizes.stacked_matrix
+    stack = make.matrix(sizes.heads, outputs, inputs, int8=sizes.int8)
+    ends = make.to_device(torch.arange(1, sizes.heads + 1) * rows)
+    return [make.kernels.linear(make.normal(sizes.heads * rows, inputs), stack, group_ends=ends)]
 
 
-def _zeroed_cache(make: CaseInputs, tokens: int) -> tuple[LayerCache, Tensor]:
+def _zeroed_cache(make: CaseInputs, sizes: Sizes, tokens: int) -> tuple[LayerCache, Tensor]:
     """A cache of zeros and scattered slots in it. The zeros reveal a write to any other slot."""
-    sizes = make.sizes
     blocks = tokens // sizes.block_size + 2
     pages = torch.zeros(2, blocks, sizes.kv_heads, sizes.block_size, sizes.head_size)
     slots = make.permutation(blocks * sizes.block_size)[:tokens]
-    return make.cache(*pages), make.to_device(slots)
+    return make.cache(pages, sizes.latent_size), make.to_device(slots)
 
 
-def _rotate_and_cache(make: CaseInputs, tokens: int = 19) -> list[Tensor]:
-    sizes = make.sizes
-    cache, slots = _zeroed_cache(make, tokens)
+def _rotate_and_cache(make: CaseInputs, sizes: Sizes, tokens: int = 19) -> list[Tensor]:
+    cache, slots = _zeroed_cache(make, sizes, tokens)
     qkv = make.normal(tokens, (sizes.heads + 2 * sizes.kv_heads) * sizes.head_size)
     cos, sin = (make.normal(tokens, sizes.head_size // 2) for _ in range(2))
     return [make.kernels.rotate_and_cache(qkv, cos, sin, cache, slots), cache.keys, cache.values]
 
 
-def _rotate_and_cache_latent(make: CaseInputs, tokens: int = 19) -> list[Tensor]:
-    sizes = make.sizes
-    cache, slots = _zeroed_cache(make, tokens)
+def _rotate_and_cache_latent(make: CaseInputs, sizes: Sizes, tokens: int = 19) -> list[Tensor]:
+    cache, slots = _zeroed_cache(make, sizes, tokens)
     latent = sizes.latent_size or 0
     queries = make.normal(sizes.heads, tokens, sizes.head_size).transpose(0, 1)
     key = make.normal(tokens, 1, sizes.head_size)
-    query_parts, key_parts = ((x[..., :latent], x[..., latent:]) for x in (queries, key))
+    query_parts, key_parts = (LatentHeads(x[..., :latent], x[..., latent:]) for x in (queries, key))
     cos, sin = (make.normal(tokens, (sizes.head_size - latent) // 2) for _ in range(2))
     joined = make.kernels.rotate_and_cache_latent(query_parts, key_parts, cos, sin, cache, slots)
     return [joined, cache.keys]
 
 
-def paged_attention(spans: Sequence[tuple[int, int]], make: CaseInputs) -> list[Tensor]:
+def paged_attention(
+    spans: Sequence[tuple[int, int]], make: CaseInputs, sizes: Sizes
+) -> list[Tensor]:
     """Sequences of (new tokens, length) in scattered blocks. Unwritten slots are NaN."""
-    sizes = make.sizes
     page = sizes.block_size
     widths = [-(-length // page) for _, length in spans]
     tables = torch.zeros(len(spans), max(widths), dtype=torch.int64)
@@ -224,26 +220,25 @@ def paged_attention(spans: Sequence[tuple[int, int]], make: CaseInputs) -> list[
     starts = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
     batch = PagedBatch(*map(make.to_device, (counts[:0], starts, lengths, tables)))
     queries = make.normal(int(starts[-1]), sizes.heads, sizes.head_size)
-    cache = make.cache(*pages)
+    cache = make.cache(pages, sizes.latent_size)
     return [make.kernels.paged_attention(queries, cache, batch, 2 * sizes.head_size**-0.5)]
 
 
-def _tile_attention(make: CaseInputs) -> list[Tensor]:
-    qkv = make.normal(2 * 37, 3 * make.sizes.tower_width)
-    return [make.kernels.tile_attention(qkv, 2, make.sizes.tower_heads)]
+def _tile_attention(make: CaseInputs, sizes: Sizes) -> list[Tensor]:
+    qkv = make.normal(2 * 37, 3 * sizes.tower_width)
+    return [make.kernels.tile_attention(qkv, 2, sizes.tower_heads)]
 
 
-def _route(routing: Routing, make: CaseInputs, tokens: int = 21) -> list[Tensor]:
+def _route(routing: Routing, make: CaseInputs, sizes: Sizes, tokens: int = 21) -> list[Tensor]:
     # In float32, where no two scores tie. The first row becomes the bias.
-    logits = torch.randn(tokens + 1, make.sizes.experts, generator=make.generator, device=_CPU)
+    logits = torch.randn(tokens + 1, sizes.experts, generator=make.generator, device=_CPU)
     logits = logits.to(make.kernels.device)
     routes = (make.kernels.route(logits[1:], bias, routing) for bias in (None, logits[0] / 10))
-    zeros = torch.zeros(tokens, make.sizes.experts)
+    zeros = torch.zeros(tokens, sizes.experts)
     return [zeros.scatter_add(1, chosen.cpu(), weights.cpu()) for chosen, weights in routes]
 
 
-def _mix_experts(routing: Routing, tokens: int, make: CaseInputs) -> list[Tensor]:
-    sizes = make.sizes
+def _mix_experts(routing: Routing, tokens: int, make: CaseInputs, sizes: Sizes) -> list[Tensor]:
     hidden, width = sizes.stacked_matrix
     gate_up = make.matrix(sizes.experts, width, hidden, int8=sizes.int8, gated=True)
     down = make.matrix(sizes.experts, hidden, width, int8=sizes.int8)
@@ -255,6 +250,6 @@ def _mix_experts(routing: Routing, tokens: int, make: CaseInputs) -> list[Tensor
     return [make.kernels.mix_experts(x, gate_up, down, chosen, weights, sizes.activation, residual)]
 
 
-def _gumbel_noise(make: CaseInputs) -> list[Tensor]:
+def _gumbel_noise(make: CaseInputs, _sizes: Sizes) -> list[Tensor]:
     logits = make.random(2, 1040).float().to(make.kernels.device)
     return [make.kernels.add_gumbel_noise(logits, make.to_device(torch.tensor([7, 2**55 + 12345])))]

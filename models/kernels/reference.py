@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,6 +51,13 @@ class LayerCache:
 
     keys: Tensor
     values: Tensor
+
+
+class LatentHeads(NamedTuple):
+    """Latent attention's queries, or its key with one head. Each part is [tokens, heads, size]."""
+
+    latent: Tensor
+    rotary: Tensor
 
 
 @dataclass(frozen=True)
@@ -173,20 +180,17 @@ class Kernels:
 
     def rotate_and_cache_latent(
         self,
-        queries: tuple[Tensor, Tensor],
-        key: tuple[Tensor, Tensor],
+        queries: LatentHeads,
+        key: LatentHeads,
         cos: Tensor,
         sin: Tensor,
         cache: LayerCache,
         slots: Tensor,
     ) -> Tensor:
-        """Concatenates latent and rotated rotary parts. Caches the key, returns the queries.
-
-        The queries' parts are [tokens, heads, size], and the key's [tokens, 1, size].
-        """
-        joined = torch.cat([key[0], rotate(key[1], cos, sin)], dim=-1)
+        """Concatenates latent and rotated rotary parts. Caches the key, returns the queries."""
+        joined = torch.cat([key.latent, rotate(key.rotary, cos, sin)], dim=-1)
         cache.keys.flatten(0, 2).index_copy_(0, slots, joined[:, 0])
-        return torch.cat([queries[0], rotate(queries[1], cos, sin)], dim=-1)
+        return torch.cat([queries.latent, rotate(queries.rotary, cos, sin)], dim=-1)
 
     def paged_attention(
         self, queries: Tensor, cache: LayerCache, batch: PagedBatch, scale: float

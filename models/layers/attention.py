@@ -1,7 +1,9 @@
 """The decoder's attention over the paged cache."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from foveate.models.kernels.reference import Kernels, LayerCache, PagedBatch
 from foveate.models.layers.linear import Linear
 from foveate.models.loading.config import Config
 from foveate.models.loading.weights import Weights
-from foveate.models.parallel import TPGroup, even_part, scaled
+from foveate.models.parallel import TPGroup, even_part, length, scaled
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,42 +29,63 @@ class HeadShard(NamedTuple):
     kv_heads: slice
 
 
-class Attention(Protocol):
-    def allocate_cache(self, blocks: int, block_size: int) -> LayerCache: ...
-
-    def __call__(
-        self, x: Tensor, residual: Tensor | None, cache: LayerCache, step: StepContext
-    ) -> Tensor:
-        """This rank's partial output, before the all-reduce."""
-
-
-class AttentionConfig(Protocol):
-    @property
-    def heads(self) -> int: ...
-
-    @property
-    def rotary_size(self) -> int: ...
-
-    def shard(self, tp_group: TPGroup) -> HeadShard:
-        """The heads that this rank computes."""
-
-    def cached_per_token(self, tp_group: TPGroup) -> int:
-        """KV cache elements for one token in one layer, on this rank."""
-
-    def build(self, weights: Weights, hidden: int) -> Attention: ...
+# From (x, residual, cache, step) to this rank's partial output, before the all-reduce.
+Attention = Callable[[Tensor, Tensor | None, LayerCache, StepContext], Tensor]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class GroupedAttentionConfig:
+class AttentionConfig(ABC):
+    """The heads as the attention kernel sees them, which decide the shards and the KV cache."""
+
     heads: int
     kv_heads: int
-    head_size: int
+    head_size: int  # of a cached key
+    latent_size: int | None = None  # if set, a value is this many leading elements of its key
+
+    @abstractmethod
+    def build(self, weights: Weights, hidden: int) -> Attention:
+        """Builds one layer's attention, which loads its weights."""
+
+    @property
+    def rotary_size(self) -> int:
+        return self.head_size - (self.latent_size or 0)
+
+    def shard(self, tp_group: TPGroup) -> HeadShard:
+        """A rank's heads: whole groups, or part of one group with a copy of its KV head."""
+        group = self.heads // self.kv_heads
+        if tp_group.size <= self.kv_heads:
+            kv_heads = tp_group.shard(self.kv_heads)
+            return HeadShard(scaled(kv_heads, group), kv_heads)
+        # The KV head whose even part of the ranks includes this rank.
+        kv_head = ((tp_group.rank + 1) * self.kv_heads - 1) // tp_group.size
+        ranks = even_part(tp_group.size, self.kv_heads, kv_head)
+        part = even_part(group, length(ranks), tp_group.rank - ranks.start)
+        first = kv_head * group
+        return HeadShard(slice(first + part.start, first + part.stop), slice(kv_head, kv_head + 1))
+
+    def cached_per_token(self, tp_group: TPGroup) -> int:
+        """KV cache elements for one token in one layer, on this rank."""
+        key_elements = length(self.shard(tp_group).kv_heads) * self.head_size
+        return key_elements if self.latent_size else 2 * key_elements
+
+    def allocate_cache(
+        self, kernels: Kernels, tp_group: TPGroup, blocks: int, block_size: int
+    ) -> LayerCache:
+        """Never zeroed: on a CPU a page takes memory only once a token is written to it."""
+        shape = (blocks, length(self.shard(tp_group).kv_heads), block_size, self.head_size)
+        keys = torch.empty(shape, dtype=kernels.dtype, device=kernels.device)
+        values = keys[..., : self.latent_size] if self.latent_size else keys.new_empty(shape)
+        return LayerCache(keys, values)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GroupedAttentionConfig(AttentionConfig):
     bias: bool
 
     @classmethod
-    def read(cls, config: Config, hidden: int, kv_heads: int | None) -> "GroupedAttentionConfig":
+    def read(cls, config: Config, hidden: int) -> "GroupedAttentionConfig":
         heads = config.size("num_attention_heads", 32)
-        kv_heads = config.size("num_key_value_heads", kv_heads or heads)
+        kv_heads = config.size("num_key_value_heads", heads)
         if heads % kv_heads:
             raise config.error("num_key_value_heads", f"must divide the {heads} attention heads")
         return cls(
@@ -71,28 +94,6 @@ class GroupedAttentionConfig:
             head_size=config.size("head_dim", hidden // heads),
             bias=config.get("attention_bias", False),
         )
-
-    @property
-    def rotary_size(self) -> int:
-        return self.head_size
-
-    def shard(self, tp_group: TPGroup) -> HeadShard:
-        """A rank's heads: whole groups, or part of one group with a copy of its KV head."""
-        group = self.heads // self.kv_heads
-        if tp_group.size <= self.kv_heads:
-            kv_heads = tp_group.shard(self.kv_heads)
-            return HeadShard(scaled(kv_heads, group), kv_heads)
-        for kv_head in range(self.kv_heads):
-            ranks = even_part(tp_group.size, self.kv_heads, kv_head)
-            if tp_group.rank < ranks.stop:
-                break
-        part = even_part(group, ranks.stop - ranks.start, tp_group.rank - ranks.start)
-        first = kv_head * group
-        return HeadShard(slice(first + part.start, first + part.stop), slice(kv_head, kv_head + 1))
-
-    def cached_per_token(self, tp_group: TPGroup) -> int:
-        kv_heads = self.shard(tp_group).kv_heads
-        return 2 * int(kv_heads.stop - kv_heads.start) * self.head_size
 
     def build(self, weights: Weights, hidden: int) -> Attention:
         return GroupedAttention(weights, self, hidden)
@@ -103,7 +104,6 @@ class GroupedAttention:
         self._kernels = weights.kernels
         self._size = config.head_size
         heads, kv_heads = config.shard(weights.tp_group)
-        self._kv_heads = kv_heads.stop - kv_heads.start
         width = config.heads * self._size
         kv_width = config.kv_heads * self._size
         names = {"q_proj": width, "k_proj": kv_width, "v_proj": kv_width}
@@ -114,10 +114,6 @@ class GroupedAttention:
         )
         weights.skip("rotary_emb.inv_freq")
 
-    def allocate_cache(self, blocks: int, block_size: int) -> LayerCache:
-        shape = (blocks, self._kv_heads, block_size, self._size)
-        return LayerCache(empty_pages(self._kernels, shape), empty_pages(self._kernels, shape))
-
     def __call__(
         self, x: Tensor, residual: Tensor | None, cache: LayerCache, step: StepContext
     ) -> Tensor:
@@ -126,8 +122,3 @@ class GroupedAttention:
         )
         attended = self._kernels.paged_attention(queries, cache, step.batch, self._size**-0.5)
         return self._out(attended, residual=residual)
-
-
-def empty_pages(kernels: Kernels, shape: tuple[int, int, int, int]) -> Tensor:
-    """Never zeroed: on a CPU a page takes memory only once a token is written to it."""
-    return torch.empty(shape, dtype=kernels.dtype, device=kernels.device)

@@ -1,7 +1,9 @@
 """The Llama-style decoder: pre-norm blocks on one flat axis of tokens."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
@@ -17,27 +19,15 @@ from foveate.models.loading.config import Config
 from foveate.models.loading.weights import Weights
 
 _TABLE_WIDTH_MULTIPLE = 64  # block tables are padded, since CPU replay needs unchanged shapes
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class DecoderDefaults:
-    """Values for keys that a config leaves out. The defaults here are Llama's."""
-
-    vocab_size: int = 32000
-    hidden: int = 4096
-    layers: int = 32
-    mlp_width: int = 11008
-    kv_heads: int | None = None
-    max_positions: int = 2048
-    eps: float = 1e-6
-    sliding_window: int | None = None
-
-
-DECODER_TYPES = {
-    "llama": DecoderDefaults(),
-    "mistral": DecoderDefaults(
-        mlp_width=14336, kv_heads=8, max_positions=131072, sliding_window=4096
-    ),
+# By `model_type`, the defaults that differ from Llama's.
+_DEFAULTS: dict[str, Mapping[str, Any]] = {
+    "llama": {},
+    "mistral": {
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+    },
 }
 
 
@@ -61,24 +51,26 @@ class DecoderConfig:
     def read(
         cls,
         config: Config,
-        defaults: DecoderDefaults | None = None,
+        defaults: Mapping[str, Any] | None = None,
         attention: AttentionConfig | None = None,
     ) -> "DecoderConfig":
-        defaults = defaults or config.choice("model_type", "llama", DECODER_TYPES)
-        hidden = config.size("hidden_size", defaults.hidden)
-        attention = attention or GroupedAttentionConfig.read(config, hidden, defaults.kv_heads)
-        max_positions = config.size("max_position_embeddings", defaults.max_positions)
-        window = defaults.sliding_window
+        """`defaults` holds the values of omitted keys, where they differ from Llama's."""
+        defaults = defaults or config.choice("model_type", "llama", _DEFAULTS)
+        config = replace(config, defaults=defaults)
+        hidden = config.size("hidden_size", 4096)
+        attention = attention or GroupedAttentionConfig.read(config, hidden)
+        max_positions = config.size("max_position_embeddings", 2048)
+        window = defaults.get("sliding_window")
         if "sliding_window" in config.values:  # null turns it off
             window = config.optional("sliding_window", int)
         return cls(
-            vocab_size=config.size("vocab_size", defaults.vocab_size),
+            vocab_size=config.size("vocab_size", 32000),
             hidden=hidden,
-            layers=config.size("num_hidden_layers", defaults.layers),
-            mlp_width=config.size("intermediate_size", defaults.mlp_width),
+            layers=config.size("num_hidden_layers", 32),
+            mlp_width=config.size("intermediate_size", 11008),
             mlp_bias=config.get("mlp_bias", False),
             activation=config.choice("hidden_act", "silu", ACTIVATIONS),
-            eps=config.get("rms_norm_eps", defaults.eps),
+            eps=config.get("rms_norm_eps", 1e-6),
             # There is no sliding-window attention, so the context is limited to the window.
             max_positions=min(max_positions, window or max_positions),
             tied_head=config.get("tie_word_embeddings", False),
@@ -90,21 +82,20 @@ class DecoderConfig:
 
 class DecoderLayer:
     def __init__(self, weights: Weights, config: DecoderConfig, index: int) -> None:
-        hidden = config.hidden
         self._tp_group = weights.tp_group
-        self.attention = config.attention.build(weights / "self_attn", hidden)
-        self._attention_norm = RmsNorm(weights / "input_layernorm", hidden, config.eps)
-        self._mlp_norm = RmsNorm(weights / "post_attention_layernorm", hidden, config.eps)
+        self._attention = config.attention.build(weights / "self_attn", config.hidden)
+        self._attention_norm = RmsNorm(weights / "input_layernorm", config.hidden, config.eps)
+        self._mlp_norm = RmsNorm(weights / "post_attention_layernorm", config.hidden, config.eps)
         self._mlp = (
-            MixtureOfExperts(weights / "mlp", config.experts, hidden, config.activation)
+            MixtureOfExperts(weights / "mlp", config.experts, config.hidden, config.activation)
             if config.experts is not None and config.experts.covers(index)
             else GatedMlp(
-                weights / "mlp", hidden, config.mlp_width, config.activation, config.mlp_bias
+                weights / "mlp", config.hidden, config.mlp_width, config.activation, config.mlp_bias
             )
         )
 
     def attend(self, x: Tensor, cache: LayerCache, step: StepContext) -> Tensor:
-        part = self.attention(self._attention_norm(x), self._residual(x), cache, step)
+        part = self._attention(self._attention_norm(x), self._residual(x), cache, step)
         return self._tp_group.all_reduce(part)
 
     def feed_forward(self, x: Tensor) -> Tensor:
@@ -120,8 +111,7 @@ class Decoder:
         body = body.for_decoder()
         self._kernels = body.kernels
         self._tp_group = body.tp_group
-        self._vocab_size = config.vocab_size
-        self.hidden = config.hidden
+        self.config = config
         self._vocab_shard = body.tp_group.shard(config.vocab_size)
         shape = (config.vocab_size, config.hidden)
         # Kept in the stored dtype. `embed` converts only the rows that it looks up.
@@ -139,7 +129,10 @@ class Decoder:
         self._replayer = body.kernels.replayer(partial(_run_from_tensors, self._layers))
 
     def allocate_cache(self, blocks: int, block_size: int) -> list[LayerCache]:
-        return [layer.attention.allocate_cache(blocks, block_size) for layer in self._layers]
+        return [
+            self.config.attention.allocate_cache(self._kernels, self._tp_group, blocks, block_size)
+            for _ in self._layers
+        ]
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self._tp_group.size == 1:
@@ -170,7 +163,9 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor | None:
         """float32 logits on rank 0. The other ranks send their shard and get None."""
-        logits = self._tp_group.gather_columns(self._head(self._norm(hidden)), self._vocab_size)
+        logits = self._tp_group.gather_columns(
+            self._head(self._norm(hidden)), self.config.vocab_size
+        )
         return None if logits is None else logits.float()
 
 

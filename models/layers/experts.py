@@ -11,6 +11,10 @@ from foveate.models.layers.mlp import GatedMlp
 from foveate.models.loading.config import Config
 from foveate.models.loading.weights import Weights
 
+# By `topk_method`: whether a learned bias affects which experts are chosen.
+_BIASED_CHOICE = {"greedy": False, "gready": False, "group_limited_greedy": False, "noaux_tc": True}
+_SIGMOID = {"softmax": False, "sigmoid": True}  # by `scoring_func`
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ExpertsConfig:
@@ -30,53 +34,31 @@ class ExpertsConfig:
         active = config.size("num_experts_per_tok")
         if active > experts:
             raise config.error("num_experts_per_tok", f"is more than the {experts} experts")
-        config.expect("n_group", 1)  # so that group limits do nothing
-        methods = {
-            "greedy": False,
-            "gready": False,
-            "group_limited_greedy": False,
-            "noaux_tc": True,
-        }
-        routing = Routing(
-            active=active,
-            sigmoid=config.choice("scoring_func", "softmax", {"softmax": False, "sigmoid": True}),
-            normalised=config.get("norm_topk_prob", False) and active > 1,
-            scale=config.get("routed_scaling_factor", 1.0),
-        )
+        config.expect(n_group=1)  # so that group limits do nothing
         return cls(
             experts=experts,
             shared=config.get("n_shared_experts", 0),
             width=config.size("moe_intermediate_size", 1407),
             first_layer=config.get("first_k_dense_replace", 0),
             layer_step=config.size("moe_layer_freq", 1),
-            biased_choice=config.choice("topk_method", "greedy", methods),
-            routing=routing,
+            biased_choice=config.choice("topk_method", "greedy", _BIASED_CHOICE),
+            routing=Routing(
+                active=active,
+                sigmoid=config.choice("scoring_func", "softmax", _SIGMOID),
+                normalised=config.get("norm_topk_prob", False) and active > 1,
+                scale=config.get("routed_scaling_factor", 1.0),
+            ),
         )
-
-    @property
-    def active(self) -> int:
-        return self.routing.active
 
     def covers(self, layer: int) -> bool:
         return layer >= self.first_layer and layer % self.layer_step == 0
 
 
-class Router:
+def _load_router(weights: Weights, experts: int, hidden: int) -> Linear:
     """Runs in float32 whatever the model's dtype, since rounding would change which experts run."""
-
-    def __init__(self, weights: Weights, config: ExpertsConfig, hidden: int) -> None:
-        self._kernels = weights.kernels
-        self._routing = config.routing
-        weights = replace(weights, int8=False)
-        if weights.kernels.dtype != torch.float32:
-            weights = replace(weights, kernels=Kernels(weights.kernels.device, torch.float32))
-        self._logits = Linear(weights, weights.stored("weight", config.experts, hidden))
-        name = "e_score_correction_bias"
-        self._bias = weights.load(name, config.experts) if config.biased_choice else None
-
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's experts and their weights, both [tokens, active]."""
-        return self._kernels.route(self._logits(x.float()), self._bias, self._routing)
+    if weights.kernels.dtype != torch.float32:
+        weights = replace(weights, kernels=Kernels(weights.kernels.device, torch.float32))
+    return Linear(replace(weights, int8=False), weights.stored("weight", experts, hidden))
 
 
 class MixtureOfExperts:
@@ -87,8 +69,11 @@ class MixtureOfExperts:
     ) -> None:
         self._kernels = weights.kernels
         self._activation = activation
+        self._routing = config.routing
+        self._router = _load_router(weights / "gate", config.experts, hidden)
+        name = "gate.e_score_correction_bias"
+        self._bias = weights.load(name, config.experts) if config.biased_choice else None
         width = config.width
-        self._router = Router(weights / "gate", config, hidden)
         shard = weights.tp_group.shard(width)
         experts = [weights / "experts" / number for number in range(config.experts)]
         names = ("gate_proj.weight", "up_proj.weight")
@@ -100,11 +85,12 @@ class MixtureOfExperts:
         self._down = Linear.stack_columns(weights, downs, shard)
         self._shared = None
         if config.shared:
-            shared = weights / "shared_experts"
-            self._shared = GatedMlp(shared, hidden, config.shared * width, activation)
+            self._shared = GatedMlp(
+                weights / "shared_experts", hidden, config.shared * width, activation
+            )
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        chosen, scores = self._router(x)
+        chosen, scores = self._kernels.route(self._router(x.float()), self._bias, self._routing)
         mixed = self._kernels.mix_experts(
             x, self._gate_up.matrix, self._down.matrix, chosen, scores, self._activation, residual
         )

@@ -9,43 +9,37 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from foveate.models.kernels.reference import LayerCache
-from foveate.models.layers.attention import Attention, HeadShard, StepContext, empty_pages
+from foveate.models.kernels.reference import LatentHeads, LayerCache
+from foveate.models.layers.attention import Attention, AttentionConfig, StepContext
 from foveate.models.layers.linear import Linear
 from foveate.models.layers.norm import RmsNorm
 from foveate.models.loading.config import Config
 from foveate.models.loading.weights import Weights
-from foveate.models.parallel import TPGroup, scaled
+from foveate.models.parallel import scaled
 
 _LATENT_NORM_EPS = 1e-6  # whatever rms_norm_eps says
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class LatentAttentionConfig:
-    heads: int
+class LatentAttentionConfig(AttentionConfig):
     latent_size: int
     nope_size: int  # of a query or key, without its rotary part
-    rotary_size: int
     value_size: int
 
     @classmethod
     def read(cls, config: Config) -> "LatentAttentionConfig":
         if config.optional("q_lora_rank", int) or "q_lora_rank" not in config.values:
             raise config.error("q_lora_rank", "must be null, as in every published DeepSeek-VL2")
-        config.expect("attention_bias", False)
+        config.expect(attention_bias=False)
+        latent_size = config.size("kv_lora_rank", 512)
         return cls(
             heads=config.size("num_attention_heads", 32),
-            latent_size=config.size("kv_lora_rank", 512),
+            kv_heads=1,
+            head_size=latent_size + config.size("qk_rope_head_dim", 64),
+            latent_size=latent_size,
             nope_size=config.size("qk_nope_head_dim", 128),
-            rotary_size=config.size("qk_rope_head_dim", 64),
             value_size=config.size("v_head_dim", 128),
         )
-
-    def shard(self, tp_group: TPGroup) -> HeadShard:
-        return HeadShard(tp_group.shard(self.heads), kv_heads=slice(0, 1))
-
-    def cached_per_token(self, tp_group: TPGroup) -> int:
-        return self.latent_size + self.rotary_size  # replicated on every rank
 
     def build(self, weights: Weights, hidden: int) -> Attention:
         return LatentAttention(weights, self, hidden)
@@ -55,31 +49,30 @@ class LatentAttention:
     def __init__(self, weights: Weights, config: LatentAttentionConfig, hidden: int) -> None:
         self._kernels = weights.kernels
         self._config = config
-        heads = config.heads
         shard = config.shard(weights.tp_group).heads
         latent = config.latent_size
         nope = config.nope_size
         rotary = config.rotary_size
         self._scale = (nope + rotary) ** -0.5
 
-        queries = weights.stored("q_proj.weight", heads * (nope + rotary), hidden)
-        queries = _pair_by_halves(queries.view(heads, -1, hidden)[shard], rotary)
+        queries = weights.stored("q_proj.weight", config.heads * (nope + rotary), hidden)
+        queries = _pair_by_halves(queries.view(config.heads, -1, hidden)[shard], rotary)
         self._queries = Linear(weights, queries.flatten(0, 1))
         compress = weights.stored("kv_a_proj_with_mqa.weight", latent + rotary, hidden)
         self._compress = Linear(weights, _pair_by_halves(compress, rotary))
         self._norm = RmsNorm(weights / "kv_a_layernorm", latent, _LATENT_NORM_EPS)
-        expand = weights.stored("kv_b_proj.weight", heads * (nope + config.value_size), latent)
-        expand = expand.view(heads, -1, latent)[shard]
+        expand = weights.stored(
+            "kv_b_proj.weight", config.heads * (nope + config.value_size), latent
+        )
+        expand = expand.view(config.heads, -1, latent)[shard]
         self._into_latent = Linear(weights, expand[:, :nope].transpose(1, 2))
         self._out_of_latent = Linear(weights, expand[:, nope:])
         self._out = Linear.load_columns(
-            weights / "o_proj", hidden, heads * config.value_size, scaled(shard, config.value_size)
+            weights / "o_proj",
+            hidden,
+            config.heads * config.value_size,
+            scaled(shard, config.value_size),
         )
-
-    def allocate_cache(self, blocks: int, block_size: int) -> LayerCache:
-        size = self._config.latent_size + self._config.rotary_size
-        keys = empty_pages(self._kernels, (blocks, 1, block_size, size))
-        return LayerCache(keys, keys[..., : self._config.latent_size])
 
     def __call__(
         self, x: Tensor, residual: Tensor | None, cache: LayerCache, step: StepContext
@@ -88,8 +81,8 @@ class LatentAttention:
         latent, rotary_key = self._compress(x).split([config.latent_size, config.rotary_size], -1)
         queries = self._queries(x).view(len(x), -1, config.nope_size + config.rotary_size)
         nope, rotary = queries.split([config.nope_size, config.rotary_size], -1)
-        query = (_by_head(self._into_latent, nope), rotary)
-        key = (self._norm(latent)[:, None], rotary_key[:, None])
+        query = LatentHeads(_by_head(self._into_latent, nope), rotary)
+        key = LatentHeads(self._norm(latent)[:, None], rotary_key[:, None])
         joined = self._kernels.rotate_and_cache_latent(
             query, key, step.cos, step.sin, cache, step.batch.slots
         )

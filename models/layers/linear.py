@@ -44,15 +44,14 @@ class Linear:
         """
 
         def read(kind: str, *rest: int) -> Tensor:
-            parts: Sequence[Tensor]
             if fused is not None and weights.has(f"{fused}.weight"):
                 sizes = list(outputs.values())
-                parts = weights.stored(f"{fused}.{kind}", sum(sizes), *rest).split(sizes)
+                parts = list(weights.stored(f"{fused}.{kind}", sum(sizes), *rest).split(sizes))
             else:
                 parts = [weights.stored(f"{name}.{kind}", n, *rest) for name, n in outputs.items()]
             if rows is not None:
                 parts = [part[shard] for part, shard in zip(parts, rows, strict=True)]
-            return torch.cat(list(parts)) if len(parts) > 1 else parts[0]
+            return torch.cat(parts) if len(parts) > 1 else parts[0]
 
         return cls(weights, read("weight", inputs), read("bias") if bias else None, gated)
 
@@ -63,8 +62,9 @@ class Linear:
         """Row-parallel: a shard of the inputs. Outputs are summed, so only rank 0 has the bias."""
         bias_vector = weights.stored("bias", outputs) if bias else None
         whole = weights.stored("weight", outputs, inputs)
-        device = weights.kernels.device
-        weight = quantize(whole, device, columns) if weights.int8 else whole[:, columns]
+        weight = (
+            quantize(whole, weights.kernels.device, columns) if weights.int8 else whole[:, columns]
+        )
         return cls(weights, weight, bias_vector if weights.tp_group.rank == 0 else None)
 
     @classmethod

@@ -41,13 +41,13 @@ class Projector:
     def __init__(
         self,
         weights: Weights,
-        names: tuple[str, str],
-        sizes: tuple[int, int, int],
+        layers: dict[str, int],
+        inputs: int,
         activation: Activation = "gelu",
         bias: bool = True,
     ) -> None:
-        inputs, middle, outputs = sizes
-        first, second = names
+        """`layers` maps each layer's name to its number of outputs, in order."""
+        (first, middle), (second, outputs) = layers.items()
         self._first = Linear.load(weights, {first: middle}, inputs, bias)
         self._second = Linear.load(weights, {second: outputs}, middle, bias)
         self._activation = activation

@@ -24,7 +24,7 @@ class RopeConfig:
         parameters = config.section("rope_parameters")
         scaling = scaling if scaling.values else parameters
         theta = config.get("rope_theta", parameters.get("rope_theta", 10000.0))
-        config.expect("partial_rotary_factor", 1.0)
+        config.expect(partial_rotary_factor=1.0)
         # float32, as in the original code: at position 100,000 the last bit affects results.
         periods = theta ** (torch.arange(0, size, 2, dtype=torch.float32, device="cpu") / size)
         kind = scaling.get("rope_type", scaling.get("type", "default"))

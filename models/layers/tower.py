@@ -27,7 +27,7 @@ class TowerConfig:
 
     def updated(self, config: Config) -> "TowerConfig":
         """This config, overridden by a `vision_config` with transformers' key names."""
-        config.expect("num_channels", 3)
+        config.expect(num_channels=3)
         tower = TowerConfig(
             width=config.size("hidden_size", self.width),
             layers=config.size("num_hidden_layers", self.layers),
@@ -57,8 +57,7 @@ class PixelScale:
 
     def updated(self, config: Config) -> "PixelScale":
         """This scale, overridden by a preprocessor's config."""
-        config.expect("do_rescale", True)
-        config.expect("rescale_factor", 1 / 255)
+        config.expect(do_rescale=True, rescale_factor=1 / 255)
         if not config.get("do_normalize", True):
             return PixelScale((0.0,) * 3, (1.0,) * 3)
         mean = config.get("image_mean", list(self.mean))

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +77,12 @@ class Checkpoint:
         if outside := [name for name in shards if Path(name).name != name]:
             raise index.error("weight_map", f"names {outside[0]}, which is not beside it")
         return shards
+
+    def weight_paths(self) -> Iterator[Path]:
+        for name in self.weight_files():
+            if not (self.folder / name).is_file():
+                raise self.missing(name)
+            yield self.folder / name
 
     def check_overrides(self) -> None:
         """Call once everything has read its settings: reports overrides that nothing read."""

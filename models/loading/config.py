@@ -18,6 +18,7 @@ class Config:
     source: str
     keys_read: set[KeyPath] = field(default_factory=set)
     _path: KeyPath = ()
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # override those that `get` is given
 
     def optional(self, key: str, kind: type[T]) -> T | None:
         """The value, or None where it is absent or null."""
@@ -38,7 +39,7 @@ class Config:
     def get(self, key: str, default: T) -> T:
         """The value, or `default`, whose type it must have. Configs often leave defaults out."""
         value = self.optional(key, type(default))
-        return default if value is None else value
+        return self.defaults.get(key, default) if value is None else value
 
     def size(self, key: str, default: int | None = None) -> int:
         value = self.require(key, int) if default is None else self.get(key, default)
@@ -49,7 +50,9 @@ class Config:
     def ids(self, key: str) -> frozenset[int]:
         """One token id, a list of them, or none."""
         value = self.optional(key, object)
-        values: list[Any] = value if isinstance(value, list) else [] if value is None else [value]
+        if value is None:
+            return frozenset()
+        values: list[Any] = value if isinstance(value, list) else [value]
         if any(type(number) is not int for number in values):
             raise self.error(key, f"must be a token id or a list of them, not {value!r}")
         return frozenset(values)
@@ -69,11 +72,12 @@ class Config:
             raise self.error(key, f"is {value!r}, but only {', '.join(choices)} can run here")
         return choices[value]
 
-    def expect(self, key: str, value: object) -> None:
-        """Refuses a setting that we do not implement, which would otherwise give wrong answers."""
-        found = self.optional(key, object)
-        if found is not None and found != value:
-            raise self.error(key, f"is {found!r}, but only {value!r} can run here")
+    def expect(self, **supported: object) -> None:
+        """Refuses settings that we do not implement, which would otherwise give wrong answers."""
+        for key, value in supported.items():
+            found = self.optional(key, object)
+            if found is not None and found != value:
+                raise self.error(key, f"is {found!r}, but only {value!r} can run here")
 
     def section(self, key: str) -> "Config":
         return Config(self.get(key, {}), self.source, self.keys_read, (*self._path, key))

@@ -12,7 +12,10 @@ _LISTING_TIMEOUT_SECONDS = 15
 
 
 class HubRepository:
-    """Falls back to the cached files if the hub cannot be reached."""
+    """Falls back to the cached files if the hub cannot be reached.
+
+    `sizes` lists every available file.
+    """
 
     def __init__(
         self,
@@ -31,7 +34,6 @@ class HubRepository:
         self._cache = Path(cache or constants.HF_HUB_CACHE).expanduser()
         self._root = self._cache / f"models--{name.replace('/', '--')}"
         self._unreachable: ModelError | None = None
-        self.sizes: dict[str, int] = {}  # of every available file
         try:
             info = HfApi(token=token).model_info(
                 name,

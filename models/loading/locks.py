@@ -12,6 +12,5 @@ def file_lock(path: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         # Where the lock cannot be written, neither can the files that it guards.
         with contextlib.suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path))
+            stack.enter_context(FileLock(path))  # creates the parent folders
         yield

@@ -2,36 +2,25 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol, cast
+from typing import cast
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from foveate.models.errors import ModelError
 from foveate.models.kernels.reference import Kernels
-from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.parallel import TPGroup
 
 
-class TensorSource(Protocol):
-    @property
-    def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
-
-    def read(self, name: str) -> Tensor: ...
-
-
 class SafetensorsFiles:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, paths: Iterable[Path]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._files: dict[str, Path] = {}
         self._elements: Counter[str] = Counter()  # by dtype
-        for file_name in checkpoint.weight_files():
-            path = checkpoint.folder / file_name
-            if not path.is_file():
-                raise checkpoint.missing(file_name)
+        for path in paths:
             try:
                 with safe_open(path, "pt") as file:
                     for name in file.keys():  # noqa: SIM118 (not a dict)
@@ -60,7 +49,7 @@ class SafetensorsFiles:
 class Weights:
     """The tensors under one name prefix, and the kernels and rank that will use them."""
 
-    source: TensorSource
+    source: SafetensorsFiles
     kernels: Kernels
     tp_group: TPGroup
     prefix: str = ""

@@ -41,9 +41,7 @@ class H2oVlProcessor(FamilyProcessor[H2oVlPlan]):
     def __init__(self, checkpoint: Checkpoint, config: H2oVlConfig) -> None:
         super().__init__(checkpoint, config)
         stored = checkpoint.config
-        stored.expect("use_thumbnail", True)
-        stored.expect("dynamic_image_size", True)
-        stored.expect("min_dynamic_patch", 1)
+        stored.expect(use_thumbnail=True, dynamic_image_size=True, min_dynamic_patch=1)
         self._rows_per_tile = config.rows_per_tile
         self._max_tiles = stored.size("max_dynamic_patch", 6)
         self._multi_scale = stored.get("use_msac", False)

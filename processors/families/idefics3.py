@@ -41,7 +41,7 @@ class Idefics3Processor(FamilyProcessor[Idefics3Plan]):
         super().__init__(checkpoint, config)
         stored = checkpoint.image_processor_config()
         self._rows_per_tile = config.rows_per_tile
-        stored.section("max_image_size").expect("longest_edge", self._tile_size)
+        stored.section("max_image_size").expect(longest_edge=self._tile_size)
         self._split = stored.get("do_image_splitting", True)
         self._resize = stored.get("do_resize", True)
         self._size = stored.get("size", {"longest_edge": 4 * 364})

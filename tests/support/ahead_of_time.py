@@ -42,7 +42,7 @@ def run_cases(kernels, model, wanted, **changes):
     for case in kernel_cases(sizes):
         if not wanted or any(f"{case.kernel}: {case.label}".startswith(w) for w in wanted):
             with contextlib.suppress(NotImplementedError):  # the case read a meta tensor's values
-                case.run(CaseInputs(kernels, sizes, kernels.dtype))
+                case.run(CaseInputs(kernels, kernels.dtype), sizes)
 
 
 def run_steps(kernels, folder, quantization):

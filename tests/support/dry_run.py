@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from foveate.models.loading.weights import Weights
+from foveate.models.loading.weights import SafetensorsFiles, Weights
 from foveate.models.parallel import TPGroup
 from foveate.workers.executor import Chunk, ImageRows, Step
 from foveate.workers.runner.model_runner import ModelRunner
@@ -22,10 +22,6 @@ _EVERYTHING = SamplingMetadata(
 )
 
 
-class _NoTensors:
-    shapes = {}  # noqa: RUF012
-
-
 @dataclass(frozen=True, slots=True)
 class _AnyWeights(Weights):
     files_device: str = "cpu"
@@ -38,7 +34,7 @@ def meta_runner(config, kernels, quantization=None, files_device="cpu"):
     """Checkpoint tensors are on the CPU. Use files_device='meta' for a real-size model."""
     tp_group = TPGroup()
     options = {"quantization": quantization, "files_device": files_device}
-    model = config.build(_AnyWeights(_NoTensors(), kernels, tp_group, **options))
+    model = config.build(_AnyWeights(SafetensorsFiles([]), kernels, tp_group, **options))
     return ModelRunner(model, kernels, tp_group, blocks=1000, block_size=16)
 
 

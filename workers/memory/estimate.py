@@ -150,5 +150,7 @@ class NativeMemoryEstimator(MemoryEstimator):
         if experts := decoder.experts:
             # Each of a token's experts has an input, an output, and a weighted float32 output.
             io_width = (3 + _FLOAT32 // itemsize) * decoder.hidden
-            widths.append(experts.active * (copies * experts.width // tp_group.size + io_width))
+            widths.append(
+                experts.routing.active * (copies * experts.width // tp_group.size + io_width)
+            )
         return (5 * decoder.hidden + max(widths)) * itemsize

@@ -139,7 +139,7 @@ class ModelRunner(Executor):
     def _share_tiles(self, step: Step) -> None:
         """Gives every rank every tile's rows: each adds its own to zeros, in one all-reduce."""
         counts = list(step.tile_rows.values())
-        shape = (sum(counts), self._model.decoder.hidden)
+        shape = (sum(counts), self._model.decoder.config.hidden)
         joined = torch.zeros(shape, dtype=self._kernels.dtype, device=self._device)
         for slot, rows in zip(step.tile_rows, joined.split(counts), strict=True):
             if slot in step.encode:

@@ -11,6 +11,7 @@ from foveate.models.kernels.gpu.matmul import Groups, matmul
 from foveate.models.kernels.reference import (
     Activation,
     Kernels,
+    LatentHeads,
     LayerCache,
     PackedMatrix,
     PagedBatch,
@@ -62,15 +63,15 @@ class CudaKernels(Kernels):
 
     def rotate_and_cache_latent(
         self,
-        queries: tuple[Tensor, Tensor],
-        key: tuple[Tensor, Tensor],
+        queries: LatentHeads,
+        key: LatentHeads,
         cos: Tensor,
         sin: Tensor,
         cache: LayerCache,
         slots: Tensor,
     ) -> Tensor:
         rotary.join_rotated(key, cos, sin, cache.keys, slots)
-        joined = cache.keys.new_empty(*queries[0].shape[:2], cache.keys.shape[-1])
+        joined = cache.keys.new_empty(*queries.latent.shape[:2], cache.keys.shape[-1])
         return rotary.join_rotated(queries, cos, sin, joined)
 
     def paged_attention(

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from foveate.models.kernels.gpu.launch import ceil_div, power_of_two, rows_per_program
-from foveate.models.kernels.reference import LayerCache
+from foveate.models.kernels.reference import LatentHeads, LayerCache
 
 
 @triton.jit
@@ -97,7 +97,7 @@ def join_kernel(
 
 
 def join_rotated(
-    parts: tuple[Tensor, Tensor], cos: Tensor, sin: Tensor, out: Tensor, slots: Tensor | None = None
+    parts: LatentHeads, cos: Tensor, sin: Tensor, out: Tensor, slots: Tensor | None = None
 ) -> Tensor:
     """Writes the latent part, then the rotary part rotated, to the rows of `out` or its `slots`."""
     latent, rotary = (part if part.stride(2) == 1 else part.contiguous() for part in parts)

@@ -34,7 +34,11 @@ def test_a_rank_keeps_its_shard_of_the_decoder(checkpoint_of, name):
     config = read_model_config(checkpoint)
     kernels = Kernels(torch.device("cpu"), torch.float32)
     whole, *halves = (
-        bytes_held(load_model(config, SafetensorsFiles(checkpoint), kernels, tp_group).decoder)
+        bytes_held(
+            load_model(
+                config, SafetensorsFiles(checkpoint.weight_paths()), kernels, tp_group
+            ).decoder
+        )
         for tp_group in (TPGroup(), TPGroup(0, 2), TPGroup(1, 2))
     )
     # Norms, routers, the latent's projection and a lone KV head are on every rank.

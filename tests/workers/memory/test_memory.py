@@ -78,7 +78,7 @@ def test_weights_are_the_published_tensors_that_are_used(name):
 def test_planned_weights_and_kv_are_what_a_rank_holds(checkpoint_of, name):
     checkpoint = Checkpoint(checkpoint_of(name))
     config = read_model_config(checkpoint)
-    source = SafetensorsFiles(checkpoint)
+    source = SafetensorsFiles(checkpoint.weight_paths())
     estimator = NativeMemoryEstimator(checkpoint)
     for dtype, quantization, tp_group in (
         (torch.float32, None, TPGroup()),
@@ -98,7 +98,10 @@ def test_a_cpu_keeps_weights_as_the_files_store_them(checkpoint_of, tmp_path, ph
     edit(folder / "config.json", torch_dtype="float32", dtype="float32")
     checkpoint = Checkpoint(folder)
     model = load_model(
-        read_model_config(checkpoint), SafetensorsFiles(checkpoint), CpuKernels(1), TPGroup()
+        read_model_config(checkpoint),
+        SafetensorsFiles(checkpoint.weight_paths()),
+        CpuKernels(1),
+        TPGroup(),
     )
     in_16_bits = planned(folder, ROOMY).plan.weight_bytes
     assert 0.6 * bytes_held(model) < in_16_bits <= bytes_held(model)  # tiny panels are padded

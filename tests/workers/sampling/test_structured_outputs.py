@@ -50,7 +50,7 @@ def test_every_familys_tokenizer(checkpoint_of, recipe):
         check_forms(llm)
 
 
-def test_the_transformers_back_end(tiny):
+def test_the_transformers_backend(tiny):
     with LLM(tiny, model_impl="transformers") as llm:
         check_forms(llm)
 

@@ -1,6 +1,8 @@
 """Loads chat templates, and applies them to messages."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -41,37 +43,37 @@ def given_template(template: str | None) -> str | None:
 
 
 def as_parts(messages: Sequence[Message]) -> TemplateMessages:
-    """Formats messages for templates that insert the image tags themselves.
-
-    Adjacent texts are merged, because some templates read only a message's first text part.
-    """
-    formatted: TemplateMessages = []
-    for message in messages:
-        content: list[dict[str, str]] = []
-        for part in message.parts:
-            if not isinstance(part, str):
-                content.append({"type": "image"})
-            elif content and content[-1]["type"] == "text":
-                content[-1]["text"] += part
-            else:
-                content.append({"type": "text", "text": part})
-        formatted.append({"role": message.role, "content": content})
-    return formatted
+    """Formats messages for templates that insert the image tags themselves."""
+    return [{"role": message.role, "content": [*_content_parts(message)]} for message in messages]
 
 
-def as_text(
-    messages: Sequence[Message], tags: Iterator[str], separator: str = ""
-) -> TemplateMessages:
-    """Formats messages for templates that take strings. Each image becomes the next of `tags`."""
-    return [
-        {
-            "role": message.role,
-            "content": separator.join(
-                p if isinstance(p, str) else next(tags) for p in message.parts
-            ),
-        }
-        for message in messages
-    ]
+def _content_parts(message: Message) -> Iterator[dict[str, str]]:
+    """Adjacent texts are merged, because some templates read only a message's first text part."""
+    for is_text, parts in itertools.groupby(message.parts, lambda part: isinstance(part, str)):
+        if is_text:
+            yield {"type": "text", "text": "".join(map(str, parts))}
+        else:
+            yield from ({"type": "image"} for _ in parts)
+
+
+@dataclass(frozen=True, slots=True)
+class AsText:
+    """Formats messages for templates that take strings."""
+
+    image_tag: str  # replaces each image; any {number} in it becomes the image's number, from 1
+    separator: str = ""  # between a message's parts
+
+    def __call__(self, messages: Sequence[Message]) -> TemplateMessages:
+        tags = (self.image_tag.replace("{number}", str(n)) for n in itertools.count(1))
+        return [
+            {
+                "role": message.role,
+                "content": self.separator.join(
+                    part if isinstance(part, str) else next(tags) for part in message.parts
+                ),
+            }
+            for message in messages
+        ]
 
 
 def apply_template(

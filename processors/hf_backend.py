@@ -1,7 +1,6 @@
 """The processor of the transformers backend: validates a prompt, then calls `AutoProcessor`."""
 
 import inspect
-import itertools
 import re
 import threading
 from collections.abc import Mapping, Sequence
@@ -16,7 +15,7 @@ from foveate.models.files import ModelFiles
 from foveate.models.hf_backend.model import needs_trust
 from foveate.models.loading import remote_code
 from foveate.models.loading.checkpoint import Checkpoint
-from foveate.processors.chat import TemplateMessages, as_parts, as_text, stored_template
+from foveate.processors.chat import AsText, TemplateMessages, as_parts, stored_template
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.layout import ProcessedPrompt, PromptSize
 from foveate.processors.media.images import open_image
@@ -30,7 +29,7 @@ from foveate.processors.prompts import Chat, Message, Prompt, PromptInput, parse
 from foveate.processors.tokenizer import Tokenizer, unescape
 
 _PROCESSOR_ROLES = {"AutoProcessor", "AutoImageProcessor", "AutoTokenizer"}
-_NUMBERED_TAG = "<|image_{}|>\n"  # for Phi, whose processors have no single image token
+_NUMBERED_TAG = "<|image_{number}|>\n"  # for Phi, whose processors have no single image token
 
 
 def load_processor(files: ModelFiles) -> Any:
@@ -147,10 +146,10 @@ class TransformersProcessor:
 
     def _as_text(self, messages: Sequence[Message]) -> TemplateMessages:
         if self._has_numbered_tags:
-            return as_text(messages, map(_NUMBERED_TAG.format, itertools.count(1)))
+            return AsText(_NUMBERED_TAG)(messages)
         if self._tag is None and any(not isinstance(p, str) for m in messages for p in m.parts):
             raise ValueError("it takes only text, and the processor names no image token")
-        return as_text(messages, itertools.repeat(f"{self._tag}\n"))
+        return AsText(f"{self._tag}\n")(messages)
 
     def _inputs(self, prompt: Prompt) -> dict[str, Any]:
         options = self.settings.options(prompt.mm_processor_kwargs, self._option_names)

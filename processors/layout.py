@@ -29,14 +29,6 @@ class Tile:
         return cls(digest.digest()[:KEY_BYTES], pixels, rows)
 
 
-@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
-class ImagePlan:
-    """An image's tiling, computed from its size alone. Each family adds its geometry."""
-
-    tile_rows: tuple[int, ...]  # the number of encoder output rows of each tile
-    layout: Layout
-
-
 class TileGrid(NamedTuple):
     """A grid of tiles, centred on an image.
 
@@ -47,6 +39,20 @@ class TileGrid(NamedTuple):
     columns: int
     width: float = 1.0
     height: float = 1.0
+
+    def canvas(self, tile_size: int) -> Size:
+        """The grid's size in pixels."""
+        return self.columns * tile_size, self.rows * tile_size
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class ImagePlan:
+    """An image's tiling, computed from its size alone."""
+
+    tile_rows: tuple[int, ...]  # the number of encoder output rows of each tile
+    layout: Layout
+    grids: list[TileGrid] = field(default_factory=list)  # excludes the overview tile
+    resizes: tuple[Size, ...] = ()  # in order, if `cut` cannot derive them from the grids
 
 
 class ImageSize(NamedTuple):

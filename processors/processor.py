@@ -132,7 +132,8 @@ class Processor:
         self.family = family
         self.settings = settings
         self._pixel_budget = PixelBudget()
-        # Invalid mm_processor_kwargs should fail at startup, not in each request.
+        # Bad files and invalid mm_processor_kwargs should fail at startup, not in each request.
+        _ = family.image_token_id, family.chat_template
         next(family.plans((1, 1), 1, settings.options({}, family.option_names)))
 
     def __call__(self, given: PromptInput) -> ProcessedPrompt:
@@ -164,7 +165,7 @@ class Processor:
                 *image.opened.size,
                 tokens=len(image.plan.layout),
                 tiles=len(image.plan.tile_rows),
-                grids=self.family.grids(image.opened.size, image.plan),
+                grids=image.plan.grids,
             )
             for image in images
         ]
@@ -192,7 +193,7 @@ class Processor:
     def _render(self, chat: Chat) -> Prompt:
         template = chat.chat_template or self.settings.chat_template or self.family.chat_template
         return render_chat(
-            chat, template, self.family.template_messages, self.family.tokenizer, self.settings
+            chat, template, self.family.format_messages, self.family.tokenizer, self.settings
         )
 
     def _tokenize(self, prompt: Prompt) -> list[int]:

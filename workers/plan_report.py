@@ -5,7 +5,7 @@ from typing import Any
 
 from foveate.models.errors import ModelError
 from foveate.models.files import resolve_files
-from foveate.processors.families.registry import read_family_processor
+from foveate.processors.families.base import load_family_processor
 from foveate.processors.layout import Size
 from foveate.processors.processor import ProcessorSettings
 from foveate.workers.config.options import EngineOptions
@@ -91,7 +91,7 @@ class PlanReport:
             )
         config = self.estimator.config
         context = self.plan.max_model_len
-        family = read_family_processor(self.estimator.checkpoint, config)
+        family = load_family_processor(self.estimator.checkpoint, config)
         settings = ProcessorSettings(max_model_len=context, vocab_size=config.decoder.vocab_size)
         given = settings.options(self.options.mm_processor_kwargs or {}, family.option_names)
         tilings = list(family.plans(size, 1, given))

@@ -22,7 +22,9 @@ def read_model_config(checkpoint: Checkpoint) -> ModelConfig:
     if config.optional("quantization_config", dict):
         fix = "use the unquantized checkpoint, with quantization='int8' to save memory"
         raise config.error("quantization_config", f"is set: {fix}")
-    config_class: type[ModelConfig] = pkgutil.resolve_name(f"{__package__}.{family.config_class}")
+    config_class: type[ModelConfig] = pkgutil.resolve_name(
+        f"{__package__}.{family.module}:{family.config_class}"
+    )
     return config_class.read(checkpoint)
 
 

@@ -1,6 +1,6 @@
 """The table of native model families. Add a new family here.
 
-Config classes are named, not imported: file resolution reads this table, and must not load torch.
+Classes are named, not imported: file resolution reads this table, and must not load torch.
 """
 
 from typing import NamedTuple
@@ -11,16 +11,48 @@ from foveate.models.loading.config import Config
 class Family(NamedTuple):
     model_type: str  # as in config.json
     architecture: str  # as in config.json
-    config_class: str  # "module:Class", in this package
+    module: str  # the file's name, in both models/families/ and processors/families/
+    config_class: str
+    processor_class: str
 
 
 FAMILIES = [
-    Family("idefics3", "Idefics3ForConditionalGeneration", "idefics3:Idefics3Config"),
-    Family("phi3_v", "Phi3VForCausalLM", "phi3_vision:Phi3VisionConfig"),
+    Family(
+        model_type="idefics3",
+        architecture="Idefics3ForConditionalGeneration",
+        module="idefics3",
+        config_class="Idefics3Config",
+        processor_class="Idefics3Processor",
+    ),
+    Family(
+        model_type="phi3_v",
+        architecture="Phi3VForCausalLM",
+        module="phi3_vision",
+        config_class="Phi3VisionConfig",
+        processor_class="Phi3VisionProcessor",
+    ),
     # Its checkpoints name no architecture. This is the name that vLLM's users put in hf_overrides.
-    Family("deepseek_vl_v2", "DeepseekVLV2ForCausalLM", "deepseek_vl2:DeepseekVl2Config"),
-    Family("h2ovl_chat", "H2OVLChatModel", "h2ovl:H2oVlConfig"),
-    Family("llava_next", "LlavaNextForConditionalGeneration", "llava_next:LlavaNextConfig"),
+    Family(
+        model_type="deepseek_vl_v2",
+        architecture="DeepseekVLV2ForCausalLM",
+        module="deepseek_vl2",
+        config_class="DeepseekVl2Config",
+        processor_class="DeepseekVl2Processor",
+    ),
+    Family(
+        model_type="h2ovl_chat",
+        architecture="H2OVLChatModel",
+        module="h2ovl",
+        config_class="H2oVlConfig",
+        processor_class="H2oVlProcessor",
+    ),
+    Family(
+        model_type="llava_next",
+        architecture="LlavaNextForConditionalGeneration",
+        module="llava_next",
+        config_class="LlavaNextConfig",
+        processor_class="LlavaNextProcessor",
+    ),
 ]
 
 

@@ -1,1 +1,1 @@
-"""One file for each family's tiling and prompt format, and the registry."""
+"""One processor for each native model family, and their base class."""

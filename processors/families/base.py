@@ -1,5 +1,7 @@
 """The base class for a family's tiling and prompt format, and helpers that families share."""
 
+import math
+import pkgutil
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,18 +11,19 @@ from typing import Any, ClassVar, Generic, TypeVar
 from PIL import Image
 
 from foveate.models.families.base import ModelConfig
+from foveate.models.families.registry import native_family
 from foveate.models.loading.checkpoint import Checkpoint
-from foveate.processors.chat import TemplateMessages, as_parts, stored_template
+from foveate.processors.chat import MessageFormatter, as_parts, stored_template
 from foveate.processors.errors import RequestError
-from foveate.processors.layout import ImagePlan, Pixels, Size, TileGrid
-from foveate.processors.prompts import Message
+from foveate.processors.layout import ImagePlan, Pixels, Size, TileGrid, tiles_in_order
 from foveate.processors.tokenizer import Tokenizer, load_tokenizer
 
-Plan = TypeVar("Plan", bound=ImagePlan)
+FamilyConfig = TypeVar("FamilyConfig", bound=ModelConfig)
+Options = Mapping[str, Any]  # mm_processor_kwargs
 MAX_TILES = 256  # bounds the options, because tiles use memory before a request is admitted
 
 
-class FamilyProcessor(ABC, Generic[Plan]):
+class FamilyProcessor(ABC, Generic[FamilyConfig]):
     image_tag: ClassVar[re.Pattern[str]] = re.compile("<image>")  # marks an image in prompt text
     image_tag_example: ClassVar[str] = "<image>"
     image_token: ClassVar[str] = "<image>"  # the placeholder at each position of a layout
@@ -28,12 +31,17 @@ class FamilyProcessor(ABC, Generic[Plan]):
     unescaped_tokens: ClassVar[tuple[str, ...]] = ()  # special tokens that users may type in chat
     option_names: ClassVar[tuple[str, ...]] = ()  # the valid keys of mm_processor_kwargs
     fallback_template: str  # the chat template, if the checkpoint has none
+    # Converts messages to the form that the family's chat templates expect.
+    format_messages: MessageFormatter = staticmethod(as_parts)
     # True where the publisher's code predates transformers 5, which rebuilds some tokenizers.
     tokenizer_as_stored: ClassVar[bool] = False
 
-    def __init__(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
+    def __init__(self, checkpoint: Checkpoint, config: FamilyConfig) -> None:
         self._checkpoint = checkpoint
+        self._config = config
         self._tile_size = config.tower.tile_size
+        self._one_tile = (self._tile_size, self._tile_size)
+        self.read_settings()
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -49,16 +57,16 @@ class FamilyProcessor(ABC, Generic[Plan]):
         return stored_template(self._checkpoint) or self.fallback_template
 
     @abstractmethod
-    def plans(self, size: Size, image_count: int, options: Mapping[str, Any]) -> Iterator[Plan]:
+    def read_settings(self) -> None:
+        """Reads and checks the preprocessing settings in the checkpoint's configs."""
+
+    @abstractmethod
+    def plans(self, size: Size, image_count: int, options: Options) -> Iterator[ImagePlan]:
         """Yields the publisher's tiling of an image, then increasingly coarse tilings."""
 
     @abstractmethod
-    def cut(self, image: Image.Image, plan: Plan) -> list[Pixels]:
+    def cut(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
         """Resizes and splits the image. Returns the tiles in the plan's order."""
-
-    @abstractmethod
-    def grids(self, size: Size, plan: Plan) -> list[TileGrid]:
-        """The plan's tile boundaries, for display."""
 
     def load_tokenizer(self) -> Any:
         return load_tokenizer(self._checkpoint, self.tokenizer_as_stored)
@@ -76,27 +84,33 @@ class FamilyProcessor(ABC, Generic[Plan]):
         """For each image tag in the text, the index of its image in the request."""
         return range(len(self.image_tag.findall(text)))
 
-    def image_token_ids(self, plan: Plan) -> list[int]:
+    def image_token_ids(self, plan: ImagePlan) -> list[int]:
         """The tokens that replace an image's single image token."""
         return [self.image_token_id] * len(plan.layout)
 
-    def token_count(self, plan: Plan) -> int:
+    def token_count(self, plan: ImagePlan) -> int:
         """The length of `image_token_ids`. Avoids loading the tokenizer if possible."""
         return len(plan.layout)
 
-    def template_messages(self, messages: Sequence[Message]) -> TemplateMessages:
-        """Converts messages to the form that the family's chat templates expect."""
-        return as_parts(messages)
+
+def load_family_processor(checkpoint: Checkpoint, config: ModelConfig) -> FamilyProcessor[Any]:
+    """Reads only the configs, which is enough to plan an image's tiles."""
+    family = native_family(checkpoint.config)
+    assert family, "`config` was read by a native family"
+    processor_class: type[FamilyProcessor[Any]] = pkgutil.resolve_name(
+        f"{__package__}.{family.module}:{family.processor_class}"
+    )
+    return processor_class(checkpoint, config)
 
 
-def flag_option(options: Mapping[str, Any], name: str, default: bool) -> bool:
+def flag_option(options: Options, name: str, default: bool) -> bool:
     value = options.get(name, default)
     if not isinstance(value, bool):
         raise RequestError(f"{name} in mm_processor_kwargs must be True or False, not {value!r}.")
     return value
 
 
-def count_option(options: Mapping[str, Any], name: str, default: int, maximum: int) -> int:
+def count_option(options: Options, name: str, default: int, maximum: int) -> int:
     value = options.get(name, default)
     if type(value) is not int or not 1 <= value <= max(maximum, default):
         raise RequestError(
@@ -106,6 +120,20 @@ def count_option(options: Mapping[str, Any], name: str, default: int, maximum: i
     return value
 
 
+def sequential_plan(
+    grids: Sequence[TileGrid], rows_per_tile: int, resizes: tuple[Size, ...] = ()
+) -> ImagePlan:
+    """The grids' tiles in order, then an overview tile, which replaces any grid of one tile."""
+    split = [grid for grid in grids if grid.rows * grid.columns > 1]
+    count = sum(grid.rows * grid.columns for grid in split) + 1
+    return ImagePlan(
+        tile_rows=(rows_per_tile,) * count,
+        layout=tiles_in_order(count, rows_per_tile),
+        grids=split,
+        resizes=resizes,
+    )
+
+
 def padded_grid(size: Size, canvas: Size, tile_size: int) -> TileGrid:
     """The grid of an image that is scaled to fit the canvas, and centred on it."""
     scale = min(canvas[0] / size[0], canvas[1] / size[1])
@@ -113,21 +141,19 @@ def padded_grid(size: Size, canvas: Size, tile_size: int) -> TileGrid:
     return TileGrid(canvas[1] // tile_size, canvas[0] // tile_size, width, height)
 
 
-def best_canvas(size: Size, canvases: Sequence[Size]) -> Size:
-    """The canvas that keeps the most pixels. Ties go to the smallest, then to the first."""
+def coarser_canvases(size: Size, canvases: Sequence[Size]) -> Iterator[Size]:
+    """Yields the best canvas, then the best smaller canvas, and so on.
+
+    The best canvas keeps the most pixels. Ties go to the smallest, then to the first.
+    """
     width, height = size
 
     def score(canvas: Size) -> tuple[int, int]:
         scale = min(canvas[0] / width, canvas[1] / height)
         kept = min(int(width * scale) * int(height * scale), width * height)
-        return kept, -canvas[0] * canvas[1]
+        return kept, -math.prod(canvas)
 
-    return max(canvases, key=score)
-
-
-def coarser_canvases(size: Size, canvases: Sequence[Size]) -> Iterator[Size]:
-    """Yields the best canvas, then the best smaller canvas, and so on."""
     while canvases:
-        width, height = best_canvas(size, canvases)
-        yield width, height
-        canvases = [canvas for canvas in canvases if canvas[0] * canvas[1] < width * height]
+        best = max(canvases, key=score)
+        yield best
+        canvases = [canvas for canvas in canvases if math.prod(canvas) < math.prod(best)]

@@ -1,41 +1,31 @@
 """DeepSeek-VL2: an overview tile, then the tiles of the image padded with grey."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 from PIL import Image
 
 from foveate.models.families.deepseek_vl2 import AFTER_OVERVIEW, ROW_END, DeepseekVl2Config
-from foveate.models.loading.checkpoint import Checkpoint
-from foveate.processors.chat import TemplateMessages, as_text
-from foveate.processors.families.base import FamilyProcessor, coarser_canvases, padded_grid
+from foveate.processors.chat import AsText
+from foveate.processors.families.base import FamilyProcessor, Options, coarser_canvases, padded_grid
 from foveate.processors.layout import (
     ImagePlan,
     Pixels,
     Size,
-    TileGrid,
     cut_grid,
     separator,
     tile_grid,
     with_row_ends,
 )
 from foveate.processors.media.resize import pad_centred, resize
-from foveate.processors.prompts import Message
 
 _MAX_TILED_IMAGES = 2  # if a request has more images, none is split into tiles
 
 
-@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
-class DeepseekVl2Plan(ImagePlan):
-    canvas: Size
-
-
-class DeepseekVl2Processor(FamilyProcessor[DeepseekVl2Plan]):
+class DeepseekVl2Processor(FamilyProcessor[DeepseekVl2Config]):
     unescaped_tokens = ("<|ref|>", "<|/ref|>", "<|det|>", "<|/det|>", "<|grounding|>")
     tokenizer_as_stored = True
+    format_messages = AsText("<image>", separator="\n")
     fallback_template = (
         "{% for m in messages %}{% if m.role == 'user' %}<|User|>: {{ m.content | trim }}\n\n"
         "{% elif m.role == 'assistant' %}<|Assistant|>:{{ m.content | trim }}{{ eos_token }}"
@@ -43,40 +33,33 @@ class DeepseekVl2Processor(FamilyProcessor[DeepseekVl2Plan]):
         "{{ '<|Assistant|>:' if add_generation_prompt }}"
     )
 
-    def __init__(self, checkpoint: Checkpoint, config: DeepseekVl2Config) -> None:
-        super().__init__(checkpoint, config)
-        self._side = config.cells_per_side
-        self._grey = tuple(int(mean * 255) for mean in config.pixel_scale.mean)
+    def read_settings(self) -> None:
+        self._grey = tuple(int(mean * 255) for mean in self._config.pixel_scale.mean)
         # The publisher's processor uses the list in processor_config.json, if there is one.
-        stored = checkpoint.read("processor_config.json", required=False)
-        source = stored if "candidate_resolutions" in stored.values else checkpoint.config
+        stored = self._checkpoint.read("processor_config.json", required=False)
+        source = stored if "candidate_resolutions" in stored.values else self._checkpoint.config
         self._canvases = source.pairs(
             "candidate_resolutions", [[self._tile_size] * 2], self._tile_size
         )
 
-    def plans(
-        self, size: Size, image_count: int, options: Mapping[str, Any]
-    ) -> Iterator[DeepseekVl2Plan]:
-        one_tile = (self._tile_size, self._tile_size)
-        canvases = self._canvases if image_count <= _MAX_TILED_IMAGES else [one_tile]
+    def plans(self, size: Size, image_count: int, options: Options) -> Iterator[ImagePlan]:
+        side = self._config.cells_per_side
+        canvases = self._canvases if image_count <= _MAX_TILED_IMAGES else [self._one_tile]
         for canvas in coarser_canvases(size, canvases):
-            columns, rows = (length // self._tile_size for length in canvas)
+            grid = padded_grid(size, canvas, self._tile_size)
             parts = [
-                with_row_ends(tile_grid(0, 1, 1, self._side), ROW_END),
+                with_row_ends(tile_grid(0, 1, 1, side), ROW_END),
                 separator(AFTER_OVERVIEW),
-                with_row_ends(tile_grid(1, rows, columns, self._side), ROW_END),
+                with_row_ends(tile_grid(1, grid.rows, grid.columns, side), ROW_END),
             ]
-            tile_rows = (self._side**2,) * (1 + rows * columns)
-            yield DeepseekVl2Plan(tile_rows=tile_rows, layout=np.concatenate(parts), canvas=canvas)
+            tile_rows = (side**2,) * (1 + grid.rows * grid.columns)
+            yield ImagePlan(tile_rows=tile_rows, layout=np.concatenate(parts), grids=[grid])
 
-    def grids(self, size: Size, plan: DeepseekVl2Plan) -> list[TileGrid]:
-        return [padded_grid(size, plan.canvas, self._tile_size)]
-
-    def cut(self, image: Image.Image, plan: DeepseekVl2Plan) -> list[Pixels]:
-        one_tile = (self._tile_size, self._tile_size)
-        overview = self._fit(image, one_tile)
-        canvas = overview if plan.canvas == one_tile else self._fit(image, plan.canvas)
-        return [overview, *cut_grid(canvas, self._tile_size)]
+    def cut(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
+        canvas = plan.grids[0].canvas(self._tile_size)
+        overview = self._fit(image, self._one_tile)
+        pixels = overview if canvas == self._one_tile else self._fit(image, canvas)
+        return [overview, *cut_grid(pixels, self._tile_size)]
 
     def _fit(self, image: Image.Image, canvas: Size) -> Pixels:
         """Equivalent to Pillow's `ImageOps.pad`."""
@@ -98,6 +81,3 @@ class DeepseekVl2Processor(FamilyProcessor[DeepseekVl2Plan]):
         for piece in self.image_tag.split(text):
             token_ids += [*self.tokenizer.encode(piece, False), self.image_token_id]
         return token_ids[:-1]
-
-    def template_messages(self, messages: Sequence[Message]) -> TemplateMessages:
-        return as_text(messages, itertools.repeat("<image>"), separator="\n")

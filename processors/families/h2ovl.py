@@ -1,35 +1,31 @@
 """H2O-VL: the image is stretched to a grid of tiles. A single image also gets a second grid."""
 
-import itertools
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from PIL import Image
 
 from foveate.models.families.h2ovl import H2oVlConfig
-from foveate.models.loading.checkpoint import Checkpoint
-from foveate.processors.chat import TemplateMessages, as_text
-from foveate.processors.families.base import MAX_TILES, FamilyProcessor, count_option, flag_option
-from foveate.processors.layout import ImagePlan, Pixels, Size, TileGrid, cut_grid, tiles_in_order
+from foveate.processors.chat import AsText
+from foveate.processors.families.base import (
+    MAX_TILES,
+    FamilyProcessor,
+    Options,
+    count_option,
+    flag_option,
+    sequential_plan,
+)
+from foveate.processors.layout import ImagePlan, Pixels, Size, TileGrid, cut_grid
 from foveate.processors.media.resize import resize
-from foveate.processors.prompts import Message
 
-Grid = tuple[int, int]  # columns, rows
-_SINGLE_TILE: Grid = (1, 1)
+_SINGLE_TILE = TileGrid(1, 1)
 _MIN_SECOND_GRID_TILES = 3
 
 
-@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
-class H2oVlPlan(ImagePlan):
-    grids: tuple[Grid, ...]  # in the order of their tiles, with the thumbnail last
-
-
-class H2oVlProcessor(FamilyProcessor[H2oVlPlan]):
+class H2oVlProcessor(FamilyProcessor[H2oVlConfig]):
     image_token = "<IMG_CONTEXT>"
     end_tokens = ("<|end|>",)
     option_names = ("max_dynamic_patch", "use_msac")
+    format_messages = AsText("<image>\n")
     fallback_template = (
         "{% for m in messages %}"
         "{{ raise_exception('this model has no system role') if m.role == 'system' }}"
@@ -38,77 +34,63 @@ class H2oVlProcessor(FamilyProcessor[H2oVlPlan]):
     )
     tokenizer_as_stored = True
 
-    def __init__(self, checkpoint: Checkpoint, config: H2oVlConfig) -> None:
-        super().__init__(checkpoint, config)
-        stored = checkpoint.config
+    def read_settings(self) -> None:
+        stored = self._checkpoint.config
         stored.expect(use_thumbnail=True, dynamic_image_size=True, min_dynamic_patch=1)
-        self._rows_per_tile = config.rows_per_tile
         self._max_tiles = stored.size("max_dynamic_patch", 6)
         self._multi_scale = stored.get("use_msac", False)
 
-    def plans(
-        self, size: Size, image_count: int, options: Mapping[str, Any]
-    ) -> Iterator[H2oVlPlan]:
+    def plans(self, size: Size, image_count: int, options: Options) -> Iterator[ImagePlan]:
         max_tiles = count_option(options, "max_dynamic_patch", self._max_tiles, MAX_TILES)
         multi_scale = flag_option(options, "use_msac", self._multi_scale) and image_count == 1
         grid = self._closest_grid(size, _grids(1, max_tiles))
         if multi_scale:
             non_divisors = [
-                (columns, rows)
-                for columns, rows in _grids(_MIN_SECOND_GRID_TILES, max_tiles)
-                if grid[0] % columns and grid[1] % rows
+                other
+                for other in _grids(_MIN_SECOND_GRID_TILES, max_tiles)
+                if grid.columns % other.columns and grid.rows % other.rows
             ]
             if non_divisors:
-                yield self._plan(self._closest_grid(size, non_divisors), grid)
-        yield self._plan(grid)
+                second_grid = self._closest_grid(size, non_divisors)
+                yield sequential_plan([second_grid, grid], self._config.rows_per_tile)
+        yield sequential_plan([grid], self._config.rows_per_tile)
         while grid != _SINGLE_TILE:
-            grid = self._closest_grid(size, _grids(1, math.prod(grid) - 1))
-            yield self._plan(grid)
+            grid = self._closest_grid(size, _grids(1, grid.rows * grid.columns - 1))
+            yield sequential_plan([grid], self._config.rows_per_tile)
 
-    def _closest_grid(self, size: Size, grids: Sequence[Grid]) -> Grid:
+    def _closest_grid(self, size: Size, grids: Sequence[TileGrid]) -> TileGrid:
         """The grid with the nearest aspect ratio.
 
         A later grid wins a tie if the image has more than half as many pixels as that grid.
         """
         width, height = size
-        best = grids[0]
-        best_gap = math.inf
-        for columns, rows in grids:
-            gap = abs(width / height - columns / rows)
-            if gap < best_gap or (
-                gap == best_gap and 2 * width * height > self._tile_size**2 * columns * rows
-            ):
-                best = (columns, rows)
-                best_gap = gap
-        return best
+        gaps = {grid: abs(width / height - grid.columns / grid.rows) for grid in grids}
+        least_gap = min(gaps.values())
+        nearest = [grid for grid, gap in gaps.items() if gap == least_gap]
+        half_filled = [
+            grid
+            for grid in nearest
+            if 2 * width * height > self._tile_size**2 * grid.columns * grid.rows
+        ]
+        return half_filled[-1] if half_filled else nearest[0]
 
-    def _plan(self, *tiled: Grid) -> H2oVlPlan:
-        grids = (*(grid for grid in tiled if grid != _SINGLE_TILE), _SINGLE_TILE)
-        count = sum(map(math.prod, grids))
-        layout = tiles_in_order(count, self._rows_per_tile)
-        return H2oVlPlan(tile_rows=(self._rows_per_tile,) * count, layout=layout, grids=grids)
-
-    def grids(self, size: Size, plan: H2oVlPlan) -> list[TileGrid]:
-        return [TileGrid(rows, columns) for columns, rows in plan.grids if rows * columns > 1]
-
-    def cut(self, image: Image.Image, plan: H2oVlPlan) -> list[Pixels]:
-        tiles = []
-        for columns, rows in plan.grids:
-            stretched = resize(
-                image, (columns * self._tile_size, rows * self._tile_size), Image.Resampling.BICUBIC
-            )
-            tiles += cut_grid(stretched, self._tile_size)
-        return tiles
+    def cut(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
+        stretched = (
+            resize(image, grid.canvas(self._tile_size), Image.Resampling.BICUBIC)
+            for grid in (*plan.grids, _SINGLE_TILE)
+        )
+        return [tile for pixels in stretched for tile in cut_grid(pixels, self._tile_size)]
 
     def tokenize(self, text: str) -> list[int]:
         # The tag is ordinary text to the tokenizer, which could merge it with its neighbours.
         return self.tokenizer.encode(self.image_tag.sub(f"<img>{self.image_token}</img>", text))
 
-    def template_messages(self, messages: Sequence[Message]) -> TemplateMessages:
-        return as_text(messages, itertools.repeat("<image>\n"))
 
-
-def _grids(min_tiles: int, max_tiles: int) -> list[Grid]:
+def _grids(min_tiles: int, max_tiles: int) -> list[TileGrid]:
     """All grids whose tile count is in this range, by ascending count."""
-    counts = range(min_tiles, max_tiles + 1)
-    return [(n, count // n) for count in counts for n in range(1, count + 1) if count % n == 0]
+    return [
+        TileGrid(count // columns, columns)
+        for count in range(min_tiles, max_tiles + 1)
+        for columns in range(1, count + 1)
+        if count % columns == 0
+    ]

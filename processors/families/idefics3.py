@@ -2,31 +2,26 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
 
 from PIL import Image
 
 from foveate.models.families.idefics3 import Idefics3Config
-from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.errors import RequestError
-from foveate.processors.families.base import FamilyProcessor, count_option, flag_option
-from foveate.processors.layout import ImagePlan, Pixels, Size, TileGrid, cut_grid, tiles_in_order
+from foveate.processors.families.base import (
+    FamilyProcessor,
+    Options,
+    count_option,
+    flag_option,
+    sequential_plan,
+)
+from foveate.processors.layout import ImagePlan, Pixels, Size, TileGrid, cut_grid
 from foveate.processors.media.resize import resize
 
 _LONGEST_EDGE_CAP = 4096  # as in the publisher's processor
 _BORDER = "<fake_token_around_image>"
 
 
-@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
-class Idefics3Plan(ImagePlan):
-    # Each resize rounds to 8 bits, so matching the publisher's pixels takes all of these steps.
-    resizes: tuple[Size, ...]
-    rows: int  # of tiles; 0 if there is only the overview
-    columns: int
-
-
-class Idefics3Processor(FamilyProcessor[Idefics3Plan]):
+class Idefics3Processor(FamilyProcessor[Idefics3Config]):
     end_tokens = ("<end_of_utterance>",)
     option_names = ("do_image_splitting", "size")
     fallback_template = (
@@ -37,19 +32,15 @@ class Idefics3Processor(FamilyProcessor[Idefics3Plan]):
         "{{ 'Assistant:' if add_generation_prompt }}"
     )
 
-    def __init__(self, checkpoint: Checkpoint, config: Idefics3Config) -> None:
-        super().__init__(checkpoint, config)
-        stored = checkpoint.image_processor_config()
-        self._rows_per_tile = config.rows_per_tile
+    def read_settings(self) -> None:
+        stored = self._checkpoint.image_processor_config()
         stored.section("max_image_size").expect(longest_edge=self._tile_size)
         self._split = stored.get("do_image_splitting", True)
         self._resize = stored.get("do_resize", True)
         self._size = stored.get("size", {"longest_edge": 4 * 364})
         self._filter = Image.Resampling(stored.get("resample", 1))
 
-    def plans(
-        self, size: Size, image_count: int, options: Mapping[str, Any]
-    ) -> Iterator[Idefics3Plan]:
+    def plans(self, size: Size, image_count: int, options: Options) -> Iterator[ImagePlan]:
         split = flag_option(options, "do_image_splitting", self._split)
         resized = size
         if self._resize or "size" in options:
@@ -58,9 +49,9 @@ class Idefics3Processor(FamilyProcessor[Idefics3Plan]):
             yield self._split_plan(resized)
             for tiles in range(math.ceil(max(resized) / self._tile_size) - 1, 1, -1):
                 yield self._split_plan(_with_longest_edge(size, tiles * self._tile_size))
-        yield self._plan((resized,), 0, 0)
+        yield sequential_plan([], self._config.rows_per_tile, (resized,))
 
-    def _split_plan(self, size: Size) -> Idefics3Plan:
+    def _split_plan(self, size: Size) -> ImagePlan:
         """Rounds the longer side up to whole tiles, then scales and rounds up the shorter side."""
         tile = self._tile_size
         width, height = size
@@ -71,39 +62,29 @@ class Idefics3Processor(FamilyProcessor[Idefics3Plan]):
         else:
             rows = math.ceil(height / tile)
             columns = max(1, math.ceil(int(rows * tile * aspect) / tile))
-        resizes = (size, (columns * tile, rows * tile))
-        return self._plan(resizes, *((rows, columns) if rows * columns > 1 else (0, 0)))
+        grid = TileGrid(rows, columns)
+        # Each resize rounds to 8 bits, so matching the publisher's pixels takes both steps.
+        return sequential_plan([grid], self._config.rows_per_tile, (size, grid.canvas(tile)))
 
-    def _plan(self, resizes: tuple[Size, ...], rows: int, columns: int) -> Idefics3Plan:
-        count = rows * columns + 1
-        return Idefics3Plan(
-            tile_rows=(self._rows_per_tile,) * count,
-            layout=tiles_in_order(count, self._rows_per_tile),
-            resizes=resizes,
-            rows=rows,
-            columns=columns,
-        )
-
-    def grids(self, size: Size, plan: Idefics3Plan) -> list[TileGrid]:
-        return [TileGrid(plan.rows, plan.columns)] if plan.rows else []
-
-    def cut(self, image: Image.Image, plan: Idefics3Plan) -> list[Pixels]:
+    def cut(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
         pixels = resize(image, plan.resizes[0], self._filter)
         for size in plan.resizes[1:]:
             pixels = resize(pixels, size, self._filter)
-        tiles = cut_grid(pixels, self._tile_size) if plan.rows else []
-        return [*tiles, resize(pixels, (self._tile_size,) * 2, self._filter)]
+        tiles = cut_grid(pixels, self._tile_size) if plan.grids else []
+        return [*tiles, resize(pixels, self._one_tile, self._filter)]
 
-    def token_count(self, plan: Idefics3Plan) -> int:
+    def token_count(self, plan: ImagePlan) -> int:
         return len(self.image_token_ids(plan))
 
-    def image_token_ids(self, plan: Idefics3Plan) -> list[int]:
-        tile = self.image_token * self._rows_per_tile
+    def image_token_ids(self, plan: ImagePlan) -> list[int]:
+        tile = self.image_token * self._config.rows_per_tile
         lines = [
-            "".join(f"{_BORDER}<row_{y + 1}_col_{x + 1}>{tile}" for x in range(plan.columns)) + "\n"
-            for y in range(plan.rows)
+            "".join(f"{_BORDER}<row_{y + 1}_col_{x + 1}>{tile}" for x in range(grid.columns))
+            for grid in plan.grids
+            for y in range(grid.rows)
         ]
-        text = "\n".join(["".join(lines)] * bool(lines) + [f"{_BORDER}<global-img>{tile}{_BORDER}"])
+        overview = f"{_BORDER}<global-img>{tile}{_BORDER}"
+        text = "\n".join([*lines, "", overview]) if lines else overview
         return self.tokenizer.encode(text, add_special_tokens=False)
 
 

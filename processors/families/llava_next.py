@@ -2,23 +2,19 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from foveate.models.families.llava_next import ROW_END, LlavaNextConfig
-from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.chat import stored_template
-from foveate.processors.families.base import FamilyProcessor, coarser_canvases, padded_grid
+from foveate.processors.families.base import FamilyProcessor, Options, coarser_canvases, padded_grid
 from foveate.processors.layout import (
     ImagePlan,
     Pixels,
     Size,
-    TileGrid,
     cut_grid,
     tile_grid,
     tiles_in_order,
@@ -49,21 +45,13 @@ _VICUNA_TEMPLATE = _CONTENT + (
 )
 
 
-@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
-class LlavaNextPlan(ImagePlan):
-    canvas: Size | None  # None for the overview alone
-    resized: Size
-
-
-class LlavaNextProcessor(FamilyProcessor[LlavaNextPlan]):
+class LlavaNextProcessor(FamilyProcessor[LlavaNextConfig]):
     end_tokens = ("<|im_end|>",)
-    fallback_template = _MISTRAL_TEMPLATE
 
-    def __init__(self, checkpoint: Checkpoint, config: LlavaNextConfig) -> None:
-        super().__init__(checkpoint, config)
-        self._side = config.tower.side
-        self._canvases = config.canvases
-        self._filter = Image.Resampling(checkpoint.image_processor_config().get("resample", 3))
+    def read_settings(self) -> None:
+        self._filter = Image.Resampling(
+            self._checkpoint.image_processor_config().get("resample", 3)
+        )
 
     @cached_property
     def image_token_id(self) -> int:
@@ -86,32 +74,28 @@ class LlavaNextProcessor(FamilyProcessor[LlavaNextPlan]):
         decoder = self._checkpoint.config.section("text_config").get("model_type", "llama")
         return _MISTRAL_TEMPLATE if decoder == "mistral" else _VICUNA_TEMPLATE
 
-    def plans(
-        self, size: Size, image_count: int, options: Mapping[str, Any]
-    ) -> Iterator[LlavaNextPlan]:
-        rows_per_tile = self._side**2
-        overview = tiles_in_order(1, rows_per_tile)
-        for canvas in coarser_canvases(size, self._canvases):
-            columns, rows = (length // self._tile_size for length in canvas)
-            grid = tile_grid(1, rows, columns, self._side)
-            kept = grid[_without_padding(size, columns * self._side, rows * self._side)]
-            yield LlavaNextPlan(
-                tile_rows=(rows_per_tile,) * (1 + rows * columns),
+    def plans(self, size: Size, image_count: int, options: Options) -> Iterator[ImagePlan]:
+        side = self._config.tower.side
+        overview = tiles_in_order(1, side**2)
+        for canvas in coarser_canvases(size, self._config.canvases):
+            grid = padded_grid(size, canvas, self._tile_size)
+            cells = tile_grid(1, grid.rows, grid.columns, side)
+            kept = cells[_without_padding(size, grid.columns * side, grid.rows * side)]
+            yield ImagePlan(
+                tile_rows=(side**2,) * (1 + grid.rows * grid.columns),
                 layout=np.concatenate([overview, with_row_ends(kept, ROW_END)]),
-                canvas=canvas,
-                resized=_fitted(size, canvas),
+                grids=[grid],
+                resizes=(_fitted(size, canvas),),
             )
-        yield LlavaNextPlan(tile_rows=(rows_per_tile,), layout=overview, canvas=None, resized=size)
+        yield ImagePlan(tile_rows=(side**2,), layout=overview)
 
-    def grids(self, size: Size, plan: LlavaNextPlan) -> list[TileGrid]:
-        return [padded_grid(size, plan.canvas, self._tile_size)] if plan.canvas else []
-
-    def cut(self, image: Image.Image, plan: LlavaNextPlan) -> list[Pixels]:
-        overview = resize(image, (self._tile_size,) * 2, self._filter)
-        if plan.canvas is None:
+    def cut(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
+        overview = resize(image, self._one_tile, self._filter)
+        if not plan.grids:
             return [overview]
-        canvas = pad_centred(resize(image, plan.resized, self._filter), plan.canvas, (0, 0, 0))
-        return [overview, *cut_grid(canvas, self._tile_size)]
+        resized = resize(image, plan.resizes[0], self._filter)
+        pixels = pad_centred(resized, plan.grids[0].canvas(self._tile_size), (0, 0, 0))
+        return [overview, *cut_grid(pixels, self._tile_size)]
 
 
 def _fitted(size: Size, canvas: Size) -> Size:

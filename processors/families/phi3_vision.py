@@ -1,11 +1,8 @@
 """Phi-3-vision's HD transform: crops of a white-padded image, then an overview tile."""
 
-import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -13,10 +10,15 @@ from PIL import Image
 from torch.nn import functional
 
 from foveate.models.families.phi3_vision import BEFORE_OVERVIEW, ROW_END, Phi3VisionConfig
-from foveate.models.loading.checkpoint import Checkpoint
-from foveate.processors.chat import TemplateMessages, as_text
+from foveate.processors.chat import AsText
 from foveate.processors.errors import RequestError
-from foveate.processors.families.base import MAX_TILES, FamilyProcessor, count_option, padded_grid
+from foveate.processors.families.base import (
+    MAX_TILES,
+    FamilyProcessor,
+    Options,
+    count_option,
+    padded_grid,
+)
 from foveate.processors.layout import (
     ImagePlan,
     Pixels,
@@ -28,86 +30,68 @@ from foveate.processors.layout import (
     with_row_ends,
 )
 from foveate.processors.media.resize import pad_centred, resize
-from foveate.processors.prompts import Message
 
 
-@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
-class Phi3VisionPlan(ImagePlan):
-    resized: Size  # before padding
-    rows: int
-    columns: int
-
-
-class Phi3VisionProcessor(FamilyProcessor[Phi3VisionPlan]):
+class Phi3VisionProcessor(FamilyProcessor[Phi3VisionConfig]):
     image_tag = re.compile(r"<\|image_\d{1,9}\|>")
     image_tag_example = "<|image_1|>, <|image_2|> and so on"
     image_token = "<|image|>"
     end_tokens = ("<|end|>", "<|endoftext|>", "</s>")
     option_names = ("num_crops",)
     tokenizer_as_stored = True
+    format_messages = AsText("<|image_{number}|>\n")
     fallback_template = (
         "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|end|>\n{% endfor %}"
         "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
     )
 
-    def __init__(self, checkpoint: Checkpoint, config: Phi3VisionConfig) -> None:
-        super().__init__(checkpoint, config)
-        self._side = config.tower.side // 2
-        self._scale = config.pixel_scale
-        self._crops = checkpoint.image_processor_config().size("num_crops", 1)
+    def read_settings(self) -> None:
+        self._crops = self._checkpoint.image_processor_config().size("num_crops", 1)
 
-    def plans(
-        self, size: Size, image_count: int, options: Mapping[str, Any]
-    ) -> Iterator[Phi3VisionPlan]:
+    def plans(self, size: Size, image_count: int, options: Options) -> Iterator[ImagePlan]:
         crops = count_option(options, "num_crops", self._crops, MAX_TILES)
         aspect = max(size) / min(size)
-        long_side_tiles = 1
-        while (long_side_tiles + 1) * math.ceil((long_side_tiles + 1) / aspect) <= crops:
-            long_side_tiles += 1
-        for count in range(long_side_tiles, 0, -1):
+        long_side_tiles = [n for n in range(1, crops + 1) if n * math.ceil(n / aspect) <= crops]
+        for count in reversed(long_side_tiles):
             long = count * self._tile_size
             short = max(1, int(long / aspect))  # the publisher's code raises where this is 0
             yield self._plan((short, long) if size[0] < size[1] else (long, short))
 
-    def _plan(self, resized: Size) -> Phi3VisionPlan:
+    def _plan(self, resized: Size) -> ImagePlan:
+        side = self._config.tower.side // 2
         columns, rows = (math.ceil(length / self._tile_size) for length in resized)
-        count = rows * columns
+        canvas = TileGrid(rows, columns).canvas(self._tile_size)
         parts = [
-            with_row_ends(tile_grid(0, rows, columns, self._side), ROW_END),
+            with_row_ends(tile_grid(0, rows, columns, side), ROW_END),
             separator(BEFORE_OVERVIEW),
-            with_row_ends(tile_grid(count, 1, 1, self._side), ROW_END),
+            with_row_ends(tile_grid(rows * columns, 1, 1, side), ROW_END),
         ]
-        return Phi3VisionPlan(
-            tile_rows=(self._side**2,) * (count + 1),
+        return ImagePlan(
+            tile_rows=(side**2,) * (rows * columns + 1),
             layout=np.concatenate(parts),
-            resized=resized,
-            rows=rows,
-            columns=columns,
+            grids=[padded_grid(resized, canvas, self._tile_size)],
+            resizes=(resized,),
         )
 
-    def grids(self, size: Size, plan: Phi3VisionPlan) -> list[TileGrid]:
-        canvas = (plan.columns * self._tile_size, plan.rows * self._tile_size)
-        return [padded_grid(plan.resized, canvas, self._tile_size)]
-
-    def cut(self, image: Image.Image, plan: Phi3VisionPlan) -> list[Pixels]:
-        size = self._tile_size
+    def cut(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
+        (size,) = plan.resizes
         if image.width < image.height:
             # The publisher transposes. Pillow rounds between its two passes, so the order matters.
             transposed = image.transpose(Image.Transpose.TRANSPOSE)
-            resized = resize(transposed, plan.resized[::-1], Image.Resampling.BILINEAR).swapaxes(
-                0, 1
-            )
+            resized = resize(transposed, size[::-1], Image.Resampling.BILINEAR).swapaxes(0, 1)
         else:
-            resized = resize(image, plan.resized, Image.Resampling.BILINEAR)
-        pixels = pad_centred(resized, (plan.columns * size, plan.rows * size), (255, 255, 255))
-        return [*cut_grid(pixels, size), self._overview(pixels)]
+            resized = resize(image, size, Image.Resampling.BILINEAR)
+        pixels = pad_centred(resized, plan.grids[0].canvas(self._tile_size), (255, 255, 255))
+        return [*cut_grid(pixels, self._tile_size), self._overview(pixels)]
 
     def _overview(self, pixels: Pixels) -> Pixels:
         """Returns float32: the overview is interpolated after normalising, and is not clamped."""
-        mean, std = np.array([self._scale.mean, self._scale.std], np.float32)
+        scale = self._config.pixel_scale
+        mean, std = np.array([scale.mean, scale.std], np.float32)
         normalised = torch.from_numpy((pixels / np.float32(255) - mean) / std)
-        size = (self._tile_size, self._tile_size)
-        small = functional.interpolate(normalised.permute(2, 0, 1)[None], size, mode="bicubic")
+        small = functional.interpolate(
+            normalised.permute(2, 0, 1)[None], self._one_tile, mode="bicubic"
+        )
         return np.asarray(small[0].permute(1, 2, 0))
 
     def tokenize(self, text: str) -> list[int]:
@@ -123,6 +107,3 @@ class Phi3VisionProcessor(FamilyProcessor[Phi3VisionPlan]):
                 f"{len(numbers)} once."
             )
         return [number - 1 for number in numbers]
-
-    def template_messages(self, messages: Sequence[Message]) -> TemplateMessages:
-        return as_text(messages, (f"<|image_{number}|>\n" for number in itertools.count(1)))

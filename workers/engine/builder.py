@@ -10,7 +10,7 @@ from foveate.models.files import ModelFiles
 from foveate.models.loading import remote_code
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.chat import given_template
-from foveate.processors.families.registry import load_family_processor
+from foveate.processors.families.base import load_family_processor
 from foveate.processors.processor import Processor, ProcessorSettings, PromptProcessor
 from foveate.processors.tokenizer import Tokenizer
 from foveate.workers.config.options import GIB, EngineOptions
@@ -140,8 +140,8 @@ class NativeEngineBuilder(EngineBuilder):
         # A checkpoint's files often name different stop tokens, so all of them count.
         stated = self._generation_config.ids("eos_token_id") | checkpoint.config.ids("eos_token_id")
         self._eos_ids = family.eos_ids | (stated or config.decoder.eos_ids)
-        checkpoint.check_overrides()
         self.processor = Processor(family, self._settings(config.decoder.vocab_size))
+        checkpoint.check_overrides()  # last, because the processor reads config keys too
 
     def _make_scheduler(self, plan: MemoryPlan, model: LoadedModel) -> Scheduler:
         decoder = self.estimator.config.decoder

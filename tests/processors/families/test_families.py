@@ -28,6 +28,10 @@ def rows_of(root, name):
     return [((row["width"], row["height"]), row) for row in rows]
 
 
+def shapes(plan):
+    return [[grid.columns, grid.rows] for grid in plan.grids]
+
+
 def plan_for(processor, size, image_count=1):
     return next(processor.family.plans(size, image_count, {}))
 
@@ -37,12 +41,14 @@ def plan_for(processor, size, image_count=1):
 def test_phi_sizes(processor_of, root, name):
     for size, row in rows_of(root, name):
         plan = plan_for(processor_of(name, root), size)
+        (grid,) = plan.grids
+        (resized,) = plan.resizes
         if row["image_tokens"] is None:  # the publisher raises; we keep a line of one pixel
-            assert min(plan.resized) == min(plan.rows, plan.columns) == 1
+            assert min(resized) == min(grid.rows, grid.columns) == 1
             continue
         assert len(plan.layout) == row["image_tokens"], size
-        assert (plan.columns, plan.rows) == (row["tile_columns"], row["tile_rows"]), size
-        assert plan.resized == (row["resized_width"], row["resized_height"]), size
+        assert (grid.columns, grid.rows) == (row["tile_columns"], row["tile_rows"]), size
+        assert resized == (row["resized_width"], row["resized_height"]), size
 
 
 @pytest.mark.parametrize("root", ROOTS)
@@ -54,7 +60,7 @@ def test_deepseek_sizes(processor_of, root, name):
             plan = plan_for(processor_of(name, root), size, count)
             expected = row[key]
             assert len(plan.layout) == expected["image_tokens"], size
-            assert plan.canvas == (384 * expected["tiles_wide"], 384 * expected["tiles_high"]), size
+            assert shapes(plan) == [[expected["tiles_wide"], expected["tiles_high"]]], size
 
 
 @pytest.mark.parametrize("root", ROOTS)
@@ -66,7 +72,7 @@ def test_h2ovl_sizes(processor_of, root, name):
             assert len(plan.layout) == expected["image_tokens"], size
             assert len(plan.tile_rows) == expected["tiles"], size
             grids = [expected.get("msac_grid"), expected["grid"]]
-            assert plan.grids[:-1] == tuple(tuple(g) for g in grids if g and g != [1, 1]), size
+            assert shapes(plan) == [g for g in grids if g and g != [1, 1]], size
 
 
 @pytest.mark.parametrize("root", ROOTS)
@@ -74,8 +80,8 @@ def test_llava_sizes(processor_of, root):
     for size, row in rows_of(root, "llava_next"):
         plan = plan_for(processor_of("llava_next", root), size)
         assert (len(plan.layout), len(plan.tile_rows)) == (row["image_tokens"], row["tiles"]), size
-        assert plan.canvas == tuple(336 * count for count in row["grid"]), size
-        assert plan.resized == tuple(row["resized"]), size
+        assert shapes(plan) == [row["grid"]], size
+        assert plan.resizes == (tuple(row["resized"]),), size
         assert (plan.layout[:, 0] == SEPARATOR).sum() == row["kept"][1], size
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from foveate.cluster.embedded import check_embedded_gpus
 from foveate.cluster.node.resolution import absolute_model_path
 from foveate.deploy.app import uses_gpus
-from foveate.deploy.config import ServerConfig
+from foveate.deploy.config import ModelConfig, ServerConfig
 from foveate.models.errors import ModelError
 from foveate.models.files import resolve_files
 from foveate.processors.chat import given_template
@@ -14,22 +14,20 @@ from foveate.workers.memory.machine import usable_cores
 
 def with_absolute_paths(config: ServerConfig) -> ServerConfig:
     """Replicas have another working directory. Each model keeps the name that the user gave."""
-    models = []
-    for model in config.models:
-        options = model.options
-        changes = {
-            name: str(Path(path).expanduser().absolute())
-            for name in ("download_dir", "allowed_local_media_path")
-            if (path := getattr(options, name))
-        }
-        models.append(
-            model.with_options(
-                model=absolute_model_path(options.model),
-                chat_template=given_template(options.chat_template),
-                **changes,
-            )
-        )
-    return config.model_copy(update={"models": models})
+    return config.model_copy(update={"models": [*map(_with_absolute_paths, config.models)]})
+
+
+def _with_absolute_paths(model: ModelConfig) -> ModelConfig:
+    folders = {
+        name: str(Path(path).expanduser().absolute())
+        for name in ("download_dir", "allowed_local_media_path")
+        if (path := getattr(model.options, name))
+    }
+    return model.with_options(
+        model=absolute_model_path(model.options.model),
+        chat_template=given_template(model.options.chat_template),
+        **folders,
+    )
 
 
 def fitted_to_this_machine(config: ServerConfig) -> ServerConfig:

@@ -25,7 +25,7 @@ from foveate.processors.processor import (
     check_token_ids,
     render_chat,
 )
-from foveate.processors.prompts import Chat, Message, Prompt, PromptInput, parse_prompt
+from foveate.processors.prompts import Chat, Message, Prompt, PromptInput, RawPrompt, parse_prompt
 from foveate.processors.tokenizer import Tokenizer, unescape
 
 _PROCESSOR_ROLES = {"AutoProcessor", "AutoImageProcessor", "AutoTokenizer"}
@@ -86,9 +86,7 @@ class TransformersProcessor:
         prompt = self._process(given)
         return PromptSize(prompt.token_ids, len(prompt.image_positions), [])
 
-    def __call__(self, given: PromptInput) -> ProcessedPrompt:
-        if isinstance(given, ProcessedPrompt):
-            return given
+    def __call__(self, given: RawPrompt) -> ProcessedPrompt:
         prompt = self._process(given)
         if (count := len(prompt.token_ids)) >= (limit := self.settings.max_model_len):
             raise RequestError(

@@ -26,6 +26,7 @@ from foveate.processors.prompts import (
     ImageInput,
     Prompt,
     PromptInput,
+    RawPrompt,
     as_mapping,
     parse_messages,
     parse_prompt,
@@ -77,9 +78,11 @@ class PromptProcessor(Protocol):
 
     settings: ProcessorSettings
 
-    def __call__(self, given: PromptInput) -> ProcessedPrompt: ...
+    def __call__(self, given: RawPrompt) -> ProcessedPrompt:
+        """Tokenizes the prompt and prepares its images. Raises if it exceeds the context."""
 
-    def measure(self, given: PromptInput) -> PromptSize: ...
+    def measure(self, given: PromptInput) -> PromptSize:
+        """Counts the prompt's tokens, even if they exceed the context."""
 
     def load_tokenizer(self) -> Any:
         """Loads a new transformers tokenizer, which the caller may modify."""
@@ -115,13 +118,12 @@ def check_token_ids(token_ids: list[int], vocab_size: int) -> None:
         raise RequestError(f"The prompt has token id {invalid[0]}; ids run to {vocab_size - 1}.")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _PlannedImage:
     opened: OpenedImage
     plan: ImagePlan
     token_ids: list[int]
-    coarser_plans: Iterator[ImagePlan]
-    is_reducible: bool  # true for detail='auto', until no plan has fewer tokens
+    coarser_plans: Iterator[ImagePlan]  # empty unless detail is 'auto'
     reduced: bool = False
 
 
@@ -136,9 +138,7 @@ class Processor:
         _ = family.image_token_id, family.chat_template
         next(family.plans((1, 1), 1, settings.options({}, family.option_names)))
 
-    def __call__(self, given: PromptInput) -> ProcessedPrompt:
-        if isinstance(given, ProcessedPrompt):
-            return given
+    def __call__(self, given: RawPrompt) -> ProcessedPrompt:
         prompt, token_ids, images = self._plan_prompt(given, must_fit=True)
         positions = np.flatnonzero(np.array(token_ids) == self.family.image_token_id)
         collector = TileCollector(positions)
@@ -222,7 +222,7 @@ class Processor:
         plans = self.family.plans(opened.size, count, options)
         plan = [*plans][-1] if detail == "low" else next(plans)
         return _PlannedImage(
-            opened, plan, self.family.image_token_ids(plan), plans, is_reducible=detail == "auto"
+            opened, plan, self.family.image_token_ids(plan), plans if detail == "auto" else iter(())
         )
 
     def _expand_images(
@@ -255,8 +255,8 @@ class Processor:
     def _fit_context(self, text_tokens: int, images: list[_PlannedImage], must_fit: bool) -> None:
         """Reduces the `auto` image with the most tokens until there is room for an answer."""
         limit = self.settings.max_model_len
+        reducible = list(images)
         while (total := text_tokens + sum(len(image.token_ids) for image in images)) >= limit:
-            reducible = [image for image in images if image.is_reducible]
             if not reducible and not must_fit:
                 return
             if not reducible:
@@ -274,7 +274,7 @@ class Processor:
                 (p for p in image.coarser_plans if len(p.layout) < len(image.plan.layout)), None
             )
             if plan is None:
-                image.is_reducible = False
+                reducible.remove(image)
             else:
                 image.plan = plan
                 image.reduced = True

@@ -50,8 +50,9 @@ class Chat:
     cache_salt: str | None = None
 
 
+RawPrompt = str | Mapping[str, Any] | Chat
 # A `ProcessedPrompt` must come from an identical processor, and must fit the context.
-PromptInput = str | Mapping[str, Any] | Chat | ProcessedPrompt
+PromptInput = RawPrompt | ProcessedPrompt
 
 
 @dataclass(frozen=True, slots=True)

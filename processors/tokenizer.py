@@ -84,9 +84,10 @@ class Tokenizer:
             backend.pre_tokenizer = pre_tokenizers.Sequence([s for s in splits if s is not None])
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        encode = self._tokenizer.encode
         if self.removes_escapes or unescape(text) == text:
-            return list(encode(text, add_special_tokens=add_special_tokens, verbose=False))
+            return list(
+                self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+            )
         pieces = re.split(f"{_ESCAPE}|{_NORMALIZED_ESCAPE}", text)
         ids = [token_id for piece in pieces for token_id in self.encode(piece, False)]
         if add_special_tokens:

@@ -30,8 +30,6 @@ _LEGACY_MESSAGES = {
 
 def codes_to_metadata(table: pa.Table) -> pa.Table:
     """Converts a table to the form that is written."""
-    if ERROR_CODE_COLUMN not in table.column_names:
-        return table
     codes = {row["id"]: row[ERROR_CODE_COLUMN] for row in _failed_rows(table, ERROR_CODE_COLUMN)}
     metadata = {_METADATA_KEY: json.dumps(codes)} if codes else None
     return table.drop_columns(ERROR_CODE_COLUMN).replace_schema_metadata(metadata)

@@ -53,13 +53,10 @@ def with_images(rows: Iterable[Row], container: Container | None) -> Iterator[Ro
             yield row.images
 
     for images in container.images(places()):
-        is_error = isinstance(images, str)
-        row = current[0]._replace(images=[] if is_error else images)
-        yield (
-            row._replace(error=str(images), error_code=ErrorCode.UNREADABLE_FILE)
-            if is_error
-            else row
-        )
+        if isinstance(images, str):
+            yield current[0]._replace(images=[], error=images, error_code=ErrorCode.UNREADABLE_FILE)
+        else:
+            yield current[0]._replace(images=images)
 
 
 def question_of(row: Row, system_prompt: str | None) -> RowRequest:

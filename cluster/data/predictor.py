@@ -93,14 +93,13 @@ class LLMImagePredictor:
                 **batching,
                 **pools.for_preprocessors(),
             )
-        predictor_kwargs = {
-            **asdict(pools.options),
-            **row_options,
-            "sampling_params": sampling_params,
-        }
         return dataset.map_batches(
             _PredictStage if scale.preprocessors.max_size else LLMImagePredictor,
-            fn_constructor_kwargs=predictor_kwargs,
+            fn_constructor_kwargs={
+                **asdict(pools.options),
+                **row_options,
+                "sampling_params": sampling_params,
+            },
             **batching,
             **pools.for_replicas(),
         )

@@ -77,11 +77,10 @@ def _is_remote(url: str, options: EngineOptions) -> bool:
             "This server reads no local files: send a data URL, or start it with "
             "--allowed-local-media-path."
         )
-    if scheme in ("data", "file"):
-        return False
-    if scheme not in ("http", "https") or len(url) > _MAX_URL_LENGTH:
+    is_remote = scheme in ("http", "https") and len(url) <= _MAX_URL_LENGTH
+    if not is_remote and scheme not in ("data", "file"):
         raise _invalid_url("An image's url must be http(s), or data:image/png;base64,<the base64>.")
-    return True
+    return is_remote
 
 
 def _invalid_url(message: str) -> ApiError:

@@ -15,6 +15,8 @@ class Fields(BaseModel):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
     # Fields that only label a request, so that any value can be ignored.
     labels: ClassVar[Collection[str]] = ()
+    # Fields that vLLM has replaced, each with an error message that names its replacement.
+    replaced: ClassVar[dict[str, str]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -28,6 +30,8 @@ class Fields(BaseModel):
                 continue
             if name in cls.unsupported:
                 raise ValueError(f"Foveate does not support {name!r}: leave it out.")
+            if name in cls.replaced:
+                raise ValueError(cls.replaced[name])
             if name not in known:
                 raise ValueError(f"Unknown field {name[:80]!r}. {suggestion(name[:80], known)}")
             kept[name] = value

@@ -1,5 +1,6 @@
 """Request bodies, and their conversion to the engine's prompts and sampling parameters."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Self
 
@@ -51,8 +52,9 @@ class Body(Fields):
     def image_urls(self) -> list[str]:
         return []
 
+    @abstractmethod
     def prompts(self, sources: Sources) -> list[PromptInput]:
-        raise NotImplementedError
+        """The engine's prompts, with each image URL replaced by its source."""
 
 
 class Conversation(Body):
@@ -112,6 +114,11 @@ def _sampling_fields() -> Any:
 class Sampling(_sampling_fields(), Body):  # type: ignore[misc]
     """A request for generation. `SamplingParams` declares most fields, and checks their ranges."""
 
+    replaced: ClassVar = {
+        f"guided_{kind}": f"For guided_{kind}, write structured_outputs: {{{kind!r}: ...}}."
+        for kind in ("json", "regex", "choice", "grammar")
+    }
+
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
@@ -123,14 +130,6 @@ class Sampling(_sampling_fields(), Body):  # type: ignore[misc]
     def _stop_as_list(cls, given: Any) -> Any:
         """A union type would give two messages for one mistake."""
         return [given] if isinstance(given, str) else given
-
-    @model_validator(mode="before")
-    @classmethod
-    def _reject_guided_fields(cls, given: Any) -> Any:
-        for kind in ("json", "regex", "choice", "grammar"):
-            if isinstance(given, dict) and given.get(f"guided_{kind}") is not None:
-                raise ValueError(f"For guided_{kind}, write structured_outputs: {{{kind!r}: ...}}.")
-        return given
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
@@ -144,9 +143,9 @@ class Sampling(_sampling_fields(), Body):  # type: ignore[misc]
         return self.n
 
     @property
+    @abstractmethod
     def top_count(self) -> int | None:
         """How many top logprobs to return for each token. None means no logprobs at all."""
-        raise NotImplementedError
 
     @property
     def sampling(self) -> dict[str, Any]:

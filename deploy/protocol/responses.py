@@ -1,5 +1,6 @@
 """Builds OpenAI's responses and stream chunks from a replica's outputs."""
 
+import itertools
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -148,10 +149,8 @@ class CompletionReply(Reply):
             return None
         steps = list(zip(output.token_ids, output.logprobs, strict=True))
         tokens = [step[chosen].decoded_token for chosen, step in steps]
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offsets[output.index])
-            self._offsets[output.index] += len(token)
+        offsets = list(itertools.accumulate(map(len, tokens), initial=self._offsets[output.index]))
+        self._offsets[output.index] = offsets.pop()  # where the next token will start
         return {
             "tokens": tokens,
             "token_logprobs": [_finite(step[chosen]) for chosen, step in steps],

@@ -39,7 +39,7 @@ class DeepseekVl2Processor(FamilyProcessor[DeepseekVl2Config]):
         stored = self._checkpoint.read("processor_config.json", required=False)
         source = stored if "candidate_resolutions" in stored.values else self._checkpoint.config
         self._canvases = source.pairs(
-            "candidate_resolutions", [[self._tile_size] * 2], self._tile_size
+            "candidate_resolutions", [list(self._one_tile)], self._tile_size
         )
 
     def plans(self, size: Size, image_count: int, options: Options) -> Iterator[ImagePlan]:
@@ -63,11 +63,11 @@ class DeepseekVl2Processor(FamilyProcessor[DeepseekVl2Config]):
 
     def _fit(self, image: Image.Image, canvas: Size) -> Pixels:
         """Equivalent to Pillow's `ImageOps.pad`."""
-        width, height = image.size
-        if width / height > canvas[0] / canvas[1]:
-            fitted = canvas[0], round(height / width * canvas[0])
+        width, height = canvas
+        if image.width / image.height > width / height:
+            fitted = width, round(image.height / image.width * width)
         else:
-            fitted = round(width / height * canvas[1]), canvas[1]
+            fitted = round(image.width / image.height * height), height
         if not min(fitted):
             # Thinner than half a pixel: Pillow 13 gives plain grey, and earlier releases raise.
             return np.asarray(Image.new("RGB", canvas, self._grey))

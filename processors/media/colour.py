@@ -58,7 +58,8 @@ def _to_8_bits(values: NDArray[Any]) -> NDArray[np.uint8]:
                 f"The image's values run from {low} to {high}. Give plain pixels, from 0 to 1 or "
                 "to 255: the model's own normalisation is applied for you."
             )
-        full_scale = 1 if values.dtype.kind == "f" and high <= 1 else 255 if high <= 255 else 65535
+        scales = (1, 255, 65535) if values.dtype.kind == "f" else (255, 65535)
+        full_scale = next(scale for scale in scales if high <= scale)
     scaled = values.astype(np.float32)
     scaled *= 255 / full_scale
     return np.asarray(np.rint(scaled, out=scaled), dtype=np.uint8)

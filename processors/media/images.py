@@ -108,7 +108,6 @@ def _from_encoded(encoded: EncodedImage) -> OpenedImage:
 def _open_with_pillow(file: BinaryIO, name: str) -> Image.Image:
     """Detects the format from the content, never from the extension."""
     start = file.read(16)
-    file.seek(0)
     if start.startswith(b"%PDF"):
         raise _invalid_image(name, "it is a PDF. Render its pages as images first.")
     with contextlib.suppress(UnidentifiedImageError), _without_pillow_limit():

@@ -36,7 +36,7 @@ class InputProcessor:
     ) -> EngineCoreRequest:
         self._check_params(params)
         constraint = self._make_constraint(params)
-        processed = self.processor(prompt)
+        processed = prompt if isinstance(prompt, ProcessedPrompt) else self.processor(prompt)
         handle.output.prompt = processed.text
         handle.output.prompt_token_ids = processed.token_ids
         handle.output.num_image_tokens = len(processed.image_positions)

@@ -12,7 +12,7 @@ from foveate.cluster.batch import committer, report
 from foveate.cluster.batch.job import BatchJob
 from foveate.cluster.batch.output import OutputFolder
 from foveate.cluster.batch.spool import SpoolReader, unpacked
-from foveate.cluster.data.columns import OUTPUT_SCHEMA, append_columns
+from foveate.cluster.data.columns import ERROR_CODE_COLUMN, OUTPUT_SCHEMA, append_columns
 from foveate.cluster.data.inference import failed_output
 from foveate.cluster.data.pools import ScalingConfig
 from foveate.cluster.storage import Location
@@ -179,7 +179,8 @@ def test_parts_come_every_500_rows_and_on_time_without_further_rows(out, monkeyp
     monkeypatch.setattr(committer, "SECONDS_A_PART", 1)
     out.mkdir()
     with committer.Committer(OutputFolder(Location(str(out))), lambda: None) as parts:
-        parts.add(pa.table({"n": range(1003)}))
+        no_errors = pa.nulls(1003, pa.string())
+        parts.add(pa.table({"id": range(1003), "error": no_errors, ERROR_CODE_COLUMN: no_errors}))
         assert len(pq.read_table(out)) >= 1000
         wait_until(lambda: len(pq.read_table(out)) == 1003)
     assert [pq.read_metadata(part).num_rows for part in sorted(out.iterdir())] == [500, 500, 3]

@@ -19,7 +19,8 @@ class ImageRows(NamedTuple):
     rows: NDArray[np.int64]
 
 
-class Chunk(NamedTuple):
+@dataclass  # quicker to make than a NamedTuple, and every step makes one per sequence
+class Chunk:
     """Consecutive tokens of one sequence.
 
     With async scheduling the last token may be a placeholder. The id -1 - n stands for the token

@@ -19,7 +19,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from foveate.deploy.metrics.reports import EngineReport, GatewayReport, Report
-from foveate.workers.engine.stats import COUNTERS, GAUGES, Stats
+from foveate.workers.engine.stats import COUNTERS, GAUGES, HISTOGRAMS, Stats
 
 _ENGINE_LABELS = ("model_name", "engine")
 # Name, type, label and help text. Each metric also has the label `gateway`.
@@ -76,7 +76,7 @@ def _engine_metrics(reports: Mapping[str, Report]) -> Iterator[Metric]:
     yield finished
     for name, empty in Stats().histograms.items():
         histogram = HistogramMetricFamily(
-            f"foveate:{name}", empty.description, labels=_ENGINE_LABELS
+            f"foveate:{name}", HISTOGRAMS[name], labels=_ENGINE_LABELS
         )
         bounds = [*map(floatToGoString, empty.bounds), "+Inf"]
         for labels, stats in stats_by_labels.items():

@@ -38,7 +38,9 @@ def test_links():
 
 
 def test_source_paths_exist():
-    pattern = r"`((?:benchmarks|cluster|deploy|foveate|models|processors|tests|workers)/[a-z\d_./-]*)`"
+    pattern = (
+        r"`((?:benchmarks|cluster|deploy|foveate|models|processors|tests|workers)/[a-z\d_./-]*)`"
+    )
     paths = {path for text in PAGES.values() for path in re.findall(pattern, text)}
     assert len(paths) > 30
     assert not [path for path in paths if not (ROOT / path).exists()]

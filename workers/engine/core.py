@@ -4,7 +4,7 @@ import logging
 import time
 import traceback
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from foveate.processors.errors import ModelExecutionError, RequestError
 from foveate.workers.engine.detokenizer import TokenDecoder
@@ -31,7 +31,6 @@ class _InFlight:
 
     scheduled: SchedulerOutput
     outputs: dict[int, OutputProcessor]  # by row of the logits
-    with_placeholder: list[Sequence] = field(default_factory=list)
 
 
 class EngineCore:
@@ -63,19 +62,19 @@ class EngineCore:
         self._outputs: dict[Sequence, OutputProcessor] = {}  # of the unfinished sequences
         self._crashes: Counter[Sequence] = Counter()
         self._in_flight: _InFlight | None = None
+        self._with_placeholder: list[Sequence] = []
 
     @property
     def has_work(self) -> bool:
         return self.scheduler.has_work or self._in_flight is not None
 
     def add_request(self, request: EngineCoreRequest) -> None:
-        self._sequences[request.handle] = []
         for index in range(request.params.n):
             sampling = SamplingState(
                 request.params, request.seed, index, request.constraint, self.eos_ids
             )
             sequence = Sequence(request.prompt, sampling, self._max_model_len)
-            self._sequences[request.handle].append(sequence)
+            self._sequences.setdefault(request.handle, []).append(sequence)
             self._outputs[sequence] = OutputProcessor(
                 request.handle, index, sequence, self.decoder, self._release
             )
@@ -103,7 +102,7 @@ class EngineCore:
                 else:
                     self._recover(scheduled, error)
         except RanksLost:
-            self._take_in_flight()
+            self._clear_in_flight()
             self.scheduler.reset()
 
     def _launch(self, scheduled: SchedulerOutput) -> Exception | None:
@@ -143,12 +142,13 @@ class EngineCore:
             sequence = output.sequence
             if len(sequence.token_ids) + 1 < sequence.max_length:
                 sequence.token_ids.append(-1 - row)
-                self._in_flight.with_placeholder.append(sequence)
+                self._with_placeholder.append(sequence)
 
     def _collect(self) -> None:
         """Waits for the step in flight, if there is one, and delivers its tokens."""
-        if (in_flight := self._take_in_flight()) is None:
+        if (in_flight := self._in_flight) is None:
             return
+        self._clear_in_flight()
         try:
             output = self.executor.collect()
         except RanksLost as error:
@@ -160,14 +160,16 @@ class EngineCore:
     def _deliver(self, outputs: dict[int, OutputProcessor], samples: SamplerOutput) -> None:
         """Passes each token to its output processor. On a GPU this is much of a step's time."""
         token_ids = samples.token_ids
-        for row in [row for row in outputs if token_ids[row] == NO_TOKEN]:
-            sequence = outputs.pop(row).sequence
-            if sequence in self.scheduler.running:  # a requeued one will be recomputed
-                self._fail(sequence, FloatingPointError(_NO_FINITE_SCORE))
+        if NO_TOKEN in token_ids:
+            for row in [row for row in outputs if token_ids[row] == NO_TOKEN]:
+                sequence = outputs.pop(row).sequence
+                if sequence in self.scheduler.running:  # a requeued one will be recomputed
+                    self._fail(sequence, FloatingPointError(_NO_FINITE_SCORE))
         # Recorded first, since a caller that wakes up may read the statistics at once.
         self.recorder.record_tokens(outputs.values(), time.monotonic())
-        for output in outputs.values() if self._crashes else ():
-            self._crashes.pop(output.sequence, None)
+        if self._crashes:
+            for output in outputs.values():
+                self._crashes.pop(output.sequence, None)
         for row, output in outputs.items():
             try:
                 output.append(token_ids[row], samples.logprobs.get(row))
@@ -178,16 +180,17 @@ class EngineCore:
     def _release(self, sequence: Sequence) -> None:
         """Frees a finished sequence."""
         self.scheduler.remove(sequence)
-        output = self._outputs.pop(sequence, None)  # None if its request was just removed
-        if output and self._outputs.keys().isdisjoint(self._sequences[output.handle]):
-            del self._sequences[output.handle]
+        if output := self._outputs.pop(sequence, None):  # None if its request was just removed
+            siblings = self._sequences[output.handle]
+            # The other sequences hit the blocks that the first one computed.
+            output.handle.output.num_cached_tokens = siblings[0].num_cached
+            if self._outputs.keys().isdisjoint(siblings):
+                del self._sequences[output.handle]
 
-    def _take_in_flight(self) -> _InFlight | None:
-        in_flight = self._in_flight
+    def _clear_in_flight(self) -> None:
         self._in_flight = None
-        for sequence in in_flight.with_placeholder if in_flight else ():
-            sequence.token_ids.pop()
-        return in_flight
+        while self._with_placeholder:
+            self._with_placeholder.pop().token_ids.pop()
 
     def _recover(self, scheduled: SchedulerOutput, error: Exception) -> None:
         """Shrinks a step that was too large. Bisects any other, down to the request at fault."""
@@ -231,7 +234,7 @@ class EngineCore:
         return handle in self._sequences and not self._sequences[handle][0].admitted_at
 
     def close(self) -> None:
-        self._take_in_flight()
+        self._clear_in_flight()
         for handle in list(self._sequences):
             self.remove_request(handle)
         self.executor.close()

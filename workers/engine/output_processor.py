@@ -20,6 +20,7 @@ class OutputProcessor:
     ) -> None:
         """`release` is called when the sequence finishes, before its caller hears of that."""
         params = sequence.sampling.params
+        self._params = params
         self.handle = handle
         self.sequence = sequence
         self.last_token_time = 0.0
@@ -36,7 +37,6 @@ class OutputProcessor:
     def append(self, token_id: int, logprobs: list[TokenLogprob] | None) -> None:
         """Adds the next token. Raises `RequestError` if the sequence's grammar cannot go on."""
         sequence = self.sequence
-        sampling = sequence.sampling
         grammar = self._grammar
         sequence.token_ids.append(token_id)
         finish_reason: FinishReason | None = None
@@ -46,19 +46,19 @@ class OutputProcessor:
         if is_stop_token:
             # With a grammar, "stop" promises that the structure is complete.
             finish_reason = "stop" if grammar is None or grammar.may_end else "length"
-            stop_reason = token_id if token_id in (sampling.params.stop_token_ids or ()) else None
+            stop_reason = token_id if token_id in (self._params.stop_token_ids or ()) else None
         elif grammar:
-            sampling.constraint.bitmask = grammar.advance(token_id)
+            sequence.sampling.constraint.bitmask = grammar.advance(token_id)
             finish_reason = "stop" if grammar.must_end else None
         if len(sequence.token_ids) >= sequence.max_length:
             finish_reason = finish_reason or "length"
 
-        is_hidden = is_stop_token and not sampling.params.include_stop_str_in_output
+        is_hidden = is_stop_token and not self._params.include_stop_str_in_output
         text = "" if is_hidden else self._detokenizer.push(token_id)
         if finish_reason:
             text += self._detokenizer.flush()
         if self._stop_strings:
-            may_stop = len(sequence.token_ids) - sequence.prompt_length > sampling.params.min_tokens
+            may_stop = len(sequence.token_ids) - sequence.prompt_length > self._params.min_tokens
             text, stop_string = self._stop_strings.push(text, may_stop)
             if stop_string is not None:
                 finish_reason = "length" if grammar else "stop"
@@ -67,8 +67,6 @@ class OutputProcessor:
                 text += self._stop_strings.flush()
 
         if finish_reason:
-            if self._index == 0:  # the other sequences hit the blocks that this one computed
-                self.handle.output.num_cached_tokens = sequence.num_cached
             self._release(sequence)
         decoded = self._decode_logprobs(logprobs) if logprobs else None
         self.handle.append(self._index, token_id, text, decoded, finish_reason, stop_reason)

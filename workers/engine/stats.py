@@ -57,7 +57,6 @@ GAUGES = {
 
 @dataclass(slots=True)
 class Histogram:
-    description: str
     bounds: tuple[float, ...]
     counts: list[int]  # one per bound, and one for larger values
     total: float = 0.0
@@ -69,7 +68,7 @@ class Histogram:
 
 def _new_histogram(name: str) -> Histogram:
     bounds = _SECONDS_BUCKETS if name.endswith("seconds") else _COUNT_BUCKETS
-    return Histogram(HISTOGRAMS[name], bounds, [0] * (len(bounds) + 1))
+    return Histogram(bounds, [0] * (len(bounds) + 1))
 
 
 @dataclass(slots=True)

@@ -15,18 +15,18 @@ from foveate.workers.transfers import Arrays
 
 def token_inputs(chunks: Sequence[Chunk], block_size: int) -> Arrays:
     """Each token's id, position and KV cache slot, and each chunk's bounds and block table."""
-    token_ids, first_positions, block_tables, _, long_rope = zip(*chunks, strict=True)
+    token_ids = [chunk.token_ids for chunk in chunks]
     counts = np.array(list(map(len, token_ids)), np.int64)
     starts = np.zeros(len(chunks) + 1, np.int64)
     ends = counts.cumsum(out=starts[1:])
-    tables = _stack_block_tables(block_tables)
-    lengths = counts + np.array(first_positions, np.int64)
+    tables = _stack_block_tables([chunk.block_table for chunk in chunks])
+    lengths = counts + np.array([chunk.start for chunk in chunks], np.int64)
     chunk_of = np.repeat(np.arange(len(chunks)), counts)
     positions: NDArray[np.int64] = np.arange(len(chunk_of)) + (lengths - ends)[chunk_of]
     return {
         "token_ids": np.fromiter(chain.from_iterable(token_ids), np.int64, len(chunk_of)),
         "positions": positions,
-        "long_rope": np.array(long_rope, np.int64)[chunk_of],
+        "long_rope": np.array([chunk.long_rope for chunk in chunks], np.int64)[chunk_of],
         "slots": tables[chunk_of, positions // block_size] * block_size + positions % block_size,
         "starts": starts,
         "lengths": lengths,

@@ -74,12 +74,9 @@ class SamplingState:
         self.needs_last_token = bool(constraint.grammar or constraint.bad_words)
         # Hashed, so that nearby seeds and a request's `n` outputs share no random numbers.
         self._seed = int.from_bytes(hashlib.sha256(f"{seed}:{index}".encode()).digest()[:7])
-        self._penalties = (
-            params.repetition_penalty,
-            params.frequency_penalty,
-            params.presence_penalty,
+        self._has_penalties = bool(
+            params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
         )
-        self._has_penalties = self._penalties != (1, 0, 0)
 
     def add_row(
         self,
@@ -95,7 +92,13 @@ class SamplingState:
         if params.logit_bias:
             metadata.logit_bias[row] = params.logit_bias
         if self._has_penalties:
-            metadata.penalties[row] = Penalties(token_ids.copy(), generated, *self._penalties)
+            metadata.penalties[row] = Penalties(
+                token_ids.copy(),
+                generated,
+                params.repetition_penalty,
+                params.frequency_penalty,
+                params.presence_penalty,
+            )
         if constraint.bad_words:
             metadata.banned[row] = constraint.banned(token_ids, generated)
         if generated < params.min_tokens and constraint.allows_other_than(self.stop_ids):

@@ -259,22 +259,23 @@ class Scheduler(SchedulerInterface):
     def _make_output(self, num_tokens: dict[Sequence, int]) -> SchedulerOutput:
         step = Step([], evict=self.encoder_cache.evict())
         sampled: list[Sequence] = []
-        for index, (sequence, count) in enumerate(num_tokens.items()):
+        for sequence, count in num_tokens.items():
             token_ids = sequence.token_ids
             start = sequence.num_computed
-            image_rows = None
-            if start < sequence.prompt_length:
-                image_rows = sequence.image_rows(count)
-                _add_tiles_to_encode(sequence, step)
-            chunk_ids = token_ids[start : start + count]
-            step.chunks.append(
-                Chunk(chunk_ids, start, sequence.block_table, image_rows, sequence.long_rope)
+            end = start + count
+            chunk = Chunk(
+                token_ids[start:end], start, sequence.block_table, None, sequence.long_rope
             )
-            if start + count == len(token_ids):
-                row = len(sampled)
-                sequence.sampling.add_row(step.sampling, row, token_ids, sequence.prompt_length)
-                step.sampled_chunks.append(index)
+            if start < sequence.prompt_length:
+                chunk.image_rows = sequence.image_rows(count)
+                _add_tiles_to_encode(sequence, step)
+            if end == len(token_ids):
+                sequence.sampling.add_row(
+                    step.sampling, len(sampled), token_ids, sequence.prompt_length
+                )
+                step.sampled_chunks.append(len(step.chunks))
                 sampled.append(sequence)
+            step.chunks.append(chunk)
         return SchedulerOutput(step, num_tokens, sampled)
 
     def _unpin_used_tiles(self, sequence: Sequence) -> None:

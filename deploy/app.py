@@ -11,7 +11,7 @@ from ray.serve.config import BackpressureConfig
 
 from foveate.cluster.node.env_vars import ForwardedEnv
 from foveate.cluster.parallel.placement import wants_gpus
-from foveate.deploy.config import ModelConfig, ServerConfig, read_settings
+from foveate.deploy.config import ServedModelConfig, ServerConfig, read_settings
 from foveate.deploy.gateway.auth import ApiKeys
 from foveate.deploy.gateway.ingress import GatewayIngress
 from foveate.deploy.messages import GATEWAY
@@ -94,7 +94,7 @@ def _max_requests_per_replica(options: EngineOptions) -> int:
     return options.max_num_seqs + max(8, options.max_num_seqs // 4)
 
 
-def _scaling_options(model: ModelConfig) -> dict[str, Any]:
+def _scaling_options(model: ServedModelConfig) -> dict[str, Any]:
     if model.autoscaling is None:
         return {"num_replicas": model.replicas or 1}
     given = model.autoscaling.model_dump(exclude_none=True)
@@ -105,7 +105,7 @@ def _scaling_options(model: ModelConfig) -> dict[str, Any]:
     return {"autoscaling_config": {"target_ongoing_requests": target, **timing, **given}}
 
 
-def _resource_options(model: ModelConfig) -> dict[str, Any]:
+def _resource_options(model: ServedModelConfig) -> dict[str, Any]:
     options = model.options
     actor = {"num_cpus": model.num_cpus, "resources": model.resources}
     if not uses_gpus(options):

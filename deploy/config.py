@@ -108,7 +108,7 @@ class Autoscaling(_Section):
         return self
 
 
-class ModelConfig(_ReplicaKeys, _Section):
+class ServedModelConfig(_ReplicaKeys, _Section):
     """An entry of `models`. Any undeclared key is an engine option."""
 
     model_config = ConfigDict(extra="allow")
@@ -166,7 +166,7 @@ class ModelConfig(_ReplicaKeys, _Section):
 
 class ServerConfig(_ServerKeys, _Section):
     format_version: Literal[1] = 1
-    models: Annotated[list[ModelConfig], Field(min_length=1), _OneOrMore]
+    models: Annotated[list[ServedModelConfig], Field(min_length=1), _OneOrMore]
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:

@@ -5,7 +5,7 @@ from pathlib import Path
 from foveate.cluster.embedded import check_embedded_gpus
 from foveate.cluster.node.resolution import absolute_model_path
 from foveate.deploy.app import uses_gpus
-from foveate.deploy.config import ModelConfig, ServerConfig
+from foveate.deploy.config import ServedModelConfig, ServerConfig
 from foveate.models.errors import ModelError
 from foveate.models.files import resolve_files
 from foveate.processors.chat import given_template
@@ -17,7 +17,7 @@ def with_absolute_paths(config: ServerConfig) -> ServerConfig:
     return config.model_copy(update={"models": [*map(_with_absolute_paths, config.models)]})
 
 
-def _with_absolute_paths(model: ModelConfig) -> ModelConfig:
+def _with_absolute_paths(model: ServedModelConfig) -> ServedModelConfig:
     folders = {
         name: str(Path(path).expanduser().absolute())
         for name in ("download_dir", "allowed_local_media_path")

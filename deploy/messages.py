@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from foveate.processors.prompts import PromptInput
-from foveate.workers.config.outputs import CompletionOutput
+from foveate.workers.outputs import CompletionOutput
 
 GATEWAY = "gateway"  # the name of the gateway's deployment
 REPLICA_LOST = "replica_lost"  # the code of an `ApiError` after which another replica may answer

@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from foveate.llm import LLM
     from foveate.models.errors import ModelError
     from foveate.processors.errors import RequestError
-    from foveate.workers.config.outputs import CompletionOutput, Logprob, RequestOutput
     from foveate.workers.config.sampling_params import SamplingParams
     from foveate.workers.config.structured_outputs import StructuredOutputsParams
+    from foveate.workers.outputs import CompletionOutput, Logprob, RequestOutput
 
 __all__ = [
     "LLM",
@@ -32,12 +32,12 @@ __all__ = [
 
 _MODULES = {
     "LLM": "llm",
-    "CompletionOutput": "workers.config.outputs",
+    "CompletionOutput": "workers.outputs",
     "LLMImagePredictor": "cluster.data.predictor",
-    "Logprob": "workers.config.outputs",
+    "Logprob": "workers.outputs",
     "ModelError": "models.errors",
     "RequestError": "processors.errors",
-    "RequestOutput": "workers.config.outputs",
+    "RequestOutput": "workers.outputs",
     "SamplingParams": "workers.config.sampling_params",
     "StructuredOutputsParams": "workers.config.structured_outputs",
     "build_app": "deploy.app",

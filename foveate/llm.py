@@ -13,9 +13,9 @@ from foveate.cluster.launch import start_engine
 from foveate.processors.chat import given_template
 from foveate.processors.prompts import Chat, Detail, PromptInput
 from foveate.workers.config.options import DEFAULT_MODEL, EngineOptions
-from foveate.workers.config.outputs import RequestOutput
 from foveate.workers.config.sampling_params import SamplingParams
 from foveate.workers.engine.request_handle import RequestHandle
+from foveate.workers.outputs import RequestOutput
 
 logger = logging.getLogger(__name__)
 

@@ -52,7 +52,7 @@ class ImagePlan:
     tile_rows: tuple[int, ...]  # the number of encoder output rows of each tile
     layout: Layout
     grids: list[TileGrid] = field(default_factory=list)  # excludes the overview tile
-    resizes: tuple[Size, ...] = ()  # in order, if `cut` cannot derive them from the grids
+    resizes: tuple[Size, ...] = ()  # in order, if `make_tiles` cannot derive them from the grids
 
 
 class ImageSize(NamedTuple):

@@ -136,7 +136,7 @@ class Processor:
         self._pixel_budget = PixelBudget()
         # Bad files and invalid mm_processor_kwargs should fail at startup, not in each request.
         _ = family.image_token_id, family.chat_template
-        next(family.plans((1, 1), 1, settings.options({}, family.option_names)))
+        next(family.candidate_plans((1, 1), 1, settings.options({}, family.option_names)))
 
     def __call__(self, given: RawPrompt) -> ProcessedPrompt:
         prompt, token_ids, images = self._plan_prompt(given, must_fit=True)
@@ -145,7 +145,7 @@ class Processor:
         for image in images:
             width, height = image.opened.size
             with self._pixel_budget.hold(width * height):
-                collector.add(image.plan, self.family.cut(image.opened.decode(), image.plan))
+                collector.add(image.plan, self.family.make_tiles(image.opened.decode(), image.plan))
         return ProcessedPrompt(
             text=unescape(prompt.content) if isinstance(prompt.content, str) else None,
             token_ids=token_ids,
@@ -219,7 +219,7 @@ class Processor:
     ) -> _PlannedImage:
         opened = open_image(image.source, self.settings.image_limits)
         detail = image.detail or self.settings.detail
-        plans = self.family.plans(opened.size, count, options)
+        plans = self.family.candidate_plans(opened.size, count, options)
         plan = [*plans][-1] if detail == "low" else next(plans)
         return _PlannedImage(
             opened, plan, self.family.image_token_ids(plan), plans if detail == "auto" else iter(())

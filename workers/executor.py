@@ -12,7 +12,7 @@ from foveate.workers.sampling.metadata import SamplerOutput, SamplingMetadata
 
 
 class ImageRows(NamedTuple):
-    """The chunk's token `offsets[i]` takes row `rows[i]` of the tile in slot `slots[i]`."""
+    """The chunk's token `offsets[i]` takes embedding `rows[i]` of the tile in slot `slots[i]`."""
 
     offsets: NDArray[np.int64]
     slots: NDArray[np.int64]  # or SEPARATOR
@@ -41,7 +41,7 @@ class Step:
     sampled_chunks: list[int] = field(default_factory=list)
     sampling: SamplingMetadata = field(default_factory=SamplingMetadata)
     encode: dict[int, Pixels] = field(default_factory=dict)  # tiles, by encoder cache slot
-    tile_rows: dict[int, int] = field(default_factory=dict)  # row counts, of every rank's tiles
+    tile_rows: dict[int, int] = field(default_factory=dict)  # embeddings per tile, for all ranks
     evict: list[int] = field(default_factory=list)  # encoder cache slots to free
 
     def for_rank(self, rank: int, size: int) -> Self:

@@ -90,7 +90,7 @@ def load_runner(
 def _plan_again(
     estimator: MemoryEstimator, options: EngineOptions, rank_info: RankInfo, plan: MemoryPlan
 ) -> MemoryPlan:
-    """Workers that start together each plan with memory that the others then take."""
+    """Measures again, since workers that start together counted the same free memory."""
     now = Hardware.measure(options, rank_info.local_ranks, rank_info.on_ray)
     free = now.free + plan.weight_bytes
     later = plan_memory(estimator, options, replace(now, total=free, free=free), rank_info.tp_group)

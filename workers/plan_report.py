@@ -94,7 +94,7 @@ class PlanReport:
         family = load_family_processor(self.estimator.checkpoint, config)
         settings = ProcessorSettings(max_model_len=context, vocab_size=config.decoder.vocab_size)
         given = settings.options(self.options.mm_processor_kwargs or {}, family.option_names)
-        tilings = list(family.plans(size, 1, given))
+        tilings = list(family.candidate_plans(size, 1, given))
         allowed = {"auto": tilings, "high": tilings[:1], "low": tilings[-1:]}[self.options.detail]
         chosen = next((t for t in allowed if family.token_count(t) < context), allowed[0])
         tokens = family.token_count(chosen)

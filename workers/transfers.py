@@ -59,7 +59,7 @@ def fill_placeholders(token_ids: Tensor, previous_token_ids: Tensor | None) -> T
     return token_ids.where(token_ids >= 0, previous_token_ids.index_select(0, rows))
 
 
-class Download:
+class DeviceToHostCopy:
     """A copy to the host, started at once. `wait` does not wait for work queued after it."""
 
     def __init__(self, tensor: Tensor) -> None:

@@ -14,8 +14,8 @@ from foveate.cluster.data.inference import (
     wait_for_output,
 )
 from foveate.processors.errors import ErrorCode, RequestError
-from foveate.workers.config.outputs import CompletionOutput
 from foveate.workers.config.sampling_params import SamplingParams
+from foveate.workers.outputs import CompletionOutput
 
 _ROWS_AT_ONCE = 64  # each holds its tiles
 

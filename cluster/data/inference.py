@@ -15,10 +15,10 @@ from foveate.processors.errors import PreprocessingError, RequestError, error_co
 from foveate.processors.layout import ProcessedPrompt
 from foveate.processors.prompts import Chat
 from foveate.workers.config.options import EngineOptions
-from foveate.workers.config.outputs import RequestOutput
 from foveate.workers.config.sampling_params import SamplingParams
 from foveate.workers.engine.request_handle import RequestHandle
 from foveate.workers.executor import EngineStopped
+from foveate.workers.outputs import RequestOutput
 
 if TYPE_CHECKING:
     from foveate.processors.processor import PromptProcessor

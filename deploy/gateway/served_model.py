@@ -9,7 +9,7 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from foveate.deploy.config import ModelConfig, ServerConfig
+from foveate.deploy.config import ServedModelConfig, ServerConfig
 from foveate.deploy.gateway.admission import AdmissionQueue
 from foveate.deploy.gateway.deployment_states import DeploymentState, DeploymentStateCache
 from foveate.deploy.messages import REPLICA_LOST, ReplicaRequest
@@ -22,7 +22,7 @@ _ATTEMPTS = 2  # a request that kills its replica must not kill them all
 class ServedModel:
     def __init__(
         self,
-        config: ModelConfig,
+        config: ServedModelConfig,
         server: ServerConfig,
         handle: DeploymentHandle[Any],
         states: DeploymentStateCache,

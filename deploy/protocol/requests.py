@@ -144,14 +144,14 @@ class Sampling(_sampling_fields(), Body):  # type: ignore[misc]
 
     @property
     @abstractmethod
-    def top_count(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         """How many top logprobs to return for each token. None means no logprobs at all."""
 
     @property
     def sampling(self) -> dict[str, Any]:
         """The sampling parameters that the client gave. The checkpoint supplies the others."""
         names = self.model_fields_set & SamplingParams.__dataclass_fields__.keys()
-        given = {name: getattr(self, name) for name in names} | {"logprobs": self.top_count}
+        given = {name: getattr(self, name) for name in names} | {"logprobs": self.num_top_logprobs}
         if self.top_p == 0:  # OpenAI allows 0, which keeps only the best token
             given |= {"top_p": 1.0, "top_k": 1}
         return given
@@ -165,7 +165,7 @@ class ChatRequest(Conversation, Sampling):
     top_logprobs: Annotated[int, Field(ge=0)] = 0
 
     @property
-    def top_count(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs=true.")
         return self.top_logprobs if self.logprobs else None
@@ -216,7 +216,7 @@ class CompletionRequest(Sampling):
         return self.n * len(self.prompt)
 
     @property
-    def top_count(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         return self.logprobs
 
     def prompts(self, sources: Sources) -> list[PromptInput]:

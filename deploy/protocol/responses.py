@@ -11,7 +11,7 @@ from typing import Any
 from foveate.deploy.messages import OutputDelta, PromptUsage
 from foveate.deploy.protocol.requests import CompletionRequest, Sampling, StreamOptions
 from foveate.processors.layout import PromptSize
-from foveate.workers.config.outputs import CompletionOutput, Logprob
+from foveate.workers.outputs import CompletionOutput, Logprob
 
 Json = dict[str, Any]
 _LOWEST_LOGPROB = -9999.0  # OpenAI's value for -inf, which JSON lacks
@@ -92,7 +92,7 @@ class Reply(ABC):
 
     def _top_token_ids(self, step: dict[int, Logprob]) -> list[int]:
         ranked = sorted(step, key=lambda token_id: step[token_id].rank)
-        return ranked[: self._request.top_count]
+        return ranked[: self._request.num_top_logprobs]
 
 
 class ChatReply(Reply):

@@ -78,7 +78,7 @@ def _parse_image_size(text: str, max_pixels: int) -> tuple[int, int]:
 
 
 def _lines(report: "PlanReport") -> Iterator[str]:
-    from foveate.workers.memory.advice import budget_source, no_suggestion_text, readable
+    from foveate.workers.memory.advice import budget_source, format_bytes, no_suggestion_text
 
     options = report.options
     hardware = report.hardware
@@ -101,17 +101,17 @@ def _lines(report: "PlanReport") -> Iterator[str]:
         notes["total"] = "while the weights load"
     rows = {name: size for name, size in plan.parts.items() if size}
     for name, size in (rows | {"total": plan.total_bytes, "budget": plan.budget_bytes}).items():
-        yield f"  {name:<12}{readable(size):>11}  {notes.get(name, '')}".rstrip()
+        yield f"  {name:<12}{format_bytes(size):>11}  {notes.get(name, '')}".rstrip()
     yield ""
     if report.problem is None:
         yield (
             f"It fits, with a context of {plan.max_model_len:,} tokens; "
             f"the model allows {report.estimator.max_positions:,}."
         )
-        if report.context_on_ray < plan.longest_context and not options.max_model_len:
+        if report.context_on_ray < plan.max_supported_len and not options.max_model_len:
             yield (
                 f"On Ray, which leaves memory for other workers, it is {report.context_on_ray:,} "
-                f"unless you give --max-model-len, of up to {plan.longest_context}."
+                f"unless you give --max-model-len, of up to {plan.max_supported_len}."
             )
     else:
         yield report.problem

@@ -34,7 +34,7 @@ class ModelConfig(ABC):
     model_class: type[Model]
     decoder: DecoderConfig
     tower: TowerConfig
-    tower_blocks: int  # that run: a projector may take an earlier block's output
+    tower_blocks: int  # how many run; a projector may take an earlier block's output
     pixel_scale: PixelScale
     shuffle: int = 1  # a cell of shuffle x shuffle patches becomes one embedding row
 

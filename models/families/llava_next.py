@@ -49,10 +49,10 @@ class LlavaNextConfig(ModelConfig):
 class LlavaNext(Model):
     def __init__(self, weights: Weights, config: LlavaNextConfig) -> None:
         # The published names come first. transformers 4.52 and 5 each renamed some tensors.
-        root = weights.first_with("image_newline", "", "model")
-        vision = root.first_with("pre_layrnorm.bias", "vision_tower.vision_model", "vision_tower")
-        body = root.first_with("norm.weight", "language_model.model", "language_model")
-        head = weights.first_with("weight", "language_model.lm_head", "lm_head")
+        root = weights.find_prefix("image_newline", "", "model")
+        vision = root.find_prefix("pre_layrnorm.bias", "vision_tower.vision_model", "vision_tower")
+        body = root.find_prefix("norm.weight", "language_model.model", "language_model")
+        head = weights.find_prefix("weight", "language_model.lm_head", "lm_head")
 
         hidden = config.decoder.hidden
         self._tower = ClipTower(vision, config.tower, config.pixel_scale, config.tower_blocks)

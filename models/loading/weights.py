@@ -67,7 +67,7 @@ class Weights:
     def has(self, name: str) -> bool:
         return self.prefix + name in self.source.shapes
 
-    def first_with(self, name: str, *scopes: str) -> "Weights":
+    def find_prefix(self, name: str, *scopes: str) -> "Weights":
         """The scope that has `name`, or else the first. For tensors that were renamed over time."""
         candidates = [self / scope if scope else self for scope in scopes]
         return next((weights for weights in candidates if weights.has(name)), candidates[0])

@@ -61,11 +61,13 @@ class FamilyProcessor(ABC, Generic[FamilyConfig]):
         """Reads and checks the preprocessing settings in the checkpoint's configs."""
 
     @abstractmethod
-    def plans(self, size: Size, image_count: int, options: Options) -> Iterator[ImagePlan]:
+    def candidate_plans(
+        self, size: Size, image_count: int, options: Options
+    ) -> Iterator[ImagePlan]:
         """Yields the publisher's tiling of an image, then increasingly coarse tilings."""
 
     @abstractmethod
-    def cut(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
+    def make_tiles(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
         """Resizes and splits the image. Returns the tiles in the plan's order."""
 
     def load_tokenizer(self) -> Any:

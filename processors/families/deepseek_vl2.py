@@ -42,7 +42,9 @@ class DeepseekVl2Processor(FamilyProcessor[DeepseekVl2Config]):
             "candidate_resolutions", [list(self._one_tile)], self._tile_size
         )
 
-    def plans(self, size: Size, image_count: int, options: Options) -> Iterator[ImagePlan]:
+    def candidate_plans(
+        self, size: Size, image_count: int, options: Options
+    ) -> Iterator[ImagePlan]:
         side = self._config.cells_per_side
         canvases = self._canvases if image_count <= _MAX_TILED_IMAGES else [self._one_tile]
         for canvas in coarser_canvases(size, canvases):
@@ -55,7 +57,7 @@ class DeepseekVl2Processor(FamilyProcessor[DeepseekVl2Config]):
             tile_rows = (side**2,) * (1 + grid.rows * grid.columns)
             yield ImagePlan(tile_rows=tile_rows, layout=np.concatenate(parts), grids=[grid])
 
-    def cut(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
+    def make_tiles(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
         canvas = plan.grids[0].canvas(self._tile_size)
         overview = self._fit(image, self._one_tile)
         pixels = overview if canvas == self._one_tile else self._fit(image, canvas)

@@ -40,7 +40,9 @@ class H2oVlProcessor(FamilyProcessor[H2oVlConfig]):
         self._max_tiles = stored.size("max_dynamic_patch", 6)
         self._multi_scale = stored.get("use_msac", False)
 
-    def plans(self, size: Size, image_count: int, options: Options) -> Iterator[ImagePlan]:
+    def candidate_plans(
+        self, size: Size, image_count: int, options: Options
+    ) -> Iterator[ImagePlan]:
         max_tiles = count_option(options, "max_dynamic_patch", self._max_tiles, MAX_TILES)
         multi_scale = flag_option(options, "use_msac", self._multi_scale) and image_count == 1
         grid = self._closest_grid(size, _grids(1, max_tiles))
@@ -74,7 +76,7 @@ class H2oVlProcessor(FamilyProcessor[H2oVlConfig]):
         ]
         return half_filled[-1] if half_filled else nearest[0]
 
-    def cut(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
+    def make_tiles(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
         stretched = (
             resize(image, grid.canvas(self._tile_size), Image.Resampling.BICUBIC)
             for grid in (*plan.grids, _SINGLE_TILE)

@@ -40,7 +40,9 @@ class Idefics3Processor(FamilyProcessor[Idefics3Config]):
         self._size = stored.get("size", {"longest_edge": 4 * 364})
         self._filter = Image.Resampling(stored.get("resample", 1))
 
-    def plans(self, size: Size, image_count: int, options: Options) -> Iterator[ImagePlan]:
+    def candidate_plans(
+        self, size: Size, image_count: int, options: Options
+    ) -> Iterator[ImagePlan]:
         split = flag_option(options, "do_image_splitting", self._split)
         resized = size
         if self._resize or "size" in options:
@@ -66,7 +68,7 @@ class Idefics3Processor(FamilyProcessor[Idefics3Config]):
         # Each resize rounds to 8 bits, so matching the publisher's pixels takes both steps.
         return sequential_plan([grid], self._config.rows_per_tile, (size, grid.canvas(tile)))
 
-    def cut(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
+    def make_tiles(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
         pixels = resize(image, plan.resizes[0], self._filter)
         for size in plan.resizes[1:]:
             pixels = resize(pixels, size, self._filter)

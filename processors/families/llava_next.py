@@ -74,7 +74,9 @@ class LlavaNextProcessor(FamilyProcessor[LlavaNextConfig]):
         decoder = self._checkpoint.config.section("text_config").get("model_type", "llama")
         return _MISTRAL_TEMPLATE if decoder == "mistral" else _VICUNA_TEMPLATE
 
-    def plans(self, size: Size, image_count: int, options: Options) -> Iterator[ImagePlan]:
+    def candidate_plans(
+        self, size: Size, image_count: int, options: Options
+    ) -> Iterator[ImagePlan]:
         side = self._config.tower.side
         overview = tiles_in_order(1, side**2)
         for canvas in coarser_canvases(size, self._config.canvases):
@@ -89,7 +91,7 @@ class LlavaNextProcessor(FamilyProcessor[LlavaNextConfig]):
             )
         yield ImagePlan(tile_rows=(side**2,), layout=overview)
 
-    def cut(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
+    def make_tiles(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
         overview = resize(image, self._one_tile, self._filter)
         if not plan.grids:
             return [overview]

@@ -48,7 +48,9 @@ class Phi3VisionProcessor(FamilyProcessor[Phi3VisionConfig]):
     def read_settings(self) -> None:
         self._crops = self._checkpoint.image_processor_config().size("num_crops", 1)
 
-    def plans(self, size: Size, image_count: int, options: Options) -> Iterator[ImagePlan]:
+    def candidate_plans(
+        self, size: Size, image_count: int, options: Options
+    ) -> Iterator[ImagePlan]:
         crops = count_option(options, "num_crops", self._crops, MAX_TILES)
         aspect = max(size) / min(size)
         long_side_tiles = [n for n in range(1, crops + 1) if n * math.ceil(n / aspect) <= crops]
@@ -73,7 +75,7 @@ class Phi3VisionProcessor(FamilyProcessor[Phi3VisionConfig]):
             resizes=(resized,),
         )
 
-    def cut(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
+    def make_tiles(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
         (size,) = plan.resizes
         if image.width < image.height:
             # The publisher transposes. Pillow rounds between its two passes, so the order matters.

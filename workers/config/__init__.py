@@ -1,1 +1,1 @@
-"""Engine options, sampling parameters and output types."""
+"""Engine options and sampling parameters, each declared once."""

@@ -45,6 +45,9 @@ class Option:
     flag_type: type | None = None  # where the flag's type is not the field's
     flag_has_default: bool = False  # otherwise a flag that is not given has no value
 
+    # Only for sampling parameters.
+    enables_sampling: bool = False  # setting it replaces a greedy default temperature
+    in_generation_config: bool = False  # generation_config.json may give its default
     http: bool = True  # whether a sampling parameter is a request field
     http_limits: Mapping[str, Any] = field(default_factory=dict)  # keywords of pydantic's Field
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 from foveate.models.errors import suggestion
 from foveate.models.loading.config import Config
 from foveate.workers.config.checks import check_float, check_int, check_list, invalid, unchecked
-from foveate.workers.config.declaration import check_options, option
+from foveate.workers.config.declaration import check_options, declared_options, option
 from foveate.workers.config.structured_outputs import StructuredOutputsParams
 
 _MIN_TEMPERATURE = 0.01  # as in vLLM
@@ -41,7 +41,7 @@ def _check_logit_bias(name: str, value: object) -> dict[int, float]:
 class SamplingParams:
     """vLLM's names and meanings. Without `max_tokens`, an answer runs to its stop token."""
 
-    n: int = option(1, "Answers for each prompt.", min=1, max=1024, commands=())
+    n: int = option(1, "Outputs per prompt.", min=1, max=1024, commands=(), enables_sampling=True)
     temperature: float = option(
         1.0,
         "0 is greedy, which is the default of most checkpoints.",
@@ -51,29 +51,45 @@ class SamplingParams:
     )
     top_p: float = option(
         1.0,
-        "Sample from the best tokens that make up this probability.",
+        "Sample from the most likely tokens whose probabilities add up to this.",
+        enables_sampling=True,
+        in_generation_config=True,
         min=0,
         min_open=True,
         max=1,
         http_limits={"ge": 0, "le": 1},  # OpenAI's range
     )
-    top_k: int = option(0, "Sample from this many best tokens.", min=-1)
+    top_k: int = option(
+        0,
+        "Sample from this many of the most likely tokens.",
+        min=-1,
+        enables_sampling=True,
+        in_generation_config=True,
+    )
     min_p: float = option(
-        0.0, "Drop tokens below this share of the best one's probability.", min=0, max=1
+        0.0,
+        "Drop tokens below this fraction of the highest probability.",
+        min=0,
+        max=1,
+        enables_sampling=True,
+        in_generation_config=True,
     )
     presence_penalty: float = option(
-        0.0, "Lower the tokens that the answer already has.", min=-2, max=2
+        0.0, "Penalize tokens that are already in the output.", min=-2, max=2
     )
     frequency_penalty: float = option(
-        0.0, "Lower tokens by how often the answer has them.", min=-2, max=2
+        0.0, "Penalize tokens by their count in the output.", min=-2, max=2
     )
     repetition_penalty: float = option(
         1.0,
-        "Above 1, lower the tokens of the prompt and answer.",
+        "Above 1, penalize tokens that are in the prompt or the output.",
+        in_generation_config=True,
         min=1 / _MAX_LOGIT_SCALE,
         max=_MAX_LOGIT_SCALE,
     )
-    seed: int | None = option(None, "The seed for sampling.", check=_check_seed)
+    seed: int | None = option(
+        None, "The seed for sampling.", check=_check_seed, enables_sampling=True
+    )
     # The server limits the length of each list, because each item costs time at every token.
     stop: str | Sequence[str] | None = option(
         None,
@@ -84,15 +100,17 @@ class SamplingParams:
     stop_token_ids: Sequence[int] | None = option(
         None, "End at this token. May be repeated.", http_limits={"max_length": 128}
     )
-    include_stop_str_in_output: bool = option(False, "Keep the stop in the text.", commands=())
-    min_tokens: int = option(0, "Do not let an answer end sooner.", min=0)
-    max_tokens: int | None = option(
-        None, "Cut an answer off here. By default it runs to its end.", min=1
+    include_stop_str_in_output: bool = option(
+        False, "Include the stop string in the text.", commands=()
     )
-    ignore_eos: bool = option(False, "Go on past the model's stop token.")
+    min_tokens: int = option(0, "The minimum number of output tokens.", min=0)
+    max_tokens: int | None = option(
+        None, "The maximum number of output tokens. By default, the context is the limit.", min=1
+    )
+    ignore_eos: bool = option(False, "Continue past the model's stop token.")
     logprobs: int | None = option(
         None,
-        "Return the logprobs of each chosen token and of this many best tokens.",
+        "Return the logprobs of each chosen token and of this many most likely tokens.",
         min=0,
         commands=(),
         http=False,  # its form differs between OpenAI's two endpoints
@@ -106,19 +124,19 @@ class SamplingParams:
     skip_special_tokens: bool = option(True, "Leave special tokens out of the text.")
     structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = option(
         None,
-        'The form of the answer, as {"choice": ["yes", "no"]}.',
+        'Structured output, such as {"choice": ["yes", "no"]}.',
         check=lambda _, value: StructuredOutputsParams.parse(value),
     )
     response_format: Mapping[str, Any] | None = option(
         None,
-        "The same, as OpenAI's API states it.",
+        "Structured output, in the syntax of OpenAI's response_format.",
         check=unchecked,  # `_check_constraints` parses it
     )
     allowed_token_ids: Sequence[int] | None = option(
         None, "The only tokens to sample from.", commands=(), http_limits={"max_length": 2**16}
     )
     bad_words: Sequence[str] | None = option(
-        None, "Words that the answer may not have.", commands=(), http_limits={"max_length": 128}
+        None, "Words that the output may not contain.", commands=(), http_limits={"max_length": 128}
     )
 
     def __new__(cls, *_: object, **given: object) -> Self:
@@ -156,7 +174,7 @@ class SamplingParams:
         if len(given) > 1:
             raise ValueError(f"{given[0]} and {given[1]} may contradict each other: give only one.")
         if self.ignore_eos and self.structure:
-            raise ValueError("A structured answer ends with its form: leave out ignore_eos.")
+            raise ValueError("ignore_eos cannot be used with structured output: leave it out.")
 
     def clone(self) -> Self:
         """Returns a copy. It is checked again, because fields may have been set since."""
@@ -166,22 +184,22 @@ class SamplingParams:
 def default_sampling_params(generation: Config) -> SamplingParams:
     """Reads generation_config.json. As in transformers, decoding is greedy without `do_sample`."""
     sampled = generation.get("do_sample", False)
+    declared = [entry for entry in declared_options(SamplingParams) if entry.in_generation_config]
     return SamplingParams(
         temperature=generation.get("temperature", 1.0) if sampled else 0,
-        top_p=generation.get("top_p", 1.0),
-        top_k=generation.get("top_k", 0),
-        min_p=generation.get("min_p", 0.0),
-        repetition_penalty=generation.get("repetition_penalty", 1.0),
         max_tokens=generation.optional("max_new_tokens", int),
+        **{entry.name: generation.get(entry.name, entry.default) for entry in declared},
     )
 
 
 def with_overrides(defaults: SamplingParams, given: Mapping[str, Any]) -> SamplingParams:
     """Where the defaults are greedy, a parameter that only affects sampling turns sampling on."""
     params = replace(defaults, **given)
-    plain = SamplingParams()
-    names = given.keys() & {"n", "seed", "top_p", "top_k", "min_p"}
-    wants_sampling = any(getattr(params, name) not in (getattr(plain, name), -1) for name in names)
+    wants_sampling = any(
+        getattr(params, entry.name) not in (entry.default, -1)
+        for entry in declared_options(SamplingParams)
+        if entry.enables_sampling and entry.name in given
+    )
     if wants_sampling and not params.temperature and "temperature" not in given:
-        params.temperature = plain.temperature
+        params.temperature = SamplingParams().temperature
     return params

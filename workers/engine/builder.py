@@ -21,7 +21,7 @@ from foveate.workers.engine.input_processor import InputProcessor
 from foveate.workers.engine.input_threads import InputThreads
 from foveate.workers.engine.llm_engine import LLMEngine
 from foveate.workers.executor import Executor
-from foveate.workers.memory.advice import readable, require_fit
+from foveate.workers.memory.advice import format_bytes, require_fit
 from foveate.workers.memory.estimate import MemoryEstimator, NativeMemoryEstimator
 from foveate.workers.memory.hardware import Hardware
 from foveate.workers.memory.machine import usable_cores
@@ -69,7 +69,9 @@ class EngineBuilder(ABC):
     def plan_here(self) -> MemoryPlan:
         """Plans memory for this machine without weights. Raises if the model cannot fit."""
         tp_group = self.estimator.largest_rank(self.options.tensor_parallel_size)
-        return require_fit(self.estimator, self.options, Hardware.at_best(self.options), tp_group)
+        return require_fit(
+            self.estimator, self.options, Hardware.assuming_idle(self.options), tp_group
+        )
 
     def build(self, executor: Executor, loaded: list[LoadedModel]) -> LLMEngine:
         """`loaded` has an entry for each rank."""
@@ -85,7 +87,9 @@ class EngineBuilder(ABC):
             async_scheduling=self.estimator.is_paged and device_type == "cuda",
         )
         grammars = GrammarCompiler(self.processor.load_tokenizer, self._eos_ids)
-        inputs = InputProcessor(self.processor, core.decoder, grammars, self.options.max_logprobs)
+        inputs = InputProcessor(
+            self.processor, core.token_decoder, grammars, self.options.max_logprobs
+        )
         count = max(2, min(usable_cores(), 16))
         threads = InputThreads(
             count, self.options.max_num_seqs + count, _LOOK_AHEAD_BYTES[device_type]
@@ -103,7 +107,7 @@ class EngineBuilder(ABC):
                 "max_model_len is %d, the longest that fits in %s of KV cache; the model allows "
                 "%d. `foveate plan` shows where the memory goes.",
                 plan.max_model_len,
-                readable(plan.kv_cache_bytes),
+                format_bytes(plan.kv_cache_bytes),
                 limit,
             )
         wanted = self.estimator.is_paged and self.options.wants_graphs

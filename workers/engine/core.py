@@ -46,14 +46,14 @@ class EngineCore:
         self,
         scheduler: SchedulerInterface,
         executor: Executor,
-        decoder: TokenDecoder,
+        token_decoder: TokenDecoder,
         eos_ids: frozenset[int],
         max_model_len: int,
         async_scheduling: bool = False,
     ) -> None:
         self.scheduler = scheduler
         self.executor = executor
-        self.decoder = decoder
+        self.token_decoder = token_decoder
         self.eos_ids = eos_ids
         self.async_scheduling = async_scheduling
         self.recorder = StatsRecorder()
@@ -76,7 +76,7 @@ class EngineCore:
             sequence = Sequence(request.prompt, sampling, self._max_model_len)
             self._sequences.setdefault(request.handle, []).append(sequence)
             self._outputs[sequence] = OutputProcessor(
-                request.handle, index, sequence, self.decoder, self._release
+                request.handle, index, sequence, self.token_decoder, self._release
             )
             self.scheduler.add(sequence)
 
@@ -88,19 +88,25 @@ class EngineCore:
             self.scheduler.remove(sequence)
 
     def step(self) -> None:
+        """One iteration of `LLMEngine`'s loop."""
         try:
             scheduled = self.scheduler.schedule()
             if scheduled is None:
                 self._collect()
-            elif self._needs_isolation(scheduled):
+                return
+            if self._needs_isolation(scheduled):
                 self.scheduler.split(scheduled)
+                return
+            error = self._launch(scheduled)
+            self._collect()  # the previous step, if async scheduling left it in flight
+            if error is not None:
+                self._recover(scheduled, error)
+                return
+            in_flight = self._commit(scheduled)
+            if self._can_overlap(scheduled):
+                self._add_placeholders(in_flight)  # the next call collects this step
             else:
-                error = self._launch(scheduled)
-                self._collect()  # the previous step, if it was left in flight
-                if error is None:
-                    self._commit(scheduled)
-                else:
-                    self._recover(scheduled, error)
+                self._collect()
         except RanksLost:
             self._clear_in_flight()
             self.scheduler.reset()
@@ -126,22 +132,27 @@ class EngineCore:
             return error
         return None
 
-    def _commit(self, scheduled: SchedulerOutput) -> None:
-        """Advances the scheduler past a launched step. Then collects it, or leaves it in flight."""
+    def _commit(self, scheduled: SchedulerOutput) -> _InFlight:
+        """Advances scheduler state past a launched step, before its tokens arrive."""
         self.scheduler.commit(scheduled)
         self.recorder.record_step(sum(scheduled.num_tokens.values()))
         running = self.scheduler.running  # the previous step's tokens may have stopped some
         outputs = {row: self._outputs[s] for row, s in enumerate(scheduled.sampled) if s in running}
         self._in_flight = _InFlight(scheduled, outputs)
-        # After a crash, steps run one at a time, to find the request that caused it.
-        can_overlap = self.async_scheduling and not self._crashes
-        if not can_overlap or any(seq.sampling.needs_last_token for seq in scheduled.sampled):
-            self._collect()
-            return
-        for row, output in outputs.items():
+        return self._in_flight
+
+    def _can_overlap(self, scheduled: SchedulerOutput) -> bool:
+        return (
+            self.async_scheduling
+            and not self._crashes  # steps then run one at a time, to find the request at fault
+            and not any(sequence.sampling.needs_last_token for sequence in scheduled.sampled)
+        )
+
+    def _add_placeholders(self, in_flight: _InFlight) -> None:
+        for row, output in in_flight.outputs.items():
             sequence = output.sequence
             if len(sequence.token_ids) + 1 < sequence.max_length:
-                sequence.token_ids.append(-1 - row)
+                sequence.token_ids.append(-1 - row)  # `fill_placeholders` decodes this
                 self._with_placeholder.append(sequence)
 
     def _collect(self) -> None:
@@ -194,7 +205,9 @@ class EngineCore:
 
     def _recover(self, scheduled: SchedulerOutput, error: Exception) -> None:
         """Shrinks a step that was too large. Bisects any other, down to the request at fault."""
-        if isinstance(error, OutOfMemory) and self.scheduler.shrink(scheduled, error, False):
+        if isinstance(error, OutOfMemory) and self.scheduler.shrink(
+            scheduled, error, permanent=False
+        ):
             return
         if len(scheduled.num_tokens) > 1:
             self.scheduler.split(scheduled)

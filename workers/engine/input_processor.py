@@ -27,7 +27,7 @@ class InputProcessor:
     """Thread-safe."""
 
     processor: PromptProcessor
-    decoder: TokenDecoder
+    token_decoder: TokenDecoder
     grammars: GrammarCompiler
     max_logprobs: int
 
@@ -62,4 +62,6 @@ class InputProcessor:
         if params.allowed_token_ids:
             return Constraint(bitmask=bitmask_of(params.allowed_token_ids))
         words = params.bad_words or ()
-        return Constraint(bad_words=[ids for w in words for ids in self.decoder.tokenizations(w)])
+        return Constraint(
+            bad_words=[ids for w in words for ids in self.token_decoder.tokenizations(w)]
+        )

@@ -82,7 +82,7 @@ class LLMEngine:
         self._inbox.put(partial(self.core.remove_request, handle))
 
     def token_bytes(self, token_id: int) -> bytes:
-        text = self.core.decoder.decode_token(token_id)
+        text = self.core.token_decoder.decode_token(token_id)
         raw = self._input_processor.grammars.token_bytes(token_id) if "\ufffd" in text else None
         return raw or text.encode()
 

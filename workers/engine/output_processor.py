@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from foveate.workers.config.outputs import FinishReason, Logprob
 from foveate.workers.engine.detokenizer import Detokenizer, StopStrings, TokenDecoder
 from foveate.workers.engine.request_handle import RequestHandle
+from foveate.workers.outputs import FinishReason, Logprob
 from foveate.workers.sampling.metadata import TokenLogprob
 from foveate.workers.scheduler.sequence import Sequence
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
-from foveate.workers.config.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
+from foveate.workers.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
 
 
 @dataclass(slots=True)

@@ -1,6 +1,7 @@
 """The engine's metrics, by their Prometheus names.
 
-To add one, declare it in a table here and record it. The server exposes every declared metric.
+To add one, declare it in a table here. Record it in `StatsRecorder`, or return it from
+`Scheduler.stats`. The server exposes every declared metric.
 """
 
 import copy
@@ -18,6 +19,7 @@ from foveate.workers.engine.request_handle import RequestHandle
 
 _SECONDS_BUCKETS = tuple(step * 10**power / 1000 for power in range(6) for step in (1, 2.5, 5, 7.5))
 _COUNT_BUCKETS = tuple(float(step * 10**power) for power in range(6) for step in (1, 2, 5))
+# Names that end in "seconds" get the first buckets, and the others the second.
 HISTOGRAMS = {
     "time_to_first_token_seconds": "From a request's arrival to its first token.",
     "inter_token_latency_seconds": "Time between consecutive tokens of an output.",

@@ -1,4 +1,4 @@
-"""Explains why a model does not fit, and suggests options. Each suggestion is planned first."""
+"""Explains why a model does not fit, and suggests options. Each suggestion is checked to fit."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -66,22 +66,23 @@ def shortfall(plan: MemoryPlan, options: EngineOptions, hardware: Hardware) -> s
             f"{options.kv_block_size}. "
             + (f"Lower max_model_len from {asked}, or raise it." if asked else "Raise it.")
         )
-    subject = f" with max_model_len={asked}" if asked and plan.longest_context else ""
+    subject = f" with max_model_len={asked}" if asked and plan.max_supported_len else ""
     place = "each rank" if options.tensor_parallel_size > 1 else "it"
-    parts = ", ".join(f"{name} {readable(size)}" for name, size in plan.parts.items() if size)
+    parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in plan.parts.items() if size)
     if plan.total_bytes > sum(plan.parts.values()):
-        parts += f", or {readable(plan.loading_bytes)} beside the weights while they load"
+        parts += f", or {format_bytes(plan.loading_bytes)} beside the weights while they load"
     return (
         f"{options.model} does not fit{subject}: {place} needs "
-        f"{'' if plan.kv_cache_bytes else 'over '}{readable(plan.total_bytes)} ({parts}), and has "
-        f"{readable(plan.budget_bytes)} ({budget_source(options, hardware)})."
+        "
+        f"f"{'' if plan.kv_cache_bytes else 'over '}{format_bytes(plan.total_bytes)} ({parts}), and has "
+        f"{format_bytes(plan.budget_bytes)} ({budget_source(options, hardware)})."
     )
 
 
 def budget_source(options: EngineOptions, hardware: Hardware) -> str:
     """Describes where the memory budget comes from."""
     budget = hardware.budget(options)
-    total = readable(hardware.total)
+    total = format_bytes(hardware.total)
     if not hardware.is_gpu:
         return f"{UTILIZATION:.0%} of {total} of free memory"
     if budget == hardware.free < hardware.total:
@@ -94,7 +95,7 @@ def no_suggestion_text(hardware: Hardware) -> str:
     return f"No option would make it fit: use a smaller model, or {device}."
 
 
-def readable(size: int) -> str:
+def format_bytes(size: int) -> str:
     return f"{size / GIB:.2f} GiB" if size >= GIB // 10 else f"{size / 2**20:.1f} MiB"
 
 
@@ -120,7 +121,7 @@ def find_suggestions(
         if not plan.fits or plan.max_model_len < min_context:
             return None
         if "max_model_len" in changes:
-            changes = {**changes, "max_model_len": plan.longest_context}
+            changes = {**changes, "max_model_len": plan.max_supported_len}
         return Suggestion(changes, plan.max_model_len)
 
     def first_that_fits(chosen: _Candidates) -> Suggestion | None:

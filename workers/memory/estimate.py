@@ -86,7 +86,7 @@ class NativeMemoryEstimator(MemoryEstimator):
             TPGroup(tp_group.rank, tp_group.size),  # without the collectives
             stored=self._stored,
             arithmetic=dtype,
-            kept=self._stored if hardware.is_tuned_cpu(options) else dtype,
+            kept=self._stored if hardware.uses_cpp_kernels(options) else dtype,
             quantization=options.quantization,
         )
         cached = self.config.decoder.layers * self.config.decoder.attention.cached_per_token(
@@ -102,7 +102,7 @@ class NativeMemoryEstimator(MemoryEstimator):
         The CPU's tuned kernels keep the tower's buffers for replay, so there the tower adds up.
         """
         itemsize = hardware.dtype(options).itemsize
-        fused = hardware.is_tuned_cpu(options)
+        fused = hardware.uses_cpp_kernels(options)
         samples = min(options.max_num_seqs, step.tokens)
         logit_bytes = samples * _LOGIT_COPIES * _FLOAT32 + min(samples, _SORTED_ROWS) * _SORT_BYTES
         hidden_states = step.tokens * self.config.decoder.hidden * itemsize

@@ -45,7 +45,7 @@ class Hardware:
         )
 
     @classmethod
-    def at_best(cls, options: EngineOptions) -> "Hardware":
+    def assuming_idle(cls, options: EngineOptions) -> "Hardware":
         """Assumes that the GPU is idle, because measuring it would create a CUDA context."""
         device = choose_device(options)
         if device.type != "cuda":
@@ -75,7 +75,7 @@ class Hardware:
     def dtype(self, options: EngineOptions) -> torch.dtype:
         return self.default_dtype if options.dtype == "auto" else getattr(torch, options.dtype)
 
-    def is_tuned_cpu(self, options: EngineOptions) -> bool:
+    def uses_cpp_kernels(self, options: EngineOptions) -> bool:
         """Whether the C++ kernels will run, which keep weights in their stored dtype."""
         return self.has_extension and self.dtype(options) == torch.float32
 

@@ -28,7 +28,7 @@ class MemoryPlan:
 
     fits: bool
     max_model_len: int  # if the plan does not fit, the longest that would, which may be 0
-    longest_context: int  # the largest max_model_len that the user could give
+    max_supported_len: int  # the largest max_model_len that the user could give
     blocks: int
     step: StepSize
     kv_bytes_per_token: int
@@ -118,7 +118,7 @@ def plan_memory(
     return MemoryPlan(
         fits=fits,
         max_model_len=min(context, blocks * block_size) if fits else longest,
-        longest_context=longest,
+        max_supported_len=longest,
         blocks=blocks,
         step=step,
         kv_bytes_per_token=estimate.kv_bytes_per_token,

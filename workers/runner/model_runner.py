@@ -1,4 +1,4 @@
-"""Runs steps on one device. It holds the KV cache and the encoded tiles, and allocates neither."""
+"""Runs steps on one device. It owns the tensors, and the scheduler assigns blocks and slots."""
 
 import logging
 from collections import deque
@@ -56,8 +56,10 @@ class ModelRunner(Executor):
     ) -> None:
         """Call before the first step, on every rank."""
         with current_device(self._device):
-            unable = torch.full((1,), float(not self._kernels.capturable), device=self._device)
-            if self._tp_group.all_reduce(unable).item():
+            cannot_capture = torch.full(
+                (1,), float(not self._kernels.capturable), device=self._device
+            )
+            if self._tp_group.all_reduce(cannot_capture).item():
                 logger.warning("Decoding runs without CUDA graphs, which need the GPU kernels.")
                 return
             self.graphs.capture(
@@ -69,7 +71,7 @@ class ModelRunner(Executor):
     def launch(self, step: Step) -> None:
         tower_timer = self._run_tower(step)
         samples = None
-        with self._guarded():
+        with self._translate_errors():
             previous_token_ids = None
             if any(chunk.token_ids[-1] < 0 for chunk in step.chunks):
                 previous_token_ids = self._tp_group.all_reduce(self._last_token_ids)
@@ -84,7 +86,7 @@ class ModelRunner(Executor):
 
     def collect(self) -> StepOutput:
         samples, tower_timer = self._launched.popleft()
-        with self._guarded():
+        with self._translate_errors():
             return StepOutput(
                 samples.wait() if samples else SamplerOutput(),
                 tower_timer.seconds() if tower_timer else 0.0,
@@ -96,7 +98,7 @@ class ModelRunner(Executor):
         torch.cuda.empty_cache()  # does nothing if CUDA was never used
 
     @contextmanager
-    def _guarded(self, in_tower: bool = False) -> Iterator[None]:
+    def _translate_errors(self, in_tower: bool = False) -> Iterator[None]:
         """Raises `OutOfMemory` for a step that is too large, `EngineStopped` for a broken GPU."""
         try:
             with current_device(self._device), self._kernels.reusing_memory():
@@ -117,7 +119,7 @@ class ModelRunner(Executor):
             self._tile_rows.pop(slot, None)
         if not (step.encode or step.tile_rows):
             return None
-        with self._guarded(in_tower=True):
+        with self._translate_errors(in_tower=True):
             stopwatch = Stopwatch(self._device)
             self._encode(step.encode)
             if self._tp_group.size > 1:

@@ -76,7 +76,7 @@ def apply_temperature_and_cutoffs(logits: Tensor, inputs: Inputs, max_top_k: int
     scores.sub_(scores.amax(1, keepdim=True)).div_(inputs["temperatures"])
     cutoffs = inputs["log_min_p"]
     top_k = inputs["top_k"]
-    # Only on a CPU is it free to look whether the best few tokens were enough.
+    # A CPU sorts only the top tokens, and checks that they suffice. On a GPU that forces a sync.
     candidates = max(max_top_k, _CPU_CANDIDATES) if scores.is_cpu else scores.shape[1]
     for first in range(0, len(top_k), _ROWS_PER_SORT):
         rows = slice(first, min(first + _ROWS_PER_SORT, len(top_k)))

@@ -70,7 +70,7 @@ class SamplingState:
         self.stop_ids = frozenset() if params.ignore_eos else eos_ids
         if params.stop_token_ids:
             self.stop_ids = self.stop_ids.union(params.stop_token_ids)
-        # Such a row cannot be described while the last token is still on the device.
+        # Grammar and bad-word masks need the previous token on the host.
         self.needs_last_token = bool(constraint.grammar or constraint.bad_words)
         # Hashed, so that nearby seeds and a request's `n` outputs share no random numbers.
         self._seed = int.from_bytes(hashlib.sha256(f"{seed}:{index}".encode()).digest()[:7])

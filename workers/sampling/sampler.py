@@ -20,7 +20,7 @@ from foveate.workers.sampling.metadata import (
     SamplingMetadata,
     TokenLogprob,
 )
-from foveate.workers.transfers import Download, upload
+from foveate.workers.transfers import DeviceToHostCopy, upload
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,11 +28,11 @@ class PendingSamples:
     """The sampler's result while it may still be on its way to the host."""
 
     token_ids: Tensor  # on the device and always valid ids, so the next step can take them
-    download: Download
+    host_copy: DeviceToHostCopy
     num_logprobs: dict[int, int]  # by row
 
     def wait(self) -> SamplerOutput:
-        numbers = self.download.wait()
+        numbers = self.host_copy.wait()
         if not self.num_logprobs:
             return SamplerOutput(numbers)
         rest = iter(numbers)
@@ -81,7 +81,7 @@ def sample(
         count = min(max(metadata.num_logprobs.values()), vocab_size)
         table = _logprob_table(logprobs, token_ids.index_select(0, inputs["logprob_rows"]), count)
         results = torch.cat([results.double(), table.flatten()])
-    return PendingSamples(token_ids, Download(results), metadata.num_logprobs)
+    return PendingSamples(token_ids, DeviceToHostCopy(results), metadata.num_logprobs)
 
 
 def _add_cpu_gumbel_noise(scores: Tensor, seeds: Tensor) -> Tensor:

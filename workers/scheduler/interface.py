@@ -10,7 +10,7 @@ from foveate.workers.scheduler.sequence import Sequence
 
 class SchedulerOutput(NamedTuple):
     step: Any  # for the executor
-    num_tokens: dict[Sequence, int]  # that each sequence computes in the step
+    num_tokens: dict[Sequence, int]  # tokens scheduled per sequence
     sampled: list[Sequence]  # the sequence of each row of the logits
 
 

@@ -131,7 +131,7 @@ class Scheduler(SchedulerInterface):
         return True
 
     def fail(self, sequence: Sequence, out_of_memory: bool) -> None:
-        # A NaN also spoils the earlier tokens of its chunk, so none of these blocks may be reused.
+        # A NaN also corrupts the chunk's earlier KV entries, so no such block may be reused.
         computed = set(sequence.block_table[sequence.num_cached // self.config.block_size :])
         for block in computed:
             self.block_pool.uncache(block)

@@ -33,7 +33,7 @@ def shapes(plan):
 
 
 def plan_for(processor, size, image_count=1):
-    return next(processor.family.plans(size, image_count, {}))
+    return next(processor.family.candidate_plans(size, image_count, {}))
 
 
 @pytest.mark.parametrize("root", ROOTS)

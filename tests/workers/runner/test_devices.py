@@ -83,7 +83,7 @@ def test_a_step_stays_on_the_device(checker, tiny, name, quantization):
     sent = []
     for step in steps:
         checker.uploads = []
-        with checker, mock.patch.object(sampler, "Download") as download:
+        with checker, mock.patch.object(sampler, "DeviceToHostCopy") as download:
             runner.launch(step)
         assert download.call_count == 1
         sent.append([(tensor.dtype, tensor.ndim) for tensor in checker.uploads])

@@ -73,9 +73,8 @@ def shortfall(plan: MemoryPlan, options: EngineOptions, hardware: Hardware) -> s
         parts += f", or {format_bytes(plan.loading_bytes)} beside the weights while they load"
     return (
         f"{options.model} does not fit{subject}: {place} needs "
-        "
-        f"f"{'' if plan.kv_cache_bytes else 'over '}{format_bytes(plan.total_bytes)} ({parts}), and has "
-        f"{format_bytes(plan.budget_bytes)} ({budget_source(options, hardware)})."
+        f"{'' if plan.kv_cache_bytes else 'over '}{format_bytes(plan.total_bytes)} ({parts}), "
+        f"and has {format_bytes(plan.budget_bytes)} ({budget_source(options, hardware)})."
     )
 
 

@@ -97,12 +97,16 @@ def test_config_keys():
 
 def test_http_fields(monkeypatch):
     monkeypatch.setattr(requests, "SamplingParams", Example)
-    body = requests._sampling_fields()
-    assert body(**VALUES).model_dump(exclude_unset=True) == VALUES
+
+    class Body(requests._sampling_fields()):
+        def prompts(self, sources):
+            return []
+
+    assert Body(**VALUES).model_dump(exclude_unset=True) == VALUES
     with pytest.raises(pydantic.ValidationError, match="less than or equal to 4"):
-        body(beam_width=5)
+        Body(beam_width=5)
     with pytest.raises(pydantic.ValidationError, match="Unknown field 'password'"):
-        body(password="a")
+        Body(password="a")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """The checks of `foveate doctor`: each node's versions, devices and model, and the collectives."""
 
-import math
 import platform
 import time
 from collections.abc import Iterator
@@ -51,21 +50,21 @@ def examine(options: EngineOptions | None, address: str | None) -> Iterator[Find
     with shared_ray.use(address), NodeClient() as nodes:
         for node in sorted(live_nodes(), key=lambda node: node != nodes.local_node):
             place = describe_node(node)
-            yield from _catch_errors(place, "driver", _check_node(nodes, node, machines))
+            yield from _catch_errors(place, "driver", _check_node(nodes, node, place, machines))
             if options is not None and node in machines:
-                findings = _check_model(nodes, node, options, files_by_node)
+                findings = _check_model(nodes, node, place, options, files_by_node)
                 yield from _catch_errors(place, "model", findings)
         if machines:
-            yield from _catch_errors("cluster", "gloo", _check_gloo(nodes, list(machines)))
+            yield from _catch_errors("cluster", "gloo", _check_gloo(list(machines)))
         if sum(machine.gpus for machine in machines.values()) > 1:
-            yield from _catch_errors("cluster", "nccl", _check_nccl(nodes))
+            yield from _catch_errors("cluster", "nccl", _check_nccl())
 
 
 def _catch_errors(place: str, topic: str, findings: Iterator[Finding]) -> Iterator[Finding]:
     try:
         yield from findings
     except ModelError as error:
-        yield Finding(place, topic, str(error).removeprefix(f"On {place}: "), is_problem=True)
+        yield Finding(place, topic, str(error), is_problem=True)
 
 
 def _inspect_machine() -> _Machine:
@@ -84,11 +83,13 @@ def _inspect_machine() -> _Machine:
     )
 
 
-def _check_node(nodes: NodeClient, node: str, machines: dict[str, _Machine]) -> Iterator[Finding]:
+def _check_node(
+    nodes: NodeClient, node: str, place: str, machines: dict[str, _Machine]
+) -> Iterator[Finding]:
     """Also adds the node to `machines`."""
-    place = describe_node(node)
     (result,) = nodes.try_run([node], "look at its machine", _inspect_machine)
-    machine: _Machine = result.unwrap(place, set(result.warnings))  # warnings become findings
+    # The warnings become findings, so they are not logged.
+    machine: _Machine = result.unwrap(place, set(result.warnings), locate_error=False)
     machines[node] = machine
     yield Finding(place, "versions", ", ".join(map(" ".join, machine.versions.items())))
     expected = next(iter(machines.values())).versions
@@ -114,11 +115,16 @@ def _resolve_and_check(options: EngineOptions) -> ModelFiles:
 
 
 def _check_model(
-    nodes: NodeClient, node: str, options: EngineOptions, files_by_node: dict[str, ModelFiles]
+    nodes: NodeClient,
+    node: str,
+    place: str,
+    options: EngineOptions,
+    files_by_node: dict[str, ModelFiles],
 ) -> Iterator[Finding]:
     """Also adds the node to `files_by_node`."""
     options = replace(options, model=absolute_model_path(options.model))
-    (files,) = nodes.run([node], f"resolve {options.model}", _resolve_and_check, options)
+    (result,) = nodes.try_run([node], f"resolve {options.model}", _resolve_and_check, options)
+    files: ModelFiles = result.unwrap(place, nodes.logged_warnings, locate_error=False)
     files_by_node[node] = files
     check_same(options.model, node, files, *next(iter(files_by_node.items())))
     backend = "natively" if files.native else "through transformers"
@@ -126,37 +132,37 @@ def _check_model(
     code = "".join(f", with {name}" for name in files.classes.values())
     weights = "its weights are here" if files.has_weights else "its weights are not here"
     yield Finding(
-        describe_node(node),
+        place,
         "model",
         f"runs {backend}{commits}{code}; {weights}",
         is_problem=not files.has_weights and is_folder(options.model),
     )
 
 
-def _check_gloo(nodes: NodeClient, node_ids: list[str]) -> Iterator[Finding]:
+def _check_gloo(node_ids: list[str]) -> Iterator[Finding]:
     rank_nodes = node_ids * 2 if len(node_ids) == 1 else node_ids
     placements = [Placement(node, pinned_to(node)) for node in rank_nodes]
-    yield _time_all_reduce(nodes, "gloo", placements, EngineOptions(device="cpu"))
+    with NodeClient() as nodes:
+        yield _time_all_reduce(nodes, "gloo", placements, EngineOptions(device="cpu"))
 
 
-def _check_nccl(nodes: NodeClient) -> Iterator[Finding]:
+def _check_nccl() -> Iterator[Finding]:
     if (free := int(ray.available_resources().get("GPU", 0))) < 2:
         yield Finding("cluster", "nccl", "not tried, since fewer than two GPUs are free")
     else:
         options = EngineOptions(device="cuda", tensor_parallel_size=free, placement_timeout=30)
-        yield _time_all_reduce(nodes, "nccl", Reservation(nodes, options, 0).placements(), options)
+        with NodeClient() as nodes:
+            yield _time_all_reduce(
+                nodes, "nccl", Reservation(nodes, options, 0).placements(), options
+            )
 
 
 def _time_all_reduce(
     nodes: NodeClient, backend: str, placements: list[Placement], options: EngineOptions
 ) -> Finding:
+    """The ranks run until `nodes` is released."""
     nodes.deadline = time.monotonic() + _ALL_REDUCE_SECONDS
-    try:
-        group = WorkerGroup(nodes, placements, {}, options)
-        seconds = max(group.call_all("add", "time_all_reduce"))
-    finally:
-        nodes.deadline = math.inf
-        nodes.kill_workers()
+    seconds = max(WorkerGroup(nodes, placements, {}, options).call_all("add", "time_all_reduce"))
     num_nodes = len({placement.node for placement in placements})
     ranks = f"{len(placements)} ranks on {num_nodes} node(s)"
     return Finding("cluster", backend, f"an all-reduce among {ranks} takes {seconds * 1e3:.2f} ms")

@@ -61,10 +61,9 @@ def _start_tensor_parallel(options: EngineOptions) -> LLMEngine:
         stack.enter_context(shared_ray.use())
         nodes = stack.enter_context(NodeClient())
         builder, files = local or make_builder(options, partial(resolve_on_local_node, nodes))
-        on_close = contextlib.ExitStack()
-        executor = RayExecutor(nodes, options, files, builder.config_summary, on_close.close)
+        executor = RayExecutor(nodes, options, files, builder.config_summary)
         engine = builder.build(executor, executor.loaded)
-        on_close.push(stack.pop_all())  # closing the engine now releases Ray and the nodes
+        executor.on_close.push(stack.pop_all())  # closing the engine now releases Ray and the nodes
     logger.info("%s runs as %s.", options.model, ", ".join(executor.worker_group.names))
     return engine
 

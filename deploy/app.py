@@ -97,25 +97,26 @@ def _max_requests_per_replica(options: EngineOptions) -> int:
 def _scaling_options(model: ServedModelConfig) -> dict[str, Any]:
     if model.autoscaling is None:
         return {"num_replicas": model.replicas or 1}
-    given = model.autoscaling.model_dump(exclude_none=True)
-    target = max(1, min(32, model.options.max_num_seqs // 2))
     # Serve averages over this window before the upscale or downscale delay starts.
     window = min(30, max(2, model.autoscaling.downscale_delay_s))
-    timing = {"look_back_period_s": window, "metrics_interval_s": window / 4}
-    return {"autoscaling_config": {"target_ongoing_requests": target, **timing, **given}}
+    defaults = {
+        "target_ongoing_requests": max(1, min(32, model.options.max_num_seqs // 2)),
+        "look_back_period_s": window,
+        "metrics_interval_s": window / 4,
+    }
+    return {"autoscaling_config": defaults | model.autoscaling.model_dump(exclude_none=True)}
 
 
 def _resource_options(model: ServedModelConfig) -> dict[str, Any]:
-    options = model.options
     actor = {"num_cpus": model.num_cpus, "resources": model.resources}
-    if not uses_gpus(options):
+    if not uses_gpus(model.options):
         return {"ray_actor_options": actor}
-    if options.tensor_parallel_size == 1:
-        return {"ray_actor_options": actor | {"num_gpus": options.gpu_share or 1}}
+    if model.options.tensor_parallel_size == 1:
+        return {"ray_actor_options": actor | {"num_gpus": model.options.gpu_share or 1}}
     # The replica shares the first bundle, so it is on a node with a rank.
     per_rank = {"GPU": 1, **model.resources}
     bundles = [
         {"CPU": model.num_cpus, **per_rank},
-        *[per_rank] * (options.tensor_parallel_size - 1),
+        *[per_rank] * (model.options.tensor_parallel_size - 1),
     ]
     return {"ray_actor_options": actor, "placement_group_bundles": bundles}

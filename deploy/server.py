@@ -41,13 +41,11 @@ def run_server(
     if not ApiKeys(config.api_key).required and http["host"] not in _LOOPBACK:
         logger.warning("Anyone who can reach %s can use the models: set --api-key.", http["host"])
     config = with_absolute_paths(config)
-    resources = {}
     if is_embedded := shared_ray.would_embed(address):
         _check_can_listen(http)
         config = fitted_to_this_machine(config)
-        cpus = sum(model.num_cpus * model.max_replicas for model in config.models)
-        resources = {"num_cpus": max(1, math.ceil(cpus))}
-    with shared_ray.use(address, show_logs=True, **resources), _stop_signal() as stop:
+    cpus = max(1, math.ceil(sum(model.num_cpus * model.max_replicas for model in config.models)))
+    with shared_ray.use(address, show_logs=True, num_cpus=cpus), _stop_signal() as stop:
         if is_embedded:
             check_gpus(config)
         with _deployed(config, http, is_embedded):

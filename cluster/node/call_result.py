@@ -38,7 +38,7 @@ class CallResult:
         result.warnings = [handler.format(record) for record in handler.buffer]
         return result
 
-    def unwrap(self, location: str, logged_warnings: set[str]) -> Any:
+    def unwrap(self, location: str, logged_warnings: set[str], locate_error: bool = True) -> Any:
         """Returns the value or raises the error. A warning from many ranks is logged once."""
         for warning in self.warnings:
             if warning not in logged_warnings:
@@ -46,7 +46,7 @@ class CallResult:
                 logger.warning("On %s: %s", location, warning)
         if self.error is None:
             return self.value
-        error = ModelError(f"On {location}: {self.error}")
+        error = ModelError(f"On {location}: {self.error}" if locate_error else self.error)
         if self.trace:
             error.add_note(self.trace)
         raise error

@@ -152,9 +152,11 @@ class NodeClient(contextlib.AbstractContextManager["NodeClient"]):
                 ray.wait(refs, num_returns=len(refs), timeout=_RELEASE_SECONDS)
 
     def _connect(self, nodes: Sequence[str]) -> None:
-        for node, lease in list(self._leases.items()):
-            if ray.wait([lease.hold_ref], timeout=0)[0]:  # the driver died
-                del self._leases[node]
+        self._leases = {
+            node: lease
+            for node, lease in self._leases.items()
+            if not ray.wait([lease.hold_ref], timeout=0)[0]  # ready if the driver has died
+        }
         drivers = {node: self._get_driver(node) for node in nodes if node not in self._leases}
         for node, driver in drivers.items():
             deadline = time.monotonic() + _CONNECT_SECONDS

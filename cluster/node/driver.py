@@ -52,7 +52,6 @@ class NodeDriver:
         )
         self._leases: dict[str, _Lease] = {}
         self._lease_ended: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
-        self._is_exiting = False
         self._idle_timer = asyncio.ensure_future(self._exit_when_idle())
 
     async def hold(self, lease_id: str) -> None:
@@ -64,7 +63,7 @@ class NodeDriver:
 
         `hold_ref` is the result of `hold`, in a list so that Ray does not wait for it.
         """
-        if self._is_exiting:
+        if self._idle_timer.done() and not self._idle_timer.cancelled():  # it has expired
             return False
         self._idle_timer.cancel()
         monitor = asyncio.create_task(self._release_when_owner_dies(lease_id, hold_ref[0]))
@@ -127,5 +126,4 @@ class NodeDriver:
     async def _exit_when_idle(self) -> None:
         """An idle actor would keep its node from scaling down."""
         await asyncio.sleep(_IDLE_SECONDS)
-        self._is_exiting = True
         ray.kill(ray.get_runtime_context().current_actor)

@@ -43,8 +43,7 @@ class Channel(Connection):
                 connected, _ = listener.accept()
                 with contextlib.suppress(OSError):
                     connected.settimeout(_HANDSHAKE_SECONDS)
-                    with connected.makefile("rb", buffering=0) as stream:
-                        received = b"".join(stream.read(1) or b"" for _ in secret)
+                    received = b"".join(connected.recv(1) for _ in secret)
                     if hmac.compare_digest(received, secret):
                         return cls(connected)
                 connected.close()

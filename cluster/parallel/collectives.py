@@ -15,7 +15,7 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from foveate.cluster.parallel.channel import Address, listen
-from foveate.models.parallel import TPGroup, even_part
+from foveate.models.parallel import TPGroup, even_part, length
 
 StoreAddress = Address | str  # of a TCPStore, or the path of a FileStore
 
@@ -33,8 +33,7 @@ class DistributedTPGroup(TPGroup):
         return x
 
     def gather_columns(self, x: Tensor, total: int) -> Tensor | None:
-        shards = (even_part(total, self.size, rank) for rank in range(self.size))
-        widths = [shard.stop - shard.start for shard in shards]
+        widths = [length(even_part(total, self.size, rank)) for rank in range(self.size)]
         padded = functional.pad(x, (0, max(widths) - x.shape[1])).contiguous()
         if self.rank:
             distributed.gather(padded, dst=0)
@@ -49,12 +48,13 @@ class Rendezvous:
 
     def __init__(self, host: str) -> None:
         self.socket: socket.socket | None = None
-        self.address: StoreAddress
         if host in ("127.0.0.1", "::1"):
             # All ranks are on this machine, and torch's TCP store would look up their names in DNS.
             context = ray.get_runtime_context()
             name = f"foveate-ranks-{uuid.uuid4().hex}"
-            self.address = str(Path(context.get_temp_dir(), context.get_session_name(), name))
+            self.address: StoreAddress = str(
+                Path(context.get_temp_dir(), context.get_session_name(), name)
+            )
         else:
             self.socket = listen(host)
             self.address = (host, self.socket.getsockname()[1])

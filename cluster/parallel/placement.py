@@ -4,8 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.util.placement_group import PlacementGroup
@@ -25,8 +24,7 @@ _JOINING_SECONDS = 20  # for nodes that may be starting, if no autoscaler report
 _SILENT_SECONDS = 3  # before a wait is logged
 
 
-@dataclass(frozen=True, slots=True)
-class Placement:
+class Placement(NamedTuple):
     """Where one rank runs."""
 
     node: str
@@ -100,22 +98,25 @@ class Reservation:
 
     def _explain_wait(self) -> tuple[str, float]:
         """Returns why the group is pending, and for how many seconds it is worth waiting."""
-        size = self._size
         capacity = sum(map(self._ranks_that_fit, live_nodes().values()))
         if self._on_gpus:
-            need = f"tensor_parallel_size={size} needs {size} GPUs, and the cluster has {capacity}"
+            need = (
+                f"tensor_parallel_size={self._size} needs {self._size} GPUs, and the cluster has "
+                f"{capacity}"
+            )
         else:
             need = (
-                f"tensor_parallel_size={size} needs {size} times {self._per_rank / GIB:.1f} GiB of "
-                f"memory, and the cluster's nodes have room for {capacity}"
+                f"tensor_parallel_size={self._size} needs {self._size} times "
+                f"{self._per_rank / GIB:.1f} GiB of memory, and the cluster's nodes have room for "
+                f"{capacity}"
             )
-        if capacity >= size:
+        if capacity >= self._size:
             # A waiting replica does no harm, while a failing one may end a whole job.
             return f"{need}, but others use them.", math.inf if in_worker() else _SCALING_SECONDS
         if (limits := scaling_limits()) is None:
             return f"{need}.", _JOINING_SECONDS
         max_ranks = self._ranks_that_fit(limits)
-        if max_ranks >= size or not self._on_gpus:  # node groups seldom declare their memory
+        if max_ranks >= self._size or not self._on_gpus:  # node groups seldom declare their memory
             return f"{need} so far, while it scales up.", _SCALING_SECONDS
         return f"{need} and can scale to {max_ranks}.", 0
 

@@ -1,7 +1,6 @@
 """A tensor-parallel worker: joins the process group, loads its shard, and runs steps."""
 
 import logging
-import os
 import time
 import traceback
 from dataclasses import replace
@@ -31,14 +30,13 @@ class StepFailure(NamedTuple):
 
     message: str
     trace: str
-    oom_in_tower: bool | None  # None unless the error was `OutOfMemory`
+    oom: OutOfMemory | None  # the error, if it has this type
 
 
 class RankDetails(NamedTuple):
     channel_address: Address  # where the engine connects
     store_address: collectives.StoreAddress | None  # where the ranks connect; only rank 0 has one
     device_type: str
-    pid: int
 
 
 class RankWorker:
@@ -60,7 +58,6 @@ class RankWorker:
             channel_address=(self._host, self._listener.getsockname()[1]),
             store_address=self._rendezvous.address if self._rendezvous else None,
             device_type=self._device.type,
-            pid=os.getpid(),
         )
 
     def join(self, address: collectives.StoreAddress) -> None:
@@ -96,5 +93,9 @@ class RankWorker:
                     engine.send(getattr(self._runner, method)(*arguments))
                 except Exception as error:
                     message = f"{type(error).__name__}: {error}"
-                    oom_in_tower = error.in_tower if isinstance(error, OutOfMemory) else None
-                    engine.send(StepFailure(message, traceback.format_exc(), oom_in_tower))
+                    oom = (
+                        OutOfMemory(message, error.in_tower)
+                        if isinstance(error, OutOfMemory)
+                        else None
+                    )
+                    engine.send(StepFailure(message, traceback.format_exc(), oom))

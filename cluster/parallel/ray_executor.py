@@ -5,7 +5,7 @@ import logging
 import pickle
 import secrets
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from multiprocessing.connection import wait
 from typing import Any
@@ -20,7 +20,7 @@ from foveate.models.errors import ModelError
 from foveate.models.files import ModelFiles
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import LoadedModel
-from foveate.workers.executor import EngineStopped, OutOfMemory, RanksLost, StepOutput
+from foveate.workers.executor import EngineStopped, RanksLost, StepOutput
 from foveate.workers.loading import RankInfo
 
 logger = logging.getLogger(__name__)
@@ -33,19 +33,14 @@ _DEATH_NOTICE_SECONDS = 3  # for Ray to report why a rank's process ended
 
 class RayExecutor:
     def __init__(
-        self,
-        nodes: NodeClient,
-        options: EngineOptions,
-        files: ModelFiles,
-        config_summary: str,
-        on_close: Callable[[], object],
+        self, nodes: NodeClient, options: EngineOptions, files: ModelFiles, config_summary: str
     ) -> None:
         """Every rank's files and config must match the engine's `files` and `config_summary`."""
         self._nodes = nodes
         self._options = options
         self._files = files
         self._config_summary = config_summary
-        self._on_close = on_close
+        self.on_close = contextlib.ExitStack()  # closed after the ranks have stopped
         self._size = options.tensor_parallel_size
         self._reservation = Reservation(nodes, options, files.weight_bytes)
         self._channels: list[Channel] = []
@@ -71,7 +66,7 @@ class RayExecutor:
 
     def close(self) -> None:
         self._stop_ranks()
-        self._on_close()
+        self.on_close.close()
 
     def _call(self, messages: Iterable[bytes]) -> Any:
         """Sends each rank a pickled call of its model runner, and returns rank 0's result."""
@@ -81,12 +76,7 @@ class RayExecutor:
         failures = {rank: r for rank, r in replies.items() if isinstance(r, StepFailure)}
         if len(replies) == self._size and not failures:
             return replies[0]
-        oom_errors = [
-            OutOfMemory(failure.message, failure.oom_in_tower)
-            for failure in failures.values()
-            if failure.oom_in_tower is not None
-        ]
-        oom = oom_errors[0] if oom_errors else None
+        oom = next((failure.oom for failure in failures.values() if failure.oom), None)
         if self._are_ranks_in_sync(failures):
             logger.debug("%s", failures[0].trace)
             raise oom or RuntimeError(failures[0].message)

@@ -50,7 +50,6 @@ class WorkerGroup:
         ]
         self._gather(refs, "start")
         self.ranks: list[RankDetails] = self.call_all("start", "details")
-        self.pids = [rank.pid for rank in self.ranks]
         devices = [rank.device_type for rank in self.ranks]
         if "cuda" in devices and "cpu" in devices:
             raise ModelError(
@@ -78,12 +77,10 @@ class WorkerGroup:
         """Returns why a rank's process ended, if one of the calls fails within the timeout."""
         deadline = time.monotonic() + timeout
         pending = list(refs)
-        while pending:
+        for _ in refs:
             ready, pending = ray.wait(pending, timeout=max(0, deadline - time.monotonic()))
-            if not ready:
-                break
             try:
-                ray.get(ready[0])
+                ray.get(ready)  # one ref, or none after the deadline
             except RayError as error:
                 name = self.names[refs.index(ready[0])]
                 return f"The process of {name} ended: {error_message(error)}"

@@ -48,8 +48,7 @@ def _state_of(deployment: Any) -> DeploymentState:
 class DeploymentStateCache:
     """Lets the callers on one event loop share a single query to Serve's controller."""
 
-    def __init__(self, application: str) -> None:
-        self._application = application
+    def __init__(self) -> None:
         self._lock = asyncio.Lock()
         self._states: dict[str, DeploymentState] = {}
         self._expiry = 0.0
@@ -60,7 +59,7 @@ class DeploymentStateCache:
         async with self._lock:
             if time.monotonic() > self._expiry:
                 self._query = self._query or asyncio.ensure_future(
-                    asyncio.to_thread(read_states, self._application)
+                    asyncio.to_thread(read_states, serve.get_replica_context().app_name)
                 )
                 if (await asyncio.wait([self._query], timeout=2))[0]:
                     if self._query.exception() is None:

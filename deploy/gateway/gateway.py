@@ -23,11 +23,10 @@ from foveate.deploy.gateway.replica_router import affinity_key
 from foveate.deploy.gateway.served_model import ServedModel
 from foveate.deploy.messages import ReplicaRequest, RequestId
 from foveate.deploy.metrics.reports import (
+    STALE_SECONDS,
     EngineReport,
     GatewayReport,
     Report,
-    ReportStore,
-    current_replica_id,
     report_forever,
 )
 from foveate.deploy.protocol.errors import ApiError, unknown_model
@@ -44,7 +43,7 @@ class Gateway:
         self.config = config
         self.keys = keys
         self.start_time = int(time.time())
-        states = DeploymentStateCache(serve.get_replica_context().app_name)
+        states = DeploymentStateCache()
         self.models = [
             ServedModel(model, config, handle, states)
             for model, handle in zip(config.models, handles.values(), strict=True)
@@ -54,8 +53,8 @@ class Gateway:
         self.http_responses: Counter[int] = Counter()  # by status
         self._uploads = AdmissionQueue("uploads", math.inf, config.max_queued_bytes)
         self._media = MediaLoader(config)
-        self._reports = ReportStore()
-        self._replica_id = current_replica_id()
+        self._reports: dict[str, tuple[float, Report]] = {}  # expiry and report, by replica id
+        self._replica_id: str = serve.get_replica_context().replica_id.unique_id
         self._unfinished: set[RequestId] = set()
         self._request_numbers = itertools.count()
         self._report_task = asyncio.ensure_future(report_forever(self._make_report))
@@ -108,7 +107,7 @@ class Gateway:
 
     async def receive_report(self, replica_id: str, report: Report) -> list[RequestId]:
         """Returns the requests that this gateway has ended and the replica still runs."""
-        self._reports.add(replica_id, report)
+        self._reports[replica_id] = (time.monotonic() + STALE_SECONDS, report)
         return [
             request_id
             for request_id in (report.unfinished if isinstance(report, EngineReport) else [])
@@ -116,7 +115,14 @@ class Gateway:
         ]
 
     def reports(self) -> dict[str, Report]:
-        return self._reports.current() | {self._replica_id: self._make_report()}
+        """The latest report by replica id. Drops the replicas that have stopped reporting."""
+        self._reports = {
+            replica_id: (expiry, report)
+            for replica_id, (expiry, report) in self._reports.items()
+            if expiry > time.monotonic()
+        }
+        received = {replica_id: report for replica_id, (_, report) in self._reports.items()}
+        return received | {self._replica_id: self._make_report()}
 
     def _check_limits(self, body: Body) -> None:
         if isinstance(body, Sampling) and body.answers > self.config.max_n:

@@ -5,8 +5,9 @@ metric, add a field to `GatewayReport` and a row to `_GATEWAY_METRICS`.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from prometheus_client import generate_latest
 from prometheus_client.core import (
@@ -38,21 +39,34 @@ _GATEWAY_METRICS = (
 
 def exposition(reports: Mapping[str, Report], replicas: Mapping[str, int]) -> bytes:
     """The body of `/metrics`. `replicas` has each model's number of running replicas."""
-    return generate_latest(_Snapshot(reports, replicas))
+    running = {(model,): count for model, count in replicas.items()}
+    families = [
+        *_engine_metrics(reports),
+        *_gateway_metrics(reports),
+        _family(GaugeMetricFamily, "replicas", "Running replicas.", ["model_name"], running),
+    ]
+    return generate_latest(_Snapshot(families))
 
 
 @dataclass
 class _Snapshot(Collector):
-    reports: Mapping[str, Report]
-    replicas: Mapping[str, int]
+    families: list[Metric]
 
-    def collect(self) -> Iterator[Metric]:
-        yield from _engine_metrics(self.reports)
-        yield from _gateway_metrics(self.reports)
-        running = GaugeMetricFamily("foveate:replicas", "Running replicas.", labels=["model_name"])
-        for model, count in self.replicas.items():
-            running.add_metric([model], count)
-        yield running
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
+def _family(
+    kind: type[CounterMetricFamily | GaugeMetricFamily],
+    name: str,
+    description: str,
+    label_names: Sequence[str],
+    values_by_labels: Mapping[Any, float],  # each key is a tuple of label values
+) -> Metric:
+    family = kind(f"foveate:{name}", description, labels=label_names)
+    for labels, value in values_by_labels.items():
+        family.add_metric(labels, value)
+    return family
 
 
 def _engine_metrics(reports: Mapping[str, Report]) -> Iterator[Metric]:
@@ -63,17 +77,20 @@ def _engine_metrics(reports: Mapping[str, Report]) -> Iterator[Metric]:
     }
     for name, description in (COUNTERS | GAUGES).items():
         kind = CounterMetricFamily if name in COUNTERS else GaugeMetricFamily
-        family = kind(f"foveate:{name}", description, labels=_ENGINE_LABELS)
-        for labels, stats in stats_by_labels.items():
-            family.add_metric(labels, stats.values[name])
-        yield family
-    finished = CounterMetricFamily(
-        "foveate:request_success", "Finished outputs.", labels=(*_ENGINE_LABELS, "finished_reason")
+        values = {labels: stats.values[name] for labels, stats in stats_by_labels.items()}
+        yield _family(kind, name, description, _ENGINE_LABELS, values)
+    finished = {
+        (*labels, reason): stats.finish_reasons[reason]
+        for labels, stats in stats_by_labels.items()
+        for reason in ("stop", "length", "abort", "error")
+    }
+    yield _family(
+        CounterMetricFamily,
+        "request_success",
+        "Finished outputs.",
+        (*_ENGINE_LABELS, "finished_reason"),
+        finished,
     )
-    for labels, stats in stats_by_labels.items():
-        for reason in ("stop", "length", "abort", "error"):
-            finished.add_metric((*labels, reason), stats.finish_reasons[reason])
-    yield finished
     for name, empty in Stats().histograms.items():
         histogram = HistogramMetricFamily(
             f"foveate:{name}", HISTOGRAMS[name], labels=_ENGINE_LABELS
@@ -88,9 +105,10 @@ def _engine_metrics(reports: Mapping[str, Report]) -> Iterator[Metric]:
 
 def _gateway_metrics(reports: Mapping[str, Report]) -> Iterator[Metric]:
     for name, kind, label, description in _GATEWAY_METRICS:
-        family = kind(f"foveate:{name}", description, labels=(label, "gateway"))
-        for replica_id, report in reports.items():
-            if isinstance(report, GatewayReport):
-                for label_value, value in getattr(report, name).items():
-                    family.add_metric((str(label_value), replica_id), value)
-        yield family
+        values = {
+            (str(label_value), replica_id): value
+            for replica_id, report in reports.items()
+            if isinstance(report, GatewayReport)
+            for label_value, value in getattr(report, name).items()
+        }
+        yield _family(kind, name, description, (label, "gateway"), values)

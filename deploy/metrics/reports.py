@@ -17,7 +17,7 @@ from foveate.workers.engine.stats import Stats
 
 _POLL_SECONDS = 1
 _HEARTBEAT_SECONDS = 3
-_STALE_SECONDS = 10
+STALE_SECONDS = 10  # after this, a gateway drops a replica's last report
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,10 +41,6 @@ class GatewayReport:
 Report = EngineReport | GatewayReport
 
 
-def current_replica_id() -> str:
-    return str(serve.get_replica_context().replica_id.unique_id)
-
-
 async def report_forever(
     make_report: Callable[[], Report], abort: Callable[[RequestId], None] = lambda _: None
 ) -> None:
@@ -52,7 +48,7 @@ async def report_forever(
 
     Ray can lose a cancellation, so gateways reply with the requests that no client waits for.
     """
-    application = serve.get_replica_context().app_name
+    context = serve.get_replica_context()
     gateways = None
     last_sent = None
     next_heartbeat = 0.0
@@ -60,28 +56,13 @@ async def report_forever(
         report = make_report()
         if report != last_sent or time.monotonic() > next_heartbeat:
             with contextlib.suppress(Exception):  # a gateway may be starting, or have died
-                gateways = gateways or serve.get_deployment_handle(GATEWAY, application)
+                gateways = gateways or serve.get_deployment_handle(GATEWAY, context.app_name)
                 async with asyncio.timeout(_HEARTBEAT_SECONDS):
-                    calls = gateways.broadcast("receive_report", current_replica_id(), report)
+                    calls = gateways.broadcast(
+                        "receive_report", context.replica_id.unique_id, report
+                    )
                     for request_id in itertools.chain(*await calls.results_async()):
                         abort(request_id)
                 last_sent = report
                 next_heartbeat = time.monotonic() + _HEARTBEAT_SECONDS
         await asyncio.sleep(_POLL_SECONDS)
-
-
-class ReportStore:
-    def __init__(self) -> None:
-        self._latest: dict[str, tuple[float, Report]] = {}
-
-    def add(self, replica_id: str, report: Report) -> None:
-        self._latest[replica_id] = (time.monotonic() + _STALE_SECONDS, report)
-
-    def current(self) -> dict[str, Report]:
-        """The latest report by replica id. Drops the replicas that have stopped reporting."""
-        self._latest = {
-            replica_id: (expiry, report)
-            for replica_id, (expiry, report) in self._latest.items()
-            if expiry > time.monotonic()
-        }
-        return {replica_id: report for replica_id, (_, report) in self._latest.items()}

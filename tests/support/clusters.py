@@ -133,6 +133,14 @@ def worker_group_of(llm):
     return llm._engine.core.executor.worker_group
 
 
+def pids_of(worker_group):
+    """The process id of each rank."""
+    actors = ray._private.state.actors()
+    pids = [actors[worker._actor_id.hex()]["Pid"] for worker in worker_group._workers]
+    assert all(pids)  # a signal to 0 would go to the whole process group
+    return pids
+
+
 def at_step(llm, number, action):
     """Runs `action` just before the step with this number is sent to the ranks."""
     executor = llm._engine.core.executor

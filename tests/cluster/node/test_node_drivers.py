@@ -22,6 +22,7 @@ from tests.support.clusters import (
     assert_nothing_is_left,
     drivers,
     live_actors,
+    pids_of,
     wait_until,
     without_hub_settings,
     worker_group_of,
@@ -237,11 +238,11 @@ def test_a_driver_is_shared_outlives_its_creator_and_exits_when_idle(nodes, tiny
         pid = ray.get(creator.start.remote())
         with LLM(tiny, tensor_parallel_size=3, dtype="float32") as llm:
             assert len(drivers()) == 3
-            pids = worker_group_of(llm).pids
+            pids = pids_of(worker_group_of(llm))
             os.kill(pid, 9)
             wait_until(lambda: len(live_actors("Worker")) == 3)
             check_together(llm, tiny_cases)
-            assert worker_group_of(llm).pids == pids
+            assert pids_of(worker_group_of(llm)) == pids
         assert_nothing_is_left()
         wait_until(lambda: not drivers())
 

@@ -23,6 +23,7 @@ from tests.support.clusters import (
     at_step,
     is_running,
     live_actors,
+    pids_of,
     wait_until,
     worker_group_of,
 )
@@ -53,10 +54,10 @@ def test_after_a_rank_is_killed_the_answers_are_completed(
     prompts = [case.prompt for case in tiny_cases]
     sampled = greedy(60, logprobs=2, temperature=1, seed=5)
     with LLM(tiny, model_impl=model_impl, **TWO) as llm:
-        pids = worker_group_of(llm).pids
+        pids = pids_of(worker_group_of(llm))
         at_step(llm, 25, lambda: os.kill(pids[rank], signal.SIGKILL))
         *outputs, seeded = llm.generate([*prompts, prompts[0]], [LONG] * 4 + [sampled])
-        assert not set(pids) & set(worker_group_of(llm).pids)
+        assert not set(pids) & set(pids_of(worker_group_of(llm)))
     assert f"The process of rank {rank} on node" in caplog.text
     for output, undisturbed in zip(outputs, tiny_llm.generate(prompts, LONG), strict=True):
         assert_same_answer(output, undisturbed)
@@ -101,7 +102,7 @@ def test_a_rank_that_dies_while_loading_is_replaced(job, tiny, tiny_cases, caplo
 
     def kill_once(worker_group, doing, method, arguments):
         if method == "load" and not victims:
-            victims.append(worker_group.pids[1])
+            victims.append(pids_of(worker_group)[1])
             os.kill(victims[0], signal.SIGKILL)
         return call_each(worker_group, doing, method, arguments)
 
@@ -115,7 +116,7 @@ def test_a_rank_that_dies_while_loading_is_replaced(job, tiny, tiny_cases, caplo
 def test_ranks_that_cannot_be_rebuilt_stop_the_job_and_make_no_error_rows(job, tiny_copy):
     predictor = LLMImagePredictor(str(tiny_copy), prompt="What?", **TWO)
     (tiny_copy / "model.safetensors").unlink()
-    os.kill(predictor._answerer.engine.core.executor.worker_group.pids[1], signal.SIGKILL)
+    os.kill(pids_of(predictor._answerer.engine.core.executor.worker_group)[1], signal.SIGKILL)
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"could not be rebuilt.*no model\.safetensors"):
             predictor({"bytes": [encoded(picture(9, 9))]})
@@ -205,7 +206,7 @@ def test_a_serve_replica_gives_its_own_placement_group(job, tiny, tiny_cases):
 @pytest.mark.slow
 def test_del_leaves_nothing(job, tiny):
     llm = LLM(tiny, **TWO)
-    pids = worker_group_of(llm).pids
+    pids = pids_of(worker_group_of(llm))
     del llm
     gc.collect()
     wait_until(lambda: not any(map(is_running, pids)), 10)

@@ -10,7 +10,7 @@ import pytest
 
 from foveate import LLM, ModelError
 from tests.support.answers import assert_same_answer, check_together, greedy
-from tests.support.clusters import worker_group_of
+from tests.support.clusters import pids_of, worker_group_of
 from tests.support.gpu import overlapping_llm
 from tests.support.idefics3 import Case
 from tests.support.pictures import photograph
@@ -83,7 +83,7 @@ def test_overlapped_steps_across_ranks_and_across_the_loss_of_one(tiny, tiny_cas
         check_together(llm, tiny_cases)
         executor, pids, calls = (
             llm._engine.core.executor,
-            worker_group_of(llm).pids,
+            pids_of(worker_group_of(llm)),
             itertools.count(),
         )
         collect = executor.collect
@@ -95,7 +95,7 @@ def test_overlapped_steps_across_ranks_and_across_the_loss_of_one(tiny, tiny_cas
 
         executor.collect = collect_after_a_death
         check_together(llm, tiny_cases)
-        assert not set(pids) & set(worker_group_of(llm).pids)
+        assert not set(pids) & set(pids_of(worker_group_of(llm)))
 
 
 @pytest.mark.slow
@@ -111,7 +111,7 @@ def test_cpu_ranks_pack_onto_one_node_and_a_sampling_error_causes_no_restart(tin
 
 
 @pytest.mark.slow
-def test_the_transformers_back_end_shards_by_the_tp_plan(tiny, toy, tiny_cases, toy_cases):
+def test_the_transformers_backend_shards_by_the_tp_plan(tiny, toy, tiny_cases, toy_cases):
     options = {"dtype": "float32", "tensor_parallel_size": 2, "model_impl": "transformers"}
     with LLM(tiny, **options) as llm:
         check_together(llm, tiny_cases)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from foveate import LLM, ModelError
 from tests.support.answers import assert_same_answer, greedy
-from tests.support.clusters import at_step, worker_group_of
+from tests.support.clusters import at_step, pids_of, worker_group_of
 from tests.support.hosts import Host, need_namespaces
 from tests.support.remote import edit
 
@@ -38,7 +38,7 @@ def test_ranks_find_each_other_and_a_killed_one_is_replaced(hosts, tiny, tiny_ll
         ray.init(ADDRESS)
         with LLM(tiny, tensor_parallel_size=2, dtype="float32") as llm:
             worker_group = worker_group_of(llm)
-            at_step(llm, 30, lambda: os.kill(worker_group.pids[1], signal.SIGKILL))
+            at_step(llm, 30, lambda: os.kill(pids_of(worker_group)[1], signal.SIGKILL))
             return (
                 llm.generate(prompt, params)[0],
                 worker_group.names,
@@ -56,7 +56,7 @@ def test_an_interface_that_the_user_set_is_used(hosts, tiny):
         os.environ["GLOO_SOCKET_IFNAME"] = "fast"
         ray.init(ADDRESS)
         with LLM(tiny, tensor_parallel_size=2) as llm:
-            connections = psutil.Process(worker_group_of(llm).pids[0]).net_connections()
+            connections = psutil.Process(pids_of(worker_group_of(llm))[0]).net_connections()
             return {connection.raddr.ip for connection in connections if connection.raddr}
 
     assert f"{FAST_NETWORK}.2" in hosts[0].call(peers_of_rank_0)

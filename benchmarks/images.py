@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=9)
     runs = parser.parse_args().runs
     content = jpeg((4000, 3000))
-    builder, _ = make_builder(EngineOptions.parse({"model": MODEL}), resolve_files)
+    builder = make_builder(EngineOptions.parse({"model": MODEL}), resolve_files)
     ours = builder.processor
     theirs = AutoProcessor.from_pretrained(MODEL, backend="pil").image_processor
     ways = {

@@ -66,7 +66,7 @@ class _NoModel:
 
 def decoding(async_scheduling: bool, model: str, waiting: int, generated: int) -> EngineCore:
     """An engine core whose running requests are all past their prompts."""
-    builder, _ = make_builder(EngineOptions.parse({"model": model}), resolve_files)
+    builder = make_builder(EngineOptions.parse({"model": model}), resolve_files)
     processor = builder.processor
     tokenizer = processor.family.tokenizer
     config = SchedulerConfig(

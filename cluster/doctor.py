@@ -111,7 +111,7 @@ def _check_node(
 
 
 def _resolve_and_check(options: EngineOptions) -> ModelFiles:
-    return make_builder(options, resolve_files)[1]
+    return make_builder(options, resolve_files).files
 
 
 def _check_model(

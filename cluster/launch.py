@@ -22,7 +22,7 @@ def start_engine(options: EngineOptions) -> LLMEngine:
 def make_builder_here(options: EngineOptions) -> EngineBuilder:
     """Resolves the model's config and processor in this process, and downloads no weights."""
     if not is_ray_initialized():
-        return make_builder(options, resolve_files)[0]
+        return make_builder(options, resolve_files)
     from foveate.cluster.ray_engine import make_builder_on_ray
 
     return make_builder_on_ray(options)

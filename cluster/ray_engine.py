@@ -45,7 +45,7 @@ def start_on_ray(options: EngineOptions) -> LLMEngine:
 
 def make_builder_on_ray(options: EngineOptions) -> EngineBuilder:
     with NodeClient() as nodes:
-        return make_builder(options, partial(resolve_on_local_node, nodes))[0]
+        return make_builder(options, partial(resolve_on_local_node, nodes))
 
 
 def _start_tensor_parallel(options: EngineOptions) -> LLMEngine:
@@ -53,15 +53,15 @@ def _start_tensor_parallel(options: EngineOptions) -> LLMEngine:
         raise ModelError(
             f"With tensor_parallel_size={options.tensor_parallel_size} the ranks hold the GPUs, "
             f"and the {num_gpus} of this actor would be idle or in their way: use num_gpus=0, as "
-            f"in {_map_batches(0)}."
+            f"in {_map_batches_example(0)}."
         )
     with contextlib.ExitStack() as stack:
         # Download before an embedded Ray starts: errors come sooner, and progress bars show.
         local = fetch_if_it_fits(options, resolve_files) if shared_ray.would_embed() else None
         stack.enter_context(shared_ray.use())
         nodes = stack.enter_context(NodeClient())
-        builder, files = local or make_builder(options, partial(resolve_on_local_node, nodes))
-        executor = RayExecutor(nodes, options, files, builder.config_summary)
+        builder = local or make_builder(options, partial(resolve_on_local_node, nodes))
+        executor = RayExecutor(nodes, builder)
         engine = builder.build(executor, executor.loaded)
         executor.on_close.push(stack.pop_all())  # closing the engine now releases Ray and the nodes
     logger.info("%s runs as %s.", options.model, ", ".join(executor.worker_group.names))
@@ -76,15 +76,15 @@ def _fit_to_worker_resources(options: EngineOptions) -> EngineOptions:
     if not num_gpus and options.device != "cpu" and torch.cuda.device_count():
         raise ModelError(
             "This actor holds no GPU, and those that it sees may be another's: use num_gpus=1, "
-            f"as in {_map_batches(1)}, or device='cpu'."
+            f"as in {_map_batches_example(1)}, or device='cpu'."
         )
     if num_gpus and options.device == "cpu":
         raise ModelError(
-            f"With device='cpu' this actor's GPU would be idle: use {_map_batches(0)}."
+            f"With device='cpu' this actor's GPU would be idle: use {_map_batches_example(0)}."
         )
     if num_gpus > 1 and ":" not in options.device:
         raise ModelError(
-            f"This actor holds {num_gpus} GPUs and would use one: use {_map_batches(1)}, "
+            f"This actor holds {num_gpus} GPUs and would use one: use {_map_batches_example(1)}, "
             f"or tensor_parallel_size={num_gpus} with num_gpus=0."
         )
     assigned = ray.get_runtime_context().get_assigned_resources()
@@ -95,11 +95,11 @@ def _fit_to_worker_resources(options: EngineOptions) -> EngineOptions:
                 "actor holds: leave it out, and it follows num_gpus."
             )
         options = replace(options, gpu_share=options.gpu_share or fraction)
-    # Ray sets OMP_NUM_THREADS to the actor's CPUs, but one CPU is the default and not a choice.
+    # Ray sets OMP_NUM_THREADS to the actor's CPUs, but num_cpus=1 is its default, so is ignored.
     reserved = int(assigned.get("CPU", 0))
     threads = options.num_threads or (reserved if reserved > 1 else usable_cores())
     return replace(options, num_threads=threads)
 
 
-def _map_batches(gpus: int) -> str:
+def _map_batches_example(gpus: int) -> str:
     return f"ds.map_batches(..., compute=ActorPoolStrategy(size=N), num_gpus={gpus})"

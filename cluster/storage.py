@@ -93,8 +93,7 @@ class Location:
 
     @property
     def filesystem(self) -> Any:
-        bucket = self.path.partition("/")[0]
-        return _filesystem(self.scheme, bucket, self.anonymous, self.query)
+        return _filesystem(self.scheme, self.path.partition("/")[0], self.anonymous, self.query)
 
     def info(self) -> fs.FileInfo:
         return with_retries(lambda: self.filesystem.get_file_info(self.path))

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray import serve
@@ -64,8 +64,7 @@ def assemble(config: ServerConfig, env: ForwardedEnv | None = None) -> serve.App
         **shared,
     )
     without_keys = config.model_copy(update={"api_key": []})
-    application: serve.Application = gateway.bind(without_keys, ApiKeys(config.api_key), models)
-    return application
+    return cast(serve.Application, gateway.bind(without_keys, ApiKeys(config.api_key), models))
 
 
 def deployment_names(config: ServerConfig) -> list[str]:

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from foveate.cluster.embedded import check_embedded_gpus
 from foveate.cluster.node.resolution import absolute_model_path
 from foveate.deploy.app import uses_gpus
 from foveate.deploy.config import ServedModelConfig, ServerConfig
@@ -46,10 +45,9 @@ def fitted_to_this_machine(config: ServerConfig) -> ServerConfig:
     return config.model_copy(update={"models": models})
 
 
-def check_gpus(config: ServerConfig) -> None:
-    needed = sum(
+def gpus_needed(config: ServerConfig) -> float:
+    return sum(
         model.min_replicas * (model.options.gpu_share or model.options.tensor_parallel_size)
         for model in config.models
         if uses_gpus(model.options)
     )
-    check_embedded_gpus(needed)

@@ -14,7 +14,7 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from foveate.cluster.embedded import shared_ray
+from foveate.cluster.embedded import check_embedded_gpus, shared_ray
 from foveate.cluster.node.env_vars import ForwardedEnv
 from foveate.cluster.parallel.channel import listen
 from foveate.cluster.ray_compat import serve_http_options
@@ -22,7 +22,7 @@ from foveate.deploy.app import assemble, deployment_names
 from foveate.deploy.config import ServerConfig
 from foveate.deploy.gateway.auth import ApiKeys
 from foveate.deploy.gateway.deployment_states import DeploymentState, read_states
-from foveate.deploy.local import check_gpus, fitted_to_this_machine, with_absolute_paths
+from foveate.deploy.local import fitted_to_this_machine, gpus_needed, with_absolute_paths
 from foveate.deploy.messages import GATEWAY
 from foveate.models.errors import ModelError
 
@@ -47,7 +47,7 @@ def run_server(
     cpus = max(1, math.ceil(sum(model.num_cpus * model.max_replicas for model in config.models)))
     with shared_ray.use(address, show_logs=True, num_cpus=cpus), _stop_signal() as stop:
         if is_embedded:
-            check_gpus(config)
+            check_embedded_gpus(gpus_needed(config))
         with _deployed(config, http, is_embedded):
             _watch(config, _url(http), stop, echo)
             _drain(config.shutdown_timeout, stop, echo)

@@ -36,6 +36,15 @@ class ModelExecutionError(RuntimeError):
     """The model raised an exception on one request. Only that request fails."""
 
 
+def preprocessing_failure(error: Exception) -> Exception:
+    """The error that a request gets when preparing its prompt raises `error`."""
+    if isinstance(error, RequestError):
+        return error
+    return PreprocessingError(
+        f"The prompt could not be prepared ({type(error).__name__}: {error})."
+    )
+
+
 def error_code(error: BaseException) -> ErrorCode:
     """Classifies the exception of a failed request."""
     if isinstance(error, ModelExecutionError):

@@ -169,8 +169,12 @@ class Processor:
             )
             for image in images
         ]
-        reduced = any(image.reduced for image in images)
-        return PromptSize(token_ids, sum(size.tokens for size in sizes), sizes, reduced)
+        return PromptSize(
+            token_ids,
+            sum(size.tokens for size in sizes),
+            sizes,
+            any(image.reduced for image in images),
+        )
 
     def load_tokenizer(self) -> Any:
         return self.family.load_tokenizer()

@@ -89,10 +89,11 @@ class PlanReport:
                 "This model runs through transformers, whose processor counts an image's tokens "
                 "only from its pixels: leave out --image."
             )
-        config = self.estimator.config
         context = self.plan.max_model_len
-        family = load_family_processor(self.estimator.checkpoint, config)
-        settings = ProcessorSettings(max_model_len=context, vocab_size=config.decoder.vocab_size)
+        family = load_family_processor(self.estimator.checkpoint, self.estimator.config)
+        settings = ProcessorSettings(
+            max_model_len=context, vocab_size=self.estimator.config.decoder.vocab_size
+        )
         given = settings.options(self.options.mm_processor_kwargs or {}, family.option_names)
         tilings = list(family.candidate_plans(size, 1, given))
         allowed = {"auto": tilings, "high": tilings[:1], "low": tilings[-1:]}[self.options.detail]

@@ -17,20 +17,20 @@ logger = logging.getLogger(__name__)
 Resolve = Callable[[FileRequest], ModelFiles]
 
 
-def make_builder(options: EngineOptions, resolve: Resolve) -> tuple[EngineBuilder, ModelFiles]:
+def make_builder(options: EngineOptions, resolve: Resolve) -> EngineBuilder:
     """Fetches everything but the weights, so that bad options fail before a long download."""
     files = resolve(replace(options.file_request, weights=False))
     builder_class = NativeEngineBuilder if files.native else TransformersEngineBuilder
-    return builder_class(options, files), files
+    return builder_class(options, files)
 
 
-def fetch_if_it_fits(options: EngineOptions, resolve: Resolve) -> tuple[EngineBuilder, ModelFiles]:
+def fetch_if_it_fits(options: EngineOptions, resolve: Resolve) -> EngineBuilder:
     """Also fetches the weights, if the model fits this machine."""
-    builder, files = make_builder(options, resolve)
-    if files.has_weights:
-        return builder, files
-    builder.plan_here()  # loading plans again, with the memory that is free then
-    return builder, resolve(replace(options.file_request, commits=files.commits))
+    builder = make_builder(options, resolve)
+    if not builder.files.has_weights:
+        builder.plan_here()  # loading plans again, with the memory that is free then
+        builder.files = resolve(replace(options.file_request, commits=builder.files.commits))
+    return builder
 
 
 def start_local_engine(
@@ -38,8 +38,8 @@ def start_local_engine(
 ) -> LLMEngine:
     """An engine whose model runs in this process."""
     choose_device(options)
-    builder, files = fetch_if_it_fits(options, resolve)
-    runner, loaded = load_runner(options, files, RankInfo(on_ray=on_ray))
+    builder = fetch_if_it_fits(options, resolve)
+    runner, loaded = load_runner(options, builder.files, RankInfo(on_ray=on_ray))
     logger.info(
         "%s runs on %s in %s, with %s kernels.",
         options.model,

@@ -86,7 +86,7 @@ def estimate(spec: JobSpec, on_progress: Callable[[int], object]) -> Estimate:
 
 def _processor(options: EngineOptions) -> PromptProcessor:
     """For the context that was asked for, or else the one that this machine would have."""
-    builder, _ = make_builder(options, resolve_files)
+    builder = make_builder(options, resolve_files)
     if options.max_model_len:
         return builder.processor
     try:
@@ -95,7 +95,7 @@ def _processor(options: EngineOptions) -> PromptProcessor:
         logger.warning("Counting with the model's whole context, since on this machine %s", error)
         return builder.processor
     if planned < builder.estimator.max_positions:
-        builder, _ = make_builder(replace(options, max_model_len=planned), resolve_files)
+        builder = make_builder(replace(options, max_model_len=planned), resolve_files)
     return builder.processor
 
 

@@ -162,7 +162,7 @@ class BatchJob(contextlib.ExitStack):
         if not files.has_weights:
             from foveate.workers.startup import fetch_if_it_fits
 
-            _, files = fetch_if_it_fits(options, resolve_files)
+            files = fetch_if_it_fits(options, resolve_files).files
         return replace(options, model=str(files.folder), revision=None)
 
     @contextlib.contextmanager

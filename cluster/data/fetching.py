@@ -46,8 +46,11 @@ def with_fetched_images(chat: Chat, max_bytes: int) -> Chat:
         if isinstance(part, str):
             return part
         url = remote_url(part.source)
-        image = fetch(url, max_bytes) if url else part.source
-        return {"type": "image", "image": image, "detail": part.detail}
+        return {
+            "type": "image",
+            "image": fetch(url, max_bytes) if url else part.source,
+            "detail": part.detail,
+        }
 
     messages = [
         {"role": message.role, "content": [fetch_part(part) for part in message.parts]}

@@ -6,12 +6,11 @@ import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from foveate.cluster.data.columns import ERROR_CODE_COLUMN
 from foveate.cluster.data.fetching import has_remote_images, with_fetched_images
-from foveate.processors.errors import PreprocessingError, RequestError, error_code
+from foveate.processors.errors import RequestError, error_code, preprocessing_failure
 from foveate.processors.layout import ProcessedPrompt
 from foveate.processors.prompts import Chat
 from foveate.workers.config.options import EngineOptions
@@ -86,14 +85,8 @@ def preprocess(request: RowRequest, processor: "PromptProcessor") -> RowRequest:
         return request
     try:
         return replace(request, processed=processor(request.chat))
-    except RequestError as error:
-        return failed_request(error)
     except Exception as error:
-        return failed_request(
-            PreprocessingError(
-                f"The prompt could not be prepared ({type(error).__name__}: {error})."
-            )
-        )
+        return failed_request(preprocessing_failure(error))
 
 
 class RowPreprocessor:
@@ -103,11 +96,11 @@ class RowPreprocessor:
         from foveate.cluster.launch import make_builder_here
 
         self._processor = make_builder_here(options).processor
-        self._fetch = partial(_fetch_images, max_bytes=options.max_image_bytes)
+        self._max_image_bytes = options.max_image_bytes
         self._downloads = ThreadPoolExecutor(_DOWNLOAD_THREADS)
 
     def __call__(self, requests: Sequence[RowRequest]) -> list[RowRequest]:
-        fetched = self._downloads.map(self._fetch, requests)
+        fetched = self._downloads.map(lambda r: _fetch_images(r, self._max_image_bytes), requests)
         return [preprocess(request, self._processor) for request in fetched]
 
 
@@ -134,8 +127,7 @@ class RowPredictor:
 
     def fetch_images(self, request: RowRequest) -> RowRequest:
         """Fetches remote images, unless the request is preprocessed and fits this engine."""
-        prompt = request.processed
-        if prompt and len(prompt.token_ids) >= self.engine.max_model_len:
+        if request.processed and len(request.processed.token_ids) >= self.engine.max_model_len:
             request = RowRequest(request.chat)
         return _fetch_images(request, self._max_image_bytes)
 

@@ -55,7 +55,7 @@ class NodeDriver:
         self._idle_timer = asyncio.ensure_future(self._exit_when_idle())
 
     async def hold(self, lease_id: str) -> None:
-        """Returns when the lease ends. The engine owns the pending result, which dies with it."""
+        """Returns when the lease ends. Ray fails this call's ObjectRef if the engine dies."""
         await self._lease_ended[lease_id].wait()
 
     async def open(self, lease_id: str, hold_ref: list[Any], env: ForwardedEnv) -> bool:
@@ -72,8 +72,9 @@ class NodeDriver:
 
     async def run(self, lease_id: str, call: bytes) -> bytes:
         lease = self._leases[lease_id]
-        env = without_forwarded(os.environ) | lease.env
-        task = asyncio.create_task(call_in_subprocess(call, env))
+        task = asyncio.create_task(
+            call_in_subprocess(call, without_forwarded(os.environ) | lease.env)
+        )
         lease.subprocess_calls.add(task)
         task.add_done_callback(lease.subprocess_calls.discard)
         return await task

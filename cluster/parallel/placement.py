@@ -126,8 +126,11 @@ class Reservation:
 
 def _gpu_bundles(group: PlacementGroup, size: int) -> list[int]:
     """A bundle index for each of `size` ranks, or an empty list if the group has no GPUs."""
-    specs = group.bundle_specs
-    bundles = [index for index, spec in enumerate(specs) for _ in range(int(spec.get("GPU", 0)))]
+    bundles = [
+        index
+        for index, spec in enumerate(group.bundle_specs)
+        for _ in range(int(spec.get("GPU", 0)))
+    ]
     if 0 < len(bundles) < size:
         raise ModelError(
             f"tensor_parallel_size={size} needs as many GPUs, but this actor's placement group has "

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 from multiprocessing.connection import wait
-from typing import Any
+from typing import Any, cast
 
 from foveate.cluster.node.client import Interrupted, NodeClient, NodeLost
 from foveate.cluster.node.resolution import resolve_for_ranks
@@ -17,9 +17,7 @@ from foveate.cluster.parallel.placement import Reservation
 from foveate.cluster.parallel.rank import StepFailure
 from foveate.cluster.parallel.worker_group import RankDied, WorkerGroup
 from foveate.models.errors import ModelError
-from foveate.models.files import ModelFiles
-from foveate.workers.config.options import EngineOptions
-from foveate.workers.engine.builder import LoadedModel
+from foveate.workers.engine.builder import EngineBuilder, LoadedModel
 from foveate.workers.executor import EngineStopped, RanksLost, StepOutput
 from foveate.workers.loading import RankInfo
 
@@ -32,17 +30,14 @@ _DEATH_NOTICE_SECONDS = 3  # for Ray to report why a rank's process ended
 
 
 class RayExecutor:
-    def __init__(
-        self, nodes: NodeClient, options: EngineOptions, files: ModelFiles, config_summary: str
-    ) -> None:
-        """Every rank's files and config must match the engine's `files` and `config_summary`."""
+    def __init__(self, nodes: NodeClient, builder: EngineBuilder) -> None:
+        """Every rank's files and config must match the builder's."""
         self._nodes = nodes
-        self._options = options
-        self._files = files
-        self._config_summary = config_summary
+        self._builder = builder
+        self._options = builder.options
         self.on_close = contextlib.ExitStack()  # closed after the ranks have stopped
-        self._size = options.tensor_parallel_size
-        self._reservation = Reservation(nodes, options, files.weight_bytes)
+        self._size = builder.options.tensor_parallel_size
+        self._reservation = Reservation(nodes, builder.options, builder.files.weight_bytes)
         self._channels: list[Channel] = []
         self._serve_refs: list[Any] = []  # each rank's pending call of `serve`
         self._blocks: int | None = None
@@ -58,8 +53,7 @@ class RayExecutor:
             self._call(pickle.dumps(("launch", rank_step), protocol=5) for rank_step in steps)
 
     def collect(self) -> StepOutput:
-        output: StepOutput = self._call([pickle.dumps(("collect",))] * self._size)
-        return output
+        return cast(StepOutput, self._call([pickle.dumps(("collect",))] * self._size))
 
     def interrupt(self) -> None:
         self._nodes.interrupt()
@@ -150,7 +144,9 @@ class RayExecutor:
         placements = self._reservation.placements()
         rank_nodes = [placement.node for placement in placements]
         self._nodes.release(keep=[self._nodes.local_node, *rank_nodes])
-        files = resolve_for_ranks(self._nodes, rank_nodes, self._options.file_request, self._files)
+        files = resolve_for_ranks(
+            self._nodes, rank_nodes, self._options.file_request, self._builder.files
+        )
         modules = {node: files[node].modules for node in files}
         self.worker_group = WorkerGroup(
             self._nodes, placements, modules, replace(self._options, hf_token=None)
@@ -161,7 +157,7 @@ class RayExecutor:
         ]
         loaded: list[LoadedModel] = self.worker_group.call_each("load the model", "load", arguments)
         for name, rank in zip(self.worker_group.names, loaded, strict=True):
-            if rank.config != self._config_summary:
+            if rank.config != self._builder.config_summary:
                 raise ModelError(
                     f"The model's config comes out differently for {name} than for the engine: "
                     "give all nodes the same packages, or leave out trust_remote_code."

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from foveate.deploy.protocol.errors import ApiError
 
-Charge = Callable[[int], None]  # counts more bytes for a request, and may raise a 429
+ReserveBytes = Callable[[int], None]  # counts more bytes for a request, and may raise a 429
 
 
 @dataclass(slots=True)
@@ -21,7 +21,7 @@ class AdmissionQueue:
     rejections: int = 0
 
     @contextlib.contextmanager
-    def admit(self) -> Iterator[Charge]:
+    def admit(self) -> Iterator[ReserveBytes]:
         """Counts one request until the context exits. Raises a 429 if the queue is full."""
         charged = 0
 

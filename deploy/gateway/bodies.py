@@ -7,7 +7,7 @@ import pydantic_core
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect, Request
 
-from foveate.deploy.gateway.admission import Charge
+from foveate.deploy.gateway.admission import ReserveBytes
 from foveate.deploy.protocol.errors import ApiError, first_error
 from foveate.deploy.protocol.requests import Body
 
@@ -19,7 +19,7 @@ _MAX_VALUES = 2**20  # a parsed value takes far more memory than its text
 
 
 async def read_body(
-    request: Request, kind: type[Parsed], max_bytes: int, charge: Charge
+    request: Request, kind: type[Parsed], max_bytes: int, charge: ReserveBytes
 ) -> tuple[Parsed, int]:
     """Returns the validated body and its size in bytes."""
     # A page on another site can make a browser post a form here, but not JSON.
@@ -41,7 +41,7 @@ async def read_body(
         raise ApiError(400, message, param) from None
 
 
-async def _receive(request: Request, max_bytes: int, charge: Charge) -> bytearray:
+async def _receive(request: Request, max_bytes: int, charge: ReserveBytes) -> bytearray:
     length = request.headers.get("content-length", "")
     _check_size(int(length) if length.isdecimal() else 0, max_bytes)
     content = bytearray()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from aiohttp.abc import AbstractResolver
 
 from foveate.deploy.config import ServerConfig
-from foveate.deploy.gateway.admission import Charge
+from foveate.deploy.gateway.admission import ReserveBytes
 from foveate.deploy.protocol.errors import ApiError
 from foveate.deploy.protocol.requests import Sources
 from foveate.processors.media.fetch_policy import FetchPolicy
@@ -34,7 +34,9 @@ class MediaLoader:
         self.fetcher = MediaFetcher(policy, resolver)
         self._max_request_bytes = config.max_request_bytes
 
-    async def gather(self, urls: Sequence[str], options: EngineOptions, charge: Charge) -> Sources:
+    async def gather(
+        self, urls: Sequence[str], options: EngineOptions, charge: ReserveBytes
+    ) -> Sources:
         """Maps each http(s) URL to its bytes. Data and file URLs are left for the replica."""
         limit = (options.limit_mm_per_prompt or {})["image"]
         if len(urls) > limit:

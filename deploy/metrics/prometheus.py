@@ -20,7 +20,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from foveate.deploy.metrics.reports import EngineReport, GatewayReport, Report
-from foveate.workers.engine.stats import COUNTERS, GAUGES, HISTOGRAMS, Stats
+from foveate.workers.engine.stats import COUNTERS, GAUGES, HISTOGRAMS, buckets_of
 
 _ENGINE_LABELS = ("model_name", "engine")
 # Name, type, label and help text. Each metric also has the label `gateway`.
@@ -91,13 +91,13 @@ def _engine_metrics(reports: Mapping[str, Report]) -> Iterator[Metric]:
         (*_ENGINE_LABELS, "finished_reason"),
         finished,
     )
-    for name, empty in Stats().histograms.items():
-        histogram = HistogramMetricFamily(
-            f"foveate:{name}", HISTOGRAMS[name], labels=_ENGINE_LABELS
-        )
-        bounds = [*map(floatToGoString, empty.bounds), "+Inf"]
+    for name, description in HISTOGRAMS.items():
+        histogram = HistogramMetricFamily(f"foveate:{name}", description, labels=_ENGINE_LABELS)
+        bounds = [*map(floatToGoString, buckets_of(name)), "+Inf"]
         for labels, stats in stats_by_labels.items():
-            counts = itertools.accumulate(stats.histograms[name].counts)
+            counts = itertools.accumulate(
+                stats.histograms[name].counts[n] for n in range(len(bounds))
+            )
             buckets = list(zip(bounds, counts, strict=True))
             histogram.add_metric(labels, buckets, stats.histograms[name].total)
         yield histogram

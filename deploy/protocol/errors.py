@@ -24,9 +24,13 @@ class ApiError(Exception):
     @property
     def body(self) -> dict[str, Any]:
         default = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = _TYPES.get(self.status, default)
         return {
-            "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+            "error": {
+                "message": self.message,
+                "type": _TYPES.get(self.status, default),
+                "param": self.param,
+                "code": self.code,
+            }
         }
 
     @property

@@ -23,7 +23,6 @@ class Fields(BaseModel):
     def _check_field_names(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        known = cls.model_fields
         kept = {}
         for name, value in given.items():
             if value is None or name in cls.labels or value in cls.unsupported.get(name, ()):
@@ -32,7 +31,9 @@ class Fields(BaseModel):
                 raise ValueError(f"Foveate does not support {name!r}: leave it out.")
             if name in cls.replaced:
                 raise ValueError(cls.replaced[name])
-            if name not in known:
-                raise ValueError(f"Unknown field {name[:80]!r}. {suggestion(name[:80], known)}")
+            if name not in cls.model_fields:
+                raise ValueError(
+                    f"Unknown field {name[:80]!r}. {suggestion(name[:80], cls.model_fields)}"
+                )
             kept[name] = value
         return kept

@@ -15,7 +15,7 @@ async def stream_deltas(
     handles: list[RequestHandle],
     request: ReplicaRequest,
     outputs_per_prompt: int,
-    token_bytes: Callable[[int], bytes],
+    token_bytes: Callable[[set[int]], dict[int, bytes]],
     chunk_interval: Callable[[], float],
 ) -> AsyncGenerator[OutputDelta, None]:
     """Yields a single delta unless the request streams. Raises the error of any failed prompt."""
@@ -66,11 +66,7 @@ async def stream_deltas(
             if delta.outputs:
                 steps = (step for new in delta.outputs for step in new.logprobs or ())
                 if token_ids := set().union(*steps):
-                    delta.token_bytes = await asyncio.to_thread(_look_up, token_ids, token_bytes)
+                    delta.token_bytes = await asyncio.to_thread(token_bytes, token_ids)
                 yield delta
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(ended.wait(), chunk_interval())
-
-
-def _look_up(token_ids: set[int], token_bytes: Callable[[int], bytes]) -> dict[int, bytes]:
-    return {token_id: token_bytes(token_id) for token_id in token_ids}

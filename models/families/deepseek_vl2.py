@@ -80,13 +80,15 @@ class DeepseekVl2(Model):
         self._blocks = load_blocks(vision / "blocks", tower, TIMM_BLOCK, config.tower_blocks)
         self._norm = LayerNorm(vision / "norm", tower.width, tower.eps)
         vision.skip("attn_pool")
-        hidden = config.decoder.hidden
         self._projector = Projector(
             weights / "projector.layers",
-            {"0": config.projector_width, "2": hidden},
+            {"0": config.projector_width, "2": config.decoder.hidden},
             tower.width * config.shuffle**2,
         )
-        learned = [weights.load(name, hidden) for name in ("image_newline", "view_seperator")]
+        learned = [
+            weights.load(name, config.decoder.hidden)
+            for name in ("image_newline", "view_seperator")
+        ]
         self.separators = torch.stack(learned)
         self.decoder = Decoder(
             weights / "language.model", weights / "language.lm_head", config.decoder

@@ -74,9 +74,10 @@ class H2oVl(Model):
             config.tower_blocks,
         )
         merged = tower.width * config.shuffle**2
-        hidden = config.decoder.hidden
         self._norm = LayerNorm(weights / "mlp1.0", merged, _PROJECTOR_EPS)
-        self._projector = Projector(weights / "mlp1", {"1": hidden, "3": hidden}, merged)
+        self._projector = Projector(
+            weights / "mlp1", {"1": config.decoder.hidden, "3": config.decoder.hidden}, merged
+        )
         self.decoder = Decoder(
             weights / "language_model.model", weights / "language_model.lm_head", config.decoder
         )

@@ -54,16 +54,15 @@ class LlavaNext(Model):
         body = root.find_prefix("norm.weight", "language_model.model", "language_model")
         head = weights.find_prefix("weight", "language_model.lm_head", "lm_head")
 
-        hidden = config.decoder.hidden
         self._tower = ClipTower(vision, config.tower, config.pixel_scale, config.tower_blocks)
         self._projector = Projector(
             root / "multi_modal_projector",
-            {"linear_1": hidden, "linear_2": hidden},
+            {"linear_1": config.decoder.hidden, "linear_2": config.decoder.hidden},
             config.tower.width,
             config.projector_activation,
             config.projector_bias,
         )
-        self.separators = root.load("image_newline", hidden)[None]
+        self.separators = root.load("image_newline", config.decoder.hidden)[None]
         self.decoder = Decoder(body, head, config.decoder)
 
     def encode_tiles(self, tiles: Tensor) -> Tensor:

@@ -46,14 +46,17 @@ class Phi3Vision(Model):
         self._config = config
         vision = weights / "model.vision_embed_tokens"
         merged = config.tower.width * config.shuffle**2
-        hidden = config.decoder.hidden
         self._tower = ClipTower(
             vision / "img_processor.vision_model",
             config.tower,
             config.pixel_scale,
             config.tower_blocks,
         )
-        self._projector = Projector(vision / "img_projection", {"0": hidden, "2": hidden}, merged)
+        self._projector = Projector(
+            vision / "img_projection",
+            {"0": config.decoder.hidden, "2": config.decoder.hidden},
+            merged,
+        )
         learned = [vision.load("sub_GN", 1, 1, 1, merged)[0], vision.load("glb_GN", 1, 1, merged)]
         self.separators = self._projector(torch.cat(learned).view(2, merged))
         vision.skip("wte")  # the text embedding under a second name

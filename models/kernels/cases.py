@@ -139,11 +139,10 @@ def kernel_cases(sizes: Sizes) -> Iterator[Case]:
 
 
 def _rms_norm(make: CaseInputs, sizes: Sizes) -> list[Tensor]:
-    widths = filter(None, (sizes.hidden, sizes.latent_size))
     # The latent is a slice of a wider matmul output.
     return [
         make.kernels.rms_norm(make.normal(5, width + 64)[:, :width], make.normal(width), 0.1)
-        for width in widths
+        for width in filter(None, (sizes.hidden, sizes.latent_size))
     ]
 
 

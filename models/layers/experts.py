@@ -76,9 +76,12 @@ class MixtureOfExperts:
         width = config.width
         shard = weights.tp_group.shard(width)
         experts = [weights / "experts" / number for number in range(config.experts)]
-        names = ("gate_proj.weight", "up_proj.weight")
         stack = torch.stack(
-            [expert.stored(name, width, hidden)[shard] for expert in experts for name in names]
+            [
+                expert.stored(name, width, hidden)[shard]
+                for expert in experts
+                for name in ("gate_proj.weight", "up_proj.weight")
+            ]
         )
         self._gate_up = Linear(weights, stack.view(config.experts, -1, hidden), gated=True)
         downs = [expert.stored("down_proj.weight", hidden, width) for expert in experts]

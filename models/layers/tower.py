@@ -60,8 +60,10 @@ class PixelScale:
         config.expect(do_rescale=True, rescale_factor=1 / 255)
         if not config.get("do_normalize", True):
             return PixelScale((0.0,) * 3, (1.0,) * 3)
-        mean = config.get("image_mean", list(self.mean))
-        return PixelScale(tuple(mean), tuple(config.get("image_std", list(self.std))))
+        return PixelScale(
+            tuple(config.get("image_mean", list(self.mean))),
+            tuple(config.get("image_std", list(self.std))),
+        )
 
 
 HALF_SCALE = PixelScale((0.5,) * 3, (0.5,) * 3)

@@ -35,10 +35,11 @@ class H2oVlProcessor(FamilyProcessor[H2oVlConfig]):
     tokenizer_as_stored = True
 
     def read_settings(self) -> None:
-        stored = self._checkpoint.config
-        stored.expect(use_thumbnail=True, dynamic_image_size=True, min_dynamic_patch=1)
-        self._max_tiles = stored.size("max_dynamic_patch", 6)
-        self._multi_scale = stored.get("use_msac", False)
+        self._checkpoint.config.expect(
+            use_thumbnail=True, dynamic_image_size=True, min_dynamic_patch=1
+        )
+        self._max_tiles = self._checkpoint.config.size("max_dynamic_patch", 6)
+        self._multi_scale = self._checkpoint.config.get("use_msac", False)
 
     def candidate_plans(
         self, size: Size, image_count: int, options: Options

@@ -43,11 +43,10 @@ class Idefics3Processor(FamilyProcessor[Idefics3Config]):
     def candidate_plans(
         self, size: Size, image_count: int, options: Options
     ) -> Iterator[ImagePlan]:
-        split = flag_option(options, "do_image_splitting", self._split)
         resized = size
         if self._resize or "size" in options:
             resized = _resized(size, options.get("size", self._size))
-        if split:
+        if flag_option(options, "do_image_splitting", self._split):
             yield self._split_plan(resized)
             for tiles in range(math.ceil(max(resized) / self._tile_size) - 1, 1, -1):
                 yield self._split_plan(_with_longest_edge(size, tiles * self._tile_size))

@@ -72,8 +72,9 @@ class Option:
 
 def option(default: Any, help: str = "", **details: Any) -> Any:
     """Returns the dataclass field that declares an option. `Option` lists the details."""
-    metadata = {"help": help, **details}
-    return field(default=default, repr=not details.get("secret"), metadata=metadata)
+    return field(
+        default=default, repr=not details.get("secret"), metadata={"help": help, **details}
+    )
 
 
 @cache

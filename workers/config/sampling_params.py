@@ -183,10 +183,9 @@ class SamplingParams:
 
 def default_sampling_params(generation: Config) -> SamplingParams:
     """Reads generation_config.json. As in transformers, decoding is greedy without `do_sample`."""
-    sampled = generation.get("do_sample", False)
     declared = [entry for entry in declared_options(SamplingParams) if entry.in_generation_config]
     return SamplingParams(
-        temperature=generation.get("temperature", 1.0) if sampled else 0,
+        temperature=generation.get("temperature", 1.0) if generation.get("do_sample", False) else 0,
         max_tokens=generation.optional("max_new_tokens", int),
         **{entry.name: generation.get(entry.name, entry.default) for entry in declared},
     )

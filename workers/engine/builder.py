@@ -62,6 +62,7 @@ class EngineBuilder(ABC):
 
     def __init__(self, options: EngineOptions, files: ModelFiles) -> None:
         self.options = options
+        self.files = files
         self.checkpoint = open_checkpoint(options, files)
         self._generation_config = self.checkpoint.read("generation_config.json", required=False)
         self.default_params = default_sampling_params(self._generation_config)
@@ -75,7 +76,6 @@ class EngineBuilder(ABC):
 
     def build(self, executor: Executor, loaded: list[LoadedModel]) -> LLMEngine:
         """`loaded` has an entry for each rank."""
-        device_type = loaded[0].device_type
         plan = self._shared_plan(loaded)
         self.processor.settings = replace(self.processor.settings, max_model_len=plan.max_model_len)
         core = EngineCore(
@@ -84,7 +84,7 @@ class EngineBuilder(ABC):
             TokenDecoder(self._tokenizer),
             self._eos_ids,
             plan.max_model_len,
-            async_scheduling=self.estimator.is_paged and device_type == "cuda",
+            async_scheduling=self.estimator.is_paged and loaded[0].device_type == "cuda",
         )
         grammars = GrammarCompiler(self.processor.load_tokenizer, self._eos_ids)
         inputs = InputProcessor(
@@ -92,7 +92,7 @@ class EngineBuilder(ABC):
         )
         count = max(2, min(usable_cores(), 16))
         threads = InputThreads(
-            count, self.options.max_num_seqs + count, _LOOK_AHEAD_BYTES[device_type]
+            count, self.options.max_num_seqs + count, _LOOK_AHEAD_BYTES[loaded[0].device_type]
         )
         return LLMEngine(core, inputs, threads, self.default_params, self.options.seed)
 
@@ -101,14 +101,13 @@ class EngineBuilder(ABC):
 
     def _shared_plan(self, loaded: list[LoadedModel]) -> MemoryPlan:
         plan = smallest_plan([rank.plan for rank in loaded])
-        limit = self.estimator.max_positions
-        if not self.options.max_model_len and plan.max_model_len < limit:
+        if not self.options.max_model_len and plan.max_model_len < self.estimator.max_positions:
             logger.warning(
                 "max_model_len is %d, the longest that fits in %s of KV cache; the model allows "
                 "%d. `foveate plan` shows where the memory goes.",
                 plan.max_model_len,
                 format_bytes(plan.kv_cache_bytes),
-                limit,
+                self.estimator.max_positions,
             )
         wanted = self.estimator.is_paged and self.options.wants_graphs
         if loaded[0].device_type == "cuda" and wanted and not plan.graph_bytes:
@@ -148,7 +147,6 @@ class NativeEngineBuilder(EngineBuilder):
         checkpoint.check_overrides()  # last, because the processor reads config keys too
 
     def _make_scheduler(self, plan: MemoryPlan, model: LoadedModel) -> Scheduler:
-        decoder = self.estimator.config.decoder
         config = SchedulerConfig(
             blocks=plan.blocks,
             block_size=self.options.kv_block_size,
@@ -157,7 +155,7 @@ class NativeEngineBuilder(EngineBuilder):
             max_tiles=plan.tiles_per_step(self.options),
             prefix_caching=self.options.enable_prefix_caching is not False,
             tile_cache_bytes=plan.tile_cache_bytes,
-            rope_switch=decoder.rope.switch,
-            bytes_per_row=decoder.hidden * model.dtype.itemsize,
+            rope_switch=self.estimator.config.decoder.rope.switch,
+            bytes_per_row=self.estimator.config.decoder.hidden * model.dtype.itemsize,
         )
         return Scheduler(config)

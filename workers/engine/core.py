@@ -186,7 +186,7 @@ class EngineCore:
                 output.append(token_ids[row], samples.logprobs.get(row))
             except RequestError as error:
                 self.remove_request(output.handle)
-                output.handle.fail(error)
+                output.handle.abort(error)
 
     def _release(self, sequence: Sequence) -> None:
         """Frees a finished sequence."""
@@ -235,7 +235,7 @@ class EngineCore:
         self.scheduler.fail(sequence, out_of_memory)
         self.remove_request(handle)
         message = f"The model failed on this request ({type(error).__name__}: {error})."
-        handle.fail(ModelExecutionError(message))
+        handle.abort(ModelExecutionError(message))
 
     def running_requests(self) -> set[RequestHandle]:
         """May be called from any thread."""

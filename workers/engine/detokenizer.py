@@ -35,7 +35,7 @@ class Detokenizer:
     """The cost per token does not depend on the length of the output."""
 
     def __init__(self, decoder: TokenDecoder, skip_special_tokens: bool) -> None:
-        self._decoder = decoder
+        self.decoder = decoder
         self._skipped = decoder.special_ids if skip_special_tokens else frozenset()
         self._pending: list[int] = []  # tokens since the last complete character
         self._emitted = 0  # characters of those tokens that were already returned
@@ -44,8 +44,8 @@ class Detokenizer:
         if token_id in self._skipped:
             return ""
         if self._pending:
-            text = self._decoder.decode(*self._pending, token_id)
-        elif _REPLACEMENT not in (text := self._decoder.decode_token(token_id)):
+            text = self.decoder.decode(*self._pending, token_id)
+        elif _REPLACEMENT not in (text := self.decoder.decode_token(token_id)):
             return text
         self._pending.append(token_id)
         complete = text.rstrip(_REPLACEMENT)
@@ -61,12 +61,12 @@ class Detokenizer:
 
     def flush(self) -> str:
         """Called after the last token. Bytes that never became a character show as U+FFFD."""
-        return self._decoder.decode(*self._pending)[self._emitted :] if self._pending else ""
+        return self.decoder.decode(*self._pending)[self._emitted :] if self._pending else ""
 
     def _emit_invalid_bytes(self, text: str) -> str:
         """Only the last few tokens can still become a character, so the others are emitted."""
         self._pending = self._pending[1 - _LONGEST_CHARACTER :]
-        kept = self._decoder.decode(*self._pending)
+        kept = self.decoder.decode(*self._pending)
         undecided = min(len(kept) - len(kept.rstrip(_REPLACEMENT)), _LONGEST_CHARACTER - 1)
         new = text[self._emitted : len(text) - undecided]
         self._emitted = len(kept) - undecided

@@ -48,19 +48,15 @@ class InputThreads:
             self._changed.notify_all()
 
     def _work(self) -> None:
-        while preprocess := self._take_next():
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._closed or (self._backlog and self._has_room()))
+                if self._closed:
+                    return
+                handle, preprocess = self._backlog.popitem(last=False)
+                self._ahead[handle] = 0
             preprocess()
-            del preprocess  # or an idle thread would keep the last request's images
-
-    def _take_next(self) -> Callable[[], None] | None:
-        """Waits for a request and for room. Returns None once closed."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._closed or (self._backlog and self._has_room()))
-            if self._closed:
-                return None
-            handle, preprocess = self._backlog.popitem(last=False)
-            self._ahead[handle] = 0
-        return preprocess
+            del handle, preprocess  # or an idle thread would keep the last request's images
 
     def _has_room(self) -> bool:
         return len(self._ahead) < self._max_requests and sum(self._ahead.values()) < self._max_bytes

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
-from foveate.processors.errors import PreprocessingError, RequestError
+from foveate.processors.errors import preprocessing_failure
 from foveate.processors.processor import Processor
 from foveate.processors.prompts import PromptInput
 from foveate.workers.config.sampling_params import SamplingParams
@@ -81,10 +81,14 @@ class LLMEngine:
         handle.abort()
         self._inbox.put(partial(self.core.remove_request, handle))
 
-    def token_bytes(self, token_id: int) -> bytes:
-        text = self.core.token_decoder.decode_token(token_id)
-        raw = self._input_processor.grammars.token_bytes(token_id) if "\ufffd" in text else None
-        return raw or text.encode()
+    def token_bytes(self, token_ids: set[int]) -> dict[int, bytes]:
+        """A token that is part of a character decodes to U+FFFD, so its bytes are looked up."""
+        texts = {id_: self.core.token_decoder.decode_token(id_) for id_ in token_ids}
+        raw_bytes = self._input_processor.grammars.token_bytes
+        return {
+            id_: ("\ufffd" in text and raw_bytes(id_)) or text.encode()
+            for id_, text in texts.items()
+        }
 
     def stats(self) -> Stats:
         stats = self.core.recorder.snapshot()
@@ -105,8 +109,7 @@ class LLMEngine:
 
     def close(self) -> None:
         """Aborts unfinished requests, and frees the model."""
-        for handle in self._stop_accepting("This engine is closed: make a new one."):
-            handle.abort()
+        self._stop()
         self._inbox.put(None)
         self.core.executor.interrupt()
         if threading.current_thread() is not self._thread:
@@ -119,12 +122,9 @@ class LLMEngine:
         began = time.monotonic()
         try:
             request = self._input_processor(handle, prompt, params, seed)
-        except RequestError as error:
-            handle.fail(error)
         except Exception as error:
             logger.debug("Request %s failed", handle.output.request_id, exc_info=error)
-            message = f"The prompt could not be prepared ({type(error).__name__}: {error})."
-            handle.fail(PreprocessingError(message))
+            handle.abort(preprocessing_failure(error))
         else:
             self._input_threads.record_bytes(handle, request.prompt.pixel_bytes)
             handle.times.preprocessing_seconds = time.monotonic() - began
@@ -138,27 +138,23 @@ class LLMEngine:
     def _run(self) -> None:
         """The engine thread."""
         try:
-            while self._process_inbox():
-                self.core.step()
-                while self._queued and not self.core.is_queued(self._queued[0]):
-                    self._input_threads.release(self._queued.popleft())
+            while True:
+                if self.core.has_work and self._inbox.empty():
+                    self.core.step()
+                    while self._queued and not self.core.is_queued(self._queued[0]):
+                        self._input_threads.release(self._queued.popleft())
+                elif call := self._inbox.get():  # blocks while there is nothing to compute
+                    call()
+                    del call  # or an idle engine would keep the last request's pixels
+                else:
+                    break
         except EngineStopped as error:
-            self._fail_all(f"The engine stopped. {error}")
+            self._stop(EngineStopped(f"The engine stopped. {error}"))
         except Exception as error:  # a bug of ours, after which no caller may be left waiting
             logger.exception("The engine stopped")
-            self._fail_all(f"The engine stopped ({type(error).__name__}: {error}).")
+            self._stop(EngineStopped(f"The engine stopped ({type(error).__name__}: {error})."))
         finally:
             self.core.close()
-
-    def _process_inbox(self) -> bool:
-        """Blocks while there is nothing to compute. Returns False if the engine is closing."""
-        while not (self.core.has_work and self._inbox.empty()):
-            call = self._inbox.get()
-            if call is None:
-                return False
-            call()
-            del call  # or an idle engine would keep the last request's pixels
-        return True
 
     def _on_finished(self, handle: RequestHandle) -> None:
         self._input_threads.release(handle)
@@ -166,14 +162,12 @@ class LLMEngine:
         with self._lock:
             self._unfinished.discard(handle)
 
-    def _fail_all(self, message: str) -> None:
-        for handle in self._stop_accepting(message):
-            handle.fail(EngineStopped(message))
-
-    def _stop_accepting(self, message: str) -> list[RequestHandle]:
-        """Returns the unfinished requests."""
+    def _stop(self, error: EngineStopped | None = None) -> None:
+        """Refuses new requests, and ends the unfinished ones."""
         with self._lock:
+            message = str(error or "This engine is closed: make a new one.")
             self._stop_message = self._stop_message or message
             unfinished = list(self._unfinished)
         self._input_threads.close()
-        return unfinished
+        for handle in unfinished:
+            handle.abort(error)

@@ -25,7 +25,6 @@ class OutputProcessor:
         self.sequence = sequence
         self.last_token_time = 0.0
         self._index = index
-        self._decoder = decoder
         self._release = release
         self._detokenizer = Detokenizer(decoder, params.skip_special_tokens)
         self._stop_strings = (
@@ -72,5 +71,7 @@ class OutputProcessor:
         self.handle.append(self._index, token_id, text, decoded, finish_reason, stop_reason)
 
     def _decode_logprobs(self, logprobs: list[TokenLogprob]) -> dict[int, Logprob]:
-        decode = self._decoder.decode_token
-        return {id_: Logprob(logprob, rank, decode(id_)) for id_, logprob, rank in logprobs}
+        return {
+            id_: Logprob(logprob, rank, self._detokenizer.decoder.decode_token(id_))
+            for id_, logprob, rank in logprobs
+        }

@@ -113,22 +113,18 @@ class RequestHandle:
         for wake in self._readers:
             wake()
 
-    def abort(self) -> None:
-        """Ends every unfinished completion, and keeps what each has so far."""
-        self._end("abort", None)
+    def abort(self, error: BaseException | None = None) -> None:
+        """Ends every unfinished completion, and keeps what each has so far.
 
-    def fail(self, error: BaseException) -> None:
-        """Like `abort`. It stores a copy of the error, since a traceback may hold tensors."""
-        self._end("error", copy.copy(error))
-
-    def _end(self, reason: FinishReason, error: BaseException | None) -> None:
+        With an `error`, the request has failed. A copy is stored, as a traceback may hold tensors.
+        """
         with self._lock:
             if self.output.finished:
                 return
-            self.exception = error
+            self.exception = copy.copy(error)
             self.output.error = str(error) if error else None
             for index in list(self._texts):
-                self._finish(self._completions[index], reason, None)
+                self._finish(self._completions[index], "error" if error else "abort", None)
         self.future.set_result(self.output)
         for wake in self._readers:
             wake()

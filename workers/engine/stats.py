@@ -60,7 +60,7 @@ GAUGES = {
 @dataclass(slots=True)
 class Histogram:
     bounds: tuple[float, ...]
-    counts: list[int]  # one per bound, and one for larger values
+    counts: Counter[int] = field(default_factory=Counter)  # by index of the upper bound
     total: float = 0.0
 
     def add(self, value: float, times: int = 1) -> None:
@@ -68,16 +68,15 @@ class Histogram:
         self.total += value * times
 
 
-def _new_histogram(name: str) -> Histogram:
-    bounds = _SECONDS_BUCKETS if name.endswith("seconds") else _COUNT_BUCKETS
-    return Histogram(bounds, [0] * (len(bounds) + 1))
+def buckets_of(name: str) -> tuple[float, ...]:
+    return _SECONDS_BUCKETS if name.endswith("seconds") else _COUNT_BUCKETS
 
 
 @dataclass(slots=True)
 class Stats:
     values: dict[str, float] = field(default_factory=lambda: dict.fromkeys(COUNTERS | GAUGES, 0))
     histograms: dict[str, Histogram] = field(
-        default_factory=lambda: {name: _new_histogram(name) for name in HISTOGRAMS}
+        default_factory=lambda: {name: Histogram(buckets_of(name)) for name in HISTOGRAMS}
     )
     finish_reasons: Counter[str] = field(default_factory=Counter)
 
@@ -124,21 +123,19 @@ class StatsRecorder:
                 self.stats.histograms[name].add(value)
 
     def _record_first_token(self, output: OutputProcessor, now: float) -> None:
-        times = output.handle.times
-        times.first_step = output.sequence.admitted_at
-        times.first_token = now
-        self.stats.histograms["time_to_first_token_seconds"].add(now - times.arrived)
+        output.handle.times.first_step = output.sequence.admitted_at
+        output.handle.times.first_token = now
+        self.stats.histograms["time_to_first_token_seconds"].add(now - output.handle.times.arrived)
         self.stats.values["prompt_tokens"] += output.sequence.prompt_length
         self.stats.values["prompt_tokens_cached"] += output.sequence.num_cached
 
 
 def _request_measurements(handle: RequestHandle) -> dict[str, float]:
-    output = handle.output
     times = handle.times
     now = time.monotonic()
-    lengths = [len(completion.token_ids) for completion in output.outputs]
+    lengths = [len(completion.token_ids) for completion in handle.output.outputs]
     decoding = now - times.first_token
-    prompt_tokens = len(output.prompt_token_ids)
+    prompt_tokens = len(handle.output.prompt_token_ids)
     values = {
         "e2e_request_latency_seconds": now - times.arrived,
         "request_queue_time_seconds": times.first_step - times.arrived,
@@ -147,7 +144,7 @@ def _request_measurements(handle: RequestHandle) -> dict[str, float]:
         "request_inference_time_seconds": now - times.first_step,
         "request_render_duration_seconds": times.preprocessing_seconds,
         "request_prompt_tokens": prompt_tokens,
-        "request_prefill_kv_computed_tokens": prompt_tokens - output.num_cached_tokens,
+        "request_prefill_kv_computed_tokens": prompt_tokens - handle.output.num_cached_tokens,
         "request_generation_tokens": sum(lengths),
         "request_max_num_generation_tokens": max(lengths),
         "request_params_n": len(lengths),

@@ -43,5 +43,6 @@ class TransformersEngineBuilder(EngineBuilder):
             "caches, and a request waits for the batch before it.",
             architecture_name(self.checkpoint.config),
         )
-        max_prompt_tokens = _PROMPT_TOKENS_PER_BATCH[model.device_type]
-        return StaticBatchScheduler(self.options.max_num_seqs, max_prompt_tokens, self._pad_id)
+        return StaticBatchScheduler(
+            self.options.max_num_seqs, _PROMPT_TOKENS_PER_BATCH[model.device_type], self._pad_id
+        )

@@ -85,8 +85,9 @@ class TransformersMemoryEstimator(MemoryEstimator):
             logger.debug("%s cannot be built without weights: %r", loader.__name__, error)
             size = stored_dtype(Checkpoint(self._files.folder)).itemsize
             return _ParameterCount(self._files.weight_bytes // size, 0)
-        quantizable = sum(layer.weight.numel() for layer in layers)
-        return _ParameterCount(model.num_parameters(), quantizable)
+        return _ParameterCount(
+            model.num_parameters(), sum(layer.weight.numel() for layer in layers)
+        )
 
 
 def _check_options(options: EngineOptions) -> None:

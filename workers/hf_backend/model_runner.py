@@ -100,7 +100,6 @@ class GenerateRunner(Executor):
         self._model = model
         self._kernels = kernels
         self._tp_group = tp_group
-        self._samples = SamplerOutput()
         self._call: _GenerateCall | None = None
         # A model that wraps a decoder may call the decoder's `generate`.
         for module in model.modules():

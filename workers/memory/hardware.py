@@ -50,8 +50,7 @@ class Hardware:
         device = choose_device(options)
         if device.type != "cuda":
             return cls.measure(options, options.tensor_parallel_size)
-        total = torch.cuda.get_device_properties(device).total_memory
-        return cls.gpu(total, default_dtype(device))
+        return cls.gpu(torch.cuda.get_device_properties(device).total_memory, default_dtype(device))
 
     @classmethod
     def measure(cls, options: EngineOptions, ranks: int = 1, on_ray: bool = False) -> "Hardware":

@@ -171,12 +171,11 @@ class ModelRunner(Executor):
         tiles: Sequence[Tensor] = (),
         output_rows: Tensor | None = None,
     ) -> Tensor:
-        decoder = self._model.decoder
-        x = decoder.embed(inputs["token_ids"])
+        x = self._model.decoder.embed(inputs["token_ids"])
         if tiles:
             rows = torch.cat(list(tiles)).index_select(0, inputs["image_rows"])
             x.index_copy_(0, inputs["image_tokens"], rows)
         batch = PagedBatch(inputs["slots"], inputs["starts"], inputs["lengths"], inputs["tables"])
-        return decoder(
+        return self._model.decoder(
             x, inputs["positions"], inputs["long_rope"], self._caches, batch, output_rows
         )

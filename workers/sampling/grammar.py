@@ -132,8 +132,9 @@ def _grammar_source(params: StructuredOutputsParams) -> str:
     schema.pop("x-guidance", None)
     if params.disable_any_whitespace:
         return LLMatcher.grammar_from_json_schema(schema, {"whitespace_flexible": False})
-    pattern = params.whitespace_pattern or _WHITESPACE
-    return LLMatcher.grammar_from_json_schema(schema, {"whitespace_pattern": pattern})
+    return LLMatcher.grammar_from_json_schema(
+        schema, {"whitespace_pattern": params.whitespace_pattern or _WHITESPACE}
+    )
 
 
 def _forbid_additional_properties(schema: Any) -> None:

@@ -20,8 +20,9 @@ def is_tractable(source: str) -> bool:
     """Whether compiling ends in time and does not crash. An invalid grammar also passes."""
     if len(source) <= _ALWAYS_SAFE_LENGTH:
         return True
-    command = [sys.executable, "-P", __file__]
-    done = subprocess.run(command, input=source.encode(), capture_output=True)
+    done = subprocess.run(
+        [sys.executable, "-P", __file__], input=source.encode(), capture_output=True
+    )
     if done.returncode > 0:
         raise RuntimeError(f"the grammar check failed: {done.stderr.decode()[-300:]}")
     return done.returncode == 0  # negative if a signal killed it

@@ -50,19 +50,15 @@ class EncoderCache:
         else:  # its step failed
             self._drop(entry)
 
-    def evict(self) -> list[int]:
+    def evict(self, all_idle: bool = False) -> list[int]:
         """Drops idle tiles down to the capacity. Returns the slots that the runner must free."""
-        while self.used > self.capacity and self._idle:
+        while self._idle and (all_idle or self.used > self.capacity):
             self._drop(next(iter(self._idle.values())))
         return self._evicted.copy()
 
     def confirm_evicted(self, count: int) -> None:
         """`evict` repeats slots until a step with them has been launched."""
         del self._evicted[:count]
-
-    def drop_idle(self) -> None:
-        for entry in list(self._idle.values()):
-            self._drop(entry)
 
     def _drop(self, entry: EncoderCacheEntry) -> None:
         del self._entries[entry.key]

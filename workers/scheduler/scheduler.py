@@ -127,7 +127,7 @@ class Scheduler(SchedulerInterface):
         for sequence in self.running:
             for use in [use for use, entry in sequence.pins.items() if not entry.encoded]:
                 self.encoder_cache.unpin(sequence.pins.pop(use))
-        self.encoder_cache.drop_idle()
+        self.encoder_cache.evict(all_idle=True)
         return True
 
     def fail(self, sequence: Sequence, out_of_memory: bool) -> None:
@@ -174,7 +174,6 @@ class Scheduler(SchedulerInterface):
         """Moves a waiting sequence to `running`, if the step and the KV cache have room."""
         size = self.config.block_size
         length = len(sequence.token_ids)
-        prompt = sequence.prompt
         sequence.set_long_rope(self._needs_long_rope(sequence))
         hits = array("i")
         # The last token is always computed, for its logits.
@@ -189,8 +188,8 @@ class Scheduler(SchedulerInterface):
         start = len(hits) * size
         needed = -(-length // size) - sum(map(self.block_pool.is_in_use, hits))
         needs_encoder = any(
-            use.end > start and prompt.tiles[use.tile].key not in self.encoder_cache
-            for use in prompt.tile_uses
+            use.end > start and sequence.prompt.tiles[use.tile].key not in self.encoder_cache
+            for use in sequence.prompt.tile_uses
         )
         if needed > self.block_pool.num_free or (needs_encoder and not budget.tiles):
             return False

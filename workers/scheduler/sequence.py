@@ -56,12 +56,11 @@ class Sequence:
         span = self._image_span(self.num_computed, count)
         if span is None:
             return None
-        prompt = self.prompt
-        slots = np.full(len(prompt.tiles) + 1, SEPARATOR)  # SEPARATOR indexes the last entry
+        slots = np.full(len(self.prompt.tiles) + 1, SEPARATOR)  # SEPARATOR indexes the last entry
         for use, entry in self.pins.items():
-            slots[prompt.tile_uses[use].tile] = entry.slot
-        tiles, rows = prompt.layout[span].T
-        return ImageRows(prompt.image_positions[span] - self.num_computed, slots[tiles], rows)
+            slots[self.prompt.tile_uses[use].tile] = entry.slot
+        tiles, rows = self.prompt.layout[span].T
+        return ImageRows(self.prompt.image_positions[span] - self.num_computed, slots[tiles], rows)
 
     def _root_hash(self) -> bytes:
         return hashlib.sha256(f"{self.long_rope}:{self.prompt.cache_salt}".encode()).digest()

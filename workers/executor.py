@@ -19,7 +19,7 @@ class ImageRows(NamedTuple):
     rows: NDArray[np.int64]
 
 
-@dataclass  # quicker to make than a NamedTuple, and every step makes one per sequence
+@dataclass(slots=True)  # quicker to make than a NamedTuple, and every step makes one per sequence
 class Chunk:
     """Consecutive tokens of one sequence.
 

@@ -159,7 +159,7 @@ class Scheduler(SchedulerInterface):
                     self._requeue(sequence)  # recomputed with the long table, as Phi-3.5 does
         for index, sequence in enumerate(list(self.running)):
             start = sequence.num_computed
-            is_decoding = sequence.prompt_length <= start == len(sequence.token_ids) - 1
+            is_decoding = start == len(sequence.token_ids) - 1 and start >= sequence.prompt_length
             if is_decoding and start % size and budget.tokens:  # its last block has room
                 budget.tokens -= 1
                 budget.scheduled[sequence] = 1

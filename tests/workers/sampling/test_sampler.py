@@ -82,7 +82,7 @@ def sample_many(sample, logits, params, count):
             [MinPLogitsWarper(0.3), TopKLogitsWarper(6), TopPLogitsWarper(0.75)],
         ),
     ],
-    ids=str,
+    ids=lambda value: str(value) if isinstance(value, dict) else None,
 )
 def test_the_distribution(sample, fields, warpers):
     logits = torch.tensor([0.5, 2.0, -1.0, 1.2, 0.0, 1.7, -0.4, 0.9])

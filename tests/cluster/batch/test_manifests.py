@@ -56,7 +56,7 @@ REFUSED = {
 
 def assert_clean(file, **options):
     rows, kept = read_input(file, prompt="Q: {question}", **options)
-    assert [tuple(row) for row in rows] == [
+    assert [(row.id, row.images, row.prompt, row.error) for row in rows] == [
         ("007", [f"{file.parent}/a.jpg"], "Q: Is it 1,5 €; or not?", None),
         ("1.10", [f"{file.parent}/sub/é b.jpg"], "Q: Two\nlines", None),
     ]

@@ -87,6 +87,12 @@ def test_a_body_that_is_not_a_json_object(server, body):
     assert "JSON" in refusal(server.post(CHAT, body))
 
 
+@pytest.mark.parametrize("length", [70_000, 5_000_000])  # too many tokens, or characters
+def test_a_prompt_that_is_too_long_has_openais_code(server, length):
+    response = server.post(CHAT, {"model": "tiny", "messages": about(question="a" * length)})
+    assert response.json()["error"]["code"] == "context_length_exceeded"
+
+
 def test_wrong_routes_and_types(server):
     assert "/v1/embeddings" in refusal(server.post("/v1/embeddings", {}), 404)
     assert "GET" in refusal(server.get(CHAT), 405)

@@ -72,7 +72,8 @@ def test_phi3_vision_has_its_whole_context_on_80_gib():
 )
 def test_an_image_is_counted_without_a_tokenizer(folder, tokens):
     assert not (SHARED / folder / "tokenizer.json").exists()
-    assert figures(SHARED / folder, "--image 672x672")["image"]["tokens"] == tokens
+    found = figures(SHARED / folder, "--image 672x672 --device-memory 80GiB")
+    assert found["image"]["tokens"] == tokens
 
 
 def test_the_planned_image_tokens_match_the_engine(checkpoint_of):

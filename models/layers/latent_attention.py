@@ -1,4 +1,4 @@
-"""DeepSeek's multi-head latent attention (MLA). The cache holds a latent and a rotary key a token.
+"""DeepSeek's multi-head latent attention (MLA). The cache holds a latent and a rotary key.
 
 The latent is never expanded to heads: queries are projected into the latent space, and the results
 back out. The attention kernel sees one KV head, whose values are the first part of its keys.

@@ -1,1 +1,1 @@
-"""The engine: request intake, the step loop and output processing."""
+"""The engine: input processing, the step loop and output processing."""

@@ -44,6 +44,11 @@ class OpenedImage:
     size: Size  # after EXIF rotation
     decode: Callable[[], Image.Image]  # returns upright RGB
 
+    @property
+    def decode_bytes(self) -> int:
+        """The peak memory of decoding and resizing, known from the header."""
+        return 8 * self.size[0] * self.size[1]
+
 
 def open_image(source: object, limits: ImageLimits) -> OpenedImage:
     """Decodes only the header. `source` is a PIL image, array, bytes, path or URL."""

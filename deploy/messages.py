@@ -23,6 +23,7 @@ class ReplicaRequest:
     sampling: dict[str, Any] = field(default_factory=dict)
     stream: bool = False
     return_token_ids: bool = False
+    return_previews: bool = False
     arrival_time: float = field(default_factory=time.time)
     affinity_key: str | None = None  # requests with the same key prefer the same replica
 

@@ -20,6 +20,7 @@ from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.layout import ProcessedPrompt, PromptSize
 from foveate.processors.media.images import open_image
 from foveate.processors.media.pixel_budget import PixelBudget
+from foveate.processors.media.preview import preview_url
 from foveate.processors.processor import (
     ProcessorSettings,
     check_token_ids,
@@ -82,9 +83,10 @@ class TransformersProcessor:
     def load_tokenizer(self) -> Any:
         return load_processor(self._files).tokenizer
 
-    def measure(self, given: PromptInput) -> PromptSize:
+    def measure(self, given: PromptInput, with_previews: bool = False) -> PromptSize:
         prompt = self._process(given)
-        return PromptSize(prompt.token_ids, len(prompt.image_positions), [])
+        previews = self._previews(given) if with_previews else None
+        return PromptSize(prompt.token_ids, len(prompt.image_positions), [], previews=previews)
 
     def __call__(self, given: RawPrompt) -> ProcessedPrompt:
         prompt = self._process(given)
@@ -125,6 +127,11 @@ class TransformersProcessor:
             tile_uses=[],
             model_inputs=inputs,
         )
+
+    def _previews(self, given: PromptInput) -> list[str]:
+        prompt = self._render(given) if isinstance(given, Chat) else parse_prompt(given)
+        opened = (open_image(image.source, self.settings.image_limits) for image in prompt.images)
+        return [preview_url(image, self._pixel_budget) for image in opened]
 
     def _render(self, chat: Chat) -> Prompt:
         template = chat.chat_template or self.settings.chat_template or self._template

@@ -68,6 +68,7 @@ class PromptSize(NamedTuple):
     image_tokens: int
     images: list[ImageSize]  # empty for the transformers backend
     detail_reduced: bool = False
+    previews: list[str] | None = None  # a data URL for each image, if requested
 
 
 class TileUse(NamedTuple):

@@ -19,6 +19,7 @@ from foveate.processors.layout import (
 )
 from foveate.processors.media.images import OpenedImage, open_image
 from foveate.processors.media.pixel_budget import PixelBudget
+from foveate.processors.media.preview import preview_url
 from foveate.processors.media.sources import ImageLimits
 from foveate.processors.prompts import (
     Chat,
@@ -81,7 +82,7 @@ class PromptProcessor(Protocol):
     def __call__(self, given: RawPrompt) -> ProcessedPrompt:
         """Tokenizes the prompt and prepares its images. Raises if it exceeds the context."""
 
-    def measure(self, given: PromptInput) -> PromptSize:
+    def measure(self, given: PromptInput, with_previews: bool = False) -> PromptSize:
         """Counts the prompt's tokens, even if they exceed the context."""
 
     def load_tokenizer(self) -> Any:
@@ -157,8 +158,8 @@ class Processor:
             cache_salt=prompt.cache_salt,
         )
 
-    def measure(self, given: PromptInput) -> PromptSize:
-        """Counts the prompt's tokens. Reads only the images' headers."""
+    def measure(self, given: PromptInput, with_previews: bool = False) -> PromptSize:
+        """Counts the prompt's tokens. Without previews, reads only the images' headers."""
         _, token_ids, images = self._plan_prompt(given, must_fit=False)
         sizes = [
             ImageSize(
@@ -169,11 +170,13 @@ class Processor:
             )
             for image in images
         ]
+        previews = (preview_url(image.opened, self._pixel_budget) for image in images)
         return PromptSize(
             token_ids,
             sum(size.tokens for size in sizes),
             sizes,
             any(image.reduced for image in images),
+            list(previews) if with_previews else None,
         )
 
     def load_tokenizer(self) -> Any:

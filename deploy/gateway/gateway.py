@@ -30,7 +30,7 @@ from foveate.deploy.metrics.reports import (
     report_forever,
 )
 from foveate.deploy.protocol.errors import ApiError, unknown_model
-from foveate.deploy.protocol.requests import Body, Conversation, Sampling
+from foveate.deploy.protocol.requests import Body, Conversation, Sampling, TokenizeRequest
 
 
 class Gateway:
@@ -87,6 +87,7 @@ class Gateway:
             message.stream = body.stream
             message.return_token_ids = body.return_token_ids
             cache_key = body.prompt_cache_key or cache_key
+        message.return_previews = isinstance(body, TokenizeRequest) and body.return_previews
         message.affinity_key = affinity_key(cache_key) if cache_key else None
         self._unfinished.add(message.id)
         scope.callback(self._unfinished.discard, message.id)

@@ -235,6 +235,7 @@ class TokenizeRequest(Conversation):
     messages: Annotated[list[Message], Field(max_length=_MAX_MESSAGES, default_factory=list)]
     prompt: str | None = None
     add_special_tokens: bool | None = None
+    return_previews: bool = False
 
     @model_validator(mode="after")
     def _check_input(self) -> Self:

@@ -176,6 +176,7 @@ def token_count(size: PromptSize, max_model_len: int) -> Json:
             image._asdict() | {"grids": [grid._asdict() for grid in image.grids]}
             for image in size.images
         ],
+        **({} if size.previews is None else {"previews": size.previews}),
     }
 
 

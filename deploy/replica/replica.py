@@ -92,7 +92,9 @@ class ModelReplica:
     ) -> AsyncIterator[tuple[PromptSize, int] | ApiError]:
         try:
             self._check_mm_kwargs(request)
-            size = await asyncio.to_thread(self._engine.processor.measure, request.prompts[0])
+            size = await asyncio.to_thread(
+                self._engine.processor.measure, request.prompts[0], request.return_previews
+            )
             yield size, self._engine.max_model_len
         except RequestError as error:
             yield _to_api_error(error)

@@ -13,6 +13,7 @@ from PIL import Image
 from foveate.models.errors import ModelError
 from foveate.models.files import ModelFiles
 from foveate.models.hf_backend.model import needs_trust
+from foveate.models.hf_backend.optional_packages import without_video_packages
 from foveate.models.loading import remote_code
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.chat import AsText, TemplateMessages, as_parts, stored_template
@@ -39,7 +40,7 @@ def load_processor(files: ModelFiles) -> Any:
     checkpoint = Checkpoint(files.folder)
     remote_roles = {ref.role for ref in checkpoint.code_references(native=False)} & _PROCESSOR_ROLES
     try:
-        with remote_code.wrap_errors(f"the processor in {files.folder}"):
+        with remote_code.wrap_errors(f"the processor in {files.folder}"), without_video_packages():
             name = files.classes.get("AutoProcessor")
             loader = remote_code.load_class(name, files.folder) if name else AutoProcessor
             processor = loader.from_pretrained(files.folder, trust_remote_code=bool(files.classes))

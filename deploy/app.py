@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 _ROUTER = "foveate.deploy.gateway.replica_router:ImageAffinityRouter"
 _SPARE_REQUESTS = 1024  # so that admission control, and not Serve, returns the 429
 _START_ATTEMPTS = 3
+# When Serve stops both, the gateway outlives the replicas, to send their clients an error.
+_GATEWAY_EXTRA_SECONDS = 10
 
 
 def build_app(args: Mapping[str, Any]) -> serve.Application:
@@ -35,7 +37,6 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
 def assemble(config: ServerConfig, env: ForwardedEnv | None = None) -> serve.Application:
     """`env` has the hub's variables, for replicas that do not inherit this process's."""
     shared: dict[str, Any] = {
-        "graceful_shutdown_timeout_s": config.shutdown_timeout,
         "graceful_shutdown_wait_loop_s": 0.2,
         "logging_config": {"enable_access_log": False, "log_level": "WARNING"},
     }
@@ -46,6 +47,7 @@ def assemble(config: ServerConfig, env: ForwardedEnv | None = None) -> serve.App
             max_ongoing_requests=_max_requests_per_replica(model.options),
             max_constructor_retry_count=_START_ATTEMPTS,
             health_check_period_s=1,
+            graceful_shutdown_timeout_s=config.shutdown_timeout,
             request_router_config={"request_router_class": _ROUTER},
             **_scaling_options(model),
             **_resource_options(model),
@@ -61,6 +63,7 @@ def assemble(config: ServerConfig, env: ForwardedEnv | None = None) -> serve.App
         max_ongoing_requests=sum(model.max_requests for model in config.models) + _SPARE_REQUESTS,
         max_queued_requests=_SPARE_REQUESTS,
         backpressure_config=BackpressureConfig(status_code=429, retry_after_s=2),
+        graceful_shutdown_timeout_s=config.shutdown_timeout + _GATEWAY_EXTRA_SECONDS,
         **shared,
     )
     without_keys = config.model_copy(update={"api_key": []})

@@ -13,6 +13,7 @@ from typing import Any
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
 
 from foveate.cluster.embedded import check_embedded_gpus, shared_ray
 from foveate.cluster.node.env_vars import ForwardedEnv
@@ -32,6 +33,7 @@ APPLICATION = "foveate"
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 _STARTING_POLL_SECONDS = 0.25
 _RUNNING_POLL_SECONDS = 5
+_GATEWAY_REPLY_SECONDS = 10
 
 
 def run_server(
@@ -150,20 +152,32 @@ def _watch(
 
 
 def _drain(seconds: float, stop: threading.Event, echo: Callable[[str], None]) -> None:
-    """Waits for unfinished requests, until the timeout or a second signal."""
+    """Waits for unfinished requests, until the timeout or a second signal cuts them off."""
     stop.clear()
     if read_states(APPLICATION).get(GATEWAY, DeploymentState()).name != "ready":
         return
     gateways = serve.get_deployment_handle(GATEWAY, APPLICATION)
     deadline = time.monotonic() + seconds
     is_announced = False
-    with contextlib.suppress(RayError, RayServeException, TimeoutError):
-        while unfinished := sum(gateways.broadcast("drain").results(timeout_s=10)):
-            if not is_announced:
-                echo(f"Finishing {unfinished} requests. Press Ctrl-C to stop at once.")
-                is_announced = True
-            if stop.wait(0.2) or time.monotonic() > deadline:
-                logger.warning("%d requests are cut off.", unfinished)
-                return
+    while (unfinished := _call_gateways(gateways, "drain")) != 0:
+        if unfinished and not is_announced:
+            echo(f"Finishing {unfinished} requests. Press Ctrl-C to stop at once.")
+            is_announced = True
+        if stop.wait(0.2) or time.monotonic() > deadline:
+            logger.warning("%s requests are cut off.", unfinished or "Any unfinished")
+            _call_gateways(gateways, "cut_off")
+            _call_gateways(gateways, "drain")  # returns once the gateways have sent the errors
+            break
     if is_announced:
-        stop.wait(1)  # lets the last bytes pass through Serve's proxy
+        time.sleep(1)  # lets the last bytes pass through Serve's proxy
+
+
+def _call_gateways(gateways: DeploymentHandle[Any], method: str) -> int | None:
+    """Returns the sum of the replies: 0 if the gateways are gone, and None if they are slow."""
+    try:
+        replies = gateways.broadcast(method).results(timeout_s=_GATEWAY_REPLY_SECONDS)
+    except TimeoutError:
+        return None
+    except (RayError, RayServeException):
+        return 0
+    return sum(filter(None, replies))

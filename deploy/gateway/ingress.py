@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from foveate.deploy.gateway.gateway import Gateway
 from foveate.deploy.gateway.routes import REQUEST_BODIES, api_routes, json_response, public_routes
+from foveate.deploy.gateway.shutdown import RequestCutoff
 from foveate.deploy.protocol.errors import ApiError
 
 
@@ -23,6 +24,8 @@ class GatewayIngress(Gateway):
         app.include_router(api_routes(self))
         app.include_router(public_routes(self))
         app.add_middleware(_treat_cancellation_as_disconnect)
+        self._cutoff = RequestCutoff()
+        app.add_middleware(self._cutoff.middleware)
         if origins := self.config.allowed_origins:
             app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
         for kind in (ApiError, HTTPException, Exception):
@@ -35,6 +38,10 @@ class GatewayIngress(Gateway):
         components = app.openapi().setdefault("components", {})
         components.setdefault("schemas", {}).update(schemas["$defs"])
         return app
+
+    async def cut_off(self) -> None:
+        """Ends every unfinished request with an error."""
+        self._cutoff.cut_off_all()
 
     async def _error_response(self, request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):

@@ -137,7 +137,11 @@ async def _sse_events(
         last = list(reply.last_chunks())
     except ApiError as error:
         last = [error.body]
-    yield b"".join(map(_sse_event, last)) + b"data: [DONE]\n\n"
+    yield sse_ending(last)
+
+
+def sse_ending(last_chunks: list[dict[str, Any]]) -> bytes:
+    return b"".join(map(_sse_event, last_chunks)) + b"data: [DONE]\n\n"
 
 
 def _sse_event(chunk: dict[str, Any]) -> bytes:

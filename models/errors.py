@@ -1,4 +1,4 @@
-"""The error for a model that cannot start, and a helper for messages about unknown names."""
+"""The errors for a model that cannot start, and a helper for messages about unknown names."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class ModelError(ValueError):
     """A model cannot be found, read or run as asked. The message gives the cause and the fix."""
+
+
+class UnsupportedVariantError(ModelError):
+    """A valid checkpoint has a setting that its native family lacks. transformers may run it."""
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:

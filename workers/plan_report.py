@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from foveate.models.errors import ModelError
-from foveate.models.files import resolve_files
+from foveate.models.files import ModelFiles, resolve_files
 from foveate.processors.families.base import load_family_processor
 from foveate.processors.layout import Size
 from foveate.processors.processor import ProcessorSettings
@@ -12,9 +12,10 @@ from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import NativeEngineBuilder
 from foveate.workers.loading import make_estimator
 from foveate.workers.memory.advice import find_suggestions, shortfall
-from foveate.workers.memory.estimate import NativeMemoryEstimator
+from foveate.workers.memory.estimate import MemoryEstimator, NativeMemoryEstimator
 from foveate.workers.memory.hardware import Hardware
 from foveate.workers.memory.plan import check_context, plan_memory
+from foveate.workers.startup import with_backend
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,20 +29,28 @@ class ImageCost:
     fits: bool  # in the context, with a token to spare
 
 
+def _checked_estimator(options: EngineOptions, files: ModelFiles) -> MemoryEstimator:
+    """Reads the configs as the engine does, so that it chooses the same backend."""
+    estimator = make_estimator(options, files)
+    if not isinstance(estimator, NativeMemoryEstimator):
+        return estimator
+    load_family_processor(estimator.checkpoint, estimator.config)
+    if options.hf_overrides:
+        # Without a tokenizer, only the model's keys can be checked.
+        if any(files.folder.glob("tokenizer.*")):
+            NativeEngineBuilder(replace(options, max_model_len=None), files)
+        else:
+            estimator.checkpoint.check_overrides()
+    return estimator
+
+
 class PlanReport:
     def __init__(
         self, options: EngineOptions, hardware: Hardware, image: Size | None = None
     ) -> None:
         self.options = options
         self.hardware = hardware
-        files = resolve_files(replace(options.file_request, weights=False))
-        self.estimator = make_estimator(options, files)
-        if isinstance(self.estimator, NativeMemoryEstimator) and options.hf_overrides:
-            # Checks as the engine does. Without a tokenizer, only the model's keys can be checked.
-            if any(files.folder.glob("tokenizer.*")):
-                NativeEngineBuilder(replace(options, max_model_len=None), files)
-            else:
-                self.estimator.checkpoint.check_overrides()
+        self.estimator = with_backend(options, resolve_files, _checked_estimator)
 
         tp_group = self.estimator.largest_rank(options.tensor_parallel_size)
         self.plan = plan_memory(self.estimator, options, hardware, tp_group)

@@ -3,7 +3,9 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
+from foveate.models.errors import ModelError, UnsupportedVariantError
 from foveate.models.files import FileRequest, ModelFiles, resolve_files
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import EngineBuilder, NativeEngineBuilder
@@ -15,11 +17,39 @@ from foveate.workers.memory.devices import choose_device
 logger = logging.getLogger(__name__)
 
 Resolve = Callable[[FileRequest], ModelFiles]
+T = TypeVar("T")
+
+
+def with_backend(
+    options: EngineOptions, resolve: Resolve, make: Callable[[EngineOptions, ModelFiles], T]
+) -> T:
+    """Calls `make` with the model's small files.
+
+    If the native family lacks the checkpoint's variant, calls it again for transformers.
+    """
+    files = resolve(replace(options.file_request, weights=False))
+    try:
+        return make(options, files)
+    except UnsupportedVariantError as error:
+        if options.model_impl != "auto":
+            raise UnsupportedVariantError(f"{error} Try model_impl='transformers'.") from None
+        reason = str(error)
+    options = replace(options, model_impl="transformers")
+    request = replace(options.file_request, weights=False, commits=files.commits)
+    try:
+        made = make(options, resolve(request))
+    except ModelError as error:
+        raise ModelError(f"{reason} The transformers backend failed too: {error}") from error
+    logger.warning("%s The transformers backend is used instead.", reason)
+    return made
 
 
 def make_builder(options: EngineOptions, resolve: Resolve) -> EngineBuilder:
     """Fetches everything but the weights, so that bad options fail before a long download."""
-    files = resolve(replace(options.file_request, weights=False))
+    return with_backend(options, resolve, _builder_for)
+
+
+def _builder_for(options: EngineOptions, files: ModelFiles) -> EngineBuilder:
     builder_class = NativeEngineBuilder if files.native else TransformersEngineBuilder
     return builder_class(options, files)
 
@@ -29,7 +59,8 @@ def fetch_if_it_fits(options: EngineOptions, resolve: Resolve) -> EngineBuilder:
     builder = make_builder(options, resolve)
     if not builder.files.has_weights:
         builder.plan_here()  # loading plans again, with the memory that is free then
-        builder.files = resolve(replace(options.file_request, commits=builder.files.commits))
+        request = builder.options.file_request  # which names the backend that was chosen
+        builder.files = resolve(replace(request, commits=builder.files.commits))
     return builder
 
 

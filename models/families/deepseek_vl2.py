@@ -38,8 +38,12 @@ class DeepseekVl2Config(ModelConfig):
         config.expect(tile_tag="2D", global_view_pos="head")
         projector = config.section("projector_config")
         language = config.section("language_config")
-        projector.expect(projector_type="downsample_mlp_gelu", depth=2)
+        projector.expect(projector_type="downsample_mlp_gelu", depth=2, token_pooling=False)
+        projector.ignore("input_dim")  # the tower's width
+        language.ignore("lm_head", "rm_head")  # the publisher's code reads neither
         latent = LatentAttentionConfig.read(language) if language.get("use_mla", True) else None
+        if latent is None:
+            language.ignore("*_lora_rank", "qk_*_head_dim", "v_head_dim")
         decoder = DecoderConfig.read(language, _DECODER_DEFAULTS, latent)
         processor = checkpoint.read("processor_config.json", required=False)
         processor.expect(normalize=True)
@@ -56,7 +60,10 @@ class DeepseekVl2Config(ModelConfig):
 
 
 def _read_tower(config: Config) -> TowerConfig:
-    config.expect(class_token=False)
+    config.expect(class_token=False, ignore_head=True)
+    # Labels, settings for training, and the pooling head, which never runs.
+    config.ignore("model_name", "deterministic", "num_recomputing_layers", "weight_init")
+    config.ignore("global_pool", "num_classes", "use_checkpoint")
     width = config.size("width", 1024)
     return TowerConfig(
         width=width,

@@ -42,6 +42,8 @@ class H2oVlConfig(ModelConfig):
         config = checkpoint.config
         vision = config.section("vision_config")
         vision.expect(norm_type="layer_norm", qk_normalization=False)
+        vision.ignore("qkv_bias")  # implied by the weights
+        config.expect(use_backbone_lora=0, use_llm_lora=0)
         tower = _INTERN_VIT.updated(vision)
         config.expect(force_image_size=tower.tile_size, ps_version="v2")
         ratio = config.get("downsample_ratio", 0.5)

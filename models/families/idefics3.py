@@ -37,8 +37,15 @@ class Idefics3Config(ModelConfig):
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
         config = checkpoint.config
-        decoder = DecoderConfig.read(config.section("text_config"))
-        tower = _DEFAULT_TOWER.updated(config.section("vision_config"))
+        text = config.section("text_config")
+        vision = config.section("vision_config")
+        config.ignore("image_token_id")  # the tokenizer's is used
+        # Left from training. transformers reads none of them.
+        text.ignore("is_llama_config", "perceiver_config", "pixel_shuffle_factor", "qk_layer_norms")
+        text.ignore("rope_interleaved", "use_resampler")
+        vision.ignore("max_image_size", "size", "use_base_siglip")
+        decoder = DecoderConfig.read(text)
+        tower = _DEFAULT_TOWER.updated(vision)
         shuffle = config.size("scale_factor", 2)
         if tower.side % shuffle:
             raise config.error("scale_factor", f"must divide a tile's {tower.side} patches a side")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from foveate.models.families.base import Model, ModelConfig
 from foveate.models.kernels.reference import Activation
-from foveate.models.layers.clip import CLIP_LARGE, CLIP_SCALE, ClipTower
+from foveate.models.layers.clip import CLIP_BASE, CLIP_LARGE, CLIP_SCALE, ClipTower
 from foveate.models.layers.decoder import Decoder, DecoderConfig
 from foveate.models.layers.mlp import ACTIVATIONS, Projector
 from foveate.models.layers.tower import blocks_up_to
@@ -15,7 +15,7 @@ from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.weights import Weights
 
 ROW_END = 0  # the only separator
-_PINPOINTS = [[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]]
+PINPOINTS = [[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,10 +30,12 @@ class LlavaNextConfig(ModelConfig):
         vision = config.section("vision_config")
         config.expect(vision_feature_select_strategy="default")
         vision.expect(model_type="clip_vision_model")
-        tower = CLIP_LARGE.updated(vision)
+        config.ignore("image_seq_length", "image_token_i*", "use_image_newline_parameter")
+        vision.ignore("projection_dim")
+        tower = (CLIP_BASE if vision.values else CLIP_LARGE).updated(vision)
         decoder = DecoderConfig.read(config.section("text_config"))
         tied = decoder.tied_head or config.get("tie_word_embeddings", False)
-        pinpoints = config.pairs("image_grid_pinpoints", _PINPOINTS, tower.tile_size)
+        pinpoints = config.pairs("image_grid_pinpoints", PINPOINTS, tower.tile_size)
         return cls(
             model_class=LlavaNext,
             decoder=replace(decoder, tied_head=tied),

@@ -28,14 +28,21 @@ class Phi3VisionConfig(ModelConfig):
     def read(cls, checkpoint: Checkpoint) -> Self:
         config = checkpoint.config
         config.section("embd_layer").expect(
-            hd_transform_order="sub_glb", projection_cls="mlp", use_hd_transform=True
+            embedding_cls="image",
+            hd_transform_order="sub_glb",
+            projection_cls="mlp",
+            use_hd_transform=True,
+            with_learnable_separator=True,
         )
+        features = config.section("img_processor")
+        features.expect(name="clip_vision_model", type_feature="patch")
+        features.ignore("image_dim_out", "model_name", "num_img_tokens")  # implied by the weights
         tower = CLIP_LARGE.updated(config.section("vision_config"))
         return cls(
             model_class=Phi3Vision,
             decoder=DecoderConfig.read(config, _DECODER_DEFAULTS),
             tower=tower,
-            tower_blocks=blocks_up_to(config.section("img_processor"), "layer_idx", -2, tower),
+            tower_blocks=blocks_up_to(features, "layer_idx", -2, tower),
             pixel_scale=CLIP_SCALE.updated(checkpoint.image_processor_config()),
             shuffle=2,
         )

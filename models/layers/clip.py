@@ -1,5 +1,7 @@
 """The CLIP tower of Phi-3-vision and LLaVA-NeXT."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
 from foveate.models.layers.norm import LayerNorm
@@ -22,6 +24,10 @@ CLIP_LARGE = TowerConfig(
     patch_size=14,
     activation="quick_gelu",
     eps=1e-5,
+)
+# transformers' defaults for the keys that a `vision_config` leaves out.
+CLIP_BASE = replace(
+    CLIP_LARGE, width=768, layers=12, heads=12, mlp_width=3072, tile_size=224, patch_size=32
 )
 CLIP_SCALE = PixelScale((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
 

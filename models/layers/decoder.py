@@ -19,6 +19,7 @@ from foveate.models.loading.config import Config
 from foveate.models.loading.weights import Weights
 
 _TABLE_WIDTH_MULTIPLE = 64  # block tables are padded, since CPU replay needs unchanged shapes
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 # By `model_type`, the defaults that differ from Llama's.
 _DEFAULTS: dict[str, Mapping[str, Any]] = {
     "llama": {},
@@ -57,6 +58,10 @@ class DecoderConfig:
         """`defaults` holds the values of omitted keys, where they differ from Llama's."""
         defaults = defaults or config.choice("model_type", "llama", _DEFAULTS)
         config = replace(config, defaults=defaults)
+        config.expect(is_causal=True, per_layer_config={})
+        # A windowed layer is a full one here, since the context is limited to the window.
+        if any(kind not in _LAYER_TYPES for kind in config.get("layer_types", list[str]())):
+            raise config.unsupported("layer_types", f"may hold only {' and '.join(_LAYER_TYPES)}")
         hidden = config.size("hidden_size", 4096)
         attention = attention or GroupedAttentionConfig.read(config, hidden)
         max_positions = config.size("max_position_embeddings", 2048)

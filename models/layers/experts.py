@@ -35,6 +35,7 @@ class ExpertsConfig:
         if active > experts:
             raise config.error("num_experts_per_tok", f"is more than the {experts} experts")
         config.expect(n_group=1)  # so that group limits do nothing
+        config.ignore("topk_group", "aux_loss_alpha", "seq_aux", "ep_size")
         return cls(
             experts=experts,
             shared=config.get("n_shared_experts", 0),

@@ -29,8 +29,11 @@ class LatentAttentionConfig(AttentionConfig):
     @classmethod
     def read(cls, config: Config) -> "LatentAttentionConfig":
         if config.optional("q_lora_rank", int) or "q_lora_rank" not in config.values:
-            raise config.error("q_lora_rank", "must be null, as in every published DeepSeek-VL2")
+            raise config.unsupported(
+                "q_lora_rank", "must be null, as in every published DeepSeek-VL2"
+            )
         config.expect(attention_bias=False)
+        config.ignore("num_key_value_heads")  # all heads share one latent
         latent_size = config.size("kv_lora_rank", 512)
         return cls(
             heads=config.size("num_attention_heads", 32),

@@ -19,12 +19,9 @@ class RopeConfig:
 
     @classmethod
     def read(cls, config: Config, size: int) -> "RopeConfig":
-        # transformers 5 moved `rope_scaling` and `rope_theta` into `rope_parameters`.
-        scaling = config.section("rope_scaling")
-        parameters = config.section("rope_parameters")
-        scaling = scaling if scaling.values else parameters
-        theta = config.get("rope_theta", parameters.get("rope_theta", 10000.0))
-        config.expect(partial_rotary_factor=1.0)
+        scaling = rope_parameters(config)
+        theta = _preferring(scaling, config, "rope_theta").get("rope_theta", 10000.0)
+        _preferring(scaling, config, "partial_rotary_factor").expect(partial_rotary_factor=1.0)
         # float32, as in the original code: at position 100,000 the last bit affects results.
         periods = theta ** (torch.arange(0, size, 2, dtype=torch.float32, device="cpu") / size)
         kind = scaling.get("rope_type", scaling.get("type", "default"))
@@ -34,10 +31,36 @@ class RopeConfig:
         if kind == "linear":
             frequencies /= scaling.require("factor", float)
         elif kind == "llama3":
-            frequencies = _llama3_frequencies(frequencies, scaling)
+            frequencies = _llama3_frequencies(
+                frequencies, _original_length(config, scaling), scaling
+            )
         elif kind != "default":
-            raise scaling.error("rope_type", f"is {kind!r}, which cannot run here")
+            raise scaling.unsupported("rope_type", f"is {kind!r}, which cannot run here")
         return cls(tuple(frequencies.tolist()))
+
+
+def rope_parameters(config: Config) -> Config:
+    """As in transformers, `rope_scaling` replaces all of the newer `rope_parameters`."""
+    scaling = config.section("rope_scaling")
+    if not scaling.values:
+        return config.section("rope_parameters")
+    config.assume(rope_parameters=scaling.values)
+    return scaling
+
+
+def _preferring(first: Config, second: Config, key: str) -> Config:
+    """The config to read `key` from."""
+    if first.values.get(key) is None:
+        first.optional(key, object)
+        return second
+    second.assume(**{key: first.values[key]})
+    return first
+
+
+def _original_length(config: Config, scaling: Config) -> int:
+    key = "original_max_position_embeddings"
+    longest = config.size("max_position_embeddings", 2048)
+    return _preferring(config, scaling, key).size(key, longest)
 
 
 def _long_rope(periods: Tensor, config: Config, scaling: Config) -> RopeConfig:
@@ -47,17 +70,19 @@ def _long_rope(periods: Tensor, config: Config, scaling: Config) -> RopeConfig:
             raise scaling.error(key, f"must have {len(periods)} entries, half the head size")
         return tuple((1 / (periods.new_tensor(factors) * periods)).tolist())
 
-    key = "original_max_position_embeddings"
-    original = config.size(key, scaling.optional(key, int))
-    stretch = max(config.size("max_position_embeddings") / original, 1)
-    amplitude = math.sqrt(1 + math.log(stretch) / math.log(original))  # for short sequences too
+    original = _original_length(config, scaling)
+    stretch = max(scaling.get("factor", config.size("max_position_embeddings", 2048) / original), 1)
+    # The amplitude applies to short sequences too.
+    amplitude = scaling.get(
+        "attention_factor", math.sqrt(1 + math.log(stretch) / math.log(original))
+    )
     return RopeConfig(table("short_factor"), table("long_factor"), original, amplitude)
 
 
-def _llama3_frequencies(frequencies: Tensor, scaling: Config) -> Tensor:
+def _llama3_frequencies(frequencies: Tensor, original: int, scaling: Config) -> Tensor:
     """Low frequencies are scaled down, high ones kept, and those between are interpolated."""
     low, high = (scaling.require(f"{end}_freq_factor", float) for end in ("low", "high"))
-    turns = scaling.size("original_max_position_embeddings") * frequencies / (2 * math.pi)
+    turns = original * frequencies / (2 * math.pi)
     kept = ((turns - low) / (high - low)).clamp(0, 1)
     return (1 - kept) * frequencies / scaling.require("factor", float) + kept * frequencies
 

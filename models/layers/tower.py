@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,11 +60,22 @@ class PixelScale:
         """This scale, overridden by a preprocessor's config."""
         config.expect(do_rescale=True, rescale_factor=1 / 255)
         if not config.get("do_normalize", True):
+            config.ignore("image_mean", "image_std")
             return PixelScale((0.0,) * 3, (1.0,) * 3)
         return PixelScale(
-            tuple(config.get("image_mean", list(self.mean))),
-            tuple(config.get("image_std", list(self.std))),
+            _per_channel(config, "image_mean", self.mean),
+            _per_channel(config, "image_std", self.std),
         )
+
+
+def _per_channel(config: Config, key: str, default: tuple[float, ...]) -> tuple[float, ...]:
+    value = config.optional(key, object)
+    if value is None:
+        return default
+    values: list[Any] = value if isinstance(value, list) else [value] * 3
+    if len(values) != 3 or any(type(number) not in (int, float) for number in values):
+        raise config.error(key, f"must be one number or three, not {value!r}")
+    return tuple(values)
 
 
 HALF_SCALE = PixelScale((0.5,) * 3, (0.5,) * 3)

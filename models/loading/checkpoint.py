@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,15 @@ from typing import Any
 from foveate.models.errors import ModelError, suggestion
 from foveate.models.loading import remote_code
 from foveate.models.loading.code_references import CONFIG_FILES, CodeReference, code_references
-from foveate.models.loading.config import Config, leaf_paths, merged, without_nulls
+from foveate.models.loading.config import (
+    Config,
+    KeyUsage,
+    leaf_paths,
+    matches,
+    merged,
+    without_nulls,
+)
+from foveate.models.loading.harmless_keys import HARMLESS_KEYS, NEUTRAL_VALUES
 
 logger = logging.getLogger(__name__)
 
@@ -28,11 +37,13 @@ class Checkpoint:
         self.folder = folder
         self.classes = classes or {}
         self._overrides = overrides or {}
+        self._usage: defaultdict[str, KeyUsage] = defaultdict(KeyUsage)  # by file
         self._stored = self.read("config.json")
         if "AutoConfig" in self.classes:
             with remote_code.warn_on_error():
                 self._stored = self._apply_config_class(self._stored)
-        self.config = Config(merged(self._stored.values, self._overrides), self._stored.source)
+        values = merged(self._stored.values, self._overrides)
+        self.config = Config(values, self._stored.source, self._usage["config.json"])
 
     def _apply_config_class(self, stored: Config) -> Config:
         """Applies the defaults and conversions of the checkpoint's remote config class."""
@@ -56,7 +67,7 @@ class Checkpoint:
             raise ModelError(f"Cannot read {path} ({error}): repair or fetch it again.") from None
         if not isinstance(values, dict):
             raise ModelError(f"{path} must hold a JSON object: repair or fetch it again.")
-        return Config(values, str(path))
+        return Config(values, str(path), self._usage[name])
 
     def code_references(self, native: bool) -> list[CodeReference]:
         return code_references([self.read(name, required=False) for name in CONFIG_FILES], native)
@@ -64,7 +75,9 @@ class Checkpoint:
     def image_processor_config(self) -> Config:
         """transformers 5 saves it inside the processor's config, earlier releases beside it."""
         nested = self.read("processor_config.json", required=False).section("image_processor")
-        return nested if nested.values else self.read("preprocessor_config.json")
+        beside = self.read("preprocessor_config.json", required=not nested.values)
+        beside.assume(**nested.values)
+        return nested if nested.values else beside
 
     def missing(self, name: str) -> ModelError:
         return ModelError(f"{self.folder} has no {name}: copy or download the whole model.")
@@ -84,17 +97,40 @@ class Checkpoint:
                 raise self.missing(name)
             yield self.folder / name
 
+    def unknown_keys(self) -> dict[str, list[str]]:
+        """By file, the keys that nothing has read and that are not known to be harmless."""
+        found = {
+            name: [
+                ".".join(path)
+                for path, value in self.read(name, required=False).unread()
+                if not matches(path[-1], harmless) and value != NEUTRAL_VALUES.get(path[-1])
+            ]
+            for name, harmless in HARMLESS_KEYS.items()
+        }
+        return {name: keys for name, keys in found.items() if keys}
+
+    def check_keys(self) -> None:
+        """Call once everything has read its settings: reports what nothing read."""
+        self.check_overrides()
+        for name, keys in self.unknown_keys().items():
+            logger.warning(
+                "%s sets %s, which the native model does not use. If the publisher's code does, "
+                "answers will differ: compare with model_impl='transformers'.",
+                self.folder / name,
+                ", ".join(keys),
+            )
+
     def check_overrides(self) -> None:
-        """Call once everything has read its settings: reports overrides that nothing read."""
+        usage = self.config.usage
         stored = set(leaf_paths(self._stored.values))
         for path in leaf_paths(self._overrides):
-            if path in self.config.keys_read:
+            if path in usage.read:
                 continue
             name = ".".join(path)
-            if path in stored:
+            if path in stored or any(path[: len(key)] == key for key in usage.overruled):
                 logger.warning("hf_overrides sets %s, which has no effect on this model.", name)
                 continue
-            known = {".".join(key) for key in self.config.keys_read}
+            known = {".".join(key) for key in usage.read}
             same_name = {key for key in known if key.endswith(f".{path[-1]}")}
             raise ModelError(
                 f"hf_overrides sets {name}, which this model does not have. "

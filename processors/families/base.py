@@ -13,6 +13,7 @@ from PIL import Image
 from foveate.models.families.base import ModelConfig
 from foveate.models.families.registry import native_family
 from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.config import Config
 from foveate.processors.chat import MessageFormatter, as_parts, stored_template
 from foveate.processors.errors import RequestError
 from foveate.processors.layout import ImagePlan, Pixels, Size, TileGrid, tiles_in_order
@@ -103,6 +104,16 @@ def load_family_processor(checkpoint: Checkpoint, config: ModelConfig) -> Family
         f"{__package__}.{family.module}:{family.processor_class}"
     )
     return processor_class(checkpoint, config)
+
+
+def class_names(*stems: str) -> list[str]:
+    """The names under which transformers has saved these image processors."""
+    return [stem + suffix for stem in stems for suffix in ("", "Fast", "Pil")]
+
+
+def resampling_filter(config: Config, default: Image.Resampling) -> Image.Resampling:
+    config.expect_any("resample", *map(int, Image.Resampling))
+    return Image.Resampling(config.get("resample", int(default)))
 
 
 def flag_option(options: Options, name: str, default: bool) -> bool:

@@ -37,6 +37,14 @@ class DeepseekVl2Processor(FamilyProcessor[DeepseekVl2Config]):
         self._grey = tuple(int(mean * 255) for mean in self._config.pixel_scale.mean)
         # The publisher's processor uses the list in processor_config.json, if there is one.
         stored = self._checkpoint.read("processor_config.json", required=False)
+        stored.expect(
+            downsample_ratio=self._config.shuffle,
+            image_token=self.image_token,
+            patch_size=self._config.tower.patch_size,
+        )
+        stored.assume(sft_format="deepseek")
+        stored.ignore("add_special_token", "ignore_id", "mask_prompt", "pad_token")  # for training
+        self._checkpoint.config.ignore("candidate_resolutions")
         source = stored if "candidate_resolutions" in stored.values else self._checkpoint.config
         self._canvases = source.pairs(
             "candidate_resolutions", [list(self._one_tile)], self._tile_size

@@ -38,6 +38,10 @@ class H2oVlProcessor(FamilyProcessor[H2oVlConfig]):
         self._checkpoint.config.expect(
             use_thumbnail=True, dynamic_image_size=True, min_dynamic_patch=1
         )
+        self._checkpoint.config.assume(template="h2ogpt2")
+        # The publisher's code uses these only in training, or not at all.
+        self._checkpoint.config.ignore("pad2square")
+        self._checkpoint.read("preprocessor_config.json", required=False).ignore("*")
         self._max_tiles = self._checkpoint.config.size("max_dynamic_patch", 6)
         self._multi_scale = self._checkpoint.config.get("use_msac", False)
 

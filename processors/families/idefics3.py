@@ -10,8 +10,10 @@ from foveate.processors.errors import RequestError
 from foveate.processors.families.base import (
     FamilyProcessor,
     Options,
+    class_names,
     count_option,
     flag_option,
+    resampling_filter,
     sequential_plan,
 )
 from foveate.processors.layout import ImagePlan, Pixels, Size, TileGrid, cut_grid
@@ -38,7 +40,12 @@ class Idefics3Processor(FamilyProcessor[Idefics3Config]):
         self._split = stored.get("do_image_splitting", True)
         self._resize = stored.get("do_resize", True)
         self._size = stored.get("size", {"longest_edge": 4 * 364})
-        self._filter = Image.Resampling(stored.get("resample", 1))
+        self._filter = resampling_filter(stored, Image.Resampling.LANCZOS)
+        names = class_names("Idefics3ImageProcessor", "SmolVLMImageProcessor")
+        stored.expect_any("image_processor_type", *names)
+        stored.ignore("default_to_square", "do_pad", "return_row_col_info")
+        # The number of image tokens is the layout's length.
+        self._checkpoint.read("processor_config.json", required=False).ignore("image_seq_len")
 
     def candidate_plans(
         self, size: Size, image_count: int, options: Options

@@ -8,9 +8,16 @@ from functools import cached_property
 import numpy as np
 from PIL import Image
 
-from foveate.models.families.llava_next import ROW_END, LlavaNextConfig
+from foveate.models.families.llava_next import PINPOINTS, ROW_END, LlavaNextConfig
 from foveate.processors.chat import stored_template
-from foveate.processors.families.base import FamilyProcessor, Options, coarser_canvases, padded_grid
+from foveate.processors.families.base import (
+    FamilyProcessor,
+    Options,
+    class_names,
+    coarser_canvases,
+    padded_grid,
+    resampling_filter,
+)
 from foveate.processors.layout import (
     ImagePlan,
     Pixels,
@@ -49,8 +56,29 @@ class LlavaNextProcessor(FamilyProcessor[LlavaNextConfig]):
     end_tokens = ("<|im_end|>",)
 
     def read_settings(self) -> None:
-        self._filter = Image.Resampling(
-            self._checkpoint.image_processor_config().get("resample", 3)
+        stored = self._checkpoint.image_processor_config()
+        stored.expect_any("image_processor_type", *class_names("LlavaNextImageProcessor"))
+        tile = self._tile_size
+        square = {"height": tile, "width": tile}
+        stored.expect_any("size", {"shortest_edge": tile}, square, tile)
+        stored.expect_any("crop_size", square, tile)
+        # In transformers this list cuts the tiles, and the one in config.json arranges them.
+        arranged = self._checkpoint.read("config.json").get("image_grid_pinpoints", PINPOINTS)
+        stored.expect_any(
+            "image_grid_pinpoints",
+            arranged,
+            self._checkpoint.config.get("image_grid_pinpoints", PINPOINTS),
+        )
+        # At these sizes, resizing and cropping a tile change nothing.
+        stored.ignore(
+            "aspect_ratio_setting", "default_to_square", "do_center_crop", "do_pad", "do_resize"
+        )
+        self._filter = resampling_filter(stored, Image.Resampling.BICUBIC)
+        processor = self._checkpoint.read("processor_config.json", required=False)
+        processor.expect(image_token=self.image_token)
+        # These only predict the number of image tokens, which is the layout's length here.
+        processor.ignore(
+            "num_additional_image_tokens", "patch_size", "vision_feature_select_strategy"
         )
 
     @cached_property

@@ -46,7 +46,9 @@ class Phi3VisionProcessor(FamilyProcessor[Phi3VisionConfig]):
     )
 
     def read_settings(self) -> None:
-        self._crops = self._checkpoint.image_processor_config().size("num_crops", 1)
+        stored = self._checkpoint.image_processor_config()
+        stored.ignore("num_img_tokens")  # the publisher's code counts them from the grid
+        self._crops = stored.size("num_crops", 1)
 
     def candidate_plans(
         self, size: Size, image_count: int, options: Options

@@ -144,7 +144,7 @@ class NativeEngineBuilder(EngineBuilder):
         stated = self._generation_config.ids("eos_token_id") | checkpoint.config.ids("eos_token_id")
         self._eos_ids = family.eos_ids | (stated or config.decoder.eos_ids)
         self.processor = Processor(family, self._settings(config.decoder.vocab_size))
-        checkpoint.check_overrides()  # last, because the processor reads config keys too
+        checkpoint.check_keys()  # last, because the processor reads config keys too
 
     def _make_scheduler(self, plan: MemoryPlan, model: LoadedModel) -> Scheduler:
         config = SchedulerConfig(

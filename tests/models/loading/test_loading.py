@@ -90,7 +90,7 @@ def test_an_override_acts_as_an_edited_config_would(tiny, tiny_copy):
 )
 def test_a_setting_that_cannot_be_honoured_is_an_error(tiny, overrides, message):
     with pytest.raises(ModelError, match=message):
-        LLM(tiny, hf_overrides=overrides)
+        LLM(tiny, hf_overrides=overrides, model_impl="native")
 
 
 def test_an_override_without_effect_is_reported(tiny, caplog):

@@ -84,12 +84,14 @@ class TransformersProcessor:
     def load_tokenizer(self) -> Any:
         return load_processor(self._files).tokenizer
 
-    def measure(self, given: PromptInput, with_previews: bool = False) -> PromptSize:
+    def measure(
+        self, given: PromptInput, with_previews: bool = False, max_tokens: int | None = None
+    ) -> PromptSize:
         prompt = self._process(given)
         previews = self._previews(given) if with_previews else None
         return PromptSize(prompt.token_ids, len(prompt.image_positions), [], previews=previews)
 
-    def __call__(self, given: RawPrompt) -> ProcessedPrompt:
+    def __call__(self, given: RawPrompt, max_tokens: int | None = None) -> ProcessedPrompt:
         prompt = self._process(given)
         if (count := len(prompt.token_ids)) >= (limit := self.settings.max_model_len):
             raise RequestError(

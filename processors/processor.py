@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -35,6 +35,7 @@ from foveate.processors.prompts import (
 from foveate.processors.tokenizer import Tokenizer, unescape
 
 _MIN_CHARACTER_LIMIT = 2**18  # shorter text is always tokenized
+_DEFAULT_ANSWER_TOKENS = 256
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -46,6 +47,12 @@ class ProcessorSettings:
     max_images: int | None = None
     image_limits: ImageLimits = field(default_factory=ImageLimits)
     chat_template: str | None = None
+
+    def answer_room(self, max_tokens: int | None) -> int:
+        """The tokens of context that `detail="auto"` tries to leave for the answer."""
+        if max_tokens is not None and max_tokens < self.max_model_len:
+            return max_tokens
+        return max(1, min(_DEFAULT_ANSWER_TOKENS, self.max_model_len // 4))
 
     def check_image_count(self, count: int) -> None:
         if self.max_images is not None and count > self.max_images:
@@ -79,10 +86,12 @@ class PromptProcessor(Protocol):
 
     settings: ProcessorSettings
 
-    def __call__(self, given: RawPrompt) -> ProcessedPrompt:
+    def __call__(self, given: RawPrompt, max_tokens: int | None = None) -> ProcessedPrompt:
         """Tokenizes the prompt and prepares its images. Raises if it exceeds the context."""
 
-    def measure(self, given: PromptInput, with_previews: bool = False) -> PromptSize:
+    def measure(
+        self, given: PromptInput, with_previews: bool = False, max_tokens: int | None = None
+    ) -> PromptSize:
         """Counts the prompt's tokens, even if they exceed the context."""
 
     def load_tokenizer(self) -> Any:
@@ -128,6 +137,12 @@ class _PlannedImage:
     reduced: bool = False
 
 
+class _Reduction(NamedTuple):
+    image: _PlannedImage
+    plan: ImagePlan
+    saved_tokens: int
+
+
 class Processor:
     """The processor of native models. `family` supplies the tiling and the prompt format."""
 
@@ -139,8 +154,8 @@ class Processor:
         _ = family.image_token_id, family.chat_template
         next(family.candidate_plans((1, 1), 1, settings.options({}, family.option_names)))
 
-    def __call__(self, given: RawPrompt) -> ProcessedPrompt:
-        prompt, token_ids, images = self._plan_prompt(given, must_fit=True)
+    def __call__(self, given: RawPrompt, max_tokens: int | None = None) -> ProcessedPrompt:
+        prompt, token_ids, images = self._plan_prompt(given, max_tokens, must_fit=True)
         positions = np.flatnonzero(np.array(token_ids) == self.family.image_token_id)
         collector = TileCollector(positions)
         for image in images:
@@ -158,9 +173,11 @@ class Processor:
             cache_salt=prompt.cache_salt,
         )
 
-    def measure(self, given: PromptInput, with_previews: bool = False) -> PromptSize:
+    def measure(
+        self, given: PromptInput, with_previews: bool = False, max_tokens: int | None = None
+    ) -> PromptSize:
         """Counts the prompt's tokens. Without previews, reads only the images' headers."""
-        _, token_ids, images = self._plan_prompt(given, must_fit=False)
+        _, token_ids, images = self._plan_prompt(given, max_tokens, must_fit=False)
         sizes = [
             ImageSize(
                 *image.opened.size,
@@ -183,7 +200,7 @@ class Processor:
         return self.family.load_tokenizer()
 
     def _plan_prompt(
-        self, given: PromptInput, must_fit: bool
+        self, given: PromptInput, max_tokens: int | None, must_fit: bool
     ) -> tuple[Prompt, list[int], list[_PlannedImage]]:
         """Tokenizes the prompt and chooses each image's tiling, without decoding any image."""
         prompt = self._render(given) if isinstance(given, Chat) else parse_prompt(given)
@@ -195,7 +212,8 @@ class Processor:
         is_text = isinstance(prompt.content, str)
         order = self.family.image_order(str(prompt.content)) if is_text else range(count)
         images = [self._plan_image(prompt.images[index], count, options) for index in order]
-        return prompt, self._expand_images(token_ids, images, not is_text, must_fit), images
+        token_ids = self._expand_images(token_ids, images, not is_text, max_tokens, must_fit)
+        return prompt, token_ids, images
 
     def _render(self, chat: Chat) -> Prompt:
         template = chat.chat_template or self.settings.chat_template or self.family.chat_template
@@ -237,13 +255,14 @@ class Processor:
         token_ids: list[int],
         images: list[_PlannedImage],
         may_be_expanded: bool,
+        max_tokens: int | None,
         must_fit: bool,
     ) -> list[int]:
         """Replaces each image token with that image's placeholder tokens."""
         image_token_id = self.family.image_token_id
         found = token_ids.count(image_token_id)
         if may_be_expanded and found == sum(len(image.plan.layout) for image in images):
-            self._fit_context(len(token_ids), [], must_fit)
+            self._fit_context(len(token_ids), [], max_tokens, must_fit)
             return token_ids
         if found != len(images):
             raise RequestError(
@@ -251,7 +270,7 @@ class Processor:
                 "images. Give a prompt string with no image tokens but one tag for each image, "
                 f"as {self.family.image_tag_example}: the engine expands them."
             )
-        self._fit_context(len(token_ids) - len(images), images, must_fit)
+        self._fit_context(len(token_ids) - len(images), images, max_tokens, must_fit)
         placeholders = (image.token_ids for image in images)
         return [
             expanded
@@ -259,30 +278,51 @@ class Processor:
             for expanded in (next(placeholders) if token == image_token_id else (token,))
         ]
 
-    def _fit_context(self, text_tokens: int, images: list[_PlannedImage], must_fit: bool) -> None:
-        """Reduces the `auto` image with the most tokens until there is room for an answer."""
+    def _fit_context(
+        self, text_tokens: int, images: list[_PlannedImage], max_tokens: int | None, must_fit: bool
+    ) -> None:
+        """Reduces `auto` images until there is room for the answer."""
         limit = self.settings.max_model_len
-        reducible = list(images)
-        while (total := text_tokens + sum(len(image.token_ids) for image in images)) >= limit:
-            if not reducible and not must_fit:
-                return
-            if not reducible:
-                counts = "".join(
-                    f", {len(image.token_ids)} for image {n}" for n, image in enumerate(images, 1)
-                )
-                raise RequestError(
-                    f"The prompt takes {total} tokens ({text_tokens} of text{counts}), which "
-                    f"leaves no room for an answer in max_model_len={limit}. Shorten the text, "
-                    "send fewer images or detail='low', or raise max_model_len.",
-                    code=ErrorCode.PROMPT_TOO_LONG,
-                )
-            image = max(reducible, key=lambda image: len(image.token_ids))
-            plan = next(
-                (p for p in image.coarser_plans if len(p.layout) < len(image.plan.layout)), None
+        room = self.settings.answer_room(max_tokens)
+        total = text_tokens + sum(len(image.token_ids) for image in images)
+        missing = total + room - limit
+        reductions = []
+        steps = self._reductions(images)
+        while missing > 0 and (step := next(steps, None)):
+            reductions.append(step)
+            missing -= step.saved_tokens
+        if missing > 0:
+            # No tiling fits this max_tokens, so it is only an upper bound, and detail matters more.
+            room = min(room, self.settings.answer_room(None))
+        for step in reductions:
+            if total + room <= limit:
+                break
+            step.image.plan = step.plan
+            step.image.reduced = True
+            step.image.token_ids = self.family.image_token_ids(step.plan)
+            total -= step.saved_tokens
+        if must_fit and total >= limit:
+            counts = "".join(
+                f", {len(image.token_ids)} for image {n}" for n, image in enumerate(images, 1)
             )
+            raise RequestError(
+                f"The prompt takes {total} tokens ({text_tokens} of text{counts}), which "
+                f"leaves no room for an answer in max_model_len={limit}. Shorten the text, "
+                "send fewer images or detail='low', or raise max_model_len.",
+                code=ErrorCode.PROMPT_TOO_LONG,
+            )
+
+    def _reductions(self, images: list[_PlannedImage]) -> Iterator[_Reduction]:
+        """Every step down to the coarsest plans. Each reduces the image with the most tokens."""
+        tokens = {image: len(image.token_ids) for image in images}
+        rows = {image: len(image.plan.layout) for image in images}
+        while tokens:
+            image = max(tokens, key=tokens.__getitem__)
+            plan = next((p for p in image.coarser_plans if len(p.layout) < rows[image]), None)
             if plan is None:
-                reducible.remove(image)
-            else:
-                image.plan = plan
-                image.reduced = True
-                image.token_ids = self.family.image_token_ids(plan)
+                del tokens[image]
+                continue
+            count = self.family.token_count(plan)
+            yield _Reduction(image, plan, tokens[image] - count)
+            tokens[image] = count
+            rows[image] = len(plan.layout)

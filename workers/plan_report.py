@@ -106,7 +106,8 @@ class PlanReport:
         given = settings.options(self.options.mm_processor_kwargs or {}, family.option_names)
         tilings = list(family.candidate_plans(size, 1, given))
         allowed = {"auto": tilings, "high": tilings[:1], "low": tilings[-1:]}[self.options.detail]
-        chosen = next((t for t in allowed if family.token_count(t) < context), allowed[0])
+        longest = context - settings.answer_room(None)
+        chosen = next((t for t in allowed if family.token_count(t) <= longest), allowed[-1])
         tokens = family.token_count(chosen)
         width, height = size
         return ImageCost(

@@ -74,7 +74,8 @@ def estimate(spec: JobSpec, on_progress: Callable[[int], object]) -> Estimate:
         survey.read_output()
         processor = _processor(survey.model.options)
         result = Estimate(processor.settings.max_model_len)
-        rows, measure = _rows(survey), partial(_measure, processor, spec.system_prompt)
+        rows = _rows(survey)
+        measure = partial(_measure, processor, spec.system_prompt, survey.model.params.max_tokens)
         while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
             for row, size in zip(some, threads.map(measure, some), strict=True):
                 result.add(row.id, size)
@@ -105,14 +106,14 @@ def _rows(survey: Survey) -> Iterator[Row]:
 
 
 def _measure(
-    processor: PromptProcessor, system_prompt: str | None, row: Row
+    processor: PromptProcessor, system_prompt: str | None, max_tokens: int | None, row: Row
 ) -> PromptSize | Exception:
     question = question_of(row, system_prompt)
     if question.error:
         return question.error
 
     def from_first(count: int) -> PromptSize:
-        return processor.measure(with_fetched_images(question.chat, count))
+        return processor.measure(with_fetched_images(question.chat, count), max_tokens=max_tokens)
 
     try:
         if has_remote_images(question.chat):

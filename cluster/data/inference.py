@@ -80,11 +80,13 @@ def _fetch_images(request: RowRequest, max_bytes: int) -> RowRequest:
         return failed_request(error)
 
 
-def preprocess(request: RowRequest, processor: "PromptProcessor") -> RowRequest:
+def preprocess(
+    request: RowRequest, processor: "PromptProcessor", max_tokens: int | None = None
+) -> RowRequest:
     if request.error or request.processed:
         return request
     try:
-        return replace(request, processed=processor(request.chat))
+        return replace(request, processed=processor(request.chat, max_tokens))
     except Exception as error:
         return failed_request(preprocessing_failure(error))
 
@@ -101,7 +103,8 @@ class RowPreprocessor:
 
     def __call__(self, requests: Sequence[RowRequest]) -> list[RowRequest]:
         fetched = self._downloads.map(lambda r: _fetch_images(r, self._max_image_bytes), requests)
-        return [preprocess(request, self._processor) for request in fetched]
+        # The predictor knows max_tokens, and tiles a row again if its answer needs more room.
+        return [preprocess(request, self._processor, max_tokens=1) for request in fetched]
 
 
 class RowPredictor:
@@ -125,9 +128,10 @@ class RowPredictor:
             for item in submitted
         ]
 
-    def fetch_images(self, request: RowRequest) -> RowRequest:
+    def fetch_images(self, request: RowRequest, max_tokens: int | None = None) -> RowRequest:
         """Fetches remote images, unless the request is preprocessed and fits this engine."""
-        if request.processed and len(request.processed.token_ids) >= self.engine.max_model_len:
+        longest = self.engine.max_model_len - self.engine.processor.settings.answer_room(max_tokens)
+        if request.processed and len(request.processed.token_ids) > longest:
             request = RowRequest(request.chat)
         return _fetch_images(request, self._max_image_bytes)
 
@@ -141,5 +145,5 @@ class RowPredictor:
         return self._submit(request, params)
 
     def _submit(self, request: RowRequest, params: SamplingParams) -> RequestHandle | Exception:
-        request = self.fetch_images(request)
+        request = self.fetch_images(request, params.max_tokens)
         return request.error or self.engine.submit(request.processed or request.chat, params)

@@ -29,7 +29,7 @@ def test_detail(make_processor, tiny, processor):
     low = processor(image_prompt(IMAGE, detail="low"))
     assert (len(low.tiles), low.detail_reduced) == (1, False)
 
-    fits = make_processor(tiny, full + 1)(image_prompt(IMAGE))
+    fits = make_processor(tiny, full + 1)(image_prompt(IMAGE), max_tokens=1)
     assert (len(fits.tiles), fits.detail_reduced) == (10, False)
     tight = make_processor(tiny, full)
     reduced = tight(image_prompt(IMAGE))
@@ -38,6 +38,20 @@ def test_detail(make_processor, tiny, processor):
         tight(image_prompt(IMAGE, detail="high"))
     with pytest.raises(RequestError, match="7 for image 1, 7 for image 2"):
         make_processor(tiny, 15)(image_prompt(IMAGE, IMAGE))
+
+
+@pytest.mark.parametrize(
+    ("max_tokens", "tiles"),
+    [(3, 10), (4, 5), (55, 1), (None, 5), (10**6, 5), (-2, 5)],  # -2: two under the context
+)
+def test_auto_leaves_room_for_the_answer(make_processor, tiny, processor, max_tokens, tiles):
+    context = len(processor(image_prompt(IMAGE)).token_ids) + 3
+    max_tokens = context - 2 if max_tokens == -2 else max_tokens
+    tight = make_processor(tiny, context)
+    prompt = tight(image_prompt(IMAGE), max_tokens)
+    assert (len(prompt.tiles), prompt.detail_reduced) == (tiles, tiles < 10)
+    assert tight.measure(image_prompt(IMAGE), max_tokens=max_tokens).token_ids == prompt.token_ids
+    assert len(tight(image_prompt(IMAGE, detail="high"), max_tokens).tiles) == 10
 
 
 def test_the_most_specific_setting_wins(make_processor, tiny):

@@ -36,7 +36,10 @@ class InputProcessor:
     ) -> EngineCoreRequest:
         self._check_params(params)
         constraint = self._make_constraint(params)
-        processed = prompt if isinstance(prompt, ProcessedPrompt) else self.processor(prompt)
+        if isinstance(prompt, ProcessedPrompt):
+            processed = prompt
+        else:
+            processed = self.processor(prompt, params.max_tokens)
         handle.output.prompt = processed.text
         handle.output.prompt_token_ids = processed.token_ids
         handle.output.num_image_tokens = len(processed.image_positions)

@@ -122,6 +122,10 @@ def test_tiles_for_a_longer_context_are_preprocessed_again(tiny, files, tiny_ref
     assert len(request.processed.token_ids) > 60
     (answer,) = short([request], [FOUR_TOKENS])
     assert answer["detail_reduced"] and answer == ask(short, files["0.png"])[0]
+    context = len(request.processed.token_ids) + 3
+    tight = RowPredictor(EngineOptions(model=str(tiny), max_model_len=context))
+    (answer,) = tight([request], [FOUR_TOKENS])
+    assert answer["detail_reduced"] and answer["generated_tokens"] == 4
 
 
 def test_a_label_s_probability_is_that_of_transformers(predictor, tiny_reference):

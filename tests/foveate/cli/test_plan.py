@@ -81,11 +81,11 @@ def test_the_planned_image_tokens_match_the_engine(checkpoint_of):
     text = next(c for c in load_cases(CARRIED / "phi3_vision") if "image_1" in c.prompt["prompt"])
     prompt = {"prompt": text.prompt["prompt"], "multi_modal_data": {"image": picture(900, 500)}}
     counts = set()
-    for options in ({}, {"detail": "low"}, {"max_model_len": 1000}):
+    for options in ({}, {"detail": "low"}, {"max_model_len": 1100}):
         flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in options.items())
         image = figures(folder, f"--image 900x500 {flags}")["image"]
         with LLM(folder, **options) as llm:
-            (output,) = llm.generate(prompt, greedy(1))
+            (output,) = llm.generate(prompt, greedy(None, stop_token_ids=[0], logit_bias={0: 100}))
         assert image["tokens"] == output.num_image_tokens
         assert image["detail_reduced"] == output.detail_reduced
         counts.add(image["tokens"])

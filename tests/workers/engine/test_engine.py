@@ -123,6 +123,14 @@ def test_images_are_decoded_in_threads_and_only_so_far_ahead(start):
     assert {name.rpartition("-")[0] for name in readers} == {"foveate-input"}
 
 
+def test_auto_detail_lets_the_answer_reach_max_tokens(start, tiny_reference):
+    image = picture(90, 90)
+    full = tiny_reference.processor(text="<image>?", images=[image])["input_ids"][0]
+    prompt = {"prompt": "<image>?", "multi_modal_data": {"image": image}}
+    output = start(max_model_len=len(full) + 3).submit(prompt, greedy(30)).result()
+    assert output.detail_reduced and len(output.outputs[0].token_ids) == 30
+
+
 def test_closing_ends_what_is_left(start):
     engine = start(max_num_seqs=1)
     handles = [engine.submit("Hi", greedy(500)) for _ in range(50)]

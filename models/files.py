@@ -10,22 +10,25 @@ from typing import Any
 from foveate.models.errors import ModelError
 from foveate.models.families.registry import native_family
 from foveate.models.loading import remote_code
-from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.checkpoint import Checkpoint, read_json
 from foveate.models.loading.code_references import CONFIG_FILES, CodeReference, code_files
+from foveate.models.loading.config import Config
 from foveate.models.loading.fingerprint import digest
+from foveate.models.loading.formats import ADAPTER_CONFIG, adapter_error, other_format_error
 from foveate.models.loading.hub import HubRepository
 
 logger = logging.getLogger(__name__)
 
 _SMALL_FILES = (
     *CONFIG_FILES,
+    "additional_chat_templates/default.jinja",
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
-    "model.safetensors.index.json",
     "special_tokens_map.json",
     "tokenizer.json",
 )
+_PICKLED_ENTRIES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _WITHOUT_TOKENIZER_JSON = ("added_tokens.json", "merges.txt", "tokenizer.model", "vocab.json")
 # Remote code and transformers may read a vocabulary or a config of any name.
 _DATA_SUFFIXES = (
@@ -108,8 +111,7 @@ class _Resolver:
     used: dict[str, Path] = field(default_factory=dict)
 
     def run(self) -> ModelFiles:
-        if self._find("config.json") is None and self.hub:
-            raise self.hub.missing("config.json", "use a transformers checkpoint")
+        self._check_is_whole_model()
         self._fetch(_SMALL_FILES)
         checkpoint = Checkpoint(self.folder, self.request.hf_overrides)
         native = self.request.model_impl == "native" or (
@@ -125,7 +127,7 @@ class _Resolver:
         for reference in references:
             with _tolerate_errors(native):
                 code[reference] = self._fetch_code(reference)
-        weights = checkpoint.weight_files()
+        weights = self._weight_files(checkpoint, native)
         has_weights = self._fetch_weights(weights)  # last: having them implies having the rest
 
         folder = self.folder
@@ -149,6 +151,36 @@ class _Resolver:
             weight_bytes=sum(map(self._size, weights)),
             has_weights=has_weights,
         )
+
+    def _names(self) -> list[str]:
+        return list(self.hub.sizes) if self.hub else [path.name for path in self.folder.glob("*")]
+
+    def _check_is_whole_model(self) -> None:
+        has_config = self._find("config.json") is not None
+        if path := self._find(ADAPTER_CONFIG):
+            adapter = Config(read_json(path) or {}, str(path))
+            raise adapter_error(self.request.model, adapter, has_config)
+        if has_config:
+            return
+        foreign = [
+            name for name in self._names() if name.endswith(".gguf") or name.startswith("adapter_")
+        ]
+        if error := other_format_error(self.request.model, "config.json", foreign):
+            raise error
+        if self.hub:
+            raise self.hub.missing("config.json", "use a transformers checkpoint")
+
+    def _weight_files(self, checkpoint: Checkpoint, native: bool) -> list[str]:
+        names = self._names()
+        entry = checkpoint.weights_entry(names)
+        if entry.endswith(".json"):
+            self._find(entry)
+        if self.request.weights and entry not in names and not (self.hub and self.hub.unreachable):
+            # transformers reads a local folder's pickled weights itself.
+            is_loadable = not native and not self.hub and any(n in names for n in _PICKLED_ENTRIES)
+            if not is_loadable and (error := other_format_error(self.request.model, entry, names)):
+                raise error
+        return checkpoint.weight_files(names)
 
     def _find(self, name: str) -> Path | None:
         path = self.hub.find(name) if self.hub else self.folder / name

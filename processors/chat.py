@@ -6,28 +6,43 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from foveate.models.errors import ModelError
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.errors import RequestError
 from foveate.processors.prompts import Chat, Message, as_mapping
 
 TemplateMessages = list[dict[str, Any]]
 MessageFormatter = Callable[[Sequence[Message]], TemplateMessages]
+# The files that may hold a template, in transformers' order of precedence.
+_JINJA_TEMPLATES = ("chat_template.jinja", "additional_chat_templates/default.jinja")
+_PROCESSOR_TEMPLATES = ("processor_config.json", "chat_template.json", *_JINJA_TEMPLATES)
+_TOKENIZER_TEMPLATES = (*_JINJA_TEMPLATES[::-1], "tokenizer_config.json")
 # Two Unicode noncharacters. With continue_final_message, the prompt is cut where they appear.
 _END_OF_FINAL_MESSAGE = "\ufdd4\ufded"
 
 
-def stored_template(checkpoint: Checkpoint) -> str | None:
-    """The checkpoint's template. As in transformers, the processor's precedes the tokenizer's."""
-    path = checkpoint.folder / "chat_template.jinja"
-    if path.is_file():
-        return path.read_text(encoding="utf-8")
-    for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
-        template = checkpoint.read(name, required=False).optional("chat_template", object)
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        if isinstance(template, str):
+def stored_template(checkpoint: Checkpoint, tokenizer_first: bool = False) -> str | None:
+    """The checkpoint's template, as transformers' processor or else its tokenizer picks it."""
+    names = (*_PROCESSOR_TEMPLATES, *_TOKENIZER_TEMPLATES)
+    for name in (*_TOKENIZER_TEMPLATES, *names) if tokenizer_first else names:
+        if (template := _template_in(checkpoint, name)) is not None:
             return template
     return None
+
+
+def _template_in(checkpoint: Checkpoint, name: str) -> str | None:
+    path = checkpoint.folder / name
+    if path.suffix == ".jinja":
+        try:
+            return path.read_text(encoding="utf-8") if path.is_file() else None
+        except (OSError, ValueError) as error:
+            raise ModelError(f"Cannot read {path} ({error}): repair or fetch it again.") from None
+    template = checkpoint.read(name, required=False).optional("chat_template", object)
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}
+    if isinstance(template, dict):
+        template = template.get("default")
+    return template if isinstance(template, str) else None
 
 
 def given_template(template: str | None) -> str | None:

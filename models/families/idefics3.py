@@ -39,7 +39,7 @@ class Idefics3Config(ModelConfig):
         config = checkpoint.config
         text = config.section("text_config")
         vision = config.section("vision_config")
-        config.ignore("image_token_id")  # the tokenizer's is used
+        config.ignore("image_seq_len", "image_token_id")  # the layout and tokenizer give these
         # Left from training. transformers reads none of them.
         text.ignore("is_llama_config", "perceiver_config", "pixel_shuffle_factor", "qk_layer_norms")
         text.ignore("rope_interleaved", "use_resampler")

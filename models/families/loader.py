@@ -22,6 +22,8 @@ def read_model_config(checkpoint: Checkpoint) -> ModelConfig:
     if config.optional("quantization_config", dict):
         fix = "use the unquantized checkpoint, with quantization='int8' to save memory"
         raise config.error("quantization_config", f"is set: {fix}")
+    config.expect(configuration_files=[])  # other configs, for some releases of transformers
+    config.ignore("transformers_weights")  # read when the weights are found
     config_class: type[ModelConfig] = pkgutil.resolve_name(
         f"{__package__}.{family.module}:{family.config_class}"
     )

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,19 @@ logger = logging.getLogger(__name__)
 
 _SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """The file's JSON object, or None if there is no such file."""
+    try:
+        values = json.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read {path} ({error}): repair or fetch it again.") from None
+    if not isinstance(values, dict):
+        raise ModelError(f"{path} must hold a JSON object: repair or fetch it again.")
+    return values
 
 
 class Checkpoint:
@@ -57,17 +70,10 @@ class Checkpoint:
     def read(self, name: str, required: bool = True) -> Config:
         """Reads one of the folder's JSON files. A missing optional file reads as empty."""
         path = self.folder / name
-        try:
-            values = json.loads(path.read_text(encoding="utf-8-sig"))
-        except FileNotFoundError:
-            if required:
-                raise self.missing(name) from None
-            values = {}
-        except (OSError, ValueError) as error:
-            raise ModelError(f"Cannot read {path} ({error}): repair or fetch it again.") from None
-        if not isinstance(values, dict):
-            raise ModelError(f"{path} must hold a JSON object: repair or fetch it again.")
-        return Config(values, str(path), self._usage[name])
+        values = read_json(path)
+        if values is None and required:
+            raise self.missing(name)
+        return Config(values or {}, str(path), self._usage[name])
 
     def code_references(self, native: bool) -> list[CodeReference]:
         return code_references([self.read(name, required=False) for name in CONFIG_FILES], native)
@@ -82,10 +88,22 @@ class Checkpoint:
     def missing(self, name: str) -> ModelError:
         return ModelError(f"{self.folder} has no {name}: copy or download the whole model.")
 
-    def weight_files(self) -> list[str]:
-        if (self.folder / _SINGLE_FILE).is_file() or not (self.folder / _SHARD_INDEX).is_file():
-            return [_SINGLE_FILE]
-        index = self.read(_SHARD_INDEX)
+    def weights_entry(self, remote: Collection[str] = ()) -> str:
+        """The weight file or shard index that transformers picks. `remote` files count too."""
+        if name := self.config.optional("transformers_weights", str):
+            if Path(name).name != name or not name.removesuffix(".index.json").endswith(
+                ".safetensors"
+            ):
+                raise self.config.error("transformers_weights", "must name safetensors beside it")
+            return name
+        names = (_SINGLE_FILE, _SHARD_INDEX)
+        return next((n for n in names if n in remote or (self.folder / n).is_file()), _SINGLE_FILE)
+
+    def weight_files(self, remote: Collection[str] = ()) -> list[str]:
+        entry = self.weights_entry(remote)
+        if entry.endswith(".safetensors"):
+            return [entry]
+        index = self.read(entry)
         shards = sorted({str(name) for name in index.require("weight_map", dict).values()})
         if outside := [name for name in shards if Path(name).name != name]:
             raise index.error("weight_map", f"names {outside[0]}, which is not beside it")

@@ -29,7 +29,8 @@ _TOKENIZER = (
     *("*_token", "*_tokens", "add_prefix_space", "added_tokens_decoder", "backend", "errors"),
     *("do_lower_case", "from_slow", "is_local", "legacy", "local_files_only", "sp_model_kwargs"),
     *("*_file", "trim_offsets", "use_default_system_prompt", "use_fast", "model_input_names"),
-    *("*max_length", "pad_to*", "padding*", "stride", "truncation*", "clean_up_tokenization_*"),
+    *("*max_length", "pad_to*", "padding*", "stride", "truncation*"),
+    "clean_up_tokenization_spaces",  # transformers ignores it for BPE, which all families use
     *("processor_class", "tokenizer_class", "vocab_size"),
 )
 

@@ -1,14 +1,27 @@
 """One commit of a Hugging Face repository in the local cache. Files are downloaded on demand."""
 
 import contextlib
+import logging
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 from foveate.models.errors import ModelError
+from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.locks import file_lock
+from foveate.models.loading.retries import (
+    TRANSIENT_STATUSES,
+    advised_wait,
+    response_of,
+    with_retries,
+)
+
+logger = logging.getLogger(__name__)
 
 _LISTING_TIMEOUT_SECONDS = 15
+_RETRY_SECONDS = 360  # the hub's rate limits reset every five minutes
+_RETRY_SECONDS_IF_CACHED = 5
 
 
 class HubRepository:
@@ -33,19 +46,24 @@ class HubRepository:
         self._token = token
         self._cache = Path(cache or constants.HF_HUB_CACHE).expanduser()
         self._root = self._cache / f"models--{name.replace('/', '--')}"
-        self._unreachable: ModelError | None = None
+        self.unreachable: ModelError | None = None
+        self.commit = commit or self._cached_commit()
+        list_files = partial(
+            HfApi(token=token).model_info,
+            name,
+            revision=commit or revision,
+            files_metadata=True,
+            timeout=_LISTING_TIMEOUT_SECONDS,
+        )
         try:
-            info = HfApi(token=token).model_info(
-                name,
-                revision=commit or revision,
-                files_metadata=True,
-                timeout=_LISTING_TIMEOUT_SECONDS,
-            )
+            patience = _RETRY_SECONDS_IF_CACHED if self._has_weights() else _RETRY_SECONDS
+            info = with_retries(list_files, patience)
         except Exception as error:  # the HTTP client, and so its errors, differ between releases
-            self._unreachable = self._explain(error)
-            self.commit = commit or self._cached_commit()
+            self.unreachable = self._explain(error)
             if not self.commit or not self.folder.is_dir():
-                raise self._unreachable from None
+                raise self.unreachable from None
+            if not constants.HF_HUB_OFFLINE:
+                logger.warning("The hub did not list %s, so the cached commit is used.", name)
             cached = (path for path in self.folder.iterdir() if path.is_file())
             self.sizes = {path.name: path.stat().st_size for path in cached}
         else:
@@ -67,16 +85,22 @@ class HubRepository:
         if name not in self.sizes:
             return None
         if not path.is_file():
+            download = partial(
+                hf_hub_download,
+                self.name,
+                name,
+                revision=self.commit,
+                cache_dir=self._cache,
+                token=self._token,
+            )
             try:
-                hf_hub_download(
-                    self.name, name, revision=self.commit, cache_dir=self._cache, token=self._token
-                )
+                with_retries(download, _RETRY_SECONDS)
             except Exception as error:
                 raise self._explain(error) from None
         return path
 
     def missing(self, name: str, fix: str) -> ModelError:
-        return self._unreachable or ModelError(f"{self.name} has no {name}: {fix}.")
+        return self.unreachable or ModelError(f"{self.name} has no {name}: {fix}.")
 
     def publish(self, complete: bool) -> None:
         """Points the revision at this commit, for offline use. Call it after the last download.
@@ -92,6 +116,12 @@ class HubRepository:
                 temporary.write_text(self.commit)
                 temporary.replace(ref)
 
+    def _has_weights(self) -> bool:
+        try:
+            return bool(self.commit and list(Checkpoint(self.folder).weight_paths()))
+        except ModelError:
+            return False
+
     def _cached_commit(self) -> str:
         if re.fullmatch("[0-9a-f]{40}", self._revision):
             return self._revision
@@ -103,7 +133,8 @@ class HubRepository:
     def _explain(self, error: Exception) -> ModelError:
         from huggingface_hub import constants, errors
 
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        response = response_of(error)
+        status = getattr(response, "status_code", None)
         if isinstance(error, errors.GatedRepoError):
             problem = f"is gated: accept its terms at huggingface.co/{self.name} and set HF_TOKEN"
         elif isinstance(error, errors.RevisionNotFoundError):
@@ -112,6 +143,13 @@ class HubRepository:
             problem = (
                 "is neither a folder nor a model that the hub offers you: check the name, "
                 "and set HF_TOKEN if it is private"
+            )
+        elif status in TRANSIENT_STATUSES:
+            wait = advised_wait(response.headers)
+            problem = (
+                f"is not in the cache and the hub keeps answering HTTP {status}: try again "
+                + (f"in {wait:.0f} s" if wait > 0 else "later")
+                + (", or set HF_TOKEN for a higher rate limit" if status == 429 else "")
             )
         elif constants.HF_HUB_OFFLINE:
             problem = "is not in the cache and HF_HUB_OFFLINE is set: unset it, or give a folder"

@@ -14,7 +14,7 @@ from foveate.models.families.base import ModelConfig
 from foveate.models.families.registry import native_family
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.config import Config
-from foveate.processors.chat import MessageFormatter, as_parts, stored_template
+from foveate.processors.chat import AsText, MessageFormatter, as_parts, stored_template
 from foveate.processors.errors import RequestError
 from foveate.processors.layout import ImagePlan, Pixels, Size, TileGrid, tiles_in_order
 from foveate.processors.tokenizer import Tokenizer, load_tokenizer
@@ -55,7 +55,9 @@ class FamilyProcessor(ABC, Generic[FamilyConfig]):
 
     @cached_property
     def chat_template(self) -> str:
-        return stored_template(self._checkpoint) or self.fallback_template
+        # Publishers whose messages are strings apply the tokenizer's template.
+        tokenizer_first = isinstance(self.format_messages, AsText)
+        return stored_template(self._checkpoint, tokenizer_first) or self.fallback_template
 
     @abstractmethod
     def read_settings(self) -> None:

@@ -18,6 +18,7 @@ class StandInHub(ThreadingHTTPServer):
         self.downloads = Counter()  # by (repository, file)
         self.delay = 0.0
         self.cut = set()  # files whose downloads stop halfway
+        self.refusals = {}  # (method, file or "listing") -> the next answers, as (status, headers)
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def publish(self, repository, folder, branch="main"):
@@ -39,6 +40,10 @@ class _Handler(BaseHTTPRequestHandler):
         repository = "/".join(parts[:2])
         revision = parts[3] if len(parts) > 3 else "main"
         hub = self.server
+        target = "listing" if listing else "/".join(parts[4:])
+        if refusals := hub.refusals.get((self.command, target)):
+            status, headers = refusals.pop(0)
+            return self._send(status, b"{}", **headers)
         if (repository, revision) not in hub.revisions:
             known = any(name == repository for name, _ in hub.revisions)
             return self._refuse(404, "RevisionNotFound" if known else "RepoNotFound")

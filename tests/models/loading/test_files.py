@@ -1,0 +1,194 @@
+"""Which of a checkpoint's files win, and what is said about those that cannot be loaded."""
+
+import email.utils
+import shutil
+import time
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import constants
+from safetensors.torch import load_file
+
+from foveate import LLM, ModelError
+from foveate.models.files import FileRequest, resolve_files
+from foveate.models.loading.checkpoint import Checkpoint
+from foveate.processors.chat import stored_template
+from tests.models.loading.test_config_keys import CASE, edit
+from tests.support.answers import check_alone
+from tests.support.hub import StandInHub
+from tests.support.idefics3 import Reference, _pillow_processor
+
+ADAPTER = {"peft_type": "LORA", "base_model_name_or_path": "acme/base", "r": 8}
+
+
+@pytest.fixture
+def hub(tiny_copy, tmp_path, monkeypatch):
+    """Serves `tiny_copy` as acme/tiny to this process."""
+    with StandInHub() as hub:
+        hub.publish("acme/tiny", tiny_copy)
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        yield hub
+
+
+@pytest.fixture(params=["folder", "hub"])
+def model(request, tiny_copy):
+    if request.param == "folder":
+        return tiny_copy
+    request.getfixturevalue("hub")
+    return "acme/tiny"
+
+
+@pytest.fixture(scope="module")
+def old_shards(tiny, tmp_path_factory):
+    old = transformers.AutoModelForImageTextToText.from_pretrained(tiny)
+    old.lm_head.weight.data.neg_()
+    other = tmp_path_factory.mktemp("shards")
+    old.save_pretrained(other, max_shard_size="40KB")
+    return list(other.glob("model*"))
+
+
+@pytest.mark.parametrize("named", [None, "model.safetensors.index.json"])
+def test_the_weights_are_those_that_transformers_picks(model, tiny_copy, old_shards, named):
+    for path in old_shards:
+        shutil.copy(path, tiny_copy)
+    edit(tiny_copy / "config.json", {"transformers_weights": named})
+    with LLM(model, dtype="float32") as llm:
+        check_alone(llm, [Reference(tiny_copy).answer(CASE)])
+
+
+@pytest.mark.parametrize("impl", ["auto", "transformers"])
+def test_an_adapter_is_refused(model, tiny_copy, impl):
+    edit(tiny_copy / "adapter_config.json", ADAPTER)
+    with pytest.raises(ModelError, match=r"adapter for acme/base .* cannot apply.*merge_and"):
+        LLM(model, model_impl=impl)
+    (tiny_copy / "config.json").unlink()
+    (tiny_copy / "model.safetensors").rename(tiny_copy / "adapter_model.safetensors")
+    with pytest.raises(ModelError, match=r"adapter for acme/base .* no model of its own: merge"):
+        LLM(model, model_impl=impl)
+
+
+@pytest.mark.parametrize(
+    ("name", "fix"),
+    [
+        ("pytorch_model.bin", "save_pretrained"),
+        ("pytorch_model-00001-of-00002.bin", "save_pretrained"),
+        ("model-00001-of-00002.safetensors", "model.safetensors.index.json"),
+        ("model.fp16.safetensors", "rename"),
+        ("model-Q4_K_M.gguf", "converted from"),
+    ],
+)
+def test_weights_of_another_kind_are_named(model, tiny_copy, name, fix):
+    (tiny_copy / "model.safetensors").rename(tiny_copy / name)
+    with pytest.raises(ModelError, match=f"has no model.safetensors. It has {name}, .*{fix}"):
+        LLM(model)
+
+
+def test_transformers_still_loads_a_folders_pickled_weights(tiny_copy, tiny_cases):
+    torch.save(load_file(tiny_copy / "model.safetensors"), tiny_copy / "pytorch_model.bin")
+    (tiny_copy / "model.safetensors").unlink()
+    with LLM(tiny_copy, dtype="float32", model_impl="transformers") as llm:
+        check_alone(llm, tiny_cases[:1])
+
+
+def test_a_variant_from_the_hub_loads_through_transformers(hub, tiny_copy):
+    edit(tiny_copy / "config.json", {"text_config": {"hidden_act": "relu"}})
+    with LLM("acme/tiny", dtype="float32") as llm:
+        check_alone(llm, [Reference(tiny_copy).answer(CASE)])
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["chat_template.jinja", "chat_template.json"],
+        ["chat_template.jinja", "chat_template.json", "processor_config.json"],
+        ["chat_template.jinja", "tokenizer_config.json"],
+        ["chat_template.json", "tokenizer_config.json"],
+        ["additional_chat_templates/default.jinja", "tokenizer_config.json"],
+        ["additional_chat_templates/default.jinja", "chat_template.jinja"],
+    ],
+    ids="+".join,
+)
+def test_the_template_is_the_one_that_transformers_picks(tiny_copy, names):
+    (tiny_copy / "chat_template.jinja").unlink()
+    for name in names:
+        path = tiny_copy / name
+        path.parent.mkdir(exist_ok=True)
+        if name.endswith(".jinja"):
+            path.write_text(name)
+        else:
+            edit(path, {"chat_template": name})
+    processor = _pillow_processor(tiny_copy)
+    checkpoint = Checkpoint(tiny_copy)
+    assert stored_template(checkpoint) == processor.chat_template
+    if processor.tokenizer.chat_template:
+        expected = processor.tokenizer.get_chat_template()
+        assert stored_template(checkpoint, tokenizer_first=True) == expected
+
+
+def test_a_template_may_be_one_of_several_named_ones(tiny_copy):
+    templates = {"default": "first", "tool_use": "second"}
+    edit(tiny_copy / "processor_config.json", {"chat_template": templates})
+    expected = _pillow_processor(tiny_copy).chat_template["default"]
+    assert stored_template(Checkpoint(tiny_copy)) == expected
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The lengths of this process's sleeps, which return at once."""
+    seconds = []
+    monkeypatch.setattr(time, "sleep", lambda wait: wait >= 1 and seconds.append(wait))
+    return seconds
+
+
+def fetch(**options):
+    return resolve_files(FileRequest(model="acme/tiny", **options))
+
+
+@pytest.mark.parametrize("target", [("GET", "listing"), ("GET", "model.safetensors")], ids=str)
+@pytest.mark.parametrize(
+    ("status", "headers", "seconds"),
+    [
+        (429, {"Retry-After": "40"}, 40),
+        (429, {"RateLimit": '"api";r=0;t=55'}, 55),
+        (503, {"Retry-After": "7"}, 7),
+        (502, {}, 1),
+    ],
+)
+def test_a_busy_hub_is_asked_again_when_it_says(hub, waits, target, status, headers, seconds):
+    hub.refusals[target] = [(status, headers)]
+    assert fetch().has_weights
+    (wait,) = waits
+    assert seconds <= wait <= seconds + 1
+
+
+def test_retry_after_may_be_a_date(hub, waits):
+    date = email.utils.formatdate(time.time() + 200, usegmt=True)
+    hub.refusals["GET", "listing"] = [(503, {"Retry-After": date})]
+    assert fetch().has_weights
+    assert waits == [pytest.approx(200, abs=30)]
+
+
+def test_a_cache_without_weights_does_not_end_the_retries(hub, waits):
+    fetch(weights=False)
+    hub.refusals["GET", "listing"] = [(429, {"Retry-After": "60"})]
+    assert fetch().has_weights
+
+
+def test_waiting_is_bounded(hub, waits, caplog):
+    hub.refusals["GET", "listing"] = [(429, {"Retry-After": "86400"}), *[(503, {})] * 6]
+    with pytest.raises(ModelError, match="HTTP 429: try again in 86400 s"):
+        fetch()
+    with pytest.raises(ModelError, match="HTTP 503: try again later"):
+        fetch()
+    assert waits == [1, 2, 4, 8, 16]
+    folder = fetch().folder
+    hub.refusals["GET", "listing"] = [(429, {"Retry-After": "60"})]
+    assert fetch().folder == folder
+    assert len(waits) == 5
+    assert "the cached commit is used" in caplog.text

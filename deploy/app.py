@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 import ray
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 _ROUTER = "foveate.deploy.gateway.replica_router:ImageAffinityRouter"
 _SPARE_REQUESTS = 1024  # so that admission control, and not Serve, returns the 429
 _START_ATTEMPTS = 3
+_DEFAULT_PROMPT_PIXELS = 800_000_000  # 64 photos of 12 megapixels
 # When Serve stops both, the gateway outlives the replicas, to send their clients an error.
 _GATEWAY_EXTRA_SECONDS = 10
 
@@ -54,8 +56,9 @@ def assemble(config: ServerConfig, env: ForwardedEnv | None = None) -> serve.App
             **shared,
         )
         is_seeded = "seed" in (model.model_extra or {})
+        options = _with_pixel_limit(model.options)
         models[name] = deployment.bind(
-            model.names[0], model.options, is_seeded, config.trust_request_mm_kwargs, env
+            model.names[0], options, is_seeded, config.trust_request_mm_kwargs, env
         )
     gateway = serve.deployment(serve.ingress()(GatewayIngress)).options(
         name=GATEWAY,
@@ -89,6 +92,11 @@ def uses_gpus(options: EngineOptions) -> bool:
     if not torch.cuda.device_count():
         logger.warning("%s will run on CPUs. For a cluster's GPUs, set its device.", options.model)
     return torch.cuda.device_count() > 0
+
+
+def _with_pixel_limit(options: EngineOptions) -> EngineOptions:
+    default = max(_DEFAULT_PROMPT_PIXELS, options.max_image_pixels)
+    return replace(options, max_prompt_pixels=options.max_prompt_pixels or default)
 
 
 def _max_requests_per_replica(options: EngineOptions) -> int:

@@ -17,9 +17,10 @@ from foveate.models.hf_backend.optional_packages import without_video_packages
 from foveate.models.loading import remote_code
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.chat import AsText, TemplateMessages, as_parts, stored_template
+from foveate.processors.cost import check_aborted
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.layout import ProcessedPrompt, PromptSize
-from foveate.processors.media.images import open_image
+from foveate.processors.media.admission import charge_decoding, open_images
 from foveate.processors.media.pixel_budget import PixelBudget
 from foveate.processors.media.preview import preview_url
 from foveate.processors.processor import (
@@ -77,7 +78,7 @@ class TransformersProcessor:
             template if isinstance(template, str) else stored_template(Checkpoint(files.folder))
         )
         self._option_names = _option_names(self._processor)
-        self._pixel_budget = PixelBudget()
+        self._pixel_budget = PixelBudget(settings.image_limits.memory_bytes)
         self._lock = threading.Lock()  # a processor may change its tokenizer's settings as it runs
         settings.options({}, self._option_names)  # invalid defaults fail at startup
 
@@ -133,7 +134,7 @@ class TransformersProcessor:
 
     def _previews(self, given: PromptInput) -> list[str]:
         prompt = self._render(given) if isinstance(given, Chat) else parse_prompt(given)
-        opened = (open_image(image.source, self.settings.image_limits) for image in prompt.images)
+        opened = open_images([image.source for image in prompt.images], self.settings.image_limits)
         return [preview_url(image, self._pixel_budget) for image in opened]
 
     def _render(self, chat: Chat) -> Prompt:
@@ -171,9 +172,13 @@ class TransformersProcessor:
             token_ids = torch.tensor([prompt.content])
             return {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
         self.settings.check_characters(len(prompt.content), self.tokenizer)
-        opened = [open_image(image.source, self.settings.image_limits) for image in prompt.images]
-        with self._pixel_budget.hold(sum(image.size[0] * image.size[1] for image in opened)):
-            images = [image.decode() for image in opened]
+        opened = open_images([image.source for image in prompt.images], self.settings.image_limits)
+        charge_decoding(opened)
+        with self._pixel_budget.hold(sum(image.decode_bytes for image in opened)):
+            images = []
+            for image in opened:
+                images.append(image.decode())
+                check_aborted()
             inputs = self._run(prompt.content, images, options)
             # If the template writes the BOS token, the tokenizer adds a second one.
             has_two_bos = inputs["input_ids"][0, :2].tolist() == [self.tokenizer.bos_id] * 2

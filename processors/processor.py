@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from foveate.models.errors import suggestion
+from foveate.processors import cost
 from foveate.processors.chat import MessageFormatter, apply_template
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.families.base import FamilyProcessor
@@ -17,7 +18,8 @@ from foveate.processors.layout import (
     PromptSize,
     TileCollector,
 )
-from foveate.processors.media.images import OpenedImage, open_image
+from foveate.processors.media.admission import charge_decoding, open_images
+from foveate.processors.media.images import OpenedImage
 from foveate.processors.media.pixel_budget import PixelBudget
 from foveate.processors.media.preview import preview_url
 from foveate.processors.media.sources import ImageLimits
@@ -35,6 +37,8 @@ from foveate.processors.prompts import (
 from foveate.processors.tokenizer import Tokenizer, unescape
 
 _MIN_CHARACTER_LIMIT = 2**18  # shorter text is always tokenized
+# A vocabulary's longest token can have hundreds of characters. Real text averages under 5.
+_MAX_MEAN_TOKEN_LENGTH = 16
 _DEFAULT_ANSWER_TOKENS = 256
 
 
@@ -63,12 +67,15 @@ class ProcessorSettings:
 
     def check_characters(self, count: int, tokenizer: Tokenizer) -> None:
         """Refuses text that cannot fit before it is tokenized, which could take minutes."""
-        if count > max(self.max_model_len * tokenizer.longest_token, _MIN_CHARACTER_LIMIT):
+        could_fit = self.max_model_len * tokenizer.longest_token
+        plausible = max(self.max_model_len * _MAX_MEAN_TOKEN_LENGTH, 2**20)
+        if count > max(min(could_fit, plausible), _MIN_CHARACTER_LIMIT):
             raise RequestError(
                 f"The prompt has {count:,} characters, far more than max_model_len="
                 f"{self.max_model_len} holds: shorten it.",
                 code=ErrorCode.PROMPT_TOO_LONG,
             )
+        cost.charge(count * cost.SECONDS_PER_CHARACTER)
 
     def options(self, given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
         """The engine's mm_processor_kwargs, overridden by the request's. Checks their names."""
@@ -108,6 +115,7 @@ def render_chat(
     """Applies the chat template. Special tokens in the messages' text are escaped first."""
     messages = parse_messages(chat)
     parts = [part for message in messages for part in message.parts]
+    cost.charge(len(parts) * cost.SECONDS_PER_PART)
     settings.check_characters(sum(len(part) for part in parts if isinstance(part, str)), tokenizer)
     for message in messages:
         texts = iter(tokenizer.escape([part for part in message.parts if isinstance(part, str)]))
@@ -122,6 +130,7 @@ def render_chat(
 
 
 def check_token_ids(token_ids: list[int], vocab_size: int) -> None:
+    cost.charge(len(token_ids) * cost.SECONDS_PER_TOKEN)
     if not token_ids:
         raise RequestError("The prompt is empty: give some text.")
     if invalid := [token for token in token_ids if not 0 <= token < vocab_size]:
@@ -149,7 +158,7 @@ class Processor:
     def __init__(self, family: FamilyProcessor[Any], settings: ProcessorSettings) -> None:
         self.family = family
         self.settings = settings
-        self._pixel_budget = PixelBudget()
+        self._pixel_budget = PixelBudget(settings.image_limits.memory_bytes)
         # Bad files and invalid mm_processor_kwargs should fail at startup, not in each request.
         _ = family.image_token_id, family.chat_template
         next(family.candidate_plans((1, 1), 1, settings.options({}, family.option_names)))
@@ -158,9 +167,10 @@ class Processor:
         prompt, token_ids, images = self._plan_prompt(given, max_tokens, must_fit=True)
         positions = np.flatnonzero(np.array(token_ids) == self.family.image_token_id)
         collector = TileCollector(positions)
+        charge_decoding(image.opened for image in images)
+        cost.charge(len(positions) * cost.SECONDS_PER_IMAGE_TOKEN)
         for image in images:
-            width, height = image.opened.size
-            with self._pixel_budget.hold(width * height):
+            with self._pixel_budget.hold(image.opened.decode_bytes):
                 collector.add(image.plan, self.family.make_tiles(image.opened.decode(), image.plan))
         return ProcessedPrompt(
             text=unescape(prompt.content) if isinstance(prompt.content, str) else None,
@@ -187,6 +197,8 @@ class Processor:
             )
             for image in images
         ]
+        if with_previews:
+            charge_decoding(image.opened for image in images)
         previews = (preview_url(image.opened, self._pixel_budget) for image in images)
         return PromptSize(
             token_ids,
@@ -211,7 +223,8 @@ class Processor:
         check_token_ids(token_ids, self.settings.vocab_size)
         is_text = isinstance(prompt.content, str)
         order = self.family.image_order(str(prompt.content)) if is_text else range(count)
-        images = [self._plan_image(prompt.images[index], count, options) for index in order]
+        opened = open_images([image.source for image in prompt.images], self.settings.image_limits)
+        images = [self._plan_image(prompt.images[n], opened[n], count, options) for n in order]
         token_ids = self._expand_images(token_ids, images, not is_text, max_tokens, must_fit)
         return prompt, token_ids, images
 
@@ -240,12 +253,12 @@ class Processor:
         return token_ids
 
     def _plan_image(
-        self, image: ImageInput, count: int, options: Mapping[str, Any]
+        self, image: ImageInput, opened: OpenedImage, count: int, options: Mapping[str, Any]
     ) -> _PlannedImage:
-        opened = open_image(image.source, self.settings.image_limits)
         detail = image.detail or self.settings.detail
         plans = self.family.candidate_plans(opened.size, count, options)
         plan = [*plans][-1] if detail == "low" else next(plans)
+        cost.charge(len(plan.layout) * cost.SECONDS_PER_TOKEN)
         return _PlannedImage(
             opened, plan, self.family.image_token_ids(plan), plans if detail == "auto" else iter(())
         )
@@ -322,6 +335,7 @@ class Processor:
             if plan is None:
                 del tokens[image]
                 continue
+            cost.charge(len(plan.layout) * cost.SECONDS_PER_TOKEN)
             count = self.family.token_count(plan)
             yield _Reduction(image, plan, tokens[image] - count)
             tokens[image] = count

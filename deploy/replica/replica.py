@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import copy
 import logging
 import secrets
 import time
 from collections.abc import AsyncIterator
+from concurrent.futures import Future, InvalidStateError
 from dataclasses import replace
 
 from foveate.cluster.node.env_vars import ForwardedEnv
@@ -13,11 +15,12 @@ from foveate.deploy.messages import REPLICA_LOST, OutputDelta, ReplicaRequest, R
 from foveate.deploy.metrics.reports import EngineReport, report_forever
 from foveate.deploy.protocol.errors import ApiError
 from foveate.deploy.replica.streaming import stream_deltas
-from foveate.processors.errors import ErrorCode, RequestError
+from foveate.processors.errors import ErrorCode, RequestError, preprocessing_failure
 from foveate.processors.layout import PromptSize
 from foveate.processors.prompts import Chat
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.config.sampling_params import with_overrides
+from foveate.workers.engine.input_threads import InputThreads
 from foveate.workers.engine.request_handle import RequestHandle
 from foveate.workers.executor import EngineStopped
 from foveate.workers.memory.machine import usable_cores
@@ -51,6 +54,7 @@ class ModelReplica:
         self._name = name
         self._engine = start_engine(options)
         self._allows_mm_kwargs = trusts_mm_kwargs or self._engine.is_native
+        self._measure_threads = InputThreads(1)  # not the engine's, which wait while it is full
         self._num_streams = 0
         self._handles: dict[RequestId, list[RequestHandle]] = {}
         self._report_task = asyncio.ensure_future(report_forever(self._make_report, self._abort))
@@ -74,7 +78,11 @@ class ModelReplica:
             except ValueError as error:
                 raise RequestError(str(error)) from None
             for prompt in request.prompts:
-                handles.append(self._engine.submit(prompt, params, waited))
+                if handles:  # each submit checks the parameters again, and they may be large
+                    await asyncio.sleep(0)
+                if request.id not in self._handles:
+                    return
+                handles.append(self._engine.submit(prompt, params, waited, len(request.prompts)))
             deltas = stream_deltas(
                 handles, request, params.n, self._engine.token_bytes, self._chunk_interval
             )
@@ -90,14 +98,24 @@ class ModelReplica:
     async def measure(
         self, request: ReplicaRequest
     ) -> AsyncIterator[tuple[PromptSize, int] | ApiError]:
+        size: Future[PromptSize] = Future()
+
+        def run() -> None:
+            processor = self._engine.processor
+            with contextlib.suppress(InvalidStateError):  # the client has gone
+                try:
+                    size.set_result(processor.measure(request.prompts[0], request.return_previews))
+                except Exception as error:
+                    size.set_exception(copy.copy(preprocessing_failure(error)))
+
         try:
             self._check_mm_kwargs(request)
-            size = await asyncio.to_thread(
-                self._engine.processor.measure, request.prompts[0], request.return_previews
-            )
-            yield size, self._engine.max_model_len
-        except RequestError as error:
+            self._measure_threads.add(size, run)
+            yield await asyncio.wrap_future(size), self._engine.max_model_len
+        except (RequestError, RuntimeError) as error:
             yield _to_api_error(error)
+        finally:
+            size.cancel()
 
     def _abort(self, request_id: RequestId) -> None:
         for handle in self._handles.pop(request_id, ()):

@@ -14,7 +14,7 @@ def preview_url(opened: OpenedImage, budget: PixelBudget, max_side: int = 1024) 
     width, height = opened.size
     scale = min(1, max_side / max(width, height))
     size = (max(1, round(width * scale)), max(1, round(height * scale)))
-    with budget.hold(width * height):
+    with budget.hold(opened.decode_bytes):
         small = opened.decode().resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
     small.info = {}  # the model sees no metadata, so a browser must not apply any
     content = io.BytesIO()

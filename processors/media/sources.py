@@ -18,6 +18,7 @@ from foveate.processors.media.fetch_policy import FetchPolicy
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ImageLimits:
     max_pixels: int = 256_000_000
+    max_prompt_pixels: int | None = None  # of all images in a prompt
     max_bytes: int = 128 * 2**20
     memory_bytes: int = 2 * 2**30  # for the `decode_bytes` of all images in progress
     local_root: Path | None = None  # files outside this folder are refused; None allows any

@@ -129,11 +129,17 @@ class EngineOptions:
         commands=_INFERENCE_COMMANDS,
     )
     max_image_pixels: int = option(ImageLimits().max_pixels, "Larger images are refused.", min=1)
+    max_prompt_pixels: int | None = option(
+        None, "The most pixels in all of a prompt's images.", min=1, commands=_INFERENCE_COMMANDS
+    )
     max_image_bytes: int = option(
         ImageLimits().max_bytes,
         "Larger image files are refused.",
         min=1,
         commands=_INFERENCE_COMMANDS,
+    )
+    image_memory_bytes: int = option(
+        ImageLimits().memory_bytes, "Memory for the images that are being decoded.", min=1
     )
 
     # Devices
@@ -257,6 +263,8 @@ class EngineOptions:
         root = self.allowed_local_media_path
         return ImageLimits(
             max_pixels=self.max_image_pixels,
+            max_prompt_pixels=self.max_prompt_pixels,
             max_bytes=self.max_image_bytes,
+            memory_bytes=self.image_memory_bytes,
             local_root=Path(root).expanduser().resolve() if root else None,
         )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from foveate.processors import cost
 from foveate.processors.errors import RequestError
 from foveate.processors.layout import ProcessedPrompt
 from foveate.processors.processor import PromptProcessor
@@ -63,8 +64,10 @@ class InputProcessor:
             grammar = self.grammars.compile(structure)
             return Constraint(grammar=grammar, bitmask=grammar.next_bitmask())
         if params.allowed_token_ids:
+            cost.charge(len(params.allowed_token_ids) * cost.SECONDS_PER_TOKEN)
             return Constraint(bitmask=bitmask_of(params.allowed_token_ids))
         words = params.bad_words or ()
+        cost.charge(2 * sum(map(len, words)) * cost.SECONDS_PER_CHARACTER)
         return Constraint(
             bad_words=[ids for w in words for ids in self.token_decoder.tokenizations(w)]
         )

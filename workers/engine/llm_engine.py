@@ -60,11 +60,12 @@ class LLMEngine:
         return self.processor.load_tokenizer()
 
     def submit(
-        self, prompt: PromptInput, params: SamplingParams, waited: float = 0
+        self, prompt: PromptInput, params: SamplingParams, waited: float = 0, group_size: int = 1
     ) -> RequestHandle:
         """Returns at once. A bad prompt fails its own handle and nothing else.
 
         `waited` is the time that the request spent on its way here, for the statistics.
+        `group_size` is the number of prompts that came in the same HTTP request.
         """
         params = params.clone()
         with self._lock:
@@ -73,7 +74,8 @@ class LLMEngine:
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
             self._unfinished.add(handle)
         handle.future.add_done_callback(lambda _: self._on_finished(handle))
-        self._input_threads.add(handle, partial(self._preprocess, handle, prompt, params, seed))
+        preprocess = partial(self._preprocess, handle, prompt, params, seed)
+        self._input_threads.add(handle.future, preprocess, group_size)
         return handle
 
     def abort(self, handle: RequestHandle) -> None:
@@ -99,6 +101,7 @@ class LLMEngine:
             self.core.scheduler.stats(),
             num_requests_running=len(running),
             num_requests_waiting=waiting,
+            num_requests_preprocessing=self._input_threads.num_active,
         )
         return stats
 
@@ -126,7 +129,7 @@ class LLMEngine:
             logger.debug("Request %s failed", handle.output.request_id, exc_info=error)
             handle.abort(preprocessing_failure(error))
         else:
-            self._input_threads.record_bytes(handle, request.prompt.pixel_bytes)
+            self._input_threads.record_bytes(handle.future, request.prompt.pixel_bytes)
             handle.times.preprocessing_seconds = time.monotonic() - began
             self._inbox.put(partial(self._add_to_core, request))
 
@@ -142,7 +145,7 @@ class LLMEngine:
                 if self.core.has_work and self._inbox.empty():
                     self.core.step()
                     while self._queued and not self.core.is_queued(self._queued[0]):
-                        self._input_threads.release(self._queued.popleft())
+                        self._input_threads.release(self._queued.popleft().future)
                 elif call := self._inbox.get():  # blocks while there is nothing to compute
                     call()
                     del call  # or an idle engine would keep the last request's pixels
@@ -157,7 +160,6 @@ class LLMEngine:
             self.core.close()
 
     def _on_finished(self, handle: RequestHandle) -> None:
-        self._input_threads.release(handle)
         self.core.recorder.record_finished(handle)
         with self._lock:
             self._unfinished.discard(handle)

@@ -52,6 +52,7 @@ COUNTERS = {
 GAUGES = {
     "num_requests_running": "Requests that are being computed.",
     "num_requests_waiting": "Requests that wait in the engine.",
+    "num_requests_preprocessing": "Requests that an input thread works on, even if aborted.",
     "kv_cache_usage_perc": "The fraction of KV blocks in use, from 0 to 1.",
     "tile_cache_bytes": "Bytes of encoded tiles in the tile cache.",
 }

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from foveate.processors import cost
 from foveate.processors.errors import RequestError
 from foveate.workers.config.structured_outputs import StructuredOutputsParams
 from foveate.workers.sampling.grammar_check import is_tractable
@@ -15,6 +16,7 @@ from foveate.workers.sampling.grammar_check import is_tractable
 _WHITESPACE = r"[ \t]?|\n[ \t]{0,20}"
 _MAX_REASON_LENGTH = 300
 _SECONDS_PER_TOKEN = 0.02  # an ordinary schema takes well under a millisecond
+_COMPILE_SECONDS_PER_CHARACTER = 4e-5
 
 
 @dataclass(slots=True)
@@ -91,8 +93,10 @@ class GrammarCompiler:
             source = _grammar_source(params)
         except ValueError as error:
             raise RequestError(f"The structured output is malformed ({error}).") from None
+        cost.charge(len(source) * _COMPILE_SECONDS_PER_CHARACTER)
         if not is_tractable(source):
             raise _cannot_follow("it is too deep or too large to compile")
+        cost.check_aborted()
         return Grammar(LLMatcher(vocabulary, source, log_level=0))
 
     def token_bytes(self, token_id: int) -> bytes | None:

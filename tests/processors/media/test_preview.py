@@ -18,7 +18,7 @@ from tests.support.pictures import encoded
 )
 def test_a_preview_keeps_the_shape_and_the_colour(size, expected):
     content = encoded(Image.new("RGB", size, (200, 30, 90)), "TIFF")
-    url = preview_url(open_image(content, ImageLimits()), PixelBudget())
+    url = preview_url(open_image(content, ImageLimits()), PixelBudget(2**30))
     preview = Image.open(io.BytesIO(base64.b64decode(url.removeprefix("data:image/jpeg;base64,"))))
     assert preview.size == expected
     assert preview.getpixel((0, 0)) == pytest.approx((200, 30, 90), abs=3)

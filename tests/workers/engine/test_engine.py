@@ -117,7 +117,7 @@ def test_images_are_decoded_in_threads_and_only_so_far_ahead(start):
     handles = [engine.submit(prompt, greedy(1)) for _ in range(100)]
     wait_until(lambda: len(readers) >= 4)
     time.sleep(0.3)
-    assert len(readers) <= 2 + 16  # max_num_seqs, and one for each thread
+    assert len(readers) <= 2 + 2 * 16  # max_num_seqs, and two for each thread
     gate.release(1000)
     assert all(handle.result().finished for handle in handles)
     assert {name.rpartition("-")[0] for name in readers} == {"foveate-input"}

@@ -1,0 +1,40 @@
+"""Opens a prompt's images, and accounts for what they cost before any is decoded."""
+
+import math
+from collections.abc import Iterable
+
+from foveate.processors import cost
+from foveate.processors.errors import ErrorCode, RequestError
+from foveate.processors.media.images import OpenedImage, open_image
+from foveate.processors.media.sources import ImageLimits, scheme_of
+
+
+def open_images(sources: list[object], limits: ImageLimits) -> list[OpenedImage]:
+    """Reads only the headers."""
+    cost.charge(sum(map(_seconds_to_open, sources)))
+    images = []
+    for source in sources:
+        cost.check_aborted()
+        images.append(open_image(source, limits))
+    if limits.max_prompt_pixels and (pixels := _pixels(images)) > limits.max_prompt_pixels:
+        raise RequestError(
+            f"The prompt's images have {pixels:,} pixels in all, and the limit is "
+            f"{limits.max_prompt_pixels:,}. Send fewer or smaller images, or raise "
+            "max_prompt_pixels.",
+            code=ErrorCode.IMAGE_TOO_LARGE,
+        )
+    return images
+
+
+def charge_decoding(images: Iterable[OpenedImage]) -> None:
+    cost.charge(_pixels(images) * cost.SECONDS_PER_PIXEL)
+
+
+def _pixels(images: Iterable[OpenedImage]) -> int:
+    return sum(math.prod(image.size) for image in images)
+
+
+def _seconds_to_open(source: object) -> float:
+    if isinstance(source, str) and scheme_of(source) in ("http", "https"):
+        return math.inf  # no limit can then interrupt the request and repeat its download
+    return len(source) * cost.SECONDS_PER_IMAGE_BYTE if isinstance(source, str | bytes) else 0

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import AsyncIterator
-from importlib.resources import files
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -11,6 +10,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic_core import to_json
 
 from foveate.deploy.gateway.gateway import Gateway
+from foveate.deploy.gateway.playground import playground_page
 from foveate.deploy.messages import OutputDelta
 from foveate.deploy.metrics.prometheus import exposition
 from foveate.deploy.metrics.reports import EngineReport
@@ -89,7 +89,7 @@ def api_routes(gateway: Gateway) -> APIRouter:
 
 def public_routes(gateway: Gateway) -> APIRouter:
     router = APIRouter()
-    playground = (files("foveate.deploy.gateway") / "playground.html").read_bytes()
+    playground = playground_page().encode()
 
     @router.get("/", response_class=HTMLResponse)
     async def show_playground() -> Response:

@@ -1,0 +1,104 @@
+// Calls to the server, with every failure in plain words.
+
+const base = location.origin + location.pathname.replace(/\/$/, "");
+let models = new Map(); // the cards from /v1/models, by name
+let isDetailChosen = false; // until the user chooses one, the model's default is shown
+
+// An error with an HTTP status.
+class ServerError extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+const noReply = (cause) => new Error(`${cause} Check that it is running, and try again.`);
+
+async function call(path, body, signal) {
+  const headers = { "Content-Type": "application/json" };
+  const key = $("key").value.trim();
+  // A header holds bytes, and fetch refuses characters above 255.
+  if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
+  const options = { method: body ? "POST" : "GET", headers, signal, body: JSON.stringify(body) };
+  const response = await inPlainWords(fetch(base + path, options));
+  if (response.ok) return response;
+  if (response.status === 401) {
+    if (key !== $("key").value.trim()) return call(path, body, signal); // it has been corrected
+    $("key-field").hidden = false;
+    const message = key
+      ? "The API key is wrong: check it, and enter it again."
+      : "This server needs an API key: enter it at the top of the page.";
+    throw new ServerError(401, message);
+  }
+  const failure = await response.json().catch(() => null);
+  // A reply without our error body comes from a proxy.
+  const fallback =
+    response.status === 413
+      ? "The request is too large for the server: send smaller or fewer images."
+      : `The server is not available (status ${response.status}). Check that it is running, and try again.`;
+  throw new ServerError(response.status, failure?.error?.message ?? fallback);
+}
+
+async function callForJson(path, body, signal) {
+  return inPlainWords((await call(path, body, signal)).json());
+}
+
+// Each browser has its own terse message for a network failure.
+async function inPlainWords(transfer, cause = `Cannot reach the server at ${location.host}.`) {
+  try {
+    return await transfer;
+  } catch (error) {
+    if (error.name === "AbortError") throw error;
+    throw noReply(cause);
+  }
+}
+
+async function* chunks(response) {
+  const cause = "The connection to the server was lost.";
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unread = "";
+  for (let part; !(part = await inPlainWords(reader.read(), cause)).done; ) {
+    const events = (unread + part.value).split("\n\n");
+    unread = events.pop();
+    for (const event of events.filter((text) => text.startsWith("data: "))) {
+      if (event === "data: [DONE]") return;
+      const chunk = JSON.parse(event.slice("data: ".length));
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield chunk;
+    }
+  }
+  throw noReply(cause);
+}
+
+async function listModels(signal) {
+  const { data } = await callForJson("/v1/models", undefined, signal);
+  const names = data.map(({ id }) => id);
+  if (JSON.stringify(names) !== JSON.stringify([...models.keys()])) {
+    const chosen = $("model").value;
+    $("model").replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+  }
+  models = new Map(data.map((card) => [card.id, card]));
+  showDefaultDetail();
+}
+
+function showDefaultDetail() {
+  if (!isDetailChosen) $("detail").value = models.get($("model").value).detail;
+}
+
+// The request. Whatever the user has not set is left to the server.
+
+function messages(attached, text, detail) {
+  const parts = attached.map(({ url }) => ({ type: "image_url", image_url: { url, detail } }));
+  return [{ role: "user", content: [...parts, { type: "text", text }] }];
+}
+
+function request() {
+  const optional = (id) => ($(id).value === "" ? undefined : Number($(id).value));
+  const detail = isDetailChosen ? $("detail").value : undefined;
+  return {
+    model: $("model").value,
+    messages: messages(usableImages(), $("question").value, detail),
+    max_tokens: optional("max-tokens"),
+    temperature: optional("temperature"),
+  };
+}

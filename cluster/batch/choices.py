@@ -12,6 +12,7 @@ from foveate.cluster.data.inference import (
     output_columns,
     preprocess,
     wait_for_output,
+    with_digest,
 )
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.workers.config.sampling_params import SamplingParams
@@ -59,7 +60,8 @@ class Chooser:
         label = max(totals, key=totals.__getitem__)
         own = handles[list(self._spellings).index(label)]
         probability = totals[label] / sum(shares)
-        return output_columns(own) | {"label": label, "probability": probability}
+        columns = output_columns(own) | {"label": label, "probability": probability}
+        return with_digest(columns, question.digest)
 
 
 def spellings_of(choices: Sequence[str]) -> dict[str, str]:

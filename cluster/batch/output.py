@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from pyarrow.fs import FileType
 
 from foveate.cluster.batch.error_codes import codes_from_metadata, codes_to_metadata
+from foveate.cluster.batch.image_digests import digests_from_metadata, digests_to_metadata
 from foveate.cluster.storage import Location
 
 FORMAT_VERSION = 1
@@ -58,19 +59,24 @@ class OutputFolder:
                 yield from threads.map(lambda n: (n, self.read_part(n, columns)), numbers)
 
     def read_part(self, number: int, columns: Sequence[str] | None = None) -> pa.Table:
-        """Appends the column of error codes. `columns` must include `id` and `error`."""
+        """Appends the error codes and image digests. `columns` must include `id` and `error`."""
         file = self._part(number)
         content = pa.BufferReader(file.read(2**40))
         try:
-            return codes_from_metadata(pq.ParquetFile(content).read(columns, use_threads=False))
+            table = pq.ParquetFile(content).read(columns, use_threads=False)
+            return digests_from_metadata(codes_from_metadata(table))
         except (OSError, KeyError, ValueError, pa.ArrowException) as error:
             raise ValueError(
                 f"{file} is damaged ({error}): delete it, and the next run redoes its rows."
             ) from None
 
+    def part_time(self, number: int) -> float:
+        """When the part was written, in seconds since the epoch."""
+        return float((self._part(number).info().mtime_ns or 0) / 1e9)
+
     def write_part(self, number: int, table: pa.Table, check: Callable[[], None]) -> None:
         content = pa.BufferOutputStream()
-        pq.write_table(codes_to_metadata(table), content)
+        pq.write_table(digests_to_metadata(codes_to_metadata(table)), content)
         check()
         self._write(self._part(number), content.getvalue())
 

@@ -63,4 +63,4 @@ def question_of(row: Row, system_prompt: str | None) -> RowRequest:
     if row.error or not row.images:
         message = row.error or "The row has no image: fill in its image column."
         return failed_request(RequestError(message, code=row.error_code))
-    return RowRequest(ask_about(row.images, row.prompt, system_prompt))
+    return RowRequest(ask_about(row.images, row.prompt, system_prompt), wants_digest=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from foveate.cluster.data.columns import ERROR_CODE_COLUMN, OUTPUT_SCHEMA
+from foveate.cluster.data.columns import ERROR_CODE_COLUMN, IMAGE_DIGEST_COLUMN, OUTPUT_SCHEMA
 from foveate.cluster.data.inference import RowOutput
 from foveate.processors.errors import ErrorCode
 
@@ -39,7 +39,8 @@ class AnswerColumns:
                     name = f"answer_{name}"
                 self._properties[name] = field.name
                 more.append((name, _stored(field.type)))
-        self.schema = pa.schema([*OUTPUT_SCHEMA, *more, (ERROR_CODE_COLUMN, pa.string())])
+        internal = [(ERROR_CODE_COLUMN, pa.string()), (IMAGE_DIGEST_COLUMN, pa.string())]
+        self.schema = pa.schema([*OUTPUT_SCHEMA, *more, *internal])
 
     def table(self, answers: list[RowOutput]) -> pa.Table:
         if self._kind is not None:

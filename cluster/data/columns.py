@@ -21,6 +21,7 @@ OUTPUT_SCHEMA = pa.schema(
     ]
 )
 ERROR_CODE_COLUMN = "_foveate_error_code"  # an `ErrorCode`; internal, and never an output column
+IMAGE_DIGEST_COLUMN = "_foveate_image_digest"  # from `images_digest`; also internal
 
 
 def as_table(batch: Any) -> pa.Table:

@@ -6,13 +6,14 @@ import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from foveate.cluster.data.columns import ERROR_CODE_COLUMN
+from foveate.cluster.data.columns import ERROR_CODE_COLUMN, IMAGE_DIGEST_COLUMN
+from foveate.cluster.data.digests import images_digest
 from foveate.cluster.data.fetching import has_remote_images, with_fetched_images
 from foveate.processors.errors import RequestError, error_code, preprocessing_failure
 from foveate.processors.layout import ProcessedPrompt
-from foveate.processors.prompts import Chat
+from foveate.processors.prompts import Chat, ImageInput, parse_messages
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.config.sampling_params import SamplingParams
 from foveate.workers.engine.request_handle import RequestHandle
@@ -32,6 +33,13 @@ class RowRequest:
     chat: Chat
     processed: ProcessedPrompt | None = None
     error: Exception | None = None  # from an earlier stage
+    wants_digest: bool = False  # only for images that are files
+    digest: str | None = None  # of the images, once they are fetched
+
+
+class _Submitted(NamedTuple):
+    handle: RequestHandle
+    digest: str | None
 
 
 def failed_request(error: Exception) -> RowRequest:
@@ -64,6 +72,10 @@ def output_columns(handle: RequestHandle) -> RowOutput:
     }
 
 
+def with_digest(output: RowOutput, digest: str | None) -> RowOutput:
+    return output | {IMAGE_DIGEST_COLUMN: digest} if digest else output
+
+
 def wait_for_output(handle: RequestHandle) -> RequestOutput:
     output = handle.future.result()
     if isinstance(handle.exception, EngineStopped):  # the row did not cause this
@@ -75,9 +87,14 @@ def _fetch_images(request: RowRequest, max_bytes: int) -> RowRequest:
     if request.error or request.processed:
         return request
     try:
-        return RowRequest(with_fetched_images(request.chat, max_bytes))
+        request = replace(request, chat=with_fetched_images(request.chat, max_bytes))
     except RequestError as error:
         return failed_request(error)
+    if not request.wants_digest:
+        return request
+    parts = (part for message in parse_messages(request.chat) for part in message.parts)
+    sources: list[Any] = [part.source for part in parts if isinstance(part, ImageInput)]
+    return replace(request, digest=images_digest(sources, max_bytes))
 
 
 def preprocess(
@@ -124,7 +141,9 @@ class RowPredictor:
         started = [self._start(*pair) for pair in zip(requests, params, strict=True)]
         submitted = [item.result() if isinstance(item, Future) else item for item in started]
         return [
-            failed_output(item) if isinstance(item, Exception) else output_columns(item)
+            failed_output(item)
+            if isinstance(item, Exception)
+            else with_digest(output_columns(item.handle), item.digest)
             for item in submitted
         ]
 
@@ -132,18 +151,21 @@ class RowPredictor:
         """Fetches remote images, unless the request is preprocessed and fits this engine."""
         longest = self.engine.max_model_len - self.engine.processor.settings.answer_room(max_tokens)
         if request.processed and len(request.processed.token_ids) > longest:
-            request = RowRequest(request.chat)
+            request = replace(request, processed=None)
         return _fetch_images(request, self._max_image_bytes)
 
     def _start(
         self, request: RowRequest, params: SamplingParams
-    ) -> RequestHandle | Exception | Future[RequestHandle | Exception]:
+    ) -> _Submitted | Exception | Future[_Submitted | Exception]:
         """Submits the request now, or from a download thread if it has remote images."""
         with contextlib.suppress(RequestError):  # `_submit` reports malformed messages
             if has_remote_images(request.chat):
                 return self._downloads.submit(self._submit, request, params)
         return self._submit(request, params)
 
-    def _submit(self, request: RowRequest, params: SamplingParams) -> RequestHandle | Exception:
+    def _submit(self, request: RowRequest, params: SamplingParams) -> _Submitted | Exception:
         request = self.fetch_images(request, params.max_tokens)
-        return request.error or self.engine.submit(request.processed or request.chat, params)
+        if request.error:
+            return request.error
+        handle = self.engine.submit(request.processed or request.chat, params)
+        return _Submitted(handle, request.digest)

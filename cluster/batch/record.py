@@ -1,9 +1,17 @@
 """The settings that shape a job's answers, which a run that resumes it must share."""
 
-from collections.abc import Mapping
+import json
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
 from foveate.cluster.storage import Location
+from foveate.models.loading.config import Config
+from foveate.workers.config.generation_config import default_sampling_params
+from foveate.workers.config.sampling_params import SamplingParams
+
+logger = logging.getLogger(__name__)
 
 RECORDED_OPTIONS = (
     *("model", "revision", "hf_overrides", "dtype", "quantization"),
@@ -16,6 +24,12 @@ _COMPARED = (
 )
 _SOMETIMES_UNRECORDED = ("chat_template",)
 _LONGEST_VALUE = 200
+# The first release read only these keys of generation_config.json, and had no default for top_k.
+_FIRST_RELEASE_KEYS = (
+    *("do_sample", "temperature", "max_new_tokens"),
+    *("top_p", "top_k", "min_p", "repetition_penalty"),
+)
+_FIRST_RELEASE_MIN_TEMPERATURE = 0.01
 
 
 def check_same(stored: Mapping[str, Any], given: Mapping[str, Any], folder: Location) -> None:
@@ -27,11 +41,40 @@ def check_same(stored: Mapping[str, Any], given: Mapping[str, Any], folder: Loca
         elif name == "revision" and stored.get("commit"):
             continue  # the commit says it
         elif name == "sampling_params" and old and new:
-            changes += [_change(key, old[key], new[key]) for key in old if old[key] != new[key]]
+            changes += _sampling_changes(old, new)
         elif old != new and (name in stored or name not in _SOMETIMES_UNRECORDED):
             changes.append(_change(name, old, new))
     if changes:
         raise refusal(folder, "; ".join(changes))
+
+
+def recorded_params(params: SamplingParams) -> dict[str, Any]:
+    return dict(json.loads(json.dumps(asdict(params))))
+
+
+def resumed_params(
+    stored: Mapping[str, Any],
+    params: SamplingParams,
+    generation: Config,
+    apply_flags: Callable[[SamplingParams], SamplingParams],
+) -> SamplingParams:
+    """A job goes on as it began, if the same flags gave other `params` in the first release."""
+    old = stored.get("sampling_params") or {}
+    changes = _sampling_changes(old, recorded_params(params))
+    if not (old and changes):
+        return params
+    values = {key: generation.values.get(key) for key in _FIRST_RELEASE_KEYS}
+    values["top_k"] = values["top_k"] or 0
+    earlier = apply_flags(default_sampling_params(Config(values, generation.source)))
+    if 0 < earlier.temperature < _FIRST_RELEASE_MIN_TEMPERATURE:
+        earlier = replace(earlier, temperature=_FIRST_RELEASE_MIN_TEMPERATURE)
+    if _sampling_changes(old, recorded_params(earlier)):
+        return params
+    logger.warning(
+        "This job keeps the sampling parameters that it began with. For a new job, %s.",
+        "; ".join(changes),
+    )
+    return earlier
 
 
 def check_same_files(stored: Mapping[str, int], sizes: Mapping[str, int], folder: Location) -> None:
@@ -45,6 +88,17 @@ def refusal(folder: Location, cause: str) -> ValueError:
         f"{folder} holds the answers of another job: {cause}. Run it as before to resume it, "
         "choose another folder, or replace its answers with --overwrite."
     )
+
+
+def _sampling_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """A parameter that a record lacks had its default. One that this release lacks must be off."""
+    old = recorded_params(SamplingParams()) | dict(old)
+    changes = [_change(key, old[key], new[key]) for key in new if old[key] != new[key]]
+    return changes + [
+        f"{key} was {value!r:.{_LONGEST_VALUE}}, which only another version of Foveate has"
+        for key, value in old.items()
+        if value and key not in new
+    ]
 
 
 def _model_changes(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:

@@ -3,19 +3,24 @@
 import json
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from foveate.cluster.batch.inputs import InputOptions
-from foveate.cluster.batch.record import RECORDED_OPTIONS
+from foveate.cluster.batch.record import RECORDED_OPTIONS, recorded_params, resumed_params
 from foveate.cluster.data.predictor import row_params
 from foveate.cluster.storage import Location
 from foveate.models.files import ModelFiles, resolve_files
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.chat import given_template
 from foveate.workers.config.checks import check_float
+from foveate.workers.config.generation_config import (
+    GENERATION_FILE,
+    default_sampling_params,
+    read_generation_config,
+)
 from foveate.workers.config.options import EngineOptions
-from foveate.workers.config.sampling_params import SamplingParams, default_sampling_params
+from foveate.workers.config.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -70,8 +75,11 @@ class JobModel:
             request = replace(request, commits={options.model: stored["commit"]})
         self.files: ModelFiles = resolve_files(request)
         self._commit = self.files.commits.get(options.model)
-        generation = Checkpoint(self.files.folder).read("generation_config.json", required=False)
-        self.params = spec.params(default_sampling_params(generation))
+        checkpoint = Checkpoint(self.files.folder)
+        self.params = spec.params(default_sampling_params(read_generation_config(checkpoint)))
+        if stored:
+            generation = checkpoint.read(GENERATION_FILE, required=False)
+            self.params = resumed_params(stored, self.params, generation, spec.params)
         # As a worker needs them, which has another working directory and may start hours later.
         self.options = replace(
             options,
@@ -97,6 +105,6 @@ class JobModel:
             "system_prompt": spec.system_prompt,
             "json_schema": spec.json_schema,
             "choices": spec.choices,
-            "sampling_params": asdict(self.params),
+            "sampling_params": recorded_params(self.params),
         }
         return dict(json.loads(json.dumps(record)))

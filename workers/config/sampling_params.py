@@ -5,12 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from foveate.models.errors import suggestion
-from foveate.models.loading.config import Config
 from foveate.workers.config.checks import check_float, check_int, check_list, invalid, unchecked
 from foveate.workers.config.declaration import check_options, declared_options, option
 from foveate.workers.config.structured_outputs import StructuredOutputsParams
 
-_MIN_TEMPERATURE = 0.01  # as in vLLM
 _MAX_LOGIT_SCALE = 1000  # a larger factor makes logits overflow
 _REPLACED = {
     "best_of": "Use n.",
@@ -148,8 +146,6 @@ class SamplingParams:
     def __post_init__(self) -> None:
         check_options(self)
         check_int("min_tokens", self.min_tokens, 0, self.max_tokens)
-        if self.temperature:
-            self.temperature = max(self.temperature, _MIN_TEMPERATURE)
         self.stop = self.stop or []
         self.stop_token_ids = self.stop_token_ids or []
         self._check_constraints()
@@ -181,18 +177,11 @@ class SamplingParams:
         return replace(self)
 
 
-def default_sampling_params(generation: Config) -> SamplingParams:
-    """Reads generation_config.json. As in transformers, decoding is greedy without `do_sample`."""
-    declared = [entry for entry in declared_options(SamplingParams) if entry.in_generation_config]
-    return SamplingParams(
-        temperature=generation.get("temperature", 1.0) if generation.get("do_sample", False) else 0,
-        max_tokens=generation.optional("max_new_tokens", int),
-        **{entry.name: generation.get(entry.name, entry.default) for entry in declared},
-    )
-
-
 def with_overrides(defaults: SamplingParams, given: Mapping[str, Any]) -> SamplingParams:
     """Where the defaults are greedy, a parameter that only affects sampling turns sampling on."""
+    max_tokens = given.get("max_tokens")
+    if isinstance(max_tokens, int) and 0 < max_tokens < defaults.min_tokens:
+        given = {"min_tokens": max_tokens, **given}  # the checkpoint's minimum gives way
     params = replace(defaults, **given)
     wants_sampling = any(
         getattr(params, entry.name) not in (entry.default, -1)

@@ -13,8 +13,12 @@ from foveate.processors.chat import given_template
 from foveate.processors.families.base import load_family_processor
 from foveate.processors.processor import Processor, ProcessorSettings, PromptProcessor
 from foveate.processors.tokenizer import Tokenizer
+from foveate.workers.config.generation_config import (
+    GENERATION_FILE,
+    default_sampling_params,
+    read_generation_config,
+)
 from foveate.workers.config.options import GIB, EngineOptions
-from foveate.workers.config.sampling_params import default_sampling_params
 from foveate.workers.engine.core import EngineCore
 from foveate.workers.engine.detokenizer import TokenDecoder
 from foveate.workers.engine.input_processor import InputProcessor
@@ -26,6 +30,7 @@ from foveate.workers.memory.estimate import MemoryEstimator, NativeMemoryEstimat
 from foveate.workers.memory.hardware import Hardware
 from foveate.workers.memory.machine import usable_cores
 from foveate.workers.memory.plan import MemoryPlan, check_context, smallest_plan
+from foveate.workers.sampling.generation_rules import GenerationRules
 from foveate.workers.sampling.grammar import GrammarCompiler
 from foveate.workers.scheduler.interface import SchedulerInterface
 from foveate.workers.scheduler.scheduler import Scheduler, SchedulerConfig
@@ -64,8 +69,14 @@ class EngineBuilder(ABC):
         self.options = options
         self.files = files
         self.checkpoint = open_checkpoint(options, files)
-        self._generation_config = self.checkpoint.read("generation_config.json", required=False)
-        self.default_params = default_sampling_params(self._generation_config)
+        generation = read_generation_config(self.checkpoint)
+        self.default_params = default_sampling_params(generation)
+        is_encoder_decoder = bool(self.checkpoint.config.values.get("is_encoder_decoder"))
+        rules = GenerationRules.read(generation, is_encoder_decoder)
+        self._rules = None if rules == GenerationRules() else rules
+        # From that file alone: each backend reads those of config.json with hf_overrides applied.
+        stored = self.checkpoint.read(GENERATION_FILE, required=False)
+        self._generation_eos_ids = stored.ids("eos_token_id")
 
     def plan_here(self) -> MemoryPlan:
         """Plans memory for this machine without weights. Raises if the model cannot fit."""
@@ -88,7 +99,7 @@ class EngineBuilder(ABC):
         )
         grammars = GrammarCompiler(self.processor.load_tokenizer, self._eos_ids)
         inputs = InputProcessor(
-            self.processor, core.token_decoder, grammars, self.options.max_logprobs
+            self.processor, core.token_decoder, grammars, self.options.max_logprobs, self._rules
         )
         count = max(2, min(usable_cores(), 16))
         threads = InputThreads(
@@ -141,7 +152,7 @@ class NativeEngineBuilder(EngineBuilder):
         family = load_family_processor(checkpoint, config)
         self._tokenizer = family.tokenizer
         # A checkpoint's files often name different stop tokens, so all of them count.
-        stated = self._generation_config.ids("eos_token_id") | checkpoint.config.ids("eos_token_id")
+        stated = self._generation_eos_ids | checkpoint.config.ids("eos_token_id")
         self._eos_ids = family.eos_ids | (stated or config.decoder.eos_ids)
         self.processor = Processor(family, self._settings(config.decoder.vocab_size))
         checkpoint.check_keys()  # last, because the processor reads config keys too

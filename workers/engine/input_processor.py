@@ -11,6 +11,7 @@ from foveate.workers.config.sampling_params import SamplingParams
 from foveate.workers.engine.detokenizer import TokenDecoder
 from foveate.workers.engine.request_handle import RequestHandle
 from foveate.workers.sampling.constraint import Constraint, bitmask_of
+from foveate.workers.sampling.generation_rules import GenerationRules
 from foveate.workers.sampling.grammar import GrammarCompiler
 
 
@@ -31,6 +32,7 @@ class InputProcessor:
     token_decoder: TokenDecoder
     grammars: GrammarCompiler
     max_logprobs: int
+    rules: GenerationRules | None = None
 
     def __call__(
         self, handle: RequestHandle, prompt: PromptInput, params: SamplingParams, seed: int
@@ -69,5 +71,6 @@ class InputProcessor:
         words = params.bad_words or ()
         cost.charge(2 * sum(map(len, words)) * cost.SECONDS_PER_CHARACTER)
         return Constraint(
-            bad_words=[ids for w in words for ids in self.token_decoder.tokenizations(w)]
+            bad_words=[ids for w in words for ids in self.token_decoder.tokenizations(w)],
+            rules=self.rules,
         )

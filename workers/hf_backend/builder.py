@@ -28,9 +28,7 @@ class TransformersEngineBuilder(EngineBuilder):
         self.processor = TransformersProcessor(files, config, settings)
         self._tokenizer = self.processor.tokenizer
 
-        stated = self._generation_config.ids("eos_token_id") or decoder_value(
-            config, "eos_token_id"
-        )
+        stated = self._generation_eos_ids or decoder_value(config, "eos_token_id")
         stated = [stated] if isinstance(stated, int) else stated or ()
         self._eos_ids = frozenset(n for n in (*stated, self._tokenizer.eos_id) if n is not None)
         accepted = inspect.signature(model_class(files, config).forward)

@@ -17,19 +17,13 @@ from torch import Tensor
 from foveate.models.kernels.reference import Kernels
 from foveate.models.kernels.selection import current_device
 from foveate.models.parallel import TPGroup
+from foveate.workers.config.generation_config import ENGINE_KEYS
 from foveate.workers.executor import Executor, StepOutput
 from foveate.workers.sampling.metadata import SamplerOutput, SamplingMetadata
 from foveate.workers.sampling.sampler import sample
 
-# The engine samples and stops sequences itself. The publisher's other settings stay.
-_OVERRIDES = {
-    "do_sample": False,
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "repetition_penalty": 1.0,
-    **dict.fromkeys(("temperature", "top_k", "top_p", "min_p", "eos_token_id", "stop_strings")),
-    **dict.fromkeys(("max_length", "max_new_tokens", "min_length", "min_new_tokens")),
-}
+# The engine samples and stops sequences itself, so `generate` has to hand over unchanged logits.
+_OVERRIDES = dict.fromkeys(ENGINE_KEYS) | {"do_sample": False, "num_beams": 1}
 
 
 @dataclass(slots=True, kw_only=True)

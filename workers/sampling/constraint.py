@@ -1,4 +1,4 @@
-"""Restricts the next token by a grammar, `allowed_token_ids` or `bad_words`."""
+"""Restricts the next token by a grammar, `allowed_token_ids`, `bad_words` or checkpoint rules."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -6,16 +6,23 @@ from typing import Self
 
 import numpy as np
 
+from foveate.workers.sampling.generation_rules import GenerationRules
 from foveate.workers.sampling.grammar import Grammar
 
 
 @dataclass(slots=True)
 class Constraint:
-    """A request has at most one of the three kinds."""
+    """A grammar or a bitmask excludes bad words and rules, which could leave it no token."""
 
     grammar: Grammar | None = None
     bitmask: bytes | None = None  # of the tokens allowed next, lowest id first; None allows all
     bad_words: Sequence[list[int]] = ()
+    rules: GenerationRules | None = None
+
+    @property
+    def needs_last_token(self) -> bool:
+        """Whether the next token's mask depends on the previous token, which the host must have."""
+        return bool(self.grammar or self.bad_words or (self.rules and self.rules.needs_last_token))
 
     def for_sequence(self) -> Self:
         """Each of a request's `n` sequences has its own position in the grammar."""

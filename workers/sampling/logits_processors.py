@@ -35,12 +35,21 @@ def make_inputs(metadata: SamplingMetadata, vocab_size: int, has_placeholders: b
         arrays["biases"] = np.array(list(biases.values()), np.float32)
     if metadata.penalties:
         arrays |= _penalty_inputs(metadata.penalties, vocab_size, has_placeholders)
+    if metadata.boosts:
+        boosts = {
+            row * vocab_size + token_id: boost.factor
+            for row, boost in metadata.boosts.items()
+            for token_id in boost.token_ids
+            if 0 <= token_id < vocab_size
+        }
+        arrays["boost_indices"] = np.array(list(boosts), np.int64)
+        arrays["boosts"] = np.array(list(boosts.values()), np.float32)
     if metadata.banned:
         banned = [
             row * vocab_size + token_id
             for row, token_ids in metadata.banned.items()
             for token_id in token_ids
-            if token_id < vocab_size
+            if 0 <= token_id < vocab_size
         ]
         arrays["banned_indices"] = np.array(banned, np.int64)
     if metadata.allowed:
@@ -60,6 +69,9 @@ def apply_adjustments(logits: Tensor, inputs: Inputs, previous_token_ids: Tensor
         flat.index_add_(0, inputs["bias_indices"], inputs["biases"])
     if "penalties" in inputs:
         _apply_penalties(logits, inputs, previous_token_ids)
+    if "boosts" in inputs:
+        sizes = flat.index_select(0, inputs["boost_indices"]).abs_().nan_to_num_(posinf=0)
+        flat.index_add_(0, inputs["boost_indices"], sizes * inputs["boosts"])
     if "banned_indices" in inputs:
         flat.index_fill_(0, inputs["banned_indices"], -math.inf)
     if "bitmasks" in inputs:
@@ -80,7 +92,7 @@ def apply_temperature_and_cutoffs(logits: Tensor, inputs: Inputs, max_top_k: int
     candidates = max(max_top_k, _CPU_CANDIDATES) if scores.is_cpu else scores.shape[1]
     for first in range(0, len(top_k), _ROWS_PER_SORT):
         rows = slice(first, min(first + _ROWS_PER_SORT, len(top_k)))
-        cutoffs[rows] = _top_k_top_p_cutoffs(
+        cutoffs[rows] = _apply_top_k_top_p(
             scores[rows], cutoffs[rows], top_k[rows], inputs["top_p"][rows], candidates
         )
     return scores.masked_fill_(scores < cutoffs, -math.inf)
@@ -89,10 +101,11 @@ def apply_temperature_and_cutoffs(logits: Tensor, inputs: Inputs, max_top_k: int
 def _penalty_inputs(
     penalties: Mapping[int, Penalties], vocab_size: int, has_placeholders: bool
 ) -> Arrays:
-    factors = np.ones((max(penalties) + 1, 3), np.float32)
+    factors = np.ones((max(penalties) + 1, 4), np.float32)
     seen: list[NDArray[np.int64]] = []
     for row, penalty in penalties.items():
-        factors[row] = (penalty.repetition, penalty.frequency, penalty.presence)
+        in_prompt = penalty.repetition * penalty.prompt_repetition
+        factors[row] = (penalty.repetition, in_prompt, penalty.frequency, penalty.presence)
         token_ids = np.array(penalty.token_ids, np.int64)
         is_output = np.arange(len(token_ids)) >= len(token_ids) - penalty.num_generated
         is_valid = (token_ids < vocab_size) & ((token_ids >= 0) | has_placeholders)
@@ -107,7 +120,10 @@ def _apply_penalties(logits: Tensor, inputs: Inputs, previous_token_ids: Tensor 
     # Only the entries that are read get zeroed, so a CPU touches few pages.
     totals = torch.empty_like(flat).index_fill_(0, indices, 0)
     counts = totals.index_add_(0, indices, is_output.float()).index_select(0, indices)
-    repetition, frequency, presence = inputs["penalties"].index_select(0, rows).unbind(1)
+    all_counts = totals.index_add_(0, indices, 1.0 - is_output).index_select(0, indices)
+    factors = inputs["penalties"].index_select(0, rows)
+    in_output, in_prompt, frequency, presence = factors.unbind(1)
+    repetition = torch.where(all_counts > counts, in_prompt, in_output)
     values = flat.index_select(0, indices)
     values = torch.where(values > 0, values / repetition, values * repetition)
     # A repeated token is written several times, always with the same value.
@@ -130,10 +146,14 @@ def _random_inputs(random: Mapping[int, RandomSampling], vocab_size: int) -> Arr
     }
 
 
-def _top_k_top_p_cutoffs(
+def _apply_top_k_top_p(
     scores: Tensor, cutoffs: Tensor, top_k: Tensor, top_p: Tensor, candidates: int
 ) -> Tensor:
-    """Each row's lowest score to keep, as [rows, 1]. A row's best score is 0; top_k=0 is off."""
+    """Returns each row's lowest score to keep, as [rows, 1]. Its best is 0; top_k=0 is off.
+
+    As in transformers, top-k keeps all tokens that tie for its last place, and top-p only as many
+    as it needs. The others are masked here, in place.
+    """
     vocab_size = scores.shape[1]
     is_partial = candidates < vocab_size
     ranked = (scores.topk(candidates) if is_partial else scores.sort(descending=True)).values
@@ -142,6 +162,11 @@ def _top_k_top_p_cutoffs(
     wanted = top_p * scores.exp().masked_fill_(scores < cutoffs, 0).sum(1, keepdim=True)
     last = (ranked.exp().cumsum_(1) < wanted).sum(1, keepdim=True).masked_fill_(top_p >= 1, 0)
     if is_partial and (last == candidates).any():
-        return _top_k_top_p_cutoffs(scores, cutoffs, top_k, top_p, vocab_size)
+        return _apply_top_k_top_p(scores, cutoffs, top_k, top_p, vocab_size)
     nucleus = ranked.gather(1, last.clamp_(max=ranked.shape[1] - 1))
-    return cutoffs.maximum(nucleus.masked_fill_(top_p >= 1, -math.inf))
+    nucleus.masked_fill_(top_p >= 1, -math.inf)
+    ties_needed = last + 1 - (ranked > nucleus).sum(1, keepdim=True)
+    is_tied = scores == nucleus
+    # The lowest ids stay, as in greedy decoding.
+    scores.masked_fill_(is_tied & (is_tied.cumsum(1, dtype=torch.int32) > ties_needed), -math.inf)
+    return cutoffs.maximum(nucleus)

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from foveate.workers.config.sampling_params import SamplingParams
-from foveate.workers.sampling.constraint import Constraint
+from foveate.workers.sampling.constraint import Constraint, bitmask_of
+from foveate.workers.sampling.generation_rules import GenerationRules
 
 NO_TOKEN = -1  # sampled for a row that has no finite logit
+_GREEDY_BELOW = 1e-5  # checkpoints write temperatures such as 1e-6 to mean greedy
 
 
 class Penalties(NamedTuple):
@@ -17,6 +19,12 @@ class Penalties(NamedTuple):
     repetition: float
     frequency: float
     presence: float
+    prompt_repetition: float = 1.0  # a further repetition penalty, for the prompt's tokens
+
+
+class Boost(NamedTuple):
+    token_ids: frozenset[int]
+    factor: float  # each logit grows by this multiple of its absolute value
 
 
 class RandomSampling(NamedTuple):
@@ -36,6 +44,7 @@ class SamplingMetadata:
 
     logit_bias: dict[int, Mapping[int, float]] = field(default_factory=dict)
     penalties: dict[int, Penalties] = field(default_factory=dict)
+    boosts: dict[int, Boost] = field(default_factory=dict)
     banned: dict[int, list[int]] = field(default_factory=dict)
     allowed: dict[int, bytes] = field(default_factory=dict)  # token bitmasks
     random: dict[int, RandomSampling] = field(default_factory=dict)  # other rows are greedy
@@ -67,15 +76,19 @@ class SamplingState:
     ) -> None:
         self.params = params
         self.constraint = constraint.for_sequence()
-        self.stop_ids = frozenset() if params.ignore_eos else eos_ids
-        if params.stop_token_ids:
-            self.stop_ids = self.stop_ids.union(params.stop_token_ids)
-        # Grammar and bad-word masks need the previous token on the host.
-        self.needs_last_token = bool(constraint.grammar or constraint.bad_words)
+        self._eos_ids = frozenset() if params.ignore_eos else eos_ids
+        self.stop_ids = self._eos_ids.union(params.stop_token_ids or ())
+        self.needs_last_token = constraint.needs_last_token
+        self._is_greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1
         # Hashed, so that nearby seeds and a request's `n` outputs share no random numbers.
         self._seed = int.from_bytes(hashlib.sha256(f"{seed}:{index}".encode()).digest()[:7])
+        rules = constraint.rules
+        self._prompt_repetition = 1 / rules.encoder_repetition_penalty if rules else 1.0
         self._has_penalties = bool(
-            params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+            params.repetition_penalty != 1
+            or params.frequency_penalty
+            or params.presence_penalty
+            or self._prompt_repetition != 1
         )
 
     def add_row(
@@ -98,6 +111,7 @@ class SamplingState:
                 params.repetition_penalty,
                 params.frequency_penalty,
                 params.presence_penalty,
+                self._prompt_repetition,
             )
         if constraint.bad_words:
             metadata.banned[row] = constraint.banned(token_ids, generated)
@@ -105,9 +119,32 @@ class SamplingState:
             metadata.banned.setdefault(row, []).extend(self.stop_ids)
         if constraint.bitmask:
             metadata.allowed[row] = constraint.bitmask
-        if params.temperature:
+        if constraint.rules:
+            self._add_rules(constraint.rules, metadata, row, token_ids, prompt_length)
+        if not self._is_greedy:
             metadata.random[row] = RandomSampling(
                 self._seed + generated, params.temperature, params.min_p, params.top_k, params.top_p
             )
         if params.logprobs is not None:
             metadata.num_logprobs[row] = params.logprobs
+
+    def _add_rules(
+        self,
+        rules: GenerationRules,
+        metadata: SamplingMetadata,
+        row: int,
+        token_ids: list[int],
+        prompt_length: int,
+    ) -> None:
+        forced = rules.forced(token_ids, prompt_length, self.params.max_tokens)
+        if forced is not None:
+            metadata.banned.pop(row, None)
+            metadata.allowed[row] = bitmask_of([forced])
+            return
+        if banned := rules.banned(token_ids, prompt_length, self._eos_ids):
+            metadata.banned.setdefault(row, []).extend(banned)
+        if biases := rules.biases(token_ids, prompt_length):
+            biases.update(self.params.logit_bias or {})  # a Counter adds
+            metadata.logit_bias[row] = biases
+        if factor := rules.eos_boost(len(token_ids) - prompt_length):
+            metadata.boosts[row] = Boost(self._eos_ids, factor)

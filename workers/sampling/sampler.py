@@ -101,14 +101,33 @@ def _logprob_table(logprobs: Tensor, token_ids: Tensor, count: int) -> Tensor:
     It is float64, which holds the ids exactly, so that one copy brings everything to the host.
     """
     sampled = logprobs.gather(1, token_ids[:, None])
-    columns = [sampled, (logprobs > sampled).sum(1, keepdim=True) + 1, *logprobs.topk(count)]
+    top_ids = _top_ids(logprobs, count)
+    rank = (logprobs > sampled).sum(1, keepdim=True) + 1
+    columns = [sampled, rank, logprobs.gather(1, top_ids), top_ids]
     return torch.cat([column.double() for column in columns], dim=1)
 
 
+def _top_ids(logprobs: Tensor, count: int) -> Tensor:
+    """The `count` most likely tokens, in any order. A tie for the last place takes the lowest ids.
+
+    `topk` alone breaks ties by `count`, which depends on the other rows of the batch.
+    """
+    top = logprobs.topk(count)
+    if not count:
+        return top.indices
+    last = top.values[:, -1:]
+    lowest_first = -torch.arange(logprobs.shape[1], dtype=torch.float32, device=logprobs.device)
+    priority = lowest_first.where(logprobs == last, -math.inf).masked_fill_(logprobs > last, 1)
+    return priority.topk(count).indices
+
+
 def _read_logprobs(token_id: int, table_row: list[float], count: int) -> list[TokenLogprob]:
+    """Of equally likely tokens, the sampled one ranks first, and then the lowest id."""
     logprob, rank, *top = table_row
     half = len(top) // 2
-    pairs = zip(top[half:], top[:count], strict=False)
-    best = (TokenLogprob(int(id_), value, place) for place, (id_, value) in enumerate(pairs, 1))
-    others = [entry for entry in best if entry.token_id != token_id]
+    found = dict(zip(map(int, top[half:]), top[:half], strict=True)) | {token_id: logprob}
+    best = sorted(found, key=lambda id_: (-found[id_], id_ != token_id, id_))[:count]
+    others = [
+        TokenLogprob(id_, found[id_], place) for place, id_ in enumerate(best, 1) if id_ != token_id
+    ]
     return [TokenLogprob(token_id, logprob, int(rank)), *others]

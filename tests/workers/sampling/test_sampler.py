@@ -233,3 +233,48 @@ def test_a_bad_field_is_named(fields):
 def test_an_unknown_field_names_the_likely_intent():
     with pytest.raises(TypeError, match="Did you mean 'temperature'"):
         SamplingParams(temperatur=0)
+
+
+TIED = torch.tensor([0.0, 2.0, 1.0, 2.0, 1.0, 2.0, 1.0, -1.0])
+
+
+@pytest.mark.parametrize(
+    "fields", [{"top_k": 1}, {"top_p": 1e-3}, {"temperature": 1e-6}, {"top_k": 2, "top_p": 0.1}]
+)
+def test_settings_that_leave_one_token_break_a_tie_as_greedy_does(sample, fields):
+    assert sample_many(sample, TIED, SamplingParams(**fields), 50) == {TIED.argmax().item(): 50}
+
+
+@pytest.mark.parametrize(
+    ("fields", "warper"),
+    [
+        ({"top_k": 2}, TopKLogitsWarper(2)),
+        ({"top_k": 4}, TopKLogitsWarper(4)),
+        ({"top_p": 0.3}, TopPLogitsWarper(0.3)),
+        ({"top_p": 0.8}, TopPLogitsWarper(0.8)),
+        ({"min_p": 1}, MinPLogitsWarper(1)),
+    ],
+)
+def test_a_cutoff_keeps_as_many_tied_tokens_as_transformers(sample, fields, warper):
+    scores = warper(None, TIED[None])[0]
+    sampled = list(sample_many(sample, TIED, SamplingParams(**fields), 400))
+    assert sorted(TIED[sampled].tolist()) == sorted(scores[scores.isfinite()].tolist())
+
+
+def test_a_small_temperature_is_not_raised(sample):
+    logits = torch.tensor([1.0, 0.999])
+    share = (logits / 1e-3).softmax(-1)[0].item()
+    counts = sample_many(sample, logits, SamplingParams(temperature=1e-3), 2000)
+    assert abs(counts[0] - 2000 * share) <= 4.5 * math.sqrt(2000 * share * (1 - share))
+
+
+def test_tied_logprobs_have_one_order_in_any_batch(sample):
+    logits = torch.randint(4, (300,), generator=torch.Generator().manual_seed(0)).float()
+    logits[[250, 40]] = 5
+    ranked = logits.sort(descending=True, stable=True).indices.tolist()
+    rows = [Row(SamplingParams(temperature=0, logprobs=count)) for count in (1, 4, 20)]
+    together = sample(logits.repeat(3, 1), rows).logprobs
+    for index, row in enumerate(rows):
+        assert sample(logits[None], [row]).logprobs[0] == together[index]
+        found = [(entry.rank, entry.token_id) for entry in together[index]]
+        assert found == list(enumerate(ranked[: row.params.logprobs], 1))

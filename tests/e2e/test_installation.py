@@ -3,16 +3,21 @@
 Each environment reuses the current dependencies, since a test cannot download torch six times.
 """
 
+import json
 import os
 import re
 import shutil
 import site
 import subprocess
 import sys
+import tomllib
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
+from tests.support import internvl, qwen2_5_vl, smolvlm2
 from tests.support.clusters import ROOT
 from tests.support.idefics3 import Case
 from tests.support.jobs import PROMPT, column_by_id
@@ -74,3 +79,56 @@ def test_ask_batch_and_serve(sources, source, installer, tiny, tiny_reference, t
         answer = server.chat(str(tiny), about(image), 4, {"ignore_eos": True})
         assert answer.choices[0].message.content == expected
         assert re.search("<title>Foveate", server.get("/").text)
+
+
+def declared_distributions():
+    """The installed distributions that pyproject.toml's dependencies require, directly or not."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    pending = [*map(Requirement, project["dependencies"])]
+    found = {}
+    while pending:
+        required = pending.pop()
+        distribution = metadata.distribution(required.name)
+        for extra in ("", *required.extras):
+            if (distribution.name, extra) not in found:
+                found[distribution.name, extra] = distribution
+                needs = map(Requirement, distribution.requires or ())
+                pending += [n for n in needs if not n.marker or n.marker.evaluate({"extra": extra})]
+    return found.values()
+
+
+@pytest.fixture(scope="module")
+def bare_python(sources, tmp_path_factory):
+    """Has Foveate and its declared dependencies, and none of the development packages."""
+    venv = tmp_path_factory.mktemp("bare")
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    python = venv / "bin/python"
+    run("uv", "pip", "install", "-p", python, "--no-deps", sources["wheel"])
+    (packages,) = venv.glob("lib/*/site-packages")
+    for distribution in declared_distributions():
+        for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            if not (packages / name).exists():
+                (packages / name).symlink_to(distribution.locate_file(name))
+    return python
+
+
+_ANSWER = """
+import importlib.util, json, sys
+from foveate import LLM, SamplingParams
+
+assert not any(map(importlib.util.find_spec, ["torchvision", "num2words", "pytest", "scipy"]))
+content = [{"type": "image", "image": "a.png"}, sys.argv[2]]
+params = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+with LLM(sys.argv[1], model_impl="transformers", dtype="float32") as llm:
+    (output,) = llm.chat([{"role": "user", "content": content}], params)
+print(json.dumps(output.outputs[0].token_ids))
+"""
+
+
+@pytest.mark.parametrize("family", [qwen2_5_vl, internvl, smolvlm2], ids=lambda f: f.__name__)
+def test_the_transformers_backend_needs_only_declared_packages(family, bare_python, tmp_path):
+    folder = family.save_tiny_checkpoint(tmp_path / "model")
+    (image := picture(90, 50)).save(tmp_path / "a.png")
+    done = run(bare_python, "-I", "-c", _ANSWER, folder, PROMPT, cwd=tmp_path)
+    expected = family.reference(folder).answer(Case(PROMPT, [image]))
+    assert json.loads(done.stdout) == expected.token_ids

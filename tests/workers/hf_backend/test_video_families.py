@@ -8,6 +8,7 @@ from tests.support import internvl, qwen2_5_vl, smolvlm2
 from tests.support.answers import check_alone, check_together, greedy
 from tests.support.idefics3 import Case, few_cases
 from tests.support.pictures import picture
+from tests.support.remote import edit
 
 
 @pytest.mark.parametrize(
@@ -33,6 +34,21 @@ def test_the_answers_are_those_of_transformers(family, fewer_tokens, tmp_path):
             answer.check(output)
         choice = greedy(9, ignore_eos=False, structured_outputs={"choice": ["cat"]})
         assert llm.generate(expected[0].prompt, choice)[0].outputs[0].text == "cat"
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        (qwen2_5_vl, {"size": None, "min_pixels": 64, "max_pixels": 1500}),
+        (internvl, {"image_processor_type": "GotOcr2ImageProcessorFast"}),
+    ],
+    ids=["qwen2_5_vl", "internvl"],
+)
+def test_a_processor_config_as_transformers_4_wrote_it(family, keys, tmp_path):
+    folder = family.save_tiny_checkpoint(tmp_path)
+    edit(folder / "preprocessor_config.json", **keys)
+    with LLM(folder, model_impl="transformers", dtype="float32") as llm:
+        check_alone(llm, [family.reference(folder).answer(few_cases()[0])])
 
 
 @pytest.mark.slow

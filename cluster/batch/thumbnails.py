@@ -61,7 +61,7 @@ class Thumbnails:
         self._record = record
         self._output = output
         self._shown = shown
-        self._budget = PixelBudget()
+        self._budget = PixelBudget(_LIMITS.memory_bytes)
         answers = AnswerColumns(record.get("json_schema"), record.get("choices"))
         self._answer_columns = answers.schema.names
 

@@ -14,7 +14,7 @@ _NOT_PUBLIC = (IPv4Network("192.0.0.0/24"), IPv4Network("168.63.129.16/32"))
 class FetchPolicy:
     """The defaults are for URLs that the user trusts. The server restricts them."""
 
-    timeout: float = 120  # seconds for one attempt, redirects included
+    timeout: float = 120  # seconds for the whole download, with its redirects and retries
     idle_timeout: float | None = 10  # seconds to connect, and between two reads
     retry_delays: Sequence[float] = ()  # seconds before each retry of a transient failure
     max_redirects: int = 10

@@ -10,7 +10,7 @@ import ssl
 import urllib.request
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from typing import Any
 
 import aiohttp
@@ -69,18 +69,21 @@ class MediaFetcher:
 
         `on_bytes` receives the size of each chunk, and can raise to stop the download.
         """
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + self._policy.timeout
         for delay in self._policy.retry_delays:
             try:
-                return await self._attempt(url, max_bytes, on_bytes)
+                return await self._attempt(url, max_bytes, on_bytes, deadline)
             except FetchError as error:
-                if not error.is_transient:
+                pause = delay * random.uniform(0.5, 1.5)
+                if not error.is_transient or loop.time() + pause >= deadline:
                     raise
-            await asyncio.sleep(delay * random.uniform(0.5, 1.5))
-        return await self._attempt(url, max_bytes, on_bytes)
+            await asyncio.sleep(pause)
+        return await self._attempt(url, max_bytes, on_bytes, deadline)
 
-    async def _attempt(self, url: str, max_bytes: int, on_bytes: OnBytes) -> bytes:
+    async def _attempt(self, url: str, max_bytes: int, on_bytes: OnBytes, deadline: float) -> bytes:
         try:
-            async with asyncio.timeout(self._policy.timeout), await self._get(url) as response:
+            async with asyncio.timeout_at(deadline), await self._get(url) as response:
                 return await self._read(response, max_bytes, on_bytes)
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise _to_fetch_error(error, self._policy) from None
@@ -145,10 +148,15 @@ def fetch_blocking(url: str, max_bytes: int, policy: FetchPolicy) -> bytes:
     if asyncio._get_running_loop():  # as in a notebook; event loops cannot be nested
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(fetch_blocking, url, max_bytes, policy).result()
-    # With a loop factory, the thread's current event loop is left unchanged.
-    with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
-        # Not `runner.run`: in the main thread, its signal handling takes the result's repr.
-        return runner.get_loop().run_until_complete(fetch())
+    # Not `asyncio.run`, which would wait past the deadline for a name lookup in its thread.
+    with closing(asyncio.SelectorEventLoop()) as loop:
+        try:
+            return loop.run_until_complete(fetch())
+        finally:  # tasks are left by a lookup that is still running, or by Ctrl-C
+            if tasks := asyncio.all_tasks(loop):
+                for task in tasks:
+                    task.cancel()
+                loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
 
 
 def _environment_options(url: URL) -> dict[str, Any]:

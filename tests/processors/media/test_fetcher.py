@@ -5,6 +5,7 @@ tests/deploy/gateway/test_media.py covers the server's policy.
 
 import asyncio
 import base64
+import contextlib
 import multiprocessing
 import os
 import shutil
@@ -15,7 +16,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler, HTTPServer, ThreadingHTTPServer
 
 import pytest
 
@@ -148,6 +149,60 @@ def test_timeouts(web):
         get(f"{web.url}/slow", idle_timeout=0.1)
     with pytest.raises(RequestError, match=r"not done after 0\.1 s"):
         get(f"{web.url}/slow", timeout=0.1)
+
+
+class DrippingHandler(BaseHTTPRequestHandler):
+    """Sends a byte at a time for three seconds, which never trips the idle timeout."""
+
+    def do_GET(self):
+        self.server.hits += 1
+        start, drip = {
+            "/headers": (b"HTTP/1.1 200 OK\r\nX-Slow: ", 60),
+            "/body": (b"HTTP/1.1 200 OK\r\nContent-Length: 1000\r\n\r\n", 60),
+            "/redirects": (b"HTTP/1.0 302 Found\r\nLocation: /redirects\r\nX-Slow: ", 4),
+            "/failures": (b"HTTP/1.0 503 Busy\r\nX-Slow: ", 4),
+        }[self.path]
+        with contextlib.suppress(OSError):
+            self.wfile.write(start)
+            for _ in range(drip):
+                time.sleep(0.05)
+                self.wfile.write(b"x")
+            self.wfile.write(b"\r\n\r\n")
+
+
+@pytest.mark.parametrize(
+    ("path", "max_hits"), [("headers", 1), ("body", 1), ("redirects", 3), ("failures", 3)]
+)
+def test_one_deadline_covers_a_download_with_its_redirects_and_retries(path, max_hits):
+    with ThreadingHTTPServer(("127.0.0.1", 0), DrippingHandler) as server:
+        server.hits = 0
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        with pytest.raises(RequestError, match=r"not done after 0\.5 s|503"):
+            get(f"http://127.0.0.1:{server.server_port}/{path}", timeout=0.5, retry_delays=[0] * 5)
+        server.shutdown()
+    assert server.hits <= max_hits
+
+
+def test_a_retry_that_would_start_after_the_deadline_is_not_awaited(web):
+    web.faults["a"] = [503]
+    with pytest.raises(RequestError, match="503"):
+        get(f"{web.url}/a", timeout=5, retry_delays=[10])
+
+
+def test_the_deadline_covers_the_name_lookup(monkeypatch):
+    answered = threading.Event()
+    released = threading.Event()
+
+    def stuck_lookup(*_, **__):
+        released.wait(10)
+        answered.set()
+        raise socket.gaierror
+
+    monkeypatch.setattr(socket, "getaddrinfo", stuck_lookup)
+    with pytest.raises(RequestError, match="not done after"):
+        get("http://localhost/a", timeout=0.1)
+    assert not answered.is_set()
+    released.set()
 
 
 def test_errors_contain_no_credentials():

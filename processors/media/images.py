@@ -2,52 +2,45 @@
 
 import contextlib
 import os
-import struct
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import BinaryIO, cast
+from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
+from PIL import Image
+from PIL.TiffImagePlugin import PREFIXES, TiffImageFile
 
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.layout import Size
-from foveate.processors.media.colour import array_to_rgb, channels_last, to_rgb
-from foveate.processors.media.sources import EncodedImage, ImageLimits, resolve_source
+from foveate.processors.media import tiff
+from foveate.processors.media.colour import SampleFormat, array_to_rgb, channels_last, to_rgb
+from foveate.processors.media.decode_memory import decode_bytes, resize_bytes
+from foveate.processors.media.formats import load, open_file
+from foveate.processors.media.geometry import Geometry, read_geometry
+from foveate.processors.media.sources import (
+    BASE64_ADVICE,
+    EncodedImage,
+    ImageLimits,
+    is_base64_image,
+    resolve_source,
+)
 
 IMAGE_EXTENSIONS = frozenset(
     {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpe", ".jpeg", ".jpg", ".png"}
     | {".tif", ".tiff", ".webp"}
 )
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF")
 
-# The transpose that undoes each EXIF orientation. Orientations 5 to 8 swap width and height.
-_EXIF_TRANSPOSES = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-
-# These locks protect Pillow's state, which all engines in a process share.
-_PILLOW_LIMIT_LOCK = threading.Lock()
+# They protect the callers' images, which all engines in a process may share.
 _USER_IMAGE_LOCKS = [threading.Lock() for _ in range(61)]
 
 
 @dataclass(frozen=True, slots=True)
 class OpenedImage:
     name: str  # for error messages
-    size: Size  # after EXIF rotation
-    decode: Callable[[], Image.Image]  # returns upright RGB
-
-    @property
-    def decode_bytes(self) -> int:
-        """The peak memory of decoding and resizing, known from the header."""
-        return 8 * self.size[0] * self.size[1]
+    size: Size  # upright, and with square pixels
+    decode: Callable[[], Image.Image]  # returns RGB of that size
+    decode_bytes: int  # the peak memory of decoding and resizing
 
 
 def open_image(source: object, limits: ImageLimits) -> OpenedImage:
@@ -61,9 +54,8 @@ def open_image(source: object, limits: ImageLimits) -> OpenedImage:
     elif hasattr(source, "__array__"):
         with _decoder_errors("the array"):
             array = channels_last(np.asarray(source))
-        opened = OpenedImage(
-            "the array", (array.shape[1], array.shape[0]), lambda: array_to_rgb(array)
-        )
+        size = array.shape[1], array.shape[0]
+        opened = OpenedImage("the array", size, lambda: array_to_rgb(array), resize_bytes(size))
     else:
         raise RequestError(
             f"An image must be a PIL image, an array, bytes, a path or a URL, not "
@@ -78,50 +70,66 @@ def open_image(source: object, limits: ImageLimits) -> OpenedImage:
             f"{limits.max_pixels:,} pixels. Shrink it, or raise max_image_pixels.",
             code=ErrorCode.IMAGE_TOO_LARGE,
         )
+    if opened.decode_bytes > limits.memory_bytes:
+        raise RequestError(
+            f"Cannot read {opened.name}: at {width}x{height}, decoding it takes "
+            f"{opened.decode_bytes:,} bytes of memory, and the limit is {limits.memory_bytes:,}. "
+            "Shrink it, save it as a PNG, or raise image_memory_bytes.",
+            code=ErrorCode.IMAGE_TOO_LARGE,
+        )
     return opened
 
 
 def _from_pil(image: Image.Image) -> OpenedImage:
+    name = "the image"
     # A lazily opened image can be in many prompts, and Pillow cannot load it in two threads.
     lock = _USER_IMAGE_LOCKS[id(image) % len(_USER_IMAGE_LOCKS)]
-    with lock, _decoder_errors("the image"):
-        size, orientation = _size_and_orientation(image, "the image")
+    with lock, _decoder_errors(name):
+        geometry, memory = _read_header(image, name, 0)
 
     def decode() -> Image.Image:
-        with lock, _decoder_errors("the image"):
-            return _decode(image, orientation)
+        with lock, _decoder_errors(name):
+            if isinstance(image, TiffImageFile):
+                tiff.allocate(image)
+            image.load()
+            return _with_square_pixels(_upright_rgb(image, geometry), geometry)
 
-    return OpenedImage("the image", size, decode)
+    return OpenedImage(name, geometry.shown_size, decode, memory)
 
 
 def _from_encoded(encoded: EncodedImage) -> OpenedImage:
-    with encoded.open() as file, _decoder_errors(encoded.name):
-        size, orientation = _size_and_orientation(
-            _open_with_pillow(file, encoded.name), encoded.name
-        )
+    name = encoded.name
+    with encoded.open() as file, _decoder_errors(name):
+        file_bytes = file.seek(0, os.SEEK_END)
+        geometry, memory = _read_header(_open(file, name), name, file_bytes)
 
     def decode() -> Image.Image:
-        with encoded.open() as file, _decoder_errors(encoded.name):
-            image = _open_with_pillow(file, encoded.name)
-            if sorted(image.size) != sorted(size):
-                raise RequestError(f"{encoded.name} changed while it was read: try it again.")
-            return _decode(image, orientation)
+        with encoded.open() as file, _decoder_errors(name):
+            image = _open(file, name, with_pixels=True)
+            if sorted(image.size) != sorted(geometry.upright_size):
+                raise RequestError(f"{name} changed while it was read: try it again.")
+            image = _upright_rgb(load(image), geometry)  # this frees the stored pixels
+            return _with_square_pixels(image, geometry)
 
-    return OpenedImage(encoded.name, size, decode)
+    return OpenedImage(name, geometry.shown_size, decode, memory)
 
 
-def _open_with_pillow(file: BinaryIO, name: str) -> Image.Image:
-    """Detects the format from the content, never from the extension."""
-    start = file.read(16)
+def _open(file: BinaryIO, name: str, with_pixels: bool = False) -> Image.Image:
+    file.seek(0)
+    if (image := open_file(file, with_pixels)) is not None:
+        return image
+    file.seek(0)
+    start = file.read(64)
     if start.startswith(b"%PDF"):
         raise _invalid_image(name, "it is a PDF. Render its pages as images first.")
-    with contextlib.suppress(UnidentifiedImageError), _without_pillow_limit():
-        return Image.open(file, formats=_FORMATS)
-    if start[4:8] == b"ftyp" and start[8:11] in (b"hei", b"hev", b"mif", b"msf"):
-        from pillow_heif import HeifImageFile
-
-        file.seek(0)
-        return cast(Image.Image, HeifImageFile(file))
+    if start.startswith(tuple(PREFIXES)):
+        raise _invalid_image(
+            name,
+            "it is a TIFF with a damaged header, or with samples that cannot be read, such as "
+            "floating-point colour. Save it as 8-bit or 16-bit grey or RGB.",
+        )
+    if is_base64_image(start.decode("latin-1")):
+        raise _invalid_image(name, f"it is base64 text. Decode it. {BASE64_ADVICE}")
     raise _invalid_image(
         name,
         "it is not a JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP or GIF image, or its header is "
@@ -129,79 +137,27 @@ def _open_with_pillow(file: BinaryIO, name: str) -> Image.Image:
     )
 
 
-def _size_and_orientation(image: Image.Image, name: str) -> tuple[Size, int]:
-    """The size after rotation, and the EXIF orientation that `_decode` must undo."""
-    if isinstance(image, TiffImagePlugin.TiffImageFile):
-        if (pages := _count_pages(image)) > 1:
-            raise _invalid_image(
-                name,
-                f"it is a TIFF of {pages} pages. Give each page as an image, "
-                "such as [page.copy() for page in PIL.ImageSequence.Iterator(tiff)].",
-            )
-        return image.size, 1  # Pillow applies a TIFF's orientation itself
-    orientation = _orientation(image)
-    return (image.height, image.width) if orientation >= 5 else image.size, orientation
-
-
-def _count_pages(tiff: TiffImagePlugin.TiffImageFile) -> int:
-    """Thumbnails, the levels of a pyramid and masks are not pages."""
-    if not tiff.is_animated:
-        return 1
-    current = tiff.tell()
-    pages = 0
-    for frame in range(tiff.n_frames):
-        tiff.seek(frame)
-        pages += frame == current or not tiff.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 0b101
-    tiff.seek(current)
-    return pages
-
-
-def _orientation(image: Image.Image) -> int:
-    try:
-        file = getattr(image, "fp", None)
-        trailing_exif = (
-            image.format == "PNG" and file and "exif" not in image.info and _png_exif(file)
+def _read_header(image: Image.Image, name: str, file_bytes: int) -> tuple[Geometry, int]:
+    """The image's geometry, and the memory that decoding it takes."""
+    if isinstance(image, TiffImageFile) and (pages := tiff.count_pages(image)) > 1:
+        raise _invalid_image(
+            name,
+            f"it is a TIFF of {pages} pages. Give each page as an image, "
+            "such as [page.copy() for page in PIL.ImageSequence.Iterator(tiff)].",
         )
-        if trailing_exif:
-            image.info["exif"] = trailing_exif
-        # Call the base class's method: PNG's override decodes the pixels to find trailing EXIF.
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-    except Exception:  # an image with damaged metadata is still usable
-        return 1
-    return orientation if isinstance(orientation, int) and orientation in _EXIF_TRANSPOSES else 1
+    geometry = read_geometry(image)
+    return geometry, decode_bytes(image, geometry, file_bytes)
 
 
-def _png_exif(file: BinaryIO) -> bytes | None:
-    """Finds an EXIF chunk without decoding. Some encoders put it after the pixel data."""
-    file.seek(8)
-    while len(header := file.read(8)) == 8:
-        length, chunk_type = struct.unpack(">I4s", header)
-        if chunk_type == b"eXIf":
-            return file.read(min(length, 2**20))
-        file.seek(length + 4, os.SEEK_CUR)
-    return None
+def _upright_rgb(image: Image.Image, geometry: Geometry) -> Image.Image:
+    samples = tiff.sample_format(image) if isinstance(image, TiffImageFile) else SampleFormat()
+    return to_rgb(image, geometry.orientation, samples)
 
 
-def _decode(image: Image.Image, orientation: int) -> Image.Image:
-    pillow_limit = Image.MAX_IMAGE_PIXELS
-    if image.format == "TIFF" and pillow_limit and image.width * image.height > pillow_limit:
-        with _without_pillow_limit():  # TIFF checks the limit again when it loads
-            image.load()
-    image.load()
-    rgb = to_rgb(image)
-    return rgb.transpose(_EXIF_TRANSPOSES[orientation]) if orientation != 1 else rgb
-
-
-@contextlib.contextmanager
-def _without_pillow_limit() -> Iterator[None]:
-    """`max_image_pixels` replaces Pillow's limit, a global that the application may rely on."""
-    with _PILLOW_LIMIT_LOCK:
-        limit = Image.MAX_IMAGE_PIXELS
-        Image.MAX_IMAGE_PIXELS = None
-        try:
-            yield
-        finally:
-            Image.MAX_IMAGE_PIXELS = limit
+def _with_square_pixels(image: Image.Image, geometry: Geometry) -> Image.Image:
+    if geometry.shown_size == geometry.upright_size:
+        return image
+    return image.resize(geometry.shown_size, Image.Resampling.BICUBIC)
 
 
 @contextlib.contextmanager
@@ -211,6 +167,11 @@ def _decoder_errors(name: str) -> Iterator[None]:
         yield
     except (RequestError, MemoryError):
         raise
+    except Image.DecompressionBombError as error:  # a GIF frame that is larger than its canvas
+        raise RequestError(
+            f"Cannot decode {name} ({error}): shrink it, or raise PIL.Image.MAX_IMAGE_PIXELS.",
+            code=ErrorCode.IMAGE_TOO_LARGE,
+        ) from None
     except Exception as error:  # each decoder raises different types
         raise RequestError(
             f"Cannot decode {name} ({str(error).strip() or type(error).__name__}): it is damaged, "

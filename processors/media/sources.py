@@ -5,6 +5,7 @@ import binascii
 import contextlib
 import io
 import os
+import re
 import stat
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,12 @@ from urllib.parse import quote, unquote, unquote_to_bytes
 
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.media.fetch_policy import FetchPolicy
+
+BASE64_ADVICE = "Put data:image/png;base64, before base64."
+# How each format's signature starts in base64. A manifest's folder may precede it.
+_BASE64_IMAGE = re.compile(
+    r"(^|/)(iVBORw0KGgo|9j/|R0lGOD|UklGR|SUk[qr]A|TU0AK|Qk\S{6}AAAA|AAAA\S{2}Z0eXB)[\w+/=\s-]{20,}$"
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -80,6 +87,10 @@ def scheme_of(source: str) -> str | None:
     return scheme.lower() if is_url else None
 
 
+def is_base64_image(text: str) -> bool:
+    return _BASE64_IMAGE.search(text) is not None
+
+
 def redact_url(url: str) -> str:
     """Removes the query and the user info, which can contain credentials."""
     scheme, _, rest = url.partition("?")[0].partition("://")
@@ -112,14 +123,16 @@ def _resolve_string(source: str, max_bytes: int) -> Path | EncodedImage:
 def _resolve_path(path: Path, limits: ImageLimits) -> EncodedImage:
     name = printable(path)
     if len(name) > 4096:
-        raise RequestError("That is too long for a path. Put data:image/png;base64, before base64.")
+        raise RequestError(f"That is too long for a path. {BASE64_ADVICE}")
     try:
         path = path.expanduser().resolve()
         is_allowed = limits.local_root is None or path.is_relative_to(limits.local_root)
         status = path.stat() if is_allowed else None
     except (OSError, ValueError, RuntimeError) as error:
+        _refuse_base64(name)
         raise _unreadable(name, error) from None
     if status is None:
+        _refuse_base64(name)
         raise RequestError(f"{name} is outside allowed_local_media_path: move it, or send bytes.")
     if not stat.S_ISREG(status.st_mode):
         raise RequestError(
@@ -127,6 +140,11 @@ def _resolve_path(path: Path, limits: ImageLimits) -> EncodedImage:
         )
     _check_size(status.st_size, name, limits)
     return EncodedImage(path, name)
+
+
+def _refuse_base64(name: str) -> None:
+    if is_base64_image(name):
+        raise RequestError(f"That is base64 text, not a path. {BASE64_ADVICE}") from None
 
 
 def _decode_data_url(url: str) -> bytes:

@@ -94,7 +94,8 @@ def _lines(report: "PlanReport") -> Iterator[str]:
     notes = {
         "activations": step if report.estimator.is_paged else "one prompt, through transformers",
         "KV cache": f"{tokens:,} tokens of {plan.kv_bytes_per_token:,} bytes",
-        "runtime": "CUDA itself" if hardware.is_gpu else "Python, torch and images",
+        "runtime": "CUDA itself" if hardware.is_gpu else "Python and torch",
+        "images": "while they are decoded",
         "budget": budget_source(options, hardware),
     }
     if plan.total_bytes > sum(plan.parts.values()):
@@ -102,6 +103,8 @@ def _lines(report: "PlanReport") -> Iterator[str]:
     rows = {name: size for name, size in plan.parts.items() if size}
     for name, size in (rows | {"total": plan.total_bytes, "budget": plan.budget_bytes}).items():
         yield f"  {name:<12}{format_bytes(size):>11}  {notes.get(name, '')}".rstrip()
+    if hardware.is_gpu:
+        yield f"  {'images':<12}{format_bytes(plan.image_limit_bytes):>11}  of the host's memory"
     yield ""
     if report.problem is None:
         yield (

@@ -191,6 +191,9 @@ class EngineOptions:
     enable_prefix_caching: bool | None = option(
         None, "Reuse the KV cache of a prefix that prompts share.", commands=_INFERENCE_COMMANDS
     )
+    image_memory_bytes: int | None = option(
+        None, "Host memory for the images that are being decoded.", min=1
+    )
     mm_processor_cache_gb: float | None = option(None, "GiB of encoded tiles to keep.", min=0)
 
     # Requests. `ask` and `batch` read the user's files, and their --seed is the sampling seed.
@@ -261,7 +264,10 @@ class EngineOptions:
     @property
     def image_limits(self) -> ImageLimits:
         root = self.allowed_local_media_path
+        default = ImageLimits()
+        scaled = default.memory_bytes * self.max_image_pixels // default.max_pixels
         return ImageLimits(
+            memory_bytes=self.image_memory_bytes or max(default.memory_bytes, scaled),
             max_pixels=self.max_image_pixels,
             max_prompt_pixels=self.max_prompt_pixels,
             max_bytes=self.max_image_bytes,

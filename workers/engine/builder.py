@@ -88,7 +88,11 @@ class EngineBuilder(ABC):
     def build(self, executor: Executor, loaded: list[LoadedModel]) -> LLMEngine:
         """`loaded` has an entry for each rank."""
         plan = self._shared_plan(loaded)
-        self.processor.settings = replace(self.processor.settings, max_model_len=plan.max_model_len)
+        self.processor.settings = replace(
+            self.processor.settings,
+            max_model_len=plan.max_model_len,
+            image_limits=replace(self.options.image_limits, memory_bytes=plan.image_limit_bytes),
+        )
         core = EngineCore(
             self._make_scheduler(plan, loaded[0]),
             executor,

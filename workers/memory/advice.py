@@ -25,6 +25,7 @@ _SIZE_OPTIONS = (
     "max_num_batched_tokens",
     "max_num_batched_tiles",
     "mm_processor_cache_gb",
+    "image_memory_bytes",
 )
 
 # Options that could help, each with the values to try, from the smallest change on.

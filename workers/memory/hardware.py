@@ -13,8 +13,8 @@ from foveate.workers.memory.machine import available_memory, resident_memory
 logger = logging.getLogger(__name__)
 
 UTILIZATION = 0.92
-# A process's memory besides the model. On a CPU: Python, torch, the tokenizer, and images being
-# preprocessed. On a GPU: the CUDA context, its kernels and cuBLAS's workspace.
+# A process's memory besides the model. On a CPU: Python, torch, the tokenizer, and ordinary
+# images. On a GPU: the CUDA context, its kernels and cuBLAS's workspace.
 _RUNTIME_BYTES = {"cpu": GIB * 5 // 8, "cuda": GIB // 2}
 _NCCL_BYTES = GIB // 2
 

@@ -18,6 +18,8 @@ _EFFICIENT_STEP_SHARE = 1 / 3  # for a step of at most _EFFICIENT_STEP_TOKENS
 _TILE_CACHE_SHARE = 1 / 16
 _GRAPH_SHARE = 1 / 3
 _TILE_CACHE_BYTES = GIB // 4
+_IMAGE_SHARE = 1 / 4  # of what the KV cache could have
+_MIN_IMAGE_BYTES = GIB // 4  # the runtime's share covers this much
 _MIN_CPU_CACHE_BYTES = GIB
 _MIN_CONTEXT = 2  # one prompt token and one generated token
 
@@ -39,6 +41,8 @@ class MemoryPlan:
     loading_bytes: int
     activation_bytes: int
     tile_cache_bytes: int
+    image_bytes: int  # for decoding; 0 on a GPU, where that is host memory
+    image_limit_bytes: int  # what the engine enforces
     graph_bytes: int  # 0 means that none are captured
     kv_cache_bytes: int  # if the plan does not fit, the requested size
 
@@ -48,6 +52,7 @@ class MemoryPlan:
             "weights": self.weight_bytes,
             "activations": self.activation_bytes,
             "tile cache": self.tile_cache_bytes,
+            "images": self.image_bytes,
             "CUDA graphs": self.graph_bytes,
             "KV cache": self.kv_cache_bytes,
             "runtime": self.runtime_bytes,
@@ -91,7 +96,8 @@ def plan_memory(
     block_size = options.kv_block_size
     block_bytes = block_size * (estimate.kv_bytes_per_token + estimate.prefill_bytes_per_token) or 1
     graphs += block_bytes if graphs else 0  # the block to which their padding rows write
-    room = max(0, spare - activations - tile_cache - graphs) if loading <= spare else 0
+    images = 0 if hardware.is_gpu else options.image_memory_bytes or 0
+    room = max(0, spare - activations - tile_cache - graphs - images) if loading <= spare else 0
     given_bytes = options.kv_cache_memory_bytes or 0
     longest = min(
         estimator.max_positions, min(room, given_bytes or room) // block_bytes * block_size
@@ -99,6 +105,12 @@ def plan_memory(
     fits = longest >= (options.max_model_len or _MIN_CONTEXT) and given_bytes <= room
     context = options.max_model_len or estimator.max_positions
     context_bytes = -(-context // block_size) * block_bytes  # in whole blocks
+    wanted_images = options.image_limits.memory_bytes
+    sizes_images = fits and not hardware.is_gpu and not options.image_memory_bytes
+    if sizes_images:  # the default gives way to any size that the user asked for
+        required = given_bytes or (context_bytes if options.max_model_len else block_bytes)
+        images = min(wanted_images, int(_IMAGE_SHARE * room), room - required)
+        room -= images
     if given_bytes:
         cache = given_bytes
     elif not fits:
@@ -114,6 +126,10 @@ def plan_memory(
             cache = min(
                 cache, max(room // 2, context_bytes if options.max_model_len else block_bytes)
             )
+    if sizes_images:
+        unused = (room - cache) // (2 if hardware.shares_host else 1)
+        images = min(wanted_images, images + unused)
+    image_limit = max(images, _MIN_IMAGE_BYTES) if sizes_images else wanted_images
     blocks = cache // block_bytes
     return MemoryPlan(
         fits=fits,
@@ -128,6 +144,8 @@ def plan_memory(
         loading_bytes=loading,
         activation_bytes=activations + blocks * block_size * estimate.prefill_bytes_per_token,
         tile_cache_bytes=tile_cache,
+        image_bytes=images,
+        image_limit_bytes=image_limit,
         graph_bytes=graphs,
         kv_cache_bytes=blocks * block_size * estimate.kv_bytes_per_token,
     )
@@ -139,6 +157,7 @@ def smallest_plan(plans: list[MemoryPlan]) -> MemoryPlan:
         min(plans, key=lambda plan: plan.blocks),
         step=min(plan.step for plan in plans),
         tile_cache_bytes=min(plan.tile_cache_bytes for plan in plans),
+        image_limit_bytes=min(plan.image_limit_bytes for plan in plans),
     )
 
 

@@ -78,7 +78,7 @@ class TransformersProcessor:
             template if isinstance(template, str) else stored_template(Checkpoint(files.folder))
         )
         self._option_names = _option_names(self._processor)
-        self._pixel_budget = PixelBudget(settings.image_limits.memory_bytes)
+        self.pixel_budget = PixelBudget(settings.image_limits.memory_bytes)
         self._lock = threading.Lock()  # a processor may change its tokenizer's settings as it runs
         settings.options({}, self._option_names)  # invalid defaults fail at startup
 
@@ -135,7 +135,7 @@ class TransformersProcessor:
     def _previews(self, given: PromptInput) -> list[str]:
         prompt = self._render(given) if isinstance(given, Chat) else parse_prompt(given)
         opened = open_images([image.source for image in prompt.images], self.settings.image_limits)
-        return [preview_url(image, self._pixel_budget) for image in opened]
+        return [preview_url(image, self.pixel_budget) for image in opened]
 
     def _render(self, chat: Chat) -> Prompt:
         template = chat.chat_template or self.settings.chat_template or self._template
@@ -174,7 +174,7 @@ class TransformersProcessor:
         self.settings.check_characters(len(prompt.content), self.tokenizer)
         opened = open_images([image.source for image in prompt.images], self.settings.image_limits)
         charge_decoding(opened)
-        with self._pixel_budget.hold(sum(image.decode_bytes for image in opened)):
+        with self.pixel_budget.hold(sum(image.decode_bytes for image in opened)):
             images = []
             for image in opened:
                 images.append(image.decode())

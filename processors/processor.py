@@ -92,6 +92,7 @@ class PromptProcessor(Protocol):
     """The interface of the native and the transformers processor. Both are thread-safe."""
 
     settings: ProcessorSettings
+    pixel_budget: PixelBudget
 
     def __call__(self, given: RawPrompt, max_tokens: int | None = None) -> ProcessedPrompt:
         """Tokenizes the prompt and prepares its images. Raises if it exceeds the context."""
@@ -158,7 +159,7 @@ class Processor:
     def __init__(self, family: FamilyProcessor[Any], settings: ProcessorSettings) -> None:
         self.family = family
         self.settings = settings
-        self._pixel_budget = PixelBudget(settings.image_limits.memory_bytes)
+        self.pixel_budget = PixelBudget(settings.image_limits.memory_bytes)
         # Bad files and invalid mm_processor_kwargs should fail at startup, not in each request.
         _ = family.image_token_id, family.chat_template
         next(family.candidate_plans((1, 1), 1, settings.options({}, family.option_names)))
@@ -170,7 +171,7 @@ class Processor:
         charge_decoding(image.opened for image in images)
         cost.charge(len(positions) * cost.SECONDS_PER_IMAGE_TOKEN)
         for image in images:
-            with self._pixel_budget.hold(image.opened.decode_bytes):
+            with self.pixel_budget.hold(image.opened.decode_bytes):
                 collector.add(image.plan, self.family.make_tiles(image.opened.decode(), image.plan))
         return ProcessedPrompt(
             text=unescape(prompt.content) if isinstance(prompt.content, str) else None,
@@ -199,7 +200,7 @@ class Processor:
         ]
         if with_previews:
             charge_decoding(image.opened for image in images)
-        previews = (preview_url(image.opened, self._pixel_budget) for image in images)
+        previews = (preview_url(image.opened, self.pixel_budget) for image in images)
         return PromptSize(
             token_ids,
             sum(size.tokens for size in sizes),

@@ -78,6 +78,7 @@ def _parse_image_size(text: str, max_pixels: int) -> tuple[int, int]:
 
 
 def _lines(report: "PlanReport") -> Iterator[str]:
+    from foveate.processors.media.pixel_budget import total_bytes
     from foveate.workers.memory.advice import budget_source, format_bytes, no_suggestion_text
 
     options = report.options
@@ -104,7 +105,8 @@ def _lines(report: "PlanReport") -> Iterator[str]:
     for name, size in (rows | {"total": plan.total_bytes, "budget": plan.budget_bytes}).items():
         yield f"  {name:<12}{format_bytes(size):>11}  {notes.get(name, '')}".rstrip()
     if hardware.is_gpu:
-        yield f"  {'images':<12}{format_bytes(plan.image_limit_bytes):>11}  of the host's memory"
+        images = format_bytes(total_bytes(plan.image_limit_bytes))
+        yield f"  {'images':<12}{images:>11}  of the host's memory"
     yield ""
     if report.problem is None:
         yield (

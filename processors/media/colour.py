@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from foveate.processors.cost import check_aborted
 from foveate.processors.errors import RequestError
 from foveate.processors.layout import Size
 
@@ -119,6 +120,7 @@ def _assemble(size: Size, convert: Callable[[Box], Image.Image], orientation: in
     swaps = orientation >= 5
     upright = Image.new("RGB", (height, width) if swaps else size, None)
     for box in _boxes(size):
+        check_aborted()
         left, top, right, bottom = box
         x = width - right if turn.mirrors_x else left
         y = height - bottom if turn.mirrors_y else top

@@ -21,6 +21,7 @@ from PIL import (
     WebPImagePlugin,
 )
 
+from foveate.processors.cost import check_aborted
 from foveate.processors.media import png
 from foveate.processors.media.tiff import TiffFile, allocate
 
@@ -131,6 +132,7 @@ def load(image: Image.Image) -> Image.Image:
     read_chunks = opened.load_read if image.format == "PNG" else None
 
     def load_read(size: int) -> bytes:
+        check_aborted()
         with contextlib.suppress(IndexError, struct.error):
             if data := (read_chunks or opened.fp.read)(size):
                 return cast(bytes, data)

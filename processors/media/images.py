@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import BinaryIO
+from weakref import WeakValueDictionary
 
 import numpy as np
 from PIL import Image
@@ -31,8 +32,9 @@ IMAGE_EXTENSIONS = frozenset(
     | {".tif", ".tiff", ".webp"}
 )
 
-# They protect the callers' images, which all engines in a process may share.
-_USER_IMAGE_LOCKS = [threading.Lock() for _ in range(61)]
+# A lock for each of the callers' images that is in use, by id. All engines in a process share them.
+_USER_IMAGE_LOCKS: "WeakValueDictionary[int, threading.Lock]" = WeakValueDictionary()
+_REGISTRY_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +85,8 @@ def open_image(source: object, limits: ImageLimits) -> OpenedImage:
 def _from_pil(image: Image.Image) -> OpenedImage:
     name = "the image"
     # A lazily opened image can be in many prompts, and Pillow cannot load it in two threads.
-    lock = _USER_IMAGE_LOCKS[id(image) % len(_USER_IMAGE_LOCKS)]
+    with _REGISTRY_LOCK:
+        lock = _USER_IMAGE_LOCKS.setdefault(id(image), threading.Lock())
     with lock, _decoder_errors(name):
         geometry, memory = _read_header(image, name, 0)
 

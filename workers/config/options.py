@@ -138,9 +138,6 @@ class EngineOptions:
         min=1,
         commands=_INFERENCE_COMMANDS,
     )
-    image_memory_bytes: int = option(
-        ImageLimits().memory_bytes, "Memory for the images that are being decoded.", min=1
-    )
 
     # Devices
     device: str = option("auto", "auto, cpu, cuda or cuda:N.", check=_check_device)
@@ -271,6 +268,5 @@ class EngineOptions:
             max_pixels=self.max_image_pixels,
             max_prompt_pixels=self.max_prompt_pixels,
             max_bytes=self.max_image_bytes,
-            memory_bytes=self.image_memory_bytes,
             local_root=Path(root).expanduser().resolve() if root else None,
         )

@@ -11,6 +11,7 @@ from foveate.models.loading import remote_code
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.chat import given_template
 from foveate.processors.families.base import load_family_processor
+from foveate.processors.media.pixel_budget import PixelBudget
 from foveate.processors.processor import Processor, ProcessorSettings, PromptProcessor
 from foveate.processors.tokenizer import Tokenizer
 from foveate.workers.config.generation_config import (
@@ -93,6 +94,7 @@ class EngineBuilder(ABC):
             max_model_len=plan.max_model_len,
             image_limits=replace(self.options.image_limits, memory_bytes=plan.image_limit_bytes),
         )
+        self.processor.pixel_budget = PixelBudget(plan.image_limit_bytes)
         core = EngineCore(
             self._make_scheduler(plan, loaded[0]),
             executor,

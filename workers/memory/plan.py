@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from foveate.models.errors import ModelError
 from foveate.models.parallel import TPGroup
+from foveate.processors.media import pixel_budget
 from foveate.workers.config.options import GIB, EngineOptions
 from foveate.workers.memory.estimate import MemoryEstimator, StepSize
 from foveate.workers.memory.hardware import Hardware
@@ -42,7 +43,7 @@ class MemoryPlan:
     activation_bytes: int
     tile_cache_bytes: int
     image_bytes: int  # for decoding; 0 on a GPU, where that is host memory
-    image_limit_bytes: int  # what the engine enforces
+    image_limit_bytes: int  # for one image
     graph_bytes: int  # 0 means that none are captured
     kv_cache_bytes: int  # if the plan does not fit, the requested size
 
@@ -96,7 +97,9 @@ def plan_memory(
     block_size = options.kv_block_size
     block_bytes = block_size * (estimate.kv_bytes_per_token + estimate.prefill_bytes_per_token) or 1
     graphs += block_bytes if graphs else 0  # the block to which their padding rows write
-    images = 0 if hardware.is_gpu else options.image_memory_bytes or 0
+    image_limit = options.image_limits.memory_bytes
+    wanted_images = pixel_budget.total_bytes(image_limit)
+    images = wanted_images if options.image_memory_bytes and not hardware.is_gpu else 0
     room = max(0, spare - activations - tile_cache - graphs - images) if loading <= spare else 0
     given_bytes = options.kv_cache_memory_bytes or 0
     longest = min(
@@ -105,9 +108,9 @@ def plan_memory(
     fits = longest >= (options.max_model_len or _MIN_CONTEXT) and given_bytes <= room
     context = options.max_model_len or estimator.max_positions
     context_bytes = -(-context // block_size) * block_bytes  # in whole blocks
-    wanted_images = options.image_limits.memory_bytes
     sizes_images = fits and not hardware.is_gpu and not options.image_memory_bytes
-    if sizes_images:  # the default gives way to any size that the user asked for
+    # The default gives way to any size that the user asked for.
+    if sizes_images and _IMAGE_SHARE * room > _MIN_IMAGE_BYTES:
         required = given_bytes or (context_bytes if options.max_model_len else block_bytes)
         images = min(wanted_images, int(_IMAGE_SHARE * room), room - required)
         room -= images
@@ -129,7 +132,7 @@ def plan_memory(
     if sizes_images:
         unused = (room - cache) // (2 if hardware.shares_host else 1)
         images = min(wanted_images, images + unused)
-    image_limit = max(images, _MIN_IMAGE_BYTES) if sizes_images else wanted_images
+        image_limit = max(image_limit * images // wanted_images, _MIN_IMAGE_BYTES)
     blocks = cache // block_bytes
     return MemoryPlan(
         fits=fits,

@@ -1,13 +1,16 @@
 """Incremental detokenization. It emits no partial character and no part of a stop string."""
 
 import functools
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 
 from foveate.processors.tokenizer import Tokenizer
 
 _REPLACEMENT = "\ufffd"
 _LONGEST_CHARACTER = 4  # bytes, and so tokens
 _CACHE_SIZE = 2**15
+_STOP_CACHE_SIZE = 64
+_STAND_INS = re.compile("[\ud800-\udfff]+")
 
 
 class TokenDecoder:
@@ -21,9 +24,18 @@ class TokenDecoder:
         self._prefix_length = len(tokenizer.decode(self._prefix))
         self.decode = functools.lru_cache(_CACHE_SIZE)(self._decode)  # mostly single characters
         self.decode_token = functools.cache(self._decode)
+        self.special_tokens_in = functools.lru_cache(_STOP_CACHE_SIZE)(self._special_tokens_in)
 
     def _decode(self, *token_ids: int) -> str:
         return self._tokenizer.decode([*self._prefix, *token_ids])[self._prefix_length :]
+
+    def _special_tokens_in(self, *texts: str) -> dict[str, int]:
+        joined = "\n".join(texts)
+        return {
+            token: token_id
+            for token_id, token in self._tokenizer.control_tokens.items()
+            if token_id in self.special_ids and token in joined
+        }
 
     def tokenizations(self, word: str) -> list[list[int]]:
         """A word's tokens, at the start of a text and after a space."""
@@ -76,31 +88,55 @@ class Detokenizer:
 class StopStrings:
     """Holds back text for as long as it could be the start of a stop string."""
 
-    def __init__(self, stops: Sequence[str], keep_stop: bool) -> None:
-        self._stops = stops
+    def __init__(
+        self, stops: Sequence[str], keep_stop: bool, skipped: Mapping[str, int] | None = None
+    ) -> None:
+        """`skipped` has the ids of the tokens that `stops` contain and the detokenizer omits.
+
+        Each is searched for as a stand-in, so that no stop string matches only a part of it.
+        """
+        self._stops = {stop: stop for stop in stops}  # by the text to search for
+        self._stand_ins: dict[int | None, str] = {}
+        if skipped:
+            self._stand_ins = {token_id: _stand_in(token_id) for token_id in skipped.values()}
+            tokens = re.compile("|".join(map(re.escape, sorted(skipped, key=len, reverse=True))))
+            for stop in stops:
+                self._stops[tokens.sub(lambda match: _stand_in(skipped[match[0]]), stop)] = stop
         self._keep_stop = keep_stop
-        self._longest = max(map(len, stops))
+        self._longest = max(map(len, self._stops))
         self._held = ""
 
-    def push(self, text: str, may_stop: bool) -> tuple[str, str | None]:
+    def push(
+        self, text: str, may_stop: bool, token_id: int | None = None
+    ) -> tuple[str, str | None]:
         """Returns the text that is now safe to show, and the stop string if one has just ended."""
         seen = len(self._held)
-        text = self._held + text
+        text = self._held + self._stand_ins.get(token_id, "") + text
         found = [
             (start + len(stop), start, stop)
             for stop in (self._stops if may_stop else ())
             if (start := text.find(stop, max(0, seen - len(stop) + 1))) >= 0
         ]
         if found:
-            end, start, stop = min(found)
+            _, start, pattern = min(found)
+            stop = self._stops[pattern]
             self._held = ""
-            return text[: end if self._keep_stop else start], stop
+            return self._visible(text[:start]) + (stop if self._keep_stop else ""), stop
         safe = max(0, len(text) - self._longest + 1)
         while safe < len(text) and not any(stop.startswith(text[safe:]) for stop in self._stops):
             safe += 1
         self._held = text[safe:]
-        return text[:safe], None
+        return self._visible(text[:safe]), None
 
     def flush(self) -> str:
         """Called after the last token."""
-        return self._held
+        return self._visible(self._held)
+
+    def _visible(self, text: str) -> str:
+        return _STAND_INS.sub("", text) if self._stand_ins else text
+
+
+def _stand_in(token_id: int) -> str:
+    """Two surrogates, which decoded text never contains."""
+    high, low = divmod(token_id, 1024)
+    return chr(0xD800 + high) + chr(0xDC00 + low)

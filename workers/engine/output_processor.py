@@ -27,9 +27,12 @@ class OutputProcessor:
         self._index = index
         self._release = release
         self._detokenizer = Detokenizer(decoder, params.skip_special_tokens)
-        self._stop_strings = (
-            StopStrings(params.stop, params.include_stop_str_in_output) if params.stop else None
-        )
+        self._stop_strings: StopStrings | None = None
+        if params.stop:
+            skipped = decoder.special_tokens_in(*params.stop) if params.skip_special_tokens else {}
+            self._stop_strings = StopStrings(
+                params.stop, params.include_stop_str_in_output, skipped
+            )
         self._stop_ids = sequence.sampling.stop_ids
         self._grammar = sequence.sampling.constraint.grammar
 
@@ -58,7 +61,7 @@ class OutputProcessor:
             text += self._detokenizer.flush()
         if self._stop_strings:
             may_stop = len(sequence.token_ids) - sequence.prompt_length > self._params.min_tokens
-            text, stop_string = self._stop_strings.push(text, may_stop)
+            text, stop_string = self._stop_strings.push(text, may_stop, token_id)
             if stop_string is not None:
                 finish_reason = "length" if grammar else "stop"
                 stop_reason = stop_string

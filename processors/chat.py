@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -119,8 +119,18 @@ def apply_template(
             **variables,
         )
     except Exception as error:  # a template can raise any exception
+        # Many clients always send a system message, and some templates have no such role.
+        kept = [message for message in messages if not _is_empty_system_message(message)]
+        if 0 < len(kept) < len(messages):
+            chat = replace(chat, continue_final_message=False)  # its end is already marked
+            return apply_template(template, kept, format_messages, chat, named_tokens)
         raise RequestError(
             f"The chat template rejects this conversation ({error}): change the messages, or "
             "give a chat_template."
         ) from None
     return str(rendered[0][0]).partition(_END_OF_FINAL_MESSAGE)[0]
+
+
+def _is_empty_system_message(message: Message) -> bool:
+    is_blank = all(isinstance(part, str) and not part.strip() for part in message.parts)
+    return message.role == "system" and is_blank

@@ -16,10 +16,17 @@ from foveate.models.hf_backend.model import needs_trust
 from foveate.models.hf_backend.optional_packages import without_video_packages
 from foveate.models.loading import remote_code
 from foveate.models.loading.checkpoint import Checkpoint
-from foveate.processors.chat import AsText, TemplateMessages, as_parts, stored_template
+from foveate.processors.chat import (
+    AsText,
+    MessageFormatter,
+    TemplateMessages,
+    as_parts,
+    stored_template,
+)
 from foveate.processors.cost import check_aborted
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.layout import ProcessedPrompt, PromptSize
+from foveate.processors.markers import SAMPLE_IMAGE_SIZE, Markers
 from foveate.processors.media.admission import charge_decoding, open_images
 from foveate.processors.media.pixel_budget import PixelBudget
 from foveate.processors.media.preview import preview_url
@@ -76,6 +83,14 @@ class TransformersProcessor:
         template = getattr(self._processor, "chat_template", None)
         self._template = (
             template if isinstance(template, str) else stored_template(Checkpoint(files.folder))
+        )
+        generation = Checkpoint(files.folder).read("generation_config.json", required=False)
+        self._markers = Markers(
+            self.tokenizer,
+            [config.to_dict(), generation.values, vars(self._processor)],
+            self._template,
+            self._formatter_for,
+            self._sample_image_ids,
         )
         self._option_names = _option_names(self._processor)
         self.pixel_budget = PixelBudget(settings.image_limits.memory_bytes)
@@ -144,14 +159,24 @@ class TransformersProcessor:
                 "This checkpoint has no chat template: give a chat_template, or write the prompt "
                 "yourself and use `generate`."
             )
-        format_messages = as_parts if "image" in template else self._as_text
-        prompt = render_chat(chat, template, format_messages, self.tokenizer, self.settings)
+        prompt = render_chat(chat, template, self._markers, self.settings)
         if not self.tokenizer.removes_escapes and unescape(str(prompt.content)) != prompt.content:
             raise RequestError(
                 "The text holds one of the model's own markers, which its tokenizer cannot take "
                 "as plain text: remove it."
             )
         return prompt
+
+    def _formatter_for(self, template: str) -> MessageFormatter:
+        return as_parts if "image" in template else self._as_text
+
+    def _sample_image_ids(self) -> list[int]:
+        tag = _NUMBERED_TAG.format(number=1) if self._has_numbered_tags else self._tag or ""
+        try:
+            inputs = self._run(tag, [Image.new("RGB", SAMPLE_IMAGE_SIZE)], {})
+        except RequestError:  # some processors take only whole prompts
+            return []
+        return list(inputs["input_ids"][0].tolist())
 
     def _as_text(self, messages: Sequence[Message]) -> TemplateMessages:
         if self._has_numbered_tags:
@@ -172,6 +197,8 @@ class TransformersProcessor:
             token_ids = torch.tensor([prompt.content])
             return {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
         self.settings.check_characters(len(prompt.content), self.tokenizer)
+        if not prompt.add_special_tokens:
+            options["add_special_tokens"] = False
         opened = open_images([image.source for image in prompt.images], self.settings.image_limits)
         charge_decoding(opened)
         with self.pixel_budget.hold(sum(image.decode_bytes for image in opened)):

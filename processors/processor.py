@@ -8,7 +8,7 @@ import numpy as np
 
 from foveate.models.errors import suggestion
 from foveate.processors import cost
-from foveate.processors.chat import MessageFormatter, apply_template
+from foveate.processors.chat import apply_template
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.families.base import FamilyProcessor
 from foveate.processors.layout import (
@@ -18,6 +18,7 @@ from foveate.processors.layout import (
     PromptSize,
     TileCollector,
 )
+from foveate.processors.markers import Markers
 from foveate.processors.media.admission import charge_decoding, open_images
 from foveate.processors.media.images import OpenedImage
 from foveate.processors.media.pixel_budget import PixelBudget
@@ -109,17 +110,18 @@ class PromptProcessor(Protocol):
 def render_chat(
     chat: Chat,
     template: str,
-    format_messages: MessageFormatter,
-    tokenizer: Tokenizer,
+    markers: Markers,
     settings: ProcessorSettings,
 ) -> Prompt:
-    """Applies the chat template. Special tokens in the messages' text are escaped first."""
+    """Applies the chat template. Markers in the messages' text are escaped first."""
+    tokenizer = markers.tokenizer
+    format_messages = markers.formatter_for(template)
     messages = parse_messages(chat)
     parts = [part for message in messages for part in message.parts]
     cost.charge(len(parts) * cost.SECONDS_PER_PART)
     settings.check_characters(sum(len(part) for part in parts if isinstance(part, str)), tokenizer)
     for message in messages:
-        texts = iter(tokenizer.escape([part for part in message.parts if isinstance(part, str)]))
+        texts = iter(markers.escape([p for p in message.parts if isinstance(p, str)], template))
         message.parts[:] = [next(texts) if isinstance(p, str) else p for p in message.parts]
     return Prompt(
         content=apply_template(template, messages, format_messages, chat, tokenizer.named_tokens),
@@ -161,7 +163,7 @@ class Processor:
         self.settings = settings
         self.pixel_budget = PixelBudget(settings.image_limits.memory_bytes)
         # Bad files and invalid mm_processor_kwargs should fail at startup, not in each request.
-        _ = family.image_token_id, family.chat_template
+        _ = family.image_token_id, family.chat_template, family.markers
         next(family.candidate_plans((1, 1), 1, settings.options({}, family.option_names)))
 
     def __call__(self, given: RawPrompt, max_tokens: int | None = None) -> ProcessedPrompt:
@@ -231,9 +233,7 @@ class Processor:
 
     def _render(self, chat: Chat) -> Prompt:
         template = chat.chat_template or self.settings.chat_template or self.family.chat_template
-        return render_chat(
-            chat, template, self.family.format_messages, self.family.tokenizer, self.settings
-        )
+        return render_chat(chat, template, self.family.markers, self.settings)
 
     def _tokenize(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt.content, list):
@@ -247,7 +247,7 @@ class Processor:
             raise RequestError(
                 f"The prompt has {tags} image tags for {len(prompt.images)} images: {fix}."
             )
-        token_ids = self.family.tokenize(prompt.content)
+        token_ids = self.family.tokenize(prompt.content, prompt.add_special_tokens)
         # If the template writes the BOS token, the tokenizer adds a second one.
         if prompt.from_chat and token_ids[:2] == [self.family.tokenizer.bos_id] * 2:
             del token_ids[0]

@@ -7,6 +7,7 @@ from typing import Any, Literal, cast, get_args
 
 from foveate.models.errors import suggestion
 from foveate.processors.errors import RequestError
+from foveate.processors.labels import Level, is_ignorable
 from foveate.processors.layout import ProcessedPrompt
 
 Detail = Literal["auto", "low", "high"]
@@ -18,14 +19,23 @@ _PROMPT_KEYS = (
     "mm_processor_kwargs",
     "detail",
     "cache_salt",
+    "add_special_tokens",
 )
 _KEY_HINTS = {
     "sampling_params": "Pass it as generate's second argument, one or one for each prompt.",
     "messages": "Use llm.chat(messages).",
     "image": "Write 'multi_modal_data': {'image': ...}.",
     "images": "Write 'multi_modal_data': {'image': [...]}.",
-    "multi_modal_uuids": "It is not needed: caches go by the pixels.",
 }
+_MESSAGE_HINTS = {
+    **dict.fromkeys(
+        ("tool_calls", "tool_call_id", "function_call"),
+        "Foveate does not support tool calls: leave out their messages.",
+    ),
+    **dict.fromkeys(("image", "images"), "Give each image as a part of 'content'."),
+}
+# For each type of text part, the key that holds the text.
+TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 # For each type of image part, the keys that may hold the image.
 _IMAGE_PARTS = {
@@ -73,6 +83,7 @@ class Prompt:
     images: list[ImageInput] = field(default_factory=list)
     mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
     cache_salt: str = ""
+    add_special_tokens: bool = True
     from_chat: bool = False
 
 
@@ -87,22 +98,26 @@ def parse_prompt(prompt: object) -> Prompt:
     if isinstance(prompt, str):
         return Prompt(content=_check_text(prompt, "A prompt"))
     fields = as_mapping(prompt, "A prompt that is not a string")
-    _check_keys(fields, _PROMPT_KEYS, "the prompt", _KEY_HINTS)
+    _check_keys(fields, _PROMPT_KEYS, "the prompt", _KEY_HINTS, "request")
     text = fields.get("prompt")
     token_ids = fields.get("prompt_token_ids")
     if (text is None) == (token_ids is None):
         raise RequestError("A prompt needs exactly one of 'prompt' and 'prompt_token_ids'.")
     media = as_mapping(fields.get("multi_modal_data"), "multi_modal_data")
-    _check_keys(media, ("image",), "multi_modal_data")
+    _check_keys(media, ("image",), "multi_modal_data", level="request")
     sources = media.get("image")
     if not isinstance(sources, list | tuple):
         sources = [] if sources is None else [sources]
     detail = parse_detail(fields.get("detail"))
+    add_special_tokens = fields.get("add_special_tokens")
+    if not isinstance(add_special_tokens, bool | None):
+        raise RequestError("'add_special_tokens' must be True or False.")
     return Prompt(
         content=_parse_token_ids(token_ids) if text is None else _check_text(text, "'prompt'"),
         images=[ImageInput(source, detail) for source in sources],
         mm_processor_kwargs=as_mapping(fields.get("mm_processor_kwargs"), "mm_processor_kwargs"),
         cache_salt=_check_text(fields.get("cache_salt") or "", "'cache_salt'"),
+        add_special_tokens=add_special_tokens is not False,
     )
 
 
@@ -129,15 +144,18 @@ def as_mapping(value: object, name: str) -> Mapping[str, Any]:
 
 
 def _parse_message(fields: Mapping[str, Any], detail: Detail | None) -> Message:
-    _check_keys(fields, ("role", "content"), "a message")
+    _check_keys(fields, ("role", "content", "refusal"), "a message", _MESSAGE_HINTS)
     role = fields.get("role")
     content = fields.get("content")
     if not isinstance(role, str) or role not in _ROLES:
         raise RequestError(f"A message's role cannot be {role!r}. {suggestion(role, _ROLES)}")
-    parts = [content] if isinstance(content, str) else content
-    if not isinstance(parts, list | tuple) or not parts:
+    parts = [content] if isinstance(content, str) else [] if content is None else content
+    # A reply may have been empty, but a user's missing content is a mistake.
+    if not isinstance(parts, list | tuple) or (not parts and role == "user"):
         raise RequestError("A message's content must be a string, or a list of text and images.")
-    return Message(_ROLES[role], [_parse_part(part, detail) for part in parts])
+    if refusal := fields.get("refusal"):  # what the assistant said in place of an answer
+        parts = [*parts, _check_text(refusal, "A message's 'refusal'")]
+    return Message(_ROLES[role], [_parse_part(part, detail) for part in parts] or [""])
 
 
 def _parse_part(part: object, detail: Detail | None) -> str | ImageInput:
@@ -145,11 +163,11 @@ def _parse_part(part: object, detail: Detail | None) -> str | ImageInput:
         return _check_text(part, "A message's text")
     fields = as_mapping(part, "A part of a message")
     part_type = fields.get("type") or next(
-        (key for key in ("text", *_IMAGE_PARTS) if key in fields), ""
+        (key for key in ("text", *_IMAGE_PARTS) if fields.get(key) is not None), ""
     )
-    if part_type in ("text", "input_text"):
-        _check_keys(fields, ("type", "text"), "a text part")
-        return _check_text(fields.get("text"), "A text part's 'text'")
+    if isinstance(part_type, str) and (key := TEXT_PARTS.get(part_type)):
+        _check_keys(fields, ("type", key), "a text part")
+        return _check_text(fields.get(key), f"A text part's {key!r}")
     if not isinstance(part_type, str) or part_type not in _IMAGE_PARTS:
         raise RequestError(
             f"Parts of type {part_type!r} are not supported: use 'text' or 'image_url'."
@@ -191,9 +209,9 @@ def _check_keys(
     known: Collection[str],
     where: str,
     hints: Mapping[str, str] | None = None,
+    level: Level = "message",
 ) -> None:
-    """Unknown keys may be null: clients and columnar formats put nulls in absent keys."""
     for key, value in fields.items():
-        if key not in known and value is not None:
+        if key not in known and not is_ignorable(key, value, level):
             hint = (hints or {}).get(key) or suggestion(key, known)
             raise RequestError(f"Unknown key {key!r} in {where}. {hint}")

@@ -1,8 +1,8 @@
-"""Loads a checkpoint's tokenizer, and escapes special tokens in user text."""
+"""Loads a checkpoint's tokenizer, and escapes markers in user text."""
 
 import itertools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tokenizers import normalizers, pre_tokenizers
@@ -11,7 +11,7 @@ from foveate.models.errors import ModelError
 from foveate.models.loading import remote_code
 from foveate.models.loading.checkpoint import Checkpoint
 
-# A marker is a special token or an image tag. An escape sequence inside a marker stops the
+# A marker is an added token or an image tag. An escape sequence inside a marker stops the
 # tokenizer from matching it, and is removed before pre-tokenization ends. The sequences are Unicode
 # noncharacters, which are reserved for internal use.
 _ESCAPE = "\ufdd0\ufdef\ufdd1"  # for markers that are matched before normalisation
@@ -48,9 +48,7 @@ def load_tokenizer(checkpoint: Checkpoint, as_stored: bool = False) -> Any:
 
 
 class Tokenizer:
-    def __init__(
-        self, tokenizer: Any, image_tag: re.Pattern[str], unescaped_tokens: Collection[str] = ()
-    ) -> None:
+    def __init__(self, tokenizer: Any, image_tag: re.Pattern[str]) -> None:
         """Modifies `tokenizer`, so that its pipeline removes the escape sequences."""
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder
@@ -65,11 +63,19 @@ class Tokenizer:
         self._added_ids = frozenset(added)
         self.longest_token = max(map(len, tokenizer.get_vocab()))  # in characters
 
-        markers = [t for t in added.values() if t.special or re.fullmatch("<.+>", t.content)]
-        markers = [token for token in markers if token.content not in unescaped_tokens]
-        self._normalized_markers = {token.content for token in markers if token.normalized}
-        patterns = [re.escape(token.content) for token in markers if len(token.content) > 1]
-        self._markers = re.compile(f"(?=({'|'.join([image_tag.pattern, *patterns])}))")
+        # The added tokens that are not ordinary words or spaces. Some of them are markers.
+        self.control_tokens: dict[int, str] = {
+            token_id: token.content
+            for token_id, token in added.items()
+            if token_id in self.special_ids or re.fullmatch(r"<.+>|\[.+\]", token.content)
+        }
+        self._normalized_markers = {
+            token for token_id, token in self.control_tokens.items() if added[token_id].normalized
+        }
+        longest_first = sorted(self.control_tokens.values(), key=len, reverse=True)
+        patterns = [re.escape(token) for token in longest_first if len(token) > 1]
+        self._image_tag = image_tag
+        self._candidates = re.compile(f"(?=({'|'.join([image_tag.pattern, *patterns])}))")
         # A tokenizer that is written in Python has no pipeline to modify.
         self.removes_escapes = hasattr(tokenizer, "backend_tokenizer")
         if self.removes_escapes:
@@ -110,14 +116,15 @@ class Tokenizer:
             raise ModelError(f"The tokenizer has no {token}: use the one from the same checkpoint.")
         return token_id
 
-    def escape(self, texts: Sequence[str]) -> list[str]:
-        """Escapes the markers in `texts`, so that `encode` treats them as ordinary text.
+    def escape(self, texts: Sequence[str], is_marker: Callable[[str], bool]) -> list[str]:
+        """Escapes image tags and markers, so that `encode` treats them as ordinary text.
 
         The texts are searched as one string, because a template may concatenate them.
         """
         escapes = {
             match.start(): _NORMALIZED_ESCAPE if match[1] in self._normalized_markers else _ESCAPE
-            for match in self._markers.finditer("".join(texts))
+            for match in self._candidates.finditer("".join(texts))
+            if self._image_tag.fullmatch(match[1]) or is_marker(match[1])
         }
         if not escapes:
             return list(texts)

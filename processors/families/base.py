@@ -17,6 +17,7 @@ from foveate.models.loading.config import Config
 from foveate.processors.chat import AsText, MessageFormatter, as_parts, stored_template
 from foveate.processors.errors import RequestError
 from foveate.processors.layout import ImagePlan, Pixels, Size, TileGrid, tiles_in_order
+from foveate.processors.markers import SAMPLE_IMAGE_SIZE, Markers
 from foveate.processors.tokenizer import Tokenizer, load_tokenizer
 
 FamilyConfig = TypeVar("FamilyConfig", bound=ModelConfig)
@@ -29,7 +30,6 @@ class FamilyProcessor(ABC, Generic[FamilyConfig]):
     image_tag_example: ClassVar[str] = "<image>"
     image_token: ClassVar[str] = "<image>"  # the placeholder at each position of a layout
     end_tokens: ClassVar[tuple[str, ...]] = ()  # stop tokens, in addition to those in the configs
-    unescaped_tokens: ClassVar[tuple[str, ...]] = ()  # special tokens that users may type in chat
     option_names: ClassVar[tuple[str, ...]] = ()  # the valid keys of mm_processor_kwargs
     fallback_template: str  # the chat template, if the checkpoint has none
     # Converts messages to the form that the family's chat templates expect.
@@ -47,7 +47,22 @@ class FamilyProcessor(ABC, Generic[FamilyConfig]):
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """Loaded on first use, because planning an image's tiles needs only the configs."""
-        return Tokenizer(self.load_tokenizer(), self.image_tag, self.unescaped_tokens)
+        return Tokenizer(self.load_tokenizer(), self.image_tag)
+
+    @cached_property
+    def markers(self) -> Markers:
+        settings = [
+            self._checkpoint.config.values,
+            self._checkpoint.read("generation_config.json", required=False).values,
+            {"eos_token_id": list(self.eos_ids)},
+        ]
+        return Markers(
+            self.tokenizer,
+            settings,
+            self.chat_template,
+            lambda _: self.format_messages,
+            self._sample_image_ids,
+        )
 
     @cached_property
     def image_token_id(self) -> int:
@@ -81,9 +96,9 @@ class FamilyProcessor(ABC, Generic[FamilyConfig]):
         ids = (self.tokenizer.eos_id, *map(self.tokenizer.find, self.end_tokens))
         return frozenset(token_id for token_id in ids if token_id is not None)
 
-    def tokenize(self, text: str) -> list[int]:
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Token ids with one image token for each image."""
-        return self.tokenizer.encode(text)
+        return self.tokenizer.encode(text, add_special_tokens)
 
     def image_order(self, text: str) -> Sequence[int]:
         """For each image tag in the text, the index of its image in the request."""
@@ -96,6 +111,10 @@ class FamilyProcessor(ABC, Generic[FamilyConfig]):
     def token_count(self, plan: ImagePlan) -> int:
         """The length of `image_token_ids`. Avoids loading the tokenizer if possible."""
         return len(plan.layout)
+
+    def _sample_image_ids(self) -> list[int]:
+        plan = next(self.candidate_plans(SAMPLE_IMAGE_SIZE, 1, {}))
+        return [*self.tokenize(self.image_tag_example), *self.image_token_ids(plan)]
 
 
 def load_family_processor(checkpoint: Checkpoint, config: ModelConfig) -> FamilyProcessor[Any]:

@@ -23,7 +23,6 @@ _MAX_TILED_IMAGES = 2  # if a request has more images, none is split into tiles
 
 
 class DeepseekVl2Processor(FamilyProcessor[DeepseekVl2Config]):
-    unescaped_tokens = ("<|ref|>", "<|/ref|>", "<|det|>", "<|/det|>", "<|grounding|>")
     tokenizer_as_stored = True
     format_messages = AsText("<image>", separator="\n")
     fallback_template = (
@@ -85,9 +84,10 @@ class DeepseekVl2Processor(FamilyProcessor[DeepseekVl2Config]):
             resize(image, fitted, Image.Resampling.BICUBIC), canvas, self._grey, round
         )
 
-    def tokenize(self, text: str) -> list[int]:
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Starts with the BOS token, and encodes each text segment between tags separately."""
-        token_ids = [] if self.tokenizer.bos_id is None else [self.tokenizer.bos_id]
+        bos_id = self.tokenizer.bos_id
+        token_ids = [bos_id] if add_special_tokens and bos_id is not None else []
         for piece in self.image_tag.split(text):
             token_ids += [*self.tokenizer.encode(piece, False), self.image_token_id]
         return token_ids[:-1]

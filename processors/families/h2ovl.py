@@ -88,9 +88,10 @@ class H2oVlProcessor(FamilyProcessor[H2oVlConfig]):
         )
         return [tile for pixels in stretched for tile in cut_grid(pixels, self._tile_size)]
 
-    def tokenize(self, text: str) -> list[int]:
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # The tag is ordinary text to the tokenizer, which could merge it with its neighbours.
-        return self.tokenizer.encode(self.image_tag.sub(f"<img>{self.image_token}</img>", text))
+        text = self.image_tag.sub(f"<img>{self.image_token}</img>", text)
+        return self.tokenizer.encode(text, add_special_tokens)
 
 
 def _grids(min_tiles: int, max_tiles: int) -> list[TileGrid]:

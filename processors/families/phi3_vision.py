@@ -98,9 +98,10 @@ class Phi3VisionProcessor(FamilyProcessor[Phi3VisionConfig]):
         )
         return np.asarray(small[0].permute(1, 2, 0))
 
-    def tokenize(self, text: str) -> list[int]:
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Encodes each text segment between tags separately, with a BOS token for each."""
-        first, *rest = map(self.tokenizer.encode, self.image_tag.split(text))
+        pieces = self.image_tag.split(text)
+        first, *rest = (self.tokenizer.encode(piece, add_special_tokens) for piece in pieces)
         return [*first, *(token for ids in rest for token in (self.image_token_id, *ids))]
 
     def image_order(self, text: str) -> Sequence[int]:

@@ -161,6 +161,7 @@ def _model_card(gateway: Gateway, name: str) -> dict[str, Any]:
         "object": "model",
         "created": gateway.start_time,
         "owned_by": "foveate",
+        "root": str(model.config.options.model),
         "detail": model.config.options.detail,
         "max_model_len": min(context_lengths, default=model.config.options.max_model_len),
     }

@@ -5,11 +5,17 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from foveate.deploy.protocol.fields import Fields
+from foveate.processors.prompts import TEXT_PARTS
 
 _MAX_PARTS = 4096
+_CONTENT_KEYS = TEXT_PARTS | {"image_url": "image_url"}  # by the part's type
 
 
-class ImageUrl(Fields):
+class MessageFields(Fields):
+    level: ClassVar = "message"
+
+
+class ImageUrl(MessageFields):
     url: str
     detail: Literal["auto", "low", "high", "original"] | None = None
 
@@ -18,18 +24,19 @@ def _as_object(given: Any) -> Any:
     return {"url": given} if isinstance(given, str) else given
 
 
-class Part(Fields):
-    labels: ClassVar = ("cache_control", "prompt_cache_breakpoint")  # all prefixes are cached
-
-    type: Literal["text", "image_url"]
+class Part(MessageFields):
+    type: Literal["text", "image_url", "input_text", "output_text", "refusal"]
     text: str | None = None
+    refusal: str | None = None
     image_url: Annotated[ImageUrl | None, BeforeValidator(_as_object)] = None
 
     @model_validator(mode="before")
     @classmethod
     def _check_type(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            return {"type": "text", "text": given}
         kind = given.get("type") if isinstance(given, dict) else None
-        if isinstance(kind, str) and kind not in ("text", "image_url"):
+        if isinstance(kind, str) and kind not in _CONTENT_KEYS:
             raise ValueError(
                 f"Foveate does not support parts of type {kind[:80]!r}: send 'text' or 'image_url'."
             )
@@ -37,35 +44,35 @@ class Part(Fields):
 
     @model_validator(mode="after")
     def _check_fields_match_type(self) -> Self:
-        if self.model_fields_set != {"type", self.type}:
-            raise ValueError(f"A part of type {self.type!r} must hold {self.type!r} and no more.")
+        key = _CONTENT_KEYS[self.type]
+        others = self.model_fields_set - {"type", key}
+        if key not in self.model_fields_set or any(getattr(self, name) for name in others):
+            raise ValueError(f"A part of type {self.type!r} must hold {key!r} and no more.")
         return self
 
     def for_engine(self, sources: dict[str, str | bytes]) -> str | dict[str, Any]:
         if self.image_url is None:
-            return self.text or ""
+            return self.text or self.refusal or ""
         detail = "high" if self.image_url.detail == "original" else self.image_url.detail
         return {"type": "image", "image": sources[self.image_url.url], "detail": detail}
 
 
 def _as_parts(given: Any) -> Any:
-    return [{"type": "text", "text": given}] if isinstance(given, str) else given
+    return [given] if isinstance(given, str) else given
 
 
-class Message(Fields):
-    unsupported: ClassVar = {
-        "tool_calls": ([],),
-        "annotations": ([],),
-        **dict.fromkeys(("tool_call_id", "function_call", "audio", "refusal"), ()),
-    }
-    labels: ClassVar = ("name",)
+class Message(MessageFields):
+    unsupported: ClassVar = dict.fromkeys(
+        ("tool_calls", "tool_call_id", "function_call", "audio"), ()
+    )
 
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
         list[Part],
-        Field(min_length=1, max_length=_MAX_PARTS),
-        BeforeValidator(_as_parts, json_schema_input_type=str | list[Part]),
+        Field(max_length=_MAX_PARTS, default_factory=list),
+        BeforeValidator(_as_parts, json_schema_input_type=str | list[Part | str]),
     ]
+    refusal: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -73,3 +80,13 @@ class Message(Fields):
         if isinstance(given, dict) and given.get("role") in ("tool", "function"):
             raise ValueError("Foveate does not support tools: leave out their messages.")
         return given
+
+    @model_validator(mode="after")
+    def _check_content(self) -> Self:
+        if self.role == "user" and not self.content:
+            raise ValueError("A user's message needs content: give a string or a list of parts.")
+        return self
+
+    def for_engine(self, sources: dict[str, str | bytes]) -> dict[str, Any]:
+        parts = [part.for_engine(sources) for part in self.content]
+        return {"role": self.role, "content": parts, "refusal": self.refusal}

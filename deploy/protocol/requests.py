@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, create_model, field_validator, mode
 
 from foveate.deploy.protocol.fields import Fields
 from foveate.deploy.protocol.messages import Message
+from foveate.deploy.protocol.tools import ToolOffer
 from foveate.processors.prompts import Chat, PromptInput
 from foveate.workers.config.declaration import declared_options
 from foveate.workers.config.sampling_params import SamplingParams
@@ -24,28 +25,25 @@ _JSON_TYPES: dict[Any, Any] = {
 }
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "logits_processors"), ()),
+    **dict.fromkeys(("return_tokens_as_token_ids", "return_token_offsets"), (False,)),
     "best_of": (1,),
+    "length_penalty": (1,),
     "priority": (0,),
     "spaces_between_special_tokens": (True,),
     "use_beam_search": (False,),
 }
 _UNSUPPORTED_IN_CHAT: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("audio", "prediction", "web_search_options", "moderation"), ()),
-    **dict.fromkeys(("tools", "functions", "documents"), ([],)),
-    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     **dict.fromkeys(("store", "echo", "add_special_tokens"), (False,)),
-    **dict.fromkeys(("prompt_cache_retention", "prompt_cache_options"), ("in_memory",)),
+    "documents": ([],),
+    "include_reasoning": (True,),
     "modalities": (["text"],),
-    "parallel_tool_calls": (True, False),
     "reasoning_effort": ("none",),
-    "service_tier": ("auto", "default"),
     "verbosity": ("medium",),
 }
 
 
 class Body(Fields):
-    labels: ClassVar = ("user", "safety_identifier", "metadata")
-
     model: str | None = None
 
     @property
@@ -57,7 +55,7 @@ class Body(Fields):
         """The engine's prompts, with each image URL replaced by its source."""
 
 
-class Conversation(Body):
+class Conversation(Body, ToolOffer):
     messages: Annotated[list[Message], Field(min_length=1, max_length=_MAX_MESSAGES)]
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -72,15 +70,11 @@ class Conversation(Body):
         return [part.image_url.url for part in parts if part.image_url]
 
     def prompts(self, sources: Sources) -> list[PromptInput]:
-        messages = [
-            {"role": turn.role, "content": [part.for_engine(sources) for part in turn.content]}
-            for turn in self.messages
-        ]
         add_generation_prompt = self.add_generation_prompt
         if add_generation_prompt is None:
             add_generation_prompt = not self.continue_final_message
         chat = Chat(
-            messages=messages,
+            messages=[message.for_engine(sources) for message in self.messages],
             chat_template=self.chat_template,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=self.continue_final_message,
@@ -132,9 +126,7 @@ class Sampling(_sampling_fields(), Body):  # type: ignore[misc]
         return [given] if isinstance(given, str) else given
 
     @model_validator(mode="after")
-    def _check_consistency(self) -> Self:
-        if self.stream_options and not self.stream:
-            raise ValueError("stream_options needs stream=true.")
+    def _check_ranges(self) -> Self:
         SamplingParams(**self.sampling)
         return self
 
@@ -192,7 +184,7 @@ def _is_token_ids(given: Any) -> bool:
 
 
 class CompletionRequest(Sampling):
-    unsupported: ClassVar = _UNSUPPORTED | {"suffix": ("",), "add_special_tokens": (True,)}
+    unsupported: ClassVar = _UNSUPPORTED | {"suffix": ("",)}
 
     prompt: Annotated[
         list[Any],
@@ -203,6 +195,7 @@ class CompletionRequest(Sampling):
     echo: bool = False
     logprobs: int | None = None
     cache_salt: str | None = None
+    add_special_tokens: bool = True
 
     @model_validator(mode="after")
     def _check_echo(self) -> Self:
@@ -224,13 +217,14 @@ class CompletionRequest(Sampling):
             {
                 "prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt,
                 "cache_salt": self.cache_salt,
+                "add_special_tokens": self.add_special_tokens,
             }
             for prompt in self.prompt
         ]
 
 
 class TokenizeRequest(Conversation):
-    unsupported: ClassVar = {"tools": ([],), "return_token_strs": (False,)}
+    unsupported: ClassVar = {"return_token_strs": (False,)}
 
     messages: Annotated[list[Message], Field(max_length=_MAX_MESSAGES, default_factory=list)]
     prompt: str | None = None
@@ -242,12 +236,14 @@ class TokenizeRequest(Conversation):
         is_text = self.prompt is not None
         if is_text == bool(self.messages):
             raise ValueError("Give exactly one of prompt and messages.")
-        if self.add_special_tokens not in (None, is_text):
-            raise ValueError("Tokens are counted as for an answer: leave out add_special_tokens.")
+        if self.add_special_tokens and not is_text:
+            raise ValueError("The chat template adds special tokens: leave out add_special_tokens.")
         unused = self.model_fields_set - {"model", "prompt", "add_special_tokens"}
         if is_text and unused:
             raise ValueError(f"{min(unused)} applies only to messages: leave it out.")
         return self
 
     def prompts(self, sources: Sources) -> list[PromptInput]:
-        return super().prompts(sources) if self.prompt is None else [self.prompt]
+        if self.prompt is None:
+            return super().prompts(sources)
+        return [{"prompt": self.prompt, "add_special_tokens": self.add_special_tokens}]

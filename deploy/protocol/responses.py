@@ -1,17 +1,22 @@
 """Builds OpenAI's responses and stream chunks from a replica's outputs."""
 
+import functools
 import itertools
+import logging
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from foveate.deploy.messages import OutputDelta, PromptUsage
-from foveate.deploy.protocol.requests import CompletionRequest, Sampling, StreamOptions
+from foveate.deploy.protocol.requests import ChatRequest, CompletionRequest, Sampling, StreamOptions
 from foveate.processors.layout import PromptSize
 from foveate.workers.outputs import CompletionOutput, Logprob
+
+logger = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 _LOWEST_LOGPROB = -9999.0  # OpenAI's value for -inf, which JSON lacks
@@ -100,6 +105,30 @@ class ChatReply(Reply):
     response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
+    def __init__(self, request: ChatRequest, model: str) -> None:
+        super().__init__(request, model)
+        if request.ignores_tools:
+            self._common_fields["tools_ignored"] = True
+            _warn_once_about_tools(model)
+
+    def chunks(self, delta: OutputDelta) -> Iterator[Json]:
+        """Clients read a role with no text as no token, so such a token gets its own chunk."""
+        outputs = []
+        for output in delta.outputs:
+            if output.index not in self._generated and not output.text:
+                logprobs: Any = None if output.logprobs is None else []
+                outputs.append(
+                    replace(
+                        output,
+                        token_ids=[],
+                        logprobs=logprobs,
+                        finish_reason=None,
+                        stop_reason=None,
+                    )
+                )
+            outputs.append(output)
+        return super().chunks(replace(delta, outputs=outputs))
+
     def _body(self, kind: str, choices: list[Json]) -> Json:
         token_ids = self._prompts[0].token_ids if choices else None
         return super()._body(kind, choices) | ({"prompt_token_ids": token_ids} if token_ids else {})
@@ -178,6 +207,15 @@ def token_count(size: PromptSize, max_model_len: int) -> Json:
         ],
         **({} if size.previews is None else {"previews": size.previews}),
     }
+
+
+@functools.cache
+def _warn_once_about_tools(model: str) -> None:
+    logger.warning(
+        "A request to %s offers tools. Foveate does not support tool calls, so the model answers "
+        "without seeing them. Such responses have tools_ignored=true.",
+        model,
+    )
 
 
 def _finite(entry: Logprob) -> float:

@@ -16,6 +16,7 @@ from pydantic import BaseModel, Field
 
 from foveate import LLM, SamplingParams
 from foveate.deploy.protocol.requests import ChatRequest, CompletionRequest
+from foveate.processors.labels import is_ignorable
 from tests.support.idefics3 import SMOLVLM, Case, Reference
 from tests.support.pictures import photograph, picture
 from tests.support.server import KEY, about, data_url
@@ -44,8 +45,9 @@ def test_every_field_of_the_official_client_is_supported_or_refused():
         (CompletionRequest, completion_create_params.CompletionCreateParamsStreaming),
     )
     for request_type, openai_type in pairs:
-        handled = {*request_type.model_fields, *request_type.unsupported, *request_type.labels}
-        assert not (openai_type.__required_keys__ | openai_type.__optional_keys__) - handled
+        names = openai_type.__required_keys__ | openai_type.__optional_keys__
+        others = names - {*request_type.model_fields, *request_type.unsupported}
+        assert all(is_ignorable(name, "a value", "request") for name in others)
 
 
 def test_models(server):

@@ -36,11 +36,13 @@ def refusal(response, status=400):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"tools": [TOOL]}, "does not support 'tools'"),
+        ({"tools": [TOOL], "tool_choice": "required"}, "cannot require one"),
+        ({"tools": [TOOL], "tool_choice": TOOL}, "cannot require one"),
+        ({"functions": [TOOL["function"]], "function_call": {"name": "f"}}, "cannot require one"),
         ({"modalities": ["text", "audio"]}, "does not support 'modalities'"),
         ({"messages": [{"role": "user", "content": [AUDIO]}]}, "parts of type 'input_audio'"),
         ({"messages": [{"role": "tool", "content": "", "tool_call_id": "1"}]}, "not support tool"),
-        ({"messages": [{"role": "user"}]}, r"messages\[0\].content: Field required"),
+        ({"messages": [{"role": "user"}]}, r"messages\[0\]: .*needs content"),
         ({"messages": []}, "messages: .*at least 1"),
         ({"model": None}, "Name a model"),
         ({"max_token": 3}, "Did you mean 'max_tokens'"),

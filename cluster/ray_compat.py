@@ -6,19 +6,16 @@ and otherwise raises a `ModelError`. Importing this module does not import Ray.
 """
 
 import contextlib
-import logging
 import os
 import pkgutil
 import re
 from collections.abc import Iterator
-from functools import cache
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from foveate.models.errors import ModelError
-
-logger = logging.getLogger(__name__)
 
 # Ray ignores variables that it does not know, so losing one of these only costs CPU time.
 LOW_OVERHEAD_ENV = {
@@ -41,12 +38,15 @@ LOW_OVERHEAD_ENV = {
 # the model shows as starting until Serve gives up or the request times out.
 SERVE_START_FAILED = "failed to start"
 SERVE_UNSCHEDULABLE = "to be scheduled"
+HEAD_RESOURCE = "node:__internal_head__"  # only the head node has it
 
 _CONSTANTS = "ray._private.ray_constants"
 _START_API_SERVER = "ray._private.node.Node.start_api_server"
 _START_PROCESS = "ray._private.services.start_ray_process"
 _FIND_LAN_ADDRESS = "ray._private.services.node_ip_address_from_perspective"
 _CONNECT = "ray._private.worker.connect"
+_KUBERAY_CONFIG = "ray.autoscaler._private.kuberay.autoscaling_config.AutoscalingConfigProducer"
+_POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _OFFLINE_PROCESSES = ("gcs_server", "log_monitor", "monitor", "raylet", "reaper")
 
 
@@ -150,21 +150,41 @@ def in_worker() -> bool:
         return bool(context.get_actor_id() or context.get_task_id())
 
 
-def scaling_limits() -> dict[str, int] | None:
-    """The maximum of each resource that the autoscaler may provide, or None without an autoscaler.
+def published_autoscaling_config() -> dict[str, Any] | None:
+    """The node types that a managed Ray platform publishes. Without the name, returns None."""
+    get_config = _find("ray._private.state.state.get_cluster_config")
+    if not (config := get_config and get_config()):
+        return None
+    node_types = {
+        str(index): {"resources": dict(group.resources)}
+        | ({} if group.max_count == -1 else {"max_workers": group.max_count})
+        for index, group in enumerate(config.node_group_configs)
+    }
+    return {"available_node_types": node_types}
 
-    Without the name, warns once and returns None.
-    """
-    if get_limits := _find("ray._private.state.state.get_max_resources_from_cluster_config"):
-        return get_limits()  # type: ignore[no-any-return]
-    _warn_once(
-        "This Ray release does not report the autoscaler's limits. On a cluster that scales, "
-        "set device and placement_timeout."
+
+def is_monitor_command(command: list[str], session: str) -> bool:
+    """Whether a command line runs the autoscaler, v1 or v2, of the Ray session with this name."""
+    return any(word.endswith("/monitor.py") for word in command) and any(
+        word.startswith("--logs-dir=") and session in word for word in command
     )
-    return None
 
 
-_warn_once = cache(logger.warning)
+def autoscaling_config_path(monitor_command: list[str]) -> Path | None:
+    """Returns None for the monitor of a fixed cluster, which only reports the status."""
+    flags = dict(word.split("=", 1) for word in monitor_command if "=" in word)
+    return Path(path).expanduser() if (path := flags.get("--autoscaling-config")) else None
+
+
+def kuberay_autoscaling_config() -> Any:
+    """In a KubeRay head pod, reads its RayCluster as the autoscaler does. Elsewhere, returns None.
+
+    Raises if the name is missing.
+    """
+    if not (cluster := os.environ.get("RAY_CLUSTER_NAME")):
+        return None
+    namespace = os.environ.get("RAY_CLUSTER_NAMESPACE") or _POD_NAMESPACE.read_text().strip()
+    return _require(_KUBERAY_CONFIG, "read a RayCluster")(cluster, namespace)()
 
 
 def kv_setdefault(namespace: str, key: bytes, default: str | None) -> str | None:

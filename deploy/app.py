@@ -10,8 +10,10 @@ import ray
 from ray import serve
 from ray.serve.config import BackpressureConfig
 
+from foveate.cluster.autoscaler import scaling_limits
 from foveate.cluster.node.env_vars import ForwardedEnv
 from foveate.cluster.parallel.placement import wants_gpus
+from foveate.cluster.ray_compat import HEAD_RESOURCE
 from foveate.deploy.config import ServedModelConfig, ServerConfig, read_settings
 from foveate.deploy.gateway.auth import ApiKeys
 from foveate.deploy.gateway.ingress import GatewayIngress
@@ -62,7 +64,7 @@ def assemble(config: ServerConfig, env: ForwardedEnv | None = None) -> serve.App
         )
     gateway = serve.deployment(serve.ingress()(GatewayIngress)).options(
         name=GATEWAY,
-        ray_actor_options={"num_cpus": 0},
+        ray_actor_options=_gateway_actor_options(),
         max_ongoing_requests=sum(model.max_requests for model in config.models) + _SPARE_REQUESTS,
         max_queued_requests=_SPARE_REQUESTS,
         backpressure_config=BackpressureConfig(status_code=429, retry_after_s=2),
@@ -97,6 +99,12 @@ def uses_gpus(options: EngineOptions) -> bool:
 def _with_pixel_limit(options: EngineOptions) -> EngineOptions:
     default = max(_DEFAULT_PROMPT_PIXELS, options.max_image_pixels)
     return replace(options, max_prompt_pixels=options.max_prompt_pixels or default)
+
+
+def _gateway_actor_options() -> dict[str, Any]:
+    """On a worker, the gateway would keep the autoscaler from ever removing that node."""
+    is_scaling = ray.is_initialized() and scaling_limits() is not None
+    return {"num_cpus": 0, "resources": {HEAD_RESOURCE: 0.001} if is_scaling else {}}
 
 
 def _max_requests_per_replica(options: EngineOptions) -> int:

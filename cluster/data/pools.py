@@ -7,8 +7,9 @@ from typing import Any, Self
 import ray
 from ray.data import ActorPoolStrategy
 
+from foveate.cluster.autoscaler import ScalingLimits, scaling_limits
 from foveate.cluster.parallel.placement import wants_gpus
-from foveate.cluster.ray_compat import scaling_limits
+from foveate.models.errors import ModelError
 from foveate.workers.config.checks import check_int
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.memory.machine import usable_cores
@@ -58,6 +59,7 @@ class ActorPools:
     ) -> None:
         self._scale = scale
         self._nodes = [node for node in ray.nodes() if node["Alive"]]
+        self._limits = scaling_limits()
         self._on_gpus = options.gpu_share is not None or wants_gpus(options)
         if self._on_gpus:
             is_preprocessed = scale.preprocessors.max_size > 0  # then rows carry large tiles
@@ -71,10 +73,14 @@ class ActorPools:
         if rows is not None and scale.replicas.max_size > 1:
             rows_in_flight = min(rows_in_flight, rows // (2 * scale.replicas.max_size))
         self._concurrency = max(2, math.ceil(rows_in_flight / self.batch_size))
-        self._replica_cpus = self._reserved_cpus(options.num_threads or 1)
         self.options = replace(
             options, num_threads=options.num_threads or self._threads_per_replica(options)
         )
+        # The autoscaler adds nodes only for CPUs that are reserved.
+        threads = self.options.num_threads if self._limits else options.num_threads
+        self._replica_cpus = self._reserved_cpus(threads or 1, self._actor_gpus)
+        if self._limits:
+            self._check_gpus_can_be_added(self._limits)
 
     @property
     def batches_in_flight(self) -> int:
@@ -88,12 +94,17 @@ class ActorPools:
     def gpus_per_replica(self) -> float:
         return (self.options.gpu_share or self.options.tensor_parallel_size) * self._on_gpus
 
+    @property
+    def _actor_gpus(self) -> float:
+        """Tensor-parallel ranks reserve their GPUs themselves."""
+        return self.gpus_per_replica if self.options.tensor_parallel_size == 1 else 0
+
     def for_replicas(self) -> dict[str, Any]:
-        """Arguments of `map_batches`. Tensor-parallel ranks reserve their GPUs themselves."""
+        """Arguments of `map_batches`."""
         return {
             "compute": _pool(self._scale.replicas, self._concurrency),
             "num_cpus": self._replica_cpus,
-            "num_gpus": self.gpus_per_replica if self.options.tensor_parallel_size == 1 else 0,
+            "num_gpus": self._actor_gpus,
         }
 
     def for_preprocessors(self) -> dict[str, Any]:
@@ -112,25 +123,49 @@ class ActorPools:
             "fallback_strategy": [{"label_selector": {}}],
         }
 
-    def _reserved_cpus(self, wanted: int) -> float:
+    def _check_gpus_can_be_added(self, limits: ScalingLimits) -> None:
+        """Ray Data would wait forever for a replica that no node can hold."""
+        present = sum(node["Resources"].get("GPU", 0) for node in self._nodes)
+        if self.gpus_per_replica > (most := max(present, limits.capacity("GPU"))):
+            raise ModelError(
+                f"A replica needs {self.gpus_per_replica:g} GPUs, and the cluster can scale to "
+                f"{most:g}: allow the autoscaler more GPU nodes, or use device='cpu'."
+            )
+
+    def _reserved_cpus(self, wanted: int, num_gpus: float = 0) -> float:
         """The `num_cpus` of an actor. One CPU stays free for Ray Data's read and write tasks."""
-        node_cpus = [node["Resources"].get("CPU", 0) for node in self._nodes]
-        if scaling_limits() is not None or not any(node_cpus):
+        nodes = [node["Resources"] for node in self._nodes]
+        total = sum(node.get("CPU", 0) for node in nodes)
+        pools = (self._scale.replicas, self._scale.preprocessors)
+        actors = sum(pool.max_size for pool in pools)
+        if self._limits:
+            nodes += [kind.resources for kind in self._limits.worker_types]
+            total = max(total, self._limits.capacity("CPU"))
+            actors = sum(pool.min_size for pool in pools)  # the others start while there is room
+        node_cpus = [node.get("CPU", 0) for node in nodes if node.get("GPU", 0) >= num_gpus]
+        if not any(node_cpus):
             return wanted
-        actors = self._scale.replicas.max_size + self._scale.preprocessors.max_size
-        share = min(wanted, max(node_cpus), (sum(node_cpus) - 1) / actors)
+        share = min(wanted, max(node_cpus), (total - 1) / actors)
         return math.floor(share) if share >= 1 else max(0.01, math.floor(share * 100) / 100)
 
     def _threads_per_replica(self, options: EngineOptions) -> int | None:
         """Divides a node's cores among its replicas. None lets the engine decide."""
         node_cpus = [int(size) for node in self._nodes if (size := node["Resources"].get("CPU"))]
-        if self._on_gpus or not node_cpus or self._scale.replicas.max_size <= len(node_cpus):
+        num_nodes = len(node_cpus)
+        if self._on_gpus or self._scale.replicas.max_size <= num_nodes:
             return None
-        processes = (
-            math.ceil(self._scale.replicas.max_size / len(node_cpus)) * options.tensor_parallel_size
-        )
-        cores = min(*node_cpus, usable_cores()) if len(self._nodes) == 1 else min(node_cpus)
-        return max(1, cores // processes)
+        if self._limits:
+            kinds = [kind for kind in self._limits.worker_types if kind.resources.get("CPU")]
+            kinds = [kind for kind in kinds if not kind.resources.get("GPU")] or kinds
+            node_cpus += [int(kind.resources["CPU"]) for kind in kinds]
+            workers = min(self._limits.max_workers, sum(kind.max_nodes for kind in kinds))
+            num_nodes = max(num_nodes, workers + bool(self._limits.head.get("CPU")))
+        if not node_cpus:
+            return None
+        if len(self._nodes) == 1 and not self._limits:
+            node_cpus.append(usable_cores())
+        replicas_per_node = math.ceil(self._scale.replicas.max_size / num_nodes)
+        return max(1, min(node_cpus) // (replicas_per_node * options.tensor_parallel_size))
 
 
 def _pool(size: PoolSize, concurrency: int) -> ActorPoolStrategy:

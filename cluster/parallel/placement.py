@@ -10,8 +10,9 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from foveate.cluster.autoscaler import ScalingLimits, scaling_limits
 from foveate.cluster.node.client import NodeClient
-from foveate.cluster.ray_compat import in_worker, scaling_limits
+from foveate.cluster.ray_compat import in_worker
 from foveate.cluster.ray_utils import live_nodes
 from foveate.models.errors import ModelError
 from foveate.workers.config.options import GIB, EngineOptions
@@ -34,7 +35,10 @@ class Placement(NamedTuple):
 def wants_gpus(options: EngineOptions) -> bool:
     if options.device != "auto":
         return options.device != "cpu"
-    return max(ray.cluster_resources().get("GPU", 0), (scaling_limits() or {}).get("GPU", 0)) > 0
+    if ray.cluster_resources().get("GPU"):
+        return True
+    limits = scaling_limits()
+    return limits is not None and limits.capacity("GPU") > 0
 
 
 class Reservation:
@@ -78,12 +82,15 @@ class Reservation:
     def _wait_until_created(self, group: PlacementGroup) -> dict[str, Any]:
         start = time.monotonic()
         has_warned = False
+        limits = None
         while (table := _group_table(group))["state"] != "CREATED":
             if table["state"] == "REMOVED":
                 raise ModelError("The engine's placement group was removed: start it again.")
             waited = time.monotonic() - start
             if waited > _SILENT_SECONDS:
-                reason, default_timeout = self._explain_wait()
+                if not has_warned:
+                    limits = scaling_limits()
+                reason, default_timeout = self._explain_wait(limits)
                 if waited > (default_timeout if self._timeout is None else self._timeout):
                     use_cpu = ", use device='cpu'" if self._on_gpus else ""
                     raise ModelError(
@@ -96,7 +103,7 @@ class Reservation:
             self._nodes.sleep(0.05 if waited < _SILENT_SECONDS else 0.5)
         return table
 
-    def _explain_wait(self) -> tuple[str, float]:
+    def _explain_wait(self, limits: ScalingLimits | None) -> tuple[str, float]:
         """Returns why the group is pending, and for how many seconds it is worth waiting."""
         capacity = sum(map(self._ranks_that_fit, live_nodes().values()))
         if self._on_gpus:
@@ -113,12 +120,12 @@ class Reservation:
         if capacity >= self._size:
             # A waiting replica does no harm, while a failing one may end a whole job.
             return f"{need}, but others use them.", math.inf if in_worker() else _SCALING_SECONDS
-        if (limits := scaling_limits()) is None:
+        if limits is None:
             return f"{need}.", _JOINING_SECONDS
-        max_ranks = self._ranks_that_fit(limits)
+        max_ranks = limits.capacity(self._resource, self._per_rank)
         if max_ranks >= self._size or not self._on_gpus:  # node groups seldom declare their memory
             return f"{need} so far, while it scales up.", _SCALING_SECONDS
-        return f"{need} and can scale to {max_ranks}.", 0
+        return f"{need} and can scale to {max(max_ranks, capacity)}.", 0
 
     def _ranks_that_fit(self, resources: Mapping[str, float]) -> int:
         return int(resources.get(self._resource, 0) // self._per_rank)

@@ -15,9 +15,11 @@ from unittest import mock
 import pytest
 import ray
 from ray import serve
+from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray._private import ray_constants, services, worker
 from ray._private.node import Node
 from ray._private.state import GlobalState
+from ray.core.generated import autoscaler_pb2
 from ray.data._internal.execution.interfaces import RefBundle
 from ray.exceptions import ActorDiedError, RayTaskError
 from ray.experimental import internal_kv
@@ -27,6 +29,7 @@ from ray.serve.request_router import PendingRequest
 
 from foveate import ModelError
 from foveate.cluster import ray_compat
+from foveate.cluster.autoscaler import scaling_limits
 from foveate.cluster.embedded import quiet_ray, start_embedded_ray
 from foveate.cluster.ray_utils import error_message
 
@@ -157,14 +160,18 @@ def test_in_worker_falls_back_on_the_public_ids(monkeypatch, actor, task, expect
     assert ray_compat.in_worker() is expected
 
 
-def test_scaling_limits(monkeypatch, caplog):
-    name = "get_max_resources_from_cluster_config"
-    monkeypatch.setattr(GlobalState, name, lambda _: {"GPU": 8})
-    assert ray_compat.scaling_limits() == {"GPU": 8}
-    monkeypatch.delattr(GlobalState, name)
-    ray_compat._warn_once.cache_clear()
-    assert [ray_compat.scaling_limits(), ray_compat.scaling_limits()] == [None, None]
-    assert caplog.text.count("set device and placement_timeout") == 1
+def test_a_managed_platform_publishes_its_node_types(monkeypatch):
+    config = autoscaler_pb2.ClusterConfig()
+    config.node_group_configs.add(resources={"GPU": 2}, max_count=4)
+    config.node_group_configs.add(resources={"CPU": 8}, max_count=-1)
+    monkeypatch.setattr(GlobalState, "get_cluster_config", lambda _: config)
+    head = {"NodeID": "head", "Alive": True, "Resources": {HEAD_NODE_RESOURCE_NAME: 1}}
+    monkeypatch.setattr(ray, "nodes", lambda: [head])
+    by_ray = GlobalState().get_max_resources_from_cluster_config()
+    assert scaling_limits().capacity("GPU") == by_ray["GPU"]
+    assert scaling_limits().capacity("CPU") >= by_ray["CPU"]
+    monkeypatch.delattr(GlobalState, "get_cluster_config")
+    assert ray_compat.published_autoscaling_config() is None
 
 
 def test_the_first_value_of_a_key_is_kept(monkeypatch):

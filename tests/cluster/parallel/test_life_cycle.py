@@ -14,6 +14,7 @@ from ray import serve
 from safetensors.torch import load_file, save_file
 
 from foveate import LLM, LLMImagePredictor, ModelError
+from foveate.cluster.autoscaler import NodeType, ScalingLimits
 from foveate.cluster.parallel import placement
 from foveate.cluster.ray_utils import pinned_to
 from tests.support.answers import assert_same_answer, check_together, greedy
@@ -147,14 +148,15 @@ def test_two_replicas_of_two_ranks_on_three_gpus(job, tiny, tiny_cases, caplog):
 
 
 @pytest.mark.parametrize(
-    ("limits", "message"),
-    [(None, "has 3. Lower"), ({"GPU": 3}, "can scale to 3"), ({"GPU": 8}, "while it scales up")],
+    ("max_gpus", "message"),
+    [(None, "has 3. Lower"), (3, "can scale to 3"), (8, "while it scales up")],
 )
-def test_more_gpus_than_there_are(job, tiny, monkeypatch, limits, message):
+def test_more_gpus_than_there_are(job, tiny, monkeypatch, max_gpus, message):
     monkeypatch.setattr(placement, "_JOINING_SECONDS", 0)
     monkeypatch.setattr(placement, "_SCALING_SECONDS", 0)
     monkeypatch.setattr(placement, "_SILENT_SECONDS", 0.5)
-    if limits:
+    if max_gpus:
+        limits = ScalingLimits({}, [NodeType({"GPU": 1}, max_gpus)], max_gpus)
         monkeypatch.setattr(placement, "scaling_limits", lambda: limits)
     with pytest.raises(ModelError, match=f"needs 4 GPUs.*{message}"):
         LLM(tiny, tensor_parallel_size=4)

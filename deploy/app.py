@@ -57,7 +57,7 @@ def assemble(config: ServerConfig, env: ForwardedEnv | None = None) -> serve.App
             **_resource_options(model),
             **shared,
         )
-        is_seeded = "seed" in (model.model_extra or {})
+        is_seeded = (model.model_extra or {}).get("seed") is not None
         options = _with_pixel_limit(model.options)
         models[name] = deployment.bind(
             model.names[0], options, is_seeded, config.trust_request_mm_kwargs, env

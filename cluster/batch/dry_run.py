@@ -14,6 +14,7 @@ from foveate.cluster.batch.scratch import explaining_full_disk
 from foveate.cluster.batch.spec import JobSpec
 from foveate.cluster.batch.survey import Survey
 from foveate.cluster.data.fetching import has_remote_images, with_fetched_images
+from foveate.cluster.data.row_settings import JobSampling, with_params
 from foveate.models.errors import ModelError
 from foveate.models.files import resolve_files
 from foveate.processors.errors import ErrorCode, RequestError, error_code
@@ -75,7 +76,7 @@ def estimate(spec: JobSpec, on_progress: Callable[[int], object]) -> Estimate:
         processor = _processor(survey.model.options)
         result = Estimate(processor.settings.max_model_len)
         rows = _rows(survey)
-        measure = partial(_measure, processor, spec.system_prompt, survey.model.params.max_tokens)
+        measure = partial(_measure, processor, spec.system_prompt, survey.model.sampling)
         while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
             for row, size in zip(some, threads.map(measure, some), strict=True):
                 result.add(row.id, size)
@@ -106,14 +107,15 @@ def _rows(survey: Survey) -> Iterator[Row]:
 
 
 def _measure(
-    processor: PromptProcessor, system_prompt: str | None, max_tokens: int | None, row: Row
+    processor: PromptProcessor, system_prompt: str | None, sampling: JobSampling, row: Row
 ) -> PromptSize | Exception:
-    question = question_of(row, system_prompt)
+    question, params = with_params(question_of(row, system_prompt), sampling)
     if question.error:
         return question.error
 
     def from_first(count: int) -> PromptSize:
-        return processor.measure(with_fetched_images(question.chat, count), max_tokens=max_tokens)
+        chat = with_fetched_images(question.chat, count)
+        return processor.measure(chat, max_tokens=params.max_tokens)
 
     try:
         if has_remote_images(question.chat):

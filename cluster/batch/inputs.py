@@ -16,7 +16,6 @@ from foveate.cluster.batch.formats.base import (
     DamagedFile,
     Format,
     Reading,
-    plain,
 )
 from foveate.cluster.batch.formats.delimited import Delimited
 from foveate.cluster.batch.formats.json_lines import JsonLines
@@ -26,7 +25,9 @@ from foveate.cluster.batch.listing import IMAGES, Listing
 from foveate.cluster.batch.references import listed, resolved
 from foveate.cluster.batch.rows import Row, Sheet
 from foveate.cluster.batch.template import Template
-from foveate.cluster.data.columns import IMAGE_COLUMNS
+from foveate.cluster.data.columns import IMAGE_COLUMNS, find_column
+from foveate.cluster.data.row_settings import setting_columns, settings_by_row
+from foveate.cluster.data.unused_columns import unused_image_columns, warnings_about
 from foveate.cluster.storage import Location
 from foveate.models.errors import suggestion
 from foveate.processors.errors import ErrorCode
@@ -34,7 +35,7 @@ from foveate.workers.config.checks import check_int
 
 logger = logging.getLogger(__name__)
 
-_USUAL_IMAGE_NAMES = (*IMAGE_COLUMNS, "image_path", "image_url", "file_name", "filename", "file")
+_USUAL_IMAGE_NAMES = (*IMAGE_COLUMNS, "file_name", "filename", "file")
 _FORMATS: dict[str, type[Format]] = {
     "shards": Shards,
     "parquet": Parquet,
@@ -73,6 +74,7 @@ class Source:
         self.holds_images = False
         self.whole_files: list[str] = []  # that were read to their end
         self.numbered_files: dict[str, int] = {}  # whose rows' ids are their numbers, with sizes
+        self.setting_columns: dict[str, str] = {}  # the kept column of each per-row setting
         self._format: Format | None = None
         if options.encoding and self._listing.kind not in ("delimited", "json_lines"):
             raise ValueError("--encoding is for CSV and JSON Lines manifests: leave it out.")
@@ -94,6 +96,26 @@ class Source:
         if self._format is None or not sheet.places:
             return "the input"
         return f"{sheet.file}, {self._format.unit} {sheet.places[number]}"
+
+    def unused_column_warnings(self, first: Sheet) -> list[str]:
+        """About the columns that look like input to the model but are not sent to it."""
+        if self._format is None:
+            return []
+        stored = (*self._images, *self._ids, *self._prompt_columns)
+        used = {"id", *self.setting_columns.values(), *(self._names.get(n, n) for n in stored)}
+        names = [self._names.get(name, name) for name in self._stored.names]
+        warnings = warnings_about(names, used)
+        if self._options.image_columns:
+            return warnings
+        used |= {f"{name}_path" for name in self._images if self.holds_images}
+        images = unused_image_columns(first.kept, used, self.holds_images)
+        if self._listing.kind == "parquet":  # columns of bytes are not kept, so go by their type
+            images += [n for n in self._stored.names if n not in self._names and n not in used]
+        return warnings + [
+            f"The column {name!r} may hold images, which the model does not see: name each column "
+            "to use with --image-column."
+            for name in images
+        ]
 
     def _without_columns(self) -> None:
         options = self._options
@@ -137,6 +159,8 @@ class Source:
         kept = iter([self._names[name] for name in self._prompt_columns])
         prompt = "{prompt}" if options.prompt is None else options.prompt
         self.template = Template.parse(prompt, lambda _: next(kept))
+        others = [self._names[name] for name in self._others]
+        self.setting_columns = setting_columns(others, self.template.columns)
         self.holds_images = table.container(files[0], self._images) is not None
 
     def _make_room(self, taken: Collection[str]) -> None:
@@ -156,9 +180,7 @@ class Source:
         self._others = others
 
     def _match(self, wanted: str) -> str | None:
-        names = self._stored.names
-        alike = (name for name in names if plain(name) == plain(wanted))
-        return wanted if wanted in names else next(alike, None)
+        return find_column(self._stored.names, wanted)
 
     def _find(self, wanted: str, flag: str, cure: str = "") -> str:
         if (found := self._match(wanted)) is None:
@@ -224,9 +246,11 @@ class Source:
         kept = pa.table([ids, *columns], self.schema.names).cast(self.schema)
         names = ", ".join(self.template.columns)
         missing = f"The row's prompt is empty or has a null: fill in its {names}."
+        prompts = self.template.render(kept)
+        settings = settings_by_row(kept, self.setting_columns)
         rows = [
-            Row(one, own, prompt or "", missing if prompt is None else None)
-            for one, own, prompt in zip(ids, images, self.template.render(kept), strict=True)
+            Row(one, own, prompt or "", missing if prompt is None else None, settings=its or None)
+            for one, own, prompt, its in zip(ids, images, prompts, settings, strict=True)
         ]
         return Sheet(rows, kept, container, file, places)
 

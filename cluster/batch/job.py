@@ -130,7 +130,8 @@ class BatchJob(contextlib.ExitStack):
         is_embedded = shared_ray.would_embed(self._address)
         orders = Orders(
             options=self._on_this_machine() if is_embedded else model.options,
-            params=model.params,
+            sampling=model.sampling,
+            has_json_schema=spec.json_schema is not None,
             system_prompt=spec.system_prompt,
             choices=spec.choices,
             hub=ForwardedEnv.capture({}),

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from foveate.cluster.batch.rows import Row
 from foveate.cluster.batch.scratch import scratch_database
+from foveate.cluster.data.row_settings import Settings
 
 
 class RepeatedId(Exception):
@@ -25,9 +26,11 @@ class Ledger:
         )
         self.finished_and_seen = 0
 
-    def add_finished(self, table: pa.Table, prompts: Sequence[str | None]) -> None:
+    def add_finished(
+        self, table: pa.Table, prompts: Sequence[str | None], settings: Sequence[Settings]
+    ) -> None:
         ids, failed = table["id"].to_pylist(), table["error"].is_valid().to_pylist()
-        rows = zip(ids, failed, map(_digest, prompts), strict=True)
+        rows = zip(ids, failed, map(_digest, prompts, settings), strict=True)
         self._database.executemany("INSERT OR REPLACE INTO ids VALUES (?, ?, ?, 0)", rows)
 
     def admit(self, rows: Sequence[Row], retry_errors: bool) -> list[int]:
@@ -38,7 +41,7 @@ class Ledger:
             if seen or row.id in here:
                 raise RepeatedId(number)
             here.add(row.id)
-            if failed == 0 and asked != _digest(row.prompt):
+            if failed == 0 and asked != _digest(row.prompt, row.settings):
                 raise ChangedPrompt(number)
             if failed is None or (failed and retry_errors):
                 wanted.append(number)
@@ -68,5 +71,6 @@ class Ledger:
         return known
 
 
-def _digest(prompt: str | None) -> int:
-    return zlib.crc32((prompt or "").encode(errors="surrogatepass"))
+def _digest(prompt: str | None, settings: Settings | None) -> int:
+    text = (prompt or "") + (repr(settings) if settings else "")
+    return zlib.crc32(text.encode(errors="surrogatepass"))

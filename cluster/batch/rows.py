@@ -1,13 +1,14 @@
 """The rows of a job's input, in the one form that every kind of input takes."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 
 from foveate.cluster.batch.formats.base import Container
 from foveate.cluster.data.inference import RowRequest, failed_request
+from foveate.cluster.data.row_settings import Settings, request_with
 from foveate.cluster.storage import Location
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.prompts import ask_about
@@ -19,6 +20,7 @@ class Row(NamedTuple):
     prompt: str
     error: str | None = None
     error_code: ErrorCode = ErrorCode.EMPTY_CELL  # for `error`, or for a row with no image
+    settings: Settings | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,4 +65,5 @@ def question_of(row: Row, system_prompt: str | None) -> RowRequest:
     if row.error or not row.images:
         message = row.error or "The row has no image: fill in its image column."
         return failed_request(RequestError(message, code=row.error_code))
-    return RowRequest(ask_about(row.images, row.prompt, system_prompt), wants_digest=True)
+    messages = ask_about(row.images, row.prompt).messages
+    return replace(request_with(messages, row.settings or {}, system_prompt), wants_digest=True)

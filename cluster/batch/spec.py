@@ -8,7 +8,7 @@ from typing import Any
 
 from foveate.cluster.batch.inputs import InputOptions
 from foveate.cluster.batch.record import RECORDED_OPTIONS, recorded_params, resumed_params
-from foveate.cluster.data.predictor import row_params
+from foveate.cluster.data.row_settings import JobSampling
 from foveate.cluster.storage import Location
 from foveate.models.files import ModelFiles, resolve_files
 from foveate.models.loading.checkpoint import Checkpoint
@@ -53,15 +53,15 @@ class JobSpec:
                 raise ValueError("--choices takes two or more different labels, such as yes,no.")
             if self.sampling:
                 logger.warning("--choices scores every label, so sampling flags have no effect.")
-        self.params(SamplingParams())
+        self.resolve_sampling(SamplingParams())
 
-    def params(self, defaults: SamplingParams) -> SamplingParams:
+    def resolve_sampling(self, defaults: SamplingParams) -> JobSampling:
         if self.choices:
-            return SamplingParams(temperature=0)
+            return JobSampling.resolve(defaults, SamplingParams(temperature=0))
         form = (
             {} if self.json_schema is None else {"structured_outputs": {"json": self.json_schema}}
         )
-        return row_params(defaults, {**self.sampling, **form})
+        return JobSampling.resolve(defaults, {**self.sampling, **form})
 
 
 class JobModel:
@@ -76,10 +76,18 @@ class JobModel:
         self.files: ModelFiles = resolve_files(request)
         self._commit = self.files.commits.get(options.model)
         checkpoint = Checkpoint(self.files.folder)
-        self.params = spec.params(default_sampling_params(read_generation_config(checkpoint)))
+        sampling = spec.resolve_sampling(
+            default_sampling_params(read_generation_config(checkpoint))
+        )
         if stored:
-            generation = checkpoint.read(GENERATION_FILE, required=False)
-            self.params = resumed_params(stored, self.params, generation, spec.params)
+            params = resumed_params(
+                stored,
+                sampling.params,
+                checkpoint.read(GENERATION_FILE, required=False),
+                lambda defaults: spec.resolve_sampling(defaults).params,
+            )
+            sampling = replace(sampling, params=params)
+        self.sampling = sampling
         # As a worker needs them, which has another working directory and may start hours later.
         self.options = replace(
             options,
@@ -105,6 +113,6 @@ class JobModel:
             "system_prompt": spec.system_prompt,
             "json_schema": spec.json_schema,
             "choices": spec.choices,
-            "sampling_params": recorded_params(self.params),
+            "sampling_params": recorded_params(self.sampling.params),
         }
         return dict(json.loads(json.dumps(record)))

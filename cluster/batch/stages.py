@@ -29,9 +29,11 @@ from foveate.cluster.data.inference import (
     failed_output,
     failed_request,
 )
+from foveate.cluster.data.row_settings import JobSampling, with_params
 from foveate.cluster.node.env_vars import ForwardedEnv
 from foveate.cluster.storage import adopt_storage_settings
 from foveate.models.errors import ModelError
+from foveate.processors.errors import RequestError
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.config.sampling_params import SamplingParams
 from foveate.workers.executor import EngineStopped
@@ -48,7 +50,8 @@ class Orders:
     """What every stage is told."""
 
     options: EngineOptions
-    params: SamplingParams
+    sampling: JobSampling
+    has_json_schema: bool
     system_prompt: str | None
     choices: Sequence[str] | None
     hub: ForwardedEnv
@@ -128,7 +131,8 @@ class Predict:
             )
         self._answerer = RowPredictor(orders.options)
         clerk.end.remote("start")
-        self._params, self._quarantine = orders.params, Quarantine(clerk)
+        self._orders = orders
+        self._quarantine = Quarantine(clerk)
         self._chooser = Chooser(self._answerer, orders.choices) if orders.choices else None
 
     def __call__(self, block: pa.Table) -> pa.Table:
@@ -149,14 +153,20 @@ class Predict:
     def _answer(self, ids: list[str], questions: list[RowRequest]) -> list[RowOutput]:
         if self._chooser:
             return self._chooser(questions)
-        return self._answerer(questions, [*map(self._params_for, ids)])
+        rows = [self._with_params(*row) for row in zip(ids, questions, strict=True)]
+        return self._answerer([request for request, _ in rows], [params for _, params in rows])
 
-    def _params_for(self, row_id: str) -> SamplingParams:
-        """A sampled answer must not depend on which replica gives it, or in which run."""
-        if not self._params.temperature or self._params.seed is not None:
-            return self._params
+    def _with_params(self, row_id: str, request: RowRequest) -> tuple[RowRequest, SamplingParams]:
+        sampling = self._orders.sampling
+        request, params = with_params(request, sampling)
+        if self._orders.has_json_schema and params.structure != sampling.params.structure:
+            message = "The row's sampling_params and --json-schema both shape the answer: give one."
+            return failed_request(RequestError(message)), params
+        if not params.temperature or params.seed is not None:
+            return request, params
+        # A sampled answer must not depend on which replica gives it, or in which run.
         seed = int.from_bytes(hashlib.sha256(row_id.encode()).digest()[:7])
-        return replace(self._params, seed=seed)
+        return request, replace(params, seed=seed)
 
 
 def _settle_in(orders: Orders) -> None:

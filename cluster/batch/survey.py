@@ -13,6 +13,7 @@ from foveate.cluster.batch.output import OutputFolder
 from foveate.cluster.batch.rows import Sheet
 from foveate.cluster.batch.spec import JobModel, JobSpec
 from foveate.cluster.batch.typed import AnswerColumns
+from foveate.cluster.data.row_settings import settings_by_row
 
 logger = logging.getLogger(__name__)
 
@@ -41,15 +42,20 @@ class Survey:
         record.check_same(stored, self.record, spec.output)
         self._check_columns(folder.read_part(folder.parts[0]).schema)
         template = self.source.template
-        columns = list(dict.fromkeys(["id", *summary.COLUMNS, *template.columns]))
+        settings = self.source.setting_columns
+        columns = [*dict.fromkeys(["id", *summary.COLUMNS, *template.columns, *settings.values()])]
         for number, table in folder.tables(columns):
-            self.ledger.add_finished(table, template.render(table))
+            self.ledger.add_finished(
+                table, template.render(table), settings_by_row(table, settings)
+            )
             self.summary.count(table)
             self.parts_with_errors += [number] * (table["error"].null_count < len(table))
 
     def unanswered(self) -> Iterator[Sheet]:
         spec, source = self._spec, self.source
         for sheet in source.sheets():
+            if not self.input_rows:
+                self._warn_about_columns(sheet)
             self.input_rows += len(sheet.rows)
             if wanted := self._admit(sheet):
                 yield sheet.take(wanted)
@@ -65,6 +71,12 @@ class Survey:
                 raise record.refusal(spec.output, "none of its ids is in this input")
             logger.warning("The output has %d rows whose ids are not in this input.", strangers)
 
+    def _warn_about_columns(self, first: Sheet) -> None:
+        for warning in self.source.unused_column_warnings(first):
+            logger.warning("%s", warning)
+        if self._spec.choices and "sampling_params" in self.source.setting_columns:
+            logger.warning("--choices scores every label, so sampling_params has no effect.")
+
     def _admit(self, sheet: Sheet) -> list[int]:
         try:
             return self.ledger.admit(sheet.rows, self._spec.retry_errors)
@@ -77,6 +89,8 @@ class Survey:
             ) from None
         except ChangedPrompt as error:
             cause = f"the prompt of {sheet.rows[error.args[0]].id!r} has changed"
+            if self.source.setting_columns:
+                cause += f", or its {' or '.join(self.source.setting_columns)}"
             raise record.refusal(self._spec.output, cause) from None
 
     def _check_columns(self, stored: pa.Schema) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -33,6 +33,7 @@ class RowRequest:
     chat: Chat
     processed: ProcessedPrompt | None = None
     error: Exception | None = None  # from an earlier stage
+    sampling: SamplingParams | Mapping[str, Any] | None = None  # the row's own
     wants_digest: bool = False  # only for images that are files
     digest: str | None = None  # of the images, once they are fetched
 

@@ -1,23 +1,27 @@
 """The callable class for `ds.map_batches`: appends the model's answers to a batch of images."""
 
+import logging
 import pickle
+import secrets
 from collections.abc import Mapping
-from dataclasses import asdict, fields, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
 
 from foveate.cluster.data.columns import OUTPUT_SCHEMA, append_columns, as_table, check_no_clash
 from foveate.cluster.data.inference import RowPredictor, RowPreprocessor, RowRequest
-from foveate.cluster.data.row_parser import RowParser
+from foveate.cluster.data.row_parser import ROW_OPTIONS, RowParser
+from foveate.cluster.data.row_settings import JobSampling, with_params
 from foveate.workers.config.options import DEFAULT_MODEL, EngineOptions
-from foveate.workers.config.sampling_params import SamplingParams, with_overrides
+from foveate.workers.config.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from ray.data import Dataset
 
+logger = logging.getLogger(__name__)
+
 _REQUEST_COLUMN = "_foveate_prepared"
-_ROW_OPTIONS = [field.name for field in fields(RowParser)]
 
 
 class LLMImagePredictor:
@@ -25,7 +29,8 @@ class LLMImagePredictor:
 
     `prompt` applies to every row. Without it, each row's input comes from `messages_column` or
     `prompt_column`, which default to `messages` and `prompt`. `sampling_params` is a
-    `SamplingParams`, or a dict of fields that override the checkpoint's defaults.
+    `SamplingParams`, or a dict of fields that override the checkpoint's defaults. A column of
+    that name overrides it for each row. Without `seed`, each replica draws a random one.
     """
 
     def __init__(
@@ -34,7 +39,7 @@ class LLMImagePredictor:
         *,
         prompt: str | None = None,
         system_prompt: str | None = None,
-        image_column: str | None = None,
+        image_column: str | Literal[False] | None = None,
         prompt_column: str | None = None,
         messages_column: str | None = None,
         sampling_params: SamplingParams | Mapping[str, Any] | None = None,
@@ -47,11 +52,13 @@ class LLMImagePredictor:
             prompt_column=prompt_column,
             messages_column=messages_column,
         )
-        row_params(SamplingParams(), sampling_params)  # validate before the model loads
+        JobSampling.resolve(SamplingParams(), sampling_params)  # validate before the model loads
+        if options.get("seed") is None:  # or replicas, and restarts, would repeat the same draws
+            options["seed"] = secrets.randbits(63)
         self._predictor = RowPredictor(
-            EngineOptions.parse({"model": model, **options}, _ROW_OPTIONS)
+            EngineOptions.parse({"model": model, **options}, ROW_OPTIONS)
         )
-        self._params = row_params(self._predictor.engine.default_params, sampling_params)
+        self._sampling = JobSampling.resolve(self._predictor.engine.default_params, sampling_params)
 
     def __call__(self, batch: Any) -> pa.Table:
         """Thread-safe. Concurrent calls keep the engine busy between batches."""
@@ -78,10 +85,15 @@ class LLMImagePredictor:
         from foveate.cluster.node.resolution import absolute_model_path
 
         scale = ScalingConfig.parse(replicas, preprocessors, batch_size)
-        row_options = {name: arguments.pop(name) for name in _ROW_OPTIONS if name in arguments}
+        row_options = {name: arguments.pop(name) for name in ROW_OPTIONS if name in arguments}
         parser = RowParser(**row_options)
-        row_params(SamplingParams(), sampling_params)
-        options = EngineOptions.parse(arguments, [*_ROW_OPTIONS, "replicas", "preprocessors"])
+        JobSampling.resolve(SamplingParams(), sampling_params)
+        options = EngineOptions.parse(arguments, [*ROW_OPTIONS, "replicas", "preprocessors"])
+        if arguments.get("seed") is not None and scale.replicas.max_size > 1:
+            logger.warning(
+                "With seed, all replicas draw the same random numbers: leave it out, or give each "
+                "row its own seed in a sampling_params column."
+            )
         pools = ActorPools(replace(options, model=absolute_model_path(options.model)), scale)
         # A task processes a whole block, and only separate tasks run concurrently.
         dataset = dataset.repartition(target_num_rows_per_block=pools.batch_size)
@@ -98,6 +110,7 @@ class LLMImagePredictor:
             fn_constructor_kwargs={
                 **asdict(pools.options),
                 **row_options,
+                "seed": arguments.get("seed"),
                 "sampling_params": sampling_params,
             },
             **batching,
@@ -105,7 +118,8 @@ class LLMImagePredictor:
         )
 
     def _predict(self, table: pa.Table, requests: list[RowRequest]) -> pa.Table:
-        answers = self._predictor(requests, [self._params] * len(requests))
+        rows = [with_params(request, self._sampling) for request in requests]
+        answers = self._predictor([request for request, _ in rows], [params for _, params in rows])
         return append_columns(table, pa.Table.from_pylist(answers, OUTPUT_SCHEMA))
 
 
@@ -131,13 +145,3 @@ class _PredictStage(LLMImagePredictor):
     def __call__(self, batch: Any) -> pa.Table:
         requests = [pickle.loads(cell.as_buffer()) for cell in batch[_REQUEST_COLUMN]]
         return self._predict(batch.drop_columns(_REQUEST_COLUMN), requests)
-
-
-def row_params(
-    defaults: SamplingParams, given: SamplingParams | Mapping[str, Any] | None
-) -> SamplingParams:
-    """Resolves `sampling_params`, and refuses settings whose results have no output column."""
-    params = given if isinstance(given, SamplingParams) else with_overrides(defaults, given or {})
-    if params.n != 1 or params.logprobs is not None:
-        raise ValueError("A row has one answer and no logprobs: leave out n and logprobs.")
-    return params

@@ -3,7 +3,6 @@
 import contextlib
 import gzip
 import io
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -50,11 +49,6 @@ class Format(ABC):
     def container(self, file: Location, image_columns: Sequence[str]) -> Container | None:
         """None where the image columns hold paths and URLs."""
         return None
-
-
-def plain(name: str) -> str:
-    """A column's name without what people vary: letter case, spaces and separators."""
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 @contextlib.contextmanager

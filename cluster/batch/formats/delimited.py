@@ -11,11 +11,11 @@ from foveate.cluster.batch.formats.base import (
     PLACE,
     Format,
     Reading,
-    plain,
     sheets_of,
     text_of,
     with_place,
 )
+from foveate.cluster.data.columns import plain
 from foveate.cluster.storage import Location
 
 _DELIMITERS = ",;\t|"

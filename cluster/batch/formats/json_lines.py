@@ -12,11 +12,11 @@ from foveate.cluster.batch.formats.base import (
     PLACE,
     Format,
     Reading,
-    plain,
     sheets_of,
     text_of,
     with_place,
 )
+from foveate.cluster.data.columns import plain
 from foveate.cluster.storage import Location
 
 _EXACT_IN_A_FLOAT = 2**53

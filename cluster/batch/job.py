@@ -186,12 +186,10 @@ class BatchJob(contextlib.ExitStack):
 
 
 def _all_failed(first: Summary) -> ValueError:
-    return ValueError(
-        "\n".join(
-            [
-                f"The first {first.rows} rows all failed, so the job stopped and wrote none:",
-                *first.error_lines(),
-                "Fix that and run it again, or go on regardless with --max-error-rate 1.",
-            ]
-        )
+    error = ValueError(
+        f"The first {first.rows} rows all failed, so the job stopped and wrote none:"
     )
+    for line in first.error_lines():
+        error.add_note(line)
+    error.add_note("Fix that and run it again, or go on regardless with --max-error-rate 1.")
+    return error

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from foveate.cluster.data.columns import ERROR_CODE_COLUMN
+from foveate.cluster.terminal import one_line
 
 COLUMNS = ("finish_reason", "prompt_tokens", "generated_tokens", "detail_reduced", "error")
 
@@ -47,7 +48,9 @@ class Summary:
 
     def error_lines(self) -> list[str]:
         return [
-            f"  {count:,} {cause}"
-            + f", such as: {self.examples.get(cause)}" * (cause in self.examples)
+            one_line(
+                f"  {count:,} {cause}"
+                + f", such as: {self.examples.get(cause)}" * (cause in self.examples)
+            )
             for cause, count in (+self.causes).most_common()
         ]

@@ -14,6 +14,7 @@ from foveate.cluster.batch.rows import Sheet
 from foveate.cluster.batch.spec import JobModel, JobSpec
 from foveate.cluster.batch.typed import AnswerColumns
 from foveate.cluster.data.row_settings import settings_by_row
+from foveate.cluster.terminal import shortened
 
 logger = logging.getLogger(__name__)
 
@@ -83,12 +84,12 @@ class Survey:
         except RepeatedId as error:
             (number,) = error.args
             raise ValueError(
-                f"The id {sheet.rows[number].id!r} is repeated in "
+                f"The id {shortened(sheet.rows[number].id)!r} is repeated in "
                 f"{self.source.where(sheet, number)}. Remove the repeat, or name a unique column "
                 "with --id-column; given more than once, it joins several."
             ) from None
         except ChangedPrompt as error:
-            cause = f"the prompt of {sheet.rows[error.args[0]].id!r} has changed"
+            cause = f"the prompt of {shortened(sheet.rows[error.args[0]].id)!r} has changed"
             if self.source.setting_columns:
                 cause += f", or its {' or '.join(self.source.setting_columns)}"
             raise record.refusal(self._spec.output, cause) from None

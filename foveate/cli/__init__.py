@@ -13,6 +13,8 @@ from foveate.cli.download import download
 from foveate.cli.plan import plan
 from foveate.cli.report import report
 from foveate.cli.serve import ServeCommand, serve
+from foveate.cluster.terminal import one_line
+from foveate.models.errors import ModelError
 
 app = typer.Typer(
     help="Run images through a vision-language model.",
@@ -24,13 +26,24 @@ for command in (ask, batch, report, serve, plan, download, doctor):
     app.command(cls=ServeCommand if command is serve else None)(command)
 
 
+class _EscapingFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return f"{record.levelname}: {one_line(record.message)}"
+
+
+def _error_text(error: Exception) -> str:
+    """A message is one line, and each note another. A model's error may quote several lines."""
+    lines = str(error).split("\n") if isinstance(error, ModelError) else [str(error)]
+    return "\n".join(map(one_line, [*lines, *getattr(error, "__notes__", ())]))
+
+
 def main() -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
+    handler.setFormatter(_EscapingFormatter())
     logging.getLogger("foveate").addHandler(handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack an answer's characters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (ValueError, OSError) as error:  # a user error, whose message says how to fix it
-        sys.exit(f"Error: {error}")
+        sys.exit(f"Error: {_error_text(error)}")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from foveate.cli.flags import Values, with_option_flags
+from foveate.cluster.terminal import MAX_NAME_LENGTH, one_line
 from foveate.workers.config.options import EngineOptions
 
 if TYPE_CHECKING:
@@ -156,7 +157,7 @@ def _run(job: "BatchJob") -> None:
 def _print_summary(job: "BatchJob", output: str) -> None:
     summary = job.summary
     in_all = f" It holds {summary.rows:,} in all." if summary.rows != job.written else ""
-    print(f"Wrote {job.written:,} rows to {output}.{in_all}")
+    print(f"Wrote {job.written:,} rows to {one_line(output)}.{in_all}")
     print(f"Tokens: {summary.prompt_tokens:,} in prompts, {summary.generated_tokens:,} generated.")
     if summary.errors:
         print(f"Rows with an error: {summary.errors:,}. --retry-errors redoes them.")
@@ -187,7 +188,7 @@ def _print_estimate(spec: "JobSpec") -> None:
     ):
         print(f"{title}: {refusals.count:,}.")
         for row_id, reason in refusals.first:
-            print(f"  {row_id}: {reason}")
+            print(f"  {one_line(row_id, MAX_NAME_LENGTH)}: {one_line(reason)}")
     _print_counts(
         {
             "Rows that will get fewer tiles, to fit the context": found.reduced,

@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from foveate.cluster.terminal import one_line
+
 
 def report(
     folder: Annotated[str, typer.Argument(help="The output folder of `foveate batch`.")],
@@ -24,4 +26,4 @@ def report(
     if page.parent == answers and not page.name.startswith(("_", ".")):
         raise ValueError(f"Parquet readers would fail on {page}: start its name with _.")
     page.write(render(answers, limit).encode(errors="backslashreplace"))
-    print(f"Wrote {page}.")
+    print(f"Wrote {one_line(page)}.")

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from foveate.cluster.batch.formats.base import (
+    MAX_CELL_LENGTH,
     PLACE,
     Format,
     Reading,
+    lines_of,
     sheets_of,
-    text_of,
     with_place,
 )
 from foveate.cluster.data.columns import plain
@@ -20,7 +21,7 @@ from foveate.cluster.storage import Location
 
 _DELIMITERS = ",;\t|"
 _LINES_TO_SEARCH = 30
-_LONGEST_CELL = 2**27  # a data URL
+_MAX_HEADER_LENGTH = 2**18
 
 
 class _Header(NamedTuple):
@@ -32,7 +33,7 @@ class _Header(NamedTuple):
 class Delimited(Format):
     def __init__(self, files: Sequence[Location], reading: Reading) -> None:
         super().__init__(files, reading)
-        csv.field_size_limit(_LONGEST_CELL)
+        csv.field_size_limit(MAX_CELL_LENGTH)
         self._headers = {file: self._find_header(file) for file in files}
         self._spellings: dict[str, str] = {}
         for header in self._headers.values():
@@ -47,8 +48,8 @@ class Delimited(Format):
 
     def _find_header(self, file: Location) -> _Header:
         """The first line that names the image column. Titles and notes may come before it."""
-        with text_of(file, self._reading.encoding) as text:
-            lines = list(itertools.islice(text, _LINES_TO_SEARCH))
+        with lines_of(file, self._reading.encoding) as text:
+            lines = [line[:_MAX_HEADER_LENGTH] for line in itertools.islice(text, _LINES_TO_SEARCH)]
         if any("\0" in line for line in lines):
             raise ValueError(
                 f"{file} is not text in UTF-8: save it as CSV UTF-8, or name its encoding, such "
@@ -77,7 +78,7 @@ class Delimited(Format):
 
     def _records(self, file: Location, names: list[str]) -> Iterator[dict[str, Any]]:
         header = self._headers[file]
-        with text_of(file, self._reading.encoding) as text:
+        with lines_of(file, self._reading.encoding) as text:
             lines = itertools.islice(text, header.line + 1, None)
             reader = csv.reader(
                 lines, delimiter=header.delimiter, skipinitialspace=True, strict=True
@@ -89,6 +90,11 @@ class Delimited(Format):
                 except StopIteration:
                     return
                 except csv.Error as error:
+                    if "field limit" in str(error):
+                        raise ValueError(
+                            f"{file}, line {line}, has a cell of over {MAX_CELL_LENGTH:,} "
+                            "characters: close its quote, or give a large image by its path."
+                        ) from None
                     raise ValueError(
                         f"The quotes in {file}, line {line}, do not pair up ({error}): close "
                         'them right before the delimiter, and write a " inside them as "".'

@@ -12,8 +12,8 @@ from foveate.cluster.batch.formats.base import (
     PLACE,
     Format,
     Reading,
+    lines_of,
     sheets_of,
-    text_of,
     with_place,
 )
 from foveate.cluster.data.columns import plain
@@ -69,8 +69,8 @@ class JsonLines(Format):
 
     def _objects(self, file: Location) -> Iterator[tuple[int, dict[str, Any]]]:
         decoder = json.JSONDecoder(parse_float=_Decimal)
-        with text_of(file, self._reading.encoding) as text:
-            for number, line in enumerate(text, 1):
+        with lines_of(file, self._reading.encoding) as lines:
+            for number, line in enumerate(lines, 1):
                 if line := line.strip().lstrip("\ufeff"):  # files that were joined have several
                     record = _parse(decoder, line, file, number)
                     named = {self._spelling(key): value for key, value in record.items()}
@@ -87,7 +87,8 @@ class JsonLines(Format):
 
 def _parse(decoder: json.JSONDecoder, line: str, file: Location, number: int) -> dict[str, Any]:
     try:
-        record = decoder.decode(line)
+        # An array is not parsed, since it may be a whole data set.
+        record = None if line.startswith("[") else decoder.decode(line)
         if "\\ud" in line.lower():  # half a surrogate pair is valid JSON, but not text
             json.dumps(record, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:

@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from foveate.cluster.batch.formats.base import (
     HELD,
+    MAX_CELL_LENGTH,
     PLACE,
     Container,
     DamagedFile,
@@ -129,6 +130,11 @@ def _samples(file: Location) -> Iterator[Sample]:
                         name = printable(member.name)
                         images.append([extension, name, member.offset_data, member.size])
                     elif ending in _TEXT_EXTENSIONS and (text := archive.extractfile(member)):
+                        if member.size > MAX_CELL_LENGTH:
+                            raise ValueError(
+                                f"{member.name} in {file} has over {MAX_CELL_LENGTH:,} bytes, "
+                                "which is too much for a text column: remove it from the shard."
+                            )
                         sample[extension] = text.read().decode(errors="replace").strip()
                 yield sample | {HELD: json.dumps(images)}
     except _FAULTS as error:

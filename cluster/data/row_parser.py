@@ -182,6 +182,10 @@ def _insert_images(messages: list[dict[str, Any]], images: list[object], always:
                 f"The row's messages have {len(placeholders)} empty image parts for its "
                 f"{len(images)} images: give one for each."
             )
+        # Hugging Face data sets name each placeholder's image by its index.
+        indices = [part.get("index") for part in placeholders]
+        if all(number in indices for number in range(len(images))):
+            placeholders.sort(key=lambda part: part["index"])
         for part, image in zip(placeholders, images, strict=True):
             part["image"] = image
     elif not always and any(map(_has_image, parts)):

@@ -1,5 +1,6 @@
 """Labels and echoes are accepted, and other fields refused, on every way in."""
 
+import itertools
 import json
 
 import pyarrow as pa
@@ -97,10 +98,18 @@ def test_a_prompt_with_labels(processor, tiny_reference):
         processor(prompt | {"eos_token_id": 1})
 
 
-@pytest.mark.parametrize("way", [offline, over_http, in_a_row])
-def test_an_empty_system_message_needs_no_system_role(make_processor, way):
-    processor = make_processor(CARRIED / "h2ovl_2b/checkpoint")
-    for content in ("", " \n", None, [], [TEXT | {"text": ""}]):
+@pytest.mark.parametrize(("indices", "order"), [((1, 0), "ba"), ((0, 0), "ab"), ((1, 2), "ab")])
+def test_a_rows_placeholders_may_name_their_images(indices, order):
+    messages = [USER | {"content": [{"type": "image", "index": index} for index in indices]}]
+    (row,) = RowParser()(pa.table({"messages": [messages], "images": [["a", "b"]]}))
+    assert [part["image"] for part in row.chat.messages[0]["content"]] == list(order)
+
+
+@pytest.mark.parametrize("name", ["h2ovl_2b", "h2ovl_800m"])
+def test_an_empty_system_message_needs_no_system_role(make_processor, name):
+    processor = make_processor(CARRIED / name / "checkpoint")
+    contents = ("", " \n", None, [], [TEXT | {"text": ""}])
+    for way, content in itertools.product((offline, over_http, in_a_row), contents):
         chat = way([{"role": "system", "content": content}, USER])
         assert processor(chat).text == "<|prompt|>Hi<|end|><|answer|>"  # as on the model card
 

@@ -16,6 +16,8 @@ from foveate.models.loading.checkpoint import Checkpoint
 # noncharacters, which are reserved for internal use.
 _ESCAPE = "\ufdd0\ufdef\ufdd1"  # for markers that are matched before normalisation
 _NORMALIZED_ESCAPE = "\ufdd2\ufdee\ufdd3"  # for the few that are matched after it
+_NONCHARACTERS = re.compile("[\ufdd0-\ufdef]+")
+_NONCHARACTER_PAIR = re.compile("[\ufdd0-\ufdef]{2}")
 
 
 def load_tokenizer(checkpoint: Checkpoint, as_stored: bool = False) -> Any:
@@ -121,6 +123,8 @@ class Tokenizer:
 
         The texts are searched as one string, because a template may concatenate them.
         """
+        if _NONCHARACTER_PAIR.search("".join(texts)):  # could hide a marker, or cut the prompt
+            texts = [_NONCHARACTERS.sub("", text) for text in texts]
         escapes = {
             match.start(): _NORMALIZED_ESCAPE if match[1] in self._normalized_markers else _ESCAPE
             for match in self._candidates.finditer("".join(texts))

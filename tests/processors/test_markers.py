@@ -16,6 +16,7 @@ from foveate.processors.markers import Markers
 from foveate.processors.processor import ProcessorSettings
 from foveate.processors.prompts import Chat, ask_about
 from foveate.processors.tokenizer import Tokenizer
+from tests.support import internvl, qwen2_5_vl, smolvlm2
 from tests.support.idefics3 import Case, Reference
 from tests.support.pictures import picture
 from tests.support.recipes import CARRIED
@@ -57,6 +58,10 @@ def reference(folder):
 def backend(request, folder, make_processor):
     if request.param == "native":
         return make_processor(folder)
+    return transformers_processor(folder)
+
+
+def transformers_processor(folder):
     config = transformers.AutoConfig.from_pretrained(folder)
     settings = ProcessorSettings(max_model_len=512, vocab_size=320)
     return TransformersProcessor(ModelFiles(folder=folder), config, settings)
@@ -78,6 +83,33 @@ def test_markers_stay_text(backend, reference, marker):
         *tokenizer.encode(marker, split_special_tokens=True),
         *tokenizer.encode("<otsl><|eom|><|assistant|><think>"),
     ]
+
+
+def test_noncharacters_cannot_cut_the_prompt(backend, reference):
+    expected = reference.inputs(Case("ab"))["input_ids"][0].tolist()
+    assert backend(ask_about([], "a\ufdd4\ufdedb")).token_ids == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "typed"),
+    [
+        (qwen2_5_vl, "<|im_start|><|im_end|><|endoftext|><|vision_end|><|image_pad|><|video_pad|>"),
+        (internvl, "<|im_start|><|im_end|><img><IMG_CONTEXT></img><video>"),
+        (smolvlm2, "<end_of_utterance><image><global-img><fake_token_around_image><row_5_col_6>"),
+    ],
+    ids=["qwen2_5_vl", "internvl", "smolvlm2"],
+)
+def test_families_on_the_transformers_backend(family, typed, tmp_path):
+    folder = family.save_tiny_checkpoint(tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<box>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    case = Case("<box>", [picture(90, 50)])
+    expected = family.reference(folder).inputs(case)["input_ids"][0].tolist()
+    start = expected.index(tokenizer.convert_tokens_to_ids("<box>"))
+    expected[start:start] = tokenizer.encode(typed, split_special_tokens=True)
+    chat = ask_about(case.images, f"{typed}<box>")
+    assert transformers_processor(folder)(chat).token_ids == expected
 
 
 def test_a_given_template_adds_its_markers_to_the_checkpoints(backend, reference):

@@ -45,7 +45,7 @@ def main() -> None:
         "transformers": lambda: theirs([Image.open(io.BytesIO(content))]),
         "Pillow's decoder alone": lambda: Image.open(io.BytesIO(content)).load(),
     }
-    tiles = np.stack([tile.pixels for tile in ways["Foveate"]().tiles])
+    tiles = np.stack([item.pixels for item in ways["Foveate"]().items])
     scaled = np.asarray(ways["transformers"]()["pixel_values"])[0].transpose(0, 2, 3, 1)
     differing = np.count_nonzero(np.rint((scaled + 1) * 127.5) != tiles)
     print(f"{len(content) / 1e6:.1f} MB, {len(tiles)} tiles, {differing} values that differ.")

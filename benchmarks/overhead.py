@@ -74,7 +74,7 @@ def decoding(async_scheduling: bool, model: str, waiting: int, generated: int) -
         block_size=BLOCK_SIZE,
         max_seqs=RUNNING,
         max_tokens=CONTEXT,
-        max_tiles=1,
+        max_encoder_rows=1,
         prefix_caching=True,
         tile_cache_bytes=0,
         bytes_per_row=0,

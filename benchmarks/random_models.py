@@ -143,5 +143,5 @@ def bytes_per_token(
     for name, shape in tensor_shapes(config).items():
         if not any(part in name for part in _NOT_READ_A_TOKEN):
             weights += math.prod(shape) * (used if ".experts." in name else 1)
-    cached = context * decoder.layers * decoder.attention.cached_per_token(TPGroup())
+    cached = context * sum(spec.cached_per_token(TPGroup()) for spec in decoder.attention)
     return weights * weight_size + cached * cached_size

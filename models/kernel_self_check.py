@@ -32,17 +32,21 @@ def check_int8_linear(kernels: Kernels) -> None:
 
 def sizes_of(config: ModelConfig, tp_group: TPGroup) -> Sizes:
     decoder = config.decoder
-    heads, kv_heads = decoder.attention.shard(tp_group)
+    attention = decoder.attention[0]  # the layers differ only in their windows
+    heads, kv_heads = attention.shard(tp_group)
     return Sizes(
         hidden=decoder.hidden,
         heads=length(heads),
         kv_heads=length(kv_heads),
-        head_size=decoder.attention.head_size,
-        latent_size=decoder.attention.latent_size,
+        head_size=attention.head_size,
+        latent_size=attention.latent_size,
+        head_norm=attention.head_norm_eps is not None,
+        windows=frozenset(spec.window for spec in decoder.attention),
         activation=decoder.activation,
         tower_width=config.tower.width,
         tower_heads=config.tower.heads,
         tower_activation=config.tower.activation,
+        tower_rope=config.tower.rope,
         experts=decoder.experts.experts if decoder.experts else 0,
         routing=decoder.experts.routing if decoder.experts else None,
     )

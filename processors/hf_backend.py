@@ -105,13 +105,13 @@ class TransformersProcessor:
     ) -> PromptSize:
         prompt = self._process(given)
         previews = self._previews(given) if with_previews else None
-        return PromptSize(prompt.token_ids, len(prompt.image_positions), [], previews=previews)
+        return PromptSize(prompt.token_ids, len(prompt.image_indices), [], previews=previews)
 
     def __call__(self, given: RawPrompt, max_tokens: int | None = None) -> ProcessedPrompt:
         prompt = self._process(given)
         if (count := len(prompt.token_ids)) >= (limit := self.settings.max_model_len):
             raise RequestError(
-                f"The prompt takes {count} tokens ({len(prompt.image_positions)} of them for "
+                f"The prompt takes {count} tokens ({len(prompt.image_indices)} of them for "
                 f"images), which leaves no room for an answer in max_model_len={limit}. Shorten "
                 "the text, send fewer images, or raise max_model_len.",
                 code=ErrorCode.PROMPT_TOO_LONG,
@@ -140,10 +140,10 @@ class TransformersProcessor:
         return ProcessedPrompt(
             text=unescape(prompt.content) if isinstance(prompt.content, str) else None,
             token_ids=token_ids,
-            tiles=[],
-            image_positions=np.flatnonzero(is_image),
+            items=[],
+            image_indices=np.flatnonzero(is_image),
             layout=np.empty((0, 2), np.int64),
-            tile_uses=[],
+            item_uses=[],
             model_inputs=inputs,
         )
 

@@ -1,4 +1,4 @@
-"""A processor's output: token ids, tiles, and a layout that maps positions to encoder rows."""
+"""A processor's output: token ids, encoder items, and a layout of their rows among the tokens."""
 
 import hashlib
 from collections.abc import Mapping
@@ -10,19 +10,23 @@ from numpy.typing import NDArray
 
 Size = tuple[int, int]  # width, height
 Pixels = NDArray[Any]  # [height, width, 3]: 8-bit, or float32 where already normalised
-Layout = NDArray[np.int64]  # [positions, 2]: (tile index, row), or (SEPARATOR, separator index)
+Layout = NDArray[np.int64]  # [image tokens, 2]: (item index, row), or (SEPARATOR, separator index)
+Positions = NDArray[np.int64]  # [tokens, POSITION_AXES]. A text token has one value on all axes.
+POSITION_AXES = 3  # time, height and width. A rope with one axis reads the first.
 SEPARATOR = -1
 KEY_BYTES = 16
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Tile:
+class EncoderItem:
+    """Pixels that the vision tower encodes on their own: a tile, or a whole image of any size."""
+
     key: bytes  # a hash of the encoder's exact input, so caches cannot confuse two tilings
     pixels: Pixels
     rows: int  # of the encoder's output
 
     @classmethod
-    def of(cls, pixels: Pixels, rows: int) -> "Tile":
+    def of(cls, pixels: Pixels, rows: int) -> "EncoderItem":
         pixels = np.ascontiguousarray(pixels)
         digest = hashlib.sha256(f"{pixels.dtype}{pixels.shape}".encode())
         digest.update(pixels.data)
@@ -45,14 +49,24 @@ class TileGrid(NamedTuple):
         return self.columns * tile_size, self.rows * tile_size
 
 
+class Span(NamedTuple):
+    """The tokens [start, end), which attend to each other in both directions."""
+
+    start: int
+    end: int
+
+
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class ImagePlan:
-    """An image's tiling, computed from its size alone."""
+    """An image's encoder items and tokens, computed from its size alone."""
 
-    tile_rows: tuple[int, ...]  # the number of encoder output rows of each tile
+    item_rows: tuple[int, ...]  # the number of encoder output rows of each item
     layout: Layout
     grids: list[TileGrid] = field(default_factory=list)  # excludes the overview tile
-    resizes: tuple[Size, ...] = ()  # in order, if `make_tiles` cannot derive them from the grids
+    resizes: tuple[Size, ...] = ()  # in order, if `make_items` cannot derive them from the grids
+    # Rope positions of the layout's entries, counted from the first. Text follows the largest.
+    positions: Positions | None = None
+    spans: tuple[Span, ...] = ()  # of the layout's entries, in order. None is longer than an item.
 
 
 class ImageSize(NamedTuple):
@@ -71,30 +85,32 @@ class PromptSize(NamedTuple):
     previews: list[str] | None = None  # a data URL for each image, if requested
 
 
-class TileUse(NamedTuple):
-    """The prompt positions [start, end) use encoder rows of this tile."""
+class ItemUse(NamedTuple):
+    """The prompt's tokens [start, end) use encoder rows of this item."""
 
     start: int
     end: int
-    tile: int
+    item: int
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class ProcessedPrompt:
     text: str | None
     token_ids: list[int]
-    tiles: list[Tile]  # distinct, and all used by the layout
-    image_positions: NDArray[np.int64]  # ascending
-    layout: Layout  # one entry for each of `image_positions`
-    tile_uses: list[TileUse]  # sorted by start
+    items: list[EncoderItem]  # distinct, and all used by the layout
+    image_indices: NDArray[np.int64]  # of the image tokens, ascending
+    layout: Layout  # one entry for each of `image_indices`
+    item_uses: list[ItemUse]  # sorted by start
+    positions: Positions | None = None  # None if each token's position is its index
+    spans: list[Span] = field(default_factory=list)  # in order
     detail_reduced: bool = False
     cache_salt: str = ""
-    # For the transformers backend, in place of tiles: the output of the model's processor.
+    # For the transformers backend, in place of items: the output of the model's processor.
     model_inputs: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def pixel_bytes(self) -> int:
-        arrays = (*(tile.pixels for tile in self.tiles), *self.model_inputs.values())
+        arrays = (*(item.pixels for item in self.items), *self.model_inputs.values())
         return sum(getattr(array, "nbytes", 0) for array in arrays)
 
 
@@ -127,29 +143,47 @@ def cut_grid(pixels: Pixels, size: int) -> list[Pixels]:
     return [pixels[y : y + size, x : x + size] for y, x in corners]
 
 
-class TileCollector:
-    """Merges a prompt's images into one list of distinct tiles and one layout."""
+class ItemCollector:
+    """Merges a prompt's images into one list of distinct items, one layout, positions and spans."""
 
-    def __init__(self, image_positions: NDArray[np.int64]) -> None:
-        self.tiles: list[Tile] = []
-        self.uses: list[TileUse] = []
-        self.layout: Layout = np.empty((len(image_positions), 2), np.int64)
-        self._positions = image_positions
+    def __init__(self, length: int, image_indices: NDArray[np.int64]) -> None:
+        self.items: list[EncoderItem] = []
+        self.uses: list[ItemUse] = []
+        self.layout: Layout = np.empty((len(image_indices), 2), np.int64)
+        self.positions: Positions | None = None
+        self.spans: list[Span] = []
+        self._length = length
+        self._image_indices = image_indices
         self._filled = 0
         self._index_of: dict[bytes, int] = {}
 
     def add(self, plan: ImagePlan, pixels: list[Pixels]) -> None:
-        span = slice(self._filled, self._filled + len(plan.layout))
-        self._filled = span.stop
-        self.layout[span] = plan.layout
-        for local_index, (tile_pixels, rows) in enumerate(zip(pixels, plan.tile_rows, strict=True)):
-            is_tile = plan.layout[:, 0] == local_index
-            if not is_tile.any():
+        entries = slice(self._filled, self._filled + len(plan.layout))
+        self._filled = entries.stop
+        tokens = self._image_indices[entries]
+        self.layout[entries] = plan.layout
+        for local_index, (item_pixels, rows) in enumerate(zip(pixels, plan.item_rows, strict=True)):
+            is_item = plan.layout[:, 0] == local_index
+            if not is_item.any():
                 continue
-            tile = Tile.of(tile_pixels, rows)
-            index = self._index_of.setdefault(tile.key, len(self.tiles))
-            if index == len(self.tiles):
-                self.tiles.append(tile)
-            self.layout[span][is_tile, 0] = index
-            positions = self._positions[span][is_tile]
-            self.uses.append(TileUse(int(positions[0]), int(positions[-1]) + 1, index))
+            item = EncoderItem.of(item_pixels, rows)
+            index = self._index_of.setdefault(item.key, len(self.items))
+            if index == len(self.items):
+                self.items.append(item)
+            self.layout[entries][is_item, 0] = index
+            used = tokens[is_item]
+            self.uses.append(ItemUse(int(used[0]), int(used[-1]) + 1, index))
+        self.spans += [Span(int(tokens[s.start]), int(tokens[s.end - 1]) + 1) for s in plan.spans]
+        if plan.positions is not None:
+            self._place(tokens, plan.positions)
+
+    def _place(self, tokens: NDArray[np.int64], relative: Positions) -> None:
+        if self.positions is None:
+            self.positions = text_positions(np.arange(self._length))
+        self.positions[tokens] = self.positions[tokens[0]] + relative
+        later = np.arange(self._length - tokens[-1] - 1) + self.positions[tokens].max() + 1
+        self.positions[tokens[-1] + 1 :] = text_positions(later)
+
+
+def text_positions(values: NDArray[np.int64]) -> Positions:
+    return values[:, None].repeat(POSITION_AXES, axis=1)

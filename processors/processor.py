@@ -1,6 +1,6 @@
-"""The preprocessing that all families share: from a prompt to token ids, tiles and a layout."""
+"""The preprocessing that all families share: from a prompt to token ids and encoder items."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -14,9 +14,9 @@ from foveate.processors.families.base import FamilyProcessor
 from foveate.processors.layout import (
     ImagePlan,
     ImageSize,
+    ItemCollector,
     ProcessedPrompt,
     PromptSize,
-    TileCollector,
 )
 from foveate.processors.markers import Markers
 from foveate.processors.media.admission import charge_decoding, open_images
@@ -50,6 +50,7 @@ class ProcessorSettings:
     detail: Detail = "auto"
     mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
     max_images: int | None = None
+    max_item_rows: int | None = None  # of an encoder item, if that is less than the context
     image_limits: ImageLimits = field(default_factory=ImageLimits)
     chat_template: str | None = None
 
@@ -58,6 +59,18 @@ class ProcessorSettings:
         if max_tokens is not None and max_tokens < self.max_model_len:
             return max_tokens
         return max(1, min(_DEFAULT_ANSWER_TOKENS, self.max_model_len // 4))
+
+    def can_encode(self, item_rows: Iterable[int]) -> bool:
+        return self.max_item_rows is None or all(rows <= self.max_item_rows for rows in item_rows)
+
+    def check_item_rows(self, item_rows: Collection[int]) -> None:
+        if not self.can_encode(item_rows):
+            raise RequestError(
+                f"An image takes {max(item_rows):,} tokens, and this engine has memory to encode "
+                f"{self.max_item_rows:,} at once: use detail='auto', or lower max_pixels in "
+                "mm_processor_kwargs.",
+                code=ErrorCode.IMAGE_TOO_LARGE,
+            )
 
     def check_image_count(self, count: int) -> None:
         if self.max_images is not None and count > self.max_images:
@@ -168,20 +181,24 @@ class Processor:
 
     def __call__(self, given: RawPrompt, max_tokens: int | None = None) -> ProcessedPrompt:
         prompt, token_ids, images = self._plan_prompt(given, max_tokens, must_fit=True)
-        positions = np.flatnonzero(np.array(token_ids) == self.family.image_token_id)
-        collector = TileCollector(positions)
+        for image in images:
+            self.settings.check_item_rows(image.plan.item_rows)
+        image_indices = np.flatnonzero(np.array(token_ids) == self.family.image_token_id)
+        collector = ItemCollector(len(token_ids), image_indices)
         charge_decoding(image.opened for image in images)
-        cost.charge(len(positions) * cost.SECONDS_PER_IMAGE_TOKEN)
+        cost.charge(len(image_indices) * cost.SECONDS_PER_IMAGE_TOKEN)
         for image in images:
             with self.pixel_budget.hold(image.opened.decode_bytes):
-                collector.add(image.plan, self.family.make_tiles(image.opened.decode(), image.plan))
+                collector.add(image.plan, self.family.make_items(image.opened.decode(), image.plan))
         return ProcessedPrompt(
             text=unescape(prompt.content) if isinstance(prompt.content, str) else None,
             token_ids=token_ids,
-            tiles=collector.tiles,
-            image_positions=positions,
+            items=collector.items,
+            image_indices=image_indices,
             layout=collector.layout,
-            tile_uses=sorted(collector.uses),
+            item_uses=sorted(collector.uses),
+            positions=collector.positions,
+            spans=collector.spans,
             detail_reduced=any(image.reduced for image in images),
             cache_salt=prompt.cache_salt,
         )
@@ -195,7 +212,7 @@ class Processor:
             ImageSize(
                 *image.opened.size,
                 tokens=len(image.plan.layout),
-                tiles=len(image.plan.tile_rows),
+                tiles=len(image.plan.item_rows),
                 grids=image.plan.grids,
             )
             for image in images
@@ -260,9 +277,12 @@ class Processor:
         plans = self.family.candidate_plans(opened.size, count, options)
         plan = [*plans][-1] if detail == "low" else next(plans)
         cost.charge(len(plan.layout) * cost.SECONDS_PER_TOKEN)
-        return _PlannedImage(
-            opened, plan, self.family.image_token_ids(plan), plans if detail == "auto" else iter(())
-        )
+        coarser = plans if detail == "auto" else iter(())
+        wanted = plan
+        if not self.settings.can_encode(plan.item_rows):
+            plan = next((p for p in coarser if self.settings.can_encode(p.item_rows)), plan)
+        token_ids = self.family.image_token_ids(plan)
+        return _PlannedImage(opened, plan, token_ids, coarser, reduced=plan is not wanted)
 
     def _expand_images(
         self,

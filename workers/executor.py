@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from foveate.processors.layout import Pixels
+from foveate.processors.layout import Pixels, Positions
 from foveate.workers.sampling.metadata import SamplerOutput, SamplingMetadata
 
 
 class ImageRows(NamedTuple):
-    """The chunk's token `offsets[i]` takes embedding `rows[i]` of the tile in slot `slots[i]`."""
+    """The chunk's token `offsets[i]` takes embedding `rows[i]` of the item in slot `slots[i]`."""
 
     offsets: NDArray[np.int64]
     slots: NDArray[np.int64]  # or SEPARATOR
@@ -30,8 +30,11 @@ class Chunk:
     token_ids: list[int]
     start: int
     block_table: Sequence[int]
-    image_rows: ImageRows | None = None
     long_rope: bool = False
+    position_offset: int = 0  # a token's rope position minus its index, unless `positions` is given
+    image_rows: ImageRows | None = None
+    positions: Positions | None = None
+    key_ends: NDArray[np.int64] | None = None  # as in `PagedBatch`. None for causal attention.
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,16 +43,22 @@ class Step:
     # Indices of the chunks that end at their sequence's last token. Each is a row of the logits.
     sampled_chunks: list[int] = field(default_factory=list)
     sampling: SamplingMetadata = field(default_factory=SamplingMetadata)
-    encode: dict[int, Pixels] = field(default_factory=dict)  # tiles, by encoder cache slot
-    tile_rows: dict[int, int] = field(default_factory=dict)  # embeddings per tile, for all ranks
+    encode: dict[int, Pixels] = field(default_factory=dict)  # items, by encoder cache slot
+    item_rows: dict[int, int] = field(default_factory=dict)  # embeddings per item, for all ranks
     evict: list[int] = field(default_factory=list)  # encoder cache slots to free
 
     def for_rank(self, rank: int, size: int) -> Self:
-        """The step with only the pixels of the tiles that this rank encodes."""
+        """The step with only the pixels that this rank encodes. The ranks get similar loads."""
         if not self.encode:
             return self
-        slots = list(self.encode)[rank::size]
-        return replace(self, encode={slot: self.encode[slot] for slot in slots})
+        loads = [0] * size
+        own = {}
+        for slot in sorted(self.encode, key=self.item_rows.__getitem__, reverse=True):
+            owner = loads.index(min(loads))
+            loads[owner] += self.item_rows[slot]
+            if owner == rank:
+                own[slot] = self.encode[slot]
+        return replace(self, encode=own)
 
 
 class StepOutput(NamedTuple):

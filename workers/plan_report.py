@@ -101,21 +101,24 @@ class PlanReport:
         context = self.plan.max_model_len
         family = load_family_processor(self.estimator.checkpoint, self.estimator.config)
         settings = ProcessorSettings(
-            max_model_len=context, vocab_size=self.estimator.config.decoder.vocab_size
+            max_model_len=context,
+            max_item_rows=self.plan.max_item_rows,
+            vocab_size=self.estimator.config.decoder.vocab_size,
         )
         given = settings.options(self.options.mm_processor_kwargs or {}, family.option_names)
         tilings = list(family.candidate_plans(size, 1, given))
         allowed = {"auto": tilings, "high": tilings[:1], "low": tilings[-1:]}[self.options.detail]
+        encodable = [tiling for tiling in allowed if settings.can_encode(tiling.item_rows)]
         longest = context - settings.answer_room(None)
-        chosen = next((t for t in allowed if family.token_count(t) <= longest), allowed[-1])
+        chosen = next((t for t in encodable if family.token_count(t) <= longest), allowed[-1])
         tokens = family.token_count(chosen)
         width, height = size
         return ImageCost(
             width=width,
             height=height,
-            tiles=len(chosen.tile_rows),
+            tiles=len(chosen.item_rows),
             tokens=tokens,
             kv_bytes=tokens * self.plan.kv_bytes_per_token,
             detail_reduced=tokens != family.token_count(allowed[0]),
-            fits=tokens < context,
+            fits=tokens < context and chosen in encodable,
         )

@@ -44,13 +44,6 @@ def upload_joined(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
     return {n: sent[spans[n]].view(_TYPES[a.dtype]).view(a.shape) for n, a in arrays.items()}
 
 
-def upload_stacked(arrays: Sequence[NDArray[Any]], device: torch.device) -> Tensor:
-    """Keeps the dtype: 8-bit pixels are a quarter of the traffic of normalised ones."""
-    host = _host_buffer((len(arrays), *arrays[0].shape), _TYPES[arrays[0].dtype], device)
-    np.stack(arrays, out=host.numpy())
-    return host.to(device, non_blocking=True)
-
-
 def fill_placeholders(token_ids: Tensor, previous_token_ids: Tensor | None) -> Tensor:
     """Replaces each id -1 - n by the token that the previous step sampled in row n."""
     if previous_token_ids is None:

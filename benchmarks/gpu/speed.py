@@ -131,7 +131,7 @@ def _phi_in_transformers(config: ModelConfig, device: torch.device, dtype: torch
         hidden_size=decoder.hidden,
         intermediate_size=decoder.mlp_width,
         num_hidden_layers=decoder.layers,
-        num_attention_heads=decoder.attention.heads,
+        num_attention_heads=decoder.attention[0].heads,
         pad_token_id=0,
         eos_token_id=2,
     )

@@ -151,7 +151,10 @@ class RowPredictor:
     def fetch_images(self, request: RowRequest, max_tokens: int | None = None) -> RowRequest:
         """Fetches remote images, unless the request is preprocessed and fits this engine."""
         longest = self.engine.max_model_len - self.engine.processor.settings.answer_room(max_tokens)
-        if request.processed and len(request.processed.token_ids) > longest:
+        if (processed := request.processed) and (
+            len(processed.token_ids) > longest
+            or not self.engine.processor.settings.can_encode(item.rows for item in processed.items)
+        ):
             request = replace(request, processed=None)
         return _fetch_images(request, self._max_image_bytes)
 

@@ -1,19 +1,21 @@
 """The interface that each model family implements."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from torch import Tensor
 
-from foveate.models.layers.decoder import Decoder, DecoderConfig
+from foveate.models.layers.decoder import Decoder
+from foveate.models.layers.decoder_config import DecoderConfig
 from foveate.models.layers.tower import PixelScale, TowerConfig
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.weights import Weights
 
 
 class Model(ABC):
-    """A model encodes single tiles. The processor's layout says where each output row goes."""
+    """A model encodes each item on its own. The processor's layout says where each row goes."""
 
     decoder: Decoder
     separators: Tensor | None = None  # [separators, hidden]
@@ -23,8 +25,8 @@ class Model(ABC):
         """Builds the layers, which load their weights."""
 
     @abstractmethod
-    def encode_tiles(self, tiles: Tensor) -> Tensor:
-        """[tiles, height, width, 3] to [tiles, rows, hidden]."""
+    def encode(self, items: Sequence[Tensor]) -> Tensor:
+        """From items of [height, width, 3] to all their rows in order, [rows, image_row_width]."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,3 +55,8 @@ class ModelConfig(ABC):
     @property
     def rows_per_tile(self) -> int:
         return self.cells_per_side**2
+
+    @property
+    def max_item_rows(self) -> int:
+        """The rows of the largest encoder item. A family that takes whole images overrides this."""
+        return self.rows_per_tile

@@ -1,6 +1,7 @@
 """DeepSeek-VL2: SigLIP, 2x2 patches merged, a projector, and a mixture of experts."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from foveate.models.families.base import Model, ModelConfig
-from foveate.models.layers.decoder import Decoder, DecoderConfig
+from foveate.models.layers.decoder import Decoder
+from foveate.models.layers.decoder_config import DecoderConfig, DecoderType
 from foveate.models.layers.experts import ExpertsConfig
 from foveate.models.layers.latent_attention import LatentAttentionConfig
 from foveate.models.layers.mlp import Projector
@@ -25,7 +27,9 @@ from foveate.models.loading.config import Config
 from foveate.models.loading.weights import Weights
 
 ROW_END, AFTER_OVERVIEW = range(2)  # the separators
-_DECODER_DEFAULTS = {"vocab_size": 102400, "num_hidden_layers": 30}
+_DEEPSEEK = DecoderType(read_experts=ExpertsConfig.read).with_defaults(
+    vocab_size=102400, num_hidden_layers=30
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,13 +48,12 @@ class DeepseekVl2Config(ModelConfig):
         latent = LatentAttentionConfig.read(language) if language.get("use_mla", True) else None
         if latent is None:
             language.ignore("*_lora_rank", "qk_*_head_dim", "v_head_dim")
-        decoder = DecoderConfig.read(language, _DECODER_DEFAULTS, latent)
         processor = checkpoint.read("processor_config.json", required=False)
         processor.expect(normalize=True)
         tower = _read_tower(config.section("vision_config"))
         return cls(
             model_class=DeepseekVl2,
-            decoder=replace(decoder, experts=ExpertsConfig.read(language)),
+            decoder=DecoderConfig.read(language, _DEEPSEEK, latent),
             tower=tower,
             tower_blocks=tower.layers,
             pixel_scale=HALF_SCALE.updated(processor),
@@ -101,13 +104,13 @@ class DeepseekVl2(Model):
             weights / "language.model", weights / "language.lm_head", config.decoder
         )
 
-    def encode_tiles(self, tiles: Tensor) -> Tensor:
+    def encode(self, items: Sequence[Tensor]) -> Tensor:
         side = self._config.tower.side
         cells = self._config.cells_per_side
         factor = self._config.shuffle
-        x = self._norm(self._blocks(self._patches(tiles) + self._positions).flatten(0, 1))
+        x = self._norm(self._blocks(self._patches.of_tiles(items) + self._positions).flatten(0, 1))
         padding = cells * factor - side
-        grid = functional.pad(x.view(len(tiles), side, side, -1), (0, 0, 0, padding, 0, padding))
+        grid = functional.pad(x.view(len(items), side, side, -1), (0, 0, 0, padding, 0, padding))
         # Channel-major, unlike the other families: [tile, y, x, channel, row, column]
-        merged = grid.view(len(tiles), cells, factor, cells, factor, -1).permute(0, 1, 3, 5, 2, 4)
-        return self._projector(merged.flatten(3).flatten(0, 2)).view(len(tiles), cells**2, -1)
+        merged = grid.view(len(items), cells, factor, cells, factor, -1).permute(0, 1, 3, 5, 2, 4)
+        return self._projector(merged.flatten(3).flatten(0, 2))

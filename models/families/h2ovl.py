@@ -1,12 +1,14 @@
 """H2O-VL Mississippi: InternViT, a pixel shuffle, a projector, and Llama or Mistral."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
 from torch import Tensor
 
 from foveate.models.families.base import Model, ModelConfig
-from foveate.models.layers.decoder import Decoder, DecoderConfig
+from foveate.models.layers.decoder import Decoder
+from foveate.models.layers.decoder_config import DecoderConfig
 from foveate.models.layers.mlp import Projector
 from foveate.models.layers.norm import LayerNorm
 from foveate.models.layers.tower import (
@@ -84,7 +86,9 @@ class H2oVl(Model):
             weights / "language_model.model", weights / "language_model.lm_head", config.decoder
         )
 
-    def encode_tiles(self, tiles: Tensor) -> Tensor:
-        x = self._blocks(with_class_position(self._class, self._patches(tiles)) + self._positions)
+    def encode(self, items: Sequence[Tensor]) -> Tensor:
+        x = self._blocks(
+            with_class_position(self._class, self._patches.of_tiles(items)) + self._positions
+        )
         cells = merge_patches(x[:, 1:], self._config.tower.side, self._config.shuffle)
-        return self._projector(self._norm(cells)).view(len(tiles), self._config.rows_per_tile, -1)
+        return self._projector(self._norm(cells))

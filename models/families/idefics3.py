@@ -1,5 +1,6 @@
 """Idefics3 and SmolVLM: a SigLIP tower, a pixel shuffle, one projection and Llama."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor
 
 from foveate.models.families.base import Model, ModelConfig
-from foveate.models.layers.decoder import Decoder, DecoderConfig
+from foveate.models.layers.decoder import Decoder
+from foveate.models.layers.decoder_config import DecoderConfig
 from foveate.models.layers.linear import Linear
 from foveate.models.layers.norm import LayerNorm
 from foveate.models.layers.tower import (
@@ -82,10 +84,12 @@ class Idefics3(Model):
         )
         self.decoder = Decoder(weights / "model.text_model", weights / "lm_head", config.decoder)
 
-    def encode_tiles(self, tiles: Tensor) -> Tensor:
-        features = self._norm(self._blocks(self._patches(tiles) + self._positions).flatten(0, 1))
+    def encode(self, items: Sequence[Tensor]) -> Tensor:
+        features = self._norm(
+            self._blocks(self._patches.of_tiles(items) + self._positions).flatten(0, 1)
+        )
         cells = merge_patches(features, self._config.tower.side, self._config.shuffle)
-        return self._connector(cells).view(len(tiles), self._config.rows_per_tile, -1)
+        return self._connector(cells)
 
 
 def _position_ids(side: int) -> Tensor:

@@ -1,5 +1,6 @@
 """LLaVA-NeXT: CLIP, a projector for each patch, and Mistral, Llama or Yi."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -8,7 +9,8 @@ from torch import Tensor
 from foveate.models.families.base import Model, ModelConfig
 from foveate.models.kernels.reference import Activation
 from foveate.models.layers.clip import CLIP_BASE, CLIP_LARGE, CLIP_SCALE, ClipTower
-from foveate.models.layers.decoder import Decoder, DecoderConfig
+from foveate.models.layers.decoder import Decoder
+from foveate.models.layers.decoder_config import DecoderConfig
 from foveate.models.layers.mlp import ACTIVATIONS, Projector
 from foveate.models.layers.tower import blocks_up_to
 from foveate.models.loading.checkpoint import Checkpoint
@@ -67,6 +69,5 @@ class LlavaNext(Model):
         self.separators = root.load("image_newline", config.decoder.hidden)[None]
         self.decoder = Decoder(body, head, config.decoder)
 
-    def encode_tiles(self, tiles: Tensor) -> Tensor:
-        features = self._tower(tiles)
-        return self._projector(features.flatten(0, 1)).view(*features.shape[:2], -1)
+    def encode(self, items: Sequence[Tensor]) -> Tensor:
+        return self._projector(self._tower(items).flatten(0, 1))

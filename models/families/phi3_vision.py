@@ -1,5 +1,6 @@
 """Phi-3-vision and Phi-3.5-vision: CLIP, 2x2 patches merged, a projector, and Phi-3."""
 
+from collections.abc import Sequence
 from typing import Self
 
 import torch
@@ -7,20 +8,21 @@ from torch import Tensor
 
 from foveate.models.families.base import Model, ModelConfig
 from foveate.models.layers.clip import CLIP_LARGE, CLIP_SCALE, ClipTower
-from foveate.models.layers.decoder import Decoder, DecoderConfig
+from foveate.models.layers.decoder import Decoder
+from foveate.models.layers.decoder_config import DecoderConfig, DecoderType, sliding_windows
 from foveate.models.layers.mlp import Projector
 from foveate.models.layers.tower import blocks_up_to, merge_patches
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.weights import Weights
 
 ROW_END, BEFORE_OVERVIEW = range(2)  # the separators
-_DECODER_DEFAULTS = {
-    "vocab_size": 32064,
-    "hidden_size": 3072,
-    "intermediate_size": 8192,
-    "max_position_embeddings": 4096,
-    "rms_norm_eps": 1e-5,
-}
+_PHI3 = DecoderType(read_windows=sliding_windows).with_defaults(
+    vocab_size=32064,
+    hidden_size=3072,
+    intermediate_size=8192,
+    max_position_embeddings=4096,
+    rms_norm_eps=1e-5,
+)
 
 
 class Phi3VisionConfig(ModelConfig):
@@ -40,7 +42,7 @@ class Phi3VisionConfig(ModelConfig):
         tower = CLIP_LARGE.updated(config.section("vision_config"))
         return cls(
             model_class=Phi3Vision,
-            decoder=DecoderConfig.read(config, _DECODER_DEFAULTS),
+            decoder=DecoderConfig.read(config, _PHI3),
             tower=tower,
             tower_blocks=blocks_up_to(features, "layer_idx", -2, tower),
             pixel_scale=CLIP_SCALE.updated(checkpoint.image_processor_config()),
@@ -69,6 +71,6 @@ class Phi3Vision(Model):
         vision.skip("wte")  # the text embedding under a second name
         self.decoder = Decoder(weights / "model", weights / "lm_head", config.decoder)
 
-    def encode_tiles(self, tiles: Tensor) -> Tensor:
-        cells = merge_patches(self._tower(tiles), self._config.tower.side, self._config.shuffle)
-        return self._projector(cells).view(len(tiles), self._config.rows_per_tile, -1)
+    def encode(self, items: Sequence[Tensor]) -> Tensor:
+        cells = merge_patches(self._tower(items), self._config.tower.side, self._config.shuffle)
+        return self._projector(cells)

@@ -14,6 +14,7 @@ from torch import Tensor
 from foveate.models.kernels.int8 import quantize
 from foveate.models.kernels.reference import (
     Activation,
+    HeadNorm,
     Kernels,
     LatentHeads,
     LayerCache,
@@ -36,11 +37,14 @@ class Sizes:
     kv_heads: int
     head_size: int
     latent_size: int | None = None  # the latent part of head_size; the rest is rotary
+    head_norm: bool = False
+    windows: frozenset[int | None] = frozenset([None])  # of the layers; None is full attention
     block_size: int = 16
     activation: Activation = "silu"
     tower_width: int = 64
     tower_heads: int = 2
     tower_activation: Activation = "gelu"
+    tower_rope: bool = False
     experts: int = 0
     routing: Routing | None = None
     int8: bool = False
@@ -127,9 +131,15 @@ def kernel_cases(sizes: Sizes) -> Iterator[Case]:
         "a chunk after a long context": [(3, sizes.context)],
         "prefill and decode": [(1, 1), (2, 2), (1, 49), (sizes.context // 5, sizes.context // 4)],
     }
-    for label, spans in batches.items():
-        yield Case("paged_attention", label, partial(paged_attention, spans))
-    yield Case("tile_attention", "", _tile_attention)
+    for window in sorted(sizes.windows, key=lambda window: window or 0):
+        for label, spans in batches.items():
+            if window:  # a longer context, so that the window hides some of it
+                label += ", in a window"
+                spans = [(count, length + window * (length > 100)) for count, length in spans]
+            yield Case("paged_attention", label, partial(paged_attention, spans, window=window))
+    yield Case("packed_attention", "", _packed_attention)
+    if sizes.tower_rope:
+        yield Case("rotate_packed", "", _rotate_packed)
     if routing := sizes.routing:
         yield Case("route", "", partial(_route, routing))
         for rows in sizes.rows:
@@ -187,7 +197,11 @@ def _rotate_and_cache(make: CaseInputs, sizes: Sizes, tokens: int = 19) -> list[
     cache, slots = _zeroed_cache(make, sizes, tokens)
     qkv = make.normal(tokens, (sizes.heads + 2 * sizes.kv_heads) * sizes.head_size)
     cos, sin = (make.normal(tokens, sizes.head_size // 2) for _ in range(2))
-    return [make.kernels.rotate_and_cache(qkv, cos, sin, cache, slots), cache.keys, cache.values]
+    norm = None
+    if sizes.head_norm:
+        norm = HeadNorm(make.normal(sizes.head_size), make.normal(sizes.head_size), 0.1)
+    queries = make.kernels.rotate_and_cache(qkv, cos, sin, cache, slots, norm)
+    return [queries, cache.keys, cache.values]
 
 
 def _rotate_and_cache_latent(make: CaseInputs, sizes: Sizes, tokens: int = 19) -> list[Tensor]:
@@ -202,30 +216,44 @@ def _rotate_and_cache_latent(make: CaseInputs, sizes: Sizes, tokens: int = 19) -
 
 
 def paged_attention(
-    spans: Sequence[tuple[int, int]], make: CaseInputs, sizes: Sizes
+    spans: Sequence[tuple[int, int]], make: CaseInputs, sizes: Sizes, window: int | None = None
 ) -> list[Tensor]:
-    """Sequences of (new tokens, length) in scattered blocks. Unwritten slots are NaN."""
+    """Sequences of (new tokens, length) in scattered blocks. Slots that no query sees are NaN.
+
+    The middle third of a sequence's new tokens is a bidirectional span.
+    """
     page = sizes.block_size
     widths = [-(-length // page) for _, length in spans]
     tables = torch.zeros(len(spans), max(widths), dtype=torch.int64)
     pages = torch.full((2, sum(widths), sizes.kv_heads, page, sizes.head_size), torch.nan)
     block_lists = make.permutation(sum(widths)).split(widths)
-    for table, blocks, (_, length) in zip(tables, block_lists, spans, strict=True):
+    key_ends = []
+    for table, blocks, (count, length) in zip(tables, block_lists, spans, strict=True):
         table[: len(blocks)] = blocks
-        at = torch.arange(length)
-        written = make.random(length, 2, sizes.kv_heads, sizes.head_size)
+        key_ends.append(torch.arange(length - count, length) + 1)
+        key_ends[-1][count // 3 : 2 * count // 3] = length - count + 2 * count // 3
+        at = torch.arange(max(0, length - count - window + 1) if window else 0, length)
+        written = make.random(len(at), 2, sizes.kv_heads, sizes.head_size)
         pages[:, blocks[at // page], :, at % page] = written.float()
     counts, lengths = torch.tensor(spans).T.contiguous()
     starts = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
-    batch = PagedBatch(*map(make.to_device, (counts[:0], starts, lengths, tables)))
+    indices = (counts[:0], starts, lengths, tables, torch.cat(key_ends))
+    batch = PagedBatch(*map(make.to_device, indices))
     queries = make.normal(int(starts[-1]), sizes.heads, sizes.head_size)
     cache = make.cache(pages, sizes.latent_size)
-    return [make.kernels.paged_attention(queries, cache, batch, 2 * sizes.head_size**-0.5)]
+    return [make.kernels.paged_attention(queries, cache, batch, 2 * sizes.head_size**-0.5, window)]
 
 
-def _tile_attention(make: CaseInputs, sizes: Sizes) -> list[Tensor]:
-    qkv = make.normal(2 * 37, 3 * sizes.tower_width)
-    return [make.kernels.tile_attention(qkv, 2, sizes.tower_heads)]
+def _packed_attention(make: CaseInputs, sizes: Sizes) -> list[Tensor]:
+    lengths = [37, 37, 1, 20, 37]
+    qkv = make.normal(sum(lengths), 3 * sizes.tower_width)
+    return [make.kernels.packed_attention(qkv, lengths, sizes.tower_heads)]
+
+
+def _rotate_packed(make: CaseInputs, sizes: Sizes, patches: int = 19) -> list[Tensor]:
+    half = sizes.tower_width // sizes.tower_heads // 2
+    cos, sin = (make.normal(patches, half).float() for _ in range(2))
+    return [make.kernels.rotate_packed(make.normal(patches, 3 * sizes.tower_width), cos, sin)]
 
 
 def _route(routing: Routing, make: CaseInputs, sizes: Sizes, tokens: int = 21) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """The reference kernels, in plain torch: the interface, the fallback, and the tests' oracle."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -60,6 +60,14 @@ class LatentHeads(NamedTuple):
     rotary: Tensor
 
 
+class HeadNorm(NamedTuple):
+    """An RMSNorm of each query head and each key head. Each weight is [head size]."""
+
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
 @dataclass(frozen=True)
 class PagedBatch:
     """Attention metadata for a step, whose tokens lie on one flat axis. All int64."""
@@ -68,6 +76,9 @@ class PagedBatch:
     query_starts: Tensor  # [sequences + 1]
     lengths: Tensor  # [sequences], this step's tokens included
     block_tables: Tensor  # [sequences, blocks of the longest]
+    # [tokens]: a query sees the keys below this index. That is its own index + 1, or the end of its
+    # bidirectional span. It never falls within a sequence.
+    key_ends: Tensor
 
     @cached_property
     def spans(self) -> list[tuple[int, int, int]]:
@@ -156,22 +167,33 @@ class Kernels:
         return out if residual is None else out + residual
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        x32 = x.float()
-        return weight * (x32 * torch.rsqrt(x32.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+        return _rms_norm(x, weight, eps)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return functional.layer_norm(x, weight.shape, weight, bias, eps)
 
     def rotate_and_cache(
-        self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: LayerCache, slots: Tensor
+        self,
+        qkv: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        cache: LayerCache,
+        slots: Tensor,
+        norm: HeadNorm | None = None,
     ) -> Tensor:
         """Rotates queries and keys, stores keys and values, and returns [tokens, heads, size].
 
         `qkv` is [tokens, (heads + 2 * kv_heads) * size]; `cos` and `sin` are [tokens, size / 2].
+        `norm` comes before the rotation.
         """
         _, kv_heads, block_size, size = cache.keys.shape
         heads = qkv.unflatten(-1, (-1, size))
-        rotated = rotate(heads[:, :-kv_heads], cos, sin)
+        unrotated = heads[:, :-kv_heads]
+        if norm is not None:
+            queries = _rms_norm(unrotated[:, :-kv_heads], norm.query, norm.eps)
+            keys = _rms_norm(unrotated[:, -kv_heads:], norm.key, norm.eps)
+            unrotated = torch.cat([queries, keys], dim=1)
+        rotated = rotate(unrotated, cos, sin)
         blocks = slots // block_size
         offsets = slots % block_size
         cache.keys[blocks, :, offsets] = rotated[:, -kv_heads:]
@@ -193,34 +215,59 @@ class Kernels:
         return torch.cat([queries.latent, rotate(queries.rotary, cos, sin)], dim=-1)
 
     def paged_attention(
-        self, queries: Tensor, cache: LayerCache, batch: PagedBatch, scale: float
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        batch: PagedBatch,
+        scale: float,
+        window: int | None = None,
     ) -> Tensor:
-        """Causal attention of [tokens, heads, size]. Returns [tokens, heads * value size]."""
+        """Attention of [tokens, heads, size]. Returns [tokens, heads * value size].
+
+        With a sliding `window`, query i sees no key before i - window + 1. Blocks that no query
+        sees are not read: they may belong to another sequence by now.
+        """
         block_size = cache.keys.shape[2]
         outputs = []
         for table, (start, end, length) in zip(batch.block_tables, batch.spans, strict=True):
-            blocks = table[: -(-length // block_size)]
+            first = max(0, length - (end - start) - window + 1) if window else 0
+            blocks = table[first // block_size : -(-length // block_size)]
+            seen = slice(first % block_size, first % block_size + length - first)
             keys, values = (
-                pages[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length]
+                pages[blocks].transpose(0, 1).flatten(1, 2)[None, :, seen]
                 for pages in (cache.keys, cache.values)
             )
-            positions = torch.arange(length, device=queries.device)
+            indices = torch.arange(first, length, device=queries.device)
+            mask = indices < batch.key_ends[start:end, None]
+            if window:
+                mask &= indices > indices[start - end :, None] - window
             attended = functional.scaled_dot_product_attention(
                 queries[None, start:end].transpose(1, 2),
                 keys,
                 values,
-                attn_mask=positions <= positions[start - end :, None],
+                attn_mask=mask,
                 scale=scale,
                 enable_gqa=True,
             )
             outputs.append(attended[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
-    def tile_attention(self, qkv: Tensor, tiles: int, heads: int) -> Tensor:
-        """Full attention within each tile, from [tiles * patches, 3 * width] to [..., width]."""
-        split = qkv.view(tiles, qkv.shape[0] // tiles, 3, heads, -1).permute(2, 0, 3, 1, 4)
-        attended = functional.scaled_dot_product_attention(split[0], split[1], split[2])
-        return attended.transpose(1, 2).reshape(qkv.shape[0], -1)
+    def rotate_packed(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Rotates the queries and keys of a tower's [patches, 3 * width] in place, and returns it.
+
+        `cos` and `sin` are float32 [patches, head size / 2].
+        """
+        heads = qkv.view(len(qkv), 3, -1, 2 * cos.shape[1])
+        for part in (heads[:, 0], heads[:, 1]):
+            part.copy_(rotate(part.float(), cos, sin))
+        return qkv
+
+    def packed_attention(self, qkv: Tensor, lengths: Sequence[int], heads: int) -> Tensor:
+        """Full attention within consecutive segments of these lengths: tiles, images or windows.
+
+        From [patches, 3 * width] to [patches, width]. Memory is linear in the patches.
+        """
+        return torch.cat([attend_segments(part, 1, heads) for part in qkv.split(list(lengths))])
 
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights, both [tokens, active], from float32 logits.
@@ -271,6 +318,11 @@ def _matmul(x: Tensor, matrix: PackedMatrix, index: int) -> Tensor:
     return int8.linear(x, matrix.weight[index], matrix.scales[index], matrix.bias)
 
 
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    x32 = x.float()
+    return weight * (x32 * torch.rsqrt(x32.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+
+
 def _philox(key: Tensor, counter: Tensor) -> Tensor:
     """The first word of Philox4x32-10 (Salmon et al., 2011). Each word is held in an int64."""
     mask = 2**32 - 1
@@ -286,6 +338,13 @@ def _philox(key: Tensor, counter: Tensor) -> Tensor:
         c = (first >> 32 & mask) ^ d ^ high
         d = first & mask
     return a
+
+
+def attend_segments(qkv: Tensor, segments: int, heads: int) -> Tensor:
+    """`packed_attention` for segments of one length. Without a mask, torch works block by block."""
+    split = qkv.view(segments, len(qkv) // segments, 3, heads, -1).permute(2, 0, 3, 1, 4)
+    attended = functional.scaled_dot_product_attention(split[0], split[1], split[2])
+    return attended.transpose(1, 2).reshape(len(qkv), -1)
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

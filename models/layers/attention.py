@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from foveate.models.kernels.reference import Kernels, LayerCache, PagedBatch
+from foveate.models.kernels.reference import HeadNorm, Kernels, LayerCache, PagedBatch
 from foveate.models.layers.linear import Linear
 from foveate.models.loading.config import Config
 from foveate.models.loading.weights import Weights
@@ -35,12 +35,14 @@ Attention = Callable[[Tensor, Tensor | None, LayerCache, StepContext], Tensor]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AttentionConfig(ABC):
-    """The heads as the attention kernel sees them, which decide the shards and the KV cache."""
+    """One layer's attention spec: full, windowed or latent. It decides shards and the KV cache."""
 
     heads: int
     kv_heads: int
     head_size: int  # of a cached key
     latent_size: int | None = None  # if set, a value is this many leading elements of its key
+    window: int | None = None  # if set, a token sees this many keys, its own included
+    head_norm_eps: float | None = None  # if set, each query and key head has an RMSNorm
 
     @abstractmethod
     def build(self, weights: Weights, hidden: int) -> Attention:
@@ -80,10 +82,14 @@ class AttentionConfig(ABC):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GroupedAttentionConfig(AttentionConfig):
-    bias: bool
+    qkv_bias: bool
+    out_bias: bool
 
     @classmethod
-    def read(cls, config: Config, hidden: int) -> "GroupedAttentionConfig":
+    def read(
+        cls, config: Config, hidden: int, qkv_bias: bool, head_norm: bool
+    ) -> "GroupedAttentionConfig":
+        bias = config.get("attention_bias", False) and not qkv_bias
         heads = config.size("num_attention_heads", 32)
         kv_heads = config.size("num_key_value_heads", heads)
         if heads % kv_heads:
@@ -92,7 +98,9 @@ class GroupedAttentionConfig(AttentionConfig):
             heads=heads,
             kv_heads=kv_heads,
             head_size=config.size("head_dim", hidden // heads),
-            bias=config.get("attention_bias", False),
+            qkv_bias=qkv_bias or bias,
+            out_bias=bias,
+            head_norm_eps=config.get("rms_norm_eps", 1e-6) if head_norm else None,
         )
 
     def build(self, weights: Weights, hidden: int) -> Attention:
@@ -108,17 +116,26 @@ class GroupedAttention:
         kv_width = config.kv_heads * self._size
         names = {"q_proj": width, "k_proj": kv_width, "v_proj": kv_width}
         rows = [scaled(part, self._size) for part in (heads, kv_heads, kv_heads)]
-        self._qkv = Linear.load(weights, names, hidden, config.bias, fused="qkv_proj", rows=rows)
-        self._out = Linear.load_columns(
-            weights / "o_proj", hidden, width, scaled(heads, self._size), config.bias
+        self._qkv = Linear.load(
+            weights, names, hidden, config.qkv_bias, fused="qkv_proj", rows=rows
         )
+        self._out = Linear.load_columns(
+            weights / "o_proj", hidden, width, scaled(heads, self._size), config.out_bias
+        )
+        self._window = config.window
+        self._norm = None
+        if config.head_norm_eps is not None:
+            query, key = (weights.load(f"{name}_norm.weight", self._size) for name in "qk")
+            self._norm = HeadNorm(query, key, config.head_norm_eps)
         weights.skip("rotary_emb.inv_freq")
 
     def __call__(
         self, x: Tensor, residual: Tensor | None, cache: LayerCache, step: StepContext
     ) -> Tensor:
         queries = self._kernels.rotate_and_cache(
-            self._qkv(x), step.cos, step.sin, cache, step.batch.slots
+            self._qkv(x), step.cos, step.sin, cache, step.batch.slots, self._norm
         )
-        attended = self._kernels.paged_attention(queries, cache, step.batch, self._size**-0.5)
+        attended = self._kernels.paged_attention(
+            queries, cache, step.batch, self._size**-0.5, self._window
+        )
         return self._out(attended, residual=residual)

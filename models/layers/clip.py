@@ -1,5 +1,6 @@
 """The CLIP tower of Phi-3-vision and LLaVA-NeXT."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -46,7 +47,7 @@ class ClipTower:
         self._blocks = load_blocks(weights / "encoder.layers", config, TRANSFORMERS_BLOCK, blocks)
         weights.skip("post_layernorm", "embeddings.position_ids")
 
-    def __call__(self, tiles: Tensor) -> Tensor:
+    def __call__(self, tiles: Sequence[Tensor]) -> Tensor:
         """Returns [tiles, patches, width], without the class position."""
-        x = with_class_position(self._class, self._patches(tiles)) + self._positions
+        x = with_class_position(self._class, self._patches.of_tiles(tiles)) + self._positions
         return self._blocks(self._norm(x.flatten(0, 1)).view(x.shape))[:, 1:]

@@ -1,94 +1,28 @@
 """The Llama-style decoder: pre-norm blocks on one flat axis of tokens."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
 
-from foveate.models.kernels.reference import Activation, LayerCache, PagedBatch
-from foveate.models.layers.attention import AttentionConfig, GroupedAttentionConfig, StepContext
-from foveate.models.layers.experts import ExpertsConfig, MixtureOfExperts
+from foveate.models.kernels.reference import LayerCache, PagedBatch
+from foveate.models.layers.attention import StepContext
+from foveate.models.layers.decoder_config import DecoderConfig
+from foveate.models.layers.experts import MixtureOfExperts
 from foveate.models.layers.linear import Linear
-from foveate.models.layers.mlp import ACTIVATIONS, GatedMlp
+from foveate.models.layers.mlp import GatedMlp
 from foveate.models.layers.norm import RmsNorm
-from foveate.models.layers.rope import Rope, RopeConfig
-from foveate.models.loading.config import Config
+from foveate.models.layers.rope import Rope
 from foveate.models.loading.weights import Weights
 
 _TABLE_WIDTH_MULTIPLE = 64  # block tables are padded, since CPU replay needs unchanged shapes
-_LAYER_TYPES = ("full_attention", "sliding_attention")
-# By `model_type`, the defaults that differ from Llama's.
-_DEFAULTS: dict[str, Mapping[str, Any]] = {
-    "llama": {},
-    "mistral": {
-        "intermediate_size": 14336,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131072,
-        "sliding_window": 4096,
-    },
-}
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class DecoderConfig:
-    vocab_size: int
-    hidden: int
-    layers: int
-    mlp_width: int
-    mlp_bias: bool
-    activation: Activation
-    eps: float
-    max_positions: int
-    tied_head: bool
-    eos_ids: frozenset[int]
-    attention: AttentionConfig
-    rope: RopeConfig
-    experts: ExpertsConfig | None = None
-
-    @classmethod
-    def read(
-        cls,
-        config: Config,
-        defaults: Mapping[str, Any] | None = None,
-        attention: AttentionConfig | None = None,
-    ) -> "DecoderConfig":
-        """`defaults` holds the values of omitted keys, where they differ from Llama's."""
-        defaults = defaults or config.choice("model_type", "llama", _DEFAULTS)
-        config = replace(config, defaults=defaults)
-        config.expect(is_causal=True, per_layer_config={})
-        # A windowed layer is a full one here, since the context is limited to the window.
-        if any(kind not in _LAYER_TYPES for kind in config.get("layer_types", list[str]())):
-            raise config.unsupported("layer_types", f"may hold only {' and '.join(_LAYER_TYPES)}")
-        hidden = config.size("hidden_size", 4096)
-        attention = attention or GroupedAttentionConfig.read(config, hidden)
-        max_positions = config.size("max_position_embeddings", 2048)
-        window = defaults.get("sliding_window")
-        if "sliding_window" in config.values:  # null turns it off
-            window = config.optional("sliding_window", int)
-        return cls(
-            vocab_size=config.size("vocab_size", 32000),
-            hidden=hidden,
-            layers=config.size("num_hidden_layers", 32),
-            mlp_width=config.size("intermediate_size", 11008),
-            mlp_bias=config.get("mlp_bias", False),
-            activation=config.choice("hidden_act", "silu", ACTIVATIONS),
-            eps=config.get("rms_norm_eps", 1e-6),
-            # There is no sliding-window attention, so the context is limited to the window.
-            max_positions=min(max_positions, window or max_positions),
-            tied_head=config.get("tie_word_embeddings", False),
-            eos_ids=config.ids("eos_token_id"),
-            attention=attention,
-            rope=RopeConfig.read(config, attention.rotary_size),
-        )
 
 
 class DecoderLayer:
     def __init__(self, weights: Weights, config: DecoderConfig, index: int) -> None:
         self._tp_group = weights.tp_group
-        self._attention = config.attention.build(weights / "self_attn", config.hidden)
+        self._attention = config.attention[index].build(weights / "self_attn", config.hidden)
         self._attention_norm = RmsNorm(weights / "input_layernorm", config.hidden, config.eps)
         self._mlp_norm = RmsNorm(weights / "post_attention_layernorm", config.hidden, config.eps)
         self._mlp = (
@@ -135,8 +69,8 @@ class Decoder:
 
     def allocate_cache(self, blocks: int, block_size: int) -> list[LayerCache]:
         return [
-            self.config.attention.allocate_cache(self._kernels, self._tp_group, blocks, block_size)
-            for _ in self._layers
+            spec.allocate_cache(self._kernels, self._tp_group, blocks, block_size)
+            for spec in self.config.attention
         ]
 
     def embed(self, token_ids: Tensor) -> Tensor:
@@ -147,6 +81,12 @@ class Decoder:
         rows = self._embeddings.index_select(0, clamped).to(self._kernels.dtype)
         return self._tp_group.all_reduce(rows.masked_fill_((clamped != local_ids)[:, None], 0))
 
+    def merge_image_rows(self, x: Tensor, tokens: Tensor, rows: Tensor) -> list[Tensor]:
+        """Puts encoder rows at these tokens of `x`. Returns the `deepstack` argument of a call."""
+        embeddings, *features = rows.split(self.config.hidden, dim=1)
+        x.index_copy_(0, tokens, embeddings)
+        return [x.new_zeros(x.shape).index_copy_(0, tokens, own) for own in features]
+
     def __call__(
         self,
         x: Tensor,
@@ -155,15 +95,28 @@ class Decoder:
         caches: list[LayerCache],
         batch: PagedBatch,
         output_rows: Tensor | None = None,
+        deepstack: Sequence[Tensor] = (),
     ) -> Tensor:
-        """The last layer's output, for the tokens at `output_rows` or for all."""
+        """The last layer's output, for the tokens at `output_rows` or for all.
+
+        `deepstack[i]` is added to the output of layer i.
+        """
         cos, sin = self._rope(positions, long_rope)
-        if output_rows is not None or not self._replayer.enabled:
-            return _run_layers(self._layers, caches, x, StepContext(batch, cos, sin), output_rows)
+        if output_rows is not None or deepstack or not self._replayer.enabled:
+            step = StepContext(batch, cos, sin)
+            return _run_layers(self._layers, caches, x, step, output_rows, deepstack)
         padding = -batch.block_tables.shape[1] % _TABLE_WIDTH_MULTIPLE
         tables = functional.pad(batch.block_tables, (0, padding))
         return self._replayer(
-            caches, x, cos, sin, batch.slots, batch.query_starts, batch.lengths, tables
+            caches,
+            x,
+            cos,
+            sin,
+            batch.slots,
+            batch.query_starts,
+            batch.lengths,
+            tables,
+            batch.key_ends,
         )
 
     def logits(self, hidden: Tensor) -> Tensor | None:
@@ -192,12 +145,16 @@ def _run_layers(
     x: Tensor,
     step: StepContext,
     output_rows: Tensor | None = None,
+    deepstack: Sequence[Tensor] = (),
 ) -> Tensor:
-    for layer, cache in zip(layers, caches, strict=True):
+    for index, (layer, cache) in enumerate(zip(layers, caches, strict=True)):
         x = layer.attend(x, cache, step)
         if output_rows is not None and layer is layers[-1]:
             x = x.index_select(0, output_rows)  # other tokens are needed only for the KV cache
+            deepstack = [features.index_select(0, output_rows) for features in deepstack]
             if not len(x):
                 break
         x = layer.feed_forward(x)
+        if index < len(deepstack):
+            x += deepstack[index]
     return x

@@ -89,7 +89,9 @@ class LatentAttention:
         joined = self._kernels.rotate_and_cache_latent(
             query, key, step.cos, step.sin, cache, step.batch.slots
         )
-        attended = self._kernels.paged_attention(joined, cache, step.batch, self._scale)
+        attended = self._kernels.paged_attention(
+            joined, cache, step.batch, self._scale, config.window
+        )
         values = _by_head(self._out_of_latent, attended.view(len(x), -1, config.latent_size))
         return self._out(values.flatten(1), residual=residual)
 

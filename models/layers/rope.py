@@ -16,6 +16,7 @@ class RopeConfig:
     long_frequencies: tuple[float, ...] | None = None
     switch: int | None = None
     amplitude: float = 1.0
+    axes: tuple[int, ...] | None = None  # M-RoPE: each frequency's axis of the positions
 
     @classmethod
     def read(cls, config: Config, size: int) -> "RopeConfig":
@@ -91,12 +92,16 @@ class Rope:
     def __init__(self, config: RopeConfig, device: torch.device, dtype: torch.dtype) -> None:
         tables = (config.frequencies, config.long_frequencies or config.frequencies)
         self._tables = torch.tensor(tables, dtype=torch.float32, device=device)
+        self._axes = torch.tensor(config.axes or (0,), device=device)
         self._amplitude = config.amplitude
         self._dtype = dtype
 
     def __call__(self, positions: Tensor, is_long: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, each [tokens, size / 2]. `is_long` is 0 or 1 for each token."""
-        angles = positions[:, None] * self._tables.index_select(0, is_long)
+        """Cosines and sines, each [tokens, size / 2], for positions of [tokens, axes].
+
+        `is_long` is 0 or 1 for each token.
+        """
+        angles = positions.index_select(1, self._axes) * self._tables.index_select(0, is_long)
         cos = angles.cos()
         sin = angles.sin()
         if self._amplitude != 1:

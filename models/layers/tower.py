@@ -1,6 +1,7 @@
-"""The vision transformer blocks that the families share. Each tile is encoded on its own."""
+"""The vision transformer blocks that the families share. They run on packed patches."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from foveate.models.kernels.reference import Activation, Replayer
 from foveate.models.layers.linear import Linear
 from foveate.models.layers.mlp import ACTIVATIONS
-from foveate.models.layers.norm import LayerNorm
+from foveate.models.layers.norm import LayerNorm, RmsNorm
 from foveate.models.loading.config import Config
 from foveate.models.loading.weights import Weights
 
@@ -21,15 +22,19 @@ class TowerConfig:
     layers: int
     heads: int
     mlp_width: int
-    tile_size: int
+    tile_size: int  # for a tower that takes any size, the unit of `max_num_batched_tiles`
     patch_size: int
     activation: Activation
     eps: float
+    rms_norm: bool = False  # or LayerNorm
+    gated_mlp: bool = False
+    rope: bool = False
 
     def updated(self, config: Config) -> "TowerConfig":
         """This config, overridden by a `vision_config` with transformers' key names."""
         config.expect(num_channels=3)
-        tower = TowerConfig(
+        tower = replace(
+            self,
             width=config.size("hidden_size", self.width),
             layers=config.size("num_hidden_layers", self.layers),
             heads=config.size("num_attention_heads", self.heads),
@@ -89,6 +94,7 @@ class BlockNames:
     attention: str
     out: str
     mlp_norm: str
+    mlp: tuple[str, ...] = ("mlp.fc1", "mlp.fc2")  # a gated one has gate, up and down
     scales: tuple[str, str] | None = None  # LayerScale of the attention and MLP branches
 
 
@@ -102,25 +108,44 @@ class PatchEmbedding:
     """The convolution over patches, as a matrix product. Pixels past the last patch are unused."""
 
     def __init__(
-        self, weights: Weights, config: TowerConfig, scale: PixelScale, bias: bool
+        self,
+        weights: Weights,
+        config: TowerConfig,
+        scale: PixelScale,
+        bias: bool,
+        frames: int | None = None,
     ) -> None:
-        self._config = config
+        """With `frames`, the convolution also runs over time, and an image is every frame."""
+        self._patch = config.patch_size
         self._dtype = weights.kernels.dtype
-        kernel = weights.stored("weight", config.width, 3, config.patch_size, config.patch_size)
+        time_axis = () if frames is None else (frames,)
+        kernel = weights.stored("weight", config.width, 3, *time_axis, self._patch, self._patch)
+        if frames is not None:
+            kernel = kernel.float().sum(2)
         bias_vector = weights.stored("bias", config.width) if bias else None
         self._project = Linear(weights, kernel.permute(0, 2, 3, 1).flatten(1), bias_vector)
         self._mean = torch.tensor(scale.mean, device=weights.kernels.device)
         self._std = torch.tensor(scale.std, device=weights.kernels.device)
 
-    def __call__(self, tiles: Tensor) -> Tensor:
-        """[tiles, height, width, 3] to [tiles, patches, width]. Normalises only uint8 tiles."""
-        side = self._config.side
-        patch = self._config.patch_size
-        pixels = tiles[:, : side * patch, : side * patch]
+    def __call__(self, items: Sequence[Tensor], cell: int = 1) -> Tensor:
+        """From items of [height, width, 3] to packed [patches, width]. Normalises only uint8 items.
+
+        An item's cells of cell x cell patches come row by row, and so do the patches of a cell.
+        """
+        return self._project(torch.cat([self._patches(pixels, cell) for pixels in items]))
+
+    def of_tiles(self, tiles: Sequence[Tensor]) -> Tensor:
+        """[tiles, patches, width], for items of one size."""
+        return self(tiles).unflatten(0, (len(tiles), -1))
+
+    def _patches(self, pixels: Tensor, cell: int) -> Tensor:
+        patch = self._patch
+        rows, columns = (side // (cell * patch) for side in pixels.shape[:2])
+        pixels = pixels[: rows * cell * patch, : columns * cell * patch]
         if pixels.dtype == torch.uint8:
             pixels = pixels.float().div_(255).sub_(self._mean).div_(self._std)
-        patches = pixels.reshape(-1, patch, side, patch * 3).transpose(1, 2).flatten(2)
-        return self._project(patches.flatten(0, 1).to(self._dtype)).view(len(tiles), side**2, -1)
+        split = pixels.reshape(rows, cell, patch, columns, cell, patch * 3)
+        return split.permute(0, 3, 1, 4, 2, 5).reshape(-1, patch * patch * 3).to(self._dtype)
 
 
 class TowerBlock:
@@ -128,20 +153,34 @@ class TowerBlock:
         width = config.width
         self._kernels = weights.kernels
         self._config = config
-        self._attention_norm = LayerNorm(weights / names.attention_norm, width, config.eps)
+        norm = RmsNorm if config.rms_norm else LayerNorm
+        self._attention_norm = norm(weights / names.attention_norm, width, config.eps)
         attention = weights / names.attention
         qkv = dict.fromkeys(("q_proj", "k_proj", "v_proj"), width)
         self._qkv = Linear.load(attention, qkv, width, bias=True, fused="qkv")
         self._out = Linear.load(attention, {names.out: width}, width, bias=True)
-        self._mlp_norm = LayerNorm(weights / names.mlp_norm, width, config.eps)
-        self._up = Linear.load(weights, {"mlp.fc1": config.mlp_width}, width, bias=True)
-        self._down = Linear.load(weights, {"mlp.fc2": width}, config.mlp_width, bias=True)
+        self._mlp_norm = norm(weights / names.mlp_norm, width, config.eps)
+        *up, down = names.mlp
+        self._up = Linear.load(
+            weights, dict.fromkeys(up, config.mlp_width), width, bias=True, gated=config.gated_mlp
+        )
+        self._down = Linear.load(weights, {down: width}, config.mlp_width, bias=True)
         self._scales = [weights.load(name, width) for name in names.scales or ()]
 
-    def __call__(self, x: Tensor, tiles: int) -> Tensor:
-        qkv = self._qkv(self._attention_norm(x))
-        x = self._add(x, self._out, self._kernels.tile_attention(qkv, tiles, self._config.heads), 0)
+    def __call__(
+        self, x: Tensor, lengths: Sequence[int], rope: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        """Patches attend within segments of these `lengths`. `rope` is their cosines and sines."""
+        x = self._add(x, self._out, self._attend(x, lengths, rope), 0)
         return self._add(x, self._down, self._up(self._mlp_norm(x), self._config.activation), 1)
+
+    def _attend(
+        self, x: Tensor, lengths: Sequence[int], rope: tuple[Tensor, Tensor] | None
+    ) -> Tensor:
+        qkv = self._qkv(self._attention_norm(x))
+        if rope is not None:
+            qkv = self._kernels.rotate_packed(qkv, *rope)
+        return self._kernels.packed_attention(qkv, lengths, self._config.heads)
 
     def _add(self, x: Tensor, layer: Linear, branch: Tensor, number: int) -> Tensor:
         if self._scales:
@@ -158,9 +197,10 @@ def load_blocks(weights: Weights, config: TowerConfig, names: BlockNames, count:
 
 def _run_blocks(blocks: list[TowerBlock], embedded: Tensor) -> Tensor:
     """[tiles, positions, width], in and out."""
+    tiles, positions, _ = embedded.shape
     x = embedded.flatten(0, 1)
     for block in blocks:
-        x = block(x, len(embedded))
+        x = block(x, [positions] * tiles)
     return x.view(embedded.shape)
 
 

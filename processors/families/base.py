@@ -85,8 +85,8 @@ class FamilyProcessor(ABC, Generic[FamilyConfig]):
         """Yields the publisher's tiling of an image, then increasingly coarse tilings."""
 
     @abstractmethod
-    def make_tiles(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
-        """Resizes and splits the image. Returns the tiles in the plan's order."""
+    def make_items(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
+        """Resizes and splits the image. Returns the encoder items' pixels in the plan's order."""
 
     def load_tokenizer(self) -> Any:
         return load_tokenizer(self._checkpoint, self.tokenizer_as_stored)
@@ -161,7 +161,7 @@ def sequential_plan(
     split = [grid for grid in grids if grid.rows * grid.columns > 1]
     count = sum(grid.rows * grid.columns for grid in split) + 1
     return ImagePlan(
-        tile_rows=(rows_per_tile,) * count,
+        item_rows=(rows_per_tile,) * count,
         layout=tiles_in_order(count, rows_per_tile),
         grids=split,
         resizes=resizes,

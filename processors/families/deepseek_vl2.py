@@ -61,10 +61,10 @@ class DeepseekVl2Processor(FamilyProcessor[DeepseekVl2Config]):
                 separator(AFTER_OVERVIEW),
                 with_row_ends(tile_grid(1, grid.rows, grid.columns, side), ROW_END),
             ]
-            tile_rows = (side**2,) * (1 + grid.rows * grid.columns)
-            yield ImagePlan(tile_rows=tile_rows, layout=np.concatenate(parts), grids=[grid])
+            item_rows = (side**2,) * (1 + grid.rows * grid.columns)
+            yield ImagePlan(item_rows=item_rows, layout=np.concatenate(parts), grids=[grid])
 
-    def make_tiles(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
+    def make_items(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
         canvas = plan.grids[0].canvas(self._tile_size)
         overview = self._fit(image, self._one_tile)
         pixels = overview if canvas == self._one_tile else self._fit(image, canvas)

@@ -81,7 +81,7 @@ class H2oVlProcessor(FamilyProcessor[H2oVlConfig]):
         ]
         return half_filled[-1] if half_filled else nearest[0]
 
-    def make_tiles(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
+    def make_items(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
         stretched = (
             resize(image, grid.canvas(self._tile_size), Image.Resampling.BICUBIC)
             for grid in (*plan.grids, _SINGLE_TILE)

@@ -74,7 +74,7 @@ class Idefics3Processor(FamilyProcessor[Idefics3Config]):
         # Each resize rounds to 8 bits, so matching the publisher's pixels takes both steps.
         return sequential_plan([grid], self._config.rows_per_tile, (size, grid.canvas(tile)))
 
-    def make_tiles(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
+    def make_items(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
         pixels = resize(image, plan.resizes[0], self._filter)
         for size in plan.resizes[1:]:
             pixels = resize(pixels, size, self._filter)

@@ -112,14 +112,14 @@ class LlavaNextProcessor(FamilyProcessor[LlavaNextConfig]):
             cells = tile_grid(1, grid.rows, grid.columns, side)
             kept = cells[_without_padding(size, grid.columns * side, grid.rows * side)]
             yield ImagePlan(
-                tile_rows=(side**2,) * (1 + grid.rows * grid.columns),
+                item_rows=(side**2,) * (1 + grid.rows * grid.columns),
                 layout=np.concatenate([overview, with_row_ends(kept, ROW_END)]),
                 grids=[grid],
                 resizes=(_fitted(size, canvas),),
             )
-        yield ImagePlan(tile_rows=(side**2,), layout=overview)
+        yield ImagePlan(item_rows=(side**2,), layout=overview)
 
-    def make_tiles(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
+    def make_items(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
         overview = resize(image, self._one_tile, self._filter)
         if not plan.grids:
             return [overview]

@@ -71,13 +71,13 @@ class Phi3VisionProcessor(FamilyProcessor[Phi3VisionConfig]):
             with_row_ends(tile_grid(rows * columns, 1, 1, side), ROW_END),
         ]
         return ImagePlan(
-            tile_rows=(side**2,) * (rows * columns + 1),
+            item_rows=(side**2,) * (rows * columns + 1),
             layout=np.concatenate(parts),
             grids=[padded_grid(resized, canvas, self._tile_size)],
             resizes=(resized,),
         )
 
-    def make_tiles(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
+    def make_items(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
         (size,) = plan.resizes
         if image.width < image.height:
             # The publisher transposes. Pillow rounds between its two passes, so the order matters.

@@ -59,7 +59,7 @@ def test_any_geometry_is_answered(checkpoint_of, tiny, name):
 def test_phi_encodes_no_blank_crop(checkpoint_of):
     with LLM(checkpoint_of("phi3_vision")) as llm:  # 16 crops, of which 7 by 2 are used
         prompt = llm._engine.processor(ask_about([picture(1400, 400)], "What?"))
-    assert len(prompt.tiles) == 7 * 2 + 1
+    assert len(prompt.items) == 7 * 2 + 1
 
 
 @pytest.mark.parametrize("token", ["<|end|>", "<|endoftext|>", "</s>"])

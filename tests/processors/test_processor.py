@@ -21,19 +21,19 @@ def user(*parts, **fields):
 
 def test_equal_tiles_are_kept_once(processor):
     prompt = processor(image_prompt(Image.new("RGB", (90, 90), "red"), IMAGE, IMAGE))
-    assert (len(prompt.layout), len(prompt.tiles)) == (3 * 40, 1 + 10)
+    assert (len(prompt.layout), len(prompt.items)) == (3 * 40, 1 + 10)
 
 
 def test_detail(make_processor, tiny, processor):
     full = len(processor(image_prompt(IMAGE)).token_ids)
     low = processor(image_prompt(IMAGE, detail="low"))
-    assert (len(low.tiles), low.detail_reduced) == (1, False)
+    assert (len(low.items), low.detail_reduced) == (1, False)
 
     fits = make_processor(tiny, full + 1)(image_prompt(IMAGE), max_tokens=1)
-    assert (len(fits.tiles), fits.detail_reduced) == (10, False)
+    assert (len(fits.items), fits.detail_reduced) == (10, False)
     tight = make_processor(tiny, full)
     reduced = tight(image_prompt(IMAGE))
-    assert (len(reduced.tiles), reduced.detail_reduced) == (5, True)
+    assert (len(reduced.items), reduced.detail_reduced) == (5, True)
     with pytest.raises(RequestError, match=rf"\(1 of text, {full - 1} for image 1\)"):
         tight(image_prompt(IMAGE, detail="high"))
     with pytest.raises(RequestError, match="7 for image 1, 7 for image 2"):
@@ -49,21 +49,21 @@ def test_auto_leaves_room_for_the_answer(make_processor, tiny, processor, max_to
     max_tokens = context - 2 if max_tokens == -2 else max_tokens
     tight = make_processor(tiny, context)
     prompt = tight(image_prompt(IMAGE), max_tokens)
-    assert (len(prompt.tiles), prompt.detail_reduced) == (tiles, tiles < 10)
+    assert (len(prompt.items), prompt.detail_reduced) == (tiles, tiles < 10)
     assert tight.measure(image_prompt(IMAGE), max_tokens=max_tokens).token_ids == prompt.token_ids
-    assert len(tight(image_prompt(IMAGE, detail="high"), max_tokens).tiles) == 10
+    assert len(tight(image_prompt(IMAGE, detail="high"), max_tokens).items) == 10
 
 
 def test_the_most_specific_setting_wins(make_processor, tiny):
     processor = make_processor(
         tiny, detail="low", mm_processor_kwargs={"size": {"longest_edge": 64}}
     )
-    assert len(processor(image_prompt(IMAGE)).tiles) == 1
-    assert len(processor(image_prompt(IMAGE, detail="high")).tiles) == 5
+    assert len(processor(image_prompt(IMAGE)).items) == 1
+    assert len(processor(image_prompt(IMAGE, detail="high")).items) == 5
     wider = {"size": {"longest_edge": 96}}
-    assert len(processor(image_prompt(IMAGE, detail="high", mm_processor_kwargs=wider)).tiles) == 10
+    assert len(processor(image_prompt(IMAGE, detail="high", mm_processor_kwargs=wider)).items) == 10
     part = {"type": "image_url", "image_url": {"url": picture(90, 90, 1), "detail": "high"}}
-    assert len(processor(user(part, {"type": "image_pil", "image_pil": IMAGE})).tiles) == 5 + 1
+    assert len(processor(user(part, {"type": "image_pil", "image_pil": IMAGE})).items) == 5 + 1
 
 
 def test_the_image_limit_is_optional(make_processor, tiny, processor):

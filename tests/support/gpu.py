@@ -24,6 +24,7 @@ slow_without_gpu = [] if HAS_GPU else [pytest.mark.slow]
 _CLIP = {"tower_width": 1024, "tower_heads": 16, "tower_activation": "quick_gelu"}
 _SIGLIP = {"tower_width": 1152, "tower_heads": 16, "tower_activation": "gelu_tanh"}
 _INTERN = {"tower_width": 1024, "tower_heads": 16, "tower_activation": "gelu"}
+_QWEN3_TOWER = {**_INTERN, "tower_activation": "gelu_tanh", "tower_rope": True}
 _SOFTMAX = {"experts": 64, "routing": Routing(active=6, sigmoid=False, normalised=False, scale=1.0)}
 _SIGMOID = {"experts": 72, "routing": Routing(active=6, sigmoid=True, normalised=True, scale=2.0)}
 _LATENT = {"kv_heads": 1, "head_size": 576, "latent_size": 512}
@@ -39,6 +40,9 @@ REAL_SIZES = {
     "h2ovl_800m": Sizes(hidden=1536, heads=16, kv_heads=8, head_size=96, **_INTERN),
     "mistral-7b": Sizes(hidden=4096, heads=32, kv_heads=8, head_size=128, **_CLIP),
     "34b": Sizes(hidden=7168, heads=56, kv_heads=8, head_size=128, **_CLIP),
+    "qwen3_vl_2b": Sizes(
+        hidden=2048, heads=16, kv_heads=8, head_size=128, head_norm=True, **_QWEN3_TOWER
+    ),
     "smolvlm": Sizes(
         hidden=576,
         heads=9,

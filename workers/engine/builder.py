@@ -92,6 +92,7 @@ class EngineBuilder(ABC):
         self.processor.settings = replace(
             self.processor.settings,
             max_model_len=plan.max_model_len,
+            max_item_rows=plan.max_item_rows,
             image_limits=replace(self.options.image_limits, memory_bytes=plan.image_limit_bytes),
         )
         self.processor.pixel_budget = PixelBudget(plan.image_limit_bytes)
@@ -125,6 +126,13 @@ class EngineBuilder(ABC):
                 plan.max_model_len,
                 format_bytes(plan.kv_cache_bytes),
                 self.estimator.max_positions,
+            )
+        if plan.max_item_rows and plan.max_item_rows < self.estimator.max_item_rows:
+            logger.warning(
+                "An image may take at most %d tokens, the most that there is memory to encode; "
+                "the model allows %d. With detail='auto', larger images are scaled down.",
+                plan.max_item_rows,
+                self.estimator.max_item_rows,
             )
         wanted = self.estimator.is_paged and self.options.wants_graphs
         if loaded[0].device_type == "cuda" and wanted and not plan.graph_bytes:
@@ -169,10 +177,11 @@ class NativeEngineBuilder(EngineBuilder):
             block_size=self.options.kv_block_size,
             max_seqs=self.options.max_num_seqs,
             max_tokens=plan.step.tokens,
-            max_tiles=plan.tiles_per_step(self.options),
+            max_encoder_rows=plan.tiles_per_step(self.options) * self.estimator.rows_per_tile,
             prefix_caching=self.options.enable_prefix_caching is not False,
             tile_cache_bytes=plan.tile_cache_bytes,
             rope_switch=self.estimator.config.decoder.rope.switch,
-            bytes_per_row=self.estimator.config.decoder.hidden * model.dtype.itemsize,
+            window=self.estimator.window,
+            bytes_per_row=self.estimator.config.decoder.image_row_width * model.dtype.itemsize,
         )
         return Scheduler(config)

@@ -45,7 +45,7 @@ class InputProcessor:
             processed = self.processor(prompt, params.max_tokens)
         handle.output.prompt = processed.text
         handle.output.prompt_token_ids = processed.token_ids
-        handle.output.num_image_tokens = len(processed.image_positions)
+        handle.output.num_image_tokens = len(processed.image_indices)
         handle.output.detail_reduced = processed.detail_reduced
         return EngineCoreRequest(handle, processed, params, seed, constraint)
 

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from foveate.models.errors import ModelError
 from foveate.models.families.loader import read_model_config
 from foveate.models.footprint import Footprint, estimate_footprint, stored_dtype
+from foveate.models.layers.attention import AttentionConfig
 from foveate.models.layers.latent_attention import LatentAttentionConfig
 from foveate.models.loading.checkpoint import Checkpoint
-from foveate.models.parallel import TPGroup
+from foveate.models.parallel import TPGroup, length
 from foveate.workers.config.options import GIB, EngineOptions
 from foveate.workers.memory.hardware import Hardware
 
@@ -25,6 +26,7 @@ _MAX_GRAPH_BATCH = 256
 class StepSize(NamedTuple):
     tokens: int
     tiles: int  # that one rank encodes
+    item_tiles: int = 1  # the largest encoder item, which may exceed `tiles`
 
 
 class MemoryEstimate(NamedTuple):
@@ -39,6 +41,9 @@ class MemoryEstimator(ABC):
 
     max_positions: int
     is_paged: bool
+    rows_per_tile = 1
+    max_item_rows = 1
+    window: int | None = None  # the most tokens that any layer attends to
 
     @abstractmethod
     def estimate(
@@ -65,6 +70,9 @@ class NativeMemoryEstimator(MemoryEstimator):
         self.checkpoint = checkpoint
         self.config = read_model_config(checkpoint)
         self.max_positions = self.config.decoder.max_positions
+        self.rows_per_tile = self.config.rows_per_tile
+        self.max_item_rows = self.config.max_item_rows
+        self.window = self.config.decoder.window
         self._stored = stored_dtype(checkpoint)
         self._footprint = functools.cache(functools.partial(estimate_footprint, self.config))
 
@@ -74,7 +82,7 @@ class NativeMemoryEstimator(MemoryEstimator):
         if not all(map(self._heads, ranks)):
             raise ModelError(
                 f"tensor_parallel_size={size} would leave a rank with none of this model's "
-                f"{self.config.decoder.attention.heads} attention heads: lower it."
+                f"{self._heads(TPGroup())} attention heads: lower it."
             )
         return max(ranks, key=self._heads)
 
@@ -89,9 +97,7 @@ class NativeMemoryEstimator(MemoryEstimator):
             kept=self._stored if hardware.uses_cpp_kernels(options) else dtype,
             quantization=options.quantization,
         )
-        cached = self.config.decoder.layers * self.config.decoder.attention.cached_per_token(
-            tp_group
-        )
+        cached = sum(spec.cached_per_token(tp_group) for spec in self.config.decoder.attention)
         return MemoryEstimate(footprint, cached * dtype.itemsize)
 
     def step_bytes(
@@ -105,15 +111,18 @@ class NativeMemoryEstimator(MemoryEstimator):
         fused = hardware.uses_cpp_kernels(options)
         samples = min(options.max_num_seqs, step.tokens)
         logit_bytes = samples * _LOGIT_COPIES * _FLOAT32 + min(samples, _SORTED_ROWS) * _SORT_BYTES
-        hidden_states = step.tokens * self.config.decoder.hidden * itemsize
+        hidden_states = step.tokens * self.config.decoder.image_row_width * itemsize
         scratch = _ATTENTION_SCRATCH_BYTES if hardware.is_gpu else 0
-        tower = step.tiles * self._tile_bytes(itemsize, fused)
+        tower = max(step.tiles, step.item_tiles) * self._tile_bytes(itemsize, fused)
         rest = max(
             step.tokens * self._token_bytes(itemsize, fused, tp_group) + scratch,
             2 * hidden_states + logit_bytes * self.config.decoder.vocab_size,
         )
         # The encoder's outputs, until they are merged, take as much as the hidden states.
-        return hidden_states + (tower + rest if fused else max(tower, rest))
+        # An item that is larger than a step stays until its last token, whatever the cache's size.
+        held_rows = (step.item_tiles - 1) * self.rows_per_tile
+        held = held_rows * self.config.decoder.image_row_width * itemsize
+        return hidden_states + held + (tower + rest if fused else max(tower, rest))
 
     def graph_bytes(self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup) -> int:
         """Graphs share one pool, which permanently holds the largest graph's activations."""
@@ -123,29 +132,20 @@ class NativeMemoryEstimator(MemoryEstimator):
         return _GRAPH_BYTES + min(options.max_num_seqs, _MAX_GRAPH_BATCH) * row
 
     def _heads(self, tp_group: TPGroup) -> int:
-        heads = self.config.decoder.attention.shard(tp_group).heads
-        return int(heads.stop - heads.start)
+        return min(length(spec.shard(tp_group).heads) for spec in self.config.decoder.attention)
 
     def _tile_bytes(self, itemsize: int, fused: bool) -> int:
         tower = self.config.tower
         # A block's MLP runs beside five copies of the hidden states, and q, k and v.
-        patch = 8 * tower.width + (1 if fused else 3) * tower.mlp_width
+        patch = 8 * tower.width + (1 if fused else 3 + tower.gated_mlp) * tower.mlp_width
         pixels = 2 * 3 * tower.tile_size**2 * _FLOAT32
         return (tower.side**2 + 1) * patch * itemsize + pixels
 
     def _token_bytes(self, itemsize: int, fused: bool, tp_group: TPGroup) -> int:
         """Returns one token's activation bytes at the widest point of a layer."""
         decoder = self.config.decoder
-        attention = decoder.attention
-        heads = self._heads(tp_group)
         copies = 1 if fused else 4  # gate, up, the activation and their product
-        cached = attention.cached_per_token(tp_group)
-        if isinstance(attention, LatentAttentionConfig):
-            # Four copies of a query: projected to the latent space, joined with its rotary part,
-            # after attention, and reordered by head.
-            widths = [heads * (4 * cached + 2 * attention.nope_size) + 2 * cached]
-        else:
-            widths = [3 * heads * attention.rotary_size + 2 * cached]
+        widths = [_attention_width(spec, tp_group) for spec in set(decoder.attention)]
         widths.append(copies * decoder.mlp_width // tp_group.size)
         if experts := decoder.experts:
             # Each of a token's experts has an input, an output, and a weighted float32 output.
@@ -154,3 +154,14 @@ class NativeMemoryEstimator(MemoryEstimator):
                 experts.routing.active * (copies * experts.width // tp_group.size + io_width)
             )
         return (5 * decoder.hidden + max(widths)) * itemsize
+
+
+def _attention_width(attention: AttentionConfig, tp_group: TPGroup) -> int:
+    """Returns the elements that one token's attention holds at once."""
+    heads = length(attention.shard(tp_group).heads)
+    cached = attention.cached_per_token(tp_group)
+    if isinstance(attention, LatentAttentionConfig):
+        # Four copies of a query: projected to the latent space, joined with its rotary part,
+        # after attention, and reordered by head.
+        return heads * (4 * cached + 2 * attention.nope_size) + 2 * cached
+    return 3 * heads * attention.rotary_size + 2 * cached

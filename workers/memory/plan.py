@@ -16,12 +16,14 @@ _MIN_STEP_TOKENS = 64
 # To leave room for the KV cache, each default takes at most this share of what the weights leave.
 _STEP_SHARE = 1 / 8
 _EFFICIENT_STEP_SHARE = 1 / 3  # for a step of at most _EFFICIENT_STEP_TOKENS
+_LARGE_ITEM_SHARE = 1 / 2  # for a step with the largest image, in a model that takes images whole
 _TILE_CACHE_SHARE = 1 / 16
 _GRAPH_SHARE = 1 / 3
 _TILE_CACHE_BYTES = GIB // 4
 _IMAGE_SHARE = 1 / 4  # of what the KV cache could have
 _MIN_IMAGE_BYTES = GIB // 4  # the runtime's share covers this much
 _MIN_CPU_CACHE_BYTES = GIB
+_WINDOW_EDGE_BLOCKS = 3  # partly used blocks at both ends of a window, and one not yet freed
 _MIN_CONTEXT = 2  # one prompt token and one generated token
 
 
@@ -34,6 +36,7 @@ class MemoryPlan:
     max_supported_len: int  # the largest max_model_len that the user could give
     blocks: int
     step: StepSize
+    max_item_rows: int | None  # None if no encoder item that the context holds is too large
     kv_bytes_per_token: int
 
     budget_bytes: int
@@ -88,7 +91,6 @@ def plan_memory(
     spare = max(0, budget - runtime - estimate.footprint.weights)
     loading = 0 if hardware.is_gpu else estimate.footprint.loading  # it uses host memory
     step = _choose_step(estimator, options, hardware, tp_group, spare)
-    activations = estimator.step_bytes(options, hardware, tp_group, step)
     tile_cache = _tile_cache_bytes(options, spare) if estimator.is_paged else 0
     graphs = estimator.graph_bytes(options, hardware, tp_group)
     if options.enforce_eager is None and graphs > _GRAPH_SHARE * spare:
@@ -100,18 +102,21 @@ def plan_memory(
     image_limit = options.image_limits.memory_bytes
     wanted_images = pixel_budget.total_bytes(image_limit)
     images = wanted_images if options.image_memory_bytes and not hardware.is_gpu else 0
-    room = max(0, spare - activations - tile_cache - graphs - images) if loading <= spare else 0
-    given_bytes = options.kv_cache_memory_bytes or 0
-    longest = min(
-        estimator.max_positions, min(room, given_bytes or room) // block_bytes * block_size
-    )
-    fits = longest >= (options.max_model_len or _MIN_CONTEXT) and given_bytes <= room
     context = options.max_model_len or estimator.max_positions
-    context_bytes = -(-context // block_size) * block_bytes  # in whole blocks
+    held_tokens = _held_tokens(estimator, step, context, block_size)
+    context_bytes = -(-held_tokens // block_size) * block_bytes  # in whole blocks
+    given_bytes = options.kv_cache_memory_bytes or 0
+    required = given_bytes or (context_bytes if options.max_model_len else block_bytes)
+    unassigned = spare - tile_cache - graphs - images
+    item_bytes = min(_LARGE_ITEM_SHARE * spare, unassigned - required)
+    step = _with_largest_item(estimator, options, hardware, tp_group, step, item_bytes)
+    activations = estimator.step_bytes(options, hardware, tp_group, step)
+    room = max(0, unassigned - activations) if loading <= spare else 0
+    longest = _longest(estimator, step, min(room, given_bytes or room) // block_bytes, block_size)
+    fits = longest >= (options.max_model_len or _MIN_CONTEXT) and given_bytes <= room
     sizes_images = fits and not hardware.is_gpu and not options.image_memory_bytes
     # The default gives way to any size that the user asked for.
     if sizes_images and _IMAGE_SHARE * room > _MIN_IMAGE_BYTES:
-        required = given_bytes or (context_bytes if options.max_model_len else block_bytes)
         images = min(wanted_images, int(_IMAGE_SHARE * room), room - required)
         room -= images
     if given_bytes:
@@ -134,12 +139,16 @@ def plan_memory(
         images = min(wanted_images, images + unused)
         image_limit = max(image_limit * images // wanted_images, _MIN_IMAGE_BYTES)
     blocks = cache // block_bytes
+    length = min(context, _longest(estimator, step, blocks, block_size)) if fits else longest
+    takes_whole_images = estimator.max_item_rows > estimator.rows_per_tile
+    item_rows = step.item_tiles * estimator.rows_per_tile
     return MemoryPlan(
         fits=fits,
-        max_model_len=min(context, blocks * block_size) if fits else longest,
+        max_model_len=length,
         max_supported_len=longest,
         blocks=blocks,
         step=step,
+        max_item_rows=item_rows if takes_whole_images and item_rows < length else None,
         kv_bytes_per_token=estimate.kv_bytes_per_token,
         budget_bytes=budget,
         runtime_bytes=runtime,
@@ -158,7 +167,8 @@ def smallest_plan(plans: list[MemoryPlan]) -> MemoryPlan:
     """Returns a plan that fits every rank, because one scheduler serves them all."""
     return replace(
         min(plans, key=lambda plan: plan.blocks),
-        step=min(plan.step for plan in plans),
+        step=StepSize(*map(min, zip(*(plan.step for plan in plans), strict=True))),
+        max_item_rows=min(filter(None, (plan.max_item_rows for plan in plans)), default=None),
         tile_cache_bytes=min(plan.tile_cache_bytes for plan in plans),
         image_limit_bytes=min(plan.image_limit_bytes for plan in plans),
     )
@@ -183,6 +193,38 @@ def _choose_step(
         if fits or default.tokens <= _MIN_STEP_TOKENS:
             return step
         default = StepSize(default.tokens // 2, max(default.tiles // 2, 1))
+
+
+def _with_largest_item(
+    estimator: MemoryEstimator,
+    options: EngineOptions,
+    hardware: Hardware,
+    tp_group: TPGroup,
+    step: StepSize,
+    most_bytes: float,
+) -> StepSize:
+    """An encoder item cannot be split, so its size is limited to what fits in `most_bytes`."""
+    rows = min(estimator.max_item_rows, options.max_model_len or estimator.max_positions)
+    for tiles in range(-(-rows // estimator.rows_per_tile), 1, -1):
+        larger = step._replace(item_tiles=tiles)
+        size = estimator.step_bytes(options, hardware, tp_group, larger)
+        if tiles <= step.tiles or size <= most_bytes:
+            return larger
+    return step
+
+
+def _held_tokens(estimator: MemoryEstimator, step: StepSize, context: int, block_size: int) -> int:
+    """The KV cache that one sequence needs. Blocks behind a sliding window are freed."""
+    if estimator.window is None:
+        return context
+    chunk = max(step.tokens, estimator.max_item_rows)  # a bidirectional span is never cut
+    return min(context, estimator.window + chunk + _WINDOW_EDGE_BLOCKS * block_size)
+
+
+def _longest(estimator: MemoryEstimator, step: StepSize, blocks: int, block_size: int) -> int:
+    """The longest context that these blocks serve."""
+    needed = _held_tokens(estimator, step, estimator.max_positions, block_size)
+    return estimator.max_positions if blocks * block_size >= needed else blocks * block_size
 
 
 def _tile_cache_bytes(options: EngineOptions, spare: int) -> int:

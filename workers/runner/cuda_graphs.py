@@ -23,7 +23,7 @@ from foveate.workers.transfers import upload
 logger = logging.getLogger(__name__)
 
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256)
-_PER_ROW_INPUTS = ("token_ids", "positions", "long_rope", "slots", "lengths")
+_PER_ROW_INPUTS = ("token_ids", "positions", "long_rope", "slots", "key_ends", "lengths")
 _INVALIDATED: list[torch.cuda.CUDAGraph] = []  # failed captures, which must never be freed
 
 Work = Callable[[], object]
@@ -99,7 +99,7 @@ class DecodeGraphs:
         sizes = _SIZES[: bisect.bisect_left(_SIZES, min(max_seqs, self._blocks)) + 1]
         self._inputs = self._upload([self._padding] * sizes[-1])
         self._hidden = self._forward(self._inputs)
-        width = min(-(-max_model_len // self._block_size), self._blocks)
+        width = -(-max_model_len // self._block_size)
         self._inputs["tables"] = self._inputs["tables"].new_zeros(sizes[-1], width)
         for size in reversed(sizes):  # the smaller ones fit in the memory of the largest
             self._fill(self._upload([self._padding] * size))

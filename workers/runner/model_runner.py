@@ -14,13 +14,13 @@ from foveate.models.families.base import Model
 from foveate.models.kernels.reference import Kernels, PagedBatch
 from foveate.models.kernels.selection import current_device
 from foveate.models.parallel import TPGroup
-from foveate.processors.layout import SEPARATOR, Pixels
+from foveate.processors.layout import SEPARATOR
 from foveate.workers.executor import EngineStopped, Executor, OutOfMemory, Step, StepOutput
 from foveate.workers.runner.cuda_graphs import CudaGraphCapturer, DecodeGraphs
 from foveate.workers.runner.step_inputs import image_inputs, token_inputs
 from foveate.workers.sampling.metadata import SamplerOutput
 from foveate.workers.sampling.sampler import PendingSamples, sample
-from foveate.workers.transfers import Stopwatch, fill_placeholders, upload, upload_stacked
+from foveate.workers.transfers import Stopwatch, fill_placeholders, upload, upload_joined
 
 logger = logging.getLogger(__name__)
 
@@ -44,9 +44,9 @@ class ModelRunner(Executor):
         self._block_size = block_size
         self._caches = model.decoder.allocate_cache(blocks + 1, block_size)  # one for padding
         self.graphs = DecodeGraphs(self._forward, self._device, blocks, block_size)
-        self._tile_rows: dict[int, Tensor] = {}  # [rows, hidden], by encoder cache slot
+        self._item_rows: dict[int, Tensor] = {}  # [rows, row width], by encoder cache slot
         if model.separators is not None:
-            self._tile_rows[SEPARATOR] = model.separators
+            self._item_rows[SEPARATOR] = model.separators
         self._launched: deque[_Launched] = deque()
         self._last_token_ids: Tensor  # the latest step's samples on rank 0, and zeros on the others
 
@@ -94,7 +94,7 @@ class ModelRunner(Executor):
 
     def close(self) -> None:
         self._launched.clear()
-        del self.graphs, self._model, self._caches, self._tile_rows
+        del self.graphs, self._model, self._caches, self._item_rows
         torch.cuda.empty_cache()  # does nothing if CUDA was never used
 
     @contextmanager
@@ -116,45 +116,45 @@ class ModelRunner(Executor):
 
     def _run_tower(self, step: Step) -> Stopwatch | None:
         for slot in step.evict:
-            self._tile_rows.pop(slot, None)
-        if not (step.encode or step.tile_rows):
+            self._item_rows.pop(slot, None)
+        if not (step.encode or step.item_rows):
             return None
         with self._translate_errors(in_tower=True):
             stopwatch = Stopwatch(self._device)
-            self._encode(step.encode)
+            self._encode(step)
             if self._tp_group.size > 1:
-                self._share_tiles(step)
+                self._share_items(step)
             stopwatch.stop()
         return stopwatch
 
-    def _encode(self, tiles: dict[int, Pixels]) -> None:
-        """Tiles of one shape and type go through the tower together, across requests."""
-        groups: dict[object, list[int]] = {}
-        for slot, pixels in tiles.items():
-            groups.setdefault((pixels.shape, pixels.dtype), []).append(slot)
-        for slots in groups.values():
-            stacked = upload_stacked([tiles[slot] for slot in slots], self._device)
-            encoded = self._model.encode_tiles(stacked)
-            # Copies, so that evicting one tile frees its memory.
-            self._tile_rows.update(zip(slots, (rows.clone() for rows in encoded), strict=True))
+    def _encode(self, step: Step) -> None:
+        """All of a step's items go through the tower as one packed batch, across requests."""
+        if not step.encode:
+            return
+        # Keeps the dtype: 8-bit pixels are a quarter of the traffic of normalised ones.
+        pixels = upload_joined({str(slot): own for slot, own in step.encode.items()}, self._device)
+        counts = [step.item_rows[slot] for slot in step.encode]
+        encoded = self._model.encode(list(pixels.values())).split(counts)
+        # Copies, so that evicting one item frees its memory.
+        self._item_rows.update(zip(step.encode, (rows.clone() for rows in encoded), strict=True))
 
-    def _share_tiles(self, step: Step) -> None:
-        """Gives every rank every tile's rows: each adds its own to zeros, in one all-reduce."""
-        counts = list(step.tile_rows.values())
-        shape = (sum(counts), self._model.decoder.config.hidden)
+    def _share_items(self, step: Step) -> None:
+        """Gives every rank every item's rows: each adds its own to zeros, in one all-reduce."""
+        counts = list(step.item_rows.values())
+        shape = (sum(counts), self._model.decoder.config.image_row_width)
         joined = torch.zeros(shape, dtype=self._kernels.dtype, device=self._device)
-        for slot, rows in zip(step.tile_rows, joined.split(counts), strict=True):
+        for slot, rows in zip(step.item_rows, joined.split(counts), strict=True):
             if slot in step.encode:
-                rows.copy_(self._tile_rows[slot])
+                rows.copy_(self._item_rows[slot])
         summed = self._tp_group.all_reduce(joined).split(counts)
-        self._tile_rows.update(zip(step.tile_rows, (rows.clone() for rows in summed), strict=True))
+        self._item_rows.update(zip(step.item_rows, (rows.clone() for rows in summed), strict=True))
 
     def _run_decoder(self, step: Step, previous_token_ids: Tensor | None) -> Tensor | None:
         """Returns the logits of the sampled chunks, if there are any and this is rank 0."""
         padded = self.graphs.padded(step.chunks)
         arrays = token_inputs(padded or step.chunks, self._block_size)
         arrays["sampled"] = arrays["starts"][1:][np.array(step.sampled_chunks, np.int64)] - 1
-        tiles, image_arrays = image_inputs(step.chunks, arrays["starts"], self._tile_rows)
+        encoded, image_arrays = image_inputs(step.chunks, arrays["starts"], self._item_rows)
         inputs = upload(arrays | image_arrays, self._device)
         inputs["token_ids"] = fill_placeholders(inputs["token_ids"], previous_token_ids)
         sampled = inputs["sampled"]
@@ -162,20 +162,24 @@ class ModelRunner(Executor):
             hidden = self.graphs.replay(inputs).index_select(0, sampled)
         else:
             samples_all = len(sampled) == len(inputs["token_ids"])
-            hidden = self._forward(inputs, tiles, None if samples_all else sampled)
+            hidden = self._forward(inputs, encoded, None if samples_all else sampled)
         return self._model.decoder.logits(hidden) if len(sampled) else None
 
     def _forward(
         self,
         inputs: Mapping[str, Tensor],
-        tiles: Sequence[Tensor] = (),
+        encoded: Sequence[Tensor] = (),
         output_rows: Tensor | None = None,
     ) -> Tensor:
-        x = self._model.decoder.embed(inputs["token_ids"])
-        if tiles:
-            rows = torch.cat(list(tiles)).index_select(0, inputs["image_rows"])
-            x.index_copy_(0, inputs["image_tokens"], rows)
-        batch = PagedBatch(inputs["slots"], inputs["starts"], inputs["lengths"], inputs["tables"])
-        return self._model.decoder(
-            x, inputs["positions"], inputs["long_rope"], self._caches, batch, output_rows
+        decoder = self._model.decoder
+        x = decoder.embed(inputs["token_ids"])
+        deepstack: Sequence[Tensor] = ()
+        if encoded:
+            rows = torch.cat(list(encoded)).index_select(0, inputs["image_rows"])
+            deepstack = decoder.merge_image_rows(x, inputs["image_tokens"], rows)
+        batch = PagedBatch(
+            *(inputs[name] for name in ("slots", "starts", "lengths", "tables", "key_ends"))
+        )
+        return decoder(
+            x, inputs["positions"], inputs["long_rope"], self._caches, batch, output_rows, deepstack
         )

@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from foveate.processors.layout import text_positions
 from foveate.workers.executor import Chunk
 from foveate.workers.transfers import Arrays
 
 
 def token_inputs(chunks: Sequence[Chunk], block_size: int) -> Arrays:
-    """Each token's id, position and KV cache slot, and each chunk's bounds and block table."""
+    """Each token's id, position, KV slot and key end, and each chunk's bounds and block table."""
     token_ids = [chunk.token_ids for chunk in chunks]
     counts = np.array(list(map(len, token_ids)), np.int64)
     starts = np.zeros(len(chunks) + 1, np.int64)
@@ -22,12 +23,21 @@ def token_inputs(chunks: Sequence[Chunk], block_size: int) -> Arrays:
     tables = _stack_block_tables([chunk.block_table for chunk in chunks])
     lengths = counts + np.array([chunk.start for chunk in chunks], np.int64)
     chunk_of = np.repeat(np.arange(len(chunks)), counts)
-    positions: NDArray[np.int64] = np.arange(len(chunk_of)) + (lengths - ends)[chunk_of]
+    indices: NDArray[np.int64] = np.arange(len(chunk_of)) + (lengths - ends)[chunk_of]
+    offsets = np.array([chunk.position_offset for chunk in chunks], np.int64)
+    positions = text_positions(indices + offsets[chunk_of])
+    key_ends = indices + 1
+    for number, chunk in enumerate(chunks):
+        if chunk.positions is not None:
+            positions[starts[number] : ends[number]] = chunk.positions
+        if chunk.key_ends is not None:
+            key_ends[starts[number] : ends[number]] = chunk.key_ends
     return {
         "token_ids": np.fromiter(chain.from_iterable(token_ids), np.int64, len(chunk_of)),
         "positions": positions,
         "long_rope": np.array([chunk.long_rope for chunk in chunks], np.int64)[chunk_of],
-        "slots": tables[chunk_of, positions // block_size] * block_size + positions % block_size,
+        "slots": tables[chunk_of, indices // block_size] * block_size + indices % block_size,
+        "key_ends": key_ends,
         "starts": starts,
         "lengths": lengths,
         "tables": tables,
@@ -54,7 +64,7 @@ def _stack_block_tables(block_tables: Sequence[Sequence[int]]) -> NDArray[np.int
 def image_inputs(
     chunks: Sequence[Chunk], starts: NDArray[Any], rows: Mapping[int, Tensor]
 ) -> tuple[list[Tensor], Arrays]:
-    """The tiles that the step reads, and the row of their concatenation for each image token."""
+    """The encoder rows that the step reads, and each image token's row of their concatenation."""
     placed = [
         (start + chunk.image_rows.offsets, chunk.image_rows.slots, chunk.image_rows.rows)
         for chunk, start in zip(chunks, starts, strict=False)
@@ -63,12 +73,18 @@ def image_inputs(
     if not placed:
         return [], {}
     tokens, slots, within = map(np.concatenate, zip(*placed, strict=True))
-    distinct, tile_of = np.unique(slots, return_inverse=True)
-    tiles = [rows[slot] for slot in distinct.tolist()]
-    counts = np.array([len(tile) for tile in tiles])
-    if (within >= counts[tile_of]).any():  # on a GPU, a bad index kills the process
+    distinct, item_of = np.unique(slots, return_inverse=True)
+    # Only the range that the step uses is copied, since a chunk may be a small part of its image.
+    first = np.full(len(distinct), within.max())
+    last = np.zeros_like(first)
+    np.minimum.at(first, item_of, within)
+    np.maximum.at(last, item_of, within)
+    ranges = zip(distinct.tolist(), first.tolist(), last.tolist(), strict=True)
+    parts = [rows[slot][low : high + 1] for slot, low, high in ranges]
+    counts = last + 1 - first
+    if counts.tolist() != list(map(len, parts)):  # on a GPU, a bad index kills the process
         raise IndexError("the layout names a row that the tower did not give")
-    return tiles, {
+    return parts, {
         "image_tokens": tokens,
-        "image_rows": (counts.cumsum() - counts)[tile_of] + within,
+        "image_rows": (counts.cumsum() - counts - first)[item_of] + within,
     }

@@ -48,7 +48,7 @@ class BlockPool:
             self._hash_by_block[block] = block_hash
 
     def uncache(self, block: int) -> None:
-        """Removes a block that is in use from the prefix cache."""
+        """Removes a block from the prefix cache."""
         if (block_hash := self._hash_by_block.pop(block, None)) is not None:
             del self._block_by_hash[block_hash]
 

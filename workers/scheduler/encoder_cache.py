@@ -1,4 +1,4 @@
-"""Tracks which tiles are encoded. The model runner keeps their rows, in slots assigned here."""
+"""Tracks which items are encoded. The model runner keeps their rows, in slots assigned here."""
 
 import itertools
 from collections import OrderedDict
@@ -15,9 +15,9 @@ class EncoderCacheEntry:
 
 
 class EncoderCache:
-    """Idle tiles are dropped, oldest first, while the total is over `capacity` bytes.
+    """Idle items are dropped, oldest first, while the total is over `capacity` bytes.
 
-    Pinned tiles, which a running prefill needs, are never dropped. So a capacity of 0 turns the
+    Pinned items, which a running prefill needs, are never dropped. So a capacity of 0 turns the
     cache off, and no capacity can stall a request.
     """
 
@@ -51,7 +51,7 @@ class EncoderCache:
             self._drop(entry)
 
     def evict(self, all_idle: bool = False) -> list[int]:
-        """Drops idle tiles down to the capacity. Returns the slots that the runner must free."""
+        """Drops idle items down to the capacity. Returns the slots that the runner must free."""
         while self._idle and (all_idle or self.used > self.capacity):
             self._drop(next(iter(self._idle.values())))
         return self._evicted.copy()

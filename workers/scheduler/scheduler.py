@@ -6,9 +6,9 @@ from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass, field
 
 from foveate.workers.executor import Chunk, OutOfMemory, Step
-from foveate.workers.scheduler.block_pool import BlockPool
 from foveate.workers.scheduler.encoder_cache import EncoderCache
 from foveate.workers.scheduler.interface import SchedulerInterface, SchedulerOutput
+from foveate.workers.scheduler.kv_cache_manager import KVCacheManager
 from foveate.workers.scheduler.sequence import Sequence
 from foveate.workers.scheduler.step_limits import StepLimit
 
@@ -21,19 +21,22 @@ class SchedulerConfig:
     block_size: int
     max_seqs: int
     max_tokens: int  # per step
-    max_tiles: int  # encoded per step
+    max_encoder_rows: int  # per step
     prefix_caching: bool
     tile_cache_bytes: int
     bytes_per_row: int
     rope_switch: int | None = None  # longer sequences use the long rope table
+    window: int | None = None  # the widest sliding window, if every layer has one
 
 
 @dataclass(slots=True)
 class _Budget:
-    """The tokens and tiles that a step has left, and what has been scheduled so far."""
+    """The tokens and encoder rows that a step has left, and what has been scheduled so far."""
 
     tokens: int
-    tiles: int
+    encoder_rows: int
+    has_encoded: bool = False
+    has_long_span: bool = False  # one that is longer than its share of the tokens
     scheduled: dict[Sequence, int] = field(default_factory=dict)
     pending_hashes: set[bytes] = field(default_factory=set)  # of blocks that are being prefilled
 
@@ -43,12 +46,11 @@ class Scheduler(SchedulerInterface):
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
-        self.block_pool = BlockPool(config.blocks)
-        self.encoder_cache = EncoderCache(config.tile_cache_bytes)
+        self._make_caches()
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # oldest first
         self.token_limit = StepLimit(config.max_tokens)
-        self.tile_limit = StepLimit(config.max_tiles)
+        self.encoder_limit = StepLimit(config.max_encoder_rows)
         self._counters: Counter[str] = Counter()
         self._retries: deque[list[tuple[Sequence, int]]] = deque()  # halves of failed steps
 
@@ -62,9 +64,7 @@ class Scheduler(SchedulerInterface):
     def remove(self, sequence: Sequence) -> None:
         self.waiting.pop(sequence, None)
         self.running.pop(sequence, None)
-        self.block_pool.free(sequence.block_table)
-        sequence.block_table = array("i")
-        sequence.num_computed = 0
+        self.kv_cache.free(sequence)
         for use in list(sequence.pins):
             self.encoder_cache.unpin(sequence.pins.pop(use))
 
@@ -72,7 +72,7 @@ class Scheduler(SchedulerInterface):
         while self._retries:
             if retry := {s: count for s, count in self._retries.popleft() if s in self.running}:
                 return self._make_output(retry)
-        budget = _Budget(self.token_limit.value, self.tile_limit.value)
+        budget = _Budget(self.token_limit.value, self.encoder_limit.value)
         self._schedule_running(budget)
         max_seqs = min(self.config.max_seqs, self.token_limit.value)
         while self.waiting and budget.tokens and len(self.running) < max_seqs:
@@ -81,10 +81,10 @@ class Scheduler(SchedulerInterface):
         return self._make_output(budget.scheduled) if budget.scheduled else None
 
     def commit(self, scheduled: SchedulerOutput) -> None:
-        """Only now do other sequences see the step's blocks and tiles in the caches."""
+        """Only now do other sequences see the step's blocks and items in the caches."""
         size = self.config.block_size
         self.token_limit.record_success()
-        self.tile_limit.record_success()
+        self.encoder_limit.record_success()
         self._counters["encoder_tiles"] += len(scheduled.step.encode)
         self.encoder_cache.confirm_evicted(len(scheduled.step.evict))
         for sequence, count in scheduled.num_tokens.items():
@@ -93,11 +93,9 @@ class Scheduler(SchedulerInterface):
             end = sequence.num_computed + count
             sequence.num_computed = end
             if end % size < count and self.config.prefix_caching:
-                for block in range((end - count) // size, end // size):
-                    block_hash = sequence.block_hash(block, size)
-                    self.block_pool.cache(sequence.block_table[block], block_hash)
+                self.kv_cache.cache(sequence, end - count, end)
             if sequence.pins:
-                self._unpin_used_tiles(sequence)
+                self._unpin_used_items(sequence)
 
     def split(self, scheduled: SchedulerOutput) -> None:
         entries = list(scheduled.num_tokens.items())
@@ -108,21 +106,24 @@ class Scheduler(SchedulerInterface):
         self._retries.clear()
         for sequence in reversed(list(self.running)):
             self._requeue(sequence)
-        self.block_pool = BlockPool(self.config.blocks)
-        self.encoder_cache = EncoderCache(self.config.tile_cache_bytes)
+        self._make_caches()
 
     def shrink(self, scheduled: SchedulerOutput, error: OutOfMemory, permanent: bool) -> bool:
-        unit = "tiles" if error.in_tower else "tokens"
-        limit = self.tile_limit if error.in_tower else self.token_limit
-        used = len(scheduled.step.encode) if error.in_tower else sum(scheduled.num_tokens.values())
-        if not limit.halve(used, permanent):
+        limit = self.encoder_limit if error.in_tower else self.token_limit
+        rows = scheduled.step.item_rows.values()
+        used = sum(rows if error.in_tower else scheduled.num_tokens.values())
+        # An item cannot be split, so a smaller budget helps only if it leaves out another.
+        if error.in_tower and len(rows) < 2:
             return False
+        if not limit.halve(used, permanent, min(rows) if error.in_tower else 1):
+            return False
+        unit, option = ("encoder rows", "tiles") if error.in_tower else ("tokens", "tokens")
         logger.warning(
             "A step of %d %s ran out of memory, so it is retried in steps of %d. If this recurs, "
             "lower max_num_batched_%s, gpu_memory_utilization or kv_cache_memory_bytes.",
-            *(used, unit, limit.value, unit),
+            *(used, unit, limit.value, option),
         )
-        # The next step is scheduled afresh, and the idle tiles make room for it.
+        # The next step is scheduled afresh, and the idle items make room for it.
         self._retries.clear()
         for sequence in self.running:
             for use in [use for use, entry in sequence.pins.items() if not entry.encoded]:
@@ -132,24 +133,29 @@ class Scheduler(SchedulerInterface):
 
     def fail(self, sequence: Sequence, out_of_memory: bool) -> None:
         # A NaN also corrupts the chunk's earlier KV entries, so no such block may be reused.
-        computed = set(sequence.block_table[sequence.num_cached // self.config.block_size :])
-        for block in computed:
-            self.block_pool.uncache(block)
+        computed = self.kv_cache.uncache(sequence)
         self.remove(sequence)
         for other in reversed(list(self.running)):
-            if not computed.isdisjoint(other.block_table):
+            if not computed.isdisjoint(other.block_table[other.first_block :]):
                 self._requeue(other)
         if out_of_memory:
             # It did not fit even the smallest step, so the step size was not the problem.
             self.token_limit.restore()
-            self.tile_limit.restore()
+            self.encoder_limit.restore()
 
     def stats(self) -> dict[str, float]:
         return {
             **self._counters,
-            "kv_cache_usage_perc": 1 - self.block_pool.num_free / self.block_pool.size,
+            "kv_cache_usage_perc": 1 - self.kv_cache.pool.num_free / self.config.blocks,
             "tile_cache_bytes": self.encoder_cache.used,
         }
+
+    def _make_caches(self) -> None:
+        config = self.config
+        self.kv_cache = KVCacheManager(
+            config.blocks, config.block_size, config.window, config.max_tokens
+        )
+        self.encoder_cache = EncoderCache(config.tile_cache_bytes)
 
     def _schedule_running(self, budget: _Budget) -> None:
         size = self.config.block_size
@@ -172,48 +178,35 @@ class Scheduler(SchedulerInterface):
 
     def _admit(self, sequence: Sequence, budget: _Budget) -> bool:
         """Moves a waiting sequence to `running`, if the step and the KV cache have room."""
-        size = self.config.block_size
-        length = len(sequence.token_ids)
         sequence.set_long_rope(self._needs_long_rope(sequence))
-        hits = array("i")
-        # The last token is always computed, for its logits.
-        for index in range((length - 1) // size if self.config.prefix_caching else 0):
-            block_hash = sequence.block_hash(index, size)
-            if (block := self.block_pool.find(block_hash)) is not None:
-                hits.append(block)
-            elif block_hash in budget.pending_hashes:
-                return False  # waiting for the block is cheaper than computing it twice
-            else:
-                break
-        start = len(hits) * size
-        needed = -(-length // size) - sum(map(self.block_pool.is_in_use, hits))
+        prefix: array[int] | None = array("i")
+        if self.config.prefix_caching:
+            prefix = self.kv_cache.find_prefix(sequence, budget.pending_hashes)
+        if prefix is None:
+            return False  # waiting for a block is cheaper than computing it twice
+        start = len(prefix) * self.config.block_size
         needs_encoder = any(
-            use.end > start and sequence.prompt.tiles[use.tile].key not in self.encoder_cache
-            for use in sequence.prompt.tile_uses
+            use.end > start and sequence.prompt.items[use.item].key not in self.encoder_cache
+            for use in sequence.prompt.item_uses
         )
-        if needed > self.block_pool.num_free or (needs_encoder and not budget.tiles):
+        if needs_encoder and budget.encoder_rows <= 0:
+            return False
+        if not self.kv_cache.admit(sequence, prefix):
             return False
 
         del self.waiting[sequence]
         self.running[sequence] = None
-        for block in hits:
-            self.block_pool.share(block)
-        sequence.block_table = hits
-        sequence.num_computed = start
         if not sequence.admitted_at:
             sequence.record_first_admission(start)
             if self.config.prefix_caching:
+                length = len(sequence.token_ids)
                 self._counters.update(prefix_cache_queries=length, prefix_cache_hits=start)
-        self._allocate_blocks(sequence)
         self._schedule_tokens(sequence, budget.tokens, budget)
         return True
 
     def _allocate_blocks(self, sequence: Sequence) -> bool:
         """Preempts the newest sequences if blocks run out. False if that reaches this one."""
-        while len(sequence.block_table) * self.config.block_size < len(sequence.token_ids):
-            if self.block_pool.num_free:
-                sequence.block_table.append(self.block_pool.allocate())
-                continue
+        while not self.kv_cache.allocate(sequence):
             newest = next(reversed(self.running))
             self._counters["num_preemptions"] += 1
             self._requeue(newest)
@@ -225,62 +218,92 @@ class Scheduler(SchedulerInterface):
         start = sequence.num_computed
         end = min(len(sequence.token_ids), start + max_tokens)
         if start < sequence.prompt_length:
-            end = self._pin_tiles(sequence, end, budget)
+            end = self._prompt_chunk_end(sequence, end, budget)
+            self._pin_items(sequence, end, budget)
             if self.config.prefix_caching and self.waiting:
                 size = self.config.block_size
                 blocks = range(start // size, sequence.prompt_length // size)
                 budget.pending_hashes.update(sequence.block_hash(block, size) for block in blocks)
         if end > start:
-            budget.tokens -= end - start
+            budget.tokens -= min(end - start, max_tokens)
+            budget.has_long_span |= end - start > max_tokens
             budget.scheduled[sequence] = end - start
 
-    def _pin_tiles(self, sequence: Sequence, end: int, budget: _Budget) -> int:
-        """Pins the tiles of the tokens up to `end`. Returns how far the tile budget reaches."""
-        had_budget = budget.tiles > 0
-        for index, use in enumerate(sequence.prompt.tile_uses):
+    def _prompt_chunk_end(self, sequence: Sequence, end: int, budget: _Budget) -> int:
+        """Moves a chunk's end to where the encoder's budget reaches, and out of any span.
+
+        What cannot be split still runs. So a step may exceed its tokens by one bidirectional span,
+        and its encoder rows by the items that one sequence needs to advance at all: a large image,
+        or a row of stitched tiles in which a cached prefix ends.
+        """
+        start = sequence.num_computed
+        first_span = sequence.span_across(start + 1)
+        shortest = first_span.end if first_span else start + 1
+        if end == start or (end < shortest and budget.has_long_span):
+            return start
+        end = max(end, shortest)
+        new_rows: dict[bytes, int] = {}
+        for use in sequence.prompt.item_uses:
+            item = sequence.prompt.items[use.item]
             if use.start >= end:
+                break
+            if use.end <= start or item.key in self.encoder_cache or item.key in new_rows:
+                continue
+            must_run = not budget.has_encoded and (use.start < shortest or not new_rows)
+            new_rows[item.key] = item.rows
+            if sum(new_rows.values()) > budget.encoder_rows and not must_run:
+                end = use.start
+        span = sequence.span_across(end)
+        return max(start, span.start if span else end)
+
+    def _pin_items(self, sequence: Sequence, end: int, budget: _Budget) -> None:
+        """Pins the items of the tokens up to `end`, and charges the new ones to the budget."""
+        for index, use in enumerate(sequence.prompt.item_uses):
+            if use.start >= end or end == sequence.num_computed:
                 break
             if use.end <= sequence.num_computed or index in sequence.pins:
                 continue
-            tile = sequence.prompt.tiles[use.tile]
-            is_cached = tile.key in self.encoder_cache
+            item = sequence.prompt.items[use.item]
+            is_cached = item.key in self.encoder_cache
             if not is_cached:
-                # A cached prefix can end inside a row of stitched tiles, which must then be
-                # encoded together. Only then does a step exceed its tile budget.
-                if not budget.tiles and (use.start > sequence.num_computed or not had_budget):
-                    return max(use.start, sequence.num_computed)
-                budget.tiles = max(budget.tiles - 1, 0)
+                budget.encoder_rows -= item.rows
+                budget.has_encoded = True
             self._counters.update(mm_cache_queries=1, mm_cache_hits=int(is_cached))
-            size = tile.rows * self.config.bytes_per_row
-            sequence.pins[index] = self.encoder_cache.pin(tile.key, size)
-        return end
+            size = item.rows * self.config.bytes_per_row
+            sequence.pins[index] = self.encoder_cache.pin(item.key, size)
 
     def _make_output(self, num_tokens: dict[Sequence, int]) -> SchedulerOutput:
-        step = Step([], evict=self.encoder_cache.evict())
+        chunks: list[Chunk] = []
+        step = Step(chunks, evict=self.encoder_cache.evict())
         sampled: list[Sequence] = []
         for sequence, count in num_tokens.items():
             token_ids = sequence.token_ids
             start = sequence.num_computed
             end = start + count
-            chunk = Chunk(
-                token_ids[start:end], start, sequence.block_table, None, sequence.long_rope
-            )
             if start < sequence.prompt_length:
-                chunk.image_rows = sequence.image_rows(count)
-                _add_tiles_to_encode(sequence, step)
+                chunk = sequence.prompt_chunk(start, end)
+                _add_items_to_encode(sequence, step)
+            else:
+                chunk = Chunk(
+                    token_ids[start:end],
+                    start,
+                    sequence.block_table,
+                    sequence.long_rope,
+                    sequence.position_offset,
+                )
             if end == len(token_ids):
                 sequence.sampling.add_row(
                     step.sampling, len(sampled), token_ids, sequence.prompt_length
                 )
-                step.sampled_chunks.append(len(step.chunks))
+                step.sampled_chunks.append(len(chunks))
                 sampled.append(sequence)
-            step.chunks.append(chunk)
+            chunks.append(chunk)
         return SchedulerOutput(step, num_tokens, sampled)
 
-    def _unpin_used_tiles(self, sequence: Sequence) -> None:
+    def _unpin_used_items(self, sequence: Sequence) -> None:
         for use, entry in list(sequence.pins.items()):
             entry.encoded = True
-            if sequence.prompt.tile_uses[use].end <= sequence.num_computed:
+            if sequence.prompt.item_uses[use].end <= sequence.num_computed:
                 self.encoder_cache.unpin(sequence.pins.pop(use))
 
     def _needs_long_rope(self, sequence: Sequence) -> bool:
@@ -294,9 +317,9 @@ class Scheduler(SchedulerInterface):
         self.waiting.move_to_end(sequence, last=False)
 
 
-def _add_tiles_to_encode(sequence: Sequence, step: Step) -> None:
+def _add_items_to_encode(sequence: Sequence, step: Step) -> None:
     for use, entry in sequence.pins.items():
         if not entry.encoded:
-            tile = sequence.prompt.tiles[sequence.prompt.tile_uses[use].tile]
-            step.encode[entry.slot] = tile.pixels
-            step.tile_rows[entry.slot] = tile.rows
+            item = sequence.prompt.items[sequence.prompt.item_uses[use].item]
+            step.encode[entry.slot] = item.pixels
+            step.item_rows[entry.slot] = item.rows

@@ -1,13 +1,14 @@
-"""One of a request's `n` outputs as the scheduler sees it: tokens, KV blocks and pinned tiles."""
+"""One of a request's `n` outputs as the scheduler sees it: tokens, KV blocks and pinned items."""
 
 import hashlib
 import time
 from array import array
 
 import numpy as np
+from numpy.typing import NDArray
 
-from foveate.processors.layout import KEY_BYTES, SEPARATOR, ProcessedPrompt
-from foveate.workers.executor import ImageRows
+from foveate.processors.layout import KEY_BYTES, SEPARATOR, ProcessedPrompt, Span, text_positions
+from foveate.workers.executor import Chunk, ImageRows
 from foveate.workers.sampling.metadata import SamplingState
 from foveate.workers.scheduler.encoder_cache import EncoderCacheEntry
 
@@ -26,8 +27,12 @@ class Sequence:
         self.num_cached = 0  # prefix cache hits on first admission
         self.admitted_at = 0.0  # on the monotonic clock; 0 until the first admission
         self.block_table = array("i")  # not a list, since each step copies it
-        self.pins: dict[int, EncoderCacheEntry] = {}  # by index into `prompt.tile_uses`
+        self.first_block = 0  # earlier entries of the table have left the window, and are freed
+        self.pins: dict[int, EncoderCacheEntry] = {}  # by index into `prompt.item_uses`
         self.long_rope = False
+        self.position_offset = 0  # after the prompt, a token's rope position minus its index
+        if prompt.positions is not None:
+            self.position_offset = int(prompt.positions.max()) + 1 - self.prompt_length
         self._block_hashes: list[bytes] = []
 
     def record_first_admission(self, num_cached: int) -> None:
@@ -41,44 +46,73 @@ class Sequence:
             self._block_hashes = []
 
     def block_hash(self, block: int, block_size: int) -> bytes:
-        """A hash of all tokens and image rows up to the end of a full block."""
+        """A hash of everything that the keys and values up to the end of a full block depend on."""
         hashes = self._block_hashes
         while len(hashes) <= block:
             start = len(hashes) * block_size
+            end = start + block_size
+            if start < self.prompt_length and (span := self.span_across(end)):
+                end = span.end  # the block's tokens attend to the rest of the span
             parent = hashes[-1] if start else self._root_hash()
-            tokens = array("q", self.token_ids[start : start + block_size]).tobytes()
-            content = parent + tokens + self._image_bytes(start, block_size)
-            hashes.append(hashlib.sha256(content).digest())
+            tokens = array("q", self.token_ids[start:end]).tobytes()
+            hashes.append(hashlib.sha256(parent + tokens + self._image_bytes(start, end)).digest())
         return hashes[block]
 
-    def image_rows(self, count: int) -> ImageRows | None:
-        """The encoder cache rows that the next `count` tokens take. Their tiles must be pinned."""
-        span = self._image_span(self.num_computed, count)
-        if span is None:
+    def span_across(self, index: int) -> Span | None:
+        """The bidirectional span that a cut before this token would split."""
+        return next((span for span in self.prompt.spans if span.start < index < span.end), None)
+
+    def prompt_chunk(self, start: int, end: int) -> Chunk:
+        """A chunk that starts inside the prompt. The items of its image tokens must be pinned."""
+        chunk = Chunk(self.token_ids[start:end], start, self.block_table, self.long_rope)
+        chunk.image_rows = self._image_rows(start, end)
+        if self.prompt.positions is not None:
+            generated = text_positions(np.arange(self.prompt_length, end) + self.position_offset)
+            chunk.positions = np.concatenate([self.prompt.positions[start:end], generated])
+        if self.prompt.spans:
+            chunk.key_ends = self._key_ends(np.arange(start, end))
+        return chunk
+
+    def _image_rows(self, start: int, end: int) -> ImageRows | None:
+        entries = self._layout_entries(start, end)
+        if entries is None:
             return None
-        slots = np.full(len(self.prompt.tiles) + 1, SEPARATOR)  # SEPARATOR indexes the last entry
+        slots = np.full(len(self.prompt.items) + 1, SEPARATOR)  # SEPARATOR indexes the last entry
         for use, entry in self.pins.items():
-            slots[self.prompt.tile_uses[use].tile] = entry.slot
-        tiles, rows = self.prompt.layout[span].T
-        return ImageRows(self.prompt.image_positions[span] - self.num_computed, slots[tiles], rows)
+            slots[self.prompt.item_uses[use].item] = entry.slot
+        items, rows = self.prompt.layout[entries].T
+        return ImageRows(self.prompt.image_indices[entries] - start, slots[items], rows)
+
+    def _key_ends(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        key_ends = indices + 1
+        for span in self.prompt.spans:
+            key_ends[(span.start <= indices) & (indices < span.end)] = span.end
+        return key_ends
 
     def _root_hash(self) -> bytes:
         return hashlib.sha256(f"{self.long_rope}:{self.prompt.cache_salt}".encode()).digest()
 
-    def _image_bytes(self, start: int, count: int) -> bytes:
-        span = self._image_span(start, count)
-        if span is None:
+    def _image_bytes(self, start: int, end: int) -> bytes:
+        """Text positions follow from those of the image tokens, so only those are hashed."""
+        entries = self._layout_entries(start, end)
+        if entries is None:
             return b""
-        tiles, rows = self.prompt.layout[span].T
+        prompt = self.prompt
+        indices = prompt.image_indices[entries]
+        items, rows = prompt.layout[entries].T
         keys = (
-            bytes(KEY_BYTES) if tile == SEPARATOR else self.prompt.tiles[tile].key
-            for tile in tiles.tolist()
+            bytes(KEY_BYTES) if item == SEPARATOR else prompt.items[item].key
+            for item in items.tolist()
         )
-        return b"".join([self.prompt.image_positions[span].tobytes(), rows.tobytes(), *keys])
+        positions = (
+            text_positions(indices) if prompt.positions is None else prompt.positions[indices]
+        )
+        arrays = (indices, rows, positions, self._key_ends(indices))
+        return b"".join([*(values.tobytes() for values in arrays), *keys])
 
-    def _image_span(self, start: int, count: int) -> slice | None:
-        """The layout entries of the image tokens among `count` tokens from `start`."""
+    def _layout_entries(self, start: int, end: int) -> slice | None:
+        """The layout's entries for the image tokens in [start, end)."""
         if start >= self.prompt_length:
             return None
-        first, end = self.prompt.image_positions.searchsorted((start, start + count))
-        return slice(first, end) if end > first else None
+        first, last = self.prompt.image_indices.searchsorted((start, end))
+        return slice(first, last) if last > first else None

@@ -4,8 +4,9 @@ The extension takes raw addresses, so every tensor's dtype and shape is checked 
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from foveate.models.kernels.cpu.memory import Arena, TensorPool
 from foveate.models.kernels.cpu.replay import CpuReplayer, Recording
 from foveate.models.kernels.reference import (
     Activation,
+    HeadNorm,
     Kernels,
     LayerCache,
     PackedMatrix,
@@ -25,13 +27,20 @@ from foveate.models.kernels.reference import (
 )
 
 # The numbers that csrc/module.cpp and ops.h use.
-_LINEAR, _NORM, _ROTARY, _ATTENTION, _RESAMPLE = range(5)
+_LINEAR, _NORM, _ROTARY, _ATTENTION, _RESAMPLE, _PACKED_ROTARY = range(6)
 _WEIGHT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 _ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "quick_gelu": 4}
 _MIN_POOLED_ROWS = 128
 # Given contiguous tensors, these touch values only through `_call`, so the replay check skips their
 # bodies. A kernel that is not listed prevents replay.
-_REPLAYABLE = ("linear", "layer_norm", "rotate_and_cache", "paged_attention", "tile_attention")
+_REPLAYABLE = (
+    "linear",
+    "layer_norm",
+    "rotate_and_cache",
+    "paged_attention",
+    "rotate_packed",
+    "packed_attention",
+)
 
 
 def instruction_sets() -> list[str]:
@@ -161,7 +170,13 @@ class CpuKernels(Kernels):
         return out
 
     def rotate_and_cache(
-        self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: LayerCache, slots: Tensor
+        self,
+        qkv: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        cache: LayerCache,
+        slots: Tensor,
+        norm: HeadNorm | None = None,
     ) -> Tensor:
         pages = cache.keys.shape
         blocks, kv_heads, block_size, size = pages
@@ -175,48 +190,65 @@ class CpuKernels(Kernels):
             _address(sin, (tokens, size // 2)),
             _address(slots, (tokens,), torch.int64),
             queries.data_ptr(), _address(cache.keys, pages), _address(cache.values, pages),
-            tokens, heads, kv_heads, size, blocks, block_size,
+            _address(norm.query, (size,)) if norm else 0,
+            _address(norm.key, (size,)) if norm else 0,
+            tokens, heads, kv_heads, size, blocks, block_size, norm.eps if norm else 0.0,
         )  # fmt: skip
         return queries
 
     def paged_attention(
-        self, queries: Tensor, cache: LayerCache, batch: PagedBatch, scale: float
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        batch: PagedBatch,
+        scale: float,
+        window: int | None = None,
     ) -> Tensor:
-        return self._attend(queries.contiguous(), cache, batch, scale, causal=True)
-
-    def tile_attention(self, qkv: Tensor, tiles: int, heads: int) -> Tensor:
-        patches = qkv.shape[0] // tiles
-        queries, keys, values = qkv.view(tiles, patches, 3, heads, -1).unbind(2)
-        pages = LayerCache(keys.transpose(1, 2), values.transpose(1, 2))
-        batch = PagedBatch(
-            slots=torch.arange(tiles * patches),
-            query_starts=torch.arange(tiles + 1) * patches,
-            lengths=torch.full((tiles,), patches),
-            block_tables=torch.arange(tiles)[:, None],
-        )
-        if self._recording:
-            self._recording.kept_alive.append(batch)
-        scale = queries.shape[-1] ** -0.5
-        return self._attend(queries.flatten(0, 1), pages, batch, scale, causal=False)
-
-    def _attend(
-        self, queries: Tensor, cache: LayerCache, batch: PagedBatch, scale: float, causal: bool
-    ) -> Tensor:
+        queries = queries.contiguous()
         tokens, heads, size = queries.shape
         blocks, kv_heads, block_size, value_size = cache.values.shape
         sequences, table_width = batch.block_tables.shape
-        if not queries.is_contiguous() or queries.dtype is not torch.float32 or not queries.is_cpu:
-            _address(queries[:1], (1, heads, size))  # only the token axis may be strided
         out = self._empty(tokens, heads * value_size)
         self._call(
-            _ATTENTION, queries.data_ptr(), queries.stride(0),
+            _ATTENTION, _address(queries, (tokens, heads, size)), heads * size,
             *_paged(cache.keys, (blocks, kv_heads, block_size, size)),
             *_paged(cache.values, (blocks, kv_heads, block_size, value_size)),
             out.data_ptr(),
             _address(batch.query_starts, (sequences + 1,), torch.int64),
             _address(batch.lengths, (sequences,), torch.int64),
             _address(batch.block_tables, (sequences, table_width), torch.int64),
-            sequences, table_width, tokens, heads, kv_heads, blocks, block_size, causal, scale,
+            _address(batch.key_ends, (tokens,), torch.int64),
+            sequences, table_width, tokens, heads, kv_heads, blocks, block_size, window or 0, scale,
+        )  # fmt: skip
+        return out
+
+    def rotate_packed(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        patches, half = cos.shape
+        heads = qkv.shape[1] // (6 * half)
+        self._call(
+            _PACKED_ROTARY,
+            _address(qkv, (patches, 6 * heads * half)),
+            _address(cos, (patches, half)),
+            _address(sin, (patches, half)),
+            patches, heads, 2 * half,
+        )  # fmt: skip
+        return qkv
+
+    def packed_attention(self, qkv: Tensor, lengths: Sequence[int], heads: int) -> Tensor:
+        patches = qkv.shape[0]
+        size = qkv.shape[1] // (3 * heads)
+        page = (1, heads, patches, size)  # all keys are one page, and so are all values
+        queries = _address(qkv, (patches, 3 * heads * size))
+        _, keys, values = qkv.view(1, patches, 3, heads, size).permute(2, 0, 3, 1, 4)
+        counts = torch.tensor(lengths, dtype=torch.int64)
+        starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int64)
+        if self._recording:
+            self._recording.kept_alive += [counts, starts]
+        out = self._empty(patches, heads * size)
+        self._call(
+            _ATTENTION, queries, qkv.shape[1], *_paged(keys, page), *_paged(values, page),
+            out.data_ptr(), starts.data_ptr(), counts.data_ptr(), 0, 0,
+            len(lengths), 0, patches, heads, heads, 1, patches, 0, size**-0.5,
         )  # fmt: skip
         return out
 

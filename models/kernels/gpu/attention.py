@@ -1,4 +1,4 @@
-"""Causal attention over the paged cache, by online softmax.
+"""Attention over the paged cache, by online softmax.
 
 A row is one query head of one token. A program takes a tile of the rows that share a KV head, so
 grouped heads read their keys once. Sequences with one new token and those with more each have a
@@ -33,12 +33,14 @@ class _Tile(NamedTuple):
 
 @triton.jit
 def _locate(
-    starts: tl.tensor, lengths: tl.tensor, sequences: tl.tensor, splits: tl.tensor,
-    GROUP: tl.constexpr, ROWS: tl.constexpr, DECODE: tl.constexpr,
+    starts: tl.tensor, lengths: tl.tensor, key_ends: tl.tensor, sequences: tl.tensor,
+    splits: tl.tensor,
+    GROUP: tl.constexpr, ROWS: tl.constexpr, DECODE: tl.constexpr, WINDOW: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """This program's sequence; its rows' tokens, heads and positions; and its keys and span.
+    """This program's sequence; its rows' tokens, heads, first keys and key ends; and the tile's
+    first key, number of keys and keys in a split.
 
-    A row past the sequence's last has position -1, and a tile with nothing to do has no keys.
+    A row past the sequence's last has a key end of 0, and a tile with nothing to do has no keys.
     """
     tile = tl.program_id(0)
     if DECODE:
@@ -59,26 +61,30 @@ def _locate(
     count = (tl.load(starts + sequence + 1) - start).to(tl.int32)
     cached = tl.load(lengths + sequence).to(tl.int32) - count
     in_launch = count == 1 if DECODE else (count > 1) & (first < count * GROUP)
-    keys = tl.where(in_launch, cached + tl.minimum(count, (first + ROWS - 1) // GROUP + 1), 0)
-    span = (tl.maximum(keys, 1) + splits * _SPAN - 1) // (splits * _SPAN) * _SPAN
 
     row = first + tl.arange(0, ROWS)[:, None]
-    position = tl.where(row < count * GROUP, cached + row // GROUP, -1)
+    token = start + row // GROUP
     head = tl.program_id(1) * GROUP + row % GROUP
-    return sequence, start + row // GROUP, head, position, keys, span
+    key_end = tl.load(key_ends + token, row < count * GROUP, 0).to(tl.int32)
+    key_start = cached + row // GROUP + 1 - WINDOW if WINDOW else row * 0
+    lowest = tl.maximum(tl.min(key_start), 0)
+    keys = tl.where(in_launch, tl.max(key_end) - lowest, 0)
+    span = (tl.maximum(keys, 1) + splits * _SPAN - 1) // (splits * _SPAN) * _SPAN
+    return sequence, token, head, key_start, key_end, lowest, keys, span
 
 
 @triton.jit(do_not_specialize=["sequences", "splits", "table_stride"])
 def attention_kernel(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor,
     parts: tl.tensor, log_sums: tl.tensor, starts: tl.tensor, lengths: tl.tensor, tables: tl.tensor,
-    sequences: tl.tensor, splits: tl.tensor, table_stride: tl.tensor, scale: tl.tensor,
+    key_ends: tl.tensor, sequences: tl.tensor, splits: tl.tensor, table_stride: tl.tensor,
+    scale: tl.tensor,
     GROUP: tl.constexpr, PAGE: tl.constexpr, SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     FRONT: tl.constexpr, FRONT_COLUMNS: tl.constexpr, BACK_COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, DECODE: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, DECODE: tl.constexpr, WINDOW: tl.constexpr,
 ) -> None:  # fmt: skip
-    sequence, token, head, position, length, span = _locate(
-        starts, lengths, sequences, splits, GROUP, ROWS, DECODE
+    sequence, token, head, key_start, key_end, lowest, length, span = _locate(
+        starts, lengths, key_ends, sequences, splits, GROUP, ROWS, DECODE, WINDOW
     )
     kv_head = tl.program_id(1)
     kv_heads = tl.num_programs(1)
@@ -86,7 +92,7 @@ def attention_kernel(
     if split * span >= length:
         return
     row = token * kv_heads * GROUP + head
-    has_row = position >= 0
+    has_row = key_end > 0
     front = tl.arange(0, FRONT_COLUMNS)[None, :]
     back = FRONT + tl.arange(0, BACK_COLUMNS)[None, :]
     query_front = tl.load(queries + row * SIZE + front, has_row & (front < FRONT), 0.0)
@@ -100,18 +106,22 @@ def attention_kernel(
     sum_back = tl.full((ROWS, BACK_COLUMNS), 0.0, tl.float32)
     table = tables + sequence.to(tl.int64) * table_stride
     for first in range(split * span, tl.minimum((split + 1) * span, length), KEYS):
-        key = first + tl.arange(0, KEYS)
-        block = tl.load(table + key // PAGE, key < length, 0)
+        key = lowest + first + tl.arange(0, KEYS)
+        has_key = key < lowest + length
+        block = tl.load(table + key // PAGE, has_key, 0)
         place = (((block * kv_heads + kv_head) * PAGE + key % PAGE) * SIZE)[:, None]
         # Unwritten slots may be NaN, which a weight of 0 would not cancel.
-        in_front = (key < length)[:, None] & (front < FRONT)
-        in_back = (key < length)[:, None] & (back < SIZE)
+        in_front = has_key[:, None] & (front < FRONT)
+        in_back = has_key[:, None] & (back < SIZE)
         key_front = tl.load(keys + place + front, in_front, 0.0)
         scores = tl.dot(query_front, tl.trans(key_front), input_precision="ieee")
         if SIZE > FRONT:
             key_back = tl.load(keys + place + back, in_back, 0.0)
             scores = tl.dot(query_back, tl.trans(key_back), scores, input_precision="ieee")
-        scores = tl.where(key[None, :] <= position, scores * scale, -float("inf"))
+        is_seen = key[None, :] < key_end
+        if WINDOW:
+            is_seen &= key[None, :] >= key_start
+        scores = tl.where(is_seen, scores * scale, -float("inf"))
 
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         alpha = tl.exp2(row_max - new_max)
@@ -146,17 +156,17 @@ def attention_kernel(
 @triton.jit(do_not_specialize=["sequences", "splits"])
 def merge_kernel(
     parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, starts: tl.tensor, lengths: tl.tensor,
-    sequences: tl.tensor, splits: tl.tensor,
+    key_ends: tl.tensor, sequences: tl.tensor, splits: tl.tensor,
     GROUP: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DECODE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DECODE: tl.constexpr, WINDOW: tl.constexpr,
 ) -> None:  # fmt: skip
-    _, token, head, position, length, span = _locate(
-        starts, lengths, sequences, splits, GROUP, ROWS, DECODE
+    _sequence, token, head, _key_start, key_end, _lowest, length, span = _locate(
+        starts, lengths, key_ends, sequences, splits, GROUP, ROWS, DECODE, WINDOW
     )
     if length <= span:
         return
     kv_heads = tl.num_programs(1)
-    has_row = position >= 0
+    has_row = key_end > 0
     column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = has_row & (column < VALUE_SIZE)
     part = (tl.program_id(0).to(tl.int64) * kv_heads + tl.program_id(1)) * splits * ROWS
@@ -177,7 +187,12 @@ def merge_kernel(
 
 
 def paged_attention(
-    gpu: GpuProperties, queries: Tensor, cache: LayerCache, batch: PagedBatch, scale: float
+    gpu: GpuProperties,
+    queries: Tensor,
+    cache: LayerCache,
+    batch: PagedBatch,
+    scale: float,
+    window: int | None,
 ) -> Tensor:
     queries = queries.contiguous()
     keys = cache.keys
@@ -206,15 +221,15 @@ def paged_attention(
         log_sums = parts.new_empty(part_rows)
         attention_kernel[(tiles, kv_heads, splits)](
             queries, keys, None if is_latent else cache.values, out, parts, log_sums,
-            batch.query_starts, batch.lengths, tables,
+            batch.query_starts, batch.lengths, tables, batch.key_ends,
             sequences, splits, tables.stride(0), scale * _LOG2_E,
             group, page, size, value_size, front, *columns, tile.rows, tile.keys, decode,
-            num_warps=tile.warps, num_stages=tile.stages,
+            window or 0, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         if splits > 1:
             merge_kernel[(tiles, kv_heads, ceil_div(value_size, 32))](
-                parts, log_sums, out, batch.query_starts, batch.lengths, sequences, splits,
-                group, value_size, tile.rows, 32, decode,
+                parts, log_sums, out, batch.query_starts, batch.lengths, batch.key_ends,
+                sequences, splits, group, value_size, tile.rows, 32, decode, window or 0,
             )  # fmt: skip
     return out
 

@@ -1,5 +1,8 @@
 """The GPU's `Kernels`: Triton, cuBLAS and torch's FlashAttention."""
 
+from collections.abc import Sequence
+from itertools import groupby
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -15,9 +18,11 @@ from foveate.models.kernels.reference import (
     LayerCache,
     PackedMatrix,
     PagedBatch,
+    attend_segments,
 )
 
-# Not cuDNN's, which builds a new plan for each number of tiles.
+# Not cuDNN's, which builds a new plan for each shape. MATH builds a square matrix, but torch
+# takes it only for a head size that the others lack, which no published tower has.
 _TOWER_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _DEQUANTIZE_ABOVE_ROWS = 64
 
@@ -26,6 +31,7 @@ class CudaKernels(Kernels):
     """Triton launches on the thread's current device, so call these under `current_device`."""
 
     rotate_and_cache = staticmethod(rotary.rotate_and_cache)
+    rotate_packed = staticmethod(rotary.rotate_packed)
     layer_norm = staticmethod(rowwise.norm)
     route = staticmethod(experts.route)
     add_gumbel_noise = staticmethod(rowwise.add_gumbel_noise)
@@ -75,13 +81,25 @@ class CudaKernels(Kernels):
         return rotary.join_rotated(queries, cos, sin, joined)
 
     def paged_attention(
-        self, queries: Tensor, cache: LayerCache, batch: PagedBatch, scale: float
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        batch: PagedBatch,
+        scale: float,
+        window: int | None = None,
     ) -> Tensor:
-        return attention.paged_attention(self._gpu, queries, cache, batch, scale)
+        return attention.paged_attention(self._gpu, queries, cache, batch, scale, window)
 
-    def tile_attention(self, qkv: Tensor, tiles: int, heads: int) -> Tensor:
+    def packed_attention(self, qkv: Tensor, lengths: Sequence[int], heads: int) -> Tensor:
+        """One launch for each run of equal lengths, such as all tiles or an image's windows."""
+        runs = [(length, len(list(run))) for length, run in groupby(lengths)]
+        parts = qkv.split([length * count for length, count in runs])
         with sdpa_kernel(_TOWER_BACKENDS):
-            return super().tile_attention(qkv, tiles, heads)
+            attended = [
+                attend_segments(part, count, heads)
+                for part, (_, count) in zip(parts, runs, strict=True)
+            ]
+        return torch.cat(attended) if len(attended) > 1 else attended[0]
 
     def mix_experts(
         self,

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from foveate.models.kernels.gpu.launch import ceil_div, power_of_two, rows_per_program
-from foveate.models.kernels.reference import LatentHeads, LayerCache
+from foveate.models.kernels.reference import HeadNorm, LatentHeads, LayerCache
 
 
 @triton.jit
@@ -18,10 +18,21 @@ def _rotated(
     return first * cosine - second * sine, second * cosine + first * sine
 
 
+@triton.jit
+def _norm_weight(
+    query_norm: tl.tensor, key_norm: tl.tensor, is_query: tl.tensor, column: tl.tensor,
+    HALF: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    for_queries = tl.load(query_norm + column, column < HALF, 0.0).to(tl.float32)
+    for_keys = tl.load(key_norm + column, column < HALF, 0.0).to(tl.float32)
+    return tl.where(is_query, for_queries, for_keys)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def rotary_kernel(
     qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, slots: tl.tensor,
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, tokens: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    query_norm: tl.tensor, key_norm: tl.tensor, eps: tl.tensor, tokens: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, PAGE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -32,10 +43,21 @@ def rotary_kernel(
     inside = (token < tokens) & (column < HALF)
     first = tl.load(qkv + row * 2 * HALF + column, inside, 0.0).to(tl.float32)
     second = tl.load(qkv + row * 2 * HALF + HALF + column, inside, 0.0).to(tl.float32)
-    rotated_first, rotated_second = _rotated(first, second, cos, sin, token * HALF + column, inside)
-
     is_query = head < HEADS
     is_value = head >= HEADS + KV_HEADS
+    normed_first = first
+    normed_second = second
+    if query_norm is not None:
+        squares = tl.sum(first * first + second * second, 1)[:, None]
+        inverse = 1 / tl.sqrt(squares / (2 * HALF) + eps)
+        normed_first *= inverse * _norm_weight(query_norm, key_norm, is_query, column, HALF)
+        normed_second *= inverse * _norm_weight(
+            query_norm + HALF, key_norm + HALF, is_query, column, HALF
+        )
+    rotated_first, rotated_second = _rotated(
+        normed_first, normed_second, cos, sin, token * HALF + column, inside
+    )
+
     target = queries + (token * HEADS + head) * 2 * HALF + column
     tl.store(target, rotated_first, inside & is_query)
     tl.store(target + HALF, rotated_second, inside & is_query)
@@ -49,7 +71,12 @@ def rotary_kernel(
 
 
 def rotate_and_cache(
-    qkv: Tensor, cos: Tensor, sin: Tensor, cache: LayerCache, slots: Tensor
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    cache: LayerCache,
+    slots: Tensor,
+    norm: HeadNorm | None = None,
 ) -> Tensor:
     _, kv_heads, page, size = cache.keys.shape
     tokens = qkv.shape[0]
@@ -59,10 +86,41 @@ def rotate_and_cache(
     block_rows = rows_per_program(2 * columns)
     rotary_kernel[(ceil_div(tokens * all_heads, block_rows),)](
         qkv.contiguous(), cos.contiguous(), sin.contiguous(), slots,
-        queries, cache.keys, cache.values, tokens,
+        queries, cache.keys, cache.values, *(norm or (None, None, 0.0)), tokens,
         queries.shape[1], kv_heads, size // 2, page, block_rows, columns, num_warps=8,
     )  # fmt: skip
     return queries
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def packed_rotary_kernel(
+    qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, tokens: tl.tensor,
+    HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    token = row // (2 * HEADS)
+    column = tl.arange(0, COLUMNS)[None, :]
+    inside = (token < tokens) & (column < HALF)
+    head = qkv + (token * 3 * HEADS + row % (2 * HEADS)) * 2 * HALF + column
+    first = tl.load(head, inside, 0.0).to(tl.float32)
+    second = tl.load(head + HALF, inside, 0.0).to(tl.float32)
+    first, second = _rotated(first, second, cos, sin, token * HALF + column, inside)
+    tl.store(head, first, inside)
+    tl.store(head + HALF, second, inside)
+
+
+def rotate_packed(qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    if not qkv.is_contiguous():
+        raise ValueError("expected a contiguous qkv, since it is rotated in place")
+    tokens, half = cos.shape
+    heads = qkv.shape[1] // (6 * half)
+    columns = power_of_two(half)
+    block_rows = rows_per_program(2 * columns)
+    packed_rotary_kernel[(ceil_div(tokens * 2 * heads, block_rows),)](
+        qkv, cos.contiguous(), sin.contiguous(), tokens,
+        heads, half, block_rows, columns, num_warps=8,
+    )  # fmt: skip
+    return qkv
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import save_file
 
 from foveate import LLM
-from tests.support.answers import check_together
+from tests.support.answers import check_alone, check_together
 from tests.support.idefics3 import Case, Reference
 from tests.support.pictures import picture
 from tests.support.recipes import CARRIED
@@ -20,7 +20,7 @@ TEMPLATE = (
 )
 
 
-def save_checkpoint(folder, decoder, head_size, tower_head_size, dtype, names):
+def save_checkpoint(folder, decoder, head_size, tower_head_size, dtype, names, **text):
     stored = CARRIED / "llava_next/checkpoint"
     tokenizer = transformers.AutoTokenizer.from_pretrained(stored)
     images = transformers.LlavaNextImageProcessorPil(
@@ -40,6 +40,7 @@ def save_checkpoint(folder, decoder, head_size, tower_head_size, dtype, names):
             "num_key_value_heads": 1,
             "rope_theta": 5e6,
             **sizes,
+            **text,
         },
         vision_config={
             "model_type": "clip_vision_model",
@@ -80,3 +81,24 @@ def test_matches_transformers(tmp_path, variation):
     cases = [Case("What is it?", images[:count]) for count in (0, 1, 2)]
     with LLM(folder, dtype="float32") as llm:
         check_together(llm, map(reference.answer, cases))
+
+
+@pytest.mark.parametrize(
+    ("decoder", "text"),
+    [
+        ("mistral", {"sliding_window": 21}),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 2}),
+    ],
+)
+def test_a_context_longer_than_the_sliding_window(tmp_path, decoder, text):
+    folder = save_checkpoint(tmp_path, decoder, 32, 32, torch.float32, "new", **text)
+    reference = Reference(folder)
+    images = [picture(150, 50), picture(90, 100, 1)]
+    cases = [reference.answer(Case("What is it? " * 9, images[:count])) for count in (0, 2)]
+    options = {"max_num_batched_tokens": 24, "block_size": 4}
+    if decoder == "mistral":  # all its layers have the window, so a small cache serves any length
+        options["kv_cache_memory_bytes"] = 64 * 3 * 2 * 32 * 4  # 64 tokens
+    with LLM(folder, dtype="float32", model_impl="native", **options) as llm:
+        assert len(cases[1].prompt_token_ids) > 2 * 64
+        check_together(llm, cases)
+        assert check_alone(llm, cases[1:] * 2)[-1].num_cached_tokens > 64

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from foveate.models.kernels import _cpu, selection
 from foveate.models.kernels.cpu.ops import CpuKernels, instruction_sets
-from foveate.models.kernels.reference import Kernels, LayerCache, PagedBatch
+from foveate.models.kernels.reference import HeadNorm, Kernels, LayerCache, PagedBatch
 
 REFERENCE = Kernels(torch.device("cpu"), torch.float32)
 CLOSE = {"atol": 2e-5, "rtol": 2e-5}
@@ -86,33 +86,42 @@ def test_norms(fast, rows, width):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (1, 1, 2), (4, 2, 72)])
-def test_rotary_and_cache_write(fast, heads, kv_heads, size):
+@pytest.mark.parametrize("has_norm", [False, True])
+def test_rotary_and_cache_write(fast, heads, kv_heads, size, has_norm):
+    norm = HeadNorm(torch.randn(size), torch.randn(size), 0.1) if has_norm else None
     qkv = torch.randn(37, (heads + 2 * kv_heads) * size)
     angles = torch.randn(37, size // 2)
     slots = torch.randperm(11 * 5)[:37]
     results = []
     for kernels in (fast, REFERENCE):
         cache = LayerCache(*torch.zeros(2, 11, kv_heads, 5, size))
-        queries = kernels.rotate_and_cache(qkv, angles.cos(), angles.sin(), cache, slots)
+        queries = kernels.rotate_and_cache(qkv, angles.cos(), angles.sin(), cache, slots, norm)
         results.append((queries, cache.keys, cache.values))
     assert_close(*results, **CLOSE)
 
 
-def paged(spans, kv_heads, size, value_size, block_size):
-    """Scattered blocks for (queries, length) pairs. Unwritten slots are NaN."""
+def paged(spans, kv_heads, size, value_size, block_size, window=None):
+    """Scattered blocks for (queries, length) pairs. Slots that no query sees are NaN.
+
+    The middle third of each sequence's queries is a bidirectional span.
+    """
     width = max(-(-length // block_size) for _, length in spans)
     tables = torch.randperm(len(spans) * width).view(len(spans), width)
     keys, values = (
         torch.full((tables.numel(), kv_heads, block_size, n), torch.nan) for n in (size, value_size)
     )
-    for table, (_, length) in zip(tables, spans, strict=True):
-        at = torch.arange(length)
+    key_ends = []
+    for table, (count, length) in zip(tables, spans, strict=True):
+        key_ends.append(torch.arange(length - count, length) + 1)
+        key_ends[-1][count // 3 : 2 * count // 3] = length - count + 2 * count // 3
+        at = torch.arange(max(0, length - count - window + 1) if window else 0, length)
         for pages in (keys, values):
-            written = torch.randn(length, kv_heads, pages.shape[-1])
+            written = torch.randn(len(at), kv_heads, pages.shape[-1])
             pages[table[at // block_size], :, at % block_size] = written
     counts, lengths = torch.tensor(spans).T.contiguous()
     starts = torch.cat([torch.tensor([0]), counts.cumsum(0)])
-    return LayerCache(keys, values), PagedBatch(torch.empty(0), starts, lengths, tables)
+    batch = PagedBatch(torch.empty(0), starts, lengths, tables, torch.cat(key_ends))
+    return LayerCache(keys, values), batch
 
 
 @pytest.mark.parametrize(
@@ -125,22 +134,49 @@ def paged(spans, kv_heads, size, value_size, block_size):
         (2, 1, 6, 3, 64),
     ],
 )
-def test_paged_attention(fast, heads, kv_heads, size, value_size, block_size):
-    spans = [(1, 1), (1, 333), (2, 2), (17, 49), (130, 130), (1, 16), (91, 300)]
-    cache, batch = paged(spans, kv_heads, size, value_size, block_size)
+@pytest.mark.parametrize("window", [None, 1, 21, 300])
+def test_paged_attention(fast, heads, kv_heads, size, value_size, block_size, window):
+    spans = [(1, 1), (1, 333), (2, 2), (17, 49), (130, 130), (1, 16), (91, 300), (400, 900)]
+    cache, batch = paged(spans, kv_heads, size, value_size, block_size, window)
     queries = torch.randn(sum(count for count, _ in spans), heads, size) * 3
-    expected = REFERENCE.paged_attention(queries, cache, batch, size**-0.5)
-    assert_close(fast.paged_attention(queries, cache, batch, size**-0.5), expected, **CLOSE)
+    expected = REFERENCE.paged_attention(queries, cache, batch, size**-0.5, window)
+    assert_close(fast.paged_attention(queries, cache, batch, size**-0.5, window), expected, **CLOSE)
+
+
+@pytest.mark.parametrize("window", [None, 1, 4])
+def test_the_reference_masks_windows_and_spans_as_defined(window):
+    """Six queries after five cached keys. The third and the fourth see each other."""
+    cache, batch = paged([(6, 11)], 1, 4, 4, 1, window)
+    queries = torch.randn(6, 1, 4)
+    keys, values = (pages[batch.block_tables[0], 0, 0] for pages in (cache.keys, cache.values))
+    attended = REFERENCE.paged_attention(queries, cache, batch, 1.0, window)
+    for row, end in enumerate([6, 7, 9, 9, 10, 11]):
+        seen = slice(max(0, 6 + row - window) if window else 0, end)
+        assert_close(attended[row], (keys[seen] @ queries[row, 0]).softmax(0) @ values[seen])
 
 
 @pytest.mark.parametrize(
-    ("tiles", "patches", "heads", "size"),
-    [(1, 1, 1, 5), (3, 49, 2, 72), (2, 577, 3, 64), (1, 1030, 1, 8)],
+    ("lengths", "heads", "size"),
+    [
+        ([1], 1, 5),
+        ([49] * 3, 2, 72),
+        ([577] * 2, 3, 64),
+        ([1030], 1, 8),
+        ([64, 64, 32, 1, 16, 700, 4], 2, 80),
+    ],
 )
-def test_tile_attention(fast, tiles, patches, heads, size):
-    qkv = torch.randn(tiles * patches, 3 * heads * size)
-    expected = REFERENCE.tile_attention(qkv, tiles, heads)
-    assert_close(fast.tile_attention(qkv, tiles, heads), expected, **CLOSE)
+def test_packed_attention(fast, lengths, heads, size):
+    qkv = torch.randn(sum(lengths), 3 * heads * size)
+    expected = REFERENCE.packed_attention(qkv, lengths, heads)
+    assert_close(fast.packed_attention(qkv, lengths, heads), expected, **CLOSE)
+
+
+@pytest.mark.parametrize(("heads", "size"), [(1, 2), (3, 72), (2, 80), (2, 64)])
+def test_rotate_packed(fast, heads, size):
+    qkv = torch.randn(70, 3 * heads * size)
+    angles = torch.randn(70, size // 2)
+    expected = REFERENCE.rotate_packed(qkv.clone(), angles.cos(), angles.sin())
+    assert_close(fast.rotate_packed(qkv, angles.cos(), angles.sin()), expected, **CLOSE)
 
 
 def test_argmax(fast):
@@ -173,12 +209,16 @@ def test_wrong_shapes_and_indices_are_refused(fast):
         "heads of an even": lambda: fast.rotate_and_cache(
             torch.randn(1, 8), angles, angles, cache, torch.tensor([0])
         ),
-        "strides": lambda: fast.tile_attention(torch.randn(2, 24)[:, ::2], 1, 1),
+        "strides": lambda: fast.packed_attention(torch.randn(2, 24)[:, ::2], [2], 1),
+        "from 0 to the number": lambda: fast.packed_attention(torch.randn(2, 12), [3], 1),
+        "one query to one a key": lambda: fast.packed_attention(torch.randn(2, 12), [3, -1], 1),
+        "key ends": lambda: attend(key_ends=torch.tensor([4, 6])),
+        r"shape \(2, 2\)": lambda: fast.rotate_packed(torch.ones(2, 12), torch.ones(2, 2), angles),
         "slot lies outside": lambda: fast.rotate_and_cache(
             torch.randn(1, 12), angles, angles, cache, torch.tensor([8])
         ),
         "block lies outside": lambda: attend(block_tables=torch.tensor([[0, 2]])),
-        "too short": lambda: attend(lengths=torch.tensor([9])),
+        "too short": lambda: attend(lengths=torch.tensor([9]), key_ends=torch.tensor([8, 9])),
         "query starts": lambda: attend(query_starts=torch.tensor([0, 3])),
     }
     for message, call in calls.items():

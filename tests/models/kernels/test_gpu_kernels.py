@@ -47,6 +47,7 @@ REFERENCE = Kernels(torch.device("cpu"), torch.float32)
 ROUTING = Routing(active=2, sigmoid=True, normalised=True, scale=2.5)
 ODD = {"hidden": 100, "tower_width": 72, "matrix": (270, 37), "stacked_matrix": (70, 37)}
 GROUPED = Sizes(heads=6, kv_heads=2, head_size=96, block_size=7, context=300, int8=True, **ODD)
+GROUPED = replace(GROUPED, head_norm=True, tower_rope=True)
 LATENT = Sizes(
     heads=3, kv_heads=1, head_size=576, latent_size=512, context=150, rows=(3, 70), **ODD
 )
@@ -122,6 +123,15 @@ def test_attention_at_its_edges(heads, kv_heads, size, latent, spans):
     assert_agrees(gpu_kernels(torch.float16, processors=12), sizes, [case])
 
 
+@pytest.mark.parametrize("window", [1, 20, 150])
+def test_attention_in_a_window(window):
+    """Windows that start inside a block, cover several splits, and are longer than a sequence."""
+    sizes = Sizes(hidden=1, heads=2, kv_heads=1, head_size=24)
+    spans = [(1, 400), (1, 3), (45, 330), (30, 30)]
+    case = Case("paged_attention", "", partial(cases.paged_attention, spans, window=window))
+    assert_agrees(gpu_kernels(torch.float16, processors=12), sizes, [case])
+
+
 def test_blocks_beyond_32_bit_offsets():
     """Only the last block's pages are ever touched."""
     blocks = 2**31 // (16 * 64) + 2
@@ -132,7 +142,7 @@ def test_blocks_beyond_32_bit_offsets():
     results = []
     for backend, keys in ((kernels, pages), (REFERENCE, torch.empty(2, 1, 16, 64))):
         last = len(keys) - 2  # the values are the next block
-        indices = ([last * 16 + n for n in range(3)], [0, 3], [3], [[last]])
+        indices = ([last * 16 + n for n in range(3)], [0, 3], [3], [[last]], [1, 2, 3])
         batch = PagedBatch(*(torch.tensor(values, device=backend.device) for values in indices))
         cache = LayerCache(keys[:-1], keys[1:])
         inputs = (
@@ -236,7 +246,7 @@ def test_without_triton_the_reference_runs_with_a_warning(monkeypatch, caplog):
 
 
 @needs_shared
-@pytest.mark.parametrize("name", sorted(REAL_SIZES.keys() - {"smolvlm"}))
+@pytest.mark.parametrize("name", sorted(REAL_SIZES.keys() - {"smolvlm", "qwen3_vl_2b"}))
 def test_the_real_sizes_are_the_publishers(name):
     (folder,) = [*SHARED.glob(f"{name}/published"), *SHARED.glob(f"*/published/{name}")]
     assert sizes_of(read_model_config(Checkpoint(folder)), TPGroup()) == REAL_SIZES[name]

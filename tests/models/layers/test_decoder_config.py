@@ -1,9 +1,9 @@
 """A decoder's defaults, for the keys that a config leaves out."""
 
 import pytest
-from transformers import LlamaConfig, MistralConfig
+from transformers import LlamaConfig, MistralConfig, Qwen2Config, Qwen3Config
 
-from foveate.models.layers.decoder import DecoderConfig
+from foveate.models.layers.decoder_config import DecoderConfig
 from foveate.models.loading.config import Config
 
 
@@ -11,7 +11,7 @@ def read(**values):
     return DecoderConfig.read(Config(values, "config.json"))
 
 
-@pytest.mark.parametrize("config_class", [LlamaConfig, MistralConfig])
+@pytest.mark.parametrize("config_class", [LlamaConfig, MistralConfig, Qwen2Config, Qwen3Config])
 def test_the_defaults_match_transformers(config_class):
     expected = config_class()
     decoder = read(model_type=expected.model_type, sliding_window=None)
@@ -19,10 +19,30 @@ def test_the_defaults_match_transformers(config_class):
     assert decoder.hidden == expected.hidden_size
     assert decoder.layers == expected.num_hidden_layers
     assert decoder.mlp_width == expected.intermediate_size
-    assert decoder.attention.kv_heads == expected.num_key_value_heads
+    assert decoder.attention[0].kv_heads == expected.num_key_value_heads
     assert decoder.max_positions == expected.max_position_embeddings
     assert decoder.eps == expected.rms_norm_eps
 
 
-def test_the_default_sliding_window_limits_the_context():
-    assert read(model_type="mistral").max_positions == MistralConfig().sliding_window
+def test_mistrals_default_window_does_not_limit_its_context():
+    decoder = read(model_type="mistral")
+    assert decoder.window == MistralConfig().sliding_window
+    assert decoder.max_positions == MistralConfig().max_position_embeddings
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {},
+        {"sliding_window": 9, "max_window_layers": 1},
+        {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+        {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]},
+    ],
+)
+def test_qwens_windows_match_transformers(values):
+    expected = Qwen2Config(num_hidden_layers=2, **values)
+    decoder = read(model_type="qwen2", num_hidden_layers=2, **values)
+    assert [spec.window for spec in decoder.attention] == [
+        expected.sliding_window if kind == "sliding_attention" else None
+        for kind in expected.layer_types
+    ]

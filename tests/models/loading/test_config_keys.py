@@ -180,7 +180,7 @@ def test_a_variant_runs_through_transformers(llava_copy, caplog, config, process
     [
         (FULL, {}),
         ({"vision_config": {"model_type": "siglip_vision_model"}}, {}),
-        ({"text_config": {"model_type": "qwen2"}}, {}),
+        ({"text_config": {"model_type": "gemma2"}}, {}),
         ({"text_config": {"is_causal": False}}, {}),
         ({"text_config": {"layer_types": ["chunked_attention"] * 3}}, {}),
         ({"text_config": {"rope_parameters": {"partial_rotary_factor": 0.5}}}, {}),

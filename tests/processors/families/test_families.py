@@ -70,7 +70,7 @@ def test_h2ovl_sizes(processor_of, root, name):
         for count, expected in ((1, row["single"]), (2, row["multi"])):
             plan = plan_for(processor_of(name, root), size, count)
             assert len(plan.layout) == expected["image_tokens"], size
-            assert len(plan.tile_rows) == expected["tiles"], size
+            assert len(plan.item_rows) == expected["tiles"], size
             grids = [expected.get("msac_grid"), expected["grid"]]
             assert shapes(plan) == [g for g in grids if g and g != [1, 1]], size
 
@@ -79,7 +79,7 @@ def test_h2ovl_sizes(processor_of, root, name):
 def test_llava_sizes(processor_of, root):
     for size, row in rows_of(root, "llava_next"):
         plan = plan_for(processor_of("llava_next", root), size)
-        assert (len(plan.layout), len(plan.tile_rows)) == (row["image_tokens"], row["tiles"]), size
+        assert (len(plan.layout), len(plan.item_rows)) == (row["image_tokens"], row["tiles"]), size
         assert shapes(plan) == [row["grid"]], size
         assert plan.resizes == (tuple(row["resized"]),), size
         assert (plan.layout[:, 0] == SEPARATOR).sum() == row["kept"][1], size
@@ -113,10 +113,10 @@ def test_the_planned_tokens_match_the_layout(processor_of, name):
         planned = sum(len(plan_for(processor, size, count).layout) for size in sizes)
         assert prompt.token_ids.count(processor.family.image_token_id) == planned, sizes
         assert len(prompt.layout) == planned
-        for number, tile in enumerate(prompt.tiles):
+        for number, tile in enumerate(prompt.items):
             rows = prompt.layout[prompt.layout[:, 0] == number, 1]
             assert 0 <= rows.min() <= rows.max() < tile.rows
-        assert prompt.layout[:, 0].max() == len(prompt.tiles) - 1
+        assert prompt.layout[:, 0].max() == len(prompt.items) - 1
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
@@ -125,7 +125,7 @@ def test_detail(make_processor, processor_of, name):
     folder = CARRIED / name / "checkpoint"
     high = processor_of(name)(chat)
     low = make_processor(folder, detail="low")(chat)
-    assert len(low.tiles) <= 2 < len(high.tiles)
+    assert len(low.items) <= 2 < len(high.items)
     fitted = make_processor(folder, len(high.token_ids))(chat)
     assert fitted.detail_reduced
     assert len(low.layout) <= len(fitted.layout) < len(high.layout)
@@ -162,7 +162,7 @@ def test_phi_tags_name_their_images(processor_of):
 
     def tiles(text, images):
         prompt = processor({"prompt": text, "multi_modal_data": {"image": images}})
-        return prompt.token_ids, [tile.key for tile in prompt.tiles]
+        return prompt.token_ids, [tile.key for tile in prompt.items]
 
     assert tiles("<|image_2|>a<|image_1|>", images) == tiles(
         "<|image_1|>a<|image_2|>", images[::-1]

@@ -24,7 +24,7 @@ def check(processor, reference, case, rows):
     got = processor(Chat(messages=case.messages, mm_processor_kwargs=case.options))
     assert got.text == text
     assert got.token_ids == list(expected["input_ids"][0])
-    pixels = np.stack([got.tiles[tile].pixels for tile in got.layout[::rows, 0]])
+    pixels = np.stack([got.items[tile].pixels for tile in got.layout[::rows, 0]])
     np.testing.assert_array_equal(pixels.transpose(0, 3, 1, 2), expected["pixel_values"][0])
 
 

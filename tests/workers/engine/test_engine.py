@@ -84,7 +84,7 @@ def test_abort_frees_a_request_in_any_state(start):
     assert decoding.output.outputs[0].token_ids
     gate.release(10)
     wait_until(lambda: not engine.core.has_work)
-    assert scheduler.block_pool.num_free == scheduler.block_pool.size
+    assert scheduler.kv_cache.pool.num_free == scheduler.kv_cache.pool.size
     assert engine.submit("Next", greedy(2)).result().outputs[0].finish_reason == "length"
 
 

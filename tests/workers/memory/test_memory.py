@@ -173,7 +173,7 @@ def test_the_default_context_is_the_longest_that_fits(phi3, gib):
 
 def test_defaults_shrink_on_a_small_card_and_given_values_do_not(phi3):
     small, large = (planned(phi3, Hardware.gpu(n * GIB), quantization="int8").plan for n in (6, 80))
-    assert (large.step, large.tile_cache_bytes) == ((8192, 32), GIB // 4) and large.graph_bytes
+    assert (large.step, large.tile_cache_bytes) == ((8192, 32, 1), GIB // 4) and large.graph_bytes
     assert small.step < large.step and small.tile_cache_bytes < GIB // 4 and not small.graph_bytes
     given = {"max_num_batched_tokens": 3000, "mm_processor_cache_gb": 0.5, "enforce_eager": False}
     plan = planned(phi3, Hardware.gpu(6 * GIB), quantization="int8", **given).plan

@@ -40,7 +40,7 @@ def test_padded_replays_give_the_right_answers_and_write_only_their_own_slots(ti
         replays = []
         cache = runner._caches[-1]
         launch = runner.launch
-        spare = llm._engine.core.scheduler.block_pool.size
+        spare = llm._engine.core.scheduler.kv_cache.pool.size
         addresses = {name: buffer.data_ptr() for name, buffer in runner.graphs._inputs.items()}
 
         def watch(step):
@@ -95,13 +95,17 @@ class Refusing(EagerCapturer):
         raise RuntimeError("operation not permitted when stream is capturing")
 
 
-@pytest.mark.parametrize("fault", ["token_ids", "positions", "slots", "lengths", "tables", None])
+@pytest.mark.parametrize(
+    "fault", ["token_ids", "positions", "slots", "lengths", "key_ends", "tables", None]
+)
 def test_a_faulty_graph_is_reported_and_never_used(tiny, tiny_cases, caplog, fault):
     with small(tiny) as llm, caplog.at_level(logging.WARNING):
         assert capture(llm, 4, Stale(llm, fault) if fault else Refusing()).graphs.sizes == []
         check_together(llm, tiny_cases[-1:])
     assert "SELF-CHECK FAILED: the CUDA graph for 4 sequences" in caplog.text
-    assert ("its replay is off by" if fault else "not permitted") in caplog.text
+    # The C++ kernel refuses lengths and key ends that disagree.
+    causes = {None: "not permitted", "lengths": "key ends must", "key_ends": "key ends must"}
+    assert causes.get(fault, "its replay is off by") in caplog.text
 
 
 def test_a_graph_that_fails_on_another_rank_is_dropped_here_too(tiny, caplog):

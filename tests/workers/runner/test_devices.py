@@ -87,8 +87,8 @@ def test_a_step_stays_on_the_device(checker, tiny, name, quantization):
             runner.launch(step)
         assert download.call_count == 1
         sent.append([(tensor.dtype, tensor.ndim) for tensor in checker.uploads])
-    joined = (torch.uint8, 1)  # the step's indices, or the sampler's settings
-    assert sent == [[(torch.uint8, 4), (torch.float32, 4), joined], [joined] * 2, [joined]]
+    joined = (torch.uint8, 1)  # the step's pixels, its indices, or the sampler's settings
+    assert sent == [[joined] * 2, [joined] * 2, [joined]]
     assert checker.launches > 30
 
 

@@ -83,13 +83,16 @@ def test_answers_survive_running_out_of_memory(tiny, tiny_llm, tiny_cases, caplo
     params = greedy(6, logprobs=2)
     with start(tiny, dtype="float32", max_num_batched_tiles=16) as llm:
         model = runner_of(llm)._model
-        model.encode_tiles = within(2, model.encode_tiles)
+        model.encode = within(2, model.encode)
         layer = model.decoder._layers[-2]  # the last MLP gets only the tokens that are sampled
         layer._mlp = within(20, layer._mlp)
         outputs = llm.generate(prompts, params)
     for output, expected in zip(outputs, tiny_llm.generate(prompts, params), strict=True):
         assert_same_answer(output, expected)
-    assert "tiles ran out of memory" in caplog.text and "tokens ran out of memory" in caplog.text
+    assert (
+        "encoder rows ran out of memory" in caplog.text
+        and "tokens ran out of memory" in caplog.text
+    )
 
 
 def test_a_gpu_that_stays_broken_stops_the_engine(tiny, monkeypatch):

@@ -3,6 +3,7 @@
 import random
 import zlib
 from collections import deque
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,14 +12,16 @@ from foveate import SamplingParams
 from foveate.processors.layout import (
     SEPARATOR,
     ImagePlan,
+    ItemCollector,
     ProcessedPrompt,
-    TileCollector,
+    Span,
     tile_grid,
+    tiles_in_order,
 )
 from foveate.workers.engine.core import EngineCore
 from foveate.workers.engine.input_processor import EngineCoreRequest
 from foveate.workers.engine.request_handle import RequestHandle
-from foveate.workers.executor import OutOfMemory, RanksLost, StepOutput
+from foveate.workers.executor import OutOfMemory, RanksLost, Step, StepOutput
 from foveate.workers.sampling.metadata import NO_TOKEN, SamplerOutput
 from foveate.workers.scheduler.scheduler import Scheduler, SchedulerConfig
 
@@ -26,6 +29,7 @@ IMAGE = 9
 POISON = 666
 NAN = 777
 BAD_TILE = 99
+LONGEST_SPAN = 6
 BOTH = pytest.mark.parametrize("is_async", [False, True])
 
 
@@ -36,8 +40,18 @@ class Decoder:
         return "x"
 
 
-def next_token(context):
-    return zlib.crc32(repr(context).encode()) % 5
+def next_token(context, window=None):
+    return zlib.crc32(repr(context[-(window or 0) :]).encode()) % 5
+
+
+def cached(labels, positions, key_ends):
+    """Each token's KV slot: its label, its position, and the later labels that it saw."""
+    return [
+        (label, position, *labels[index + 1 : end])
+        for index, (label, position, end) in enumerate(
+            zip(labels, positions, key_ends, strict=True)
+        )
+    ]
 
 
 class LabelExecutor:
@@ -84,47 +98,86 @@ class LabelExecutor:
             labels = [self.chosen[-1 - n] if n < 0 else n for n in chunk.token_ids]
             for offset, slot, row in zip(*chunk.image_rows or (), strict=True):
                 labels[offset] = (self.tiles[slot], int(row))
-            places = [
-                (chunk.block_table[n // size], n % size) for n in range(chunk.start + len(labels))
-            ]
-            self.slots.update(zip(places[chunk.start :], labels, strict=True))
+            indices = range(chunk.start, chunk.start + len(labels))
+            positions = [[index + chunk.position_offset] * 3 for index in indices]
+            if chunk.positions is not None:
+                positions = chunk.positions.tolist()
+            key_ends = np.add(indices, 1) if chunk.key_ends is None else chunk.key_ends
+            assert key_ends.max() <= indices.stop
+            places = [(chunk.block_table[n // size], n % size) for n in range(indices.stop)]
+            window = self.config.window
+            visible = places[max(0, chunk.start - window + 1) :] if window else places
+            assert len(set(visible)) == len(visible)
+            entries = cached(labels, positions, key_ends - chunk.start)
+            self.slots.update(zip(places[chunk.start :], entries, strict=True))
             self.tables.update(dict.fromkeys(places[chunk.start :], chunk.long_rope))
             if POISON in labels:
                 raise RuntimeError("poisoned")
             if index in step.sampled_chunks:
                 is_long = switch is not None and len(places) > switch
-                assert {self.tables[place] for place in places} == {is_long}
-                context = [self.slots[place] for place in places]
-                results.append(NO_TOKEN if NAN in context else next_token(context))
+                seen = places[-(window or 0) :]
+                assert {self.tables[place] for place in seen} == {is_long}
+                context = [self.slots[place] for place in seen]
+                has_nan = any(entry[0] == NAN for entry in context)
+                results.append(NO_TOKEN if has_nan else next_token(context))
         return results
 
 
-def make_prompt(text, tile_values=(), tail=(1,)):
-    """Text, then tiles stitched side by side with a separator after each row, then text."""
-    layout = np.empty((0, 2), np.int64)
-    if tile_values:
+def make_prompt(text, tile_values=(), tail=(1,), whole=False, bidirectional=False):
+    """Text, then images, then text. Returns the prompt and what its KV slots should hold.
+
+    By default the images are tiles, stitched side by side with a separator after each row. A
+    `whole` image of value v is one item of 2 x v rows, with its own position axes.
+    """
+    plans = []
+    if whole:
+        for value in tile_values:
+            rows = 2 * (value % 4)
+            plan = ImagePlan(
+                item_rows=(rows,),
+                layout=tiles_in_order(1, rows),
+                positions=np.array([[0, row % 2, row // 2] for row in range(rows)]),
+                spans=(Span(0, rows),) if bidirectional else (),
+            )
+            plans.append((plan, [value]))
+    elif tile_values:
         grid = tile_grid(0, 1, len(tile_values), 2)
         layout = np.concatenate([grid, [[[SEPARATOR, 0]]] * 2], axis=1).reshape(-1, 2)
-    positions = len(text) + np.arange(len(layout))
-    collector = TileCollector(positions)
-    plan = ImagePlan(tile_rows=(4,) * len(tile_values), layout=layout)
-    collector.add(plan, [np.full((1, 1, 1), value) for value in tile_values])
+        plans.append((ImagePlan(item_rows=(4,) * len(tile_values), layout=layout), tile_values))
+    image_indices = len(text) + np.arange(sum(len(plan.layout) for plan, _ in plans))
+    token_ids = [*text, *[IMAGE] * len(image_indices), *tail]
+    collector = ItemCollector(len(token_ids), image_indices)
+
+    labels = list(text)
+    positions = [[n] * 3 for n in range(len(text))]
+    key_ends = [n + 1 for n in range(len(token_ids))]
+    for plan, values in plans:
+        collector.add(plan, [np.full((1, 1) if whole else (1, 1, 1), value) for value in values])
+        count = len(plan.layout)
+        if plan.spans:
+            key_ends[len(labels) : len(labels) + count] = [len(labels) + count] * count
+        labels += [([*values, "separator"][item], row) for item, row in plan.layout.tolist()]
+        relative = plan.positions if whole else np.array([[n] * 3 for n in range(count)])
+        positions += (np.max(positions, initial=-1).astype(int) + 1 + relative).tolist()
+    first = int(np.max(positions, initial=-1)) + 1
+    positions += [[first + n] * 3 for n in range(len(tail))]
     prompt = ProcessedPrompt(
         text=None,
-        token_ids=[*text, *[IMAGE] * len(layout), *tail],
-        tiles=collector.tiles,
-        image_positions=positions,
+        token_ids=token_ids,
+        items=collector.items,
+        image_indices=image_indices,
         layout=collector.layout,
-        tile_uses=collector.uses,
+        item_uses=collector.uses,
+        positions=collector.positions,
+        spans=collector.spans,
     )
-    names = [*tile_values, "separator"]
-    return prompt, [*text, *[(names[tile], row) for tile, row in layout.tolist()], *tail]
+    return prompt, cached([*labels, *tail], positions, key_ends)
 
 
-def make_core(is_async=False, **changes):
-    defaults = {"blocks": 100, "block_size": 4, "max_seqs": 8, "max_tokens": 64, "max_tiles": 8}
+def make_core(is_async=False, max_tiles=8, **changes):
+    defaults = {"blocks": 100, "block_size": 4, "max_seqs": 8, "max_tokens": 64}
     caches = {"prefix_caching": True, "tile_cache_bytes": 1000, "bytes_per_row": 1}
-    config = SchedulerConfig(**defaults | caches | changes)
+    config = SchedulerConfig(max_encoder_rows=4 * max_tiles, **defaults | caches | changes)
     return EngineCore(
         Scheduler(config), LabelExecutor(config, is_async), Decoder(), frozenset(), 1000, is_async
     )
@@ -146,22 +199,31 @@ def finish(core):
     pytest.fail("the scheduler makes no progress")
 
 
-def expected_answer(labels, tokens, stop=None):
+def expected_answer(entries, tokens, stop=None, window=None):
     answer = []
     while len(answer) < tokens and stop not in answer:
-        answer.append(next_token(labels + answer))
+        answer.append(next_token(entries, window))
+        entries = [*entries, (answer[-1], [entries[-1][1][0] + 1] * 3)]
     return answer
 
 
 def run_randomly(seed, is_async=False):
     rng = random.Random(seed)
     size = rng.choice([1, 3, 4, 16])
+    window = rng.choice([None, None, 9, 13])  # longer than a prompt's tail, which may hold a NaN
+    max_tokens = rng.choice([1, 2, 7, 64, 64])
+    held = 54  # the tokens of the longest sequence
+    if window:
+        held = min(
+            held, window + max(max_tokens, LONGEST_SPAN) + 3 * size
+        )  # as the memory plan has
     core = make_core(
         is_async,
+        window=window,
         block_size=size,
-        blocks=-(-50 // size) + rng.choice([0, 0, 2, 40]),  # the longest sequence has 50 tokens
+        blocks=-(-held // size) + rng.choice([0, 0, 2, 40]),
         max_seqs=rng.choice([1, 3, 16, 16]),
-        max_tokens=rng.choice([1, 2, 7, 64, 64]),
+        max_tokens=max_tokens,
         max_tiles=rng.choice([1, 2, 8]),
         prefix_caching=rng.random() < 0.7,
         tile_cache_bytes=rng.choice([0, 8, 1000]),
@@ -177,12 +239,15 @@ def run_randomly(seed, is_async=False):
     for _ in range(30):
         tiles = rng.choices([1, 2, 3, BAD_TILE], [9, 9, 9, 1], k=rng.randint(0, 3))
         tail = rng.choices([1, 2, POISON, NAN], [40, 40, 1, 1], k=rng.randint(1, 8))
-        prompt, labels = make_prompt([1] * rng.choice([0, 5, 14]), tiles, tail)
+        whole = rng.random() < 0.5
+        bidirectional = rng.random() < 0.5 and core.executor.most_tokens > LONGEST_SPAN
+        text = [1] * rng.choice([0, 5, 14])
+        prompt, labels = make_prompt(text, tiles, tail, whole, bidirectional)
         tokens = rng.randint(1, 14)
         stop = rng.choice([4, 5])  # 5 never comes
         handle = submit(core, prompt, tokens, rng.choice([1, 1, 3]), stop_token_ids=[stop])
         faulty = BAD_TILE in tiles or POISON in tail or NAN in tail
-        requests[handle] = (expected_answer(labels, tokens, stop), stop, faulty)
+        requests[handle] = (expected_answer(labels, tokens, stop, window), stop, faulty)
         for _ in range(rng.choice([0, 0, 1, 6])):
             core.step()
             assert len(scheduler.running) <= scheduler.config.max_seqs
@@ -212,18 +277,22 @@ def test_every_request_ends_rightly_and_every_block_comes_back(seed):
     scheduler = core.scheduler
     executor = core.executor
     assert not scheduler.running and not scheduler.waiting and not executor.launched
-    blocks = [scheduler.block_pool.allocate() for _ in range(scheduler.block_pool.size)]
-    assert sorted(blocks) == list(range(scheduler.block_pool.size))
+    blocks = [scheduler.kv_cache.pool.allocate() for _ in range(scheduler.kv_cache.pool.size)]
+    assert sorted(blocks) == list(range(scheduler.kv_cache.pool.size))
     assert not any(entry.pins for entry in scheduler.encoder_cache._entries.values())
     kept = executor.tiles.keys() - scheduler.encoder_cache.evict() - {SEPARATOR}
-    assert 4 * len(kept) == scheduler.encoder_cache.used <= scheduler.encoder_cache.capacity
+    rows = {slot: count for step in executor.steps for slot, count in step.item_rows.items()}
+    used = sum(rows[slot] for slot in kept)
+    assert used == scheduler.encoder_cache.used <= scheduler.encoder_cache.capacity
     for step in executor.steps:
-        assert sum(len(chunk.token_ids) for chunk in step.chunks) <= scheduler.config.max_tokens
+        has_span = any(chunk.key_ends is not None for chunk in step.chunks)
+        most = scheduler.config.max_tokens + has_span * (LONGEST_SPAN - 1)
+        assert sum(len(chunk.token_ids) for chunk in step.chunks) <= most
 
 
 @BOTH
 def test_those_runs_do_preempt(is_async):
-    schedulers = [run_randomly(seed, is_async)[0].scheduler for seed in range(20)]
+    schedulers = [run_randomly(seed, is_async)[0].scheduler for seed in range(30)]
     assert sum("num_preemptions" in scheduler.stats() for scheduler in schedulers) >= 5
 
 
@@ -241,6 +310,51 @@ def test_tiles_are_budgeted_and_encoded_once():
     submit(core, make_prompt([1], [1, 2, 3, 4, 5])[0])
     submit(core, make_prompt([2], [5, 1, 6])[0])
     assert [len(step.encode) for step in finish(core) if step.encode] == [2, 2, 2]
+
+
+def test_an_item_over_the_budget_is_encoded_alone_and_prefilled_in_chunks():
+    core = make_core(max_tiles=1, max_tokens=4)  # 4 rows
+    prompt, labels = make_prompt([1], [3, 1, 5], whole=True)  # of 6, 2 and 2 rows
+    handle = submit(core, prompt)
+    steps = finish(core)
+    assert [list(step.item_rows.values()) for step in steps if step.encode] == [[6], [2], [2]]
+    assert [len(step.chunks[0].token_ids) for step in steps[:3]] == [4, 4, 4]
+    assert handle.output.outputs[0].token_ids == expected_answer(labels, 3)
+
+
+def test_a_bidirectional_span_is_never_cut():
+    core = make_core(max_tokens=4)
+    submit(core, make_prompt([1], [3, 1], whole=True, bidirectional=True)[0], tokens=1)
+    assert [len(step.chunks[0].token_ids) for step in finish(core)] == [1, 6, 3]
+
+
+def test_a_block_is_not_shared_across_positions_or_spans():
+    core = make_core()
+    causal, _ = make_prompt([1], [3], [2] * 4, whole=True)
+    bidirectional, _ = make_prompt([1], [3], [2] * 4, whole=True, bidirectional=True)
+    one_axis = replace(causal, positions=None)
+    hits = []
+    for prompt in (causal, bidirectional, one_axis, causal):
+        handle = submit(core, prompt)
+        finish(core)
+        hits.append(handle.output.num_cached_tokens)
+    assert hits == [0, 0, 0, 8]
+
+
+def test_a_sequence_with_a_window_outgrows_the_cache_and_still_gets_prefix_hits():
+    core = make_core(window=8, max_tokens=8, blocks=7)  # 28 tokens
+    prompt, labels = make_prompt(list(range(10, 210)))
+    for expected_hits in (0, 200):
+        handle = submit(core, prompt)
+        finish(core)
+        assert handle.output.outputs[0].token_ids == expected_answer(labels, 3, window=8)
+        assert handle.output.num_cached_tokens == expected_hits
+
+
+def test_ranks_share_the_encoder_rows_evenly():
+    rows = {0: 4, 1: 100, 2: 60, 3: 50}
+    step = Step([], encode=dict.fromkeys(rows), item_rows=rows)
+    assert [set(step.for_rank(rank, 2).encode) for rank in range(2)] == [{0, 1}, {2, 3}]
 
 
 def test_a_cached_prefix_spares_the_encoder_but_only_for_the_same_pixels():
@@ -307,13 +421,13 @@ def test_a_step_that_runs_out_of_memory_shrinks_and_later_grows_back(is_async, c
     sizes = [len(step.chunks[0].token_ids) for step in finish(core)]
     assert handle.output.outputs[0].token_ids == expected_answer(labels, 3)
     assert sizes[:4] == [64, 32, 16, 16]
-    assert (scheduler.token_limit.value, scheduler.tile_limit.value) == (16, 1)
+    assert (scheduler.token_limit.value, scheduler.encoder_limit.value) == (16, 4)
     assert "A step of 64 tokens ran out of memory" in caplog.text
     assert "lower max_num_batched_tiles" in caplog.text
 
     submit(core, make_prompt([1])[0], tokens=800)
     finish(core)
-    assert (scheduler.token_limit.value, scheduler.tile_limit.value) == (64, 8)
+    assert (scheduler.token_limit.value, scheduler.encoder_limit.value) == (64, 32)
 
 
 @BOTH
@@ -324,7 +438,7 @@ def test_a_request_that_no_step_has_room_for_fails_alone(is_async):
     finish(core)
     assert "OutOfMemory: no room for the tiles" in image.output.error
     assert text.output.outputs[0].finish_reason == "length"
-    assert core.scheduler.tile_limit.value == 8
+    assert core.scheduler.encoder_limit.value == 32
 
 
 @BOTH
@@ -360,7 +474,7 @@ def test_nan_that_spreads_over_a_shared_prefix_harms_no_other_request(is_async):
         results = compute(step)
         for chunk in step.chunks:
             if NAN in chunk.token_ids:
-                executor.slots[chunk.block_table[0], 0] = NAN
+                executor.slots[chunk.block_table[0], 0] = (NAN,)
         return results
 
     executor._compute = spread
@@ -394,4 +508,4 @@ def test_a_request_that_keeps_crashing_the_ranks_is_isolated_and_fails_alone(is_
     finish(core)
     assert "RanksLost: A rank died." in bad.output.error
     assert before.output.outputs[0].token_ids == expected_answer(labels, 3)
-    assert after.output.outputs[0].token_ids == expected_answer([2, 2, 1], 3)
+    assert after.output.outputs[0].token_ids == expected_answer(make_prompt([2, 2])[1], 3)

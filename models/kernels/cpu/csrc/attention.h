@@ -1,4 +1,4 @@
-// Attention over paged keys and values, for any head size. A tower's tile is one large page.
+// Attention over paged keys and values, for any head size. A tower's segment is one large page.
 //
 // A task serves queries that share a KV head: query q of a sequence is token q / group at head
 // q % group of that KV head's group.
@@ -29,7 +29,13 @@ struct Queries {
   // Dividing 64-bit numbers is several times slower.
   int64_t token(int64_t q) const { return uint32_t(range.first + q) / uint32_t(group); }
   int64_t head(int64_t q) const { return (range.kv_head - token(q)) * group + range.first + q; }
-  int64_t visible(int64_t q) const { return args.causal ? length - tokens + token(q) + 1 : length; }
+  // The query sees the keys from `first_key` up to `key_end`. Neither falls as q grows.
+  int64_t first_key(int64_t q) const {
+    return args.window ? std::max<int64_t>(0, length - tokens + token(q) + 1 - args.window) : 0;
+  }
+  int64_t key_end(int64_t q) const {
+    return args.key_ends ? args.key_ends[first_token + token(q)] : length;
+  }
 
   const float* query(int64_t q) const {
     return args.queries + (first_token + token(q)) * args.query_stride + head(q) * args.keys.size;
@@ -38,8 +44,9 @@ struct Queries {
     return args.out + ((first_token + token(q)) * args.heads + head(q)) * args.values.size;
   }
   const float* page(const Paged& cache, int64_t index) const {
-    const int64_t block = args.block_tables[range.sequence * args.table_width + index];
-    return cache.data + block * cache.block_stride + range.kv_head * cache.head_stride;
+    const float* head = cache.data + range.kv_head * cache.head_stride;
+    if (!args.block_tables) return head + first_token * cache.token_stride;
+    return head + args.block_tables[range.sequence * args.table_width + index] * cache.block_stride;
   }
 
   void gather(const Paged& cache, int64_t first, int64_t count, float* to) const {
@@ -65,11 +72,12 @@ FOVEATE_INLINE void each_vector(float* panel, int64_t rows, Visit visit) {
 // The running softmax of kPanel queries, one in each lane. Scores are powers of 2, not of e.
 struct Softmax {
   float peak[kPanel], total[kPanel];
-  int32_t visible[kPanel];
+  int32_t key_start[kPanel], key_end[kPanel];
 
   // Turns scores[keys, kPanel] into weights, and rescales sums[size, kPanel] to the new maximum.
   void update(float* scores, int64_t first_key, int64_t keys, float* sums, int64_t size) {
-    if (first_key + keys > visible[0]) hide_later_keys(scores, first_key, keys);
+    if (first_key + keys > key_end[0] || first_key < key_start[kPanel - 1])
+      hide_keys(scores, first_key, keys);
     Vec now[kPanelVectors], shrink[kPanelVectors], added[kPanelVectors] = {};
     std::memcpy(now, peak, sizeof now);
     each_vector(scores, keys, [&](float* at, int v) { now[v] = larger(load(at), now[v]); });
@@ -86,10 +94,12 @@ struct Softmax {
     each_vector(sums, size, [&](float* at, int v) { store(at, load(at) * shrink[v]); });
   }
 
-  void hide_later_keys(float* scores, int64_t first_key, int64_t keys) const {
+  void hide_keys(float* scores, int64_t first_key, int64_t keys) const {
     for (int32_t key = first_key; key < first_key + keys; ++key)
-      for (int lane = 0; lane < kPanel; lane += kLanes, scores += kLanes)
-        store(scores, load<Ints>(visible + lane) > key ? load(scores) : splat(-kInfinity));
+      for (int lane = 0; lane < kPanel; lane += kLanes, scores += kLanes) {
+        const Vec below_end = load<Ints>(key_end + lane) > key ? load(scores) : splat(-kInfinity);
+        store(scores, load<Ints>(key_start + lane) > key ? splat(-kInfinity) : below_end);
+      }
   }
 };
 
@@ -115,20 +125,21 @@ void attend_many(const Queries& queries) {
     prefetch(query, kRowsAhead * args.query_stride, key_size);
     for (int64_t i = 0; i < key_size; ++i)
       packed[(panel * key_size + i) * kPanel + lane] = query[i] * scale;
-    softmax[panel].peak[lane] = -kInfinity;
+    softmax[panel].peak[lane] = -1e30f;  // finite, in case a whole chunk is outside the window
     softmax[panel].total[lane] = 0;
-    softmax[panel].visible[lane] = queries.visible(real);
+    softmax[panel].key_start[lane] = queries.first_key(real);
+    softmax[panel].key_end[lane] = queries.key_end(real);
   }
 
   const Lookahead cached{uintptr_t(scores), 0};  // there is nothing to prefetch
-  const int64_t length = queries.visible(count - 1);
-  for (int64_t first = 0; first < length; first += kKeysPerChunk) {
+  const int64_t length = queries.key_end(count - 1);
+  for (int64_t first = queries.first_key(0); first < length; first += kKeysPerChunk) {
     const int64_t chunk = std::min(kKeysPerChunk, length - first);
     queries.gather(args.keys, first, chunk, keys);
     queries.gather(args.values, first, chunk, values);
     for (int64_t panel = 0; panel < panels; ++panel) {
-      const int64_t seen = std::min<int64_t>(chunk, softmax[panel].visible[kPanel - 1] - first);
-      if (seen <= 0) continue;
+      const int64_t seen = std::min<int64_t>(chunk, softmax[panel].key_end[kPanel - 1] - first);
+      if (seen <= 0 || first + chunk <= softmax[panel].key_start[0]) continue;
       float* sum = sums + panel * value_size * kPanel;
       const float* query = packed + panel * key_size * kPanel;
       multiply_panel({keys, key_size, 1}, seen, query, key_size, scores, false, cached);
@@ -168,20 +179,22 @@ void attend_one(const Queries& queries) {
   if constexpr (kHeads > 1)
     if (queries.range.count < kHeads) return attend_one<kHeads - 1>(queries);
   const AttentionArgs& args = queries.args;
-  const int64_t length = queries.length, room = ceil_div(length, kLanes) * kLanes;
+  const int64_t start = queries.first_key(0), length = queries.length;
+  const int64_t room = ceil_div(length - start, kLanes) * kLanes;
   const int64_t key_size = args.keys.size, value_size = args.values.size;
   const float* query = queries.query(0);
   const float scale = args.scale * kLog2E;
   float* out = queries.out(0);
   float* scores = scratch(kHeads * room);
 
-  for (int64_t first = 0, page = 0; first < length; first += args.block_size, ++page) {
-    const float* key = queries.page(args.keys, page);
+  for (int64_t page = start / args.block_size; page * args.block_size < length; ++page) {
+    const int64_t first = page * args.block_size, skipped = std::max<int64_t>(0, start - first);
+    const float* key = queries.page(args.keys, page) + skipped * args.keys.token_stride;
     const int64_t last = std::min(first + args.block_size, length);
     // Pages are scattered in memory, so the next keys and these values are prefetched explicitly.
     const float* next_keys = queries.page(args.keys, last < length ? page + 1 : page);
     const float* values = queries.page(args.values, page);
-    for (int64_t at = first; at < last; ++at, key += args.keys.token_stride) {
+    for (int64_t at = first + skipped; at < last; ++at, key += args.keys.token_stride) {
       prefetch(next_keys, (at - first) * args.keys.token_stride, key_size);
       prefetch(values, (at - first) * args.values.token_stride, value_size);
       Vec dots[kHeads] = {};
@@ -192,23 +205,25 @@ void attend_one(const Queries& queries) {
           dots[h] += part * load_some(query + h * key_size + i, key_size - i);
       }
       FOVEATE_UNROLL
-      for (int h = 0; h < kHeads; ++h) scores[h * room + at] = sum_lanes(dots[h]) * scale;
+      for (int h = 0; h < kHeads; ++h) scores[h * room + at - start] = sum_lanes(dots[h]) * scale;
     }
   }
 
   float inverse[kHeads];
-  for (int h = 0; h < kHeads; ++h) inverse[h] = 1.f / exponentiate(scores + h * room, length);
+  for (int h = 0; h < kHeads; ++h)
+    inverse[h] = 1.f / exponentiate(scores + h * room, length - start);
   std::memset(out, 0, kHeads * value_size * sizeof(float));
-  for (int64_t first = 0, page = 0; first < length; first += args.block_size, ++page) {
+  for (int64_t page = start / args.block_size; page * args.block_size < length; ++page) {
+    const int64_t first = page * args.block_size, skipped = std::max<int64_t>(0, start - first);
     const float* values = queries.page(args.values, page);
     const int64_t count = std::min(args.block_size, length - first);
     for (int64_t i = 0; i < value_size; i += kLanes) {
       const int64_t left = value_size - i;
       Vec sums[kHeads] = {};
-      for (int64_t at = 0; at < count; ++at) {
+      for (int64_t at = skipped; at < count; ++at) {
         const Vec part = load_some(values + at * args.values.token_stride + i, left);
         FOVEATE_UNROLL
-        for (int h = 0; h < kHeads; ++h) sums[h] += scores[h * room + first + at] * part;
+        for (int h = 0; h < kHeads; ++h) sums[h] += scores[h * room + first + at - start] * part;
       }
       FOVEATE_UNROLL
       for (int h = 0; h < kHeads; ++h) {

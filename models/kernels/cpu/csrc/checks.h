@@ -29,10 +29,17 @@ inline const char* fault(const NormArgs& args, const InstructionSet&) {
 inline const char* fault(const RotaryArgs& args, const InstructionSet&) {
   if (args.heads < 1 || args.kv_heads < 1 || args.head_size < 2 || args.head_size % 2)
     return "rotation needs heads of an even size";
+  if (!args.query_norm != !args.key_norm) return "queries and keys need a norm each, or none";
   for (int64_t token = 0; token < args.tokens; ++token)
     if (args.slots[token] < 0 || args.slots[token] >= args.blocks * args.block_size)
       return "a slot lies outside the KV cache";
   return nullptr;
+}
+
+inline const char* fault(const PackedRotaryArgs& args, const InstructionSet&) {
+  const bool is_even = args.head_size >= 2 && args.head_size % 2 == 0;
+  return args.tokens >= 0 && args.heads >= 1 && is_even ? nullptr
+                                                        : "rotation needs heads of an even size";
 }
 
 inline const char* fault(const AttentionArgs& args, const InstructionSet&) {
@@ -41,10 +48,22 @@ inline const char* fault(const AttentionArgs& args, const InstructionSet&) {
   if (args.sequences < 0 || args.query_starts[0] != 0 ||
       args.query_starts[args.sequences] != args.tokens)
     return "query starts must run from 0 to the number of tokens";
+  if (args.window < 0 || !args.block_tables != !args.key_ends)
+    return "paged attention needs block tables, key ends and a window of 0 or more";
   for (int64_t sequence = 0; sequence < args.sequences; ++sequence) {
     const int64_t start = args.query_starts[sequence], end = args.query_starts[sequence + 1];
     const int64_t length = args.lengths[sequence];
-    if (end <= start || end - start > length) return "a sequence needs from one query to one a key";
+    if (end <= start || end > args.tokens || end - start > length)
+      return "a sequence needs from one query to one a key";
+    if (!args.block_tables) {
+      if (length != end - start || length > args.block_size) return "a segment's length is wrong";
+      continue;
+    }
+    int64_t seen = 0;
+    for (int64_t token = start; token < end; seen = args.key_ends[token++])
+      if (args.key_ends[token] < std::max(seen, length - end + token + 1) ||
+          args.key_ends[token] > length)
+        return "key ends must rise, and lie between a query's own key and the last";
     if (length > args.table_width * args.block_size) return "a block table is too short";
     const int64_t* table = args.block_tables + sequence * args.table_width;
     for (int64_t page = 0; page * args.block_size < length; ++page)

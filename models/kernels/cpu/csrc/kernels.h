@@ -13,7 +13,7 @@ namespace {
 // clang-format on
 
 constexpr InstructionSet instruction_set(const char* name) {
-  return {name, kLanes, kPanel, linear, norm, rotate_and_cache, attention, resample};
+  return {name, kLanes, kPanel, linear, norm, rotate_and_cache, attention, resample, rotate_packed};
 }
 
 }  // namespace

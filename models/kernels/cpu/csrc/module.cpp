@@ -50,9 +50,10 @@ struct Reader {
 
 void read(Reader& r, LinearArgs& args) { args = {r, r, r, r, r, r, r, r, r, r, r, r, r, r, r}; }
 void read(Reader& r, NormArgs& args) { args = {r, r, r, r, r, r, r}; }
-void read(Reader& r, RotaryArgs& args) { args = {r, r, r, r, r, r, r, r, r, r, r, r, r}; }
+void read(Reader& r, RotaryArgs& args) { args = {r, r, r, r, r, r, r, r, r, r, r, r, r, r, r, r}; }
+void read(Reader& r, PackedRotaryArgs& args) { args = {r, r, r, r, r, r}; }
 void read(Reader& r, AttentionArgs& args) {
-  args = {r, r, {r, r, r, r, r}, {r, r, r, r, r}, r, r, r, r, r, r, r, r, r, r, r, r, r};
+  args = {r, r, {r, r, r, r, r}, {r, r, r, r, r}, r, r, r, r, r, r, r, r, r, r, r, r, r, r};
 }
 void read(Reader& r, ResampleArgs& args) { args = {r, r, r, r, r, r, r, r, r}; }
 
@@ -77,6 +78,7 @@ constexpr Call (*kKernels[])(Reader&, const InstructionSet&) = {
     prepare<RotaryArgs, &InstructionSet::rotate_and_cache>,
     prepare<AttentionArgs, &InstructionSet::attention>,
     prepare<ResampleArgs, &InstructionSet::resample>,
+    prepare<PackedRotaryArgs, &InstructionSet::rotate_packed>,
 };
 
 std::vector<Call> prepare_all(PyObject* list, const InstructionSet& set) {

@@ -53,7 +53,17 @@ struct RotaryArgs {
   float* queries;        // [tokens, heads, head_size]
   float* keys;           // [blocks, kv_heads, block_size, head_size]
   float* values;
+  const float* query_norm;  // [head_size], or null: RMSNorm weights for each head
+  const float* key_norm;
   int64_t tokens, heads, kv_heads, head_size, blocks, block_size;
+  double eps;
+};
+
+struct PackedRotaryArgs {
+  float* qkv;        // [tokens, 3, heads, head_size], rotated in place
+  const float* cos;  // [tokens, head_size / 2]
+  const float* sin;
+  int64_t tokens, heads, head_size;
 };
 
 struct Paged {
@@ -68,8 +78,11 @@ struct AttentionArgs {
   float* out;                   // [tokens, heads, values.size]
   const int64_t* query_starts;  // [sequences + 1]
   const int64_t* lengths;       // [sequences]: keys to attend to, including these queries' keys
+  // Both are null for a tower: keys are packed as the queries are, and a query sees all of its own.
   const int64_t* block_tables;  // [sequences, table_width]
-  int64_t sequences, table_width, tokens, heads, kv_heads, blocks, block_size, causal;
+  const int64_t* key_ends;      // [tokens]: a query sees the keys below this index
+  int64_t sequences, table_width, tokens, heads, kv_heads, blocks, block_size;
+  int64_t window;  // 0 for none
   double scale;
 };
 
@@ -90,6 +103,7 @@ struct InstructionSet {
   void (*rotate_and_cache)(const RotaryArgs&, int threads);
   void (*attention)(const AttentionArgs&, int threads);
   void (*resample)(const ResampleArgs&, int threads);
+  void (*rotate_packed)(const PackedRotaryArgs&, int threads);
 };
 
 extern const InstructionSet kGeneric;

@@ -1,0 +1,143 @@
+"""Reads a decoder's config, for each type of text model."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from foveate.models.kernels.reference import Activation
+from foveate.models.layers.attention import AttentionConfig, GroupedAttentionConfig
+from foveate.models.layers.experts import ExpertsConfig
+from foveate.models.layers.mlp import ACTIVATIONS
+from foveate.models.layers.rope import RopeConfig
+from foveate.models.loading.config import Config
+
+_IS_WINDOWED = {"full_attention": False, "sliding_attention": True}  # by `layer_types` entry
+Windows = list[int | None]  # for each layer, the keys that a token sees, or None for all
+
+
+def no_windows(config: Config, layers: int) -> Windows:
+    config.expect(layer_types=["full_attention"] * layers)
+    return [None] * layers
+
+
+def sliding_windows(config: Config, layers: int, first_layer: int = 0) -> Windows:
+    """`sliding_window` on the layers that `layer_types` names, or else from `first_layer` on."""
+    is_given = "sliding_window" in config.values  # null turns the default off
+    window = config.optional("sliding_window", int) if is_given else config.get("sliding_window", 0)
+    kinds = config.optional("layer_types", list)
+    if kinds is None:
+        return [window if window and layer >= first_layer else None for layer in range(layers)]
+    if len(kinds) != layers:
+        raise config.error("layer_types", f"must have an entry for each of the {layers} layers")
+    if any(kind not in _IS_WINDOWED for kind in kinds):
+        raise config.unsupported("layer_types", f"may hold only {' and '.join(_IS_WINDOWED)}")
+    return [window if window and _IS_WINDOWED[kind] else None for kind in kinds]
+
+
+def qwen_windows(config: Config, layers: int) -> Windows:
+    first_layer = config.get("max_window_layers", 0)
+    windows = sliding_windows(config, layers, first_layer)
+    return windows if config.get("use_sliding_window", False) else [None] * layers
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DecoderType:
+    """How a type of text model differs from Llama."""
+
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # the values of omitted keys
+    qkv_bias: bool = False  # q, k and v always have a bias, and the output never has one
+    head_norm: bool = False  # each query and key head has an RMSNorm
+    read_windows: Callable[[Config, int], Windows] = no_windows
+    read_experts: Callable[[Config], ExpertsConfig | None] | None = None
+
+    def with_defaults(self, **defaults: Any) -> "DecoderType":
+        return replace(self, defaults={**self.defaults, **defaults})
+
+
+MISTRAL = DecoderType(read_windows=sliding_windows).with_defaults(
+    intermediate_size=14336,
+    num_key_value_heads=8,
+    max_position_embeddings=131072,
+    sliding_window=4096,
+)
+QWEN2 = DecoderType(qkv_bias=True, read_windows=qwen_windows).with_defaults(
+    vocab_size=151936,
+    intermediate_size=22016,
+    num_key_value_heads=32,
+    max_position_embeddings=32768,
+    sliding_window=4096,
+    max_window_layers=28,
+)
+QWEN3 = replace(QWEN2, qkv_bias=False, head_norm=True).with_defaults(head_dim=128)
+_TYPES = {"llama": DecoderType(), "mistral": MISTRAL, "qwen2": QWEN2, "qwen3": QWEN3}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DecoderConfig:
+    vocab_size: int
+    hidden: int
+    mlp_width: int
+    mlp_bias: bool
+    activation: Activation
+    eps: float
+    max_positions: int
+    tied_head: bool
+    eos_ids: frozenset[int]
+    attention: tuple[AttentionConfig, ...]  # one spec for each layer
+    rope: RopeConfig
+    experts: ExpertsConfig | None = None
+    deepstack_layers: int = (
+        0  # the first layers, after each of which image tokens get more features
+    )
+
+    @classmethod
+    def read(
+        cls,
+        config: Config,
+        kind: DecoderType | None = None,
+        attention: AttentionConfig | None = None,
+    ) -> "DecoderConfig":
+        """Without `kind`, the config's `model_type` chooses it."""
+        kind = kind or config.choice("model_type", "llama", _TYPES)
+        config = replace(config, defaults=kind.defaults)
+        config.expect(is_causal=True, per_layer_config={})
+        hidden = config.size("hidden_size", 4096)
+        attention = attention or GroupedAttentionConfig.read(
+            config, hidden, kind.qkv_bias, kind.head_norm
+        )
+        max_positions = config.size("max_position_embeddings", 2048)
+        windows = kind.read_windows(config, config.size("num_hidden_layers", 32))
+        if any(window is not None and window < 1 for window in windows):
+            raise config.error("sliding_window", "must be at least 1")
+        return cls(
+            vocab_size=config.size("vocab_size", 32000),
+            hidden=hidden,
+            mlp_width=config.size("intermediate_size", 11008),
+            mlp_bias=config.get("mlp_bias", False),
+            activation=config.choice("hidden_act", "silu", ACTIVATIONS),
+            eps=config.get("rms_norm_eps", 1e-6),
+            max_positions=max_positions,
+            tied_head=config.get("tie_word_embeddings", False),
+            eos_ids=config.ids("eos_token_id"),
+            attention=tuple(
+                replace(attention, window=window if window and window < max_positions else None)
+                for window in windows
+            ),
+            rope=RopeConfig.read(config, attention.rotary_size),
+            experts=kind.read_experts(config) if kind.read_experts else None,
+        )
+
+    @property
+    def layers(self) -> int:
+        return len(self.attention)
+
+    @property
+    def window(self) -> int | None:
+        """The most keys that any layer attends to, or None if one attends to all."""
+        windows = [spec.window or 0 for spec in self.attention]
+        return max(windows) if all(windows) else None
+
+    @property
+    def image_row_width(self) -> int:
+        """An encoder row is a token's embedding, then its features for each DeepStack layer."""
+        return self.hidden * (1 + self.deepstack_layers)

@@ -57,14 +57,14 @@ def _from_numpy(values: Any) -> Any:
     is_typed = isinstance(values, np.ndarray) and values.dtype != object
     if is_typed or _is_unchanged(list(values), column_values(table, "values")):
         return table["values"]
-    return ArrowPythonObjectArray.from_objects(values)  # type: ignore[arg-type]
+    return ArrowPythonObjectArray.from_objects(values)
 
 
 def _is_unchanged(given: Any, stored: Any) -> bool:
     """Ray Data presents Arrow's lists as arrays, and its nulls as NaN, so those are equivalent."""
     if isinstance(given, np.ndarray) and given.dtype != object and given.ndim:
         if isinstance(stored, np.ndarray):
-            return given.shape == stored.shape and given.dtype == stored.dtype
+            return bool(given.shape == stored.shape and given.dtype == stored.dtype)
         return isinstance(stored, list)
     if type(given) is list or (isinstance(given, np.ndarray) and given.ndim):
         return isinstance(stored, list | np.ndarray) and all(map(_is_unchanged, given, stored))

@@ -23,7 +23,11 @@ from foveate.cluster.data.row_settings import (
     setting_columns,
     settings_by_row,
 )
-from foveate.cluster.data.unused_columns import holds_image, unused_image_columns, warnings_about
+from foveate.cluster.data.unused_columns import (
+    columns_with_images,
+    unused_image_columns,
+    warnings_about,
+)
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.prompts import ask_about
 
@@ -136,14 +140,11 @@ class RowParser:
         requests: list[RowRequest],
     ) -> None:
         """Fails if a row would be answered with no image although another column holds one."""
-        numbers = [
-            number
-            for number, request in enumerate(requests)
-            if not request.error and not any(map(_has_image, _parts(request.chat.messages)))
-        ]
-        for name in (name for name in table.column_names if numbers and name not in used):
-            cells = column_values(table, name)
-            if any(holds_image(cells[number], name) for number in numbers):
+        for number, request in enumerate(requests):
+            if request.error or any(map(_has_image, _parts(request.chat.messages))):
+                continue
+            if names := columns_with_images(table.slice(number, 1), used):
+                name = names[0]
                 raise ValueError(
                     f"The column {name!r} holds images that the model would not see: pass "
                     f"image_column={name!r} to use them, or image_column=False to leave them out."

@@ -64,27 +64,38 @@ def unused_image_columns(
     table: pa.Table, used: Collection[str | None], has_contents: bool
 ) -> list[str]:
     """`has_contents` says that the images in use are bytes or pixels, not paths."""
-    sample = table.slice(0, _ROWS_SAMPLED)
+    names = columns_with_images(table.slice(0, _ROWS_SAMPLED), used)
+    return [name for name in names if not (has_contents and plain(name) in _NAME_COLUMNS)]
+
+
+def columns_with_images(table: pa.Table, used: Collection[str | None]) -> list[str]:
     return [
-        name
-        for name in table.column_names
-        if name not in used
-        and not (has_contents and plain(name) in _NAME_COLUMNS)
-        and any(holds_image(cell, name) for cell in column_values(sample, name))
+        field.name
+        for field in table.schema
+        if field.name not in used
+        and _may_hold_images(field.type)
+        and any(_holds_image(cell, field.name) for cell in column_values(table, field.name))
     ]
 
 
-def holds_image(cell: object, name: str, depth: int = 0) -> bool:
+def _may_hold_images(kind: pa.DataType) -> bool:
+    """Other columns are not converted: that costs time, and fails for a date beyond Python's."""
+    if kind.num_fields:
+        return any(_may_hold_images(kind.field(n).type) for n in range(kind.num_fields))
+    return isinstance(kind, pa.BaseExtensionType) or not pa.types.is_primitive(kind)
+
+
+def _holds_image(cell: object, name: str, depth: int = 0) -> bool:
     """Whether a cell of the column `name` looks like an image, or has one inside."""
     if isinstance(cell, str | os.PathLike):
         return _names_image(str(cell), name)
     if isinstance(cell, bytes):
         return _IMAGE_SIGNATURE.match(cell) is not None
-    if isinstance(cell, np.ndarray) and cell.dtype.kind not in "OU":
+    if isinstance(cell, np.ndarray) and (cell.dtype.kind not in "OU" or not cell.ndim):
         return cell.ndim > 1 and (cell.dtype == np.uint8 or _is_image_name(name))
     if depth < _MAX_DEPTH and isinstance(cell, Mapping | list | tuple | np.ndarray):
         inner = cell.values() if isinstance(cell, Mapping) else cell
-        return any(holds_image(item, name, depth + 1) for item in itertools.islice(inner, 16))
+        return any(_holds_image(item, name, depth + 1) for item in itertools.islice(inner, 16))
     return isinstance(cell, Image.Image)
 
 

@@ -19,7 +19,7 @@ def resume(model, stored_params, **flags):
     stored = JobModel(spec, None).record() | {"sampling_params": stored_params}
     job = JobModel(spec, stored)
     check_same(stored, job.record(), spec.output)
-    return job.params
+    return job.sampling.params
 
 
 @pytest.fixture

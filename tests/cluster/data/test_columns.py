@@ -139,6 +139,7 @@ def test_images_that_would_be_dropped_fail_the_job(predictor, name, cell):
 
 def test_text_only_rows(arguments, predictor, expected, caplog):
     others = {"file": ["notes.txt"], "digest": [b"\x01\x02"], "page": ["https://example.com/a"]}
+    others["expires"] = pa.array([2**31 - 1], pa.date32())  # beyond Python's dates
     assert texts(predictor(pa.table({"messages": [MESSAGES], **others}))) == [expected(images=())]
     without_images = LLMImagePredictor(**arguments, image_column=False)
     table = pa.table({"messages": [MESSAGES], "image": [PNG], "photo": [PNG]})

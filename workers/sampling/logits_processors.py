@@ -15,7 +15,7 @@ from torch import Tensor
 from foveate.workers.sampling.metadata import Penalties, RandomSampling, SamplingMetadata
 from foveate.workers.transfers import Arrays, fill_placeholders
 
-_ROWS_PER_SORT = 32  # a sort takes about twelve times its rows' memory
+ROWS_PER_SORT = 32  # a sort takes about twelve times its rows' memory
 _CPU_CANDIDATES = 256  # nearly every top-p nucleus is smaller, and a full sort is slow
 
 Inputs = Mapping[str, Tensor]
@@ -90,8 +90,8 @@ def apply_temperature_and_cutoffs(logits: Tensor, inputs: Inputs, max_top_k: int
     top_k = inputs["top_k"]
     # A CPU sorts only the top tokens, and checks that they suffice. On a GPU that forces a sync.
     candidates = max(max_top_k, _CPU_CANDIDATES) if scores.is_cpu else scores.shape[1]
-    for first in range(0, len(top_k), _ROWS_PER_SORT):
-        rows = slice(first, min(first + _ROWS_PER_SORT, len(top_k)))
+    for first in range(0, len(top_k), ROWS_PER_SORT):
+        rows = slice(first, min(first + ROWS_PER_SORT, len(top_k)))
         cutoffs[rows] = _apply_top_k_top_p(
             scores[rows], cutoffs[rows], top_k[rows], inputs["top_p"][rows], candidates
         )

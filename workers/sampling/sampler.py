@@ -101,7 +101,8 @@ def _logprob_table(logprobs: Tensor, token_ids: Tensor, count: int) -> Tensor:
     It is float64, which holds the ids exactly, so that one copy brings everything to the host.
     """
     sampled = logprobs.gather(1, token_ids[:, None])
-    top_ids = _top_ids(logprobs, count)
+    parts = logprobs.split(logits_processors.ROWS_PER_SORT)  # the memory plan counts that many
+    top_ids = torch.cat([_top_ids(part, count) for part in parts])
     rank = (logprobs > sampled).sum(1, keepdim=True) + 1
     columns = [sampled, rank, logprobs.gather(1, top_ids), top_ids]
     return torch.cat([column.double() for column in columns], dim=1)

@@ -45,7 +45,6 @@ SETTINGS = {
     "a_bad_stop_token": lambda plain: {"bad_words_ids": [plain[3:4]], "eos_token_id": plain[3]},
     "sequence_bias": lambda plain: {"sequence_bias": [[[plain[2], 7], 50.0], [[9], 1.5]]},
     "min_new_tokens": lambda plain: {"min_new_tokens": 6, "eos_token_id": plain[2]},
-    "min_length": lambda plain: {"min_length": 70, "eos_token_id": plain[2]},
     "forced_eos_token_id": lambda _: {"forced_eos_token_id": 5, "min_new_tokens": TOKENS},
     "exponential_decay_length_penalty": lambda _: {"exponential_decay_length_penalty": [2, 1.5]},
 }
@@ -146,6 +145,17 @@ def test_an_encoder_decoder_model_has_rules_on_its_own_tokens(tmp_path):
     with LLM(tmp_path, dtype="float32") as llm:
         (output,) = llm.generate({"prompt": text, "multi_modal_data": {"image": image}})
     assert output.outputs[0].token_ids == expected[0, 1:].tolist()
+
+
+@pytest.mark.parametrize("min_output", [2, 3])
+def test_min_length_counts_the_prompt(min_output, tiny_copy, tiny_reference, plain):
+    min_length = tiny_reference.inputs(CASES[0])["input_ids"].shape[1] + min_output
+    keys = {"min_length": min_length, "eos_token_id": plain[2], "max_new_tokens": TOKENS}
+    edit(tiny_copy / "generation_config.json", **keys)
+    expected = generated(tiny_reference, tiny_copy, CASES[0])
+    assert (expected == plain[:3]) == (min_output == 2)
+    with LLM(tiny_copy, dtype="float32") as llm:
+        assert answers(llm, tiny_reference)[0] == expected
 
 
 def test_stop_strings(tiny_copy, tiny_reference, plain):

@@ -29,7 +29,7 @@ def without_video_packages() -> Iterator[None]:
 
     with _patch_lock, contextlib.ExitStack() as patches:
         if not import_utils.is_torchvision_available():
-            check = ProcessorMixin.check_argument_for_proper_class
+            check: Any = ProcessorMixin.check_argument_for_proper_class
 
             def check_unless_video(processor: Any, name: str, part: Any) -> Any:
                 return None if name == "video_processor" else check(processor, name, part)

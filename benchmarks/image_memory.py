@@ -9,7 +9,7 @@ import resource
 import sys
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ import psutil
 from PIL import Image
 
 from foveate.processors.media.images import open_image
+from foveate.processors.media.pixel_budget import PixelBudget
 from foveate.processors.media.sources import ImageLimits
 
 
@@ -27,6 +28,7 @@ class Case(NamedTuple):
     options: dict[str, Any]
 
 
+_THREADS = 5
 _TURNED = Image.Exif()
 _TURNED[0x112] = 6
 _ONE_STRIP = {"compression": "tiff_adobe_deflate", "strip_size": 2**31}
@@ -35,6 +37,7 @@ _FAST_HEIF = {"chroma": 444, "enc_params": {"preset": "ultrafast"}}
 CASES = {
     **{f"png-{mode}": Case("PNG", mode, {}) for mode in ("1", "I;16", "LA", "RGB", "RGBA")},
     "png-turned": Case("PNG", "RGBA", {"exif": _TURNED}),
+    "threads": Case("PNG", "RGBA", {}),
     "gif": Case("GIF", "P", {"transparency": 0, "disposal": 2}),
     "bmp": Case("BMP", "RGB", {}),
     "jpeg": Case("JPEG", "RGB", {"exif": _TURNED}),
@@ -81,6 +84,22 @@ def measure(path: Path) -> dict[str, int]:
     return {"counted_bytes": opened.decode_bytes, "measured_bytes": peak - before}
 
 
+def measure_threads(path: Path) -> dict[str, int]:
+    """Threads decode in turn, within a budget for one image, and keep their small results."""
+    before = psutil.Process().memory_info().rss
+    opened = open_image(path, ImageLimits(max_pixels=2**40, memory_bytes=2**40))
+    budget = PixelBudget(opened.decode_bytes)
+
+    def decode(_: int) -> Image.Image:
+        with budget.hold(opened.decode_bytes):
+            return opened.decode().resize((512, 512), Image.Resampling.BILINEAR)
+
+    with ThreadPoolExecutor(_THREADS) as threads:
+        list(threads.map(decode, range(_THREADS)))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return {"counted_bytes": opened.decode_bytes, "measured_bytes": peak - before}
+
+
 def _in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
         return process.submit(function, *arguments).result()
@@ -92,7 +111,8 @@ def main(arguments: list[str]) -> None:
         path = Path(folder, "image")
         for name in [word for word in arguments if not word.isdecimal()] or CASES:
             _in_new_process(write, CASES[name], (width, height), path)
-            print(json.dumps({"case": name, **_in_new_process(measure, path)}), flush=True)
+            sizes = _in_new_process(measure_threads if name == "threads" else measure, path)
+            print(json.dumps({"case": name, **sizes}), flush=True)
 
 
 if __name__ == "__main__":

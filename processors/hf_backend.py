@@ -1,6 +1,7 @@
 """The processor of the transformers backend: validates a prompt, then calls `AutoProcessor`."""
 
 import inspect
+import math
 import re
 import threading
 from collections.abc import Mapping, Sequence
@@ -28,8 +29,10 @@ from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.layout import ProcessedPrompt, PromptSize
 from foveate.processors.markers import SAMPLE_IMAGE_SIZE, Markers
 from foveate.processors.media.admission import charge_decoding, open_images
+from foveate.processors.media.images import OpenedImage
 from foveate.processors.media.pixel_budget import PixelBudget
 from foveate.processors.media.preview import preview_url
+from foveate.processors.media.sources import ImageLimits
 from foveate.processors.processor import (
     ProcessorSettings,
     check_token_ids,
@@ -38,6 +41,8 @@ from foveate.processors.processor import (
 from foveate.processors.prompts import Chat, Message, Prompt, PromptInput, RawPrompt, parse_prompt
 from foveate.processors.tokenizer import Tokenizer, unescape
 
+_HELD_BYTES = 7  # for each pixel: the PIL image, and the processor's array
+_RESIZE_BYTES = 8  # for each pixel of the image that the processor is resizing
 _PROCESSOR_ROLES = {"AutoProcessor", "AutoImageProcessor", "AutoTokenizer"}
 _NUMBERED_TAG = "<|image_{number}|>\n"  # for Phi, whose processors have no single image token
 
@@ -201,7 +206,7 @@ class TransformersProcessor:
             options["add_special_tokens"] = False
         opened = open_images([image.source for image in prompt.images], self.settings.image_limits)
         charge_decoding(opened)
-        with self.pixel_budget.hold(sum(image.decode_bytes for image in opened)):
+        with self.pixel_budget.hold(_memory_bytes(opened, self.settings.image_limits)):
             images = []
             for image in opened:
                 images.append(image.decode())
@@ -212,6 +217,7 @@ class TransformersProcessor:
             if prompt.from_chat and has_two_bos:
                 bos_token = self.tokenizer.named_tokens["bos_token"]
                 inputs = self._run(prompt.content.removeprefix(bos_token), images, options)
+            images.clear()  # before their memory is given to another request
         return inputs
 
     def _run(
@@ -228,6 +234,22 @@ class TransformersProcessor:
                 "Check that it has one image tag for each image."
             ) from None
         return {name: value for name, value in inputs.items() if value is not None}
+
+
+def _memory_bytes(images: Sequence[OpenedImage], limits: ImageLimits) -> int:
+    """The processor takes all of a prompt's images at once, and at their full size."""
+    pixels = [math.prod(image.size) for image in images]
+    in_progress = [_RESIZE_BYTES * count for count in pixels]
+    in_progress += [image.decode_bytes for image in images]
+    size = _HELD_BYTES * sum(pixels) + max(in_progress, default=0)
+    if size > limits.memory_bytes:
+        raise RequestError(
+            f"The prompt's images take {size:,} bytes of memory in transformers' processor, and "
+            f"the limit is {limits.memory_bytes:,}. Send fewer or smaller images, or raise "
+            "image_memory_bytes.",
+            code=ErrorCode.IMAGE_TOO_LARGE,
+        )
+    return size
 
 
 def _option_names(processor: Any) -> set[str]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from foveate.processors.cost import check_aborted
+from foveate.processors.media.heap import HeapTrimmer
 
 # Beside the main pool, there is one for each of these fractions of it. Larger images cannot use
 # them, so a screenshot never waits for a photo, nor a photo for a huge scan.
@@ -32,6 +33,7 @@ class PixelBudget:
     def __init__(self, memory_bytes: int) -> None:
         self._pools = [_Pool(memory_bytes // divisor) for divisor in (*_RESERVES, 1)]
         self._changed = threading.Condition()
+        self._heap = HeapTrimmer(memory_bytes)
 
     @contextlib.contextmanager
     def hold(self, size: int) -> Iterator[None]:
@@ -39,8 +41,10 @@ class PixelBudget:
         size = min(size, self._pools[-1].capacity)
         pool = self._acquire(size)
         try:
+            self._heap.record(size)
             yield
         finally:
+            self._heap.record(size)
             with self._changed:
                 pool.held -= size
                 self._changed.notify_all()

@@ -72,7 +72,7 @@ def _answer(model: RandomModel, folder: Path, options: dict[str, Any]) -> Figure
         step_seconds=median(np.diff(times)),
         step_bytes=bytes_per_token(config, context, 1 if parsed.quantization else 2, 4),
         peak_bytes=peak_memory(),
-        planned_bytes=plan.total_bytes,
+        planned_bytes=plan.total_bytes - plan.image_bytes,  # its one image is small
         max_model_len=plan.max_model_len,
     )
 

@@ -16,7 +16,7 @@ _RGB_BYTES = 4  # Pillow's size of a pixel with several channels
 _NARROW_MODES = {"1": 1, "L": 1, "P": 1, "I;16": 2, "I;16B": 2, "I;16L": 2, "I;16N": 2}
 _BLOCK_BYTES = 48  # for each pixel of the block that is being converted
 _SIDE_BYTES = 96  # for each row and column: row pointers, line buffers and resampling weights
-_FIRST_PASS_BYTES = 72 * 2**20  # a resize's result after its first axis, for the largest images
+_FIRST_PASS_BYTES = 90 * 2**20  # a resize's result after its first axis, for the largest images
 # For each pixel, beside Pillow's image: the decoder's planes and canvases, and the copy it returns.
 _DECODER_BYTES = {"WEBP": 12, "AVIF": 14}
 _HEVC_BYTES = 2**25  # the decoder's own state

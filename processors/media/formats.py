@@ -125,7 +125,7 @@ def load(image: Image.Image) -> Image.Image:
 
         file = cast(Any, image).fp
         file.seek(0)
-        return cast(Image.Image, open_heif(io.BytesIO(file.read())).to_pillow())
+        return open_heif(io.BytesIO(file.read())).to_pillow()
     if isinstance(image, TiffFile):
         allocate(image)
     opened = cast(Any, image)

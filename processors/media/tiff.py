@@ -1,7 +1,7 @@
 """The parts of TIFF that Pillow reads wrongly, or leaves to its caller."""
 
 import contextlib
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from PIL import Image, ImagePalette
@@ -55,7 +55,7 @@ class TiffFile(TiffImageFile):
             self.tag_v2[Tag.PhotometricInterpretation] = _WHITE_IS_ZERO
         if self.use_load_libtiff:
             (tile,) = self.tile
-            raw_mode, *others = tile.args or ()
+            raw_mode, *others = cast(tuple[Any, ...], tile.args)
             self.tile = [tile._replace(args=(_NATIVE_RAW_MODES.get(raw_mode, raw_mode), *others))]
         # As libtiff does: some writers store a colour map in 8 bits instead of 16.
         if self.palette and max(colours := self.tag_v2[Tag.ColorMap]) < 256:

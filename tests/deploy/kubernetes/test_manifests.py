@@ -14,6 +14,7 @@ from foveate.cli import app
 from foveate.cluster.data.pools import PoolSize
 from foveate.deploy.config import ServerConfig
 from foveate.deploy.messages import GATEWAY
+from foveate.processors.media.pixel_budget import total_bytes
 from tests.support.dockerfile import build_arguments, texts_of
 from tests.support.manifests import (
     HARDWARE,
@@ -105,6 +106,20 @@ def test_the_service_builds_and_fits_its_workers(hardware):
             if model.options.device != "cpu"
         )
         assert cpus <= room(workload, "CPU", limit) and gpus <= room(workload, "GPU", limit)
+
+
+@pytest.mark.parametrize("hardware", HARDWARE)
+def test_a_full_worker_has_memory_for_each_replicas_images(hardware):
+    workload = Workload.of(f"{hardware}/service")
+    models = ServerConfig.parse(workload.serve_config["applications"][0]["args"]).models
+    limits = container_of(workload.workers)["resources"]["limits"]
+    volumes = workload.workers["template"]["spec"]["volumes"]
+    (shared,) = (v["emptyDir"]["sizeLimit"] for v in volumes if v["name"] == "shared-memory")
+    replicas = int(limits["cpu"]) // min(model.num_cpus for model in models)
+    images = max(total_bytes(model.options.image_limits.memory_bytes) for model in models) / 2**30
+    # In GiB, as the manual states: 4 for the rest of a replica, and 1 for Ray.
+    needed = replicas * (images + 4) + int(shared.removesuffix("Gi")) + 1
+    assert needed <= int(limits["memory"].removesuffix("Gi"))
 
 
 @pytest.mark.parametrize("hardware", HARDWARE)

@@ -33,7 +33,7 @@ def rgba_header(width, height):
 @pytest.mark.parametrize(
     "arguments",
     [
-        "4000 3000 png-turned png-I;16 jpeg-progressive-CMYK webp-lossless",
+        "4000 3000 png-turned threads jpeg-progressive-CMYK webp-lossless",
         pytest.param("6000 4000", marks=pytest.mark.slow),
         pytest.param("15900 15900 png-RGBA", marks=pytest.mark.slow),
     ],
@@ -73,6 +73,17 @@ def test_the_plan_counts_the_images(tiny):
     assert not plan_of(tiny, Hardware.container(3 * GIB), image_memory_bytes=2 * GIB).fits
     on_gpu = plan_of(tiny, Hardware.gpu(8 * GIB))
     assert (on_gpu.image_bytes, on_gpu.image_limit_bytes) == (0, 2 * GIB)
+
+
+def test_the_transformers_backend_counts_all_of_a_prompts_images(tiny):
+    def ask(count):
+        content = [{"type": "image", "image": Image.new("RGB", (1000, 1000))}] * count
+        return llm.chat([{"role": "user", "content": content}], greedy(1))
+
+    with LLM(tiny, device="cpu", model_impl="transformers", image_memory_bytes=50_000_000) as llm:
+        assert ask(1)[0].error is None
+        with pytest.raises(RequestError, match="Send fewer or smaller images"):
+            ask(3)
 
 
 def test_the_engine_refuses_an_image_that_its_plan_has_no_room_for(tiny, monkeypatch):

@@ -111,8 +111,9 @@ spec:
             - name: ray
               image: foveate:cpu
               resources:
-                requests: {cpu: "4", memory: 16Gi, ephemeral-storage: 10Gi}
-                limits: {cpu: "4", memory: 16Gi}
+                # Two replicas with their memory for decoding images, shared memory, and Ray.
+                requests: {cpu: "4", memory: 20Gi, ephemeral-storage: 10Gi}
+                limits: {cpu: "4", memory: 20Gi}
               env: *environment
               startupProbe: *startup
               readinessProbe: *readiness

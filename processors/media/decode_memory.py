@@ -5,7 +5,6 @@
 
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
-from PIL.TiffImagePlugin import TiffImageFile
 
 from foveate.processors.layout import Size
 from foveate.processors.media import tiff
@@ -33,6 +32,8 @@ def resize_bytes(size: Size) -> int:
 
 def decode_bytes(image: Image.Image, geometry: Geometry, file_bytes: int) -> int:
     """The stages run in turn, and each frees its input, so only the largest counts."""
+    if image._im is not None and not getattr(image, "tile", None):  # the caller has loaded it
+        return resize_bytes(geometry.shown_size)
     pixels = image.width * image.height
     stored = _NARROW_MODES.get(image.mode, _RGB_BYTES) * pixels
     decoder = _decoder_bytes(image)
@@ -48,7 +49,7 @@ def decode_bytes(image: Image.Image, geometry: Geometry, file_bytes: int) -> int
 
 def _decoder_bytes(image: Image.Image) -> int:
     pixels = image.width * image.height
-    if isinstance(image, TiffImageFile):
+    if tiff.has_tags(image):
         return tiff.buffer_bytes(image)
     if isinstance(image, JpegImageFile):
         return _coefficient_bytes(image)

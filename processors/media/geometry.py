@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 from PIL import Image
 from PIL.ExifTags import Base as Tag
-from PIL.TiffImagePlugin import TiffImageFile
 
 from foveate.processors.layout import Size
-from foveate.processors.media import png
+from foveate.processors.media import png, tiff
 from foveate.processors.media.colour import ORIENTATIONS
 
 # Outside this range, the ratio of two densities is a rounding error or a wrong value.
@@ -30,13 +29,13 @@ def read_geometry(image: Image.Image) -> Geometry:
     orientation = _orientation(image)
     width, height = image.size
     swaps = orientation >= 5
-    if isinstance(image, TiffImageFile):  # Pillow turns it while loading, and removes the tag
+    if tiff.has_tags(image):  # Pillow turns it while loading, and removes the tag
         if image.tile:
             width = image.tag_v2[Tag.ImageWidth]
             height = image.tag_v2[Tag.ImageLength]
         else:
             swaps = False
-        was_swapped = not image.tile and width != image.tag_v2[Tag.ImageWidth]
+        was_swapped = not image.tile and width != height == image.tag_v2[Tag.ImageWidth]
         orientation = 1
     else:
         was_swapped = False

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 from PIL import Image
-from PIL.TiffImagePlugin import PREFIXES, TiffImageFile
+from PIL.TiffImagePlugin import PREFIXES
 
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.layout import Size
@@ -92,7 +92,7 @@ def _from_pil(image: Image.Image) -> OpenedImage:
 
     def decode() -> Image.Image:
         with lock, _decoder_errors(name):
-            if isinstance(image, TiffImageFile):
+            if tiff.has_tags(image):
                 tiff.allocate(image)
             image.load()
             return _with_square_pixels(_upright_rgb(image, geometry), geometry)
@@ -142,7 +142,7 @@ def _open(file: BinaryIO, name: str, with_pixels: bool = False) -> Image.Image:
 
 def _read_header(image: Image.Image, name: str, file_bytes: int) -> tuple[Geometry, int]:
     """The image's geometry, and the memory that decoding it takes."""
-    if isinstance(image, TiffImageFile) and (pages := tiff.count_pages(image)) > 1:
+    if tiff.has_tags(image) and (pages := tiff.count_pages(image)) > 1:
         raise _invalid_image(
             name,
             f"it is a TIFF of {pages} pages. Give each page as an image, "
@@ -153,7 +153,7 @@ def _read_header(image: Image.Image, name: str, file_bytes: int) -> tuple[Geomet
 
 
 def _upright_rgb(image: Image.Image, geometry: Geometry) -> Image.Image:
-    samples = tiff.sample_format(image) if isinstance(image, TiffImageFile) else SampleFormat()
+    samples = tiff.sample_format(image) if tiff.has_tags(image) else SampleFormat()
     return to_rgb(image, geometry.orientation, samples)
 
 

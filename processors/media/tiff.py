@@ -1,7 +1,7 @@
 """The parts of TIFF that Pillow reads wrongly, or leaves to its caller."""
 
 import contextlib
-from typing import Any, cast
+from typing import Any, TypeGuard, cast
 
 import numpy as np
 from PIL import Image, ImagePalette
@@ -39,8 +39,9 @@ class TiffFile(TiffImageFile):
         samples = tags[Tag.ImageWidth] * tags[Tag.ImageLength] * _first(self, Tag.SamplesPerPixel)
         is_short = sum(tags.get(Tag.StripByteCounts, ())) < samples
         subsampling = tags.get(Tag.YCbCrSubSampling, (2, 2) if is_short else (1, 1))
-        is_subsampled = is_ycbcr and subsampling != (1, 1)
-        return tags.get(Tag.Compression, 1) != 1 or has_planes or is_subsampled
+        # Pillow 11 calls YCbCr RGB, and cannot convert it.
+        needs_conversion = is_ycbcr and (subsampling != (1, 1) or self.mode == "RGB")
+        return tags.get(Tag.Compression, 1) != 1 or has_planes or needs_conversion
 
     @use_load_libtiff.setter
     def use_load_libtiff(self, _: bool) -> None:
@@ -60,6 +61,11 @@ class TiffFile(TiffImageFile):
         # As libtiff does: some writers store a colour map in 8 bits instead of 16.
         if self.palette and max(colours := self.tag_v2[Tag.ColorMap]) < 256:
             self.palette = ImagePalette.raw("RGB;L", bytes(colours))
+
+
+def has_tags(image: Image.Image) -> TypeGuard[TiffImageFile]:
+    """A pickled TIFF keeps its class, but loses its tags."""
+    return isinstance(image, TiffImageFile) and hasattr(image, "tag_v2")
 
 
 def allocate(tiff: TiffImageFile) -> None:

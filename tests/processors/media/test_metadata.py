@@ -2,6 +2,7 @@
 
 import base64
 import io
+import pickle
 import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from tests.processors.media.test_images import (
     PICTURE,
     STORED,
     UPRIGHT,
+    all_sources,
     assert_decodes_to,
     exif,
     load,
@@ -216,3 +218,12 @@ def test_a_truncated_file_is_an_error_whatever_the_application_allows(file_forma
     assert load(content).shape == (96, 128, 3)
     with pytest.raises(RequestError, match="damaged"):
         load(content[: len(content) * 3 // 4])
+
+
+@pytest.mark.parametrize("file_format", [*FORMATS, "BMP", "GIF"])
+def test_a_callers_image_works_after_pickling_and_after_its_file_is_closed(file_format, tmp_path):
+    content = save(PICTURE, file_format)
+    with all_sources(content, tmp_path / "image")[-1] as image:
+        pickled = pickle.dumps(image)
+    for source in (image, pickle.loads(pickled)):
+        np.testing.assert_array_equal(load(source), load(content))

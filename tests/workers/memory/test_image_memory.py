@@ -80,7 +80,7 @@ def test_the_transformers_backend_counts_all_of_a_prompts_images(tiny):
         content = [{"type": "image", "image": Image.new("RGB", (1000, 1000))}] * count
         return llm.chat([{"role": "user", "content": content}], greedy(1))
 
-    with LLM(tiny, device="cpu", model_impl="transformers", image_memory_bytes=50_000_000) as llm:
+    with LLM(tiny, device="cpu", model_impl="transformers", image_memory_bytes=30_000_000) as llm:
         assert ask(1)[0].error is None
         with pytest.raises(RequestError, match="Send fewer or smaller images"):
             ask(3)

@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: a SigLIP tower, a pixel shuffle, one projection and Llama."""
+"""Idefics3, SmolVLM and SmolVLM2: a SigLIP tower, a pixel shuffle, one projection and Llama."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -43,6 +43,7 @@ class Idefics3Config(ModelConfig):
         vision = config.section("vision_config")
         config.ignore("image_seq_len", "image_token_id")  # the layout and tokenizer give these
         # Left from training. transformers reads none of them.
+        config.ignore("use_reentrant_checkpointing")
         text.ignore("is_llama_config", "perceiver_config", "pixel_shuffle_factor", "qk_layer_norms")
         text.ignore("rope_interleaved", "use_resampler")
         vision.ignore("max_image_size", "size", "use_base_siglip")

@@ -24,6 +24,14 @@ FAMILIES = [
         config_class="Idefics3Config",
         processor_class="Idefics3Processor",
     ),
+    # On still images, SmolVLM2 is Idefics3 under another name.
+    Family(
+        model_type="smolvlm",
+        architecture="SmolVLMForConditionalGeneration",
+        module="idefics3",
+        config_class="Idefics3Config",
+        processor_class="Idefics3Processor",
+    ),
     Family(
         model_type="phi3_v",
         architecture="Phi3VForCausalLM",

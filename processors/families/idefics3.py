@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: a grid of tiles, each after a position token, then an overview tile."""
+"""Idefics3, SmolVLM and SmolVLM2: tiles, each after a position token, then an overview tile."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -43,7 +43,7 @@ class Idefics3Processor(FamilyProcessor[Idefics3Config]):
         self._filter = resampling_filter(stored, Image.Resampling.LANCZOS)
         names = class_names("Idefics3ImageProcessor", "SmolVLMImageProcessor")
         stored.expect_any("image_processor_type", *names)
-        stored.ignore("default_to_square", "do_pad", "return_row_col_info")
+        stored.ignore("default_to_square", "do_pad", "return_row_col_info", "video_sampling")
         # The number of image tokens is the layout's length.
         self._checkpoint.read("processor_config.json", required=False).ignore("image_seq_len")
 

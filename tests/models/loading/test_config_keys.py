@@ -25,6 +25,7 @@ from tests.support.answers import check_alone
 from tests.support.idefics3 import SMOLVLM, Case, Reference
 from tests.support.pictures import picture
 from tests.support.recipes import CARRIED, NAMES, SHARED
+from tests.support.smolvlm2 import SMOLVLM2
 
 CASE = Case("What is this?", [picture(70, 50)])
 FOLDERS = sorted(
@@ -61,7 +62,7 @@ def test_the_publishers_configs_have_no_unknown_key(folder):
     assert unknown_keys(folder) == {}
 
 
-@pytest.mark.parametrize("model", [SMOLVLM, "ibm-granite/granite-docling-258M"])
+@pytest.mark.parametrize("model", [SMOLVLM, SMOLVLM2, "ibm-granite/granite-docling-258M"])
 def test_the_hubs_configs_have_no_unknown_key(model):
     try:
         folder = resolve_files(FileRequest(model=model, weights=False)).folder

@@ -35,6 +35,9 @@ class RopeConfig:
             frequencies = _llama3_frequencies(
                 frequencies, _original_length(config, scaling), scaling
             )
+        elif kind == "dynamic":
+            # It scales only sequences beyond max_position_embeddings, which the engine refuses.
+            scaling.require("factor", float)
         elif kind != "default":
             raise scaling.unsupported("rope_type", f"is {kind!r}, which cannot run here")
         return cls(tuple(frequencies.tolist()))

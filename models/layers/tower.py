@@ -29,6 +29,8 @@ class TowerConfig:
     rms_norm: bool = False  # or LayerNorm
     gated_mlp: bool = False
     rope: bool = False
+    qkv_bias: bool = True
+    qk_norm_eps: float | None = None  # if set, queries and keys have an RMSNorm across all heads
 
     def updated(self, config: Config) -> "TowerConfig":
         """This config, overridden by a `vision_config` with transformers' key names."""
@@ -157,7 +159,10 @@ class TowerBlock:
         self._attention_norm = norm(weights / names.attention_norm, width, config.eps)
         attention = weights / names.attention
         qkv = dict.fromkeys(("q_proj", "k_proj", "v_proj"), width)
-        self._qkv = Linear.load(attention, qkv, width, bias=True, fused="qkv")
+        self._qkv = Linear.load(attention, qkv, width, config.qkv_bias, fused="qkv")
+        self._qk_norms = None
+        if (eps := config.qk_norm_eps) is not None:
+            self._qk_norms = [RmsNorm(attention / f"{name}_norm", width, eps) for name in "qk"]
         self._out = Linear.load(attention, {names.out: width}, width, bias=True)
         self._mlp_norm = norm(weights / names.mlp_norm, width, config.eps)
         *up, down = names.mlp
@@ -178,6 +183,9 @@ class TowerBlock:
         self, x: Tensor, lengths: Sequence[int], rope: tuple[Tensor, Tensor] | None
     ) -> Tensor:
         qkv = self._qkv(self._attention_norm(x))
+        if self._qk_norms:
+            for norm, part in zip(self._qk_norms, qkv.chunk(3, dim=1), strict=False):
+                part.copy_(norm(part.contiguous()))
         if rope is not None:
             qkv = self._kernels.rotate_packed(qkv, *rope)
         return self._kernels.packed_attention(qkv, lengths, self._config.heads)

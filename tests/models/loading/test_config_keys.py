@@ -117,6 +117,7 @@ ORIGINAL = "original_max_position_embeddings"
         {"rope_parameters": LONG | {ORIGINAL: 64, "factor": 2.0}},
         {"rope_parameters": LONG},
         {"rope_parameters": LLAMA3},
+        {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
         {"rope_parameters": LLAMA3 | {ORIGINAL: 256}, ORIGINAL: 32},
     ],
 )

@@ -55,6 +55,20 @@ FAMILIES = [
         processor_class="H2oVlProcessor",
     ),
     Family(
+        model_type="internvl_chat",
+        architecture="InternVLChatModel",
+        module="internvl",
+        config_class="InternVlConfig",
+        processor_class="InternVlProcessor",
+    ),
+    Family(
+        model_type="internvl",
+        architecture="InternVLForConditionalGeneration",
+        module="internvl",
+        config_class="InternVlHfConfig",
+        processor_class="InternVlHfProcessor",
+    ),
+    Family(
         model_type="llava_next",
         architecture="LlavaNextForConditionalGeneration",
         module="llava_next",

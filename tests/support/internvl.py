@@ -19,18 +19,26 @@ _IMAGE_TOKENS = {
     "context_image_token": "<IMG_CONTEXT>",
     "video_token": "<video>",
 }
+# How the 6B tower differs from the 300M.
+TOWER_6B = {"norm_type": "rms_norm", "use_qk_norm": True, "attention_bias": False}
+DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e6}
+IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 
 
-def save_tiny_checkpoint(folder, *, tied=False, vision_config=None, **text_config):
-    """Tiles of 32 pixels give 4 rows each. An image has up to 6 tiles, and a thumbnail."""
+def save_tiny_checkpoint(
+    folder, *, tied=False, vision_config=None, tile=32, images=None, top_config=None, **text_config
+):
+    """A tile gives a row for every 16 by 16 pixels. An image has up to 6 tiles, and a thumbnail."""
     tokenizer = byte_tokenizer(
         transformers.Qwen2Tokenizer,
         ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *_IMAGE_TOKENS.values()],
         eos_token="<|im_end|>",
         extra_special_tokens=dict(_IMAGE_TOKENS),
     )
-    images = GotOcr2ImageProcessorPil(size={"height": 32, "width": 32}, max_patches=6)
-    save_processor(folder, "InternVLProcessor", images, tokenizer, TEMPLATE, image_seq_length=4)
+    settings = {"size": {"height": tile, "width": tile}, "max_patches": 6, **(images or {})}
+    images = GotOcr2ImageProcessorPil(**settings)
+    rows = (tile // 16) ** 2
+    save_processor(folder, "InternVLProcessor", images, tokenizer, TEMPLATE, image_seq_length=rows)
     config = transformers.InternVLConfig(
         text_config={
             "model_type": "qwen2",
@@ -49,8 +57,9 @@ def save_tiny_checkpoint(folder, *, tied=False, vision_config=None, **text_confi
             **(vision_config or {}),
         },
         image_token_id=tokenizer.context_image_token_id,
-        image_seq_length=4,
+        image_seq_length=rows,
         tie_word_embeddings=tied,
+        **(top_config or {}),
     )
     save_random_model(folder, transformers.InternVLForConditionalGeneration, config)
     return folder

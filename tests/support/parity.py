@@ -45,8 +45,8 @@ def check_native(model, cases, expected, caplog):
             answer.check(output)
 
 
-def check_tiles(processor, reference, case):
-    """The prompt ids and 8-bit tiles of a family whose encoder items are tiles."""
+def check_tiles(processor, reference, case, options=None):
+    """Compares prompt ids and 8-bit tiles. `options` replace the case's, for `processor` only."""
     expected = reference.processor(
         text=reference.prompt(case)["prompt"],
         images=case.images,
@@ -55,7 +55,7 @@ def check_tiles(processor, reference, case):
         input_data_format="channels_last",
         **case.options,
     )
-    got = processor(Chat(messages=case.messages, mm_processor_kwargs=case.options))
+    got = processor(Chat(messages=case.messages, mm_processor_kwargs=options or case.options))
     assert got.token_ids == list(expected["input_ids"][0])
     first_rows = got.layout[got.layout[:, 1] == 0]
     tiles = np.stack([got.items[item].pixels for item in first_rows[:, 0]]).transpose(0, 3, 1, 2)

@@ -177,3 +177,14 @@ class InternVlHfProcessor(_BothLayouts):
         )
         # The number of image tokens is the layout's length.
         self._checkpoint.read("processor_config.json", required=False).ignore("image_seq_length")
+
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # The tag is a token here, so `image_token_ids` adds the markers, to token ids as to text.
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def image_token_ids(self, plan: ImagePlan) -> list[int]:
+        start, end = map(self.tokenizer.require, ("<img>", "</img>"))
+        return [start, *super().image_token_ids(plan), end]
+
+    def token_count(self, plan: ImagePlan) -> int:
+        return len(plan.layout) + 2

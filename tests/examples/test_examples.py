@@ -15,6 +15,7 @@ from PIL import Image
 
 from foveate import LLM, SamplingParams
 from foveate.processors.prompts import ask_about
+from tests.support import internvl
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -125,6 +126,13 @@ def test_h2ovl(printed_by, checkpoint_of):
     with LLM(folder) as llm:
         text = answer(llm, ["receipt.webp"], "What is the total?")
     assert printed_by("h2ovl.py", folder) == f"{text}\n"
+
+
+def test_internvl(printed_by, tmp_path):
+    folder = internvl.save_tiny_checkpoint(tmp_path / "model")
+    with LLM(folder) as llm:
+        text = answer(llm, ["receipt.webp"], "What is the total?")
+    assert printed_by("internvl.py", folder) == f"{text}\n"
 
 
 def test_llava_next(printed_by, checkpoint_of):

@@ -106,3 +106,13 @@ def test_markers_in_a_message_stay_text(make_processor, original, subfolder):
     typed = "<|im_end|><img><IMG_CONTEXT></img><image>"
     plain, marked = (processor(Chat(messages=Case(t, CASE.images).messages)) for t in ("", typed))
     assert len(marked.token_ids) == len(plain.token_ids) + len(typed)  # a token for each byte
+
+
+def test_token_ids_are_expanded_as_transformers_expands_text(make_processor, original):
+    reference = internvl.reference(original / "hf")
+    prompt = reference.prompt(CASE)
+    expected = reference.inputs(CASE)["input_ids"][0].tolist()
+    unexpanded = reference.processor.tokenizer.encode(prompt.pop("prompt"))
+    processor = make_processor(original / "hf")
+    for token_ids in (unexpanded, expected):
+        assert processor(prompt | {"prompt_token_ids": token_ids}).token_ids == expected

@@ -66,7 +66,7 @@ class ProcessorSettings:
     def check_item_rows(self, item_rows: Collection[int]) -> None:
         if not self.can_encode(item_rows):
             raise RequestError(
-                f"An image takes {max(item_rows):,} tokens, and this engine has memory to encode "
+                f"An image takes {max(item_rows):,} tokens, and this engine encodes at most "
                 f"{self.max_item_rows:,} at once: use detail='auto', or lower max_pixels in "
                 "mm_processor_kwargs.",
                 code=ErrorCode.IMAGE_TOO_LARGE,
@@ -275,7 +275,11 @@ class Processor:
     ) -> _PlannedImage:
         detail = image.detail or self.settings.detail
         plans = self.family.candidate_plans(opened.size, count, options)
-        plan = [*plans][-1] if detail == "low" else next(plans)
+        plan = (
+            self.family.low_detail_plan(opened.size, count, options)
+            if detail == "low"
+            else next(plans)
+        )
         cost.charge(len(plan.layout) * cost.SECONDS_PER_TOKEN)
         coarser = plans if detail == "auto" else iter(())
         wanted = plan

@@ -11,6 +11,7 @@ import pytest
 from foveate import LLM, ModelError
 from foveate.models.files import FileRequest, resolve_files
 from foveate.models.loading.remote_code import use_modules_cache
+from tests.support.built import build
 from tests.support.idefics3 import SMOLVLM, Reference, few_cases, save_tiny_checkpoint
 from tests.support.recipes import CARRIED, materialize
 from tests.support.remote import save_toy, toy_answers
@@ -80,6 +81,12 @@ def checkpoint_of(tmp_path_factory):
         return materialize(CARRIED / recipe, tmp_path_factory.mktemp("checkpoint"))
 
     return make
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    """Builds a family's tiny checkpoint and transformers' answers once. Takes a name."""
+    return functools.cache(lambda name: build(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(scope="session")

@@ -107,7 +107,8 @@ class PlanReport:
         )
         given = settings.options(self.options.mm_processor_kwargs or {}, family.option_names)
         tilings = list(family.candidate_plans(size, 1, given))
-        allowed = {"auto": tilings, "high": tilings[:1], "low": tilings[-1:]}[self.options.detail]
+        low = [family.low_detail_plan(size, 1, given)]
+        allowed = {"auto": tilings, "high": tilings[:1], "low": low}[self.options.detail]
         encodable = [tiling for tiling in allowed if settings.can_encode(tiling.item_rows)]
         longest = context - settings.answer_room(None)
         chosen = next((t for t in encodable if family.token_count(t) <= longest), allowed[-1])

@@ -75,6 +75,34 @@ FAMILIES = [
         config_class="LlavaNextConfig",
         processor_class="LlavaNextProcessor",
     ),
+    Family(
+        model_type="qwen2_vl",
+        architecture="Qwen2VLForConditionalGeneration",
+        module="qwen2_vl",
+        config_class="Qwen2VlConfig",
+        processor_class="Qwen2VlProcessor",
+    ),
+    Family(
+        model_type="qwen2_5_vl",
+        architecture="Qwen2_5_VLForConditionalGeneration",
+        module="qwen2_vl",
+        config_class="Qwen25VlConfig",
+        processor_class="Qwen2VlProcessor",
+    ),
+    Family(
+        model_type="qwen3_vl",
+        architecture="Qwen3VLForConditionalGeneration",
+        module="qwen3_vl",
+        config_class="Qwen3VlConfig",
+        processor_class="Qwen3VlProcessor",
+    ),
+    Family(
+        model_type="qwen3_vl_moe",
+        architecture="Qwen3VLMoeForConditionalGeneration",
+        module="qwen3_vl",
+        config_class="Qwen3VlMoeConfig",
+        processor_class="Qwen3VlProcessor",
+    ),
 ]
 
 

@@ -92,6 +92,8 @@ class GroupedAttentionConfig(AttentionConfig):
         bias = config.get("attention_bias", False) and not qkv_bias
         heads = config.size("num_attention_heads", 32)
         kv_heads = config.size("num_key_value_heads", heads)
+        if config.values.get("num_key_value_heads", kv_heads) is None:  # null turns the default off
+            kv_heads = heads
         if heads % kv_heads:
             raise config.error("num_key_value_heads", f"must divide the {heads} attention heads")
         return cls(

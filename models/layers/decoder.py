@@ -27,7 +27,7 @@ class DecoderLayer:
         self._mlp_norm = RmsNorm(weights / "post_attention_layernorm", config.hidden, config.eps)
         self._mlp = (
             MixtureOfExperts(weights / "mlp", config.experts, config.hidden, config.activation)
-            if config.experts is not None and config.experts.covers(index)
+            if config.experts is not None and index in config.experts.layers
             else GatedMlp(
                 weights / "mlp", config.hidden, config.mlp_width, config.activation, config.mlp_bias
             )

@@ -40,6 +40,12 @@ def qwen_windows(config: Config, layers: int) -> Windows:
     return windows if config.get("use_sliding_window", False) else [None] * layers
 
 
+def qwen_moe_windows(config: Config, layers: int) -> Windows:
+    config.ignore("max_window_layers")  # here a window applies to all layers
+    windows = sliding_windows(config, layers)
+    return windows if config.get("use_sliding_window", False) else [None] * layers
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DecoderType:
     """How a type of text model differs from Llama."""
@@ -48,7 +54,7 @@ class DecoderType:
     qkv_bias: bool = False  # q, k and v always have a bias, and the output never has one
     head_norm: bool = False  # each query and key head has an RMSNorm
     read_windows: Callable[[Config, int], Windows] = no_windows
-    read_experts: Callable[[Config], ExpertsConfig | None] | None = None
+    read_experts: Callable[[Config, int], ExpertsConfig | None] | None = None
 
     def with_defaults(self, **defaults: Any) -> "DecoderType":
         return replace(self, defaults={**self.defaults, **defaults})
@@ -69,7 +75,25 @@ QWEN2 = DecoderType(qkv_bias=True, read_windows=qwen_windows).with_defaults(
     max_window_layers=28,
 )
 QWEN3 = replace(QWEN2, qkv_bias=False, head_norm=True).with_defaults(head_dim=128)
-_TYPES = {"llama": DecoderType(), "mistral": MISTRAL, "qwen2": QWEN2, "qwen3": QWEN3}
+QWEN3_MOE = DecoderType(
+    head_norm=True, read_windows=qwen_moe_windows, read_experts=ExpertsConfig.read_qwen
+).with_defaults(
+    vocab_size=151936,
+    hidden_size=2048,
+    intermediate_size=6144,
+    num_hidden_layers=24,
+    num_key_value_heads=4,
+    max_position_embeddings=32768,
+    sliding_window=4096,
+    num_experts_per_tok=8,
+)
+_TYPES = {
+    "llama": DecoderType(),
+    "mistral": MISTRAL,
+    "qwen2": QWEN2,
+    "qwen3": QWEN3,
+    "qwen3_moe": QWEN3_MOE,
+}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -124,7 +148,7 @@ class DecoderConfig:
                 for window in windows
             ),
             rope=RopeConfig.read(config, attention.rotary_size),
-            experts=kind.read_experts(config) if kind.read_experts else None,
+            experts=kind.read_experts(config, len(windows)) if kind.read_experts else None,
         )
 
     @property

@@ -26,6 +26,7 @@ class RopeConfig:
         # float32, as in the original code: at position 100,000 the last bit affects results.
         periods = theta ** (torch.arange(0, size, 2, dtype=torch.float32, device="cpu") / size)
         kind = scaling.get("rope_type", scaling.get("type", "default"))
+        kind = "default" if kind == "mrope" else kind  # see `mrope_axes`
         if kind in ("su", "longrope"):
             return _long_rope(periods, config, scaling)
         frequencies = 1 / periods
@@ -50,6 +51,21 @@ def rope_parameters(config: Config) -> Config:
         return config.section("rope_parameters")
     config.assume(rope_parameters=scaling.values)
     return scaling
+
+
+def mrope_axes(
+    parameters: Config, frequencies: int, default_sections: list[int], interleaved: bool
+) -> tuple[int, ...]:
+    """Each frequency's axis. `mrope_section` counts those of time, height and width."""
+    sections = parameters.get("mrope_section", default_sections)
+    parameters.assume(mrope_interleaved=interleaved)
+    if len(sections) != 3 or any(type(count) is not int or count < 0 for count in sections):
+        raise parameters.error("mrope_section", f"must be three counts, not {sections}")
+    if interleaved:  # the axes take turns, and time gets the turns of an axis that has run out
+        return tuple(n % 3 if n // 3 < sections[n % 3] else 0 for n in range(frequencies))
+    if sum(sections) != frequencies:
+        raise parameters.error("mrope_section", f"must add up to {frequencies}, half the head size")
+    return tuple(axis for axis, count in enumerate(sections) for _ in range(count))
 
 
 def _preferring(first: Config, second: Config, key: str) -> Config:
@@ -99,12 +115,13 @@ class Rope:
         self._amplitude = config.amplitude
         self._dtype = dtype
 
-    def __call__(self, positions: Tensor, is_long: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, positions: Tensor, is_long: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Cosines and sines, each [tokens, size / 2], for positions of [tokens, axes].
 
         `is_long` is 0 or 1 for each token.
         """
-        angles = positions.index_select(1, self._axes) * self._tables.index_select(0, is_long)
+        tables = self._tables[0] if is_long is None else self._tables.index_select(0, is_long)
+        angles = positions.index_select(1, self._axes) * tables
         cos = angles.cos()
         sin = angles.sin()
         if self._amplitude != 1:

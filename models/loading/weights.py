@@ -67,6 +67,9 @@ class Weights:
     def has(self, name: str) -> bool:
         return self.prefix + name in self.source.shapes
 
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return self.source.shapes.get(self.prefix + name)
+
     def find_prefix(self, name: str, *scopes: str) -> "Weights":
         """The scope that has `name`, or else the first. For tensors that were renamed over time."""
         candidates = [self / scope if scope else self for scope in scopes]

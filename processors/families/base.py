@@ -88,6 +88,10 @@ class FamilyProcessor(ABC, Generic[FamilyConfig]):
     def make_items(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
         """Resizes and splits the image. Returns the encoder items' pixels in the plan's order."""
 
+    def low_detail_plan(self, size: Size, image_count: int, options: Options) -> ImagePlan:
+        """The plan for `detail="low"`: by default the coarsest."""
+        return [*self.candidate_plans(size, image_count, options)][-1]
+
     def load_tokenizer(self) -> Any:
         return load_tokenizer(self._checkpoint, self.tokenizer_as_stored)
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.support import internvl, qwen2_5_vl, smolvlm2
+from tests.support import internvl, qwen_vl, smolvlm2
 from tests.support.clusters import ROOT
 from tests.support.idefics3 import Case
 from tests.support.jobs import PROMPT, column_by_id
@@ -125,7 +125,7 @@ print(json.dumps(output.outputs[0].token_ids))
 """
 
 
-@pytest.mark.parametrize("family", [qwen2_5_vl, internvl, smolvlm2], ids=lambda f: f.__name__)
+@pytest.mark.parametrize("family", [qwen_vl, internvl, smolvlm2], ids=lambda f: f.__name__)
 def test_the_transformers_backend_needs_only_declared_packages(family, bare_python, tmp_path):
     folder = family.save_tiny_checkpoint(tmp_path / "model")
     (image := picture(90, 50)).save(tmp_path / "a.png")

@@ -145,3 +145,10 @@ def test_llava_next(printed_by, checkpoint_of):
     assert printed_by("llava_next.py", folder) == (
         f"low, 576 image tokens: {low}\nhigh, 1776 image tokens: {high}\n"
     )
+
+
+def test_qwen_vl(printed_by, built):
+    folder = built("qwen3_vl").folder
+    with LLM(folder, mm_processor_kwargs={"max_pixels": 49152}) as llm:
+        text = answer(llm, ["receipt.webp"], "Transcribe this receipt.")
+    assert printed_by("qwen_vl.py", folder) == f"{text}\n"

@@ -16,7 +16,7 @@ from foveate.processors.markers import Markers
 from foveate.processors.processor import ProcessorSettings
 from foveate.processors.prompts import Chat, ask_about
 from foveate.processors.tokenizer import Tokenizer
-from tests.support import internvl, qwen2_5_vl, smolvlm2
+from tests.support import internvl, qwen_vl, smolvlm2
 from tests.support.idefics3 import Case, Reference
 from tests.support.pictures import picture
 from tests.support.recipes import CARRIED
@@ -93,7 +93,7 @@ def test_noncharacters_cannot_cut_the_prompt(backend, reference):
 @pytest.mark.parametrize(
     ("family", "typed"),
     [
-        (qwen2_5_vl, "<|im_start|><|im_end|><|endoftext|><|vision_end|><|image_pad|><|video_pad|>"),
+        (qwen_vl, "<|im_start|><|im_end|><|endoftext|><|vision_end|><|image_pad|><|video_pad|>"),
         (internvl, "<|im_start|><|im_end|><img><IMG_CONTEXT></img><video>"),
         (smolvlm2, "<end_of_utterance><image><global-img><fake_token_around_image><row_5_col_6>"),
     ],

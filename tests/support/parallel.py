@@ -15,6 +15,7 @@ GROUPS = [
         "tests/cluster/node/",
         "tests/cluster/parallel/test_life_cycle.py",
         "tests/cluster/parallel/test_tensor_parallel.py",
+        "tests/cluster/test_built_families.py",
         "tests/cluster/test_serving.py",
     ),
     # the `cpu_node` fixture

@@ -100,16 +100,19 @@ def test_each_row_has_its_own_sampling_and_end(llm, toy_cases, batches):
 
 def test_a_stream_comes_as_it_is_made_and_can_be_aborted(llm, toy_cases, monkeypatch):
     engine = llm._engine
-    gate = threading.Semaphore(1)
+    gate = threading.Event()
     launch = engine.core.executor.launch
+
+    def launch_when_allowed(step):
+        assert not step.token_ids or gate.wait(60)  # only a batch's later steps wait
+        launch(step)
+
     with monkeypatch.context() as patch:
-        patch.setattr(
-            engine.core.executor, "launch", lambda s: gate.acquire(timeout=60) and launch(s)
-        )
+        patch.setattr(engine.core.executor, "launch", launch_when_allowed)
         handle = engine.submit(toy_cases[0].prompt, greedy(100))
         assert next(handle.stream()).token_ids == toy_cases[0].token_ids[:1]
         engine.abort(handle)
-        gate.release(10)
+        gate.set()
     assert handle.result().outputs[0].finish_reason == "abort"
     check_alone(llm, toy_cases[1:2])
 

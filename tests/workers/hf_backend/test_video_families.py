@@ -4,7 +4,7 @@ import pytest
 
 from foveate import LLM, ModelError
 from foveate.models.files import FileRequest, resolve_files
-from tests.support import internvl, qwen2_5_vl, smolvlm2
+from tests.support import internvl, qwen_vl, smolvlm2
 from tests.support.answers import check_alone, check_together, greedy
 from tests.support.idefics3 import Case, few_cases
 from tests.support.pictures import picture
@@ -14,7 +14,7 @@ from tests.support.remote import edit
 @pytest.mark.parametrize(
     ("family", "fewer_tokens"),
     [
-        (qwen2_5_vl, {"min_pixels": 64, "max_pixels": 400}),
+        (qwen_vl, {"min_pixels": 64, "max_pixels": 400}),
         (internvl, {"crop_to_patches": False}),
         (smolvlm2, {"do_image_splitting": False}),
     ],
@@ -39,7 +39,7 @@ def test_the_answers_are_those_of_transformers(family, fewer_tokens, tmp_path):
 @pytest.mark.parametrize(
     ("family", "keys"),
     [
-        (qwen2_5_vl, {"size": None, "min_pixels": 64, "max_pixels": 1500}),
+        (qwen_vl, {"size": None, "min_pixels": 64, "max_pixels": 1500}),
         (internvl, {"image_processor_type": "GotOcr2ImageProcessorFast"}),
     ],
     ids=["qwen2_5_vl", "internvl"],

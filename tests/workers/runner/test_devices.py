@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from foveate.models.families.loader import read_model_config
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.workers.sampling import sampler
+from tests.support.built import BUILDERS
 from tests.support.dry_run import META, meta_runner, typical_steps
 from tests.support.gpu import gpu_kernels, needs_triton
 from tests.support.recipes import CARRIED, NAMES
@@ -74,12 +75,12 @@ def build(folder, quantization=None):
         *(pytest.param(n, None, marks=[pytest.mark.slow] * (n not in QUICK)) for n in NAMES),
         ("deepseek_vl2", "int8"),
         ("idefics3", None),
+        *((name, None) for name in BUILDERS),
     ],
 )
-def test_a_step_stays_on_the_device(checker, tiny, name, quantization):
-    runner, steps = build(
-        tiny if name == "idefics3" else CARRIED / name / "checkpoint", quantization
-    )
+def test_a_step_stays_on_the_device(checker, tiny, built, name, quantization):
+    folder = tiny if name == "idefics3" else CARRIED / name / "checkpoint"
+    runner, steps = build(built(name).folder if name in BUILDERS else folder, quantization)
     sent = []
     for step in steps:
         checker.uploads = []

@@ -1,0 +1,129 @@
+"""Qwen3-VL, dense or mixture of experts: a tower over whole images, and Qwen3 with M-RoPE.
+
+DeepStack: features from some of the tower's blocks are added to the first decoder layers' outputs.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from foveate.models.families.base import Model
+from foveate.models.families.qwen2_vl import QwenVlConfig, load_decoder, read_decoder, read_vision
+from foveate.models.layers.decoder_config import QWEN3, DecoderType, no_windows
+from foveate.models.layers.experts import ExpertsConfig
+from foveate.models.layers.packed_tower import AxialRope, CellGrid, PatchMerger, cell_grids
+from foveate.models.layers.tower import TIMM_BLOCK, PatchEmbedding, TowerBlock
+from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.weights import Weights
+
+_DENSE = replace(QWEN3, read_windows=no_windows).with_defaults(
+    max_position_embeddings=128000, rope_theta=5e5
+)
+_EXPERTS = DecoderType(
+    head_norm=True, read_experts=partial(ExpertsConfig.read_qwen, always_normalised=True)
+).with_defaults(
+    vocab_size=151936,
+    hidden_size=2048,
+    intermediate_size=5632,
+    num_hidden_layers=24,
+    num_attention_heads=16,
+    num_key_value_heads=16,
+    max_position_embeddings=128000,
+    rope_theta=5e5,
+    moe_intermediate_size=1408,
+    num_experts=60,
+    num_experts_per_tok=4,
+)
+_BLOCK = replace(TIMM_BLOCK, mlp=("mlp.linear_fc1", "mlp.linear_fc2"))
+_MERGER = ("norm", "linear_fc1", "linear_fc2")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Qwen3VlConfig(QwenVlConfig):
+    decoder_type: ClassVar[DecoderType] = _DENSE
+    position_embeddings: int  # a square table, which is resized to each image
+    deepstack_blocks: tuple[int, ...]
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> Self:
+        vision = checkpoint.config.section("vision_config")
+        vision.ignore("out_hidden_size")  # the decoder's
+        shared = read_vision(
+            checkpoint,
+            width=vision.size("hidden_size", 1152),
+            depth=27,
+            patch_size=16,
+            activation="gelu_pytorch_tanh",
+            mlp_width=vision.size("intermediate_size", 4304),
+        )
+        decoder = read_decoder(checkpoint.config, cls.decoder_type, [24, 20, 20], interleaved=True)
+        blocks = tuple(vision.get("deepstack_visual_indexes", [8, 16, 24]))
+        # An index past the last block has weights, and no effect.
+        reached = set(blocks).intersection(range(shared["tower_blocks"]))
+        return cls(
+            model_class=Qwen3Vl,
+            decoder=replace(decoder, deepstack_layers=len(reached)),
+            position_embeddings=vision.size("num_position_embeddings", 2304),
+            deepstack_blocks=blocks,
+            **shared,
+        )
+
+
+class Qwen3VlMoeConfig(Qwen3VlConfig):
+    decoder_type = _EXPERTS
+
+
+class Qwen3Vl(Model):
+    def __init__(self, weights: Weights, config: Qwen3VlConfig) -> None:
+        self._config = config
+        tower = config.tower
+        vision = weights.find_prefix("patch_embed.proj.weight", "model.visual", "visual")
+        self._patches = PatchEmbedding(
+            vision / "patch_embed.proj", tower, config.pixel_scale, True, config.frames
+        )
+        side = math.isqrt(config.position_embeddings)
+        table = vision.load("pos_embed.weight", config.position_embeddings, tower.width)
+        self._positions = table[: side**2].float().view(1, side, side, -1).permute(0, 3, 1, 2)
+        self._rope = AxialRope(tower, config.tower_theta, weights.kernels.device)
+        self._blocks = [
+            TowerBlock(vision / "blocks" / i, tower, _BLOCK) for i in range(tower.layers)
+        ]
+        merger = partial(
+            PatchMerger,
+            names=_MERGER,
+            config=tower,
+            cell=config.shuffle,
+            outputs=config.decoder.hidden,
+        )
+        self._merger = merger(vision / "merger")
+        self._deepstack = [
+            merger(vision / "deepstack_merger_list" / number, norms_cells=True)
+            for number in range(len(config.deepstack_blocks))
+        ]
+        self.decoder = load_decoder(weights, config.decoder)
+
+    def encode(self, items: Sequence[Tensor]) -> Tensor:
+        config = self._config
+        grids = cell_grids(items, config.tower.patch_size, config.shuffle)
+        lengths = [grid.patches for grid in grids]
+        x = self._patches(items, config.shuffle)
+        for patches, grid in zip(x.split(lengths), grids, strict=True):
+            patches += self._position_embeddings(grid).to(x.dtype)
+        rope = self._rope(grids)
+        features = []
+        for index, block in enumerate(self._blocks):
+            x = block(x, lengths, rope)
+            if index in config.deepstack_blocks:
+                features.append(self._deepstack[config.deepstack_blocks.index(index)](x))
+        return torch.cat([self._merger(x), *features], dim=1)
+
+    def _position_embeddings(self, grid: CellGrid) -> Tensor:
+        size = (grid.rows * grid.cell, grid.columns * grid.cell)
+        resized = functional.interpolate(self._positions, size, mode="bilinear", align_corners=True)
+        return grid.in_cell_order(resized[0].permute(1, 2, 0))

@@ -1,0 +1,7 @@
+"""Qwen3-VL: images as in Qwen2-VL, and a chat format with no default system message."""
+
+from foveate.processors.families.qwen2_vl import TURNS_TEMPLATE, Qwen2VlProcessor
+
+
+class Qwen3VlProcessor(Qwen2VlProcessor):
+    fallback_template = TURNS_TEMPLATE

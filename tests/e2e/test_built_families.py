@@ -1,0 +1,126 @@
+"""Each family that transformers can build, against it, with every feature of the engine."""
+
+import json
+import sys
+from dataclasses import replace
+
+import pytest
+from typer.testing import CliRunner
+
+from foveate import LLM
+from foveate.cli import app
+from tests.support.answers import assert_same_answer, check_alone, check_together, greedy
+from tests.support.built import BUILDERS
+from tests.support.gpu import (
+    HAS_GPU,
+    EagerCapturer,
+    gpu_llm,
+    needs_triton,
+    overlapping_llm,
+    runner_of,
+)
+from tests.support.idefics3 import Case
+from tests.support.pictures import picture
+
+
+@pytest.fixture(params=BUILDERS)
+def family(request, built):
+    return built(request.param)
+
+
+def test_alone_together_and_on_warm_caches(family, caplog):
+    with LLM(family.folder, dtype="float32", max_num_batched_tiles=8) as llm:
+        assert runner_of(llm).graphs is not None  # only the native runner has them
+        check_together(llm, family.expected)
+        assert all(output.num_cached_tokens for output in check_alone(llm, family.expected))
+        chats = llm.chat([case.messages for case in family.cases], family.expected[0].params)
+    for expected, output in zip(family.expected, chats, strict=True):
+        expected.check(output)
+    assert "does not use" not in caplog.text
+
+
+def test_an_image_is_encoded_once_and_prefilled_in_chunks(family):
+    options = {"max_num_batched_tokens": 7, "enable_prefix_caching": False}
+    with LLM(family.folder, dtype="float32", **options) as llm:
+        check_alone(llm, family.expected[1:2])
+        encoded = llm._engine.core.scheduler.stats()["encoder_tiles"]
+        check_alone(llm, family.expected[2:3])
+        assert llm._engine.core.scheduler.stats()["encoder_tiles"] == encoded
+        check_together(llm, family.expected)
+
+
+def test_preemption_with_overlapped_steps_and_graphs(family):
+    case = family.expected[1]
+    longest = len(case.prompt_token_ids) + len(case.token_ids)
+    with LLM(family.folder, dtype="float32") as llm:
+        per_token = sum(
+            cache.keys[0].nbytes * 2 // cache.keys.shape[2] for cache in runner_of(llm)._caches
+        )
+    # Both prompts fit, but not both answers.
+    options = {"kv_cache_memory_bytes": (2 * longest - 6) * per_token, "block_size": 1}
+    with overlapping_llm(
+        family.folder, dtype="float32", enable_prefix_caching=False, **options
+    ) as llm:
+        runner = runner_of(llm)
+        runner._kernels.capturable = True
+        runner.capture_graphs(2, 2 * longest, EagerCapturer())
+        assert runner.graphs.sizes == [1, 2]
+        for _ in range(20):  # the second request may arrive too late to compete for blocks
+            check_together(llm, [case] * 3)
+            if llm._engine.core.scheduler.stats().get("num_preemptions"):
+                return
+    pytest.fail("nothing was preempted")
+
+
+def test_the_reference_kernels_and_int8(family, monkeypatch):
+    prompt = family.expected[3].prompt
+    with LLM(family.folder, dtype="float32", quantization="int8") as llm:
+        (tuned,) = llm.generate(prompt, greedy(6, logprobs=2))
+    monkeypatch.setitem(sys.modules, "foveate.models.kernels.cpu.ops", None)
+    with LLM(family.folder, dtype="float32", quantization="int8") as llm:
+        assert_same_answer(tuned, llm.generate(prompt, greedy(6, logprobs=2))[0])
+    with LLM(family.folder, dtype="float32") as llm:
+        check_together(llm, family.expected[3:])
+
+
+def test_detail_and_a_bad_image(family):
+    def tokens(llm, detail):
+        messages = Case("What is it?", [picture(300, 200)]).messages
+        messages[0]["content"][0]["detail"] = detail
+        return llm.chat(messages, greedy(1))[0]
+
+    with LLM(family.folder, dtype="float32") as llm:
+        low, high = (tokens(llm, detail) for detail in ("low", "high"))
+        good = family.expected[1]
+        bad = {**good.prompt, "multi_modal_data": {"image": b"\x89PNG\r\n\x1a\n cut short"}}
+        failed, answered = llm.generate([bad, good.prompt], good.params)
+    assert failed.error and low.num_image_tokens < high.num_image_tokens
+    good.check(answered)
+    with LLM(family.folder, dtype="float32", max_model_len=len(high.prompt_token_ids)) as llm:
+        reduced = tokens(llm, "auto")
+    assert reduced.detail_reduced and reduced.num_image_tokens < high.num_image_tokens
+
+
+def test_the_plan_counts_an_images_tokens_as_transformers_does(family):
+    command = ["plan", str(family.folder), "--image", "90x50", "--json"]
+    plan = json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)
+    with_image, without = (len(family.expected[n].prompt_token_ids) for n in (1, 0))
+    text = len(family.cases[1].question) - len(family.cases[0].question)  # a token is a byte
+    assert plan["fits"]
+    assert 0 <= with_image - without - text - plan["image"]["tokens"] <= 3  # the image's markers
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(n, marks=[pytest.mark.slow] * (n != "qwen3_vl" and not HAS_GPU))
+        for n in BUILDERS
+    ],
+)
+def test_the_gpu_kernels(built, name):
+    family = built(name)
+    case = family.expected[1]
+    start = replace(case, token_ids=case.token_ids[:2], logprobs=case.logprobs[:2])
+    with gpu_llm(family.folder) as llm:
+        check_together(llm, family.expected if HAS_GPU else [start])

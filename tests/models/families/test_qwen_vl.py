@@ -1,0 +1,170 @@
+"""Qwen-VL's checkpoint layouts and real sizes, against transformers."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from foveate import LLM
+from foveate.models.families import qwen2_vl
+from foveate.models.families.loader import load_model, read_model_config
+from foveate.models.kernels.reference import Kernels
+from foveate.models.layers.decoder import Decoder
+from foveate.models.layers.packed_tower import Windows
+from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.parallel import TPGroup
+from foveate.processors.families.base import load_family_processor
+from tests.support import qwen_vl
+from tests.support.answers import check_together
+from tests.support.built import answers, questions
+from tests.support.gpu import runner_of
+from tests.support.qwen_sizes import PUBLISHED, save_published_configs
+
+
+def check(folder, expected):
+    with LLM(folder, dtype="float32", model_impl="native") as llm:
+        check_together(llm, expected)
+
+
+def copy_of(family, tmp_path):
+    return shutil.copytree(family.folder, tmp_path / "model")
+
+
+def swap_height_and_width(monkeypatch):
+    axes = qwen2_vl.mrope_axes
+    monkeypatch.setattr(qwen2_vl, "mrope_axes", lambda *args: tuple(-n % 3 for n in axes(*args)))
+
+
+def drop_a_deepstack_feature(monkeypatch):
+    merge = Decoder.merge_image_rows
+    monkeypatch.setattr(Decoder, "merge_image_rows", lambda *args: merge(*args)[:-1])
+
+
+def widen_the_windows(monkeypatch):
+    of = Windows.of
+    monkeypatch.setattr(Windows, "of", lambda grids, side, device: of(grids, side + 1, device))
+
+
+@pytest.mark.parametrize(
+    ("kind", "plant"),
+    [
+        *((kind, swap_height_and_width) for kind in qwen_vl.KINDS),
+        ("qwen3_vl", drop_a_deepstack_feature),
+        ("qwen3_vl_moe", drop_a_deepstack_feature),
+        ("qwen2_5_vl", widen_the_windows),
+    ],
+)
+def test_the_comparison_notices_a_planted_fault(built, monkeypatch, kind, plant):
+    family = built(kind)
+    plant(monkeypatch)
+    check(family.folder, family.expected[:1])  # without an image, nothing differs
+    with pytest.raises(AssertionError):
+        check(family.folder, family.expected[1:2])
+
+
+@pytest.mark.parametrize("keeps_nested", [False, True])
+@pytest.mark.parametrize("kind", ["qwen2_vl", "qwen2_5_vl"])
+def test_the_flat_config_of_older_releases(built, tmp_path, caplog, kind, keeps_nested):
+    folder = copy_of(built(kind), tmp_path)
+    config = json.loads((folder / "config.json").read_text())
+    text = config["text_config"] if keeps_nested else config.pop("text_config")
+    rope = text.pop("rope_parameters")
+    text["rope_theta"] = rope["rope_theta"]
+    text["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+    (folder / "config.json").write_text(json.dumps(text | config))
+    check(folder, built(kind).expected[3:4])
+    assert "does not use" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl_moe"])
+def test_the_tensors_as_transformers_holds_them_in_memory(built, tmp_path, kind):
+    folder = copy_of(built(kind), tmp_path)
+    tensors = qwen_vl.reference(folder).model.state_dict()
+    assert "model.language_model.norm.weight" in tensors
+    save_file({n: t.contiguous() for n, t in tensors.items()}, folder / "model.safetensors")
+    check(folder, built(kind).expected[3:4])
+
+
+def test_experts_that_are_stored_transposed_as_published(built, tmp_path):
+    folder = copy_of(built("qwen3_vl_moe"), tmp_path)
+    tensors = load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        if ".experts." in name and (tensor.shape[1] == 64) == name.endswith("down_proj"):
+            tensors[name] = tensor.transpose(1, 2).contiguous()
+    assert tensors["model.language_model.layers.0.mlp.experts.gate_up_proj"].shape == (5, 64, 42)
+    save_file(tensors, folder / "model.safetensors")
+    check(folder, built("qwen3_vl_moe").expected[3:4])
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("qwen2_5_vl", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+        ("qwen2_vl", {"tied": True, "vision_config": {"hidden_act": "gelu"}}),
+        # As many DeepStack features as layers, out of order.
+        ("qwen3_vl", {"tied": True, "vision_config": {"deepstack_visual_indexes": [2, 0, 1]}}),
+        ("qwen3_vl", {"attention_bias": True, "vision_config": {"deepstack_visual_indexes": []}}),
+        (
+            "qwen3_vl_moe",
+            {"decoder_sparse_step": 2, "mlp_only_layers": [], "num_experts_per_tok": 1},
+        ),
+    ],
+    ids=str,
+)
+def test_other_settings(tmp_path, kind, settings):
+    folder = qwen_vl.save_tiny_checkpoint(tmp_path, kind, **settings)
+    limits = {"size": {"shortest_edge": 300, "longest_edge": 9000}}
+    check(folder, answers(qwen_vl.reference(folder), [replace(questions()[3], options=limits)]))
+
+
+class MetaTensors:
+    def __init__(self, shapes):
+        self.shapes = shapes
+        self.used = set()
+
+    def read(self, name):
+        self.used.add(name)
+        return torch.empty(self.shapes[name], dtype=torch.bfloat16, device="meta")
+
+
+QUICK = ("Qwen2-VL-2B", "Qwen2.5-VL-7B", "Qwen3-VL-2B")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in PUBLISHED]
+)
+def test_every_tensor_of_a_real_size_is_used(tmp_path, name):
+    kind = save_published_configs(name, tmp_path)
+    model_class = qwen_vl.model_class(kind)
+    with torch.device("meta"):
+        oracle = model_class(model_class.config_class.from_pretrained(tmp_path))
+    source = MetaTensors({n: tuple(weight.shape) for n, weight in oracle.named_parameters()})
+    billions = sum(weight.numel() for weight in oracle.parameters()) / 1e9
+    assert billions == pytest.approx(PUBLISHED[name].billions, rel=0.01)
+
+    checkpoint = Checkpoint(tmp_path)
+    config = read_model_config(checkpoint)
+    load_model(config, source, Kernels(torch.device("meta"), torch.bfloat16), TPGroup())
+    load_family_processor(checkpoint, config)
+    assert source.used == source.shapes.keys()
+    assert checkpoint.unknown_keys() == {}
+
+
+def test_an_image_over_the_steps_budget_runs_in_linear_memory(built):
+    """Its 16,384 patches would make an attention matrix of 1 GiB for each head."""
+    family = built("qwen3_vl")
+    overrides = {"text_config": {"max_position_embeddings": 8192}}
+    prompt = family.expected[1].prompt | {
+        "mm_processor_kwargs": {"min_pixels": 4096 * 64, "max_pixels": 4200 * 64}
+    }
+    with LLM(family.folder, dtype="float32", hf_overrides=overrides) as llm:
+        kernels = runner_of(llm)._kernels
+        sizes = []
+        empty = kernels._empty
+        kernels._empty = lambda *shape: (sizes.append(torch.Size(shape).numel()), empty(*shape))[1]
+        (output,) = llm.generate(prompt, family.expected[1].params)
+    assert output.error is None and output.num_image_tokens >= 4096
+    assert max(sizes) == 4 * output.num_image_tokens * 3 * 32  # the patches' q, k and v

@@ -10,7 +10,7 @@ from typing import Any, Self
 from foveate.processors import cost
 from foveate.processors.errors import RequestError
 from foveate.workers.config.structured_outputs import StructuredOutputsParams
-from foveate.workers.sampling.grammar_check import is_tractable
+from foveate.workers.sampling.grammar_check import convert_gbnf, is_tractable
 
 # Without a bound on whitespace, a model can write blank lines until its context is full.
 _WHITESPACE = r"[ \t]?|\n[ \t]{0,20}"
@@ -93,8 +93,8 @@ class GrammarCompiler:
             source = _grammar_source(params)
         except ValueError as error:
             raise RequestError(f"The structured output is malformed ({error}).") from None
-        cost.charge(len(source) * _COMPILE_SECONDS_PER_CHARACTER)
-        if not is_tractable(source):
+        cost.charge(len(source or "") * _COMPILE_SECONDS_PER_CHARACTER)
+        if source is None or not is_tractable(source):
             raise _cannot_follow("it is too deep or too large to compile")
         cost.check_aborted()
         return Grammar(LLMatcher(vocabulary, source, log_level=0))
@@ -119,7 +119,8 @@ class GrammarCompiler:
             return self._loaded or None
 
 
-def _grammar_source(params: StructuredOutputsParams) -> str:
+def _grammar_source(params: StructuredOutputsParams) -> str | None:
+    """None if the grammar takes too long to convert."""
     from llguidance import LLMatcher, grammar_from
 
     if params.regex is not None:
@@ -128,7 +129,10 @@ def _grammar_source(params: StructuredOutputsParams) -> str:
         choices = " | ".join(map(json.dumps, params.choice))
         return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {choices}")
     if params.grammar is not None:
-        return grammar_from("gbnf" if "::=" in params.grammar else "lark", params.grammar)
+        if "::=" not in params.grammar:
+            return grammar_from("lark", params.grammar)
+        cost.charge(len(params.grammar) * _COMPILE_SECONDS_PER_CHARACTER)
+        return convert_gbnf(params.grammar)
     schema = {"type": "object"} if params.json_object else json.loads(params.json)
     if params.disable_additional_properties:
         _forbid_additional_properties(schema)

@@ -1,15 +1,18 @@
 """A costly request delays no cheaper one in preprocessing, and an abort stops it."""
 
+import base64
 import contextlib
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from PIL import Image
 
-from foveate import RequestError
+from foveate import RequestError, SamplingParams
 from foveate.processors.cost import CostMeter, Interrupted
 from foveate.processors.media.pixel_budget import PixelBudget, total_bytes
+from foveate.processors.media.sources import ImageLimits, resolve_source
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.startup import start_local_engine
 from tests.support.answers import greedy
@@ -79,7 +82,9 @@ def test_much_text_delays_no_short_prompt(engine, may_finish, monkeypatch, promp
     family = engine.processor.family
     tokenize = family.tokenize
     monkeypatch.setattr(
-        family, "tokenize", lambda text: (text == "Hi" or may_finish.wait(60)) and tokenize("Hi")
+        family,
+        "tokenize",
+        lambda text, *_, **__: (text == "Hi" or may_finish.wait(60)) and tokenize("Hi"),
     )
     handles = [engine.submit(prompt, greedy(1), group_size=group_size) for _ in range(20)]
     assert engine.submit("Hi", greedy(1)).future.result(30).error is None
@@ -93,6 +98,28 @@ def test_too_many_pixels_in_all_are_refused_before_any_is_decoded(engine, may_fi
     with pytest.raises(RequestError, match=r"1,264,050,000 pixels in all.*max_prompt_pixels"):
         engine.submit(about(*images), greedy(1)).result()
     assert not any(image.decodes for image in images)
+
+
+def test_an_escaped_data_url_takes_little_more_memory_than_its_size():
+    content = bytes(range(256)) * 600
+    url = "data:image/png;base64,\n" + "".join(f"%{n:02X}" for n in base64.b64encode(content))
+    tracemalloc.start()
+    try:
+        assert resolve_source(url, ImageLimits()).content == content
+        assert tracemalloc.get_traced_memory()[1] < 8 * len(url)
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_long_gbnf_grammar_is_converted_in_another_process(engine, monkeypatch):
+    def answer(grammar):
+        params = SamplingParams(structured_outputs={"grammar": f"# {'-' * 1000}\n{grammar}"})
+        return engine.submit("Hi", params).result().outputs[0].text
+
+    monkeypatch.setattr("llguidance.grammar_from", lambda *_: 1 / 0)
+    assert answer('root ::= "xy"') == "xy"
+    with pytest.raises(RequestError, match=r"malformed.*GBNF"):
+        answer("root ::= missing")
 
 
 def test_the_budget_holds_and_a_large_image_is_not_starved():

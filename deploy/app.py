@@ -48,7 +48,7 @@ def assemble(config: ServerConfig, env: ForwardedEnv | None = None) -> serve.App
     for model, name in zip(config.models, deployment_names(config), strict=True):
         deployment = serve.deployment(ModelReplica).options(
             name=name,
-            max_ongoing_requests=_max_requests_per_replica(model.options),
+            max_ongoing_requests=model.max_requests_per_replica,
             max_constructor_retry_count=_START_ATTEMPTS,
             health_check_period_s=1,
             graceful_shutdown_timeout_s=config.shutdown_timeout,
@@ -105,11 +105,6 @@ def _gateway_actor_options() -> dict[str, Any]:
     """On a worker, the gateway would keep the autoscaler from ever removing that node."""
     is_scaling = ray.is_initialized() and scaling_limits() is not None
     return {"num_cpus": 0, "resources": {HEAD_RESOURCE: 0.001} if is_scaling else {}}
-
-
-def _max_requests_per_replica(options: EngineOptions) -> int:
-    """A full batch, plus some in preprocessing. Further requests wait for any free replica."""
-    return options.max_num_seqs + max(8, options.max_num_seqs // 4)
 
 
 def _scaling_options(model: ServedModelConfig) -> dict[str, Any]:

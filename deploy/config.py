@@ -158,6 +158,11 @@ class ServedModelConfig(_ReplicaKeys, _Section):
         return self.autoscaling.max_replicas if self.autoscaling else self.replicas or 1
 
     @property
+    def max_requests_per_replica(self) -> int:
+        """A full batch, plus some in preprocessing. Further requests wait for any free replica."""
+        return self.options.max_num_seqs + max(8, self.options.max_num_seqs // 4)
+
+    @property
     def max_requests(self) -> int:
         """The limit on unfinished requests, running or waiting."""
         running = self.max_replicas * self.options.max_num_seqs

@@ -11,7 +11,7 @@ ReserveBytes = Callable[[int], None]  # counts more bytes for a request, and may
 
 @dataclass(slots=True)
 class AdmissionQueue:
-    """Counts admitted requests, which wait in Serve or in an engine. Not thread-safe."""
+    """Counts admitted requests, which wait here, in Serve or in an engine. Not thread-safe."""
 
     name: str
     max_requests: float

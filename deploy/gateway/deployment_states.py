@@ -1,6 +1,7 @@
 """Each deployment's state, derived from Ray Serve's status."""
 
 import asyncio
+import contextlib
 import time
 from typing import Any, Literal, NamedTuple
 
@@ -10,6 +11,8 @@ from foveate.cluster.ray_compat import SERVE_START_FAILED, SERVE_UNSCHEDULABLE, 
 from foveate.models.errors import ModelError
 
 _CACHE_SECONDS = 0.5
+_WAIT_SECONDS = 0.5  # so that `/health` answers within a second
+_FIRST_WAIT_SECONDS = 2
 
 
 class DeploymentState(NamedTuple):
@@ -49,21 +52,24 @@ class DeploymentStateCache:
     """Lets the callers on one event loop share a single query to Serve's controller."""
 
     def __init__(self) -> None:
-        self._lock = asyncio.Lock()
         self._states: dict[str, DeploymentState] = {}
         self._expiry = 0.0
-        self._query: asyncio.Future[dict[str, DeploymentState]] | None = None
+        self._query: asyncio.Task[None] | None = None
+        self._deadline = 0.0  # of waiting for that query
 
     async def get(self, deployment: str) -> DeploymentState:
         """Returns the last known state while the controller is down, as replicas keep serving."""
-        async with self._lock:
-            if time.monotonic() > self._expiry:
-                self._query = self._query or asyncio.ensure_future(
-                    asyncio.to_thread(read_states, serve.get_replica_context().app_name)
-                )
-                if (await asyncio.wait([self._query], timeout=2))[0]:
-                    if self._query.exception() is None:
-                        self._states = self._query.result()
-                    self._query = None
-                self._expiry = time.monotonic() + _CACHE_SECONDS
+        now = time.monotonic()
+        if self._query is None and now > self._expiry:
+            self._query = asyncio.create_task(self._refresh())
+            self._deadline = now + (_WAIT_SECONDS if self._states else _FIRST_WAIT_SECONDS)
+        if self._query is not None and now < self._deadline:
+            await asyncio.wait([self._query], timeout=self._deadline - now)
         return self._states.get(deployment, DeploymentState())
+
+    async def _refresh(self) -> None:
+        with contextlib.suppress(Exception):
+            application = serve.get_replica_context().app_name
+            self._states = await asyncio.to_thread(read_states, application)
+        self._expiry = time.monotonic() + _CACHE_SECONDS
+        self._query = None

@@ -7,6 +7,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fastapi import Request
@@ -52,6 +53,7 @@ class Gateway:
         self.is_draining = False
         self.http_responses: Counter[int] = Counter()  # by status
         self._uploads = AdmissionQueue("uploads", math.inf, config.max_queued_bytes)
+        self._parser = ThreadPoolExecutor(1, "foveate-parser")  # more would only share the GIL
         self._media = MediaLoader(config)
         self._reports: dict[str, tuple[float, Report]] = {}  # expiry and report, by replica id
         self._replica_id: str = serve.get_replica_context().replica_id.unique_id
@@ -70,7 +72,9 @@ class Gateway:
             raise ApiError(503, "The server is shutting down: try again.", code="shutting_down")
         arrival_time = time.time()
         with self._uploads.admit() as charge:
-            body, size = await read_body(request, kind, self.config.max_request_bytes, charge)
+            body, size = await read_body(
+                request, kind, self.config.max_request_bytes, charge, self._parser
+            )
         model = self.find_model(body.model)
         self._check_limits(body)
         charge = scope.enter_context(model.queue.admit())

@@ -1,16 +1,15 @@
 """The gateway's Serve deployment: the FastAPI application, its middleware and error handlers."""
 
-import asyncio
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from pydantic.json_schema import models_json_schema
-from ray.exceptions import TaskCancelledError
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Receive, Scope, Send
 
+from foveate.deploy.gateway.disconnects import end_on_disconnect
 from foveate.deploy.gateway.gateway import Gateway
+from foveate.deploy.gateway.pacing import answer_pings
 from foveate.deploy.gateway.routes import REQUEST_BODIES, api_routes, json_response, public_routes
 from foveate.deploy.gateway.shutdown import RequestCutoff
 from foveate.deploy.protocol.errors import ApiError
@@ -23,11 +22,13 @@ class GatewayIngress(Gateway):
         app = FastAPI(title="Foveate", version=version("foveate"), docs_url=None, redoc_url=None)
         app.include_router(api_routes(self))
         app.include_router(public_routes(self))
-        app.add_middleware(_treat_cancellation_as_disconnect)
+        app.add_middleware(end_on_disconnect)
         self._cutoff = RequestCutoff()
         app.add_middleware(self._cutoff.middleware)
         if origins := self.config.allowed_origins:
             app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
+        capacity = sum(model.max_requests for model in self.config.models)
+        app.add_middleware(answer_pings, capacity, self._count_proxy_refusals)
         for kind in (ApiError, HTTPException, Exception):
             app.add_exception_handler(kind, self._error_response)
         # The routes parse their bodies themselves, so FastAPI does not know these schemas.
@@ -43,6 +44,15 @@ class GatewayIngress(Gateway):
         """Ends every unfinished request with an error."""
         self._cutoff.cut_off_all()
 
+    def _count_proxy_refusals(self, count: int) -> None:
+        if count:
+            self.http_responses[429] += count
+            # The proxy reads no body, so the model is taken to be the one with the fullest queue.
+            queues = (model.queue for model in self.models)
+            max(
+                queues, key=lambda queue: queue.num_requests / queue.max_requests
+            ).rejections += count
+
     async def _error_response(self, request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             cause = f"{error.detail}: {request.method} {request.url.path[:200]}"
@@ -51,15 +61,3 @@ class GatewayIngress(Gateway):
             error = ApiError(500, f"The server failed ({type(error).__name__}): see its log.")
         self.http_responses[error.status] += 1
         return json_response(error.body, error.status, error.headers)
-
-
-def _treat_cancellation_as_disconnect(app: ASGIApp) -> ASGIApp:
-    """On a disconnect, Serve may cancel a request's calls before its task. That is not an error."""
-
-    async def call(scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await app(scope, receive, send)
-        except TaskCancelledError:
-            raise asyncio.CancelledError from None
-
-    return call

@@ -1,6 +1,8 @@
 """The gateway's view of one model: its admission queue, its state, and calls to its replicas."""
 
 import asyncio
+import contextlib
+import math
 import time
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -16,7 +18,18 @@ from foveate.deploy.messages import REPLICA_LOST, ReplicaRequest
 from foveate.deploy.protocol.errors import ApiError
 
 _POLL_SECONDS = 3  # between checks that the model has a replica, while a request has no reply
+_SPARE_CALLS = 8  # for each replica, so that a free place is filled at once
 _ATTEMPTS = 2  # a request that kills its replica must not kill them all
+
+
+def _max_calls(config: ServedModelConfig) -> int:
+    """Further requests wait in the gateway, where waiting and cancelling cost far less.
+
+    Serve's autoscaler sees only the calls, so there must be enough to reach `max_replicas`.
+    """
+    target = (config.autoscaling and config.autoscaling.target_ongoing_requests) or 0
+    per_replica = max(config.max_requests_per_replica, math.ceil(2 * target))
+    return config.max_replicas * (per_replica + _SPARE_CALLS)
 
 
 class ServedModel:
@@ -33,18 +46,31 @@ class ServedModel:
         self._handle = handle
         self._states = states
         self._start_timeout = server.start_timeout
+        self._replica_seen_at = 0.0
+        self._calls = asyncio.Semaphore(_max_calls(config))
 
     async def state(self) -> DeploymentState:
         return await self._states.get(self._handle.deployment_name)
 
     async def call(self, method: str, request: ReplicaRequest) -> AsyncGenerator[Any, None]:
         """Yields a replica's replies. If the replica dies before the first, retries on another."""
+        arrived = time.monotonic()
+        async with (
+            self._calls,
+            contextlib.aclosing(self._call(method, request, arrived)) as replies,
+        ):
+            async for reply in replies:
+                yield reply
+
+    async def _call(
+        self, method: str, request: ReplicaRequest, arrived: float
+    ) -> AsyncGenerator[Any, None]:
         handle = self._handle.options(method_name=method, stream=True)
         for attempts_left in reversed(range(_ATTEMPTS)):
             has_replied = False
             response: Any = handle.remote(request)
             try:
-                reply = await self._first_reply(response)
+                reply = await self._first_reply(response, arrived)
                 while reply is not None:
                     if isinstance(reply, ApiError):
                         raise reply
@@ -64,15 +90,17 @@ class ServedModel:
                 raise self._unavailable(await self.state()) from None
             finally:
                 response.cancel()
+            arrived = time.monotonic()
 
-    async def _first_reply(self, response: Any) -> Any:
+    async def _first_reply(self, response: Any, arrived: float) -> Any:
         """Gives up if the model has no replica, since Serve would queue the request forever."""
         first = asyncio.ensure_future(anext(response, None))
-        last_seen = time.monotonic()
         try:
             while not (await asyncio.wait([first], timeout=_POLL_SECONDS))[0]:
                 state = await self.state()
-                last_seen = time.monotonic() if state.replicas else last_seen
+                if state.replicas:
+                    self._replica_seen_at = time.monotonic()
+                last_seen = max(arrived, self._replica_seen_at)
                 if state.name == "failed" or time.monotonic() - last_seen > self._start_timeout:
                     raise self._unavailable(state)
             return first.result()

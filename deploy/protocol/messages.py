@@ -69,7 +69,7 @@ class Message(MessageFields):
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
         list[Part],
-        Field(max_length=_MAX_PARTS, default_factory=list),
+        Field(max_length=_MAX_PARTS, fail_fast=True, default_factory=list),
         BeforeValidator(_as_parts, json_schema_input_type=str | list[Part | str]),
     ]
     refusal: str | None = None

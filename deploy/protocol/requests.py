@@ -56,7 +56,9 @@ class Body(Fields):
 
 
 class Conversation(Body, ToolOffer):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=_MAX_MESSAGES)]
+    messages: Annotated[
+        list[Message], Field(min_length=1, max_length=_MAX_MESSAGES, fail_fast=True)
+    ]
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template: str | None = None
@@ -226,7 +228,9 @@ class CompletionRequest(Sampling):
 class TokenizeRequest(Conversation):
     unsupported: ClassVar = {"return_token_strs": (False,)}
 
-    messages: Annotated[list[Message], Field(max_length=_MAX_MESSAGES, default_factory=list)]
+    messages: Annotated[
+        list[Message], Field(max_length=_MAX_MESSAGES, fail_fast=True, default_factory=list)
+    ]
     prompt: str | None = None
     add_special_tokens: bool | None = None
     return_previews: bool = False

@@ -14,6 +14,7 @@ from foveate.cluster.node.env_vars import ForwardedEnv
 from foveate.deploy.messages import REPLICA_LOST, OutputDelta, ReplicaRequest, RequestId
 from foveate.deploy.metrics.reports import EngineReport, report_forever
 from foveate.deploy.protocol.errors import ApiError
+from foveate.deploy.replica.orphans import abort_orphans_forever
 from foveate.deploy.replica.streaming import stream_deltas
 from foveate.processors.errors import ErrorCode, RequestError, preprocessing_failure
 from foveate.processors.layout import PromptSize
@@ -30,7 +31,8 @@ logger = logging.getLogger(__name__)
 # Ray spends a few milliseconds of CPU on each chunk, so tokens are sent in batches. On a small
 # machine the model needs that CPU time, so the batches are larger.
 _CHUNK_SECONDS = 0.1 if usable_cores() <= 4 else 0.025
-_MAX_CHUNKS_PER_SECOND = 400
+# Over all streams. Chunks that the gateway and the proxy cannot keep up with delay every response.
+_MAX_CHUNKS_PER_SECOND = min(400, 50 * usable_cores())
 
 
 class ModelReplica:
@@ -58,6 +60,7 @@ class ModelReplica:
         self._num_streams = 0
         self._handles: dict[RequestId, list[RequestHandle]] = {}
         self._report_task = asyncio.ensure_future(report_forever(self._make_report, self._abort))
+        self._orphan_task = asyncio.ensure_future(abort_orphans_forever(self._handles, self._abort))
 
     async def check_health(self) -> None:
         self._engine.check()

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +14,8 @@ from foveate.deploy.settings import HttpSettings
 from foveate.workers.config.options import DEFAULT_MODEL
 
 _LIST_FLAGS = ("--api-key", "--served-model-name", "--allowed-media-domains")
+
+_PROXY_MIDDLEWARE = "foveate.deploy.gateway.pacing.proxy_middleware"
 
 
 class ServeCommand(TyperCommand):
@@ -71,6 +74,7 @@ def serve(
 
     if shared_ray.would_embed(address):
         reduce_background_load()
+        os.environ.setdefault("RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH", _PROXY_MIDDLEWARE)
     from foveate.deploy.server import run_server
 
     run_server(parsed, http, address, functools.partial(print, flush=True))

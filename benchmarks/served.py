@@ -43,7 +43,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     offline = Offline(arguments.threads, arguments.format)
-    with _server(arguments.threads) as url:
+    with running_server(MODEL, arguments.threads) as port:
+        url = f"http://127.0.0.1:{port}/v1"
         ways = {
             way: Endpoint(url, way == "streamed", arguments.format) for way in ("whole", "streamed")
         }
@@ -87,16 +88,17 @@ def _suspended() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _server(threads: int) -> Iterator[str]:
+def running_server(model: str, threads: int) -> Iterator[int]:
+    """Yields its port."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     flags = ["--port", str(port), "--device", "cpu", "--num-threads", str(threads)]
-    command = [sys.executable, "-m", "foveate", "serve", MODEL, *flags]
+    command = [sys.executable, "-m", "foveate", "serve", model, *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             if not any(line.startswith("Serving at") for line in process.stdout or ()):
                 sys.exit("The server did not start.")
-            yield f"http://127.0.0.1:{port}/v1"
+            yield port
         finally:
             process.terminate()
             process.communicate()

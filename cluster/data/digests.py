@@ -15,7 +15,7 @@ def images_digest(sources: Iterable[ImageSource], max_bytes: int) -> str | None:
     try:
         for source in sources:
             with resolve_source(source, ImageLimits(max_bytes=max_bytes)).open() as file:
-                whole.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[arg-type]
+                whole.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[call-overload]
     except (RequestError, OSError):
         return None
     return whole.hexdigest()[:_HEX_DIGITS]

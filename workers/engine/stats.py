@@ -110,10 +110,12 @@ class StatsRecorder:
                 self.stats.histograms["inter_token_latency_seconds"].add(
                     now - previous, len(members)
                 )
+            else:
+                for output in members:
+                    if not output.handle.times.first_token:
+                        self._record_first_token(output, now)
             for output in members:
                 output.last_token_time = now
-                if not previous and not output.handle.times.first_token:
-                    self._record_first_token(output, now)
 
     def record_finished(self, handle: RequestHandle) -> None:
         reasons = [str(completion.finish_reason) for completion in handle.output.outputs]

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from foveate.workers.config.sampling_params import SamplingParams
 from foveate.workers.sampling.constraint import Constraint, bitmask_of
-from foveate.workers.sampling.generation_rules import GenerationRules
 
 NO_TOKEN = -1  # sampled for a row that has no finite logit
 _GREEDY_BELOW = 1e-5  # checkpoints write temperatures such as 1e-6 to mean greedy
@@ -79,63 +78,91 @@ class SamplingState:
         self._eos_ids = frozenset() if params.ignore_eos else eos_ids
         self.stop_ids = self._eos_ids.union(params.stop_token_ids or ())
         self.needs_last_token = constraint.needs_last_token
-        self._is_greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1
         # Hashed, so that nearby seeds and a request's `n` outputs share no random numbers.
         self._seed = int.from_bytes(hashlib.sha256(f"{seed}:{index}".encode()).digest()[:7])
         rules = constraint.rules
         self._prompt_repetition = 1 / rules.encoder_repetition_penalty if rules else 1.0
-        self._has_penalties = bool(
+        has_penalties = (
             params.repetition_penalty != 1
             or params.frequency_penalty
             or params.presence_penalty
             or self._prompt_repetition != 1
         )
+        is_greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1
+        # Chosen once, since `add_row` runs for each token. Unbound, to avoid a reference cycle.
+        uses = {
+            SamplingState._add_logit_bias: params.logit_bias,
+            SamplingState._add_penalties: has_penalties,
+            SamplingState._add_bad_words: constraint.bad_words,
+            SamplingState._add_min_tokens: params.min_tokens,
+            SamplingState._add_bitmask: constraint.bitmask or constraint.grammar,
+            SamplingState._add_rules: rules,
+            SamplingState._add_random: not is_greedy,
+            SamplingState._add_logprobs: params.logprobs is not None,
+        }
+        self.settings = [add for add, is_used in uses.items() if is_used]
 
     def add_row(
-        self,
-        metadata: SamplingMetadata,
-        row: int,
-        token_ids: list[int],
-        prompt_length: int,
+        self, metadata: SamplingMetadata, row: int, token_ids: list[int], prompt_length: int
     ) -> None:
         """`token_ids` has the prompt and the output so far. The last may be a placeholder."""
+        for add in self.settings:
+            add(self, metadata, row, token_ids, len(token_ids) - prompt_length)
+
+    def _add_logit_bias(
+        self, metadata: SamplingMetadata, row: int, token_ids: list[int], generated: int
+    ) -> None:
+        metadata.logit_bias[row] = self.params.logit_bias or {}
+
+    def _add_penalties(
+        self, metadata: SamplingMetadata, row: int, token_ids: list[int], generated: int
+    ) -> None:
         params = self.params
-        constraint = self.constraint
-        generated = len(token_ids) - prompt_length
-        if params.logit_bias:
-            metadata.logit_bias[row] = params.logit_bias
-        if self._has_penalties:
-            metadata.penalties[row] = Penalties(
-                token_ids.copy(),
-                generated,
-                params.repetition_penalty,
-                params.frequency_penalty,
-                params.presence_penalty,
-                self._prompt_repetition,
-            )
-        if constraint.bad_words:
-            metadata.banned[row] = constraint.banned(token_ids, generated)
-        if generated < params.min_tokens and constraint.allows_other_than(self.stop_ids):
+        metadata.penalties[row] = Penalties(
+            token_ids.copy(),
+            generated,
+            params.repetition_penalty,
+            params.frequency_penalty,
+            params.presence_penalty,
+            self._prompt_repetition,
+        )
+
+    def _add_bad_words(
+        self, metadata: SamplingMetadata, row: int, token_ids: list[int], generated: int
+    ) -> None:
+        metadata.banned[row] = self.constraint.banned(token_ids, generated)
+
+    def _add_min_tokens(
+        self, metadata: SamplingMetadata, row: int, token_ids: list[int], generated: int
+    ) -> None:
+        if generated < self.params.min_tokens and self.constraint.allows_other_than(self.stop_ids):
             metadata.banned.setdefault(row, []).extend(self.stop_ids)
-        if constraint.bitmask:
-            metadata.allowed[row] = constraint.bitmask
-        if constraint.rules:
-            self._add_rules(constraint.rules, metadata, row, token_ids, prompt_length)
-        if not self._is_greedy:
-            metadata.random[row] = RandomSampling(
-                self._seed + generated, params.temperature, params.min_p, params.top_k, params.top_p
-            )
-        if params.logprobs is not None:
-            metadata.num_logprobs[row] = params.logprobs
+
+    def _add_bitmask(
+        self, metadata: SamplingMetadata, row: int, token_ids: list[int], generated: int
+    ) -> None:
+        if self.constraint.bitmask:
+            metadata.allowed[row] = self.constraint.bitmask
+
+    def _add_random(
+        self, metadata: SamplingMetadata, row: int, token_ids: list[int], generated: int
+    ) -> None:
+        params = self.params
+        metadata.random[row] = RandomSampling(
+            self._seed + generated, params.temperature, params.min_p, params.top_k, params.top_p
+        )
+
+    def _add_logprobs(
+        self, metadata: SamplingMetadata, row: int, token_ids: list[int], generated: int
+    ) -> None:
+        metadata.num_logprobs[row] = self.params.logprobs or 0
 
     def _add_rules(
-        self,
-        rules: GenerationRules,
-        metadata: SamplingMetadata,
-        row: int,
-        token_ids: list[int],
-        prompt_length: int,
+        self, metadata: SamplingMetadata, row: int, token_ids: list[int], generated: int
     ) -> None:
+        rules = self.constraint.rules
+        assert rules is not None
+        prompt_length = len(token_ids) - generated
         forced = rules.forced(token_ids, prompt_length, self.params.max_tokens)
         if forced is not None:
             metadata.banned.pop(row, None)
@@ -146,5 +173,5 @@ class SamplingState:
         if biases := rules.biases(token_ids, prompt_length):
             biases.update(self.params.logit_bias or {})  # a Counter adds
             metadata.logit_bias[row] = biases
-        if factor := rules.eos_boost(len(token_ids) - prompt_length):
+        if factor := rules.eos_boost(generated):
             metadata.boosts[row] = Boost(self._eos_ids, factor)

@@ -292,9 +292,8 @@ class Scheduler(SchedulerInterface):
                     sequence.position_offset,
                 )
             if end == len(token_ids):
-                sequence.sampling.add_row(
-                    step.sampling, len(sampled), token_ids, sequence.prompt_length
-                )
+                if (sampling := sequence.sampling).settings:
+                    sampling.add_row(step.sampling, len(sampled), token_ids, sequence.prompt_length)
                 step.sampled_chunks.append(len(chunks))
                 sampled.append(sequence)
             chunks.append(chunk)

@@ -20,7 +20,14 @@ from foveate.models.parallel import TPGroup
 
 _RECIPES = Path(__file__).parents[1] / "tests/reference"
 _NUMBERS_A_FILE = 2**28
-_NOT_READ_A_TOKEN = ("vision", "projector", "embed_tokens", "image_newline", "view_seperator")
+_NOT_READ_A_TOKEN = (
+    "vision",
+    "visual",
+    "projector",
+    "embed_tokens",
+    "image_newline",
+    "view_seperator",
+)
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -32,6 +39,7 @@ class RandomModel:
     prompt: str
     sizes: Mapping[str, Any]  # overrides for the recipe's tiny config
     has_peer: bool = False  # in transformers' own classes
+    image_size: tuple[int, int] = (640, 427)
 
     def save_config(self, folder: Path) -> ModelConfig:
         shutil.copytree(_RECIPES / self.recipe / "checkpoint", folder, dirs_exist_ok=True)
@@ -42,6 +50,29 @@ class RandomModel:
         return read_model_config(Checkpoint(folder))
 
 
+class _RandomQwen(RandomModel):
+    """Has no recipe: the tests' builders write its tokenizer and its real configs."""
+
+    def save_config(self, folder: Path) -> ModelConfig:
+        from tests.support import qwen_sizes, qwen_vl
+
+        qwen_vl.save_tiny_checkpoint(folder, self.recipe)
+        (folder / "model.safetensors").unlink()
+        tiny = json.loads((folder / "config.json").read_text())
+        qwen_sizes.save_published_configs(self.name, folder)
+        config = json.loads((folder / "config.json").read_text())
+        config |= {key: value for key, value in tiny.items() if key.endswith("_token_id")}
+        (folder / "config.json").write_text(json.dumps(config))
+        return read_model_config(Checkpoint(folder))
+
+
+QWEN = _RandomQwen(
+    "Qwen3-VL-2B",
+    "qwen3_vl",
+    "<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|>Describe it.<|im_end|>\n",
+    {},
+    image_size=(1024, 768),
+)
 PHI = RandomModel(
     "Phi-3.5-vision",
     "phi35_vision",
@@ -138,7 +169,7 @@ def bytes_per_token(
 ) -> float:
     """The bytes that one sequence's decode step reads. The sizes are bytes per number."""
     decoder = config.decoder
-    weights = 0.0
+    weights = float(decoder.tied_head * decoder.vocab_size * decoder.hidden)
     used = decoder.experts.routing.active / decoder.experts.experts if decoder.experts else 1
     for name, shape in tensor_shapes(config).items():
         if not any(part in name for part in _NOT_READ_A_TOKEN):

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from benchmarks.limit import Limit
-from benchmarks.random_models import DEEPSEEK, PHI, RandomModel, bytes_per_token, save_weights
+from benchmarks.random_models import DEEPSEEK, PHI, QWEN, RandomModel, bytes_per_token, save_weights
 from benchmarks.worker import peak_memory
 from benchmarks.workloads import photograph
 from foveate import LLM, SamplingParams
@@ -26,7 +26,7 @@ from foveate.workers.memory.machine import usable_cores
 from foveate.workers.plan_report import PlanReport
 
 NEW_TOKENS = 33
-MODELS = {"phi": PHI, "deepseek": DEEPSEEK}
+MODELS = {"phi": PHI, "deepseek": DEEPSEEK, "qwen": QWEN}
 # A context that is short enough to fill, so that the peak can be compared with the plan.
 FILLED = ({"max_model_len": 1024}, {"max_model_len": 1024, "quantization": "int8"})
 
@@ -53,7 +53,7 @@ def _answer(model: RandomModel, folder: Path, options: dict[str, Any]) -> Figure
     began = time.perf_counter()
     with LLM(folder, device="cpu", **options) as llm:
         loaded = time.perf_counter()
-        image = photograph((640, 427), "real size")
+        image = photograph(model.image_size, "real size")
         prompt = {"prompt": model.prompt, "multi_modal_data": {"image": image}}
         params = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True)
         handle = llm._engine.submit(prompt, params)

@@ -128,12 +128,6 @@ def _pixel_limit(images: Config, name: str, edge: str) -> int:
     return images.size(name, size.size(edge, size.size(name, _DEFAULT_PIXELS[name])))
 
 
-def load_decoder(weights: Weights, config: DecoderConfig) -> Decoder:
-    # transformers 4.52 moved the text model, and some tools save it under the new name.
-    body = weights.find_prefix("norm.weight", "model", "model.language_model")
-    return Decoder(body, weights / "lm_head", config)
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Qwen2VlConfig(QwenVlConfig):
     window_cells: int | None = None  # along a window's edge
@@ -188,6 +182,7 @@ class Qwen2Vl(Model):
     def __init__(self, weights: Weights, config: Qwen2VlConfig) -> None:
         self._config = config
         tower = config.tower
+        # The published names come first. transformers 4.52 moved both parts under `model`.
         vision = weights.find_prefix("patch_embed.proj.weight", "visual", "model.visual")
         self._patches = PatchEmbedding(
             vision / "patch_embed.proj", tower, config.pixel_scale, False, config.frames
@@ -204,7 +199,8 @@ class Qwen2Vl(Model):
             config.shuffle,
             config.decoder.hidden,
         )
-        self.decoder = load_decoder(weights, config.decoder)
+        body = weights.find_prefix("norm.weight", "model", "model.language_model")
+        self.decoder = Decoder(body, weights / "lm_head", config.decoder)
 
     def encode(self, items: Sequence[Tensor]) -> Tensor:
         config = self._config

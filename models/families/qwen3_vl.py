@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from foveate.models.families.base import Model
-from foveate.models.families.qwen2_vl import QwenVlConfig, load_decoder, read_decoder, read_vision
+from foveate.models.families.qwen2_vl import QwenVlConfig, read_decoder, read_vision
+from foveate.models.layers.decoder import Decoder
 from foveate.models.layers.decoder_config import QWEN3, DecoderType, no_windows
 from foveate.models.layers.experts import ExpertsConfig
 from foveate.models.layers.packed_tower import AxialRope, CellGrid, PatchMerger, cell_grids
@@ -83,7 +84,7 @@ class Qwen3Vl(Model):
     def __init__(self, weights: Weights, config: Qwen3VlConfig) -> None:
         self._config = config
         tower = config.tower
-        vision = weights.find_prefix("patch_embed.proj.weight", "model.visual", "visual")
+        vision = weights / "model.visual"
         self._patches = PatchEmbedding(
             vision / "patch_embed.proj", tower, config.pixel_scale, True, config.frames
         )
@@ -106,7 +107,9 @@ class Qwen3Vl(Model):
             merger(vision / "deepstack_merger_list" / number, norms_cells=True)
             for number in range(len(config.deepstack_blocks))
         ]
-        self.decoder = load_decoder(weights, config.decoder)
+        self.decoder = Decoder(
+            weights / "model.language_model", weights / "lm_head", config.decoder
+        )
 
     def encode(self, items: Sequence[Tensor]) -> Tensor:
         config = self._config

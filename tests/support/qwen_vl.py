@@ -1,5 +1,6 @@
 """Tiny Qwen-VL checkpoints of each generation, and transformers' answers for any such one."""
 
+import torch
 import transformers
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
@@ -102,9 +103,9 @@ def save_tiny_checkpoint(
     return folder
 
 
-def reference(folder):
+def reference(folder, dtype=torch.float32):
     kind = transformers.AutoConfig.from_pretrained(folder).model_type
     processor_class = getattr(transformers, _processor_name(kind))
-    opened = PillowReference(folder, processor_class, Qwen2VLImageProcessorPil)
+    opened = PillowReference(folder, processor_class, Qwen2VLImageProcessorPil, dtype)
     opened.model.set_experts_implementation("eager")  # torch's grouped matmul refuses an odd width
     return opened

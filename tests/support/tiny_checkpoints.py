@@ -70,7 +70,7 @@ class PillowReference(Reference):
     So it needs no torchvision, and shares no loading code with Foveate.
     """
 
-    def __init__(self, folder, processor_class, images_class):
+    def __init__(self, folder, processor_class, images_class, dtype=torch.float32):
         stored, _ = processor_class.get_processor_dict(folder)
         settings = {k: v for k, v in stored.items() if k.startswith(("image_seq", "chat_template"))}
         with contextlib.ExitStack() as patches:
@@ -84,9 +84,7 @@ class PillowReference(Reference):
                 None,
                 **settings,
             )
-        self.model = transformers.AutoModelForImageTextToText.from_pretrained(
-            folder, dtype=torch.float32
-        )
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
         self.model.generation_config.eos_token_id = None
 
     def prompt(self, case):

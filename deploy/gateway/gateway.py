@@ -91,7 +91,9 @@ class Gateway:
             message.stream = body.stream
             message.return_token_ids = body.return_token_ids
             cache_key = body.prompt_cache_key or cache_key
-        message.return_previews = isinstance(body, TokenizeRequest) and body.return_previews
+        if isinstance(body, TokenizeRequest):
+            message.sampling = body.model_dump(include={"max_tokens"}, exclude_none=True)
+            message.return_previews = body.return_previews
         message.affinity_key = affinity_key(cache_key) if cache_key else None
         self._unfinished.add(message.id)
         scope.callback(self._unfinished.discard, message.id)

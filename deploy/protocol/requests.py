@@ -234,6 +234,7 @@ class TokenizeRequest(Conversation):
     prompt: str | None = None
     add_special_tokens: bool | None = None
     return_previews: bool = False
+    max_tokens: Annotated[int | None, Field(ge=1)] = None  # `detail="auto"` leaves room for it
 
     @model_validator(mode="after")
     def _check_input(self) -> Self:

@@ -104,10 +104,13 @@ class ModelReplica:
         size: Future[PromptSize] = Future()
 
         def run() -> None:
-            processor = self._engine.processor
+            measure = self._engine.processor.measure
+            max_tokens = request.sampling.get("max_tokens", self._engine.default_params.max_tokens)
             with contextlib.suppress(InvalidStateError):  # the client has gone
                 try:
-                    size.set_result(processor.measure(request.prompts[0], request.return_previews))
+                    size.set_result(
+                        measure(request.prompts[0], request.return_previews, max_tokens)
+                    )
                 except Exception as error:
                     size.set_exception(copy.copy(preprocessing_failure(error)))
 

@@ -81,10 +81,6 @@ class ModelReplica:
             except ValueError as error:
                 raise RequestError(str(error)) from None
             for prompt in request.prompts:
-                if handles:  # each submit checks the parameters again, and they may be large
-                    await asyncio.sleep(0)
-                if request.id not in self._handles:
-                    return
                 handles.append(self._engine.submit(prompt, params, waited, len(request.prompts)))
             deltas = stream_deltas(
                 handles, request, params.n, self._engine.token_bytes, self._chunk_interval

@@ -65,9 +65,10 @@ class LLMEngine:
         """Returns at once. A bad prompt fails its own handle and nothing else.
 
         `waited` is the time that the request spent on its way here, for the statistics.
-        `group_size` is the number of prompts that came in the same HTTP request.
+        `group_size` is the number of prompts that came in the same HTTP request. They share
+        `params`, which the caller may not change: checking a copy for each could take seconds.
         """
-        params = params.clone()
+        params = params.clone() if group_size == 1 else params
         with self._lock:
             self.check()
             handle = RequestHandle(str(next(self._request_ids)), params.n, waited)

@@ -12,10 +12,14 @@ from typing import Any
 
 import psutil
 
-from foveate.cluster import ray_compat
+from foveate.cluster import ray_compat, ray_startup
 from foveate.models.errors import ModelError
 
+logger = logging.getLogger(__name__)
+
 _CONNECT_SECONDS = 10
+_START_SECONDS = 120
+_START_ATTEMPTS = 3
 
 
 def reduce_background_load() -> None:
@@ -28,24 +32,47 @@ def reduce_background_load() -> None:
 
 @contextlib.contextmanager
 def quiet_ray() -> Iterator[None]:
-    """Ray nodes that start in this context stay on loopback and make no outside request."""
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    ray_compat.disable_uv_run_hook()
-    with ray_compat.block_outside_requests():
+    """Ray nodes that start in this context stay on loopback and make no outside request.
+
+    On exit, the environment and Ray's settings in this process are as they were.
+    """
+    with (
+        ray_startup.disable_init_hooks(),
+        ray_startup.block_outside_requests(),
+        ray_startup.skip_agent_waits(),
+    ):
         yield
 
 
 def start_embedded_ray(show_logs: bool = False, **resources: Any) -> None:
     import ray
 
-    with quiet_ray(), contextlib.nullcontext() if show_logs else ray_compat.skip_log_monitor():
-        ray.init(
-            address="local",
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-            log_to_driver=show_logs,
-            **resources,
-        )
+    for attempts_left in reversed(range(_START_ATTEMPTS)):
+        try:
+            with (
+                quiet_ray(),
+                contextlib.nullcontext() if show_logs else ray_startup.skip_log_monitor(),
+                ray_startup.supervise_start(_START_SECONDS),
+            ):
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    logging_level=logging.ERROR,
+                    log_to_driver=show_logs,
+                    **resources,
+                )
+            break
+        except ModelError:
+            raise
+        except Exception as error:  # Ray raises a bare Exception, among others
+            ray.shutdown()
+            if not (attempts_left and isinstance(error, ChildProcessError)):
+                raise ModelError(
+                    f"Ray could not start on this machine: {_one_line(error)}. If the machine is "
+                    "busy or short of memory, try again with less load. Ray's logs are in "
+                    "ray/session_latest/logs, in the temporary folder."
+                ) from error
+            logger.warning("Ray could not start, as %s. Trying again.", error)
     if not ipaddress.ip_address(host := ray.util.get_node_ip_address()).is_loopback:
         ray.shutdown()
         raise ray_compat.unsupported_ray(f"listens on {host} instead of loopback")
@@ -108,11 +135,21 @@ class _SharedRay:
 def _connect(address: str | None, show_logs: bool) -> None:
     import ray
 
-    ray_compat.disable_uv_run_hook()
     # Ray would look for a loopback cluster at the LAN address.
-    is_loopback = _is_only_on_loopback(address or os.environ.get("RAY_ADDRESS", ""))
-    with quiet_ray() if is_loopback else contextlib.nullcontext():
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=show_logs)
+    cluster = address or os.environ.get("RAY_ADDRESS", "")
+    with quiet_ray() if _is_only_on_loopback(cluster) else ray_startup.disable_init_hooks():
+        try:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=show_logs)
+        except (ValueError, OSError):
+            raise
+        except Exception as error:  # such as a wrong token, or another version of Ray
+            raise ConnectionError(
+                f"Cannot join the Ray cluster at {cluster}: {_one_line(error)}."
+            ) from error
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
 
 
 def _is_only_on_loopback(address: str) -> bool:

@@ -1,4 +1,4 @@
-"""Every use of a private or undocumented part of Ray.
+"""Every use of a private or undocumented part of Ray, but for those in `ray_startup.py`.
 
 Other modules use only names that Ray marks as `PublicAPI` or `DeveloperAPI`. Each function here
 says what happens on a Ray release without its name: it does without the name where that is safe,
@@ -9,7 +9,7 @@ import contextlib
 import os
 import pkgutil
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -34,20 +34,18 @@ LOW_OVERHEAD_ENV = {
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
 }
+# By default Serve kills a proxy that is not ready after three checks of 5 s.
+SERVE_CONTROLLER_ENV = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
 # Serve reports these two conditions only in a deployment's status message. If the wording changes,
 # the model shows as starting until Serve gives up or the request times out.
 SERVE_START_FAILED = "failed to start"
 SERVE_UNSCHEDULABLE = "to be scheduled"
 HEAD_RESOURCE = "node:__internal_head__"  # only the head node has it
 
-_CONSTANTS = "ray._private.ray_constants"
-_START_API_SERVER = "ray._private.node.Node.start_api_server"
-_START_PROCESS = "ray._private.services.start_ray_process"
-_FIND_LAN_ADDRESS = "ray._private.services.node_ip_address_from_perspective"
 _CONNECT = "ray._private.worker.connect"
 _KUBERAY_CONFIG = "ray.autoscaler._private.kuberay.autoscaling_config.AutoscalingConfigProducer"
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-_OFFLINE_PROCESSES = ("gcs_server", "log_monitor", "monitor", "raylet", "reaper")
+_KV_PURPOSE = "give all replicas the same model files"
 
 
 def unsupported_ray(problem: str) -> ModelError:
@@ -57,7 +55,7 @@ def unsupported_ray(problem: str) -> ModelError:
     )
 
 
-def _find(name: str) -> Any:
+def find(name: str) -> Any:
     """Returns the object with this dotted name, or None."""
     try:
         return pkgutil.resolve_name(name)
@@ -65,60 +63,33 @@ def _find(name: str) -> Any:
         return None
 
 
-def _require(name: str, purpose: str = "keep an embedded Ray off the network") -> Any:
-    if (found := _find(name)) is None:
+def require(name: str, purpose: str = "keep an embedded Ray off the network") -> Any:
+    if (found := find(name)) is None:
         raise unsupported_ray(f"lacks {name}, needed to {purpose}")
     return found
 
 
-def _patch_if_present(name: str, replacement: Any) -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext() if _find(name) is None else mock.patch(name, replacement)
+def patch_if_present(name: str, replacement: Any) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if find(name) is None else mock.patch(name, replacement)
 
 
 @contextlib.contextmanager
-def block_outside_requests() -> Iterator[None]:
-    """Keeps nodes that start in this context on loopback, and without Ray's API server.
+def set_variables(values: Mapping[str, str | None]) -> Iterator[None]:
+    """None unsets a variable. Restores only these, since other threads may be setting others."""
 
-    Raises if a name is missing. A name could also remain and lose its effect, so the two
-    operations that would then follow are replaced by ones that raise.
-    """
-    for name in (f"{_CONSTANTS}.ENABLE_RAY_CLUSTER", _START_API_SERVER, _FIND_LAN_ADDRESS):
-        _require(name)
-    start_process = _require(_START_PROCESS)
+    def assign(variables: Mapping[str, str | None]) -> None:
+        for name, value in variables.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
-    def start_if_offline(command: list[str], process_type: str, *args: Any, **kwargs: Any) -> Any:
-        if process_type not in _OFFLINE_PROCESSES:
-            raise unsupported_ray(f"starts a {process_type} process that may use the network")
-        return start_process(command, process_type, *args, **kwargs)
-
-    # The variable is named for Windows and macOS, but works on Linux too. Without it, Ray listens
-    # on the LAN address. Ray has already read it in this process, so the constant is set as well.
-    os.environ[_require(f"{_CONSTANTS}.ENABLE_RAY_CLUSTERS_ENV_VAR")] = "0"
-    _require(_CONSTANTS).ENABLE_RAY_CLUSTER = False
-    with (
-        # The API server queries the clouds' metadata addresses before it reads the usage-stats
-        # opt-out, even without a dashboard. Core, Data and Serve all work without it.
-        mock.patch(_START_API_SERVER),
-        mock.patch(_START_PROCESS, start_if_offline),
-        # Ray finds the LAN address by connecting a socket to a public DNS server.
-        mock.patch(_FIND_LAN_ADDRESS, side_effect=unsupported_ray("looks for the LAN address")),
-    ):
+    previous = {name: os.environ.get(name) for name in values}
+    assign(values)
+    try:
         yield
-
-
-def disable_uv_run_hook() -> None:
-    """Under `uv run`, Ray would upload the working directory and build a second environment.
-
-    Ray reads the variable on import. Without the constant, only the variable is set.
-    """
-    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
-    if constants := _find(_CONSTANTS):
-        constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-
-
-def skip_log_monitor() -> contextlib.AbstractContextManager[Any]:
-    """Starts nodes without the process that polls log files. Without the name, it runs."""
-    return _patch_if_present("ray._private.node.Node.start_log_monitor", mock.Mock())
+    finally:
+        assign(previous)
 
 
 def silence_core_worker_log() -> contextlib.AbstractContextManager[Any]:
@@ -126,14 +97,15 @@ def silence_core_worker_log() -> contextlib.AbstractContextManager[Any]:
 
     Without the name, the error is shown.
     """
-    connect = _find(_CONNECT)
+    connect = find(_CONNECT)
 
     def connect_silently(*args: Any, **kwargs: Any) -> Any:
         # Set only for this call, or an embedded Ray's other processes would inherit it.
-        with mock.patch.dict(os.environ, {"RAY_BACKEND_LOG_LEVEL": "fatal", **os.environ}):
+        name = "RAY_BACKEND_LOG_LEVEL"
+        with set_variables({name: os.environ.get(name, "fatal")}):
             return connect(*args, **kwargs)
 
-    return _patch_if_present(_CONNECT, connect_silently)
+    return patch_if_present(_CONNECT, connect_silently)
 
 
 def in_worker() -> bool:
@@ -152,7 +124,7 @@ def in_worker() -> bool:
 
 def published_autoscaling_config() -> dict[str, Any] | None:
     """The node types that a managed Ray platform publishes. Without the name, returns None."""
-    get_config = _find("ray._private.state.state.get_cluster_config")
+    get_config = find("ray._private.state.state.get_cluster_config")
     if not (config := get_config and get_config()):
         return None
     node_types = {
@@ -184,7 +156,7 @@ def kuberay_autoscaling_config() -> Any:
     if not (cluster := os.environ.get("RAY_CLUSTER_NAME")):
         return None
     namespace = os.environ.get("RAY_CLUSTER_NAMESPACE") or _POD_NAMESPACE.read_text().strip()
-    return _require(_KUBERAY_CONFIG, "read a RayCluster")(cluster, namespace)()
+    return require(_KUBERAY_CONFIG, "read a RayCluster")(cluster, namespace)()
 
 
 def kv_setdefault(namespace: str, key: bytes, default: str | None) -> str | None:
@@ -192,13 +164,16 @@ def kv_setdefault(namespace: str, key: bytes, default: str | None) -> str | None
 
     Raises if a name is missing, since replicas could then load different commits of a model.
     """
-    purpose = "give all replicas the same model files"
-    get = _require("ray.experimental.internal_kv._internal_kv_get", purpose)
-    put = _require("ray.experimental.internal_kv._internal_kv_put", purpose)
+    get = require("ray.experimental.internal_kv._internal_kv_get", _KV_PURPOSE)
     if default is not None:
-        put(key, default, overwrite=False, namespace=namespace)
+        kv_put(namespace, key, default, overwrite=False)
     stored = get(key, namespace=namespace)
     return default if stored is None else stored.decode()
+
+
+def kv_put(namespace: str, key: bytes, value: str, overwrite: bool = True) -> None:
+    put = require("ray.experimental.internal_kv._internal_kv_put", _KV_PURPOSE)
+    put(key, value, overwrite=overwrite, namespace=namespace)
 
 
 def iter_blocks(dataset: Any) -> Iterator[Any]:
@@ -208,7 +183,7 @@ def iter_blocks(dataset: Any) -> Iterator[Any]:
     """
     import ray
 
-    if hasattr(dataset, "iter_internal_ref_bundles") and _find(
+    if hasattr(dataset, "iter_internal_ref_bundles") and find(
         "ray.data._internal.execution.interfaces.RefBundle.block_refs"
     ):
         for bundle in dataset.iter_internal_ref_bundles():

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import os
 import signal
 import ssl
 import threading
@@ -18,7 +19,8 @@ from ray.serve.handle import DeploymentHandle
 from foveate.cluster.embedded import check_embedded_gpus, shared_ray
 from foveate.cluster.node.env_vars import ForwardedEnv
 from foveate.cluster.parallel.channel import listen
-from foveate.cluster.ray_compat import serve_http_options
+from foveate.cluster.ray_compat import SERVE_CONTROLLER_ENV, serve_http_options
+from foveate.cluster.ray_utils import error_message
 from foveate.deploy.app import assemble, deployment_names
 from foveate.deploy.config import ServerConfig
 from foveate.deploy.gateway.auth import ApiKeys
@@ -50,7 +52,7 @@ def run_server(
     with shared_ray.use(address, show_logs=True, num_cpus=cpus), _stop_signal() as stop:
         if is_embedded:
             check_embedded_gpus(gpus_needed(config))
-        with _deployed(config, http, is_embedded):
+        with _explain_serve_errors(), _deployed(config, http, is_embedded):
             _watch(config, _url(http), stop, echo)
             _drain(config.shutdown_timeout, stop, echo)
 
@@ -95,12 +97,11 @@ def _stop_signal() -> Iterator[threading.Event]:
 def _deployed(config: ServerConfig, http: Mapping[str, Any], is_embedded: bool) -> Iterator[None]:
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     running_options = serve_http_options()
-    if running_options is None:
-        quiet = {"log_level": "CRITICAL" if is_embedded else "INFO", "enable_access_log": False}
-        serve.start(http_options=dict(http), logging_config=quiet)
-    else:
+    if running_options is not None:
         _check_existing_serve(running_options, http)
     target = serve.RunTarget(assemble(config, ForwardedEnv.capture({})), APPLICATION)
+    if running_options is None:
+        _start_serve(http, is_embedded)
     try:
         serve.run_many([target], wait_for_applications_running=False)
         yield
@@ -109,6 +110,36 @@ def _deployed(config: ServerConfig, http: Mapping[str, Any], is_embedded: bool) 
             serve.delete(APPLICATION)
             if running_options is None and not serve.status().applications:
                 serve.shutdown()
+
+
+def _start_serve(http: Mapping[str, Any], is_embedded: bool) -> None:
+    quiet = {"log_level": "CRITICAL" if is_embedded else "INFO", "enable_access_log": False}
+    variables = {name: os.environ.get(name, value) for name, value in SERVE_CONTROLLER_ENV.items()}
+    try:
+        serve.start(
+            http_options=dict(http),
+            logging_config=quiet,
+            controller_options={"runtime_env": {"env_vars": variables}},
+        )
+    except (RayError, TimeoutError) as error:
+        if not is_embedded:  # or the next start would find a Serve instance without a proxy
+            with contextlib.suppress(RayError):
+                serve.shutdown()
+        raise ModelError(
+            f"Ray Serve could not start at {_url(http)}: {error_message(error).rstrip('.')}. Check "
+            "that the port is free, and that the machine is not overloaded or short of memory."
+        ) from error
+
+
+@contextlib.contextmanager
+def _explain_serve_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RayError, RayServeException) as error:
+        raise ModelError(
+            f"Ray Serve stopped responding: {error_message(error).rstrip('.')}. Check that the "
+            "machine is not overloaded or short of memory, and start the server again."
+        ) from error
 
 
 def _check_existing_serve(current: Any, http: Mapping[str, Any]) -> None:

@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import ray
-
-from foveate.cluster.node.client import NAMESPACE, NodeClient
-from foveate.cluster.ray_compat import kv_setdefault
+from foveate.cluster.node.client import NodeClient
+from foveate.cluster.node.pins import Pins
 from foveate.cluster.ray_utils import describe_node, live_nodes
 from foveate.models.errors import ModelError
 from foveate.models.files import FileRequest, ModelFiles, is_folder, resolve_files
@@ -19,15 +17,16 @@ def absolute_model_path(model: str) -> str:
 
 
 def resolve_on_local_node(nodes: NodeClient, request: FileRequest) -> ModelFiles:
-    """The first engine of a Ray job to resolve a model pins its commits for all the others."""
+    """The first engine of a job or deployment to resolve a model pins its commits for the rest."""
+    pins = Pins()
     if is_folder(request.model):
-        return _resolve_folder(nodes, request)
-    pinned = _pin_for_job(_commit_key(request, request.model), None)
+        return _resolve_folder(nodes, request, pins)
+    pinned = pins.setdefault(_commit_key(request, request.model), None)
     commits = {**({request.model: pinned} if pinned else {}), **request.commits}
     while True:
         (files,) = _resolve(nodes, [nodes.local_node], replace(request, commits=commits))
         commits = {
-            repository: _pin_for_job(_commit_key(request, repository), commit) or commit
+            repository: pins.setdefault(_commit_key(request, repository), commit) or commit
             for repository, commit in files.commits.items()
         }
         if commits == files.commits:
@@ -68,13 +67,13 @@ def _resolve(nodes: NodeClient, node_ids: Sequence[str], request: FileRequest) -
     return nodes.run(node_ids, f"fetch {request.model}", resolve_files, request)
 
 
-def _resolve_folder(nodes: NodeClient, request: FileRequest) -> ModelFiles:
-    """Compares the folder with the one on the first node that used it in this job.
+def _resolve_folder(nodes: NodeClient, request: FileRequest, pins: Pins) -> ModelFiles:
+    """Compares the folder with the one on the first node that used it.
 
     That node reads it again, since the folder may have been replaced on all nodes.
     """
     (files,) = _resolve(nodes, [nodes.local_node], request)
-    first = _pin_for_job(f"folder:{request.model}", nodes.local_node)
+    first = pins.setdefault(f"folder:{request.model}", nodes.local_node)
     if first and first != nodes.local_node and first in live_nodes():
         (result,) = nodes.try_run([first], f"read {request.model}", resolve_files, request)
         if result.error is None:
@@ -85,12 +84,3 @@ def _resolve_folder(nodes: NodeClient, request: FileRequest) -> ModelFiles:
 def _commit_key(request: FileRequest, repository: str) -> str:
     revision = request.revision if repository == request.model else None
     return f"commit:{repository}@{revision or 'main'}"
-
-
-def _pin_for_job(key: str, value: str | None) -> str | None:
-    """Returns the first value that was given for the key in this Ray job.
-
-    Pins do not outlast the job, or a cluster would never see a branch's new commits.
-    """
-    job_key = f"{ray.get_runtime_context().get_job_id()}:{key}"
-    return kv_setdefault(NAMESPACE, job_key.encode(errors="backslashreplace"), value)

@@ -1,10 +1,11 @@
-"""The private Ray names: present in the installed Ray, guarded if absent, and used in one module.
+"""The private Ray names: present in the installed Ray, guarded if absent, and used in two modules.
 
 No test here starts Ray. Process creation and the LAN address look-up are replaced by mocks, so a
 guard that fails cannot contact anything.
 """
 
 import ast
+import contextlib
 import inspect
 import os
 import re
@@ -30,7 +31,7 @@ from ray.serve.request_router import PendingRequest
 from foveate import ModelError
 from foveate.cluster import ray_compat
 from foveate.cluster.autoscaler import scaling_limits
-from foveate.cluster.embedded import quiet_ray, start_embedded_ray
+from foveate.cluster.embedded import _SharedRay, quiet_ray, start_embedded_ray
 from foveate.cluster.ray_utils import error_message
 
 ROOT = Path(__file__).parents[2]
@@ -47,6 +48,7 @@ def offline(monkeypatch):
     monkeypatch.setattr(worker, "_global_node", None)
     monkeypatch.setattr(ray, "init", mock.Mock())
     monkeypatch.setattr(ray, "shutdown", mock.Mock())
+    monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "127.0.0.1")
     for name in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"):
         monkeypatch.setattr(ray_constants, name, True)
     with mock.patch.dict(os.environ):
@@ -115,10 +117,36 @@ def test_an_embedded_ray_starts_without_the_optional_names(monkeypatch):
     monkeypatch.delattr(Node, "start_log_monitor")
     monkeypatch.delattr(worker, "connect")
     monkeypatch.delattr(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV")
+    monkeypatch.delattr(services, "get_node")
+    monkeypatch.delattr(services, "start_raylet")
+    seen = {}
+    ray.init.side_effect = lambda **_: seen.update(os.environ)
     with ray_compat.silence_core_worker_log():
         start_embedded_ray()
     ray.init.assert_called_once()
-    assert os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] == "0"
+    assert seen["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] == "0"
+
+
+@pytest.mark.parametrize("address", ["local", "auto"])
+@pytest.mark.parametrize("failure", [None, Exception("The node timed out\nduring startup.")])
+def test_starting_ray_leaves_the_environment_as_it_was(monkeypatch, address, failure):
+    def init(*_, **__):
+        os.environ["PYTHONBREAKPOINT"] = "as Ray sets it"
+        os.environ["SET_BY_ANOTHER_THREAD"] = "1"
+        if failure:
+            raise failure
+
+    ray.init.side_effect = init
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(ray, "get_runtime_context", mock.Mock())
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
+    monkeypatch.delenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV", raising=False)
+    before = dict(os.environ)
+    one_line = pytest.raises((ModelError, ConnectionError), match="timed out during startup")
+    with one_line if failure else contextlib.nullcontext(), _SharedRay().use(address):
+        pass
+    assert dict(os.environ) == before | {"SET_BY_ANOTHER_THREAD": "1"}
+    assert ray_constants.ENABLE_RAY_CLUSTER and ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV
 
 
 def test_the_log_level_is_set_only_while_the_core_worker_connects(monkeypatch):
@@ -133,7 +161,7 @@ def test_the_installed_ray_reads_the_variables():
     sources = ["serve/_private/constants.py", "dashboard/modules/reporter/reporter_consts.py"]
     python = "".join((RAY / name).read_text() for name in sources)
     raylet = (RAY / "core/src/ray/raylet/raylet").read_bytes()
-    for name in ray_compat.LOW_OVERHEAD_ENV:
+    for name in ray_compat.LOW_OVERHEAD_ENV | ray_compat.SERVE_CONTROLLER_ENV:
         is_python = name.isupper()
         assert name in python if is_python else name.removeprefix("RAY_").encode() in raylet, name
 
@@ -331,5 +359,5 @@ def test_no_other_source_file_uses_a_private_ray_name():
     ]
     paths = {path.resolve() for folder in folders for path in (ROOT / folder).rglob("*.py")}
     found = {path.name: uses for path in paths if (uses := private_uses(path.read_text()))}
-    assert found.pop("ray_compat.py")
+    assert found.pop("ray_compat.py") and found.pop("ray_startup.py")
     assert not found

@@ -63,7 +63,8 @@ class Nodes:
         return node.node_id
 
     def kill(self, node_id):
-        self._cluster.remove_node(self._nodes[node_id], allow_graceful=False)
+        with quiet_ray():
+            self._cluster.remove_node(self._nodes[node_id], allow_graceful=False)
 
     def empty_caches(self):
         for home in self.homes.values():
@@ -92,7 +93,7 @@ class Nodes:
         return self
 
     def __exit__(self, *_):
-        with mock.patch.dict(os.environ):  # the shutdown sets RAY_AUTH_MODE
+        with mock.patch.dict(os.environ), quiet_ray():  # the shutdown sets RAY_AUTH_MODE
             self._cluster.shutdown()
 
 

@@ -68,7 +68,7 @@ $("detail").onchange = () => {
   isDetailChosen = true;
   withErrorDisplay(measure);
 };
-$("question").onchange = () => withErrorDisplay(recount);
+for (const id of ["question", "max-tokens"]) $(id).onchange = () => withErrorDisplay(recount);
 $("key").onchange = () => withErrorDisplay(connect);
 $("key").oninput = () => {
   clearTimeout(keyTimer);

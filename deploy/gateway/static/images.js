@@ -1,6 +1,7 @@
 // The attached files. The server decodes each one alone, so a bad file is named and left out.
 
 const MAX_FILE_BYTES = 2 ** 28; // a browser cannot hold much more in one string
+const FILE_STATUSES = [400, 408, 413, 500]; // of the errors that a file can cause
 const images = [];
 let nextImageId = 0;
 let countController = null; // the AbortController of the count in flight
@@ -64,7 +65,7 @@ function readFile(file) {
 async function checkImage(image, model) {
   try {
     image.url ??= await readFile(image.file);
-    const body = { model, messages: messages([image], ""), return_previews: true };
+    const body = { model, messages: messages([image], $("question").defaultValue), return_previews: true };
     const { previews } = await callForJson("/tokenize", body, image.controller.signal);
     const preview = element("img", { src: previews[0] });
     await new Promise((resolve) => (preview.onload = preview.onerror = resolve));
@@ -72,7 +73,7 @@ async function checkImage(image, model) {
     image.problem = null;
   } catch (error) {
     if (image.controller.signal.aborted) return;
-    if (![400, 413].includes(error.status)) throw error;
+    if (!FILE_STATUSES.includes(error.status)) throw error;
     const message = error.message.replace("the data URL's image", () => image.name);
     image.problem = message.includes(image.name) ? message : `${image.name}: ${message}`;
   }
@@ -113,8 +114,8 @@ async function recount() {
   markAnswer();
   const counted = usableImages();
   if (!counted.length) return;
-  const { model, messages } = request();
-  const prompt = await callForJson("/tokenize", { model, messages }, signal);
+  const { model, messages, max_tokens } = request();
+  const prompt = await callForJson("/tokenize", { model, messages, max_tokens }, signal);
   prompt.images.forEach((size, index) => {
     counted[index].size = size;
     drawImage(counted[index]);

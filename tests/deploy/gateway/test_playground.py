@@ -306,11 +306,29 @@ def test_pasted_text_arrives_with_its_image(page):
     expect(question).to_have_value("Is it red?\nWhy?")
 
 
+def test_the_grid_is_that_of_the_answer_when_max_tokens_takes_room(page, server):
+    image = picture(90, 50)
+    messages = about(image, question="Describe this image.")
+    room = 2**16 - server.chat("tiny", messages, 1).usage.prompt_tokens
+    give(page, "drop", encoded(image))
+    expect(page.locator(".tile")).to_have_count(6)
+    page.get_by_label("Max tokens").fill(str(room + 1))
+    page.get_by_label("Max tokens").blur()
+    expect(page.locator("#cost")).to_contain_text("The detail was reduced")
+    one_token = {"structured_outputs": {"choice": ["a"]}}
+    used = server.chat("tiny", messages, room + 1, one_token).usage.prompt_tokens
+    expect(page.locator("#cost")).to_contain_text(f"takes {used} of")
+
+
 @pytest.mark.slow
-def test_a_servers_own_detail_and_its_end(blank_page, long_context, tmp_path):
+def test_a_servers_own_settings_and_its_end(blank_page, long_context, tmp_path):
     flags = ["--served-model-name", "tiny", "--detail", "low", "--shutdown-timeout", 1]
-    with Server(tmp_path, long_context, *flags) as server:
+    with Server(tmp_path, long_context, *flags, "--max-request-bytes", 10**6) as server:
         page = sign_in(blank_page, server)
+        (large := tmp_path / "large.bmp").write_bytes(encoded(Image.new("L", (6000, 6000)), "BMP"))
+        page.locator("#files").set_input_files(large)
+        expect(page.get_by_role("alert")).to_contain_text("large.bmp: The body is over the limit")
+        page.get_by_role("button", name="Remove").click()
         give(page, "drop", encoded(picture(90, 50)))
         expect(page.locator("figcaption")).to_contain_text("1 tile · 4 tokens")
         expect(page.locator("#detail")).to_have_value("low")

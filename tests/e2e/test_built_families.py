@@ -107,7 +107,8 @@ def test_the_plan_counts_an_images_tokens_as_transformers_does(family):
     with_image, without = (len(family.expected[n].prompt_token_ids) for n in (1, 0))
     text = len(family.cases[1].question) - len(family.cases[0].question)  # a token is a byte
     assert plan["fits"]
-    assert 0 <= with_image - without - text - plan["image"]["tokens"] <= 3  # the image's markers
+    # The chat template may add two markers and a line break.
+    assert 0 <= with_image - without - text - plan["image"]["tokens"] <= 3
 
 
 @needs_triton

@@ -1,11 +1,12 @@
 """The native families whose tiny checkpoints transformers builds, and its answers for them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from tests.support import qwen_vl
+from tests.support import internvl, internvl_original, qwen_vl, smolvlm2
 from tests.support.idefics3 import Case
+from tests.support.parity import answers_of
 from tests.support.pictures import picture
 
 # By name: the function that saves a checkpoint in a folder, and the one that opens its reference.
@@ -14,8 +15,10 @@ BUILDERS = {
         kind: (partial(qwen_vl.save_tiny_checkpoint, kind=kind), qwen_vl.reference)
         for kind in qwen_vl.KINDS
     },
+    "internvl_hf": (partial(internvl.save_tiny_checkpoint, model_type="qwen3"), internvl.reference),
+    "internvl": (internvl_original.save_tiny_checkpoint, internvl_original.reference),
+    "smolvlm2": (smolvlm2.save_tiny_checkpoint, smolvlm2.reference),
 }
-TOLERANCE = 1e-3
 
 
 def questions():
@@ -30,10 +33,6 @@ def questions():
     ]
 
 
-def answers(reference, cases):
-    return [replace(reference.answer(case, tokens=8), tolerance=TOLERANCE) for case in cases]
-
-
 @dataclass
 class Built:
     folder: Path
@@ -45,4 +44,4 @@ def build(name, folder):
     save, open_reference = BUILDERS[name]
     save(folder)
     cases = questions()
-    return Built(folder, cases, answers(open_reference(folder), cases))
+    return Built(folder, cases, answers_of(open_reference(folder), cases))

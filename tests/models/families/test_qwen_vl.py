@@ -10,17 +10,16 @@ from safetensors.torch import load_file, save_file
 
 from foveate import LLM
 from foveate.models.families import qwen2_vl
-from foveate.models.families.loader import load_model, read_model_config
-from foveate.models.kernels.reference import Kernels
+from foveate.models.families.loader import read_model_config
 from foveate.models.layers.decoder import Decoder
 from foveate.models.layers.packed_tower import Windows
 from foveate.models.loading.checkpoint import Checkpoint
-from foveate.models.parallel import TPGroup
 from foveate.processors.families.base import load_family_processor
 from tests.support import qwen_vl
 from tests.support.answers import check_together
-from tests.support.built import answers, questions
+from tests.support.built import questions
 from tests.support.gpu import runner_of
+from tests.support.parity import answers_of, unread_tensors
 from tests.support.qwen_sizes import PUBLISHED, save_published_configs
 
 
@@ -117,17 +116,7 @@ def test_experts_that_are_stored_transposed_as_published(built, tmp_path):
 def test_other_settings(tmp_path, kind, settings):
     folder = qwen_vl.save_tiny_checkpoint(tmp_path, kind, **settings)
     limits = {"size": {"shortest_edge": 300, "longest_edge": 9000}}
-    check(folder, answers(qwen_vl.reference(folder), [replace(questions()[3], options=limits)]))
-
-
-class MetaTensors:
-    def __init__(self, shapes):
-        self.shapes = shapes
-        self.used = set()
-
-    def read(self, name):
-        self.used.add(name)
-        return torch.empty(self.shapes[name], dtype=torch.bfloat16, device="meta")
+    check(folder, answers_of(qwen_vl.reference(folder), [replace(questions()[3], options=limits)]))
 
 
 QUICK = ("Qwen2-VL-2B", "Qwen2.5-VL-7B", "Qwen3-VL-2B")
@@ -141,15 +130,12 @@ def test_every_tensor_of_a_real_size_is_used(tmp_path, name):
     model_class = qwen_vl.model_class(kind)
     with torch.device("meta"):
         oracle = model_class(model_class.config_class.from_pretrained(tmp_path))
-    source = MetaTensors({n: tuple(weight.shape) for n, weight in oracle.named_parameters()})
     billions = sum(weight.numel() for weight in oracle.parameters()) / 1e9
     assert billions == pytest.approx(PUBLISHED[name].billions, rel=0.01)
 
     checkpoint = Checkpoint(tmp_path)
-    config = read_model_config(checkpoint)
-    load_model(config, source, Kernels(torch.device("meta"), torch.bfloat16), TPGroup())
-    load_family_processor(checkpoint, config)
-    assert source.used == source.shapes.keys()
+    load_family_processor(checkpoint, read_model_config(checkpoint))
+    assert not unread_tensors(tmp_path, dict(oracle.named_parameters()))
     assert checkpoint.unknown_keys() == {}
 
 

@@ -8,6 +8,9 @@ from foveate.processors.prompts import PromptInput
 from foveate.workers.outputs import CompletionOutput
 
 GATEWAY = "gateway"  # the name of the gateway's deployment
+# For both processes. While a thread runs Python for a large request, a small one waits this long
+# each time that it needs the GIL, which is dozens of times. Python's default is 5 ms.
+GIL_SWITCH_SECONDS = 0.0005
 REPLICA_LOST = "replica_lost"  # the code of an `ApiError` after which another replica may answer
 
 

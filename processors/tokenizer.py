@@ -1,7 +1,7 @@
 """Loads a checkpoint's tokenizer, and escapes markers in user text."""
 
-import itertools
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -132,8 +132,20 @@ class Tokenizer:
         }
         if not escapes:
             return list(texts)
-        offsets = itertools.count()
-        return ["".join(char + escapes.get(next(offsets), "") for char in text) for text in texts]
+        starts = list(escapes)
+        escaped = []
+        offset = 0
+        for text in texts:
+            inside = starts[bisect_left(starts, offset) : bisect_left(starts, offset + len(text))]
+            pieces = []
+            done = 0
+            for start in inside:
+                end = start - offset + 1  # after the marker's first character
+                pieces.append(text[done:end] + escapes[start])
+                done = end
+            escaped.append("".join(pieces) + text[done:])
+            offset += len(text)
+        return escaped
 
 
 def unescape(text: str) -> str:

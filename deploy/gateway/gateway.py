@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import math
+import sys
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
@@ -22,7 +23,7 @@ from foveate.deploy.gateway.deployment_states import DeploymentStateCache
 from foveate.deploy.gateway.media import MediaLoader
 from foveate.deploy.gateway.replica_router import affinity_key
 from foveate.deploy.gateway.served_model import ServedModel
-from foveate.deploy.messages import ReplicaRequest, RequestId
+from foveate.deploy.messages import GIL_SWITCH_SECONDS, ReplicaRequest, RequestId
 from foveate.deploy.metrics.reports import (
     STALE_SECONDS,
     EngineReport,
@@ -40,6 +41,7 @@ class Gateway:
     def __init__(
         self, config: ServerConfig, keys: ApiKeys, handles: Mapping[str, DeploymentHandle[Any]]
     ) -> None:
+        sys.setswitchinterval(GIL_SWITCH_SECONDS)
         keys.add_from_environment()
         self.config = config
         self.keys = keys

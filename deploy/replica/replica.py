@@ -5,13 +5,20 @@ import contextlib
 import copy
 import logging
 import secrets
+import sys
 import time
 from collections.abc import AsyncIterator
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import replace
 
 from foveate.cluster.node.env_vars import ForwardedEnv
-from foveate.deploy.messages import REPLICA_LOST, OutputDelta, ReplicaRequest, RequestId
+from foveate.deploy.messages import (
+    GIL_SWITCH_SECONDS,
+    REPLICA_LOST,
+    OutputDelta,
+    ReplicaRequest,
+    RequestId,
+)
 from foveate.deploy.metrics.reports import EngineReport, report_forever
 from foveate.deploy.protocol.errors import ApiError
 from foveate.deploy.replica.orphans import abort_orphans_forever
@@ -53,6 +60,7 @@ class ModelReplica:
 
         if not is_seeded:  # or all replicas would sample the same random numbers
             options = replace(options, seed=secrets.randbits(63))
+        sys.setswitchinterval(GIL_SWITCH_SECONDS)
         self._name = name
         self._engine = start_engine(options)
         self._allows_mm_kwargs = trusts_mm_kwargs or self._engine.is_native

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
-from urllib.parse import quote, unquote, unquote_to_bytes
+from urllib.parse import quote, unquote_to_bytes
 
 from foveate.processors import cost
 from foveate.processors.errors import ErrorCode, RequestError
@@ -155,7 +155,7 @@ def _decode_data_url(url: str) -> bytes:
         with contextlib.suppress(ValueError):  # fast path: standard base64, as nearly all are
             return binascii.a2b_base64(payload, strict_mode=True)
         with contextlib.suppress(ValueError):  # escaped, wrapped, unpadded or URL-safe base64
-            text = "".join(_unescaped_pieces(payload))
+            text = b"".join(_unescaped_pieces(payload)).decode("ascii")
             return base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True)
     raise RequestError(
         "The data URL is malformed: write data:image/png;base64,<the base64>.",
@@ -163,16 +163,17 @@ def _decode_data_url(url: str) -> bytes:
     )
 
 
-def _unescaped_pieces(payload: str, length: int = 2**14) -> Iterator[str]:
-    """In pieces, because `unquote` and `split` can take 70 times their input's memory."""
-    cost.charge(payload.count("%") * cost.SECONDS_PER_CHARACTER)
+def _unescaped_pieces(payload: str, length: int = 2**16) -> Iterator[bytes]:
+    """Removes percent escapes and whitespace, in pieces so that other threads can run."""
     start = 0
     while start < len(payload):
         cost.check_aborted()
         end = start + length
         if (escape := payload.find("%", end - 2, end)) >= 0:
             end = escape
-        yield "".join(unquote(payload[start:end]).split())
+        # Quoted-printable has the same escapes, after "=". `unquote` is far slower and larger.
+        piece = payload[start:end].replace("=", "=3D").replace("%", "=")
+        yield binascii.a2b_qp(piece).translate(None, b" \t\n\r\v\f")
         start = end
 
 

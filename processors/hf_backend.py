@@ -34,11 +34,11 @@ from foveate.processors.media.pixel_budget import PixelBudget
 from foveate.processors.media.preview import preview_url
 from foveate.processors.media.sources import ImageLimits
 from foveate.processors.processor import (
-    ProcessorSettings,
     check_token_ids,
     render_chat,
 )
 from foveate.processors.prompts import Chat, Message, Prompt, PromptInput, RawPrompt, parse_prompt
+from foveate.processors.settings import ProcessorSettings
 from foveate.processors.tokenizer import Tokenizer, unescape
 
 _HELD_BYTES = 7  # for each pixel: the PIL image, and the processor's array

@@ -6,8 +6,9 @@ from typing import Any
 from foveate.models.errors import ModelError
 from foveate.models.files import ModelFiles, resolve_files
 from foveate.processors.families.base import load_family_processor
+from foveate.processors.image_planner import ImagePlanner
 from foveate.processors.layout import Size
-from foveate.processors.processor import ProcessorSettings
+from foveate.processors.settings import ProcessorSettings
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import NativeEngineBuilder
 from foveate.workers.loading import make_estimator
@@ -106,20 +107,16 @@ class PlanReport:
             vocab_size=self.estimator.config.decoder.vocab_size,
         )
         given = settings.options(self.options.mm_processor_kwargs or {}, family.option_names)
-        tilings = list(family.candidate_plans(size, 1, given))
-        low = [family.low_detail_plan(size, 1, given)]
-        allowed = {"auto": tilings, "high": tilings[:1], "low": low}[self.options.detail]
-        encodable = [tiling for tiling in allowed if settings.can_encode(tiling.item_rows)]
-        longest = context - settings.answer_room(None)
-        chosen = next((t for t in encodable if family.token_count(t) <= longest), allowed[-1])
-        tokens = family.token_count(chosen)
+        planner = ImagePlanner(family, settings)
+        image = planner.plan(size, self.options.detail, 1, given)
+        planner.fit_context(0, [image], max_tokens=None)
         width, height = size
         return ImageCost(
             width=width,
             height=height,
-            tiles=len(chosen.item_rows),
-            tokens=tokens,
-            kv_bytes=tokens * self.plan.kv_bytes_per_token,
-            detail_reduced=tokens != family.token_count(allowed[0]),
-            fits=tokens < context and chosen in encodable,
+            tiles=len(image.plan.item_rows),
+            tokens=image.tokens,
+            kv_bytes=image.tokens * self.plan.kv_bytes_per_token,
+            detail_reduced=image.reduced,
+            fits=image.tokens < context and settings.can_encode(image.plan.item_rows),
         )

@@ -30,7 +30,7 @@ TURNS_TEMPLATE = (
 _MAX_PUBLISHED_RATIO = 200  # the publisher's code refuses a thinner image
 _LOW_DETAIL_TOKENS = 256
 _REDUCTION = 0.9  # of the pixels, from one candidate plan to the next
-_LARGEST_MIN_PIXELS = 2**26
+_LARGEST_MIN_PIXELS = 2**24  # the largest published max_pixels
 _LARGEST_MAX_PIXELS = 2**40
 
 

@@ -13,8 +13,8 @@ from foveate.models.files import FileRequest, ModelFiles, resolve_files
 from foveate.processors.chat import as_parts
 from foveate.processors.hf_backend import TransformersProcessor
 from foveate.processors.markers import Markers
-from foveate.processors.processor import ProcessorSettings
 from foveate.processors.prompts import Chat, ask_about
+from foveate.processors.settings import ProcessorSettings
 from foveate.processors.tokenizer import Tokenizer
 from tests.support import internvl, qwen_vl, smolvlm2
 from tests.support.idefics3 import Case, Reference

@@ -12,7 +12,8 @@ from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.chat import given_template
 from foveate.processors.families.base import load_family_processor
 from foveate.processors.media.pixel_budget import PixelBudget
-from foveate.processors.processor import Processor, ProcessorSettings, PromptProcessor
+from foveate.processors.processor import Processor, PromptProcessor
+from foveate.processors.settings import ProcessorSettings
 from foveate.processors.tokenizer import Tokenizer
 from foveate.workers.config.generation_config import (
     GENERATION_FILE,

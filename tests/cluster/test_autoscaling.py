@@ -117,6 +117,7 @@ def test_a_served_model_wakes_a_gpu_node_and_lets_it_go(tmp_path, tiny, expected
         with Server(tmp_path, *flags, settings={"models": [model]}) as server:
             nodes.wait_for_workers(0)
             wait_until(lambda: server.state("tiny")["state"] == "asleep")
-            assert server.chat("tiny", about(IMAGE)).choices[0].message.content == expected.text
+            reply = server.chat("tiny", about(IMAGE), timeout=500)  # a node and a model must start
+            assert reply.choices[0].message.content == expected.text
             assert [worker.get("GPU") for worker in nodes.workers(alive=False)] == [1, 1]
             nodes.wait_for_workers(0)

@@ -41,6 +41,7 @@ class LoopbackProvider(node_provider.FakeMultiNodeProvider):
 
     def create_node_with_resources_and_labels(self, node_config, tags, count, resources, labels):
         resources = resources | {"object_store_memory": 2**27}
+        resources.pop("memory", None)  # this provider would refuse it as a custom resource
         with self.lock, quiet_ray():
             super().create_node_with_resources_and_labels(
                 node_config, tags, count, resources, labels

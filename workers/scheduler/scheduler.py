@@ -35,7 +35,7 @@ class _Budget:
 
     tokens: int
     encoder_rows: int
-    has_encoded: bool = False
+    may_exceed_rows: bool = True  # only the first sequence that encodes may
     has_long_span: bool = False  # one that is longer than its share of the tokens
     scheduled: dict[Sequence, int] = field(default_factory=dict)
     pending_hashes: set[bytes] = field(default_factory=set)  # of blocks that are being prefilled
@@ -224,6 +224,11 @@ class Scheduler(SchedulerInterface):
                 size = self.config.block_size
                 blocks = range(start // size, sequence.prompt_length // size)
                 budget.pending_hashes.update(sequence.block_hash(block, size) for block in blocks)
+        if start + max_tokens <= end < len(sequence.token_ids):
+            # No tokens are left for later prefills. Their items would only delay this one, and
+            # then wait in memory.
+            budget.encoder_rows = 0
+            budget.may_exceed_rows = False
         if end > start:
             budget.tokens -= min(end - start, max_tokens)
             budget.has_long_span |= end - start > max_tokens
@@ -249,7 +254,7 @@ class Scheduler(SchedulerInterface):
                 break
             if use.end <= start or item.key in self.encoder_cache or item.key in new_rows:
                 continue
-            must_run = not budget.has_encoded and (use.start < shortest or not new_rows)
+            must_run = budget.may_exceed_rows and (use.start < shortest or not new_rows)
             new_rows[item.key] = item.rows
             if sum(new_rows.values()) > budget.encoder_rows and not must_run:
                 end = use.start
@@ -267,7 +272,7 @@ class Scheduler(SchedulerInterface):
             is_cached = item.key in self.encoder_cache
             if not is_cached:
                 budget.encoder_rows -= item.rows
-                budget.has_encoded = True
+                budget.may_exceed_rows = False
             self._counters.update(mm_cache_queries=1, mm_cache_hits=int(is_cached))
             size = item.rows * self.config.bytes_per_row
             sequence.pins[index] = self.encoder_cache.pin(item.key, size)

@@ -322,6 +322,25 @@ def test_an_item_over_the_budget_is_encoded_alone_and_prefilled_in_chunks():
     assert handle.output.outputs[0].token_ids == expected_answer(labels, 3)
 
 
+@BOTH
+def test_an_item_is_not_encoded_while_an_earlier_prefill_takes_the_tokens(is_async):
+    """It would delay that prefill's first token, and its rows would wait in unplanned memory."""
+    core = make_core(is_async, max_tiles=1, max_tokens=16, blocks=200, tile_cache_bytes=0)
+    submit(core, make_prompt([1], [1], whole=True)[0])  # leaves encoder rows, so all are admitted
+    for value in range(2, 8):
+        text, _ = make_prompt([value], tail=[IMAGE] * 60 + [1])
+        indices = np.arange(1, 61)
+        image = ItemCollector(len(text.token_ids), indices)
+        image.add(ImagePlan(item_rows=(60,), layout=tiles_in_order(1, 60)), [np.full(1, value)])
+        fields = {"items": image.items, "layout": image.layout, "item_uses": image.uses}
+        submit(core, replace(text, image_indices=indices, **fields), tokens=1)
+    held = []
+    while core.has_work:
+        core.step()
+        held.append(len(core.executor.tiles) - 1)
+    assert max(held) == 2  # one that ends, and one that starts
+
+
 def test_a_bidirectional_span_is_never_cut():
     core = make_core(max_tokens=4)
     submit(core, make_prompt([1], [3, 1], whole=True, bidirectional=True)[0], tokens=1)

@@ -27,7 +27,7 @@ from foveate.models.loading.config import Config
 from foveate.models.loading.weights import Weights
 
 ROW_END, AFTER_OVERVIEW = range(2)  # the separators
-_DEEPSEEK = DecoderType(read_experts=ExpertsConfig.read_deepseek).with_defaults(
+_DEEPSEEK = DecoderType(read_experts=ExpertsConfig.read_deepseek, has_yarn=False).with_defaults(
     vocab_size=102400, num_hidden_layers=30
 )
 

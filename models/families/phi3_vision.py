@@ -16,7 +16,7 @@ from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.weights import Weights
 
 ROW_END, BEFORE_OVERVIEW = range(2)  # the separators
-_PHI3 = DecoderType(read_windows=sliding_windows).with_defaults(
+_PHI3 = DecoderType(read_windows=sliding_windows, has_yarn=False).with_defaults(
     vocab_size=32064,
     hidden_size=3072,
     intermediate_size=8192,

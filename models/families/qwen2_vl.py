@@ -62,7 +62,8 @@ def read_decoder(
 ) -> DecoderConfig:
     """The text model's keys are in `text_config`, or in older checkpoints at the top level."""
     text = config.section("text_config")
-    if text.values:
+    # hf_overrides may have put a few keys in the `text_config` of a flat config.
+    if text.values and ("hidden_size" in text.values or "hidden_size" not in config.values):
         config.assume(**text.values)  # transformers 4.53 to 4.57 saved them in both places
         config.ignore("sliding_window")
     else:

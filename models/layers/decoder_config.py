@@ -53,6 +53,7 @@ class DecoderType:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # the values of omitted keys
     qkv_bias: bool = False  # q, k and v always have a bias, and the output never has one
     head_norm: bool = False  # each query and key head has an RMSNorm
+    has_yarn: bool = True  # False where the publisher's "yarn" is not transformers'
     read_windows: Callable[[Config, int], Windows] = no_windows
     read_experts: Callable[[Config, int], ExpertsConfig | None] | None = None
 
@@ -110,9 +111,7 @@ class DecoderConfig:
     attention: tuple[AttentionConfig, ...]  # one spec for each layer
     rope: RopeConfig
     experts: ExpertsConfig | None = None
-    deepstack_layers: int = (
-        0  # the first layers, after each of which image tokens get more features
-    )
+    deepstack_layers: int = 0  # after each of the first layers, image tokens get more features
 
     @classmethod
     def read(
@@ -129,7 +128,8 @@ class DecoderConfig:
         attention = attention or GroupedAttentionConfig.read(
             config, hidden, kind.qkv_bias, kind.head_norm
         )
-        max_positions = config.size("max_position_embeddings", 2048)
+        rope = RopeConfig.read(config, attention.rotary_size, kind.has_yarn)
+        max_positions = max(config.size("max_position_embeddings", 2048), rope.extended_length)
         windows = kind.read_windows(config, config.size("num_hidden_layers", 32))
         if any(window is not None and window < 1 for window in windows):
             raise config.error("sliding_window", "must be at least 1")
@@ -147,7 +147,7 @@ class DecoderConfig:
                 replace(attention, window=window if window and window < max_positions else None)
                 for window in windows
             ),
-            rope=RopeConfig.read(config, attention.rotary_size),
+            rope=rope,
             experts=kind.read_experts(config, len(windows)) if kind.read_experts else None,
         )
 

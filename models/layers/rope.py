@@ -17,9 +17,10 @@ class RopeConfig:
     switch: int | None = None
     amplitude: float = 1.0
     axes: tuple[int, ...] | None = None  # M-RoPE: each frequency's axis of the positions
+    extended_length: int = 0  # YaRN: the context that the frequencies were scaled for
 
     @classmethod
-    def read(cls, config: Config, size: int) -> "RopeConfig":
+    def read(cls, config: Config, size: int, has_yarn: bool = True) -> "RopeConfig":
         scaling = rope_parameters(config)
         theta = _preferring(scaling, config, "rope_theta").get("rope_theta", 10000.0)
         _preferring(scaling, config, "partial_rotary_factor").expect(partial_rotary_factor=1.0)
@@ -29,6 +30,8 @@ class RopeConfig:
         kind = "default" if kind == "mrope" else kind  # see `mrope_axes`
         if kind in ("su", "longrope"):
             return _long_rope(periods, config, scaling)
+        if kind == "yarn" and has_yarn:
+            return _yarn(periods, theta, config, scaling)
         frequencies = 1 / periods
         if kind == "linear":
             frequencies /= scaling.require("factor", float)
@@ -56,16 +59,17 @@ def rope_parameters(config: Config) -> Config:
 def mrope_axes(
     parameters: Config, frequencies: int, default_sections: list[int], interleaved: bool
 ) -> tuple[int, ...]:
-    """Each frequency's axis. `mrope_section` counts those of time, height and width."""
+    """Each frequency's axis. `mrope_section` counts those of time, height and width in turn."""
     sections = parameters.get("mrope_section", default_sections)
     parameters.assume(mrope_interleaved=interleaved)
-    if len(sections) != 3 or any(type(count) is not int or count < 0 for count in sections):
-        raise parameters.error("mrope_section", f"must be three counts, not {sections}")
+    are_counts = all(type(count) is int and count >= 0 for count in sections)
+    if not are_counts or (interleaved and len(sections) < 3):
+        raise parameters.error("mrope_section", f"must count each axis, and not be {sections}")
     if interleaved:  # the axes take turns, and time gets the turns of an axis that has run out
         return tuple(n % 3 if n // 3 < sections[n % 3] else 0 for n in range(frequencies))
     if sum(sections) != frequencies:
         raise parameters.error("mrope_section", f"must add up to {frequencies}, half the head size")
-    return tuple(axis for axis, count in enumerate(sections) for _ in range(count))
+    return tuple(n % 3 for n, count in enumerate(sections) for _ in range(count))
 
 
 def _preferring(first: Config, second: Config, key: str) -> Config:
@@ -97,6 +101,35 @@ def _long_rope(periods: Tensor, config: Config, scaling: Config) -> RopeConfig:
         "attention_factor", math.sqrt(1 + math.log(stretch) / math.log(original))
     )
     return RopeConfig(table("short_factor"), table("long_factor"), original, amplitude)
+
+
+def _yarn(periods: Tensor, theta: float, config: Config, scaling: Config) -> RopeConfig:
+    """Keeps the frequencies that turn over `beta_fast` times in the original context, divides by
+    `factor` those that turn under `beta_slow` times, and interpolates between them by index."""
+    original = _original_length(config, scaling)
+    factor = scaling.get("factor", config.size("max_position_embeddings", 2048) / original)
+    turns = (scaling.get("beta_fast", 0.0) or 32, scaling.get("beta_slow", 0.0) or 1)
+    if min(factor, *turns) <= 0:
+        raise scaling.error("factor", "must be positive, and so must beta_fast and beta_slow")
+    first, last = (len(periods) * math.log(original / (math.tau * n), theta) for n in turns)
+    if scaling.get("truncate", True):
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, 2 * len(periods) - 1)
+    indices = torch.arange(len(periods), dtype=torch.float32, device="cpu")
+    kept = 1 - ((indices - first) / (last - first or 0.001)).clamp(0, 1)
+    frequencies = 1 / (factor * periods) * (1 - kept) + 1 / periods * kept
+
+    gain = 0.1 * math.log(max(factor, 1))
+    upper = scaling.get("mscale", 0.0)
+    lower = scaling.get("mscale_all_dim", 0.0)
+    amplitude = (1 + gain * upper) / (1 + gain * lower) if upper and lower else 1 + gain
+    return RopeConfig(
+        tuple(frequencies.tolist()),
+        amplitude=scaling.get("attention_factor", amplitude),
+        extended_length=int(original * factor),
+    )
 
 
 def _llama3_frequencies(frequencies: Tensor, original: int, scaling: Config) -> Tensor:

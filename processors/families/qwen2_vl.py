@@ -64,7 +64,11 @@ class Qwen2VlProcessor(FamilyProcessor[QwenVlConfig]):
             patch_size=config.tower.patch_size,
             temporal_patch_size=config.frames,
         )
-        stored.ignore("default_to_square", "do_pad")
+        stored.ignore("default_to_square", "do_pad", "vision_token_id")
+        # transformers saves the arguments of a processor's `from_pretrained` here too.
+        self._checkpoint.read("tokenizer_config.json", required=False).assume(
+            min_pixels=config.min_pixels, max_pixels=config.max_pixels
+        )
         self._filter = resampling_filter(stored, Image.Resampling.BICUBIC)
 
     def candidate_plans(

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from foveate import LLM
+from foveate.models.errors import ModelError
 from foveate.models.families import qwen2_vl
 from foveate.models.families.loader import read_model_config
 from foveate.models.layers.decoder import Decoder
@@ -102,6 +103,7 @@ def test_experts_that_are_stored_transposed_as_published(built, tmp_path):
     ("kind", "settings"),
     [
         ("qwen2_5_vl", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+        ("qwen2_vl", {"rope_parameters": {"mrope_section": [1, 2, 2, 1, 2], "rope_theta": 50.0}}),
         ("qwen2_vl", {"tied": True, "vision_config": {"hidden_act": "gelu"}}),
         # As many DeepStack features as layers, out of order.
         ("qwen3_vl", {"tied": True, "vision_config": {"deepstack_visual_indexes": [2, 0, 1]}}),
@@ -117,6 +119,38 @@ def test_other_settings(tmp_path, kind, settings):
     folder = qwen_vl.save_tiny_checkpoint(tmp_path, kind, **settings)
     limits = {"size": {"shortest_edge": 300, "longest_edge": 9000}}
     check(folder, answers_of(qwen_vl.reference(folder), [replace(questions()[3], options=limits)]))
+
+
+@pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl"])
+def test_yarn_extends_the_context(tmp_path, caplog, kind):
+    yarn = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+    rope = yarn | {"mrope_section": [2, 3, 3]}
+    qwen_vl.save_tiny_checkpoint(tmp_path, kind, rope_parameters=rope, max_position_embeddings=64)
+    expected = answers_of(qwen_vl.reference(tmp_path), questions()[3:4])
+    assert len(expected[0].prompt_token_ids) > 64
+    with LLM(tmp_path, dtype="float32", model_impl="native") as llm:
+        assert llm._engine.max_model_len == 512
+        check_together(llm, expected)
+    assert "does not use" not in caplog.text
+
+
+def test_an_override_for_the_nested_layout_does_not_replace_a_flat_config(tmp_path):
+    save_published_configs("Qwen2-VL-2B", tmp_path)
+    checkpoint = Checkpoint(tmp_path, {"text_config": {"max_position_embeddings": 99}})
+    assert read_model_config(checkpoint).decoder.hidden == 1536
+    with pytest.raises(ModelError, match="Did you mean 'max_position_embeddings'"):
+        checkpoint.check_overrides()
+
+
+def test_keys_that_saved_processors_carry_along(tmp_path):
+    """transformers saves the keyword arguments of `from_pretrained` with the tokenizer too."""
+    save_published_configs("Qwen2-VL-2B", tmp_path)
+    images = tmp_path / "preprocessor_config.json"
+    images.write_text(json.dumps(json.loads(images.read_text()) | {"vision_token_id": 151654}))
+    (tmp_path / "tokenizer_config.json").write_text('{"min_pixels": 3136, "max_pixels": 5000}')
+    checkpoint = Checkpoint(tmp_path)
+    load_family_processor(checkpoint, read_model_config(checkpoint))
+    assert checkpoint.unknown_keys() == {"tokenizer_config.json": ["max_pixels"]}  # it differs
 
 
 QUICK = ("Qwen2-VL-2B", "Qwen2.5-VL-7B", "Qwen3-VL-2B")

@@ -105,6 +105,7 @@ LONG = {"rope_type": "longrope", "short_factor": [1.0, 2.0] * 2, "long_factor": 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 ORIGINAL = "original_max_position_embeddings"
+YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 128}
 
 
 @pytest.mark.parametrize(
@@ -119,6 +120,13 @@ ORIGINAL = "original_max_position_embeddings"
         {"rope_parameters": LLAMA3},
         {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
         {"rope_parameters": LLAMA3 | {ORIGINAL: 256}, ORIGINAL: 32},
+        {"rope_parameters": YARN},
+        {"rope_scaling": {"type": "yarn", "factor": 3}},
+        {"rope_parameters": YARN | {"factor": None}},
+        {"rope_parameters": YARN | {"truncate": False, "beta_fast": 8, "beta_slow": 0.5}},
+        {"rope_parameters": YARN | {"attention_factor": 1.5, ORIGINAL: 4}},
+        {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}},
+        {"rope_parameters": YARN | {"mscale": 2.0}},
     ],
 )
 def test_rope_matches_transformers(values):
@@ -154,14 +162,14 @@ def test_one_mean_serves_all_channels(tiny_copy):
 
 
 FULL = {"vision_feature_select_strategy": "full"}
-YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 512}
+PROPORTIONAL = {"rope_type": "proportional", "factor": 4.0}
 
 
 @pytest.mark.parametrize(
     ("config", "processor", "key"),
     [
         ({"vision_feature_layer": [-2]}, {}, "vision_feature_layer"),
-        ({"text_config": {"rope_parameters": YARN}}, {}, "rope_type"),
+        ({"text_config": {"rope_parameters": PROPORTIONAL}}, {}, "rope_type"),
         ({}, {"image_processor": {"size": {"shortest_edge": 70}}}, "size"),
     ],
 )
@@ -196,6 +204,14 @@ def test_keys_that_change_the_answer_are_unsupported_variants(llava_copy, config
     edit(llava_copy / "processor_config.json", {"image_processor": images})
     with pytest.raises(UnsupportedVariantError):
         unknown_keys(llava_copy)
+
+
+@pytest.mark.parametrize("name", ["deepseek_vl2_small", "phi3_vision"])
+def test_yarn_is_a_variant_where_the_publisher_means_something_else_by_it(checkpoint_of, name):
+    scaling = {"rope_scaling": {"type": "yarn", "factor": 4.0}}
+    overrides = {"language_config": scaling} if "deepseek" in name else scaling
+    with pytest.raises(UnsupportedVariantError, match="yarn"):
+        read_model_config(Checkpoint(checkpoint_of(name), overrides))
 
 
 def test_a_variant_that_neither_backend_runs_gives_both_reasons(checkpoint_of):

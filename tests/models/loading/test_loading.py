@@ -84,7 +84,7 @@ def test_an_override_acts_as_an_edited_config_would(tiny, tiny_copy):
         ({"rms_norm_eps": 0.5}, "Did you mean 'text_config.rms_norm_eps'"),
         ({"text_config": {"hidden_size": "48"}}, "text_config.hidden_size .* of type int"),
         ({"text_config": {"hidden_act": "relu6"}}, "hidden_act .* 'relu6'"),
-        ({"text_config": {"rope_scaling": {"type": "yarn"}}}, "'yarn'"),
+        ({"text_config": {"rope_scaling": {"type": "proportional"}}}, "'proportional'"),
         ({"quantization_config": {"bits": 4}}, "unquantized"),
     ],
 )

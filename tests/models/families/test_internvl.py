@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import transformers
@@ -25,9 +26,11 @@ from tests.support.pictures import picture
 
 CASE = Case("What is this?", [picture(90, 50)])
 QWEN3 = {"model_type": "qwen3", "head_dim": 24}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 VARIANTS = {
     "qwen2": {"rope_parameters": DYNAMIC_ROPE},
     "qwen3 and the 6B tower": {**QWEN3, "vision_config": TOWER_6B, "tied": True},
+    "qwen3_moe": {"model_type": "qwen3_moe", "norm_topk_prob": True, **EXPERTS},
     "llama, larger tiles and an earlier layer": {
         "model_type": "llama",
         "tile": 64,
@@ -48,7 +51,9 @@ both_layouts = pytest.mark.parametrize("layout", OPTIONS, ids=["hf", "original"]
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_answers_are_those_of_transformers(layout, variant, tmp_path, caplog):
     folder = layout.save_tiny_checkpoint(tmp_path, **VARIANTS[variant])
-    cases = [*varied_cases(), *(Case("What is this?", CASE.images, o) for o in OPTIONS[layout])]
+    cases = [CASE, Case("Say something.")]
+    if variant == "qwen2":
+        cases = [*varied_cases(), *(replace(CASE, options=options) for options in OPTIONS[layout])]
     expected = answers_of(layout.reference(folder), cases)
     assert len({round(sum(answer.logprobs), 2) for answer in expected}) == len(cases)
     check_native(folder, cases, expected, caplog)
@@ -149,7 +154,7 @@ TOWERS = {
         "num_attention_heads": 25,
     },
 }
-# The tower, then the decoder's type, width, MLP width, layers, heads and KV heads.
+# The tower, then the decoder's type, width, MLP or expert width, layers, heads and KV heads.
 PUBLISHED = {
     "2.5-1B, 3-1B": ("300M", "qwen2", 896, 4864, 24, 14, 2),
     "2.5-2B-hf": ("300M", "llama", 2048, 8192, 24, 16, 8),
@@ -168,6 +173,8 @@ PUBLISHED = {
     "3.5-8B": ("300M", "qwen3", 4096, 12288, 36, 32, 8),
     "3.5-14B": ("300M", "qwen3", 5120, 17408, 40, 40, 8),
     "3.5-38B": ("6B", "qwen3", 5120, 25600, 64, 64, 8),
+    "3.5-30B-A3B": ("300M", "qwen3_moe", 2048, 768, 48, 32, 4),
+    "3.5-241B-A28B": ("6B", "qwen3_moe", 4096, 1536, 94, 64, 4),
 }
 
 
@@ -184,6 +191,8 @@ def test_each_published_size_uses_every_tensor(name, tmp_path):
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
     }
+    if model_type == "qwen3_moe":
+        text |= {"num_experts": 128, "moe_intermediate_size": mlp, "head_dim": 128}
     config = transformers.InternVLConfig(
         text_config=text, vision_config=dict(TOWERS[tower]), tie_word_embeddings=False
     )

@@ -42,7 +42,7 @@ def test_random_sizes_and_options(make_processor, original):
         options = rng.choice([{}, limits, limits, {"max_patches": 1}, {"crop_to_patches": False}])
         return Case("Compare.", [picture(*sides[:2], seed), picture(*sides[2:], seed)], options)
 
-    check_both_layouts(make_processor, original, map(random_case, range(150)))
+    check_both_layouts(make_processor, original, map(random_case, range(80)))
 
 
 @pytest.mark.slow

@@ -153,7 +153,7 @@ def _square_side(config: Config, key: str) -> int | None:
             return None
         case int(side) if side > 0:
             return side
-        case [int(side), width] | {"height": int(side), "width": width} if side == width > 0:
+        case [int(side), width] | {"height": int(side), "width": width} if 0 < side == width:
             return side
         case other:
             raise config.unsupported(key, f"is {other!r}, but only a square can run here")

@@ -45,7 +45,7 @@ def test_pools_are_sized_for_the_nodes_that_can_be_added(tmp_path, version):
         assert replica_resources("1:16", device="cpu") == (2, 0, 2)
         with pytest.raises(ModelError, match="needs 4 GPUs, and the cluster can scale to 2"):
             replica_resources(1, tensor_parallel_size=4)
-        assert not nodes.workers(alive=False)
+        assert not nodes.workers()
 
 
 @pytest.mark.slow
@@ -88,7 +88,7 @@ def test_the_predictor_scales_the_cluster(tmp_path, tiny, expected, worker, argu
             **arguments,
         ).take_all()
         assert [row["generated_text"] for row in rows] == [expected.text] * 16
-        assert len(nodes.workers(alive=False)) >= 2
+        assert len(nodes.launched()) >= 2
         nodes.wait_for_workers(0, 400)
 
 
@@ -104,7 +104,7 @@ def test_a_batch_job_takes_gpus_that_are_scaled_to_zero(tmp_path, tiny, expected
         subprocess.run(command, cwd=tmp_path, check=True, timeout=500)
         answers = pyarrow.dataset.dataset(tmp_path / "answers").to_table()["generated_text"]
         assert answers.to_pylist() == [expected.text] * 8
-        assert any("GPU" in worker for worker in nodes.workers(alive=False))
+        assert "gpu" in nodes.launched()
         nodes.wait_for_workers(0, 400)
 
 
@@ -119,5 +119,5 @@ def test_a_served_model_wakes_a_gpu_node_and_lets_it_go(tmp_path, tiny, expected
             wait_until(lambda: server.state("tiny")["state"] == "asleep")
             reply = server.chat("tiny", about(IMAGE), timeout=500)  # a node and a model must start
             assert reply.choices[0].message.content == expected.text
-            assert [worker.get("GPU") for worker in nodes.workers(alive=False)] == [1, 1]
+            assert nodes.launched() == ["gpu", "gpu"]
             nodes.wait_for_workers(0)

@@ -6,6 +6,7 @@ the API server, which queries the clouds' metadata addresses.
 
 import contextlib
 import os
+import re
 import sys
 from unittest import mock
 
@@ -103,10 +104,16 @@ class AutoscalingNodes(Nodes):
                     process.kill()
         super().__exit__()
 
-    def workers(self, alive=True):
-        """The resources of the live workers, or of all that there have been."""
-        nodes = (node for node in ray.nodes() if node["Alive"] or not alive)
+    def workers(self):
+        """The resources of each live worker."""
+        nodes = (node for node in ray.nodes() if node["Alive"])
         return [node["Resources"] for node in nodes if node["NodeID"] != self.head]
+
+    def launched(self):
+        """The type of each worker that the autoscaler has asked for. Ray forgets a dead one's."""
+        log = (self.logs / "logs/monitor.log").read_text()
+        launches = re.findall(r"Adding (\d+) node\(s\) of type (\w+)", log)
+        return [kind for count, kind in launches for _ in range(int(count))]
 
     def wait_for_workers(self, count, seconds=240):
         wait_until(lambda: len(self.workers()) == count, seconds)

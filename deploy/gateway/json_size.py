@@ -26,8 +26,8 @@ class JsonSizeCheck:
         runs = text.split(b'"') if b'"' in text else [text]
         outside = b"".join(runs[self._quotes % 2 :: 2])
         self._quotes += len(runs) - 1
-        self._values += outside.count(b",")
-        self._objects += outside.count(b"{") + outside.count(b"[")
+        self._values += outside.count(b",") + outside.count(b"[")
+        self._objects += outside.count(b"{")
         self._fields += outside.count(b":")
         if max(self._fields, self._quotes // 2 - self._fields) > _MAX_FIELDS:
             raise ApiError(
@@ -38,6 +38,6 @@ class JsonSizeCheck:
         if self._values > _MAX_VALUES or self._objects > _MAX_OBJECTS:
             raise ApiError(
                 413,
-                f"The body has over {_MAX_VALUES:,} values, or over {_MAX_OBJECTS:,} objects and "
-                "lists: send less.",
+                f"The body has over {_MAX_VALUES:,} values, or over {_MAX_OBJECTS:,} objects: "
+                "send less.",
             )

@@ -121,7 +121,9 @@ class NativeMemoryEstimator(MemoryEstimator):
         # The encoder's outputs, until they are merged, take as much as the hidden states.
         # An item that is larger than a step stays until its last token, whatever the cache's size.
         held_rows = (step.item_tiles - 1) * self.rows_per_tile
-        held = held_rows * self.config.decoder.image_row_width * itemsize
+        # So does the previous one. The tuned kernels also keep its parts, and their concatenation.
+        copies = 4 if fused else 2
+        held = copies * held_rows * self.config.decoder.image_row_width * itemsize
         return hidden_states + held + (tower + rest if fused else max(tower, rest))
 
     def graph_bytes(self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup) -> int:

@@ -167,6 +167,7 @@ def smallest_plan(plans: list[MemoryPlan]) -> MemoryPlan:
     """Returns a plan that fits every rank, because one scheduler serves them all."""
     return replace(
         min(plans, key=lambda plan: plan.blocks),
+        max_model_len=min(plan.max_model_len for plan in plans),  # a window ties it to the step
         step=StepSize(*map(min, zip(*(plan.step for plan in plans), strict=True))),
         max_item_rows=min(filter(None, (plan.max_item_rows for plan in plans)), default=None),
         tile_cache_bytes=min(plan.tile_cache_bytes for plan in plans),

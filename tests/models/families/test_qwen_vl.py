@@ -1,9 +1,13 @@
 """Qwen-VL's checkpoint layouts and real sizes, against transformers."""
 
 import json
+import re
 import shutil
+import sys
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -15,7 +19,12 @@ from foveate.models.families.loader import read_model_config
 from foveate.models.layers.decoder import Decoder
 from foveate.models.layers.packed_tower import Windows
 from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.parallel import TPGroup
 from foveate.processors.families.base import load_family_processor
+from foveate.workers.config.options import EngineOptions
+from foveate.workers.executor import Step
+from foveate.workers.memory.estimate import NativeMemoryEstimator, StepSize
+from foveate.workers.memory.hardware import Hardware
 from tests.support import qwen_vl
 from tests.support.answers import check_together
 from tests.support.built import questions
@@ -188,3 +197,28 @@ def test_an_image_over_the_steps_budget_runs_in_linear_memory(built):
         (output,) = llm.generate(prompt, family.expected[1].params)
     assert output.error is None and output.num_image_tokens >= 4096
     assert max(sizes) == 4 * output.num_image_tokens * 3 * 32  # the patches' q, k and v
+
+
+def resident_bytes(key):
+    return 1024 * int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+def test_the_estimate_covers_the_peak_of_a_large_image(tmp_path):
+    """The widths have the proportions of Qwen3-VL-2B's."""
+    tower = {"hidden_size": 256, "intermediate_size": 1024, "deepstack_visual_indexes": [0, 1, 2]}
+    qwen_vl.save_tiny_checkpoint(tmp_path, "qwen3_vl", vision_config=tower, hidden_size=512)
+    options = EngineOptions.parse({"model": tmp_path, "device": "cpu"})
+    estimate = NativeMemoryEstimator(Checkpoint(tmp_path)).step_bytes(
+        options, Hardware.assuming_idle(options), TPGroup(), StepSize(1, 1, item_tiles=16)
+    )
+    with LLM(tmp_path, device="cpu") as llm:
+        runner = runner_of(llm)
+        for slot, side in enumerate((4, 64)):  # the first is a warm-up
+            pixels = np.ones((8 * side, 8 * side, 3), np.uint8)
+            Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+            before = resident_bytes("VmRSS")
+            with torch.inference_mode():
+                runner._run_tower(Step([], encode={slot: pixels}, item_rows={slot: side**2}))
+        assert resident_bytes("VmHWM") - before <= estimate

@@ -236,6 +236,8 @@ def test_on_ray_a_cpu_cache_leaves_memory_for_other_workers(phi3):
 def test_unequal_ranks_follow_the_smallest_plan(phi3):
     large, small = (planned(phi3, Hardware.gpu(n * GIB)).plan for n in (80, 11))
     assert smallest_plan([large, small]) == small != large
+    # With a sliding window, a rank with more blocks and a larger step can have less context.
+    assert smallest_plan([replace(large, max_model_len=9), small]).max_model_len == 9
 
 
 def test_a_share_of_a_gpu_gives_the_same_budget_in_any_start_order(monkeypatch):

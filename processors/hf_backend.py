@@ -126,6 +126,8 @@ class TransformersProcessor:
     def _process(self, given: PromptInput) -> ProcessedPrompt:
         prompt = self._render(given) if isinstance(given, Chat) else parse_prompt(given)
         self.settings.check_image_count(len(prompt.images))
+        for image in prompt.images:
+            image.check_options()
         if any(image.detail == "low" for image in prompt.images):
             raise RequestError(
                 "The transformers backend cannot honour detail='low': leave it out, or ask for "

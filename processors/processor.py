@@ -163,15 +163,19 @@ class Processor:
         count = len(prompt.images)
         self.settings.check_image_count(count)
         options = self.settings.options(prompt.mm_processor_kwargs, self.family.option_names)
+        for image in prompt.images:
+            image.check_options(self.family.option_names)
         token_ids = self._tokenize(prompt)
         check_token_ids(token_ids, self.settings.vocab_size)
         is_text = isinstance(prompt.content, str)
         order = self.family.image_order(str(prompt.content)) if is_text else range(count)
         opened = open_images([image.source for image in prompt.images], self.settings.image_limits)
         planner = ImagePlanner(self.family, self.settings)
-        images = [
-            planner.plan(opened[n].size, prompt.images[n].detail, count, options) for n in order
+        plans = [
+            planner.plan(source.size, image.detail, count, {**options, **image.options})
+            for source, image in zip(opened, prompt.images, strict=True)
         ]
+        images = [plans[n] for n in order]
         token_ids = self._expand_images(token_ids, images, not is_text, max_tokens, must_fit)
         return _PlannedPrompt(prompt, token_ids, [opened[n] for n in order], images)
 

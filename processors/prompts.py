@@ -44,6 +44,7 @@ _IMAGE_PARTS = {
     "image_pil": ("image_pil",),
     "image": ("image", "url", "path"),
 }
+IMAGE_OPTIONS = ("min_pixels", "max_pixels")  # mm_processor_kwargs that an image part may set
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -69,6 +70,13 @@ PromptInput = RawPrompt | ProcessedPrompt
 class ImageInput:
     source: object
     detail: Detail | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def check_options(self, known: Collection[str] = ()) -> None:
+        if unknown := sorted(self.options.keys() - known):
+            raise RequestError(
+                f"Only a native Qwen-VL model takes {unknown[0]!r} in an image part: leave it out."
+            )
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,7 +181,8 @@ def _parse_part(part: object, detail: Detail | None) -> str | ImageInput:
             f"Parts of type {part_type!r} are not supported: use 'text' or 'image_url'."
         )
     keys = _IMAGE_PARTS[part_type]
-    _check_keys(fields, ("type", "detail", *keys), f"an {part_type} part")
+    _check_keys(fields, ("type", "detail", *keys, *IMAGE_OPTIONS), f"an {part_type} part")
+    options = {name: fields[name] for name in IMAGE_OPTIONS if fields.get(name) is not None}
     sources = [fields[key] for key in keys if fields.get(key) is not None]
     if len(sources) != 1:
         raise RequestError(f"An image is missing or null: give one, under {keys[0]!r} in a chat.")
@@ -181,8 +190,8 @@ def _parse_part(part: object, detail: Detail | None) -> str | ImageInput:
     detail = parse_detail(fields.get("detail")) or detail
     if keys == ("image_url",) and isinstance(source, Mapping):
         _check_keys(source, ("url", "detail"), "image_url")
-        return ImageInput(source.get("url"), parse_detail(source.get("detail")) or detail)
-    return ImageInput(source, detail)
+        return ImageInput(source.get("url"), parse_detail(source.get("detail")) or detail, options)
+    return ImageInput(source, detail, options)
 
 
 def _check_text(value: object, name: str) -> str:

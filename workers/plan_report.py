@@ -68,6 +68,12 @@ class PlanReport:
         )
         self.image = image and self._image_cost(image)
 
+    @property
+    def max_image_tokens(self) -> int | None:
+        """The limit on one image, if memory makes it less than the model and the context allow."""
+        limit = self.plan.max_item_rows
+        return limit if limit and limit < self.estimator.max_item_rows else None
+
     def as_json(self) -> dict[str, Any]:
         options = self.options
         plan = self.plan
@@ -80,6 +86,7 @@ class PlanReport:
             "fits": plan.fits,
             "max_model_len": plan.max_model_len,
             "model_context": self.estimator.max_positions,
+            "max_image_tokens": self.max_image_tokens,
             "kv_bytes_per_token": plan.kv_bytes_per_token,
             "kv_cache_tokens": plan.blocks * options.kv_block_size,
             "max_num_batched_tokens": plan.step.tokens if self.estimator.is_paged else None,

@@ -87,18 +87,21 @@ def estimate(spec: JobSpec, on_progress: Callable[[int], object]) -> Estimate:
 
 
 def _processor(options: EngineOptions) -> PromptProcessor:
-    """For the context that was asked for, or else the one that this machine would have."""
+    """With the context and the largest image that this machine would have."""
     builder = make_builder(options, resolve_files)
-    if options.max_model_len:
-        return builder.processor
+    processor = builder.processor
     try:
-        planned = builder.plan_here().max_model_len
+        plan = builder.plan_here()
     except ModelError as error:  # the job itself may be meant for a cluster
-        logger.warning("Counting with the model's whole context, since on this machine %s", error)
-        return builder.processor
-    if planned < builder.estimator.max_positions:
-        builder = make_builder(replace(options, max_model_len=planned), resolve_files)
-    return builder.processor
+        if not options.max_model_len:
+            logger.warning(
+                "Counting with the model's whole context, since on this machine %s", error
+            )
+        return processor
+    processor.settings = replace(
+        processor.settings, max_model_len=plan.max_model_len, max_item_rows=plan.max_item_rows
+    )
+    return processor
 
 
 def _rows(survey: Survey) -> Iterator[Row]:
@@ -115,7 +118,10 @@ def _measure(
 
     def from_first(count: int) -> PromptSize:
         chat = with_fetched_images(question.chat, count)
-        return processor.measure(chat, max_tokens=params.max_tokens)
+        size = processor.measure(chat, max_tokens=params.max_tokens)
+        # Only a model that encodes each image as one item has this limit.
+        processor.settings.check_item_rows([image.tokens for image in size.images])
+        return size
 
     try:
         if has_remote_images(question.chat):

@@ -50,6 +50,7 @@ def with_fetched_images(chat: Chat, max_bytes: int) -> Chat:
             "type": "image",
             "image": fetch(url, max_bytes) if url else part.source,
             "detail": part.detail,
+            **part.options,
         }
 
     messages = [

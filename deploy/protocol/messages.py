@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from foveate.deploy.protocol.fields import Fields
-from foveate.processors.prompts import TEXT_PARTS
+from foveate.processors.prompts import IMAGE_OPTIONS, TEXT_PARTS
 
 _MAX_PARTS = 4096
 _CONTENT_KEYS = TEXT_PARTS | {"image_url": "image_url"}  # by the part's type
@@ -29,6 +29,8 @@ class Part(MessageFields):
     text: str | None = None
     refusal: str | None = None
     image_url: Annotated[ImageUrl | None, BeforeValidator(_as_object)] = None
+    min_pixels: int | None = None
+    max_pixels: int | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -45,7 +47,7 @@ class Part(MessageFields):
     @model_validator(mode="after")
     def _check_fields_match_type(self) -> Self:
         key = _CONTENT_KEYS[self.type]
-        others = self.model_fields_set - {"type", key}
+        others = self.model_fields_set - {"type", key, *(IMAGE_OPTIONS if self.image_url else ())}
         if key not in self.model_fields_set or any(getattr(self, name) for name in others):
             raise ValueError(f"A part of type {self.type!r} must hold {key!r} and no more.")
         return self
@@ -54,7 +56,8 @@ class Part(MessageFields):
         if self.image_url is None:
             return self.text or self.refusal or ""
         detail = "high" if self.image_url.detail == "original" else self.image_url.detail
-        return {"type": "image", "image": sources[self.image_url.url], "detail": detail}
+        options = self.model_dump(include=set(IMAGE_OPTIONS), exclude_none=True)
+        return {"type": "image", "image": sources[self.image_url.url], "detail": detail, **options}
 
 
 def _as_parts(given: Any) -> Any:

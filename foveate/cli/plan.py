@@ -113,6 +113,11 @@ def _lines(report: "PlanReport") -> Iterator[str]:
             f"It fits, with a context of {plan.max_model_len:,} tokens; "
             f"the model allows {report.estimator.max_positions:,}."
         )
+        if report.max_image_tokens:
+            yield (
+                f"There is memory to encode an image of at most {report.max_image_tokens:,} "
+                "tokens. With --detail auto, a larger one is scaled down."
+            )
         if report.context_on_ray < plan.max_supported_len and not options.max_model_len:
             yield (
                 f"On Ray, which leaves memory for other workers, it is {report.context_on_ray:,} "

@@ -60,7 +60,7 @@ class FamilyProcessor(ABC, Generic[FamilyConfig]):
             self.tokenizer,
             settings,
             self.chat_template,
-            lambda _: self.format_messages,
+            self.formatter_for,
             self._sample_image_ids,
         )
 
@@ -91,6 +91,9 @@ class FamilyProcessor(ABC, Generic[FamilyConfig]):
     def low_detail_plan(self, size: Size, image_count: int, options: Options) -> ImagePlan:
         """The plan for `detail="low"`: by default the coarsest."""
         return [*self.candidate_plans(size, image_count, options)][-1]
+
+    def formatter_for(self, template: str) -> MessageFormatter:
+        return self.format_messages
 
     def load_tokenizer(self) -> Any:
         return load_tokenizer(self._checkpoint, self.tokenizer_as_stored)

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from foveate.models.families.qwen2_vl import QwenVlConfig
+from foveate.processors.chat import AsText, MessageFormatter, as_parts
 from foveate.processors.errors import RequestError
 from foveate.processors.families.base import (
     FamilyProcessor,
@@ -70,6 +71,10 @@ class Qwen2VlProcessor(FamilyProcessor[QwenVlConfig]):
             min_pixels=config.min_pixels, max_pixels=config.max_pixels
         )
         self._filter = resampling_filter(stored, Image.Resampling.BICUBIC)
+
+    def formatter_for(self, template: str) -> MessageFormatter:
+        """Qwen2.5-VL's tokenizer has the text model's template, and some tunes keep only that."""
+        return as_parts if "image" in template else AsText(self.image_tag_example)
 
     def candidate_plans(
         self, size: Size, image_count: int, options: Options

@@ -8,15 +8,22 @@ import pytest
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from foveate import LLM, RequestError
+from foveate.cluster.batch import dry_run
+from foveate.cluster.data.fetching import with_fetched_images
+from foveate.deploy.protocol.messages import Message
 from foveate.models.families.loader import read_model_config
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.families.base import load_family_processor
+from foveate.processors.prompts import Chat
 from foveate.workers.config.options import GIB, EngineOptions
+from foveate.workers.engine.builder import EngineBuilder
 from foveate.workers.memory.hardware import Hardware
 from foveate.workers.plan_report import PlanReport
+from tests.foveate.cli.test_plan import figures, run
 from tests.support.answers import greedy
 from tests.support.idefics3 import Case
-from tests.support.pictures import picture
+from tests.support.jobs import spec_of, write_manifest
+from tests.support.pictures import encoded, picture
 from tests.support.qwen_sizes import save_published_configs
 
 OPTIONS = [
@@ -119,6 +126,31 @@ def test_the_plan_limits_an_image_to_what_memory_can_encode(folder):
     assert not report(gib, "high").image.fits
 
 
+def test_the_plan_states_that_limit(folder):
+    roomy = figures(folder, "--device-memory 80GiB")
+    gib = (roomy["weight_bytes"] + 16000 * roomy["kv_bytes_per_token"]) / GIB + 3
+    flags = f"--device-memory {gib:.1f}GiB --max-model-len 16000"
+    limit = figures(folder, flags)["max_image_tokens"]
+    assert limit < 16000 and f"at most {limit:,} tokens" in run(folder, flags).stdout
+    assert roomy["max_image_tokens"] is None
+
+
+def test_a_dry_run_applies_that_limit(built, tmp_path, monkeypatch):
+    plan_here = EngineBuilder.plan_here
+    monkeypatch.setattr(
+        EngineBuilder, "plan_here", lambda self: replace(plan_here(self), max_item_rows=20)
+    )
+    picture(90, 50).save(tmp_path / "a.png")
+    manifest = write_manifest(tmp_path / "list.csv", ["image"], [("a.png",)])
+
+    def estimate(**options):
+        spec = spec_of(built("qwen2_vl").folder, manifest, tmp_path / "out", options)
+        return dry_run.estimate(spec, int)
+
+    assert estimate().reduced == estimate(max_model_len=900).reduced == 1
+    assert "encodes at most 20" in estimate(detail="high").unreadable.first[0][1]
+
+
 def test_an_image_beyond_that_limit_is_reduced_or_fails_alone(built):
     with LLM(built("qwen2_vl").folder, dtype="float32") as llm:
         processor = llm._engine.processor
@@ -128,3 +160,44 @@ def test_an_image_beyond_that_limit_is_reduced_or_fails_alone(built):
         refused, reduced = llm.chat(chats, greedy(1))
     assert "encodes at most 20" in refused.error and "max_pixels" in refused.error
     assert reduced.detail_reduced and 10 < reduced.num_image_tokens <= 20
+
+
+def test_an_image_part_may_have_its_own_pixel_limits(built):
+    folder = built("qwen2_vl").folder
+    image = picture(90, 50)
+    limits = [{"max_pixels": 700}, {"min_pixels": 9000, "max_pixels": 20000}, {}]
+    oracle = Qwen2VLImageProcessorPil.from_pretrained(folder)
+    expected = []
+    for own in limits:
+        size = {
+            "shortest_edge": own.get("min_pixels", 256),
+            "longest_edge": own.get("max_pixels", 2000),
+        }
+        expected.append(int(oracle(image, size=size)["image_grid_thw"].prod()) // 4)
+    parts = [{"type": "image_url", "image_url": {"url": "a"}} | own for own in limits]
+    # As the server and a batch job pass a message on.
+    message = Message(role="user", content=parts).for_engine({"a": encoded(image)})
+    chat = Chat(messages=[message], mm_processor_kwargs={"max_pixels": 2000})
+    with LLM(folder, dtype="float32") as llm:
+        size = llm._engine.processor.measure(with_fetched_images(chat, 2**20))
+    assert [image.tokens for image in size.images] == expected
+
+
+@pytest.mark.parametrize("model_impl", ["native", "transformers"])
+def test_other_models_refuse_such_limits(tiny, model_impl):
+    part = {"type": "image", "image": picture(9, 9), "max_pixels": 700}
+    with LLM(tiny, model_impl=model_impl) as llm:
+        (output,) = llm.chat([[{"role": "user", "content": [part]}]], greedy(1))
+    assert "max_pixels" in output.error and "image part" in output.error
+
+
+def test_a_template_that_takes_only_text_still_gets_the_images(built):
+    """Qwen2.5-VL's tokenizer has one, and some fine-tunes are saved with no other."""
+    family = built("qwen2_5_vl")
+    template = (
+        "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}"
+        "{% endfor %}{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
+    )
+    with LLM(family.folder, dtype="float32", chat_template=template) as llm:
+        (output,) = llm.chat([family.cases[3].messages], family.expected[3].params)
+    family.expected[3].check(output)

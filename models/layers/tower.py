@@ -138,7 +138,7 @@ class PatchEmbedding:
 
     def of_tiles(self, tiles: Sequence[Tensor]) -> Tensor:
         """[tiles, patches, width], for items of one size."""
-        return self(tiles).unflatten(0, (len(tiles), -1))
+        return torch.unflatten(self(tiles), 0, (len(tiles), -1))
 
     def _patches(self, pixels: Tensor, cell: int) -> Tensor:
         patch = self._patch

@@ -1,5 +1,6 @@
 """Incremental detokenization. It emits no partial character and no part of a stop string."""
 
+import bisect
 import functools
 import re
 from collections.abc import Mapping, Sequence
@@ -103,6 +104,7 @@ class StopStrings:
             for stop in stops:
                 self._stops[tokens.sub(lambda match: _stand_in(skipped[match[0]]), stop)] = stop
         self._keep_stop = keep_stop
+        self._patterns = tuple(sorted(self._stops))
         self._longest = max(map(len, self._stops))
         self._held = ""
 
@@ -112,18 +114,15 @@ class StopStrings:
         """Returns the text that is now safe to show, and the stop string if one has just ended."""
         seen = len(self._held)
         text = self._held + self._stand_ins.get(token_id, "") + text
-        found = [
-            (start + len(stop), start, stop)
-            for stop in (self._stops if may_stop else ())
-            if (start := text.find(stop, max(0, seen - len(stop) + 1))) >= 0
-        ]
-        if found:
-            _, start, pattern = min(found)
-            stop = self._stops[pattern]
-            self._held = ""
-            return self._visible(text[:start]) + (stop if self._keep_stop else ""), stop
+        for end in range(seen + 1, len(text) + 1) if may_stop else ():
+            if text.endswith(self._patterns, 0, end):
+                pattern = max(filter(text[:end].endswith, self._patterns), key=len)
+                stop = self._stops[pattern]
+                self._held = ""
+                before = self._visible(text[: end - len(pattern)])
+                return before + (stop if self._keep_stop else ""), stop
         safe = max(0, len(text) - self._longest + 1)
-        while safe < len(text) and not any(stop.startswith(text[safe:]) for stop in self._stops):
+        while safe < len(text) and not self._starts_a_stop(text[safe:]):
             safe += 1
         self._held = text[safe:]
         return self._visible(text[:safe]), None
@@ -131,6 +130,10 @@ class StopStrings:
     def flush(self) -> str:
         """Called after the last token."""
         return self._visible(self._held)
+
+    def _starts_a_stop(self, text: str) -> bool:
+        index = bisect.bisect_left(self._patterns, text)
+        return index < len(self._patterns) and self._patterns[index].startswith(text)
 
     def _visible(self, text: str) -> str:
         return _STAND_INS.sub("", text) if self._stand_ins else text

@@ -67,8 +67,10 @@ def _locate(
     head = tl.program_id(1) * GROUP + row % GROUP
     key_end = tl.load(key_ends + token, row < count * GROUP, 0).to(tl.int32)
     key_start = cached + row // GROUP + 1 - WINDOW if WINDOW else row * 0
-    lowest = tl.maximum(tl.min(key_start), 0)
-    keys = tl.where(in_launch, tl.max(key_end) - lowest, 0)
+    # Key starts and ends never fall from one row to the next.
+    lowest = tl.maximum(cached + first // GROUP + 1 - WINDOW, 0) if WINDOW else first * 0
+    last = start + tl.minimum((first + ROWS - 1) // GROUP, count - 1)
+    keys = tl.where(in_launch, tl.load(key_ends + last, in_launch, 0).to(tl.int32) - lowest, 0)
     span = (tl.maximum(keys, 1) + splits * _SPAN - 1) // (splits * _SPAN) * _SPAN
     return sequence, token, head, key_start, key_end, lowest, keys, span
 
@@ -173,7 +175,8 @@ def merge_kernel(
     row_max = tl.full((ROWS, 1), -1e30, tl.float32)
     total = tl.full((ROWS, 1), 0.0, tl.float32)
     sums = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
-    for split in tl.range(0, (length + span - 1) // span, loop_unroll_factor=4):
+    # Not unrolled: Triton 3.7 then fails to compile the mask that the store shares.
+    for split in range((length + span - 1) // span):
         part_row = part + split * ROWS + tl.arange(0, ROWS)[:, None]
         log_sum = tl.load(log_sums + part_row, has_row, 0.0)
         attended = tl.load(parts + part_row * VALUE_SIZE + column, inside, 0.0)

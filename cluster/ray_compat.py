@@ -36,6 +36,8 @@ LOW_OVERHEAD_ENV = {
 }
 # By default Serve kills a proxy that is not ready after three checks of 5 s.
 SERVE_CONTROLLER_ENV = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
+# Names a function that returns the proxy's middleware. Serve runs without it if it is renamed.
+SERVE_PROXY_CALLBACK_ENV = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"
 # Serve reports these two conditions only in a deployment's status message. If the wording changes,
 # the model shows as starting until Serve gives up or the request times out.
 SERVE_START_FAILED = "failed to start"

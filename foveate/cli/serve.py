@@ -55,6 +55,7 @@ def serve(
 ) -> None:
     """Serve models behind an OpenAI endpoint."""
     from foveate.cluster.embedded import reduce_background_load, shared_ray
+    from foveate.cluster.ray_compat import SERVE_PROXY_CALLBACK_ENV
     from foveate.deploy.config import ServerConfig, read_settings
 
     settings = (read_settings(config) if config else {}) | server
@@ -74,7 +75,7 @@ def serve(
 
     if shared_ray.would_embed(address):
         reduce_background_load()
-        os.environ.setdefault("RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH", _PROXY_MIDDLEWARE)
+        os.environ.setdefault(SERVE_PROXY_CALLBACK_ENV, _PROXY_MIDDLEWARE)
     from foveate.deploy.server import run_server
 
     run_server(parsed, http, address, functools.partial(print, flush=True))

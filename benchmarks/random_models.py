@@ -132,6 +132,10 @@ class _Wishes:
 class _Asking(Weights):
     source: _Wishes
 
+    def has(self, name: str) -> bool:
+        """Qwen's tower is published with q, k and v fused, and transformers reads only that."""
+        return "visual." in self.prefix and name == "qkv.weight"
+
     def stored(self, name: str, *shape: int) -> torch.Tensor:
         self.source.asked[self.prefix + name] = shape
         return torch.empty(shape, dtype=torch.bfloat16, device="meta")
@@ -155,7 +159,9 @@ def save_weights(config: ModelConfig, folder: Path, device: torch.device) -> Non
         file = f"model-{number:03}.safetensors"
         save_file({n: _draw(n, shape, device) for n, shape in shapes.items()}, folder / file)
         files |= dict.fromkeys(shapes, file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": files})
+    )
 
 
 def _draw(name: str, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:

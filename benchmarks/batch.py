@@ -1,4 +1,4 @@
-"""Measures `foveate batch`: its speed against `LLM`, its growth with the rows, and a resume."""
+"""Measures `foveate batch`: its speed against `LLM`, and the time to resume a finished job."""
 
 import argparse
 import contextlib
@@ -35,7 +35,6 @@ class Run:
     first_row: float = 0.0
     last_row: float = 0.0
     own_peak: int = 0  # bytes
-    peak: int = 0  # of all its processes
 
     @property
     def working(self) -> float:
@@ -44,15 +43,13 @@ class Run:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.batch", description=__doc__)
-    parser.add_argument("part", choices=("speed", "growth", "resume"))
+    parser.add_argument("part", choices=("speed", "resume"))
     parser.add_argument("--rows", type=int, nargs="+")
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         if arguments.part == "speed":
             _speed(Path(name), (arguments.rows or [48])[0], arguments.runs)
-        elif arguments.part == "growth":
-            _growth(Path(name), arguments.rows or [5_000, 50_000])
         else:
             _resume(Path(name), arguments.rows or [1, 1_000_000])
 
@@ -71,7 +68,7 @@ def _speed(folder: Path, count: int, runs: int) -> None:
             began = time.time()
             outputs = llm.chat([ask_about([path], DESCRIBE).messages for path in paths], params)
             own = time.time() - began
-            run = _run(folder, [path.name for path in paths], flags, watch_memory=False)
+            run = _run(folder, [path.name for path in paths], flags)
             texts = pq.read_table(folder / "out").sort_by("id")["generated_text"].to_pylist()
             same = sum(a == b.outputs[0].text for a, b in zip(texts, outputs, strict=True))
             ratios.append(own / run.working)
@@ -83,22 +80,10 @@ def _speed(folder: Path, count: int, runs: int) -> None:
     print(f"Median ratio: {median(ratios):.1%}.")
 
 
-def _growth(folder: Path, counts: list[int]) -> None:
-    flags, names = _tiny_job(folder)
-    print("| Rows | Start | Then | Rows/s | Peak of the command | Of all processes |")
-    for count in counts:
-        run = _run(folder, [names[n % len(names)] for n in range(count)], flags, watch_memory=True)
-        print(
-            f"| {count:,} | {run.ready:.0f} s | {run.working:.0f} s | {count / run.working:.0f} | "
-            f"{run.own_peak / 1e6:.0f} MB | {run.peak / 1e6:.0f} MB |",
-            flush=True,
-        )
-
-
 def _resume(folder: Path, counts: list[int]) -> None:
     """A real job's one row is copied under other ids, since a million would take hours."""
     flags, names = _tiny_job(folder)
-    _run(folder, names[:1], flags, watch_memory=False)
+    _run(folder, names[:1], flags)
     row = pq.read_table(folder / "out")
     print("| Finished ids | Time | Peak |")
     for count in counts:
@@ -133,7 +118,7 @@ def _command(folder: Path, flags: list[object]) -> list[str]:
     return [sys.executable, "-m", "foveate", "batch", *map(str, arguments)]
 
 
-def _run(folder: Path, names: list[str], flags: list[object], watch_memory: bool) -> Run:
+def _run(folder: Path, names: list[str], flags: list[object]) -> Run:
     """The first image comes from a web server, whose one request shows that the model is ready."""
     run = Run()
     began = time.time()
@@ -150,11 +135,9 @@ def _run(folder: Path, names: list[str], flags: list[object], watch_memory: bool
         command = _command(folder, [*flags, "--overwrite"])
         output = b""
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as job:
-            if watch_memory:
-                threading.Thread(target=_watch_memory, args=(job, run, 2)).start()
             while job.stderr and (more := job.stderr.read1()):
                 output += more
-                if not run.first_row and b"Rows:" in output:
+                if not run.first_row and b"000000000\n" in output:  # the first answer's id
                     run.first_row = time.time() - began
     if job.returncode or pq.read_table(folder / "out")["error"].null_count != len(names):
         sys.exit(f"The job failed: {output.decode()}")
@@ -163,13 +146,9 @@ def _run(folder: Path, names: list[str], flags: list[object], watch_memory: bool
 
 
 def _watch_memory(job: subprocess.Popen[Any], run: Run, seconds: float) -> None:
-    """Proportional set sizes, so that shared pages count once."""
     while job.poll() is None:
         with contextlib.suppress(psutil.Error):
-            process = psutil.Process(job.pid)
-            sizes = [one.memory_full_info().pss for one in (process, *process.children(True))]
-            run.own_peak = max(run.own_peak, sizes[0])
-            run.peak = max(run.peak, sum(sizes))
+            run.own_peak = max(run.own_peak, psutil.Process(job.pid).memory_info().rss)
         time.sleep(seconds)
 
 

@@ -9,6 +9,7 @@ import contextlib
 import os
 import pkgutil
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -45,9 +46,13 @@ SERVE_UNSCHEDULABLE = "to be scheduled"
 HEAD_RESOURCE = "node:__internal_head__"  # only the head node has it
 
 _CONNECT = "ray._private.worker.connect"
+_ENSURE_TOKEN = "ray._private.worker.ensure_token_if_auth_enabled"
 _KUBERAY_CONFIG = "ray.autoscaler._private.kuberay.autoscaling_config.AutoscalingConfigProducer"
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-_KV_PURPOSE = "give all replicas the same model files"
+_KV_PURPOSE = "share state between replicas"
+_BACKPRESSURE = "ray.data._internal.execution.backpressure_policy"
+# Ray sends a task's results to its owner if they are under 100 KB. This keeps them in the store.
+_NO_INLINE_RESULTS = {"env_vars": {"RAY_max_direct_call_object_size": "0"}}
 
 
 def unsupported_ray(problem: str) -> ModelError:
@@ -94,20 +99,38 @@ def set_variables(values: Mapping[str, str | None]) -> Iterator[None]:
         assign(previous)
 
 
-def silence_core_worker_log() -> contextlib.AbstractContextManager[Any]:
-    """Hides the harmless error that Ray's C++ client logs for every Ray Data actor pool.
+@contextlib.contextmanager
+def silence_core_worker_log() -> Iterator[None]:
+    """Hides what Ray's C++ client logs as it starts, and its harmless error for each actor pool.
 
-    Without the name, the error is shown.
+    Without the names, the lines are shown.
     """
-    connect = find(_CONNECT)
 
-    def connect_silently(*args: Any, **kwargs: Any) -> Any:
-        # Set only for this call, or an embedded Ray's other processes would inherit it.
-        name = "RAY_BACKEND_LOG_LEVEL"
-        with set_variables({name: os.environ.get(name, "fatal")}):
-            return connect(*args, **kwargs)
+    def silenced(function: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            # Set only for this call, or an embedded Ray's other processes would inherit them.
+            name = "RAY_BACKEND_LOG_LEVEL"
+            with set_variables({name: os.environ.get(name, "fatal")}), _without_stderr():
+                return function(*args, **kwargs)
 
-    return patch_if_present(_CONNECT, connect_silently)
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for name in (_CONNECT, _ENSURE_TOKEN):
+            stack.enter_context(patch_if_present(name, silenced(find(name))))
+        yield
+
+
+@contextlib.contextmanager
+def _without_stderr() -> Iterator[None]:
+    saved = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as null:
+            os.dup2(null.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
 
 
 def in_worker() -> bool:
@@ -173,15 +196,70 @@ def kv_setdefault(namespace: str, key: bytes, default: str | None) -> str | None
     return default if stored is None else stored.decode()
 
 
+def kv_get(namespace: str, key: bytes) -> str | None:
+    return kv_setdefault(namespace, key, None)
+
+
 def kv_put(namespace: str, key: bytes, value: str, overwrite: bool = True) -> None:
     put = require("ray.experimental.internal_kv._internal_kv_put", _KV_PURPOSE)
     put(key, value, overwrite=overwrite, namespace=namespace)
 
 
-def iter_blocks(dataset: Any) -> Iterator[Any]:
-    """Yields each Arrow block of a Ray dataset as soon as it is ready.
+def restarted_actor_id() -> bytes | None:
+    """This actor's id, if Ray has restarted it."""
+    ray = sys.modules.get("ray")
+    if not (ray and ray.is_initialized() and in_worker()):
+        return None
+    context = ray.get_runtime_context()
+    actor_id = context.get_actor_id()
+    return actor_id.encode() if actor_id and context.was_current_actor_reconstructed else None
 
-    Without the names, the blocks pass through Ray Data's batching threads.
+
+def task_options(has_images: bool) -> dict[str, Any]:
+    """Options for a task that needs no CPU of its own, and may return images."""
+    return {"num_cpus": 0} | ({"runtime_env": _NO_INLINE_RESULTS} if has_images else {})
+
+
+def split_blocks(dataset: Any, rows: int, options: Mapping[str, Any] | None = None) -> Any:
+    """Splits blocks to at most `rows`, since only separate blocks are processed concurrently.
+
+    Without the names, the splitting tasks ignore `options`, and each needs a free CPU.
+    """
+    dataset = dataset.repartition(target_num_rows_per_block=rows)
+    with contextlib.suppress(AttributeError):
+        dataset._logical_plan.dag.ray_remote_args.update(options or {})
+    return dataset
+
+
+def bound_driver_memory(context: Any, max_blocks: int, max_tasks: int) -> None:
+    """Limits each operator's queued blocks and running tasks, and drops its statistics.
+
+    Ray Data applies backpressure by bytes, of which a block of paths has few, and keeps
+    statistics for every block. Without the names, the driver's memory grows with the blocks.
+    """
+    if (module := find(_BACKPRESSURE)) is None:
+        return
+
+    class BlockCount(module.BackpressurePolicy):  # type: ignore[name-defined,misc]
+        def can_add_input(self, op: Any) -> bool:
+            try:
+                for statistics in op.get_stats().values():
+                    del statistics[1:]
+                queued = self._topology[op].total_enqueued_output_blocks()
+                has_room = op.get_autoscaling_actor_pools() or op.num_active_tasks() < max_tasks
+            except AttributeError:
+                return True
+            return bool(has_room and queued < max_blocks)
+
+    with contextlib.suppress(AttributeError):
+        policies = [*module.ENABLED_BACKPRESSURE_POLICIES, BlockCount]
+        context.set_config(module.ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, policies)
+
+
+def iter_block_refs(dataset: Any) -> Iterator[tuple[list[Any], int]]:
+    """Yields references to a Ray dataset's blocks as soon as they are ready, with their rows.
+
+    Without the names, the blocks pass through this process.
     """
     import ray
 
@@ -189,9 +267,12 @@ def iter_blocks(dataset: Any) -> Iterator[Any]:
         "ray.data._internal.execution.interfaces.RefBundle.block_refs"
     ):
         for bundle in dataset.iter_internal_ref_bundles():
-            yield from ray.get(list(bundle.block_refs))
+            yield list(bundle.block_refs), bundle.num_rows()
     else:
-        yield from dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+        for block in dataset.iter_batches(
+            batch_size=None, batch_format="pyarrow", prefetch_batches=0
+        ):
+            yield [ray.put(block)], len(block)
 
 
 def serve_http_options() -> Any:

@@ -7,11 +7,11 @@ import os
 import random
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeVar
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl, unquote, urlencode
 
 from pyarrow import fs
 
@@ -22,8 +22,11 @@ Result = TypeVar("Result")
 BUCKET_SCHEMES = ("s3", "gs", "gcs")
 RETRY_DELAYS = (0.5, 2, 6)  # seconds before each retry
 _BUFFER_BYTES = 2**22
+_GCS_RETRY_SECONDS = 5  # for each of our attempts; pyarrow's default is 15 minutes
 # Only pyarrow's parameters start a query, because a ? can be a wildcard or part of a name.
-_QUERY = re.compile(r"\?(?=(endpoint_override|region|scheme|allow_bucket_\w+|project_id)=)")
+_QUERY = re.compile(
+    r"\?(?=(endpoint_override|region|scheme|allow_bucket_\w+|project_id|retry_limit_seconds)=)"
+)
 # pyarrow raises a plain OSError for these, so only the message tells them apart.
 _PERMANENT_ERROR = re.compile(
     r"ACCESS_DENIED|PERMISSION_DENIED|UNAUTHENTICATED|NO_SUCH_|status 40[0134]"
@@ -38,6 +41,10 @@ _FORWARDED_ENV_VARS = (
     "AWS_SECRET_ACCESS_KEY",
     "AWS_SESSION_TOKEN",
 )
+
+
+class SourceUnavailable(ConnectionError):
+    """A store or host does not answer. That says nothing about the file that was asked for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,18 +127,38 @@ class Location:
         if self.scheme:
             with_retries(lambda: self._upload(content))
             return
-        path = Path(self.path)
-        temporary = path.with_name(f".{path.name}")
+        with self.create() as file:
+            file.write(content)
+
+    @contextlib.contextmanager
+    def create(self) -> Iterator[BinaryIO]:
+        """A stream for a file that appears only once it is whole."""
+        temporary = self.parent / f".{self.name}"
         try:
-            with temporary.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(path)
+            if self.scheme:
+                with self.filesystem.open_output_stream(temporary.path, compression=None) as stream:
+                    yield stream
+            else:
+                with Path(temporary.path).open("wb") as file:
+                    yield file
+                    file.flush()
+                    os.fsync(file.fileno())
+            temporary.move(self)
         finally:
-            temporary.unlink(missing_ok=True)
+            temporary.delete()
+
+    def move(self, target: Self) -> None:
+        """Replaces the target atomically, and fails if this file is gone."""
+        if self.scheme:
+            with_retries(lambda: self.filesystem.copy_file(self.path, target.path))
+            self.delete()
+        else:
+            Path(self.path).replace(target.path)
 
     def delete(self) -> None:
+        if not self.scheme:
+            Path(self.path).unlink(missing_ok=True)
+            return
         with contextlib.suppress(FileNotFoundError):
             with_retries(lambda: self.filesystem.delete_file(self.path))
 
@@ -142,7 +169,8 @@ class Location:
 
 def with_retries(attempt: Callable[[], Result]) -> Result:
     """Calls an object store, and retries with back-off after network and overload errors."""
-    for delay in RETRY_DELAYS:
+    delays = iter(RETRY_DELAYS)
+    while True:
         try:
             return attempt()
         except OSError as error:
@@ -153,8 +181,9 @@ def with_retries(attempt: Callable[[], Result]) -> Result:
                 or _PERMANENT_ERROR.search(str(error))
             ):
                 raise
+            if (delay := next(delays, None)) is None:
+                raise SourceUnavailable(f"The bucket does not answer: {error}") from None
         time.sleep(delay * random.uniform(0.5, 1.5))
-    return attempt()
 
 
 def storage_settings() -> dict[str, str]:
@@ -173,6 +202,7 @@ def _filesystem(scheme: str, bucket: str, anonymous: bool, query: str) -> Any:
     if not scheme:
         return fs.LocalFileSystem()
     if scheme != "s3":
+        query = urlencode({"retry_limit_seconds": _GCS_RETRY_SECONDS} | dict(parse_qsl(query)))
         return fs.FileSystem.from_uri(f"gs://{'anonymous@' * anonymous}{bucket}?{query}")[0]
     options: dict[str, Any] = {
         name: value == "true" if name.startswith("allow_") else value

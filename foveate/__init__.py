@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from foveate.cluster.batch.sink import ResumableSink
     from foveate.cluster.data.predictor import LLMImagePredictor
     from foveate.deploy.app import build_app
     from foveate.llm import LLM
@@ -25,6 +26,7 @@ __all__ = [
     "ModelError",
     "RequestError",
     "RequestOutput",
+    "ResumableSink",
     "SamplingParams",
     "StructuredOutputsParams",
     "build_app",
@@ -38,6 +40,7 @@ _MODULES = {
     "ModelError": "models.errors",
     "RequestError": "processors.errors",
     "RequestOutput": "workers.outputs",
+    "ResumableSink": "cluster.batch.sink",
     "SamplingParams": "workers.config.sampling_params",
     "StructuredOutputsParams": "workers.config.structured_outputs",
     "build_app": "deploy.app",

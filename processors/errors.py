@@ -28,6 +28,10 @@ class RequestError(ValueError):
         self.code = code
 
 
+class TransientDownloadError(RequestError):
+    """A download failed in a way that may pass, such as a timeout or status 503."""
+
+
 class PreprocessingError(RuntimeError):
     """Preparing a prompt raised an unexpected exception. Only that request fails."""
 

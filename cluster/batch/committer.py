@@ -1,24 +1,36 @@
-"""Turns answers into parts as they come, so that a killed job loses little."""
+"""Groups finished blocks into parts, and has tasks write them, so that a killed job loses little.
+
+Ray Data's write operator groups blocks by their size alone, and a slow job needs a time limit too.
+"""
 
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from typing import Self
 
-import pyarrow as pa
+from foveate.cluster.batch.summary import Summary
+from foveate.cluster.batch.tasks import TableRef, unwrapping_errors
 
-from foveate.cluster.batch.output import OutputFolder
+ROWS_PER_PART = 500
+SECONDS_PER_PART = 25  # which leaves time to write it within 30
+_MAX_WRITES = 8  # at once
 
-ROWS_A_PART = 500
-SECONDS_A_PART = 25  # which leaves time to write it within 30
+Write = Callable[[int, Sequence[TableRef]], "Future[Summary]"]
 
 
 class Committer:
-    def __init__(self, folder: OutputFolder, check: Callable[[], None]) -> None:
-        self._folder, self._check = folder, check
-        # One value, so that an interrupt cannot part the two. A part is then at worst rewritten.
-        self._next: tuple[int, list[pa.Table]] = (max(folder.parts, default=-1) + 1, [])
-        self._lock, self._closed = threading.RLock(), threading.Event()
-        self._fault: OSError | None = None
+    def __init__(
+        self, write: Write, first_number: int, on_written: Callable[[Summary], None]
+    ) -> None:
+        self._write = write
+        self._number = first_number
+        self._on_written = on_written
+        self._blocks: list[TableRef] = []
+        self._rows = 0
+        self._writes: deque[Future[Summary]] = deque()
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._keep_time, name="foveate-commit", daemon=True).start()
@@ -26,30 +38,35 @@ class Committer:
 
     def __exit__(self, *_: object) -> None:
         self._closed.set()
-        self._commit(1)
+        self.flush()
+        wait(self._writes)
+        self._collect(0)
 
-    def add(self, rows: pa.Table, is_last: bool = False) -> None:
+    def add(self, blocks: Sequence[TableRef], rows: int) -> None:
+        """Raises the error of an earlier write, if one has failed."""
         with self._lock:
-            self._next[1].append(rows)
-            self._commit(1 if is_last else ROWS_A_PART)
+            self._blocks += blocks
+            self._rows += rows
+            if self._rows >= ROWS_PER_PART:
+                self.flush()
+        self._collect(_MAX_WRITES)
 
-    def _commit(self, least_rows: int) -> None:
+    def flush(self) -> None:
         with self._lock:
-            if self._fault:
-                raise self._fault
-            while sum(map(len, self._next[1])) >= least_rows:
-                number, table = self._next[0], pa.concat_tables(self._next[1])
-                try:
-                    self._folder.write_part(number, table[:ROWS_A_PART], self._check)
-                except OSError as error:
-                    self._fault = error
-                    raise
-                self._next = (number + 1, [table[ROWS_A_PART:]] * (len(table) > ROWS_A_PART))
+            # Taken first, so that an interrupt can lose these rows but cannot write them twice.
+            blocks = self._blocks
+            self._blocks = []
+            self._rows = 0
+            if blocks:
+                self._number += 1
+                self._writes.append(self._write(self._number - 1, blocks))
+
+    def _collect(self, most_running: int) -> None:
+        with unwrapping_errors():
+            while self._writes and (len(self._writes) > most_running or self._writes[0].done()):
+                self._on_written(self._writes.popleft().result())
 
     def _keep_time(self) -> None:
-        """The next answer may be long in coming, as when a node is being replaced."""
-        while not self._closed.wait(SECONDS_A_PART):
-            try:
-                self._commit(1)
-            except OSError:
-                return  # the job's own thread meets it next
+        """The next block may be long in coming, as when a node is being replaced."""
+        while not self._closed.wait(SECONDS_PER_PART):
+            self.flush()

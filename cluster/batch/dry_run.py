@@ -9,12 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from foveate.cluster.batch.rows import Row, question_of, with_images
-from foveate.cluster.batch.scratch import explaining_full_disk
+from foveate.cluster.batch.plan import Plan
 from foveate.cluster.batch.spec import JobSpec
-from foveate.cluster.batch.survey import Survey
+from foveate.cluster.batch.tasks import Tasks, load
 from foveate.cluster.data.fetching import has_remote_images, with_fetched_images
+from foveate.cluster.data.inference import RowRequest
 from foveate.cluster.data.row_settings import JobSampling, with_params
+from foveate.cluster.embedded import shared_ray
 from foveate.models.errors import ModelError
 from foveate.models.files import resolve_files
 from foveate.processors.errors import ErrorCode, RequestError, error_code
@@ -70,19 +71,25 @@ class Estimate:
 
 
 def estimate(spec: JobSpec, on_progress: Callable[[int], object]) -> Estimate:
-    with explaining_full_disk(), ThreadPoolExecutor(_ROWS_AT_ONCE) as threads:
-        survey = Survey(spec)
-        survey.read_output()
-        processor = _processor(survey.model.options)
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(_ROWS_AT_ONCE) as threads:
+        tasks = Tasks()
+
+        def connect() -> None:
+            stack.enter_context(shared_ray.use("local"))
+            tasks.on_ray = True
+
+        plan = Plan(spec, tasks, connect, may_defer=True)
+        plan.compute(spec.overwrite, spec.retry_errors)
+        processor = _processor(plan.model.options)
         result = Estimate(processor.settings.max_model_len)
-        rows = _rows(survey)
-        measure = partial(_measure, processor, spec.system_prompt, survey.model.sampling)
-        while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-            for row, size in zip(some, threads.map(measure, some), strict=True):
-                result.add(row.id, size)
+        rows = _requests(plan)
+        measure = partial(_measure, processor, plan.model.sampling)
+        while some := dict(itertools.islice(rows, _ROWS_AT_ONCE)):
+            for row_id, size in zip(some, threads.map(measure, some.values()), strict=True):
+                result.add(row_id, size)
             on_progress(len(some))
-    result.finished = survey.input_rows - result.rows
-    result.skipped_files = survey.source.skipped_files
+    result.finished = plan.input_rows - result.rows
+    result.skipped_files = plan.source.skipped_files
     return result
 
 
@@ -104,27 +111,28 @@ def _processor(options: EngineOptions) -> PromptProcessor:
     return processor
 
 
-def _rows(survey: Survey) -> Iterator[Row]:
-    for container, sheets in itertools.groupby(survey.unanswered(), lambda sheet: sheet.container):
-        yield from with_images((row for sheet in sheets for row in sheet.rows), container)
+def _requests(plan: Plan) -> Iterator[tuple[str, RowRequest]]:
+    for chunk, mask in plan.pending():
+        for row in plan.reader.rows(chunk.unit, load(chunk.table)[: chunk.size].filter(mask)):
+            yield row.id, plan.reader.request(chunk.unit, row)
 
 
 def _measure(
-    processor: PromptProcessor, system_prompt: str | None, sampling: JobSampling, row: Row
+    processor: PromptProcessor, sampling: JobSampling, request: RowRequest
 ) -> PromptSize | Exception:
-    question, params = with_params(question_of(row, system_prompt), sampling)
-    if question.error:
-        return question.error
+    request, params = with_params(request, sampling)
+    if request.error:
+        return request.error
 
     def from_first(count: int) -> PromptSize:
-        chat = with_fetched_images(question.chat, count)
+        chat = with_fetched_images(request.chat, count)
         size = processor.measure(chat, max_tokens=params.max_tokens)
         # Only a model that encodes each image as one item has this limit.
         processor.settings.check_item_rows([image.tokens for image in size.images])
         return size
 
     try:
-        if has_remote_images(question.chat):
+        if has_remote_images(request.chat):
             with contextlib.suppress(RequestError):  # some formats keep their header at the end
                 return from_first(_HEADER_BYTES)
         return from_first(processor.settings.image_limits.max_bytes)

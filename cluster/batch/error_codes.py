@@ -37,6 +37,8 @@ def codes_to_metadata(table: pa.Table) -> pa.Table:
 
 def codes_from_metadata(table: pa.Table) -> pa.Table:
     """Adds the column of codes to a table that was read."""
+    if table["error"].null_count == len(table):
+        return table.append_column(ERROR_CODE_COLUMN, pa.nulls(len(table), pa.string()))
     stored = json.loads((table.schema.metadata or {}).get(_METADATA_KEY, "{}"))
     codes = [stored.get(row["id"]) or _legacy_code(row["error"]) for row in _failed_rows(table)]
     column = pc.replace_with_mask(

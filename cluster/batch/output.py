@@ -1,8 +1,9 @@
 """A batch job's output folder: Parquet parts that appear whole, and a record of the job."""
 
+import contextlib
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -12,6 +13,7 @@ from pyarrow.fs import FileType
 
 from foveate.cluster.batch.error_codes import codes_from_metadata, codes_to_metadata
 from foveate.cluster.batch.image_digests import digests_from_metadata, digests_to_metadata
+from foveate.cluster.data.columns import ERROR_CODE_COLUMN
 from foveate.cluster.storage import Location
 
 FORMAT_VERSION = 1
@@ -56,50 +58,63 @@ class OutputFolder:
         with ThreadPoolExecutor(_PARTS_AT_ONCE if self.location.scheme else 1) as threads:
             for start in range(0, len(self.parts), _PARTS_AT_ONCE):
                 numbers = self.parts[start : start + _PARTS_AT_ONCE]
-                yield from threads.map(lambda n: (n, self.read_part(n, columns)), numbers)
-
-    def read_part(self, number: int, columns: Sequence[str] | None = None) -> pa.Table:
-        """Appends the error codes and image digests. `columns` must include `id` and `error`."""
-        file = self._part(number)
-        content = pa.BufferReader(file.read(2**40))
-        try:
-            table = pq.ParquetFile(content).read(columns, use_threads=False)
-            return digests_from_metadata(codes_from_metadata(table))
-        except (OSError, KeyError, ValueError, pa.ArrowException) as error:
-            raise ValueError(
-                f"{file} is damaged ({error}): delete it, and the next run redoes its rows."
-            ) from None
-
-    def part_time(self, number: int) -> float:
-        """When the part was written, in seconds since the epoch."""
-        return float((self._part(number).info().mtime_ns or 0) / 1e9)
-
-    def write_part(self, number: int, table: pa.Table, check: Callable[[], None]) -> None:
-        content = pa.BufferOutputStream()
-        pq.write_table(digests_to_metadata(codes_to_metadata(table)), content)
-        check()
-        self._write(self._part(number), content.getvalue())
+                yield from threads.map(lambda n: (n, read_part(self.location, n, columns)), numbers)
 
     def write_record(self, settings: Mapping[str, Any]) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **settings}, indent=2) + "\n"
-        self._write(self.location / RECORD, text.encode())
+        with explaining_write(file := self.location / RECORD):
+            file.write(text.encode())
 
     def remove(self, parts: bool) -> None:
-        """Removes a killed job's drafts, and with `parts` all the answers. Other files stay."""
+        """Removes the first release's drafts, and with `parts` all answers. Other files stay."""
         for name in self._names:
             is_own = _PART.fullmatch(name.removeprefix(".")) or name == REPORT
             if is_own and (parts or name.startswith(".")):
                 (self.location / name).delete()
         self.parts = [] if parts else self.parts
 
-    def _part(self, number: int) -> Location:
-        return self.location / f"part-{number:06}.parquet"
 
-    def _write(self, file: Location, content: Any) -> None:
-        try:
-            file.write(content)
-        except OSError as error:
-            raise OSError(
-                f"Cannot write {file} ({error.strerror or error}). The parts before it are whole: "
-                "once it can be written, run the same command again."
-            ) from None
+def open_folder(location: Location) -> OutputFolder:
+    if not (location / RECORD).info().is_file:
+        raise ValueError(f"{location} has no {RECORD}: give the output folder of `foveate batch`.")
+    return OutputFolder(location)
+
+
+def part_file(folder: Location, number: int) -> Location:
+    return folder / f"part-{number:06}.parquet"
+
+
+def read_part(folder: Location, number: int, columns: Sequence[str] | None = None) -> pa.Table:
+    """Appends the error codes to `id` and `error`, and the image digests to a whole part."""
+    file = part_file(folder, number)
+    content = pa.BufferReader(file.read(2**40))
+    try:
+        table = pq.ParquetFile(content, pre_buffer=False).read(columns, use_threads=False)
+        if columns and len(table.column_names) < len(columns):
+            raise ValueError(f"it lacks one of the columns {', '.join(columns)}")
+        if {"id", "error"} <= {*table.column_names}:
+            table = codes_from_metadata(table)
+        return table if columns else digests_from_metadata(table)
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise ValueError(
+            f"{file} is damaged ({error}): delete it, and the next run redoes its rows."
+        ) from None
+
+
+def encode_part(table: pa.Table) -> pa.Buffer:
+    if ERROR_CODE_COLUMN in table.column_names:
+        table = digests_to_metadata(codes_to_metadata(table))
+    content = pa.BufferOutputStream()
+    pq.write_table(table, content)
+    return content.getvalue()
+
+
+@contextlib.contextmanager
+def explaining_write(file: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            f"Cannot write {file} ({error.strerror or error}). The parts before it are whole: "
+            "once it can be written, run the same command again."
+        ) from None

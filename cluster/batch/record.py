@@ -9,6 +9,7 @@ from typing import Any
 from foveate.cluster.storage import Location
 from foveate.models.loading.config import Config
 from foveate.workers.config.generation_config import default_sampling_params
+from foveate.workers.config.options import EngineOptions
 from foveate.workers.config.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ RECORDED_OPTIONS = (
 _COMPARED = (
     *RECORDED_OPTIONS,
     *("chat_template", "prompt", "prompt_column", "system_prompt", "image_columns", "id_columns"),
-    *("json_schema", "choices", "sampling_params"),
+    *("number_rows", "json_schema", "choices", "sampling_params"),
 )
 _SOMETIMES_UNRECORDED = ("chat_template",)
 _LONGEST_VALUE = 200
@@ -32,10 +33,38 @@ _FIRST_RELEASE_KEYS = (
 _FIRST_RELEASE_MIN_TEMPERATURE = 0.01
 
 
+def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Every key of a record is optional."""
+    options = EngineOptions()
+    return {
+        **dict.fromkeys(("prompt", "image_root", "limit", "expected_rows")),
+        **{name: getattr(options, name) for name in RECORDED_OPTIONS},
+        "inputs": [],
+        "detects_data_sets": False,
+        "retry_max_tokens": [],
+        **stored,
+    }
+
+
+def allowing_max_tokens(
+    stored: Mapping[str, Any], max_tokens: int | None, is_retry: bool
+) -> dict[str, Any]:
+    """A retry may change `max_tokens`. From then on, the job resumes with either value."""
+    old = stored.get("sampling_params") or {}
+    allowed = [*dict.fromkeys([*stored["retry_max_tokens"], old.get("max_tokens")])]
+    if not old or max_tokens == old.get("max_tokens") or not (is_retry or max_tokens in allowed):
+        return dict(stored)
+    changed = {"sampling_params": old | {"max_tokens": max_tokens}, "retry_max_tokens": allowed}
+    return {**stored, **changed}
+
+
 def check_same(stored: Mapping[str, Any], given: Mapping[str, Any], folder: Location) -> None:
+    if "sink_id_column" in stored:
+        raise refusal(folder, "a ResumableSink wrote it")
     changes = []
     for name in _COMPARED:
-        old, new = stored.get(name) or None, given[name] or None
+        old = stored.get(name) or None
+        new = given[name] or None
         if name == "model":
             changes += _model_changes(stored, given)
         elif name == "revision" and stored.get("commit"):
@@ -103,7 +132,8 @@ def _sampling_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[st
 
 def _model_changes(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
     """A folder is known by its files, so it may move, and may not change where it is."""
-    old, new = stored.get("model_files"), given["model_files"]
+    old = stored.get("model_files")
+    new = given["model_files"]
     if old and new:
         differing = sorted(
             name for name in old.keys() | new.keys() if old.get(name) != new.get(name)

@@ -1,14 +1,13 @@
 """Everything that a job was asked to do, checked, and what that means for its model."""
 
 import json
-import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from foveate.cluster.batch.inputs import InputOptions
-from foveate.cluster.batch.record import RECORDED_OPTIONS, recorded_params, resumed_params
-from foveate.cluster.data.row_settings import JobSampling
+from foveate.cluster.batch import record
+from foveate.cluster.batch.sources.options import InputOptions
+from foveate.cluster.data.stages import AnswerOptions
 from foveate.cluster.storage import Location
 from foveate.models.files import ModelFiles, resolve_files
 from foveate.models.loading.checkpoint import Checkpoint
@@ -20,55 +19,51 @@ from foveate.workers.config.generation_config import (
     read_generation_config,
 )
 from foveate.workers.config.options import EngineOptions
-from foveate.workers.config.sampling_params import SamplingParams
 
-logger = logging.getLogger(__name__)
+_RECORDED_INPUT_OPTIONS = (
+    *("encoding", "image_columns", "id_columns", "number_rows", "detects_data_sets"),
+    *("prompt", "prompt_column", "system_prompt"),
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class JobSpec:
     input: InputOptions
-    output: Location
+    output: Location  # the folder of part files
     options: EngineOptions
-    sampling: Mapping[str, Any] = field(default_factory=dict)
-    system_prompt: str | None = None
-    json_schema: Mapping[str, Any] | None = None
-    choices: Sequence[str] | None = None
+    answers: AnswerOptions
+    export_to: Location | None = None
     overwrite: bool = False
     retry_errors: bool = False
     max_error_rate: float | None = None
 
     def __post_init__(self) -> None:
-        forms = {"--json-schema": self.json_schema, "--choices": self.choices}
-        for name in ("structured_outputs", "response_format"):
-            forms[f"--{name.replace('_', '-')}"] = self.sampling.get(name)
-        if len(given := [flag for flag, value in forms.items() if value is not None]) > 1:
-            raise ValueError(f"{given[0]} and {given[1]} both shape the answer: give only one.")
         if self.overwrite and self.retry_errors:
             raise ValueError("--overwrite redoes every row: give it or --retry-errors, not both.")
         if self.max_error_rate is not None:
             check_float("--max-error-rate", self.max_error_rate, 0, 1)
-        if (choices := self.choices) is not None:
-            if not all(choices) or len(set(choices)) < max(2, len(choices)):
-                raise ValueError("--choices takes two or more different labels, such as yes,no.")
-            if self.sampling:
-                logger.warning("--choices scores every label, so sampling flags have no effect.")
-        self.resolve_sampling(SamplingParams())
+        is_foreign = self.export_to and self.export_to.info().is_file and not self.output.children()
+        if is_foreign and not self.overwrite:
+            raise ValueError(
+                f"{self.export_to} exists, without the folder {self.output} that a job resumes "
+                "from: choose another name, or replace the file with --overwrite."
+            )
 
-    def resolve_sampling(self, defaults: SamplingParams) -> JobSampling:
-        if self.choices:
-            return JobSampling.resolve(defaults, SamplingParams(temperature=0))
-        form = (
-            {} if self.json_schema is None else {"structured_outputs": {"json": self.json_schema}}
-        )
-        return JobSampling.resolve(defaults, {**self.sampling, **form})
+    def answers_for(self, is_openai_batch: bool) -> AnswerOptions:
+        if is_openai_batch and (self.answers.choices or self.answers.json_schema is not None):
+            raise ValueError(
+                "OpenAI batch requests shape their own answers, with response_format: leave out "
+                "--choices and --json-schema."
+            )
+        return replace(self.answers, has_responses=is_openai_batch)
 
 
 class JobModel:
     """The model's small files, at the revision at which the job began."""
 
     def __init__(self, spec: JobSpec, stored: Mapping[str, Any] | None) -> None:
-        self._spec, options = spec, spec.options
+        self._spec = spec
+        options = spec.options
         request = replace(options.file_request, weights=False)
         named = (options.model, options.revision)
         if stored and stored.get("commit") and (stored["model"], stored["revision"]) == named:
@@ -76,17 +71,22 @@ class JobModel:
         self.files: ModelFiles = resolve_files(request)
         self._commit = self.files.commits.get(options.model)
         checkpoint = Checkpoint(self.files.folder)
-        sampling = spec.resolve_sampling(
-            default_sampling_params(read_generation_config(checkpoint))
-        )
+        defaults = default_sampling_params(read_generation_config(checkpoint))
+        sampling = spec.answers.sampling(defaults)
         if stored:
-            params = resumed_params(
+            plain = replace(spec.answers, sampling_params=None).sampling(defaults).params
+            stored = {"sampling_params": record.recorded_params(plain), **stored}
+            stored = record.allowing_max_tokens(
+                stored, sampling.params.max_tokens, spec.retry_errors
+            )
+            params = record.resumed_params(
                 stored,
                 sampling.params,
                 checkpoint.read(GENERATION_FILE, required=False),
-                lambda defaults: spec.resolve_sampling(defaults).params,
+                lambda defaults: spec.answers.sampling(defaults).params,
             )
             sampling = replace(sampling, params=params)
+        self.stored = stored
         self.sampling = sampling
         # As a worker needs them, which has another working directory and may start hours later.
         self.options = replace(
@@ -97,22 +97,19 @@ class JobModel:
             chat_template=given_template(options.chat_template),
         )
 
-    def record(self) -> dict[str, Any]:
-        spec, given = self._spec, self._spec.input
-        record = {
-            **{name: getattr(spec.options, name) for name in RECORDED_OPTIONS},
+    def record(self, given: InputOptions) -> dict[str, Any]:
+        spec = self._spec
+        settings = {
+            **{name: getattr(spec.options, name) for name in record.RECORDED_OPTIONS},
             "commit": self._commit,
             "model_files": self.files.digests,
             "chat_template": self.options.chat_template,
             "inputs": [Location.parse(text).url for text in given.inputs],
-            "encoding": given.encoding,
-            "image_columns": given.image_columns,
-            "id_columns": given.id_columns,
-            "prompt": given.prompt,
-            "prompt_column": given.prompt_column,
-            "system_prompt": spec.system_prompt,
-            "json_schema": spec.json_schema,
-            "choices": spec.choices,
-            "sampling_params": recorded_params(self.sampling.params),
+            "image_root": given.image_root and Location.parse(given.image_root).url,
+            **{name: getattr(given, name) for name in _RECORDED_INPUT_OPTIONS},
+            "json_schema": spec.answers.json_schema,
+            "choices": spec.answers.choices,
+            "sampling_params": record.recorded_params(self.sampling.params),
+            "retry_max_tokens": self.stored["retry_max_tokens"] if self.stored else [],
         }
-        return dict(json.loads(json.dumps(record)))
+        return dict(json.loads(json.dumps(settings)))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,9 +11,10 @@ from foveate.cluster.data.columns import ERROR_CODE_COLUMN
 from foveate.cluster.terminal import one_line
 
 COLUMNS = ("finish_reason", "prompt_tokens", "generated_tokens", "detail_reduced", "error")
+_COUNTS = ("rows", "prompt_tokens", "generated_tokens", "truncated", "reduced", "causes")
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Summary:
     rows: int = 0
     prompt_tokens: int = 0
@@ -26,25 +28,30 @@ class Summary:
     def errors(self) -> int:
         return self.causes.total()
 
-    def count(self, table: pa.Table, sign: int = 1) -> None:
-        """A `sign` of -1 is for rows that are removed."""
-
+    @classmethod
+    def of(cls, table: pa.Table) -> Self:
         def total(values: pa.ChunkedArray) -> int:
-            return sign * int(pc.sum(values, min_count=0).as_py())
+            return int(pc.sum(values, min_count=0).as_py())
 
-        self.rows += sign * len(table)
-        self.prompt_tokens += total(table["prompt_tokens"])
-        self.generated_tokens += total(table["generated_tokens"])
-        self.truncated += total(pc.equal(table["finish_reason"], "length"))
-        self.reduced += total(table["detail_reduced"])
-        for row in table.select(["error", ERROR_CODE_COLUMN]).drop_null().to_pylist():
-            error = row["error"]
-            cause = row[ERROR_CODE_COLUMN]
-            self.causes[cause] += sign
-            if sign > 0:
-                self.examples.setdefault(cause, error)
-            elif self.examples.get(cause) == error:
-                del self.examples[cause]
+        failed = table.select([ERROR_CODE_COLUMN, "error"]).drop_null()
+        causes = failed[ERROR_CODE_COLUMN].to_pylist()
+        return cls(
+            rows=len(table),
+            prompt_tokens=total(table["prompt_tokens"]),
+            generated_tokens=total(table["generated_tokens"]),
+            truncated=total(pc.equal(table["finish_reason"], "length")),
+            reduced=total(table["detail_reduced"]),
+            causes=Counter(causes),
+            examples={cause: failed["error"][causes.index(cause)].as_py() for cause in set(causes)},
+        )
+
+    def __add__(self, other: "Summary") -> "Summary":
+        counts = {name: getattr(self, name) + getattr(other, name) for name in _COUNTS}
+        return Summary(**counts, examples=other.examples | self.examples)
+
+    def __sub__(self, other: "Summary") -> "Summary":
+        counts = {name: getattr(self, name) - getattr(other, name) for name in _COUNTS}
+        return Summary(**counts, examples=dict(self.examples.items() - other.examples.items()))
 
     def error_lines(self) -> list[str]:
         return [
@@ -52,5 +59,5 @@ class Summary:
                 f"  {count:,} {cause}"
                 + f", such as: {self.examples.get(cause)}" * (cause in self.examples)
             )
-            for cause, count in (+self.causes).most_common()
+            for cause, count in self.causes.most_common()
         ]

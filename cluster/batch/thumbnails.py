@@ -1,5 +1,6 @@
 """A report's pictures. They come from the job's input, which may have changed or gone since."""
 
+import contextlib
 import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,20 +9,23 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from foveate.cluster.batch.inputs import InputOptions, Source
-from foveate.cluster.batch.listing import Listing
-from foveate.cluster.batch.rows import with_images
-from foveate.cluster.batch.typed import AnswerColumns
+from foveate.cluster.batch.sources.base import Unit
+from foveate.cluster.batch.sources.listing import Listing
+from foveate.cluster.batch.sources.options import InputOptions, RequestParser
+from foveate.cluster.batch.sources.reader import Reader
+from foveate.cluster.batch.sources.source import Source
+from foveate.cluster.data.answer_columns import AnswerColumns
 from foveate.cluster.data.columns import IMAGE_DIGEST_COLUMN
 from foveate.cluster.data.digests import images_digest
-from foveate.cluster.data.fetching import fetch, remote_url
+from foveate.cluster.data.fetching import image_sources, load_source
 from foveate.cluster.storage import BUCKET_SCHEMES, Location
 from foveate.processors.errors import RequestError
 from foveate.processors.media.images import open_image
 from foveate.processors.media.pixel_budget import PixelBudget
 from foveate.processors.media.preview import preview_url
-from foveate.processors.media.sources import ImageLimits, resolve_source, scheme_of
+from foveate.processors.media.sources import ImageLimits, scheme_of
 
 logger = logging.getLogger(__name__)
 
@@ -56,11 +60,16 @@ class _InputRow:
 
 class Thumbnails:
     def __init__(
-        self, record: Mapping[str, Any], output: Location, shown: Mapping[str, ShownRow]
+        self,
+        record: Mapping[str, Any],
+        output: Location,
+        shown: Mapping[str, ShownRow],
+        parse_request: RequestParser,
     ) -> None:
         self._record = record
         self._output = output
         self._shown = shown
+        self._parse_request = parse_request
         self._budget = PixelBudget(_LIMITS.memory_bytes)
         answers = AnswerColumns(record.get("json_schema"), record.get("choices"))
         self._answer_columns = answers.schema.names
@@ -91,7 +100,7 @@ class Thumbnails:
         # An image file's id is its path, so it is found even if only an earlier run listed it.
         for row_id in filter(_is_location, unseen):
             may_be_file = not inputs or self._shown[row_id].columns[IMAGE_DIGEST_COLUMN]
-            if may_be_file and (source := _load(row_id)):
+            if may_be_file and (source := load_source(row_id)):
                 yield _InputRow(row_id, [source if inputs else row_id])
 
     def _rows_of_input(self, given: str) -> Iterator[_InputRow]:
@@ -108,34 +117,47 @@ class Thumbnails:
 
     def _files(self, given: str) -> list[str]:
         try:
-            files = [file.url for file in Listing([given], self._output).files()]
+            listing = Listing([given], [self._output])
         except _INPUT_FAULTS:
             return []
+        files = [root.at(path).url for root, path in listing.paths(listing.kind)]
         return files if len(files) > 1 else []
 
     def _read(self, given: str) -> Iterator[_InputRow]:
+        record = self._record
         options = InputOptions(
             inputs=[given],
-            prompt="",
-            image_columns=self._record.get("image_columns") or (),
-            id_columns=self._record.get("id_columns") or (),
-            encoding=self._record.get("encoding"),
+            prompt=None if record["prompt"] is None and record["detects_data_sets"] else "",
+            prompt_column=record.get("prompt_column") if record["detects_data_sets"] else None,
+            image_columns=record.get("image_columns") or (),
+            image_root=record["image_root"],
+            id_columns=record.get("id_columns") or (),
+            number_rows=bool(record.get("number_rows")),
+            encoding=record.get("encoding"),
+            detects_data_sets=record["detects_data_sets"],
+            parse_openai_request=self._parse_request,
         )
-        sheets = Source(options, self._output, ()).sheets()
-        for container, group in itertools.groupby(sheets, lambda sheet: sheet.container):
-            wanted = [
-                (row, sheet.kept.slice(number, 1).to_pylist()[0], sheet.file)
-                for sheet in group
-                for number, row in enumerate(sheet.rows)
-                if row.id in self._shown
-            ]
-            rows = with_images((row for row, _, _ in wanted), container)
-            for row, (_, columns, file) in zip(rows, wanted, strict=True):
-                yield _InputRow(row.id, row.images, columns, file if container else None)
+        source = Source(options, Listing([given], [self._output], options.detects_data_sets), ())
+        roots = record.get("id_roots", {}).items()
+        source.reader.id_roots = {str(Location.parse(url)): start for url, start in roots}
+        for unit in source.units():
+            yield from self._rows_of_unit(source.reader, unit)
+
+    def _rows_of_unit(self, reader: Reader, unit: Unit) -> Iterator[_InputRow]:
+        for table in reader.tables(unit):
+            table = table.filter(pc.is_in(table["id"], pa.array([*self._shown], pa.string())))
+            kept = table.select(reader.roles.schema.names).to_pylist()
+            for row, columns in zip(reader.rows(unit, table), kept, strict=True):
+                images = row.images
+                with contextlib.suppress(RequestError):  # a conversation may have its own
+                    images = image_sources(reader.request(unit, row).chat)
+                yield _InputRow(row.id, images, columns, unit.file if reader.has_contents else None)
 
     def _pictures(self, row: _InputRow) -> Pictures:
         shown = self._shown[row.id]
-        sources = [source for source in map(_load, row.images) if source is not None]
+        if not row.images and shown.columns["error"] is None:  # a conversation of text alone
+            return Pictures()
+        sources = [source for source in map(load_source, row.images) if source is not None]
         if not sources:
             return Pictures(problem=_UNREADABLE)
         if digest := shown.columns[IMAGE_DIGEST_COLUMN]:
@@ -176,12 +198,3 @@ class Thumbnails:
 
 def _is_location(text: str) -> bool:
     return text.startswith(("/", "~/")) or scheme_of(text) in ("file", *BUCKET_SCHEMES)
-
-
-def _load(source: Any) -> Any:
-    """Downloads once, so that the digest and the thumbnail are of the same bytes."""
-    try:
-        url = remote_url(source)
-        return resolve_source(fetch(url, _LIMITS.max_bytes) if url else source, _LIMITS)
-    except RequestError:
-        return None

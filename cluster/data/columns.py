@@ -25,6 +25,8 @@ OUTPUT_SCHEMA = pa.schema(
 )
 ERROR_CODE_COLUMN = "_foveate_error_code"  # an `ErrorCode`; internal, and never an output column
 IMAGE_DIGEST_COLUMN = "_foveate_image_digest"  # from `images_digest`; also internal
+INTERNAL_COLUMNS = [ERROR_CODE_COLUMN, IMAGE_DIGEST_COLUMN]
+REQUEST_COLUMN = "_foveate_prepared"  # a pickled `RowRequest`, between two stages
 
 
 def as_table(batch: Any) -> pa.Table:
@@ -143,8 +145,8 @@ def _is_image_list(cell: object) -> bool:
     return isinstance(cell, list | tuple)
 
 
-def check_no_clash(names: Sequence[str]) -> None:
-    if clashing := [name for name in OUTPUT_SCHEMA.names if name in names]:
+def check_no_clash(names: Sequence[str], output_names: Sequence[str]) -> None:
+    if clashing := [name for name in output_names if name in names]:
         raise ValueError(
             f"The answers would overwrite the columns {', '.join(clashing)}: rename them first, "
             "with ds.rename_columns."

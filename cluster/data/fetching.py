@@ -1,12 +1,23 @@
 """Downloads a row's remote images in advance, so that the engine's few threads do not block."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
-from foveate.cluster.storage import BUCKET_SCHEMES, RETRY_DELAYS, Location
-from foveate.processors.errors import ErrorCode, RequestError
+from foveate.cluster.storage import BUCKET_SCHEMES, RETRY_DELAYS, Location, SourceUnavailable
+from foveate.processors.errors import ErrorCode, RequestError, TransientDownloadError
 from foveate.processors.media.fetch_policy import FetchPolicy
-from foveate.processors.media.sources import EncodedImage, download, redact_url, scheme_of
+from foveate.processors.media.sources import (
+    EncodedImage,
+    ImageLimits,
+    download,
+    redact_url,
+    resolve_source,
+    scheme_of,
+)
 from foveate.processors.prompts import Chat, ImageInput, parse_messages
+
+Fetch = Callable[[str, int], EncodedImage]
 
 _POLICY = FetchPolicy(retry_delays=RETRY_DELAYS)
 
@@ -20,26 +31,41 @@ def remote_url(source: object) -> str | None:
     return None
 
 
-def fetch(url: str, max_bytes: int) -> EncodedImage:
+def fetch(url: str, max_bytes: int, retry: bool = True) -> EncodedImage:
     """A result longer than `max_bytes` is truncated, and the image loader refuses it."""
     if scheme_of(url) not in BUCKET_SCHEMES:
-        return download(url, max_bytes, _POLICY)
+        return download(url, max_bytes, _POLICY if retry else FetchPolicy())
     try:
         location = Location.parse(url)
         return EncodedImage(location.read(max_bytes + 1), str(location))
     except (OSError, ValueError) as error:
-        raise RequestError(
+        kind = TransientDownloadError if isinstance(error, SourceUnavailable) else RequestError
+        raise kind(
             f"Cannot fetch {redact_url(url)} ({error}): check the URL and the credentials.",
             code=ErrorCode.DOWNLOAD_FAILED,
         ) from None
 
 
-def has_remote_images(chat: Chat) -> bool:
+def load_source(source: Any) -> Any:
+    """Downloads or locates one image, with the default limits. Returns None if that fails."""
+    limits = ImageLimits()
+    try:
+        url = remote_url(source)
+        return resolve_source(fetch(url, limits.max_bytes) if url else source, limits)
+    except RequestError:
+        return None
+
+
+def image_sources(chat: Chat) -> list[Any]:
     parts = (part for message in parse_messages(chat) for part in message.parts)
-    return any(isinstance(part, ImageInput) and remote_url(part.source) for part in parts)
+    return [part.source for part in parts if isinstance(part, ImageInput)]
 
 
-def with_fetched_images(chat: Chat, max_bytes: int) -> Chat:
+def has_remote_images(chat: Chat) -> bool:
+    return any(map(remote_url, image_sources(chat)))
+
+
+def with_fetched_images(chat: Chat, max_bytes: int, fetch: Fetch = fetch) -> Chat:
     """A copy of the chat in which each remote image is replaced by its bytes."""
 
     def fetch_part(part: str | ImageInput) -> object:

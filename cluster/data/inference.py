@@ -2,30 +2,41 @@
 
 import contextlib
 import copy
+import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from foveate.cluster.data.columns import ERROR_CODE_COLUMN, IMAGE_DIGEST_COLUMN
 from foveate.cluster.data.digests import images_digest
-from foveate.cluster.data.fetching import has_remote_images, with_fetched_images
+from foveate.cluster.data.fetching import (
+    Fetch,
+    fetch,
+    has_remote_images,
+    image_sources,
+    with_fetched_images,
+)
 from foveate.processors.errors import RequestError, error_code, preprocessing_failure
 from foveate.processors.layout import ProcessedPrompt
-from foveate.processors.prompts import Chat, ImageInput, parse_messages
+from foveate.processors.prompts import Chat, PromptInput
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.config.sampling_params import SamplingParams
 from foveate.workers.engine.request_handle import RequestHandle
 from foveate.workers.executor import EngineStopped
-from foveate.workers.outputs import RequestOutput
+from foveate.workers.outputs import CompletionOutput, Logprob, RequestOutput
 
 if TYPE_CHECKING:
     from foveate.processors.processor import PromptProcessor
+    from foveate.workers.engine.llm_engine import LLMEngine
 
 RowOutput = dict[str, Any]  # by column name
 
 _DOWNLOAD_THREADS = 64
+_RAMP_FACTOR = 5
+_RAMP_SECONDS = 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,11 +47,15 @@ class RowRequest:
     sampling: SamplingParams | Mapping[str, Any] | None = None  # the row's own
     wants_digest: bool = False  # only for images that are files
     digest: str | None = None  # of the images, once they are fetched
+    id: str | None = None  # seeds the row's sampling
+    respond: Callable[[RequestOutput, "LLMEngine"], str] | None = None  # gives its `response`
 
 
 class _Submitted(NamedTuple):
     handle: RequestHandle
     digest: str | None
+    num_logprobs: int | None
+    respond: Callable[[RequestOutput, "LLMEngine"], str] | None
 
 
 def failed_request(error: Exception) -> RowRequest:
@@ -59,7 +74,7 @@ def failed_output(error: BaseException) -> RowOutput:
     }
 
 
-def output_columns(handle: RequestHandle) -> RowOutput:
+def output_columns(handle: RequestHandle, num_logprobs: int | None) -> RowOutput:
     """Waits for the request to finish."""
     output = wait_for_output(handle)
     return {
@@ -70,7 +85,20 @@ def output_columns(handle: RequestHandle) -> RowOutput:
         "detail_reduced": output.detail_reduced,
         "error": output.error,
         ERROR_CODE_COLUMN: handle.exception and error_code(handle.exception),
+        **({} if num_logprobs is None else _logprob_columns(output.outputs[0], num_logprobs)),
     }
+
+
+def _logprob_columns(output: CompletionOutput, count: int) -> RowOutput:
+    def entry(token_id: int, step: dict[int, Logprob]) -> dict[str, Any]:
+        own = step[token_id]
+        return {"token": own.decoded_token, "token_id": token_id, "logprob": own.logprob}
+
+    steps = []
+    for chosen, step in zip(output.token_ids, output.logprobs or (), strict=False):
+        top = sorted(step, key=lambda token_id: step[token_id].rank)[:count]
+        steps.append(entry(chosen, step) | {"top_logprobs": [entry(one, step) for one in top]})
+    return {"cumulative_logprob": output.cumulative_logprob, "logprobs": steps}
 
 
 def with_digest(output: RowOutput, digest: str | None) -> RowOutput:
@@ -84,18 +112,16 @@ def wait_for_output(handle: RequestHandle) -> RequestOutput:
     return output
 
 
-def _fetch_images(request: RowRequest, max_bytes: int) -> RowRequest:
+def _fetch_images(request: RowRequest, max_bytes: int, fetch: Fetch) -> RowRequest:
     if request.error or request.processed:
         return request
     try:
-        request = replace(request, chat=with_fetched_images(request.chat, max_bytes))
+        request = replace(request, chat=with_fetched_images(request.chat, max_bytes, fetch))
     except RequestError as error:
         return failed_request(error)
     if not request.wants_digest:
         return request
-    parts = (part for message in parse_messages(request.chat) for part in message.parts)
-    sources: list[Any] = [part.source for part in parts if isinstance(part, ImageInput)]
-    return replace(request, digest=images_digest(sources, max_bytes))
+    return replace(request, digest=images_digest(image_sources(request.chat), max_bytes))
 
 
 def preprocess(
@@ -112,28 +138,56 @@ def preprocess(
 class RowPreprocessor:
     """Fetches, decodes and tiles images in a process that has no weights. Thread-safe."""
 
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions, fetch: Fetch = fetch) -> None:
         from foveate.cluster.launch import make_builder_here
 
         self._processor = make_builder_here(options).processor
-        self._max_image_bytes = options.max_image_bytes
+        self._fetch = partial(_fetch_images, max_bytes=options.max_image_bytes, fetch=fetch)
         self._downloads = ThreadPoolExecutor(_DOWNLOAD_THREADS)
 
     def __call__(self, requests: Sequence[RowRequest]) -> list[RowRequest]:
-        fetched = self._downloads.map(lambda r: _fetch_images(r, self._max_image_bytes), requests)
+        fetched = self._downloads.map(self._fetch, requests)
         # The predictor knows max_tokens, and tiles a row again if its answer needs more room.
         return [preprocess(request, self._processor, max_tokens=1) for request in fetched]
+
+
+class _RampUp:
+    """Admits one row at first, and more as rows finish.
+
+    A CPU encodes one tile per step, so each row in the engine delays the others' tokens. Without
+    this, the first answer would wait for the images of all the rows in flight.
+    """
+
+    def __init__(self) -> None:
+        self._entry = threading.Lock()
+        self._slots = threading.Semaphore(1)
+
+    def admit(self) -> None:
+        with self._entry:
+            self._slots.acquire(timeout=_RAMP_SECONDS)  # one long answer must not hold up the rest
+
+    def on_finished(self, _: object) -> None:
+        self._slots.release(_RAMP_FACTOR)
+
+
+def _has_gpu(options: EngineOptions) -> bool:
+    if options.device == "cpu":
+        return False
+    import torch
+
+    return torch.cuda.device_count() > 0
 
 
 class RowPredictor:
     """Owns an engine. Thread-safe: concurrent calls keep the engine's batch full."""
 
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions, fetch: Fetch = fetch) -> None:
         from foveate.cluster.launch import start_engine
 
         self.engine = start_engine(options)
         weakref.finalize(self, self.engine.close)
-        self._max_image_bytes = options.max_image_bytes
+        self._ramp = None if _has_gpu(options) else _RampUp()
+        self._fetch = partial(_fetch_images, max_bytes=options.max_image_bytes, fetch=fetch)
         self._downloads = ThreadPoolExecutor(_DOWNLOAD_THREADS)
 
     def __call__(
@@ -142,11 +196,17 @@ class RowPredictor:
         started = [self._start(*pair) for pair in zip(requests, params, strict=True)]
         submitted = [item.result() if isinstance(item, Future) else item for item in started]
         return [
-            failed_output(item)
-            if isinstance(item, Exception)
-            else with_digest(output_columns(item.handle), item.digest)
+            failed_output(item) if isinstance(item, Exception) else self._columns(item)
             for item in submitted
         ]
+
+    def submit(self, prompt: PromptInput, params: SamplingParams) -> RequestHandle:
+        if self._ramp is None:
+            return self.engine.submit(prompt, params)
+        self._ramp.admit()
+        handle = self.engine.submit(prompt, params)
+        handle.future.add_done_callback(self._ramp.on_finished)
+        return handle
 
     def fetch_images(self, request: RowRequest, max_tokens: int | None = None) -> RowRequest:
         """Fetches remote images, unless the request is preprocessed and fits this engine."""
@@ -156,7 +216,7 @@ class RowPredictor:
             or not self.engine.processor.settings.can_encode(item.rows for item in processed.items)
         ):
             request = replace(request, processed=None)
-        return _fetch_images(request, self._max_image_bytes)
+        return self._fetch(request)
 
     def _start(
         self, request: RowRequest, params: SamplingParams
@@ -171,5 +231,11 @@ class RowPredictor:
         request = self.fetch_images(request, params.max_tokens)
         if request.error:
             return request.error
-        handle = self.engine.submit(request.processed or request.chat, params)
-        return _Submitted(handle, request.digest)
+        handle = self.submit(request.processed or request.chat, params)
+        return _Submitted(handle, request.digest, params.logprobs, request.respond)
+
+    def _columns(self, row: _Submitted) -> RowOutput:
+        columns = output_columns(row.handle, row.num_logprobs)
+        if row.respond and not columns["error"]:
+            columns["response"] = row.respond(row.handle.output, self.engine)
+        return with_digest(columns, row.digest)

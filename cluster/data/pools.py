@@ -91,6 +91,14 @@ class ActorPools:
         )
 
     @property
+    def max_replicas(self) -> int:
+        return self._scale.replicas.max_size
+
+    @property
+    def has_preprocessors(self) -> bool:
+        return self._scale.preprocessors.max_size > 0
+
+    @property
     def gpus_per_replica(self) -> float:
         return (self.options.gpu_share or self.options.tensor_parallel_size) * self._on_gpus
 

@@ -1,18 +1,17 @@
 """The callable class for `ds.map_batches`: appends the model's answers to a batch of images."""
 
 import logging
-import pickle
-import secrets
-from collections.abc import Mapping
-from dataclasses import asdict, replace
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
 
-from foveate.cluster.data.columns import OUTPUT_SCHEMA, append_columns, as_table, check_no_clash
-from foveate.cluster.data.inference import RowPredictor, RowPreprocessor, RowRequest
 from foveate.cluster.data.row_parser import ROW_OPTIONS, RowParser
-from foveate.cluster.data.row_settings import JobSampling, with_params
+from foveate.cluster.data.stages import AnswerOptions, Predict, add_stages
+from foveate.cluster.embedded import is_ray_initialized
+from foveate.cluster.ray_compat import in_worker, split_blocks
 from foveate.workers.config.options import DEFAULT_MODEL, EngineOptions
 from foveate.workers.config.sampling_params import SamplingParams
 
@@ -21,16 +20,18 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_REQUEST_COLUMN = "_foveate_prepared"
+_ANSWER_OPTIONS = ("choices", "json_schema", "outage_timeout")
+_CALLS_BEFORE_ADVICE = 2
 
 
 class LLMImagePredictor:
     """Generates text for each row's images. It also accepts all of `LLM`'s options.
 
-    `prompt` applies to every row. Without it, each row's input comes from `messages_column` or
-    `prompt_column`, which default to `messages` and `prompt`. `sampling_params` is a
-    `SamplingParams`, or a dict of fields that override the checkpoint's defaults. A column of
-    that name overrides it for each row. Without `seed`, each replica draws a random one.
+    `prompt` applies to every row, and `prompt_template` fills in each `{column}`. Without them,
+    each row's input comes from `messages_column` or `prompt_column`, which default to `messages`
+    and `prompt`. `sampling_params` is a `SamplingParams`, or a dict of fields that override the
+    checkpoint's defaults. A column of that name overrides it for each row. `choices` and
+    `json_schema` add typed columns. With `id_column`, each row is seeded by its id.
     """
 
     def __init__(
@@ -38,33 +39,61 @@ class LLMImagePredictor:
         model: str = DEFAULT_MODEL,
         *,
         prompt: str | None = None,
+        prompt_template: str | None = None,
         system_prompt: str | None = None,
         image_column: str | Literal[False] | None = None,
         prompt_column: str | None = None,
         messages_column: str | None = None,
+        id_column: str | None = None,
         sampling_params: SamplingParams | Mapping[str, Any] | None = None,
+        choices: Sequence[str] | None = None,
+        json_schema: Mapping[str, Any] | None = None,
+        outage_timeout: float = 0,
         **options: Any,
     ) -> None:
-        self._parser = RowParser(
+        parser = RowParser(
             prompt=prompt,
+            prompt_template=prompt_template,
             system_prompt=system_prompt,
             image_column=image_column,
             prompt_column=prompt_column,
             messages_column=messages_column,
+            id_column=id_column,
+            uses_sampling=not choices,
         )
-        JobSampling.resolve(SamplingParams(), sampling_params)  # validate before the model loads
-        if options.get("seed") is None:  # or replicas, and restarts, would repeat the same draws
-            options["seed"] = secrets.randbits(63)
-        self._predictor = RowPredictor(
-            EngineOptions.parse({"model": model, **options}, ROW_OPTIONS)
+        answers = AnswerOptions(
+            sampling_params=sampling_params,
+            choices=choices,
+            json_schema=json_schema,
+            outage_timeout=outage_timeout,
+            has_engine_seed=options.get("seed") is not None,
         )
-        self._sampling = JobSampling.resolve(self._predictor.engine.default_params, sampling_params)
+        answers.warn_about_sampling()
+        engine = EngineOptions.parse({"model": model, **options}, [*ROW_OPTIONS, *_ANSWER_OPTIONS])
+        self._predict = Predict(engine, answers, parser)
+        self._lock = threading.Lock()
+        self._running = 0
+        self._calls = 0
+        self._may_advise = is_ray_initialized() and in_worker()
 
     def __call__(self, batch: Any) -> pa.Table:
         """Thread-safe. Concurrent calls keep the engine busy between batches."""
-        table = as_table(batch)
-        check_no_clash(table.column_names)
-        return self._predict(table, self._parser(table))
+        with self._lock:
+            self._calls += 1
+            self._may_advise &= not self._running
+            self._running += 1
+            if self._may_advise and self._calls == _CALLS_BEFORE_ADVICE:
+                logger.warning(
+                    "The engine drains after each batch, as batches come one at a time. To keep it "
+                    "full, use LLMImagePredictor.apply(ds, ...), or pass map_batches small blocks "
+                    "and compute=ActorPoolStrategy(size=N, max_concurrent_calls_per_actor=16, "
+                    "enable_true_multi_threading=True)."
+                )
+        try:
+            return self._predict(batch)
+        finally:
+            with self._lock:
+                self._running -= 1
 
     @staticmethod
     def apply(
@@ -84,64 +113,22 @@ class LLMImagePredictor:
         from foveate.cluster.data.pools import ActorPools, ScalingConfig
         from foveate.cluster.node.resolution import absolute_model_path
 
+        def take(names: Sequence[str]) -> dict[str, Any]:
+            return {name: arguments.pop(name) for name in names if name in arguments}
+
         scale = ScalingConfig.parse(replicas, preprocessors, batch_size)
-        row_options = {name: arguments.pop(name) for name in ROW_OPTIONS if name in arguments}
-        parser = RowParser(**row_options)
-        JobSampling.resolve(SamplingParams(), sampling_params)
-        options = EngineOptions.parse(arguments, [*ROW_OPTIONS, "replicas", "preprocessors"])
-        if arguments.get("seed") is not None and scale.replicas.max_size > 1:
+        has_seed = arguments.get("seed") is not None
+        answers = AnswerOptions(
+            sampling_params=sampling_params, has_engine_seed=has_seed, **take(_ANSWER_OPTIONS)
+        )
+        answers.warn_about_sampling()
+        parser = RowParser(uses_sampling=not answers.choices, **take(ROW_OPTIONS))
+        others = [*ROW_OPTIONS, *_ANSWER_OPTIONS, "replicas", "preprocessors"]
+        options = EngineOptions.parse(arguments, others)
+        if has_seed and scale.replicas.max_size > 1 and not parser.id_column:
             logger.warning(
-                "With seed, all replicas draw the same random numbers: leave it out, or give each "
-                "row its own seed in a sampling_params column."
+                "With seed, all replicas draw the same random numbers: leave it out, or seed each "
+                "row by its id with id_column."
             )
         pools = ActorPools(replace(options, model=absolute_model_path(options.model)), scale)
-        # A task processes a whole block, and only separate tasks run concurrently.
-        dataset = dataset.repartition(target_num_rows_per_block=pools.batch_size)
-        batching: dict[str, Any] = {"batch_size": pools.batch_size, "batch_format": "pyarrow"}
-        if scale.preprocessors.max_size:
-            dataset = dataset.map_batches(
-                _PreprocessStage,
-                fn_constructor_args=(pools.options, parser),
-                **batching,
-                **pools.for_preprocessors(),
-            )
-        return dataset.map_batches(
-            _PredictStage if scale.preprocessors.max_size else LLMImagePredictor,
-            fn_constructor_kwargs={
-                **asdict(pools.options),
-                **row_options,
-                "seed": arguments.get("seed"),
-                "sampling_params": sampling_params,
-            },
-            **batching,
-            **pools.for_replicas(),
-        )
-
-    def _predict(self, table: pa.Table, requests: list[RowRequest]) -> pa.Table:
-        rows = [with_params(request, self._sampling) for request in requests]
-        answers = self._predictor([request for request, _ in rows], [params for _, params in rows])
-        return append_columns(table, pa.Table.from_pylist(answers, OUTPUT_SCHEMA))
-
-
-class _PreprocessStage:
-    """Appends a column of pickled, preprocessed requests."""
-
-    def __init__(self, options: EngineOptions, parser: RowParser) -> None:
-        self._preprocessor = RowPreprocessor(options)
-        self._parser = parser
-
-    def __call__(self, table: pa.Table) -> pa.Table:
-        check_no_clash(table.column_names)
-        if _REQUEST_COLUMN in table.column_names:  # the next stage would unpickle the user's data
-            raise ValueError(f"The column name {_REQUEST_COLUMN} is reserved: rename that column.")
-        requests = self._preprocessor(self._parser(table))
-        pickled = pa.array([*map(pickle.dumps, requests)], pa.large_binary())
-        return table.append_column(_REQUEST_COLUMN, pickled)
-
-
-class _PredictStage(LLMImagePredictor):
-    """Reads its requests from the column that `_PreprocessStage` appended."""
-
-    def __call__(self, batch: Any) -> pa.Table:
-        requests = [pickle.loads(cell.as_buffer()) for cell in batch[_REQUEST_COLUMN]]
-        return self._predict(batch.drop_columns(_REQUEST_COLUMN), requests)
+        return add_stages(split_blocks(dataset, pools.batch_size), pools, answers, parser)

@@ -1,9 +1,8 @@
 """Builds a request from each row of a batch: from a prompt and images, or from messages."""
 
-import json
 import logging
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -12,8 +11,19 @@ from foveate.cluster.data.columns import (
     IMAGE_COLUMNS,
     choose_column,
     column_values,
+    find_column,
     images_by_row,
-    without_nulls,
+)
+from foveate.cluster.data.conversations import (
+    CONVERSATION_COLUMNS,
+    Messages,
+    dict_parts,
+    from_training_example,
+    has_image,
+    insert_images,
+    is_sharegpt,
+    read_conversation,
+    read_messages,
 )
 from foveate.cluster.data.inference import RowRequest, failed_request
 from foveate.cluster.data.row_settings import (
@@ -23,6 +33,7 @@ from foveate.cluster.data.row_settings import (
     setting_columns,
     settings_by_row,
 )
+from foveate.cluster.data.template import Template
 from foveate.cluster.data.unused_columns import (
     columns_with_images,
     unused_image_columns,
@@ -33,17 +44,20 @@ from foveate.processors.prompts import ask_about
 
 logger = logging.getLogger(__name__)
 
-ROW_OPTIONS = ("prompt", "system_prompt", "image_column", "prompt_column", "messages_column")
-_IMAGE_KEYS = ("image", "image_url", "image_pil", "url", "path")
+_PROMPT_OPTIONS = ("prompt", "prompt_template", "prompt_column", "messages_column")
+ROW_OPTIONS = (*_PROMPT_OPTIONS, "system_prompt", "image_column", "id_column")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RowParser:
     prompt: str | None = None
+    prompt_template: str | None = None
     system_prompt: str | None = None
     image_column: str | Literal[False] | None = None  # False takes images from no column
     prompt_column: str | None = None
     messages_column: str | None = None
+    id_column: str | None = None
+    uses_sampling: bool = True
     _warned: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -51,8 +65,10 @@ class RowParser:
             value = getattr(self, name)
             if not isinstance(value, str | None) and (name != "image_column" or value is not False):
                 raise TypeError(f"{name} must be a string, not {value!r}.")
-        if [self.prompt, self.prompt_column, self.messages_column].count(None) < 2:
-            raise ValueError("Give only one of prompt, prompt_column and messages_column.")
+        if sum(getattr(self, name) is not None for name in _PROMPT_OPTIONS) > 1:
+            raise ValueError(
+                "Give only one of prompt, prompt_template, prompt_column and messages_column."
+            )
 
     def __call__(self, table: pa.Table) -> list[RowRequest]:
         names = table.column_names
@@ -60,32 +76,48 @@ class RowParser:
         if self.image_column is not False:
             image_column = choose_column(names, self.image_column, "image_column", IMAGE_COLUMNS)
         messages_column = None
-        if self.prompt is None and self.prompt_column is None:
-            messages_column = choose_column(
-                names, self.messages_column, "messages_column", ["messages"]
-            )
+        if (self.prompt, self.prompt_template, self.prompt_column) == (None, None, None):
+            # Beside a column named prompt, only `messages` is taken for the conversation.
+            usual = ["messages"] if find_column(names, "prompt") else CONVERSATION_COLUMNS
+            messages_column = choose_column(names, self.messages_column, "messages_column", usual)
         if not messages_column and image_column is None and self.image_column is not False:
             raise ValueError(
                 f"None of the columns {', '.join(names)} is named {', '.join(IMAGE_COLUMNS)}: "
                 "say which holds the images with image_column."
             )
         text_column = messages_column or self._prompt_column(names)
-        columns = setting_columns(names, (image_column, text_column))
-        used = (image_column, text_column, *columns.values())
+        template = self._template(names)
+        taken = (image_column, text_column, self.id_column, *template.columns)
+        columns = setting_columns(names, taken)
+        used = (*taken, *columns.values())
         for warning in warnings_about(names, used):
             self._warn(warning)
+        if "sampling_params" in columns and not self.uses_sampling:
+            self._warn("choices scores every label, so the column sampling_params has no effect.")
 
-        texts = column_values(table, text_column) if text_column else [self.prompt] * len(table)
+        texts = column_values(table, text_column) if text_column else template.render(table)
         images = images_by_row(table, image_column) if image_column else [[]] * len(table)
         rows = zip(texts, images, settings_by_row(table, columns), strict=True)
         parse = self._from_messages if messages_column else self._from_prompt
         requests = [parse(*row) for row in rows]
+        if id_column := choose_column(names, self.id_column, "id_column", ()):
+            pairs = zip(requests, column_values(table, id_column), strict=True)
+            requests = [replace(one, id=None if id_ is None else str(id_)) for one, id_ in pairs]
         if self.image_column is None:
             self._check_other_images(table, used, images, requests)
         return requests
 
+    def _template(self, names: list[str]) -> Template:
+        def column_for(name: str) -> str:
+            option = "column for the prompt_template's"
+            return find_column(names, name) or str(choose_column(names, name, option, ()))
+
+        if self.prompt_template is None:
+            return Template([self.prompt or ""], [])
+        return Template.parse(self.prompt_template, column_for)
+
     def _prompt_column(self, names: list[str]) -> str | None:
-        if self.prompt is not None:
+        if self.prompt is not None or self.prompt_template is not None:
             return None
         column = choose_column(names, self.prompt_column, "prompt_column", ["prompt"])
         if column is None:
@@ -96,6 +128,9 @@ class RowParser:
         return column
 
     def _from_prompt(self, prompt: object, images: list[object], settings: Settings) -> RowRequest:
+        is_cell = self.prompt is None and self.prompt_template is None
+        if is_cell and (messages := read_conversation(prompt)):
+            return self.from_conversation(from_training_example(messages), images, settings)
         if not isinstance(prompt, str):
             return failed_request(
                 RequestError(
@@ -105,21 +140,25 @@ class RowParser:
         return request_with(ask_about(images, prompt).messages, settings, self.system_prompt)
 
     def _from_messages(self, cell: Any, images: list[object], settings: Settings) -> RowRequest:
-        images = [image for image in images if image is not None]
-        try:
-            messages = without_nulls(json.loads(cell) if isinstance(cell, str) else cell)
-            if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
-                raise ValueError
-            is_inserted = _insert_images(messages, images, bool(self.image_column))
-        except RequestError as error:
-            return failed_request(error)
-        except (ValueError, RecursionError):
+        if (messages := read_messages(cell)) is None:
             return failed_request(
                 RequestError(
                     "The row's messages must be a list such as [{'role': 'user', 'content': "
                     "'Hi'}], or its JSON."
                 )
             )
+        if is_sharegpt(messages):
+            messages = from_training_example(messages)
+        return self.from_conversation(messages, images, settings)
+
+    def from_conversation(
+        self, messages: Messages, images: list[object], settings: Settings
+    ) -> RowRequest:
+        images = [image for image in images if image is not None]
+        try:
+            is_inserted = insert_images(messages, images, bool(self.image_column))
+        except RequestError as error:
+            return failed_request(error)
         if images and not is_inserted:
             self._warn(
                 "Some rows' messages have their own images, so their image column is not used: "
@@ -141,7 +180,7 @@ class RowParser:
     ) -> None:
         """Fails if a row would be answered with no image although another column holds one."""
         for number, request in enumerate(requests):
-            if request.error or any(map(_has_image, _parts(request.chat.messages))):
+            if request.error or any(map(has_image, dict_parts(request.chat.messages))):
                 continue
             if names := columns_with_images(table.slice(number, 1), used):
                 name = names[0]
@@ -160,42 +199,3 @@ class RowParser:
         if message not in self._warned:
             self._warned.add(message)
             logger.warning("%s", message)
-
-
-def _parts(messages: Any) -> list[dict[str, Any]]:
-    contents = (m["content"] for m in messages if isinstance(m.get("content"), list))
-    return [part for content in contents for part in content if isinstance(part, dict)]
-
-
-def _has_image(part: dict[str, Any]) -> bool:
-    return any(key in part for key in _IMAGE_KEYS)
-
-
-def _insert_images(messages: list[dict[str, Any]], images: list[object], always: bool) -> bool:
-    """Fills the empty image parts, or else prepends the images to the first user message.
-
-    Returns False if it did neither, since the messages have images of their own.
-    """
-    parts = _parts(messages)
-    if placeholders := [p for p in parts if p.get("type") == "image" and not _has_image(p)]:
-        if len(placeholders) != len(images):
-            raise RequestError(
-                f"The row's messages have {len(placeholders)} empty image parts for its "
-                f"{len(images)} images: give one for each."
-            )
-        # Hugging Face data sets name each placeholder's image by its index.
-        indices = [part.get("index") for part in placeholders]
-        if all(number in indices for number in range(len(images))):
-            placeholders.sort(key=lambda part: part["index"])
-        for part, image in zip(placeholders, images, strict=True):
-            part["image"] = image
-    elif not always and any(map(_has_image, parts)):
-        return False
-    elif images:
-        first = next((m for m in messages if m.get("role") == "user"), None)
-        if first is None:
-            raise RequestError("The row's messages have none by the user, to take its images.")
-        content = first.get("content", [])
-        rest = content if isinstance(content, list) else [content]
-        first["content"] = [*({"type": "image", "image": image} for image in images), *rest]
-    return True

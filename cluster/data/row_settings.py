@@ -39,21 +39,28 @@ class JobSampling:
         given = given or {}
         return cls(_check_one_answer(with_overrides(defaults, given)), "temperature" in given)
 
-    def for_row(self, own: GivenParams) -> SamplingParams:
+    def for_row(self, own: GivenParams, has_response: bool) -> SamplingParams:
+        """A row with its own `response` has room for several answers, and for logprobs."""
         if own is None:
             return self.params
         try:
             if isinstance(own, SamplingParams):
-                return _check_one_answer(own.clone())
-            kept = {"temperature": self.params.temperature} if self.has_temperature else {}
-            return _check_one_answer(with_overrides(self.params, {**kept, **own}))
+                params = own.clone()
+            else:
+                kept = {"temperature": self.params.temperature} if self.has_temperature else {}
+                params = with_overrides(self.params, {**kept, **own})
+            if has_response:
+                return params
+            if params.logprobs is not None and self.params.logprobs is None:
+                raise ValueError("The output has no column for logprobs: set them for the job.")
+            return _check_one_answer(params)
         except (TypeError, ValueError) as error:
             raise RequestError(f"The row's sampling_params are invalid. {error}") from None
 
 
 def _check_one_answer(params: SamplingParams) -> SamplingParams:
-    if params.n != 1 or params.logprobs is not None:
-        raise ValueError("A row has one answer and no logprobs: leave out n and logprobs.")
+    if params.n != 1:
+        raise ValueError("A row has one answer: leave out n.")
     return params
 
 
@@ -99,7 +106,7 @@ def has_system_message(messages: Sequence[Mapping[str, Any]]) -> bool:
 def with_params(request: RowRequest, sampling: JobSampling) -> tuple[RowRequest, SamplingParams]:
     """The request and its parameters. If those are invalid, the request has the error."""
     try:
-        return request, sampling.for_row(request.sampling)
+        return request, sampling.for_row(request.sampling, request.respond is not None)
     except RequestError as error:
         return failed_request(error), sampling.params
 

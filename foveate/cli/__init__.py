@@ -10,6 +10,7 @@ from foveate.cli.ask import ask
 from foveate.cli.batch import batch
 from foveate.cli.doctor import doctor
 from foveate.cli.download import download
+from foveate.cli.export import export
 from foveate.cli.plan import plan
 from foveate.cli.report import report
 from foveate.cli.serve import ServeCommand, serve
@@ -22,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (ask, batch, report, serve, plan, download, doctor):
+for command in (ask, batch, report, export, serve, plan, download, doctor):
     app.command(cls=ServeCommand if command is serve else None)(command)
 
 

@@ -1,21 +1,16 @@
 """`foveate batch`"""
 
 import json
-import sys
+from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from foveate.cli.batch_display import TerminalProgress, print_estimate, print_summary
 from foveate.cli.flags import Values, with_option_flags
-from foveate.cluster.terminal import MAX_NAME_LENGTH, one_line
 from foveate.workers.config.options import EngineOptions
-
-if TYPE_CHECKING:
-    from foveate.cluster.batch.job import BatchJob
-    from foveate.cluster.batch.spec import JobSpec
-
-_LOG_INTERVAL_SECONDS = 30  # between progress lines, where there is no terminal
 
 
 def _flag(panel: str, text: str, *names: str) -> Any:
@@ -27,22 +22,32 @@ def batch(
     inputs: Annotated[
         list[str],
         typer.Argument(
-            help="Folders, globs, manifests, Parquet files or tar shards; also in s3:// or gs://."
+            help="Folders, globs, manifests, data sets or tar shards; also in s3:// or gs://."
         ),
     ],
-    output: Annotated[str, typer.Argument(help="A folder for the Parquet files.")],
+    output: Annotated[
+        str, typer.Argument(help="A folder for Parquet files, or a .jsonl or .csv file.")
+    ],
     *,
     prompt: Annotated[
         str | None, _flag("Rows", "The question. With a table, {column} is the row's value.")
     ] = None,
-    prompt_column: Annotated[str | None, _flag("Rows", "Each row's own question.")] = None,
+    prompt_column: Annotated[
+        str | None, _flag("Rows", "Each row's own question or conversation.")
+    ] = None,
     system_prompt: Annotated[str | None, _flag("Rows", "A system message for every row.")] = None,
     image_column: Annotated[
         list[str] | None, _flag("Rows", "The column of images. May be repeated.")
     ] = None,
+    image_root: Annotated[
+        str | None, _flag("Rows", "Where relative paths start, if not at the manifest.")
+    ] = None,
     id_column: Annotated[
         list[str] | None, _flag("Rows", "The column of unique ids. May be repeated.")
     ] = None,
+    number_rows: Annotated[
+        bool, _flag("Rows", "Take a row's file and number as its id.", "--number-rows")
+    ] = False,
     encoding: Annotated[
         str | None, _flag("Rows", "A manifest's encoding, if it is not UTF-8.")
     ] = None,
@@ -53,6 +58,9 @@ def batch(
     choices: Annotated[
         str | None, _flag("Answers", "Labels, as a,b,c. Each row gets one, with its probability.")
     ] = None,
+    logprobs: Annotated[
+        int | None, _flag("Answers", "Keep each token's logprob, and this many top logprobs.")
+    ] = None,
     overwrite: Annotated[
         bool, _flag("Job", "Replace an earlier job's answers.", "--overwrite")
     ] = False,
@@ -62,6 +70,9 @@ def batch(
     max_error_rate: Annotated[
         float | None, _flag("Job", "Exit with 1 if more than this share, 0 to 1, has an error.")
     ] = None,
+    outage_timeout: Annotated[
+        float, _flag("Job", "Seconds to wait for an image host that is down; 60 by default.")
+    ] = 60,
     dry_run: Annotated[
         bool, _flag("Job", "Only count tokens and find the rows that will fail.", "--dry-run")
     ] = False,
@@ -76,40 +87,54 @@ def batch(
     engine: Values,
     sampling: Values,
 ) -> None:
-    """Answer a question about each image or row, into Parquet. Run it again to resume."""
-    from foveate.cluster.batch.inputs import InputOptions
+    """Answer a question about each image or row. Run it again to resume."""
+    from foveate.cluster.batch.export import output_locations
     from foveate.cluster.batch.job import BatchJob
+    from foveate.cluster.batch.sources.options import InputOptions
     from foveate.cluster.batch.spec import JobSpec
     from foveate.cluster.data.pools import ScalingConfig
-    from foveate.cluster.storage import Location
+    from foveate.cluster.data.stages import AnswerOptions
+    from foveate.deploy.protocol.batch_file import parse_request
 
     scale = ScalingConfig.parse(replicas, preprocessors, batch_size)
+    options = EngineOptions.parse(engine)
+    folder, file = output_locations(output)
     spec = JobSpec(
         input=InputOptions(
             inputs=inputs,
             prompt=prompt,
             prompt_column=prompt_column,
+            system_prompt=system_prompt,
             image_columns=image_column or (),
+            image_root=image_root,
             id_columns=id_column or (),
+            number_rows=number_rows,
             encoding=encoding,
             limit=limit,
+            parse_openai_request=partial(parse_request, options.model),
         ),
-        output=Location.parse(output),
-        options=EngineOptions.parse(engine),
-        sampling=sampling,
-        system_prompt=system_prompt,
-        json_schema=None if json_schema is None else _read_schema(json_schema),
-        choices=None if choices is None else [choice.strip() for choice in choices.split(",")],
+        output=folder,
+        export_to=file,
+        options=options,
+        answers=AnswerOptions(
+            sampling_params=sampling | ({} if logprobs is None else {"logprobs": logprobs}),
+            json_schema=None if json_schema is None else _read_schema(json_schema),
+            choices=None if choices is None else [choice.strip() for choice in choices.split(",")],
+            outage_timeout=outage_timeout,
+            has_engine_seed=True,  # every sampled row has its own
+        ),
         overwrite=overwrite,
         retry_errors=retry_errors,
         max_error_rate=max_error_rate,
     )
+    spec.answers.warn_about_sampling()
     if dry_run:
-        _print_estimate(spec)
+        print_estimate(spec)
         return
-    with BatchJob(spec, scale, address) as job:
-        _run(job)
-    _print_summary(job, output)
+    with closing(TerminalProgress()) as progress, BatchJob(spec, scale, address, progress) as job:
+        job.run()
+        progress.close()
+        print_summary(job, output)
     if verdict := job.verdict():
         raise ValueError(verdict)
 
@@ -123,82 +148,3 @@ def _read_schema(given: str) -> dict[str, Any]:
         raise ValueError(
             f"--json-schema must be a JSON object, or the path of a file with one ({error})."
         ) from None
-
-
-def _progress_bar(**options: Any) -> Any:
-    from tqdm import tqdm
-
-    interval = 0.2 if sys.stderr.isatty() else _LOG_INTERVAL_SECONDS
-    return tqdm(unit="row", smoothing=0, miniters=1, mininterval=interval, **options)
-
-
-def _run(job: "BatchJob") -> None:
-    if not job.unanswered:
-        return
-    finished = job.input_rows - job.unanswered
-    resuming = f" {finished:,} are finished already." if finished else ""
-    print(f"Starting the model for {job.unanswered:,} rows.{resuming}", file=sys.stderr)
-    bar = None
-
-    def advance(rows: int) -> None:
-        nonlocal bar
-        if bar is None:  # created late, so that the model's startup does not lower the rate
-            bar = _progress_bar(desc="Rows", total=job.input_rows, initial=finished + rows)
-        else:
-            bar.update(rows)
-
-    try:
-        job.run(advance)
-    finally:
-        if bar is not None:
-            bar.close()
-
-
-def _print_summary(job: "BatchJob", output: str) -> None:
-    summary = job.summary
-    in_all = f" It holds {summary.rows:,} in all." if summary.rows != job.written else ""
-    print(f"Wrote {job.written:,} rows to {one_line(output)}.{in_all}")
-    print(f"Tokens: {summary.prompt_tokens:,} in prompts, {summary.generated_tokens:,} generated.")
-    if summary.errors:
-        print(f"Rows with an error: {summary.errors:,}. --retry-errors redoes them.")
-        print(*summary.error_lines(), sep="\n")
-    _print_counts(
-        {
-            "Answers cut off by max_tokens or the context's end": summary.truncated,
-            "Rows with fewer tiles, to fit the context": summary.reduced,
-            "Files skipped for having no image extension": job.skipped_files,
-        }
-    )
-
-
-def _print_estimate(spec: "JobSpec") -> None:
-    from foveate.cluster.batch.dry_run import estimate
-
-    with _progress_bar(desc="Headers", leave=False, delay=2) as bar:
-        found = estimate(spec, bar.update)
-    print(f"Rows to answer: {found.rows:,}.")
-    if found.fitting:
-        print(
-            f"Prompt tokens: {found.prompt_tokens:,} in all, "
-            f"{found.prompt_tokens / found.fitting:,.0f} on average, {found.longest:,} at most."
-        )
-    for title, refusals in (
-        (f"Rows that will not fit max_model_len={found.max_model_len}", found.too_long),
-        ("Rows that cannot be read", found.unreadable),
-    ):
-        print(f"{title}: {refusals.count:,}.")
-        for row_id, reason in refusals.first:
-            print(f"  {one_line(row_id, MAX_NAME_LENGTH)}: {one_line(reason)}")
-    _print_counts(
-        {
-            "Rows that will get fewer tiles, to fit the context": found.reduced,
-            "Rows that are finished already": found.finished,
-            "Files skipped for having no image extension": found.skipped_files,
-        }
-    )
-
-
-def _print_counts(counts: dict[str, int]) -> None:
-    for title, count in counts.items():
-        if count:
-            print(f"{title}: {count:,}.")

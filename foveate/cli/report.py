@@ -1,5 +1,6 @@
 """`foveate report`"""
 
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -17,13 +18,15 @@ def report(
     ] = 200,
 ) -> None:
     """Write one HTML page of a batch job's thumbnails, answers and errors."""
+    from foveate.cluster.batch.export import output_locations
     from foveate.cluster.batch.output import REPORT
     from foveate.cluster.batch.report import render
     from foveate.cluster.storage import Location
+    from foveate.deploy.protocol.batch_file import parse_request
 
-    answers = Location.parse(folder)
+    answers, _ = output_locations(folder)
     page = Location.parse(output) if output else answers / REPORT
     if page.parent == answers and not page.name.startswith(("_", ".")):
         raise ValueError(f"Parquet readers would fail on {page}: start its name with _.")
-    page.write(render(answers, limit).encode(errors="backslashreplace"))
+    page.write(render(answers, limit, partial(parse_request, "")).encode(errors="backslashreplace"))
     print(f"Wrote {one_line(page)}.")

@@ -14,7 +14,7 @@ from typing import BinaryIO
 from urllib.parse import quote, unquote_to_bytes
 
 from foveate.processors import cost
-from foveate.processors.errors import ErrorCode, RequestError
+from foveate.processors.errors import ErrorCode, RequestError, TransientDownloadError
 from foveate.processors.media.fetch_policy import FetchPolicy
 
 BASE64_ADVICE = "Put data:image/png;base64, before base64."
@@ -76,7 +76,8 @@ def download(url: str, max_bytes: int, policy: FetchPolicy) -> EncodedImage:
         return EncodedImage(fetch_blocking(quoted, max_bytes, policy), redact_url(url))
     except (FetchError, UnicodeError) as error:
         cause = error.detail if isinstance(error, FetchError) else error
-        raise RequestError(
+        is_transient = isinstance(error, FetchError) and error.is_transient
+        raise (TransientDownloadError if is_transient else RequestError)(
             printable(f"Cannot fetch {redact_url(url)} ({cause}): check the URL."),
             code=ErrorCode.DOWNLOAD_FAILED,
         ) from None

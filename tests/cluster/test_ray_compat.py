@@ -21,7 +21,10 @@ from ray._private import ray_constants, services, worker
 from ray._private.node import Node
 from ray._private.state import GlobalState
 from ray.core.generated import autoscaler_pb2
+from ray.data._internal.execution import backpressure_policy
 from ray.data._internal.execution.interfaces import RefBundle
+from ray.data._internal.execution.operators.map_operator import MapOperator
+from ray.data._internal.execution.streaming_executor_state import OpState
 from ray.exceptions import ActorDiedError, RayTaskError
 from ray.experimental import internal_kv
 from ray.serve._private import client as serve_client
@@ -222,18 +225,38 @@ def test_the_first_value_of_a_key_is_kept(monkeypatch):
 @pytest.mark.parametrize("name", ["_internal_kv_get", "_internal_kv_put"])
 def test_commits_are_never_left_unpinned(monkeypatch, name):
     monkeypatch.delattr(internal_kv, name)
-    with pytest.raises(ModelError, match=f"{name}.*same model files"):
+    with pytest.raises(ModelError, match=f"{name}.*between replicas"):
         ray_compat.kv_setdefault("n", b"key", "value")
 
 
 def test_blocks_come_from_batches_without_the_bundles(monkeypatch):
     dataset = mock.create_autospec(ray.data.Dataset, instance=True)
-    dataset.iter_internal_ref_bundles.return_value = [SimpleNamespace(block_refs=["ref"])]
+    bundle = SimpleNamespace(block_refs=["ref"], num_rows=lambda: 3)
+    dataset.iter_internal_ref_bundles.return_value = [bundle]
     dataset.iter_batches.return_value = ["batch"]
-    monkeypatch.setattr(ray, "get", lambda refs: refs)
-    assert list(ray_compat.iter_blocks(dataset)) == ["ref"]
+    monkeypatch.setattr(ray, "put", str.upper)
+    assert list(ray_compat.iter_block_refs(dataset)) == [(["ref"], 3)]
     monkeypatch.delattr(RefBundle, "block_refs")
-    assert list(ray_compat.iter_blocks(dataset)) == ["batch"]
+    assert list(ray_compat.iter_block_refs(dataset)) == [(["BATCH"], 5)]
+
+
+def test_ray_data_has_the_names_that_bound_the_drivers_memory(monkeypatch):
+    context = ray.data.DataContext.get_current().copy()
+    ray_compat.bound_driver_memory(context, max_blocks=4, max_tasks=2)
+    kind = context.get_config(backpressure_policy.ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY)[-1]
+    op = mock.create_autospec(MapOperator, instance=True)
+    state = mock.create_autospec(OpState, instance=True)
+    op.get_stats.return_value = {"name": (statistics := [1, 2, 3])}
+    op.get_autoscaling_actor_pools.return_value = []
+    for queued, running, expected in [(3, 1, True), (4, 1, False), (3, 2, False)]:
+        state.total_enqueued_output_blocks.return_value = queued
+        op.num_active_tasks.return_value = running
+        assert kind(context, {op: state}, None).can_add_input(op) is expected
+    assert statistics == [1]
+    del op.get_stats
+    assert kind(context, {op: state}, None).can_add_input(op)
+    monkeypatch.delattr(backpressure_policy, "ENABLED_BACKPRESSURE_POLICIES")
+    ray_compat.bound_driver_memory(context, 4, 2)
 
 
 def test_serve_http_options(monkeypatch):

@@ -17,7 +17,14 @@ PAGES = {path: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("doc
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # These need a GPU, a bucket, Kubernetes or a large download, or are the tests themselves.
 ELSEWHERE = re.compile(r"microsoft/|s3://|kubectl|docker|server\.yaml|pytest|pip |benchmarks|ruff")
-PAGES_TO_RUN = ["README.md", "docs/api.md", "docs/batch.md", "docs/ray-data.md", "docs/serving.md"]
+PAGES_TO_RUN = [
+    "README.md",
+    "docs/api.md",
+    "docs/batch.md",
+    "docs/ray-data.md",
+    "docs/from-ray-data-llm.md",
+    "docs/serving.md",
+]
 
 
 def anchors(text):

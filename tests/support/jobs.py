@@ -3,20 +3,30 @@
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from foveate.cluster.batch.inputs import InputOptions, Source
-from foveate.cluster.batch.rows import with_images
+from foveate.cluster.batch.export import output_locations
+from foveate.cluster.batch.job import BatchJob
+from foveate.cluster.batch.pipeline import reads_of
+from foveate.cluster.batch.sources.listing import Listing
+from foveate.cluster.batch.sources.options import InputOptions
+from foveate.cluster.batch.sources.source import Source
 from foveate.cluster.batch.spec import JobSpec
-from foveate.cluster.data.columns import OUTPUT_SCHEMA
-from foveate.cluster.storage import Location
+from foveate.cluster.data.columns import OUTPUT_SCHEMA, append_columns
+from foveate.cluster.data.inference import failed_output
+from foveate.cluster.data.pools import ScalingConfig
+from foveate.cluster.data.stages import AnswerOptions, Predict, take_requests
+from foveate.deploy.protocol.batch_file import parse_request
+from foveate.processors.errors import ErrorCode, RequestError
 from foveate.workers.config.options import EngineOptions
 
 PROMPT = "What is this?"
-_ABOUT_INPUT = ("prompt", "prompt_column", "image_columns", "id_columns", "encoding", "limit")
+ONE_REPLICA = ScalingConfig.parse(1, 0, None)
+GOOD = failed_output(RequestError()) | {"finish_reason": "stop", "error": None}
 
 
 class Job(subprocess.Popen):
@@ -39,23 +49,89 @@ class Job(subprocess.Popen):
         self.wait()
 
 
-def spec_of(model, inputs, output, options=None, **given):
-    about_input = {"prompt": PROMPT} | {n: given.pop(n) for n in _ABOUT_INPUT if n in given}
+def input_options(inputs, **given):
+    defaults = {"prompt": PROMPT, "parse_openai_request": partial(parse_request, "tiny")}
+    return InputOptions(inputs=[*map(str, inputs)], **defaults | given)
+
+
+def spec_of(model, inputs, output, options=None, sampling=None, **given):
+    def take(kind):
+        return {name: given.pop(name) for name in kind.__dataclass_fields__ if name in given}
+
+    folder, file = output_locations(str(output))
     return JobSpec(
-        input=InputOptions(inputs=[str(inputs)], **about_input),
-        output=Location.parse(str(output)),
+        input=input_options(inputs if isinstance(inputs, list) else [inputs], **take(InputOptions)),
+        output=folder,
+        export_to=file,
         options=EngineOptions.parse({"model": model, **(options or {})}),
+        answers=AnswerOptions(sampling_params=sampling, **take(AnswerOptions)),
         **given,
     )
 
 
+def open_source(*inputs, **options):
+    given = input_options(inputs, **options)
+    return Source(given, Listing(given.inputs, []), OUTPUT_SCHEMA.names)
+
+
 def read_input(*inputs, **options):
     """Each row as the model would get it, and the columns that the output would keep."""
-    given = InputOptions(inputs=[*map(str, inputs)], **{"prompt": PROMPT} | options)
-    source = Source(given, Location("/absent"), OUTPUT_SCHEMA.names)
-    sheets = list(source.sheets())
-    rows = [row for sheet in sheets for row in with_images(sheet.rows, sheet.container)]
-    return rows, pa.concat_tables([source.schema.empty_table(), *(s.kept for s in sheets)])
+    source = open_source(*inputs, **options)
+    reader = source.reader
+    tables = [(unit, table) for unit in source.units() for table in reader.tables(unit)]
+    rows = [row for unit, table in tables for row in reader.rows(unit, table)]
+    kept = (table.select(reader.roles.schema.names) for _, table in tables)
+    return rows, pa.concat_tables([reader.roles.schema.empty_table(), *kept])
+
+
+def read_blocks(job):
+    """What the job's read tasks would give, in this process."""
+    return [table for read in reads_of(job.plan, lambda value: value) for table in read()]
+
+
+def stand_in_blocks(job, output_for):
+    """Stands in for the Ray Data pipeline. The rows come back in reverse, each in a block."""
+    job.asked = []
+    for block in reversed(read_blocks(job)):
+        table, requests = take_requests(block, None)
+        for number in reversed(range(len(table))):
+            row_id = table["id"][number].as_py()
+            job.asked.insert(0, row_id)
+            answers = job.plan.answers.columns.table([output_for(row_id, requests[number])])
+            yield [append_columns(table.slice(number, 1), answers)], 1
+
+
+def run(spec, fails=lambda row_id: False, text="Yes"):
+    """Runs a job without Ray or a model. `asked` on the returned job lists the ids that ran."""
+
+    def output_for(row_id, request):
+        if request.error or fails(row_id):
+            error = request.error or RequestError("No reply", code=ErrorCode.DOWNLOAD_FAILED)
+            return failed_output(error)
+        return GOOD | {"generated_text": text}
+
+    with BatchJob(spec, ONE_REPLICA) as job:
+        job.asked = []
+        job._blocks = partial(stand_in_blocks, job, output_for)
+        job.run()
+    return job
+
+
+def run_in_process(spec):
+    """Runs a job with its real read and predict stages, but without Ray."""
+    with BatchJob(spec, ONE_REPLICA) as job:
+
+        def blocks():
+            predict = Predict(spec.options, job.plan.answers, None)
+            predict._job = "a job, whose blocks keep their internal columns"
+            job.asked = []
+            for block in read_blocks(job):
+                job.asked += block["id"].to_pylist()
+                yield [predict(block)], len(block)
+
+        job._blocks = blocks
+        job.run()
+    return job
 
 
 def write_manifest(path, header, rows):

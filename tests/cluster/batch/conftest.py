@@ -1,5 +1,9 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+from foveate.cluster.storage import Location
 from tests.support.idefics3 import Case
 from tests.support.jobs import PROMPT
 from tests.support.pictures import encoded, picture
@@ -47,3 +51,25 @@ def web(files):
 def s3(tmp_path_factory):
     with s3_server(tmp_path_factory.mktemp("s3")) as client:
         yield client
+
+
+@pytest.fixture(params=["write", "info", "move"])
+def stall_at(request, monkeypatch):
+    """Starts an action, and stalls it before one storage call. Returns a function to resume it."""
+    reached = threading.Event()
+    resumed = threading.Event()
+    method = getattr(Location, request.param)
+
+    def stalling(*arguments):
+        if threading.current_thread().name.startswith("stalled") and not reached.is_set():
+            reached.set()
+            resumed.wait(60)
+        return method(*arguments)
+
+    def start(action):
+        future = ThreadPoolExecutor(1, "stalled").submit(action)
+        assert reached.wait(60)
+        return lambda: (resumed.set(), future.result())
+
+    monkeypatch.setattr(Location, request.param, stalling)
+    return start

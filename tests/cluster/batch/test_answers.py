@@ -12,12 +12,12 @@ from playwright.sync_api import sync_playwright
 from pydantic import BaseModel
 
 from foveate.cli.report import report
-from foveate.cluster.batch.choices import Chooser
 from foveate.cluster.batch.dry_run import estimate
-from foveate.cluster.batch.output import OutputFolder
+from foveate.cluster.batch.output import OutputFolder, encode_part, read_part
 from foveate.cluster.batch.summary import Summary
-from foveate.cluster.batch.typed import AnswerColumns
 from foveate.cluster.data import fetching
+from foveate.cluster.data.answer_columns import AnswerColumns
+from foveate.cluster.data.choices import Chooser
 from foveate.cluster.data.columns import ERROR_CODE_COLUMN, OUTPUT_SCHEMA, append_columns
 from foveate.cluster.data.inference import RowPredictor, RowPreprocessor, RowRequest, failed_output
 from foveate.cluster.storage import Location
@@ -76,9 +76,11 @@ def test_an_error_keeps_its_code_between_processes(tiny, predictor):
 
 
 def stored_causes(folder):
-    summary = Summary()
-    summary.count(folder.read_part(0, ["id", *OUTPUT_SCHEMA.names]))
-    return summary.causes
+    return Summary.of(read_part(folder, 0, ["id", *OUTPUT_SCHEMA.names])).causes
+
+
+def write_part(folder, table):
+    (folder / "part-000000.parquet").write(encode_part(table))
 
 
 def test_a_part_stores_error_codes_without_adding_a_column(tmp_path):
@@ -89,11 +91,11 @@ def test_a_part_stores_error_codes_without_adding_a_column(tmp_path):
     ]
     ids = pa.table({"id": ["a", "b", "c"]})
     table = append_columns(ids, AnswerColumns(None, None).table(outputs))
-    folder = OutputFolder(Location(str(tmp_path)))
-    folder.write_part(0, table, lambda: None)
+    folder = Location(str(tmp_path))
+    write_part(folder, table)
     assert pq.read_table(tmp_path).column_names == ["id", *OUTPUT_SCHEMA.names]
     assert stored_causes(folder) == {"too long": 1, "model or worker failed": 1}
-    folder.write_part(0, folder.read_part(0)[1:], lambda: None)  # as --retry-errors does
+    write_part(folder, read_part(folder, 0)[1:])  # as --retry-errors does
     assert stored_causes(folder) == {"model or worker failed": 1}
 
 
@@ -109,10 +111,10 @@ def test_a_part_without_codes_is_classified_by_its_messages(tmp_path):
         "The model failed on this request (KeyError: 1).": "model or worker failed",
         "The prompt is empty: give some text.": "bad parameters",
     }
-    folder = OutputFolder(Location(str(tmp_path)))
+    folder = Location(str(tmp_path))
     rows = pa.table({"id": list("abcdefghij"), "error": [None, *causes]})
     pq.write_table(rows, tmp_path / "part-000000.parquet")
-    assert folder.read_part(0)[ERROR_CODE_COLUMN].to_pylist() == [None, *causes.values()]
+    assert read_part(folder, 0)[ERROR_CODE_COLUMN].to_pylist() == [None, *causes.values()]
 
 
 def test_tiles_for_a_longer_context_are_preprocessed_again(tiny, files, tiny_reference):
@@ -230,9 +232,7 @@ def test_the_report_shows_thumbnails_and_runs_no_text(folder, tmp_path):
         *[failed_output(RequestError()) | {"generated_text": markup, "error": None}] * 2,
     ]
     kept = pa.table({"id": ids, markup: [markup] * 3})
-    output.write_part(
-        0, append_columns(kept, AnswerColumns(None, None).table(answers)), lambda: None
-    )
+    write_part(output.location, append_columns(kept, AnswerColumns(None, None).table(answers)))
     report(str(out), None, 200)
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium).new_page()

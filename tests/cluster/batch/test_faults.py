@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import threading
@@ -105,7 +106,8 @@ def test_each_id_once_whatever_fails(cluster, small_disk, web, flags, texts, tmp
 
     finished = column_by_id(out, "generated_text")
     web.hits.clear()
-    Job(*arguments).finish()
+    output = Job(*arguments).finish()
+    assert not re.search(r"\.cc:|\(\w+ pid=|WARNING|INFO", output), output  # Ray's own lines
     assert column_by_id(out, "generated_text") == expected
     assert {f"{int(path.partition('?')[2]):05}" for path in web.hits} == expected.keys() - finished
 

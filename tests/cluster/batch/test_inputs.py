@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from foveate.cluster.batch.listing import Listing
+from foveate.cluster.batch.sources.listing import Listing
 from foveate.cluster.storage import Location
 from tests.support.jobs import read_input
 
@@ -46,14 +46,16 @@ def write_shard(path, members):
     ],
 )
 def test_folders_and_globs(tree, inputs, expected, skipped):
-    listing = Listing([f"{tree}/{name}" for name in inputs], Location("/absent"))
-    assert [str(file) for file in listing.files()] == [f"{tree}/{n}" for n in expected.split()]
+    listing = Listing([f"{tree}/{name}" for name in inputs], [])
+    assert [path for _, path in listing.paths("images")] == [
+        f"{tree}/{n}" for n in expected.split()
+    ]
     assert listing.skipped == skipped
 
 
 def test_the_output_is_no_part_of_the_input(tree):
-    files = Listing([str(tree)], Location(str(tree / "2024"))).files()
-    assert [file.name for file in files] == ["e.jpg", "a.jpg", "b.PNG"]
+    files = Listing([str(tree)], [Location(str(tree / "2024"))]).paths("images")
+    assert [path.rpartition("/")[2] for _, path in files] == ["e.jpg", "a.jpg", "b.PNG"]
 
 
 def test_a_name_that_looks_like_a_glob_is_first_a_name(tmp_path):
@@ -63,8 +65,8 @@ def test_a_name_that_looks_like_a_glob_is_first_a_name(tmp_path):
 
 
 def test_braces_in_the_prompt_of_a_folder_are_text(tree):
-    rows, _ = read_input(tree, prompt="Fill in {name} and {{id}}.", limit=2)
-    assert [row.prompt for row in rows] == ["Fill in {name} and {{id}}."] * 2
+    rows, _ = read_input(tree, prompt="Fill in {name} and {{id}}.")
+    assert [row.prompt for row in rows] == ["Fill in {name} and {{id}}."] * 5
 
 
 @pytest.mark.parametrize(
@@ -120,7 +122,7 @@ def test_parquet_with_paths_and_urls(tmp_path):
     rows, _ = read_input(file, prompt="Count to {n}.")
     assert [row.images for row in rows] == [[f"{tmp_path}/a.jpg", urls[0][1]], ["/c.jpg"]]
     assert [row.id for row in rows] == ["a.jpg|https://example.org/b", "/c.jpg"]
-    assert rows[0].prompt == "Count to 1." and "fill in its n" in rows[1].error
+    assert rows[0].prompt == "Count to 1." and "fill in its n" in str(rows[1].error)
 
 
 def test_damage_in_parquet_costs_only_the_rows_that_it_touches(tmp_path):
@@ -156,4 +158,4 @@ def test_a_truncated_shard_gives_an_error_row(tmp_path, length):
     file.write_bytes(file.read_bytes()[:length])
     rows, _ = read_input(file)
     assert [contents(row) for row in rows[:2]] == [[b"image"]] * 2
-    assert rows[-1].id == str(file) and "Cannot read" in rows[-1].error
+    assert rows[-1].id == str(file) and "Cannot read" in str(rows[-1].error)

@@ -10,9 +10,7 @@ import tracemalloc
 
 import pytest
 
-from foveate.cluster.batch.inputs import InputOptions, Source
-from foveate.cluster.storage import Location
-from tests.support.jobs import read_input
+from tests.support.jobs import open_source, read_input
 
 CELL_LIMIT = 2**26  # as in docs/batch.md
 
@@ -76,8 +74,8 @@ def test_rows_with_inline_photos_are_not_all_held_at_once(tmp_path):
     )
     tracemalloc.start()
     try:
-        source = Source(InputOptions(inputs=[str(file)], prompt="?"), Location("/absent"), ())
-        assert sum(len(sheet.rows) for sheet in source.sheets()) == 40
+        source = open_source(file)
+        assert sum(map(len, source.reader.tables(next(source.units())))) == 40
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

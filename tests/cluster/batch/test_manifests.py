@@ -35,6 +35,7 @@ SAME = {
     "clean.jsonl": JSONL.encode(),
     "bom-crlf.jsonl": JSONL.replace("}\n", "}\r\n\r\n").encode("utf-8-sig"),
     "wide.json": JSONL.encode("utf-16"),
+    "array.json": ("\n[" + JSONL.replace("}\n{", "},\n{") + "]").encode("utf-8-sig"),
     "keys.jsonl": JSONL.replace('"image": "a', '"Image ": "a').encode(),
 }
 REFUSED = {
@@ -48,7 +49,9 @@ REFUSED = {
     "no-id.csv": (b"id,image,question\n,a.jpg,Why?\n", "line 2, has no id"),
     "misnamed.csv": (CSV.replace("question", "questions").encode(), "Did you mean 'questions'"),
     "empty.csv": (b"\n", "is empty"),
-    "array.json": (b'[{"image": "a.jpg"}]', "JSON array"),
+    "array.jsonl": (b'[{"image": "a.jpg"}]', "Name a JSON array .json"),
+    "numbers.json": (b"[1]", "item 1, is not a JSON object"),
+    "comma.json": (b'[\n{"image": "a.jpg"},\n]', "not valid JSON .*line 3"),
     "cut.jsonl": (JSONL.encode()[:-9], "line 2, is not valid JSON"),
     "surrogate.jsonl": (b'{"image": "\\ud800"}', "line 1, is not valid JSON"),
 }
@@ -91,7 +94,7 @@ def test_several_images_a_row_and_paths_from_windows(tmp_path):
         ["a.jpg", "b.jpg", "x/c.jpg"],
         ["d.jpg"],
     ]
-    assert rows[0].prompt == "Why?" and "prompt is empty" in rows[1].error
+    assert rows[0].prompt == "Why?" and "prompt is empty" in str(rows[1].error)
     assert kept.column_names == ["id", "left_side", "right", "prompt"]
 
 

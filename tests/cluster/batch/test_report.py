@@ -12,15 +12,8 @@ import pytest
 from PIL import Image
 
 from foveate.cli.report import report
-from foveate.cluster.batch.job import BatchJob
-from foveate.cluster.batch.rows import question_of, with_images
-from foveate.cluster.data.columns import append_columns
-from foveate.cluster.data.inference import RowPredictor
-from foveate.cluster.data.pools import ScalingConfig
-from foveate.workers.config.options import EngineOptions
-from foveate.workers.config.sampling_params import SamplingParams
 from tests.support.browser import chromium
-from tests.support.jobs import spec_of, write_manifest
+from tests.support.jobs import run_in_process, spec_of, write_manifest
 from tests.support.pictures import encoded
 
 # Each picture is known by its width. All the files have the same length.
@@ -35,34 +28,17 @@ def page():
         yield browser.new_page()
 
 
-@pytest.fixture(scope="module")
-def predictor(tiny):
-    return RowPredictor(EngineOptions(model=str(tiny)))
-
-
 @pytest.fixture(params=["with digests", "without, as the first release wrote it"])
 def has_digests(request):
     return request.param == "with digests"
 
 
 @pytest.fixture
-def answer(tiny, predictor, has_digests, tmp_path):
+def answer(tiny, has_digests, tmp_path):
     """Runs a job in this process, without Ray."""
 
     def run(*inputs):
-        spec = spec_of(tiny, inputs[0], tmp_path / "out")
-        spec.input.inputs.extend(map(str, inputs[1:]))
-        with BatchJob(spec, ScalingConfig.parse(1, 0, None)) as job:
-
-            def tables():
-                for sheet in job._survey.source.sheets():
-                    rows = with_images(sheet.rows, sheet.container)
-                    questions = [question_of(row, None) for row in rows]
-                    answers = predictor(questions, [SamplingParams(max_tokens=1)] * len(questions))
-                    yield 0, append_columns(sheet.kept, job._survey.columns.table(answers))
-
-            job._tables = tables
-            job.run(lambda rows: None)
+        run_in_process(spec_of(tiny, [*inputs], tmp_path / "out", sampling={"max_tokens": 1}))
         for part in [] if has_digests else (tmp_path / "out").glob("part-*"):
             pq.write_table(pq.read_table(part).replace_schema_metadata(), part)
         time.sleep(0.02)  # file times are coarser than the clock

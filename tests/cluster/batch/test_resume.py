@@ -1,6 +1,7 @@
 """How a job checks and resumes its output folder, without Ray."""
 
 import json
+from concurrent.futures import Future
 from dataclasses import asdict
 
 import pyarrow as pa
@@ -8,41 +9,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from foveate import SamplingParams
-from foveate.cluster.batch import committer, report
+from foveate.cluster.batch import committer, plan, report
 from foveate.cluster.batch.job import BatchJob
-from foveate.cluster.batch.output import OutputFolder
-from foveate.cluster.batch.spool import SpoolReader, unpacked
-from foveate.cluster.data.columns import ERROR_CODE_COLUMN, OUTPUT_SCHEMA, append_columns
-from foveate.cluster.data.inference import failed_output
-from foveate.cluster.data.pools import ScalingConfig
+from foveate.cluster.batch.summary import Summary
+from foveate.cluster.batch.writer import sole_writer
+from foveate.cluster.data.columns import OUTPUT_SCHEMA, append_columns
 from foveate.cluster.storage import Location
-from foveate.processors.errors import ErrorCode, RequestError
 from tests.support.clusters import wait_until
-from tests.support.jobs import PROMPT, column_by_id, spec_of, write_manifest
-
-ONE = ScalingConfig.parse(1, 0, None)
-GOOD = failed_output("") | {"generated_text": "Yes", "finish_reason": "stop", "error": None}
-
-
-def run(spec, fails=lambda row: False, text="Yes"):
-    """Runs a job with a fake pipeline. `asked` on the returned job lists the ids that ran."""
-    with BatchJob(spec, ONE) as job:
-        job.asked = []
-
-        def tables():
-            reader = SpoolReader(job._spool.path)
-            for sheet in range(len(job._spool.sizes)):
-                for n, row in reversed([*enumerate(unpacked(reader.packed_rows(sheet)))]):
-                    job.asked.insert(0, row.id)
-                    good = GOOD | {"generated_text": text}
-                    error = RequestError(row.error or "No reply", code=ErrorCode.DOWNLOAD_FAILED)
-                    answer = failed_output(error) if fails(row) else good
-                    answers = job._survey.columns.table([answer])
-                    yield n, append_columns(job._spool.kept(sheet).slice(n, 1), answers)
-
-        job._tables = tables
-        job.run(lambda rows: None)
-    return job
+from tests.support.jobs import GOOD, ONE_REPLICA, PROMPT, column_by_id, run, spec_of, write_manifest
 
 
 @pytest.fixture
@@ -56,17 +30,21 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
-def test_only_missing_rows_are_run(tiny, manifest, out):
-    assert len(run(spec_of(tiny, manifest, out, limit=36), lambda row: row.id < "002").asked) == 36
+@pytest.mark.parametrize("rows_per_partition", [7, 2**21])
+def test_only_missing_rows_are_run(tiny, manifest, out, rows_per_partition, monkeypatch):
+    monkeypatch.setattr(plan, "ROWS_PER_PARTITION", rows_per_partition)
+    assert (
+        len(run(spec_of(tiny, manifest, out, limit=36), lambda row_id: row_id < "002").asked) == 36
+    )
     assert run(spec_of(tiny, manifest, out, limit=36)).asked == []
     job = run(spec_of(tiny, manifest, out))
     assert job.asked == ["036", "037", "038", "039"]
-    assert (job.summary.rows, job.summary.errors, job.verdict()) == (40, 2, None)
+    assert (job.total.rows, job.total.errors, job.verdict()) == (40, 2, None)
     assert "5.00%" in run(spec_of(tiny, manifest, out, max_error_rate=0.04)).verdict()
     assert run(spec_of(tiny, manifest, out, max_error_rate=0.05)).verdict() is None
 
     job = run(spec_of(tiny, manifest, out, retry_errors=True, limit=1))
-    assert (job.asked, job.summary.rows, job.summary.errors) == (["000"], 40, 1)
+    assert (job.asked, job.total.rows, job.total.errors) == (["000"], 40, 1)
     errors = column_by_id(out, "error")
     assert len(errors) == 40 and [row_id for row_id in errors if errors[row_id]] == ["001"]
 
@@ -124,7 +102,7 @@ def test_parquet_rows_that_are_known_by_number(tiny, tmp_path, out):
     )
     pq.write_table(table, data / "a.parquet")
     (data / "b.parquet").write_text("cut off")
-    assert run(spec_of(tiny, data, out), lambda row: row.error).summary.errors == 1
+    assert run(spec_of(tiny, data, out)).total.errors == 1
     pq.write_table(table, data / "b.parquet")
     run(spec_of(tiny, data, out, retry_errors=True))
     assert list(column_by_id(out, "error").values()) == [None] * 4
@@ -138,16 +116,16 @@ def test_a_job_whose_first_rows_all_fail_writes_none(tiny, manifest, out):
         run(spec_of(tiny, manifest, out), lambda row: True)
     assert not list(out.glob("*.parquet"))
     # Errors of later rows arrive first, and must not stop the job.
-    assert run(spec_of(tiny, manifest, out), lambda row: row.id > "000").summary.errors == 39
+    assert run(spec_of(tiny, manifest, out), lambda row_id: row_id > "000").total.errors == 39
     job = run(spec_of(tiny, manifest, out, overwrite=True, max_error_rate=1), lambda row: True)
-    assert (job.summary.errors, job.verdict()) == (40, None)
+    assert (job.total.errors, job.verdict()) == (40, None)
     job = run(spec_of(tiny, manifest, out, overwrite=True, limit=2), lambda row: True)
-    assert (job.summary.errors, job.verdict()) == (2, "Every row failed.")
+    assert (job.total.errors, job.verdict()) == (2, "Every row failed.")
 
 
 def test_a_second_job_is_refused(tiny, manifest, out):
     spec = spec_of(tiny, manifest, out)
-    with BatchJob(spec, ONE), pytest.raises(ValueError, match="Another job is writing"):
+    with BatchJob(spec, ONE_REPLICA), pytest.raises(ValueError, match="Another job is writing"):
         run(spec)
     assert len(run(spec).asked) == 40
 
@@ -163,7 +141,7 @@ def test_a_folder_with_the_shortest_record_of_its_format(tiny, folder, out):
         pa.table({"id": [f"{folder}/0.png"]}), pa.Table.from_pylist([GOOD], OUTPUT_SCHEMA)
     )
     pq.write_table(rows, out / "part-000000.parquet")
-    assert report.render(Location(str(out)), 5).count("<img ") == 1
+    assert report.render(Location(str(out)), 5, None).count("<img ") == 1
     assert len(run(spec_of(tiny, folder, out)).asked) == 6
     assert len(column_by_id(out, "error")) == 7
 
@@ -175,12 +153,69 @@ def test_a_folder_with_the_shortest_record_of_its_format(tiny, folder, out):
         run(spec_of(tiny, folder, out))
 
 
-def test_parts_come_every_500_rows_and_on_time_without_further_rows(out, monkeypatch):
-    monkeypatch.setattr(committer, "SECONDS_A_PART", 1)
+def test_parts_come_every_500_rows_and_on_time_without_further_rows(monkeypatch):
+    monkeypatch.setattr(committer, "SECONDS_PER_PART", 0.5)
+    parts = {}
+
+    def write(number, blocks):
+        parts[number] = len(blocks)
+        (future := Future()).set_result(Summary())
+        return future
+
+    with committer.Committer(write, 7, lambda summary: None) as queue:
+        for _ in range(253):
+            queue.add(["block"], 4)
+        wait_until(lambda: len(parts) == 3)
+    assert parts == {7: 125, 8: 125, 9: 3}
+
+
+def test_a_record_without_its_optional_keys(tiny, manifest, out):
+    run(spec_of(tiny, manifest, out, limit=3))
+    record = json.loads((out / "_foveate.json").read_text())
+    needed = {name: record[name] for name in ("format_version", "model", "prompt")}
+    (out / "_foveate.json").write_text(json.dumps(needed))
+    assert "Not recorded" in report.render(Location(str(out)), 5, None)
+    with pytest.raises(ValueError, match="dtype was 'auto'"):
+        run(spec_of(tiny, manifest, out, {"dtype": "float32"}))
+    with pytest.raises(ValueError, match="max_tokens was None"):
+        run(spec_of(tiny, manifest, out, sampling={"max_tokens": 3}))
+    assert len(run(spec_of(tiny, manifest, out)).asked) == 37
+
+
+def test_a_retry_may_change_max_tokens(tiny, manifest, out):
+    def spec(max_tokens, **more):
+        return spec_of(tiny, manifest, out, sampling={"max_tokens": max_tokens}, **more)
+
+    run(spec(8), lambda row_id: row_id == "005")
+    with pytest.raises(ValueError, match="max_tokens was 8"):
+        run(spec(150))
+    job = run(spec(150, retry_errors=True))
+    assert (job.asked, job.total.errors) == (["005"], 0)
+    assert run(spec(8)).asked == run(spec(150)).asked == []
+    with pytest.raises(ValueError, match="and is now 9"):
+        run(spec(9))
+
+
+def test_the_report_says_whether_the_job_is_complete(tiny, manifest, out):
+    def page():
+        return report.render(Location(str(out)), 5, None)
+
+    run(spec_of(tiny, manifest, out, limit=3), lambda row_id: row_id == "001")
+    assert "Complete up to --limit 3." in page() and "<dd>1 download failed</dd>" in page()
+    run(spec_of(tiny, manifest, out))
+    run(spec_of(tiny, manifest, out, limit=3))
+    assert "<dd>Complete.</dd>" in page()
+    (out / "part-000001.parquet").unlink()
+    assert "Incomplete: 37 rows to go." in page()
+
+
+def test_a_stalled_writer_cannot_write_after_the_next_job_has_begun(out, stall_at):
     out.mkdir()
-    with committer.Committer(OutputFolder(Location(str(out))), lambda: None) as parts:
-        no_errors = pa.nulls(1003, pa.string())
-        parts.add(pa.table({"id": range(1003), "error": no_errors, ERROR_CODE_COLUMN: no_errors}))
-        assert len(pq.read_table(out)) >= 1000
-        wait_until(lambda: len(pq.read_table(out)) == 1003)
-    assert [pq.read_metadata(part).num_rows for part in sorted(out.iterdir())] == [500, 500, 3]
+    folder = Location(str(out))
+    with sole_writer(folder) as stalled:
+        resume = stall_at(lambda: stalled.write(0, pa.table({"id": ["old"]})))
+        with sole_writer(folder) as successor:
+            successor.write(0, pa.table({"id": ["new"]}))
+            with pytest.raises(OSError, match="another has taken over"):
+                resume()
+    assert pq.read_table(out)["id"].to_pylist() == ["new"]

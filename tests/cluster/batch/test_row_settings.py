@@ -8,9 +8,8 @@ import pytest
 
 from foveate.cluster.batch.dry_run import estimate
 from tests.cluster.batch.conftest import IMAGES
-from tests.cluster.batch.test_resume import run
 from tests.support.idefics3 import Case
-from tests.support.jobs import PROMPT, Job, column_by_id, spec_of
+from tests.support.jobs import PROMPT, Job, column_by_id, run, spec_of
 
 
 def write_lines(path, *rows):

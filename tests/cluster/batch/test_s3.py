@@ -1,6 +1,7 @@
 """Batch input and output on a real S3 server."""
 
 import io
+import json
 import tarfile
 import time
 
@@ -8,14 +9,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from foveate.cluster.batch import exclusion
-from foveate.cluster.batch.exclusion import exclusive
+from foveate.cluster.batch import lease as leases
+from foveate.cluster.batch.lease import exclusive
 from foveate.cluster.batch.report import render
+from foveate.cluster.batch.writer import sole_writer
 from foveate.cluster.data.fetching import fetch
 from foveate.cluster.storage import Location
 from foveate.processors.errors import RequestError
 from tests.support.clusters import wait_until
-from tests.support.jobs import Job, column_by_id, read_input
+from tests.support.jobs import Job, column_by_id, read_input, run, spec_of
 from tests.support.stores import BUCKET, upload
 
 ROOT = f"s3://{BUCKET}"
@@ -33,7 +35,7 @@ def bucket(s3, files):
 @pytest.fixture
 def short_lease(monkeypatch):
     for name, seconds in {"TERM": 3, "RENEWAL": 0.3, "MARGIN": 1}.items():
-        monkeypatch.setattr(exclusion, f"_{name}_SECONDS", seconds)
+        monkeypatch.setattr(leases, f"_{name}_SECONDS", seconds)
 
 
 def test_globs_manifests_parquet_and_shards(bucket, files):
@@ -65,10 +67,10 @@ def test_a_live_lease_excludes_other_jobs_and_a_stale_lease_expires(s3, short_le
         with pytest.raises(ValueError, match="Another job is writing"), exclusive(folder):
             pass
         check()
-    stalled = exclusion._Lease(folder)
+    stalled = leases._Lease(folder)
     with stalled._lock:  # which stops its renewals
         began = time.monotonic()
-        successor = exclusion._Lease(folder)
+        successor = leases._Lease(folder)
         assert time.monotonic() - began > 2
     with pytest.raises(OSError, match="another has taken over"):
         stalled.check()
@@ -76,6 +78,25 @@ def test_a_live_lease_excludes_other_jobs_and_a_stale_lease_expires(s3, short_le
     for lease in (stalled, successor):
         lease.close()
     assert (folder / "_foveate.leases").children() == []
+
+
+def test_a_stalled_writer_cannot_write_after_the_next_job_has_begun(s3, stall_at, tmp_path):
+    folder = Location.parse(f"{ROOT}/{tmp_path.name}")
+    with sole_writer(folder) as stalled:
+        resume = stall_at(lambda: stalled.write(0, pa.table({"id": ["old"]})))
+        with sole_writer(folder) as successor:
+            successor.write(0, pa.table({"id": ["new"]}))
+            with pytest.raises(OSError, match="another has taken over"):
+                resume()
+    assert pq.read_table(folder.path, filesystem=s3)["id"].to_pylist() == ["new"]
+
+
+def test_json_lines_in_a_bucket(bucket, tiny):
+    for written in (2, 0):
+        job = run(spec_of(tiny, f"{ROOT}/in/list.csv", f"{ROOT}/lines/out.jsonl"))
+        lines = Location.parse(f"{ROOT}/lines/out.jsonl").read(10**6).splitlines()
+        assert sorted(json.loads(line)["id"] for line in lines) == ["007", "008"]
+        assert job.written.rows == written
 
 
 @pytest.mark.parametrize("where", ["cluster", pytest.param("embedded", marks=pytest.mark.slow)])
@@ -89,7 +110,7 @@ def test_a_job_from_and_to_s3_with_preprocessors(bucket, flags, texts, where, re
     expected[f"{ROOT}/in/junk.jpg"] = None
     assert column_by_id(f"{BUCKET}/{where}", "generated_text", bucket) == expected
     assert "Wrote 0 rows" in Job(*arguments).finish()
-    assert render(Location.parse(f"{ROOT}/{where}"), 10).count("<img ") == 7
+    assert render(Location.parse(f"{ROOT}/{where}"), 10, None).count("<img ") == 7
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from foveate.cluster.batch.record import check_same
+from foveate.cluster.batch.record import check_same, with_defaults
 from foveate.cluster.batch.spec import JobModel
 from tests.support.clusters import ROOT
 from tests.support.jobs import spec_of
@@ -16,9 +16,11 @@ _RELEASED = ROOT / "tests/compatibility/dc6f1cd/batch/choices/_foveate.json"
 def resume(model, stored_params, **flags):
     """The parameters with which a job goes on, if its record has `stored_params`."""
     spec = spec_of(model, "images", "out", sampling=flags)
-    stored = JobModel(spec, None).record() | {"sampling_params": stored_params}
+    stored = with_defaults(
+        JobModel(spec, None).record(spec.input) | {"sampling_params": stored_params}
+    )
     job = JobModel(spec, stored)
-    check_same(stored, job.record(), spec.output)
+    check_same(stored, job.record(spec.input), spec.output)
     return job.sampling.params
 
 

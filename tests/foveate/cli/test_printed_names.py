@@ -8,9 +8,9 @@ import pytest
 
 from foveate.cli import main
 from foveate.cluster.batch.job import BatchJob
-from foveate.cluster.data.columns import append_columns
 from foveate.cluster.data.inference import failed_output
 from foveate.processors.errors import RequestError
+from tests.support.jobs import GOOD, stand_in_blocks
 
 NAME = "été 写真\x1b[2J\nforged\x9b\u202e.png"
 ESCAPED = r"été 写真\x1b[2J\nforged\x9b\u202e.png"
@@ -56,22 +56,17 @@ def test_a_dry_run(batch):
 
 @pytest.mark.parametrize("rows", [1, 40], ids=["summary", "first rows all failed"])
 def test_a_job_whose_rows_fail(batch, monkeypatch, rows):
-    def tables(job):  # in place of the Ray Data pipeline
-        outputs = [failed_output(RequestError(f"Cannot read {NAME}{LONG[:20_000]}"))] * rows
-        yield 0, append_columns(job._spool.kept(0), job._survey.columns.table(outputs))
-
-    monkeypatch.setattr(BatchJob, "_tables", tables)
+    output = failed_output(RequestError(f"Cannot read {NAME}{LONG[:20_000]}"))
+    monkeypatch.setattr(BatchJob, "_blocks", lambda job: stand_in_blocks(job, lambda *_: output))
     text = batch([{"image": f"{n}.png"} for n in range(rows)], output=NAME)
     assert f" bad parameters, such as: Cannot read {ESCAPED}" in text and "\n  " in text
 
 
 def test_a_warning(command, batch, tmp_path, monkeypatch):
-    def tables(job):
-        answers = job._survey.columns.table([failed_output(RequestError("No"))])
-        yield 0, append_columns(job._spool.kept(0), answers)
-
-    monkeypatch.setattr(BatchJob, "_tables", tables)
-    batch([{"image": "a.png"}], name=f"{NAME}.jsonl", output=NAME)
+    output = GOOD | {"generated_text": f"{NAME}{LONG}"}
+    monkeypatch.setattr(BatchJob, "_blocks", lambda job: stand_in_blocks(job, lambda *_: output))
+    text = batch([{"image": NAME}], name=f"{NAME}.jsonl", output=NAME)
+    assert f"\n{ESCAPED}\n  été 写真" in text  # one of the first answers
     (tmp_path / f"{NAME}.jsonl").unlink()
     text = command("report", tmp_path / NAME)
     assert "WARNING" in text and f"{ESCAPED}.jsonl" in text and f"{ESCAPED}/_report.html" in text
@@ -79,3 +74,13 @@ def test_a_warning(command, batch, tmp_path, monkeypatch):
 
 def test_ask(command, tmp_path):
     assert ESCAPED in command("ask", tmp_path / NAME, "--prompt", "?")
+
+
+def test_a_resumed_job_tells_its_own_rows_from_the_folders(batch, monkeypatch):
+    output = GOOD | {"generated_text": "Yes", "prompt_tokens": 10, "generated_tokens": 1}
+    monkeypatch.setattr(BatchJob, "_blocks", lambda job: stand_in_blocks(job, lambda *_: output))
+    rows = [{"image": f"{n}.png"} for n in range(5)]
+    assert "Tokens: 30 in prompts, 3 generated." in batch(rows, "--limit", 3)
+    text = batch(rows)
+    assert "Wrote 2 rows" in text and "It holds 5 in all." in text
+    assert "this run: 20 in prompts, 2 generated. In all: 50 in prompts, 5 generated." in text

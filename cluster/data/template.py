@@ -7,6 +7,8 @@ from typing import Self
 
 import pyarrow as pa
 
+from foveate.cluster.data.columns import column_values
+
 # Only what reads as a name, so that the braces of a JSON example stay as they are.
 _FIELD = re.compile(r"\{\{(\w[\w .-]*)\}\}|\{(\w[\w .-]*)\}")
 
@@ -14,11 +16,14 @@ _FIELD = re.compile(r"\{\{(\w[\w .-]*)\}\}|\{(\w[\w .-]*)\}")
 class Template:
     def __init__(self, texts: list[str], columns: list[str]) -> None:
         """The columns' values go between the texts."""
-        self._texts, self.columns = texts, columns
+        self._texts = texts
+        self.columns = columns
 
     @classmethod
     def parse(cls, prompt: str, column_for: Callable[[str], str]) -> Self:
-        texts, columns, end = [""], [], 0
+        texts = [""]
+        columns = []
+        end = 0
         for match in _FIELD.finditer(prompt):
             texts[-1] += prompt[end : match.start()]
             end = match.end()
@@ -34,10 +39,12 @@ class Template:
         """None for a row with a null in one of the columns, or with nothing to ask."""
         if not self.columns:
             return [self._texts[0]] * len(table)
-        rows = zip(*(table[name].to_pylist() for name in self.columns), strict=True)
-        return [None if None in values else self._fill(values) for values in rows]
+        rows = zip(*(column_values(table, name) for name in self.columns), strict=True)
+        return [self._fill(values) for values in rows]
 
     def _fill(self, values: tuple[object, ...]) -> str | None:
+        if any(value is None for value in values):
+            return None
         pairs = zip(map(_as_text, values), self._texts[1:], strict=True)
         prompt = self._texts[0] + "".join(value + text for value, text in pairs)
         return prompt if prompt.strip() else None

@@ -21,12 +21,11 @@ def listed(cell: object) -> list[str]:
     return [text for item in items if item is not None and (text := str(item).strip())]
 
 
-def resolved(reference: str, manifest: Location) -> str:
-    """A relative path starts at the manifest's folder, on whichever store that is."""
+def resolved(reference: str, folder: Location) -> str:
+    """A relative path starts at the folder, on whichever store that is."""
     if reference.startswith(("/", "~/")) or scheme_of(reference):
         return reference
-    folder = manifest.path.rpartition("/")[0]
-    if "\\" in reference and (manifest.scheme or not Path(folder, reference).exists()):
+    if "\\" in reference and (folder.scheme or not Path(folder.path, reference).exists()):
         reference = reference.replace("\\", "/")  # written on Windows
-    path = f"{folder}/{reference}"
-    return manifest.at(posixpath.normpath(path)).url if manifest.scheme else path
+    path = f"{folder.path.rstrip('/')}/{reference}"
+    return folder.at(posixpath.normpath(path)).url if folder.scheme else path

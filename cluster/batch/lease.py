@@ -16,7 +16,8 @@ from foveate.cluster.storage import Location
 
 logger = logging.getLogger(__name__)
 
-_LOCK, _LEASES = "_foveate.lock", "_foveate.leases"
+_LOCK = "_foveate.lock"
+_LEASES = "_foveate.leases"
 _CONTENT = b"foveate batch"
 _TERM_SECONDS = 20
 _RENEWAL_SECONDS = 3
@@ -46,8 +47,11 @@ class _Lease:
     """
 
     def __init__(self, folder: Location) -> None:
-        self._folder, self._own = folder, folder / _LEASES / uuid.uuid4().hex
-        self._lock, self._closed, self._lost = threading.Lock(), threading.Event(), False
+        self._folder = folder
+        self._own = folder / _LEASES / uuid.uuid4().hex
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._lost = False
         try:
             self._acquire()
         except BaseException:
@@ -60,9 +64,7 @@ class _Lease:
         if self._has_lapsed():
             self._renew()
         if self._lost:
-            raise OSError(
-                f"This job stalled, and another has taken over {self._folder}. Let that one finish."
-            )
+            raise taken_over(self._folder)
 
     def close(self) -> None:
         self._closed.set()
@@ -112,6 +114,10 @@ class _Lease:
         while not self._closed.wait(_RENEWAL_SECONDS):
             with contextlib.suppress(OSError):  # `check` meets it again, if it lasts
                 self._renew()
+
+
+def taken_over(folder: Location) -> OSError:
+    return OSError(f"This job stalled, and another has taken over {folder}. Let that one finish.")
 
 
 def _in_use(folder: Location) -> ValueError:

@@ -24,8 +24,9 @@ _ROWS_AT_ONCE = 64  # each holds its tiles
 class Chooser:
     """Scores every choice, since the likeliest first token need not start the likeliest label."""
 
-    def __init__(self, answerer: RowPredictor, choices: Sequence[str]) -> None:
-        self._answerer, self._choices = answerer, choices
+    def __init__(self, predictor: RowPredictor, choices: Sequence[str]) -> None:
+        self._predictor = predictor
+        self._choices = choices
         self._threads = ThreadPoolExecutor(_ROWS_AT_ONCE)
         self._spellings = spellings_of(choices)
         self._params = [
@@ -33,17 +34,17 @@ class Chooser:
             for text in self._spellings
         ]
 
-    def __call__(self, questions: Sequence[RowRequest]) -> list[RowOutput]:
-        return list(self._threads.map(self._choose, questions))
+    def __call__(self, requests: Sequence[RowRequest]) -> list[RowOutput]:
+        return list(self._threads.map(self._choose, requests))
 
-    def _choose(self, question: RowRequest) -> RowOutput:
-        engine = self._answerer.engine
-        question = preprocess(self._answerer.fetch_images(question), engine.processor)
-        if question.error:
-            return failed_output(question.error)
-        prompt = question.processed or question.chat
+    def _choose(self, request: RowRequest) -> RowOutput:
+        engine = self._predictor.engine
+        request = preprocess(self._predictor.fetch_images(request), engine.processor)
+        if request.error:
+            return failed_output(request.error)
+        prompt = request.processed or request.chat
         # The first fills the caches, so that the others compute little but their own tokens.
-        handles = [engine.submit(prompt, self._params[0])]
+        handles = [self._predictor.submit(prompt, self._params[0])]
         if not wait_for_output(handles[0]).error:
             handles += [engine.submit(prompt, one) for one in self._params[1:]]
         outputs = [wait_for_output(handle) for handle in handles]
@@ -60,8 +61,8 @@ class Chooser:
         label = max(totals, key=totals.__getitem__)
         own = handles[list(self._spellings).index(label)]
         probability = totals[label] / sum(shares)
-        columns = output_columns(own) | {"label": label, "probability": probability}
-        return with_digest(columns, question.digest)
+        columns = output_columns(own, None) | {"label": label, "probability": probability}
+        return with_digest(columns, request.digest)
 
 
 def spellings_of(choices: Sequence[str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The columns that a JSON Schema or a list of choices adds to the answers."""
+"""The columns of the answers, with those that logprobs, choices or a JSON Schema add."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from foveate.cluster.data.columns import ERROR_CODE_COLUMN, IMAGE_DIGEST_COLUMN, OUTPUT_SCHEMA
+from foveate.cluster.data.columns import ERROR_CODE_COLUMN, INTERNAL_COLUMNS, OUTPUT_SCHEMA
 from foveate.cluster.data.inference import RowOutput
 from foveate.processors.errors import ErrorCode
 
@@ -18,28 +18,39 @@ _SCALARS = {
 }
 _NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 _JSON = pa.large_string()  # stands for a value with no one type, and becomes its JSON text
+_TOKEN = [("token", pa.string()), ("token_id", pa.int64()), ("logprob", pa.float64())]
+_STEP = pa.struct([*_TOKEN, ("top_logprobs", pa.list_(pa.field("element", pa.struct(_TOKEN))))])
+_LOGPROBS = [
+    ("cumulative_logprob", pa.float64()),
+    ("logprobs", pa.list_(pa.field("element", _STEP))),
+]
 
 
 class AnswerColumns:
     def __init__(
-        self, json_schema: Mapping[str, Any] | None, choices: Sequence[str] | None
+        self,
+        json_schema: Mapping[str, Any] | None,
+        choices: Sequence[str] | None,
+        has_logprobs: bool = False,
+        has_responses: bool = False,
     ) -> None:
         self._kind = None if json_schema is None else _type_of(json_schema, json_schema, ())
         self._properties: dict[str, str] = {}  # by column
         more = [("label", pa.string()), ("probability", pa.float64())] if choices else []
+        more += _LOGPROBS if has_logprobs else []
+        more += [("response", pa.string())] if has_responses else []
+        taken = {"id", *OUTPUT_SCHEMA.names, *dict(more)}
         if self._kind is not None and not pa.types.is_struct(self._kind):
-            more = [("answer", _stored(self._kind))]
+            more.append(("answer", _stored(self._kind)))
         elif self._kind is not None:
             names = [field.name for field in self._kind]
             for field in self._kind:
                 name = field.name
-                while name in ("id", *OUTPUT_SCHEMA.names) or (
-                    name != field.name and name in names
-                ):
+                while name in taken or (name != field.name and name in names):
                     name = f"answer_{name}"
                 self._properties[name] = field.name
                 more.append((name, _stored(field.type)))
-        internal = [(ERROR_CODE_COLUMN, pa.string()), (IMAGE_DIGEST_COLUMN, pa.string())]
+        internal = [(name, pa.string()) for name in INTERNAL_COLUMNS]
         self.schema = pa.schema([*OUTPUT_SCHEMA, *more, *internal])
 
     def table(self, answers: list[RowOutput]) -> pa.Table:
@@ -49,7 +60,7 @@ class AnswerColumns:
 
     def _typed(self, answer: RowOutput) -> RowOutput:
         if answer["finish_reason"] != "stop":
-            error = "The answer was cut off before its JSON was complete: raise --max-tokens."
+            error = "The answer was cut off before its JSON was complete: raise max_tokens."
             return answer | {"error": error, ERROR_CODE_COLUMN: ErrorCode.INCOMPLETE_JSON}
         try:
             value = _converted(json.loads(answer["generated_text"]), self._kind)

@@ -1,1 +1,0 @@
-"""The kinds of table that a batch job reads. One file a format."""

@@ -1,0 +1,236 @@
+"""Parquet and Arrow files. Columns of bytes are read only for the rows that are answered."""
+
+import contextlib
+import re
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from foveate.cluster.batch.sources.base import (
+    PLACE,
+    ROWS_PER_CHUNK,
+    ColumnHints,
+    DamagedFile,
+    Format,
+    MapUnits,
+    Unit,
+    file_of,
+    unreadable,
+)
+from foveate.cluster.batch.sources.references import resolved
+from foveate.cluster.storage import Location, SourceUnavailable
+from foveate.processors.media.sources import EncodedImage
+
+_IMAGES_PER_READ = 16
+_BUFFER_BYTES = 2**20  # without one, a row group's whole column is read at once
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_INT32 = re.compile(r"-?\d{1,9}")
+
+
+class Columnar(Format):
+    place_name = "row"
+
+    def __init__(self, units: Sequence[Unit], hints: ColumnHints, map_units: MapUnits[Any]) -> None:
+        read = list(dict.fromkeys(map_units(self._schema_or_error, units)))
+        if not (schemas := [schema for schema in read if isinstance(schema, pa.Schema)]):
+            raise ValueError(read[0])
+        try:
+            stored = pa.unify_schemas(schemas, promote_options="permissive")
+        except pa.ArrowException as error:
+            raise ValueError(
+                f"The files disagree on a column ({error}): give files of one schema."
+            ) from None
+        # The bytes stay out of the output, but a file's name is worth having there.
+        self._paths = {
+            f"{field.name}_path": field.name
+            for field in stored
+            if _is_named_file(field.type) and f"{field.name}_path" not in stored.names
+        }
+        self.schema = pa.schema([*stored, *((name, pa.string()) for name in self._paths)])
+
+    def add_partition_columns(self, units: Sequence[Unit]) -> None:
+        """A folder such as `label=cat` gives its rows a column, typed as pyarrow types it."""
+        types: dict[str, pa.DataType] = {}
+        for unit in units:
+            for name, value in _partitions(unit).items():
+                if value is not None and not _INT32.fullmatch(value):
+                    types[name] = pa.string()
+                types.setdefault(name, pa.int32())
+        new = [(name, kind) for name, kind in types.items() if name not in self.schema.names]
+        self.schema = pa.schema([*self.schema, *new])
+
+    def tables(self, unit: Unit, names: Sequence[str]) -> Iterator[pa.Table]:
+        file = file_of(unit)
+        first = 0
+        with _as_damage(file):
+            own = self._schema(file).names
+            paths = {n: self._paths[n] for n in names if self._paths.get(n) in own}
+            fixed = {n: v for n, v in _partitions(unit).items() if n in names and n not in own}
+            for batch in self._batches(file, [n for n in names if n in own], [*paths.values()]):
+                columns = {name: batch[name] for name in names if name in own}
+                columns |= {name: batch[whole].field("path") for name, whole in paths.items()}
+                columns |= {n: pa.array([v] * len(batch), pa.string()) for n, v in fixed.items()}
+                places = pa.array(range(first, first := first + len(batch)), pa.int64())
+                yield pa.table(columns | {PLACE: places})
+
+    def has_contents(self, image_columns: Sequence[str]) -> bool:
+        return any(holds_bytes(self.schema.field(name).type) for name in image_columns)
+
+    def images(
+        self, unit: Unit, table: pa.Table, columns: Sequence[str]
+    ) -> Iterator[list[Any] | str]:
+        """Damage costs only the rest of its row group."""
+        file = file_of(unit)
+        end = 0
+        fault = None
+        with contextlib.ExitStack() as stack:
+            for place in table[PLACE].to_pylist():
+                try:
+                    with _as_damage(file):
+                        if place >= end:
+                            fault = None
+                            stack.close()
+                            start, end, batches = self._group(stack, file, place, columns)
+                            cells = (b.slice(n, 1) for b in batches for n in range(len(b)))
+                            rows = enumerate(cells, start)
+                        if not fault:
+                            row = next((row for number, row in rows if number == place), None)
+                            if row is None:
+                                raise OSError("it has lost rows since the job began")
+                except DamagedFile as error:
+                    fault = str(error)
+                yield fault or _images_in(row, file, place)
+
+    def _schema_or_error(self, unit: Unit) -> pa.Schema | str:
+        try:
+            with _as_damage(file_of(unit)):
+                return self._schema(file_of(unit)).remove_metadata()
+        except DamagedFile as error:
+            return str(error)
+
+    @abstractmethod
+    def _schema(self, file: Location) -> pa.Schema: ...
+
+    @abstractmethod
+    def _batches(
+        self, file: Location, columns: list[str], named_files: list[str]
+    ) -> Iterator[pa.RecordBatch]:
+        """Of the columns in `named_files`, only the field `path` is needed."""
+
+    @abstractmethod
+    def _group(
+        self, stack: contextlib.ExitStack, file: Location, place: int, columns: Sequence[str]
+    ) -> tuple[int, int, Iterator[pa.RecordBatch]]:
+        """The start, end and batches of the smallest readable part of the file with this row."""
+
+
+class Parquet(Columnar):
+    def _schema(self, file: Location) -> pa.Schema:
+        with _open_parquet(file) as parquet:
+            return parquet.schema_arrow
+
+    def _batches(
+        self, file: Location, columns: list[str], named_files: list[str]
+    ) -> Iterator[pa.RecordBatch]:
+        with _open_parquet(file) as parquet:
+            columns = columns + [f"{name}.path" for name in named_files]
+            yield from parquet.iter_batches(ROWS_PER_CHUNK, columns=columns)
+
+    def _group(
+        self, stack: contextlib.ExitStack, file: Location, place: int, columns: Sequence[str]
+    ) -> tuple[int, int, Iterator[pa.RecordBatch]]:
+        parquet = stack.enter_context(_open_parquet(file))
+        end = 0
+        for group in range(parquet.num_row_groups):
+            start = end
+            end += parquet.metadata.row_group(group).num_rows
+            if place < end:
+                return start, end, parquet.iter_batches(_IMAGES_PER_READ, [group], columns, False)
+        return place, place + 1, iter(())
+
+
+class Arrow(Columnar):
+    """The IPC streams of `datasets`' `save_to_disk`, and IPC files."""
+
+    def _schema(self, file: Location) -> pa.Schema:
+        with _open_arrow(file) as reader:
+            return reader.schema
+
+    def _batches(
+        self, file: Location, columns: list[str], named_files: list[str]
+    ) -> Iterator[pa.RecordBatch]:
+        with _open_arrow(file) as reader:
+            for batch in reader:
+                own = {name: batch[name] for name in columns}
+                for name in named_files:
+                    own[name] = pa.StructArray.from_arrays([batch[name].field("path")], ["path"])
+                # Copied, since a column would keep the whole batch, with its images, in memory.
+                own = {name: pa.concat_arrays([column]) for name, column in own.items()}
+                yield pa.record_batch(own or {PLACE: pa.nulls(len(batch))})
+
+    def _group(
+        self, stack: contextlib.ExitStack, file: Location, place: int, columns: Sequence[str]
+    ) -> tuple[int, int, Iterator[pa.RecordBatch]]:
+        reader = stack.enter_context(_open_arrow(file))
+        own = [name for name in columns if name in reader.schema.names]
+        return 0, 2**63, (batch.select(own) for batch in reader)
+
+
+def holds_bytes(kind: pa.DataType) -> bool:
+    if isinstance(kind, pa.BaseExtensionType):
+        return holds_bytes(kind.storage_type)
+    inner = (kind.field(number).type for number in range(kind.num_fields))
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or any(
+        map(holds_bytes, inner)
+    )
+
+
+def _images_in(row: pa.RecordBatch, file: Location, place: int) -> list[Any]:
+    images: list[Any] = []
+    for cell in row.to_pylist()[0].values():
+        for image in cell if isinstance(cell, list) else [cell]:
+            if isinstance(image, dict):
+                image = image.get("bytes") or image.get("path")
+            if isinstance(image, bytes):
+                images.append(EncodedImage(image, f"the image in {file}, row {place}"))
+            elif image:
+                images.append(resolved(str(image), file.parent))
+    return images
+
+
+def _partitions(unit: Unit) -> dict[str, str | None]:
+    folders = file_of(unit).path.removeprefix(unit.root.path).split("/")[:-1]
+    pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder[1:])
+    return {name: None if value == _HIVE_NULL else value for name, value in pairs}
+
+
+@contextlib.contextmanager
+def _as_damage(file: Location) -> Iterator[None]:
+    try:
+        yield
+    except SourceUnavailable:
+        raise
+    except (OSError, pa.ArrowException) as error:
+        raise DamagedFile(unreadable(file, error)) from None
+
+
+@contextlib.contextmanager
+def _open_parquet(file: Location) -> Iterator[pq.ParquetFile]:
+    with file.open(buffered=False) as stream:
+        yield pq.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+
+
+@contextlib.contextmanager
+def _open_arrow(file: Location) -> Iterator[Any]:
+    with file.open() if file.scheme else pa.memory_map(file.path) as stream:
+        # An IPC file is a stream between a magic number and a footer.
+        stream.seek(8 if stream.read(6) == b"ARROW1" else 0)
+        yield pa.ipc.open_stream(stream)
+
+
+def _is_named_file(kind: pa.DataType) -> bool:
+    return pa.types.is_struct(kind) and kind.get_field_index("path") >= 0 and holds_bytes(kind)

@@ -1,0 +1,40 @@
+"""The flags that say what a job's rows are."""
+
+import codecs
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from foveate.cluster.data.inference import RowRequest
+from foveate.workers.config.checks import check_int
+
+# Takes an OpenAI batch line's `url`, and its `body` as JSON. The protocol is in a layer above.
+RequestParser = Callable[[str | None, str], RowRequest]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class InputOptions:
+    inputs: Sequence[str]
+    prompt: str | None = None
+    prompt_column: str | None = None
+    system_prompt: str | None = None
+    image_columns: Sequence[str] = ()
+    image_root: str | None = None
+    id_columns: Sequence[str] = ()
+    number_rows: bool = False
+    encoding: str | None = None
+    limit: int | None = None
+    # Off for a job that the first release began, which knew no metadata files or partitions.
+    detects_data_sets: bool = True
+    parse_openai_request: RequestParser | None = None
+
+    def __post_init__(self) -> None:
+        if self.prompt is not None and self.prompt_column is not None:
+            raise ValueError("Give --prompt or --prompt-column. A --prompt can hold {column}.")
+        if self.number_rows and self.id_columns:
+            raise ValueError("Give --id-column or --number-rows, not both.")
+        if self.limit is not None:
+            check_int("--limit", self.limit, 1)
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"There is no encoding {self.encoding!r}: try cp1252.") from None

@@ -1,0 +1,120 @@
+"""A job's input: chooses the format of the listed files, and divides them into units."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+from foveate.cluster.batch.sources.base import ColumnHints, Format, MapUnits, Unit
+from foveate.cluster.batch.sources.columnar import Arrow, Columnar, Parquet, holds_bytes
+from foveate.cluster.batch.sources.delimited import Delimited
+from foveate.cluster.batch.sources.image_files import METADATA_IMAGE_COLUMN, ImageFiles, image_units
+from foveate.cluster.batch.sources.json_rows import JsonRows
+from foveate.cluster.batch.sources.listing import IMAGE_FILES, Listing
+from foveate.cluster.batch.sources.options import InputOptions
+from foveate.cluster.batch.sources.reader import Reader
+from foveate.cluster.batch.sources.roles import USUAL_IMAGE_NAMES
+from foveate.cluster.batch.sources.shards import Shards
+from foveate.cluster.data.columns import find_column
+from foveate.cluster.data.conversations import CONVERSATION_COLUMNS
+
+_FORMATS: dict[str, Any] = {
+    "shards": Shards,
+    "parquet": Parquet,
+    "arrow": Arrow,
+    "json_lines": JsonRows,
+    "delimited": Delimited,
+    "json": JsonRows,
+}
+_METADATA = re.compile(r"metadata\.(jsonl|csv|parquet)")
+_NUMBERED_SHARD = re.compile(r".*\d{3}\.(tar|tar\.gz|tgz)")
+
+
+class Source:
+    """Making one checks the columns. `taken` are the names that the answers' columns have."""
+
+    def __init__(
+        self,
+        options: InputOptions,
+        listing: Listing,
+        taken: Collection[str],
+        map_units: MapUnits[Any] = map,
+    ) -> None:
+        self._options = options
+        self._listing = listing
+        self._map_units = map_units
+        self._hints = ColumnHints(
+            image_names=options.image_columns or (*USUAL_IMAGE_NAMES, *CONVERSATION_COLUMNS),
+            id_names=options.id_columns or ["id", "custom_id"],
+            encoding=options.encoding,
+        )
+        self._tables: list[Unit] = []
+        chosen = self._of_images() if listing.kind == IMAGE_FILES else self._of_tables()
+        if options.encoding and not (self._tables and self._is_text):
+            raise ValueError("--encoding is for CSV and JSON manifests: leave it out.")
+        first = self._tables[0].file if self._tables else None
+        self.reader = Reader(chosen, options, taken, first)
+        self.skipped_files = listing.skipped - len(self._tables) * (listing.kind == IMAGE_FILES)
+
+    def units(self) -> Iterator[Unit]:
+        if self._listing.kind == IMAGE_FILES:
+            return image_units(self._listing.paths(IMAGE_FILES), self._tables)
+        return iter(self._tables)
+
+    def _units_of(self, kind: str) -> list[Unit]:
+        return [Unit(root, root.at(path)) for root, path in self._listing.paths(kind)]
+
+    def _open(self, kind: str, units: list[Unit], hints: ColumnHints) -> Format:
+        self._is_text = _FORMATS[kind] in (JsonRows, Delimited)
+        opened: Format = _FORMATS[kind](units, hints, self._map_units)
+        return opened
+
+    def _of_tables(self) -> Format:
+        self._tables = self._units_of(self._listing.kind)
+        chosen = self._open(self._listing.kind, self._tables, self._hints)
+        if isinstance(chosen, Columnar) and self._options.detects_data_sets:
+            chosen.add_partition_columns(self._tables)
+        return chosen
+
+    def _of_images(self) -> Format:
+        if not self._options.detects_data_sets:
+            return ImageFiles()
+        self._check_no_data_set()
+        for kind in ("json_lines", "delimited", "parquet"):
+            units = [u for u in self._units_of(kind) if u.file and _METADATA.fullmatch(u.file.name)]
+            if not units:
+                continue
+            given = self._options.image_columns
+            metadata = self._open(
+                kind, units, replace(self._hints, image_names=given or ["file_name"])
+            )
+            names = metadata.schema.names
+            found = (find_column(names, name) or name for name in given)
+            if columns := [*found] or [*filter(METADATA_IMAGE_COLUMN.fullmatch, names)]:
+                self._tables = units
+                return ImageFiles(metadata, columns)
+        return ImageFiles()
+
+    def _check_no_data_set(self) -> None:
+        """A data set's folder often has a picture too, for its README."""
+        for kind in ("shards", "parquet", "arrow"):
+            for unit in self._units_of(kind)[:1]:
+                assert unit.file is not None
+                if kind == "shards":
+                    has_images = bool(_NUMBERED_SHARD.fullmatch(unit.file.name))
+                else:
+                    has_images = self._has_bytes(kind, unit)
+                if has_images:
+                    ending = unit.file.name.rpartition(".")[2]
+                    image = next(self._listing.paths(IMAGE_FILES))[1].rpartition(".")[2]
+                    raise ValueError(
+                        f"{unit.root} is ambiguous: it has image files, and also images inside "
+                        f"{unit.file}. Choose with a glob: '{unit.root}/**/*.{ending}' or "
+                        f"'{unit.root}/**/*.{image}'."
+                    )
+
+    def _has_bytes(self, kind: str, unit: Unit) -> bool:
+        try:
+            return any(map(holds_bytes, self._open(kind, [unit], self._hints).schema.types))
+        except ValueError:  # damaged, and so no alternative to the image files
+            return False

@@ -1,0 +1,102 @@
+"""Reads a cell that holds a conversation, in OpenAI's form or in LLaVA's and ShareGPT's."""
+
+import json
+import re
+from typing import Any
+
+from foveate.cluster.data.columns import without_nulls
+from foveate.processors.errors import ErrorCode, RequestError
+
+Messages = list[dict[str, Any]]
+
+CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
+IMAGE_KEYS = ("image", "image_url", "image_pil", "url", "path")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
+_IMAGE_MARKER = re.compile(r"\n?<image>\n?")
+
+
+def read_messages(cell: object) -> Messages | None:
+    """Returns None if the cell is not a list of dicts, or its JSON."""
+    if isinstance(cell, str) and not cell.lstrip().startswith("["):
+        return None
+    try:
+        messages = without_nulls(json.loads(cell) if isinstance(cell, str) else cell)
+    except (ValueError, RecursionError):
+        return None
+    is_list = isinstance(messages, list) and all(isinstance(item, dict) for item in messages)
+    return messages if is_list else None
+
+
+def read_conversation(cell: object) -> Messages | None:
+    """For a cell that may also be a plain prompt, which can itself be JSON."""
+    messages = read_messages(cell)
+    is_chat = messages and all("role" in item or _is_sharegpt(item) for item in messages)
+    return messages if is_chat else None
+
+
+def is_sharegpt(messages: Messages) -> bool:
+    return any(map(_is_sharegpt, messages))
+
+
+def from_training_example(messages: Messages) -> Messages:
+    """Drops the reference answer at the end, and turns each `<image>` into an empty image part."""
+    messages = [_as_openai(message) for message in messages]
+    while len(messages) > 1 and messages[-1].get("role") == "assistant":
+        messages.pop()
+    for message in messages:
+        if isinstance(text := message.get("content"), str) and _IMAGE_MARKER.search(text):
+            first, *others = _IMAGE_MARKER.split(text)
+            parts = [first, *(part for piece in others for part in ({"type": "image"}, piece))]
+            message["content"] = [part for part in parts if part]
+    return messages
+
+
+def dict_parts(messages: Any) -> list[dict[str, Any]]:
+    contents = (m["content"] for m in messages if isinstance(m.get("content"), list))
+    return [part for content in contents for part in content if isinstance(part, dict)]
+
+
+def has_image(part: dict[str, Any]) -> bool:
+    return any(key in part for key in IMAGE_KEYS)
+
+
+def insert_images(messages: Messages, images: list[object], always: bool) -> bool:
+    """Fills the empty image parts, or else prepends the images to the first user message.
+
+    Returns False if it did neither, since the messages have images of their own.
+    """
+    parts = dict_parts(messages)
+    if placeholders := [p for p in parts if p.get("type") == "image" and not has_image(p)]:
+        if len(placeholders) != len(images):
+            raise RequestError(
+                f"The row's messages have {len(placeholders)} empty image parts for its "
+                f"{len(images)} images: give one for each.",
+                code=ErrorCode.BAD_PARAMETERS if images else ErrorCode.EMPTY_CELL,
+            )
+        # Hugging Face data sets name each placeholder's image by its index.
+        indices = [part.get("index") for part in placeholders]
+        if all(number in indices for number in range(len(images))):
+            placeholders.sort(key=lambda part: part["index"])
+        for part, image in zip(placeholders, images, strict=True):
+            part["image"] = image
+    elif not always and any(map(has_image, parts)):
+        return False
+    elif images:
+        first = next((m for m in messages if m.get("role") == "user"), None)
+        if first is None:
+            raise RequestError("The row's messages have none by the user, to take its images.")
+        content = first.get("content", [])
+        rest = content if isinstance(content, list) else [content]
+        first["content"] = [*({"type": "image", "image": image} for image in images), *rest]
+    return True
+
+
+def _is_sharegpt(message: dict[str, Any]) -> bool:
+    return "from" in message and "role" not in message
+
+
+def _as_openai(message: dict[str, Any]) -> dict[str, Any]:
+    if not _is_sharegpt(message):
+        return message
+    speaker = str(message["from"]).lower()
+    return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": message.get("value")}

@@ -5,6 +5,8 @@ import math
 import re
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,18 +28,20 @@ from foveate.processors.chat import (
 )
 from foveate.processors.cost import check_aborted
 from foveate.processors.errors import ErrorCode, RequestError
+from foveate.processors.hf_page_size import page_size
 from foveate.processors.layout import ProcessedPrompt, PromptSize
 from foveate.processors.markers import SAMPLE_IMAGE_SIZE, Markers
-from foveate.processors.media.admission import charge_decoding, open_images
+from foveate.processors.media.admission import charge_decoding, open_images, text_layer
 from foveate.processors.media.images import OpenedImage
 from foveate.processors.media.pixel_budget import PixelBudget
 from foveate.processors.media.preview import preview_url
 from foveate.processors.media.sources import ImageLimits
 from foveate.processors.processor import (
     check_token_ids,
+    read_prompt,
     render_chat,
 )
-from foveate.processors.prompts import Chat, Message, Prompt, PromptInput, RawPrompt, parse_prompt
+from foveate.processors.prompts import Chat, Message, Prompt, PromptInput, RawPrompt
 from foveate.processors.settings import ProcessorSettings
 from foveate.processors.tokenizer import Tokenizer, unescape
 
@@ -108,12 +112,12 @@ class TransformersProcessor:
     def measure(
         self, given: PromptInput, with_previews: bool = False, max_tokens: int | None = None
     ) -> PromptSize:
-        prompt = self._process(given)
-        previews = self._previews(given) if with_previews else None
+        prompt, opened = self._process(given)
+        previews = [preview_url(o, self.pixel_budget) for o in opened] if with_previews else None
         return PromptSize(prompt.token_ids, len(prompt.image_indices), [], previews=previews)
 
     def __call__(self, given: RawPrompt, max_tokens: int | None = None) -> ProcessedPrompt:
-        prompt = self._process(given)
+        prompt, opened = self._process(given)
         if (count := len(prompt.token_ids)) >= (limit := self.settings.max_model_len):
             raise RequestError(
                 f"The prompt takes {count} tokens ({len(prompt.image_indices)} of them for "
@@ -121,11 +125,12 @@ class TransformersProcessor:
                 "the text, send fewer images, or raise max_model_len.",
                 code=ErrorCode.PROMPT_TOO_LONG,
             )
-        return prompt
+        return replace(prompt, text_layer=text_layer(opened))
 
-    def _process(self, given: PromptInput) -> ProcessedPrompt:
-        prompt = self._render(given) if isinstance(given, Chat) else parse_prompt(given)
-        self.settings.check_image_count(len(prompt.images))
+    def _process(self, given: PromptInput) -> tuple[ProcessedPrompt, list[OpenedImage]]:
+        prompt = (
+            self._render(given) if isinstance(given, Chat) else read_prompt(given, self.settings)
+        )
         for image in prompt.images:
             image.check_options()
         if any(image.detail == "low" for image in prompt.images):
@@ -133,7 +138,7 @@ class TransformersProcessor:
                 "The transformers backend cannot honour detail='low': leave it out, or ask for "
                 "fewer tiles with the model's own mm_processor_kwargs."
             )
-        inputs = self._inputs(prompt)
+        inputs, opened = self._inputs(prompt)
         token_ids: list[int] = inputs["input_ids"][0].tolist()
         # Some processors mark an image's positions with negative ids.
         is_image = np.array([token == self._image_id or token < 0 for token in token_ids], bool)
@@ -142,9 +147,9 @@ class TransformersProcessor:
         if self._image_id is not None and is_image.any() != bool(prompt.images):
             raise RequestError(
                 f"The prompt has {is_image.sum()} image tokens for {len(prompt.images)} images: "
-                f"write one tag for each image, as {self._tag or 'the model card shows'}."
+                f"write one tag for each image or page, as {self._tag or 'the model card shows'}."
             )
-        return ProcessedPrompt(
+        processed = ProcessedPrompt(
             text=unescape(prompt.content) if isinstance(prompt.content, str) else None,
             token_ids=token_ids,
             items=[],
@@ -153,11 +158,7 @@ class TransformersProcessor:
             item_uses=[],
             model_inputs=inputs,
         )
-
-    def _previews(self, given: PromptInput) -> list[str]:
-        prompt = self._render(given) if isinstance(given, Chat) else parse_prompt(given)
-        opened = open_images([image.source for image in prompt.images], self.settings.image_limits)
-        return [preview_url(image, self.pixel_budget) for image in opened]
+        return processed, opened
 
     def _render(self, chat: Chat) -> Prompt:
         template = chat.chat_template or self.settings.chat_template or self._template
@@ -192,7 +193,7 @@ class TransformersProcessor:
             raise ValueError("it takes only text, and the processor names no image token")
         return AsText(f"{self._tag}\n")(messages)
 
-    def _inputs(self, prompt: Prompt) -> dict[str, Any]:
+    def _inputs(self, prompt: Prompt) -> tuple[dict[str, Any], list[OpenedImage]]:
         options = self.settings.options(prompt.mm_processor_kwargs, self._option_names)
         if isinstance(prompt.content, list):
             if prompt.images:
@@ -202,11 +203,13 @@ class TransformersProcessor:
                 )
             check_token_ids(prompt.content, self.settings.vocab_size)
             token_ids = torch.tensor([prompt.content])
-            return {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
+            return {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}, []
         self.settings.check_characters(len(prompt.content), self.tokenizer)
         if not prompt.add_special_tokens:
             options["add_special_tokens"] = False
-        opened = open_images([image.source for image in prompt.images], self.settings.image_limits)
+        sizer = partial(page_size, getattr(self._processor, "image_processor", None), options)
+        sources = [image.source for image in prompt.images]
+        opened = open_images(sources, self.settings.image_limits, [sizer] * len(sources))
         charge_decoding(opened)
         with self.pixel_budget.hold(_memory_bytes(opened, self.settings.image_limits)):
             images = []
@@ -220,7 +223,7 @@ class TransformersProcessor:
                 bos_token = self.tokenizer.named_tokens["bos_token"]
                 inputs = self._run(prompt.content.removeprefix(bos_token), images, options)
             images.clear()  # before their memory is given to another request
-        return inputs
+        return inputs, opened
 
     def _run(
         self, text: str, images: list[Image.Image], options: Mapping[str, Any]

@@ -105,6 +105,7 @@ class ProcessedPrompt:
     spans: list[Span] = field(default_factory=list)  # in order
     detail_reduced: bool = False
     cache_salt: str = ""
+    text_layer: str = ""  # of the prompt's PDF pages, in order. It is in no cache key.
     # For the transformers backend, in place of items: the output of the model's processor.
     model_inputs: Mapping[str, Any] = field(default_factory=dict)
 

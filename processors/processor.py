@@ -1,11 +1,14 @@
 """The preprocessing that all families share: from a prompt to token ids and encoder items."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from foveate.processors import cost
 from foveate.processors.chat import apply_template
+from foveate.processors.documents import expand_documents
 from foveate.processors.errors import RequestError
 from foveate.processors.families.base import FamilyProcessor
 from foveate.processors.image_planner import ImagePlanner, PlannedImage
@@ -16,7 +19,7 @@ from foveate.processors.layout import (
     PromptSize,
 )
 from foveate.processors.markers import Markers
-from foveate.processors.media.admission import charge_decoding, open_images
+from foveate.processors.media.admission import charge_decoding, open_images, text_layer
 from foveate.processors.media.images import OpenedImage
 from foveate.processors.media.pixel_budget import PixelBudget
 from foveate.processors.media.preview import preview_url
@@ -65,16 +68,34 @@ def render_chat(
     parts = [part for message in messages for part in message.parts]
     cost.charge(len(parts) * cost.SECONDS_PER_PART)
     settings.check_characters(sum(len(part) for part in parts if isinstance(part, str)), tokenizer)
+    groups = _expand([part for part in parts if isinstance(part, ImageInput)], settings)
+    pages = iter(groups)
     for message in messages:
         texts = iter(markers.escape([p for p in message.parts if isinstance(p, str)], template))
-        message.parts[:] = [next(texts) if isinstance(p, str) else p for p in message.parts]
+        message.parts[:] = [
+            expanded
+            for part in message.parts
+            for expanded in ([next(texts)] if isinstance(part, str) else next(pages))
+        ]
     return Prompt(
         content=apply_template(template, messages, format_messages, chat, tokenizer.named_tokens),
-        images=[part for part in parts if isinstance(part, ImageInput)],
+        images=[image for group in groups for image in group],
         mm_processor_kwargs=as_mapping(chat.mm_processor_kwargs, "mm_processor_kwargs"),
         cache_salt=chat.cache_salt or "",
         from_chat=True,
     )
+
+
+def read_prompt(given: object, settings: ProcessorSettings) -> Prompt:
+    """Parses a prompt that is not a chat. Its text has one image tag for each page."""
+    prompt = parse_prompt(given)
+    groups = _expand(prompt.images, settings)
+    return replace(prompt, images=[image for group in groups for image in group])
+
+
+def _expand(images: list[ImageInput], settings: ProcessorSettings) -> list[list[ImageInput]]:
+    settings.check_image_count(len(images))
+    return expand_documents(images, settings.image_limits, settings.max_images)
 
 
 def check_token_ids(token_ids: list[int], vocab_size: int) -> None:
@@ -125,6 +146,7 @@ class Processor:
             spans=collector.spans,
             detail_reduced=any(image.reduced for image in images),
             cache_salt=prompt.cache_salt,
+            text_layer=text_layer(opened),
         )
 
     def measure(
@@ -159,9 +181,10 @@ class Processor:
         self, given: PromptInput, max_tokens: int | None, must_fit: bool
     ) -> _PlannedPrompt:
         """Tokenizes the prompt and chooses each image's tiling, without decoding any image."""
-        prompt = self._render(given) if isinstance(given, Chat) else parse_prompt(given)
+        prompt = (
+            self._render(given) if isinstance(given, Chat) else read_prompt(given, self.settings)
+        )
         count = len(prompt.images)
-        self.settings.check_image_count(count)
         options = self.settings.options(prompt.mm_processor_kwargs, self.family.option_names)
         for image in prompt.images:
             image.check_options(self.family.option_names)
@@ -169,7 +192,12 @@ class Processor:
         check_token_ids(token_ids, self.settings.vocab_size)
         is_text = isinstance(prompt.content, str)
         order = self.family.image_order(str(prompt.content)) if is_text else range(count)
-        opened = open_images([image.source for image in prompt.images], self.settings.image_limits)
+        sizers = [
+            partial(self.family.page_size, image_count=count, options={**options, **image.options})
+            for image in prompt.images
+        ]
+        sources = [image.source for image in prompt.images]
+        opened = open_images(sources, self.settings.image_limits, sizers)
         planner = ImagePlanner(self.family, self.settings)
         plans = [
             planner.plan(source.size, image.detail, count, {**options, **image.options})
@@ -189,7 +217,7 @@ class Processor:
         self.settings.check_characters(len(prompt.content), self.family.tokenizer)
         tags = len(self.family.image_tag.findall(prompt.content))
         if tags != len(prompt.images):
-            fix = f"write one tag for each image, as {self.family.image_tag_example}"
+            fix = f"write one tag for each image or page, as {self.family.image_tag_example}"
             if prompt.from_chat:
                 fix = "the chat template must place each image, so give them in user messages"
             raise RequestError(

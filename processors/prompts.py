@@ -18,6 +18,8 @@ _PROMPT_KEYS = (
     "multi_modal_data",
     "mm_processor_kwargs",
     "detail",
+    "pages",
+    "dpi",
     "cache_salt",
     "add_special_tokens",
 )
@@ -43,7 +45,10 @@ _IMAGE_PARTS = {
     "input_image": ("image_url",),
     "image_pil": ("image_pil",),
     "image": ("image", "url", "path"),
+    "file": ("file",),
 }
+PAGE_OPTIONS = ("pages", "dpi")  # of a part that holds a document
+FILE_ID_ADVICE = "Foveate stores no files, so it cannot take a file_id: send the file as file_data."
 IMAGE_OPTIONS = ("min_pixels", "max_pixels")  # mm_processor_kwargs that an image part may set
 
 
@@ -71,6 +76,8 @@ class ImageInput:
     source: object
     detail: Detail | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
+    pages: object = None  # these two are checked when a document is replaced by its pages
+    dpi: Any = None
 
     def check_options(self, known: Collection[str] = ()) -> None:
         if unknown := sorted(self.options.keys() - known):
@@ -122,7 +129,9 @@ def parse_prompt(prompt: object) -> Prompt:
         raise RequestError("'add_special_tokens' must be True or False.")
     return Prompt(
         content=_parse_token_ids(token_ids) if text is None else _check_text(text, "'prompt'"),
-        images=[ImageInput(source, detail) for source in sources],
+        images=[
+            ImageInput(source, detail, {}, *map(fields.get, PAGE_OPTIONS)) for source in sources
+        ],
         mm_processor_kwargs=as_mapping(fields.get("mm_processor_kwargs"), "mm_processor_kwargs"),
         cache_salt=_check_text(fields.get("cache_salt") or "", "'cache_salt'"),
         add_special_tokens=add_special_tokens is not False,
@@ -178,10 +187,11 @@ def _parse_part(part: object, detail: Detail | None) -> str | ImageInput:
         return _check_text(fields.get(key), f"A text part's {key!r}")
     if not isinstance(part_type, str) or part_type not in _IMAGE_PARTS:
         raise RequestError(
-            f"Parts of type {part_type!r} are not supported: use 'text' or 'image_url'."
+            f"Parts of type {part_type!r} are not supported: use 'text', 'image_url' or 'file'."
         )
     keys = _IMAGE_PARTS[part_type]
-    _check_keys(fields, ("type", "detail", *keys, *IMAGE_OPTIONS), f"an {part_type} part")
+    where = "a file part" if part_type == "file" else f"an {part_type} part"
+    _check_keys(fields, ("type", "detail", *keys, *IMAGE_OPTIONS, *PAGE_OPTIONS), where)
     options = {name: fields[name] for name in IMAGE_OPTIONS if fields.get(name) is not None}
     sources = [fields[key] for key in keys if fields.get(key) is not None]
     if len(sources) != 1:
@@ -190,8 +200,22 @@ def _parse_part(part: object, detail: Detail | None) -> str | ImageInput:
     detail = parse_detail(fields.get("detail")) or detail
     if keys == ("image_url",) and isinstance(source, Mapping):
         _check_keys(source, ("url", "detail"), "image_url")
-        return ImageInput(source.get("url"), parse_detail(source.get("detail")) or detail, options)
-    return ImageInput(source, detail, options)
+        detail = parse_detail(source.get("detail")) or detail
+        source = source.get("url")
+    elif part_type == "file" and isinstance(source, Mapping):
+        source = _parse_file(source)
+    return ImageInput(source, detail, options, *map(fields.get, PAGE_OPTIONS))
+
+
+def _parse_file(fields: Mapping[str, Any]) -> object:
+    """OpenAI's file object. The format is read from the content, so the name has no effect."""
+    if fields.get("file_id") is not None:
+        raise RequestError(FILE_ID_ADVICE)
+    hints = dict.fromkeys(PAGE_OPTIONS, "Put it in the part, beside 'file'.")
+    _check_keys(fields, ("file_data", "filename", "file_id"), "file", hints)
+    if (data := fields.get("file_data")) is None:
+        raise RequestError("A file part needs file_data: data:application/pdf;base64,<the base64>.")
+    return data
 
 
 def _check_text(value: object, name: str) -> str:

@@ -18,6 +18,7 @@ from foveate.processors.chat import AsText, MessageFormatter, as_parts, stored_t
 from foveate.processors.errors import RequestError
 from foveate.processors.layout import ImagePlan, Pixels, Size, TileGrid, tiles_in_order
 from foveate.processors.markers import SAMPLE_IMAGE_SIZE, Markers
+from foveate.processors.media.pages import scaled
 from foveate.processors.tokenizer import Tokenizer, load_tokenizer
 
 FamilyConfig = TypeVar("FamilyConfig", bound=ModelConfig)
@@ -91,6 +92,14 @@ class FamilyProcessor(ABC, Generic[FamilyConfig]):
     def low_detail_plan(self, size: Size, image_count: int, options: Options) -> ImagePlan:
         """The plan for `detail="low"`: by default the coarsest."""
         return [*self.candidate_plans(size, image_count, options)][-1]
+
+    def page_size(self, size: Size, image_count: int, options: Options) -> Size:
+        """The size to render a page of this shape at: the least that the finest tiling fills."""
+        size = scaled(size, math.inf)  # a small image could get fewer tiles
+        grids = next(self.candidate_plans(size, image_count, options)).grids or [TileGrid(1, 1)]
+        across = max(grid.columns / grid.width for grid in grids) / size[0]
+        down = max(grid.rows / grid.height for grid in grids) / size[1]
+        return scaled(size, self._tile_size * max(across, down))
 
     def formatter_for(self, template: str) -> MessageFormatter:
         return self.format_messages

@@ -59,6 +59,9 @@ class Idefics3Processor(FamilyProcessor[Idefics3Config]):
                 yield self._split_plan(_with_longest_edge(size, tiles * self._tile_size))
         yield sequential_plan([], self._config.rows_per_tile, (resized,))
 
+    def page_size(self, size: Size, image_count: int, options: Options) -> Size:
+        return next(self.candidate_plans(size, image_count, options)).resizes[0]
+
     def _split_plan(self, size: Size) -> ImagePlan:
         """Rounds the longer side up to whole tiles, then scales and rounds up the shorter side."""
         tile = self._tile_size

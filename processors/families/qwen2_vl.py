@@ -96,6 +96,10 @@ class Qwen2VlProcessor(FamilyProcessor[QwenVlConfig]):
         low = min(_LOW_DETAIL_TOKENS * self._config.cell_size**2, most // 4)
         return self._plan(self._grid(size, _PixelLimits(least, min(most, max(low, least)))))
 
+    def page_size(self, size: Size, image_count: int, options: Options) -> Size:
+        """The model takes any size, so this is the default one, within the limits on pixels."""
+        return self._grid(size, self._limits(options)).canvas(self._config.cell_size)
+
     def make_items(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
         return [resize(image, plan.grids[0].canvas(self._config.cell_size), self._filter)]
 

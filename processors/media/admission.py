@@ -1,21 +1,24 @@
 """Opens a prompt's images, and accounts for what they cost before any is decoded."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from foveate.processors import cost
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.media.images import OpenedImage, open_image
+from foveate.processors.media.pages import Page, PageSizer
 from foveate.processors.media.sources import ImageLimits, scheme_of
 
 
-def open_images(sources: list[object], limits: ImageLimits) -> list[OpenedImage]:
-    """Reads only the headers."""
-    cost.charge(sum(map(_seconds_to_open, sources)))
+def open_images(
+    sources: list[object], limits: ImageLimits, sizers: Sequence[PageSizer] | None = None
+) -> list[OpenedImage]:
+    """Reads only the headers. `sizers` has one for each source."""
+    charge_opening(sources)
     images = []
-    for source in sources:
+    for index, source in enumerate(sources):
         cost.check_aborted()
-        images.append(open_image(source, limits))
+        images.append(open_image(source, limits, sizers[index] if sizers else None))
     if limits.max_prompt_pixels and (pixels := _pixels(images)) > limits.max_prompt_pixels:
         raise RequestError(
             f"The prompt's images have {pixels:,} pixels in all, and the limit is "
@@ -24,6 +27,14 @@ def open_images(sources: list[object], limits: ImageLimits) -> list[OpenedImage]
             code=ErrorCode.IMAGE_TOO_LARGE,
         )
     return images
+
+
+def text_layer(images: Iterable[OpenedImage]) -> str:
+    return "\n\n".join(filter(None, (image.read_text() for image in images)))
+
+
+def charge_opening(sources: Iterable[object]) -> None:
+    cost.charge(sum(map(_seconds_to_open, sources)))
 
 
 def charge_decoding(images: Iterable[OpenedImage]) -> None:
@@ -35,6 +46,8 @@ def _pixels(images: Iterable[OpenedImage]) -> int:
 
 
 def _seconds_to_open(source: object) -> float:
+    if isinstance(source, Page):  # only a page's share of a file is read
+        return _seconds_to_open(source.document) if isinstance(source.document, str) else 0
     if isinstance(source, str) and scheme_of(source) in ("http", "https"):
         return math.inf  # no limit can then interrupt the request and repeat its download
     return len(source) * cost.SECONDS_PER_IMAGE_BYTE if isinstance(source, str | bytes) else 0

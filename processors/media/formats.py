@@ -8,6 +8,7 @@ import contextlib
 import io
 import struct
 from collections.abc import Callable
+from functools import partial
 from typing import Any, BinaryIO, cast
 
 from PIL import (
@@ -23,7 +24,7 @@ from PIL import (
 
 from foveate.processors.cost import check_aborted
 from foveate.processors.media import png
-from foveate.processors.media.tiff import TiffFile, allocate
+from foveate.processors.media.tiff import TiffFile, TiffPage, allocate
 
 # Pillow parses a header in Python, with a few reads for each segment, tag or stray byte.
 _MAX_HEADER_READS = 2**18
@@ -76,10 +77,12 @@ class _HeaderReader:
         return getattr(self._file, name)
 
 
-def open_file(file: BinaryIO, with_pixels: bool) -> Image.Image | None:
+def open_file(
+    file: BinaryIO, with_pixels: bool, directory: int | None = None
+) -> Image.Image | None:
     """Detects the format from the content. Returns None if it is not a supported one.
 
-    The result can be loaded only if `with_pixels` is set.
+    The result can be loaded only if `with_pixels` is set. `directory` is a TIFF page's offset.
     """
     start = file.read(16)
     # Pillow's plugins raise these for a header that they cannot parse.
@@ -87,11 +90,16 @@ def open_file(file: BinaryIO, with_pixels: bool) -> Image.Image | None:
     if start.startswith(png.SIGNATURE):
         with unparsed:
             return png.open_png(file, with_pixels)
-    for plugin in _plugins(start):
+    plugins = _plugins(start) if directory is None else [partial(TiffPage, directory=directory)]
+    for plugin in plugins:
         file.seek(0)
         with unparsed:
             return plugin(file if with_pixels else cast(BinaryIO, _HeaderReader(file)))
     return None
+
+
+def has_image_signature(start: bytes) -> bool:
+    return start.startswith(png.SIGNATURE) or bool(_plugins(start))
 
 
 def _plugins(start: bytes) -> list[Callable[[BinaryIO], Image.Image]]:

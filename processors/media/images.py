@@ -1,9 +1,10 @@
 """Opens an image from any source: reads its size from the header, and decodes it on demand."""
 
 import contextlib
+import math
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 from weakref import WeakValueDictionary
@@ -14,18 +15,29 @@ from PIL.TiffImagePlugin import PREFIXES
 
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.layout import Size
-from foveate.processors.media import tiff
+from foveate.processors.media import pdf, tiff
 from foveate.processors.media.colour import SampleFormat, array_to_rgb, channels_last, to_rgb
 from foveate.processors.media.decode_memory import decode_bytes, resize_bytes
 from foveate.processors.media.formats import load, open_file
 from foveate.processors.media.geometry import Geometry, read_geometry
+from foveate.processors.media.pages import (
+    MAX_PAGES,
+    Page,
+    PageSizer,
+    count_pages,
+    document_format,
+    render_size,
+)
 from foveate.processors.media.sources import (
     BASE64_ADVICE,
     EncodedImage,
     ImageLimits,
     is_base64_image,
+    is_file,
     resolve_source,
+    unwrap,
 )
+from foveate.processors.media.tiff_pages import page_offsets
 
 IMAGE_EXTENSIONS = frozenset(
     {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpe", ".jpeg", ".jpg", ".png"}
@@ -43,16 +55,18 @@ class OpenedImage:
     size: Size  # upright, and with square pixels
     decode: Callable[[], Image.Image]  # returns RGB of that size
     decode_bytes: int  # the peak memory of decoding and resizing
+    read_text: Callable[[], str] = str  # returns the text layer of a PDF's page
 
 
-def open_image(source: object, limits: ImageLimits) -> OpenedImage:
-    """Decodes only the header. `source` is a PIL image, array, bytes, path or URL."""
-    if isinstance(source, Mapping):  # Hugging Face datasets: {"bytes": ..., "path": ...}
-        source = source.get("bytes") or source.get("path") or source
-    if isinstance(source, Image.Image):
+def open_image(source: object, limits: ImageLimits, sizer: PageSizer | None = None) -> OpenedImage:
+    """Decodes only the header. `source` is a PIL image, array, bytes, path, URL or `Page`."""
+    source = unwrap(source)
+    if isinstance(source, Page):
+        opened = _from_page(source, limits, sizer)
+    elif isinstance(source, Image.Image):
         opened = _from_pil(source)
-    elif isinstance(source, str | os.PathLike | bytes | bytearray | memoryview | EncodedImage):
-        opened = _from_encoded(resolve_source(source, limits))
+    elif is_file(source):
+        opened = _from_file(resolve_source(source, limits), limits, sizer)
     elif hasattr(source, "__array__"):
         with _decoder_errors("the array"):
             array = channels_last(np.asarray(source))
@@ -100,15 +114,49 @@ def _from_pil(image: Image.Image) -> OpenedImage:
     return OpenedImage(name, geometry.shown_size, decode, memory)
 
 
-def _from_encoded(encoded: EncodedImage) -> OpenedImage:
-    name = encoded.name
+def _from_file(file: EncodedImage, limits: ImageLimits, sizer: PageSizer | None) -> OpenedImage:
+    if (kind := document_format(file)) is None:
+        return _from_encoded(file, file.name)
+    if (count := count_pages(file, limits)) > 1:
+        raise _invalid_image(file.name, f"it is a {kind} of {count} pages. Give one page.")
+    return _from_page(Page(file, 1), limits, sizer)
+
+
+def _from_page(page: Page, limits: ImageLimits, sizer: PageSizer | None) -> OpenedImage:
+    file = resolve_source(page.document, limits)
+    number = int(page.number)
+    kind = document_format(file)
+    document = pdf.Pdf(file, limits) if kind == "PDF" else None
+    count = document.count_pages() if document else count_pages(file, limits)
+    if number > count:
+        raise RequestError(f"There is no page {number} in {file.name}, whose last is {count}.")
+    name = pdf.page_name(file, number)
+    if document is None:
+        offsets = page_offsets(file, MAX_PAGES) if kind == "TIFF" else []
+        directory = offsets[number - 1] if offsets else None
+        return _from_encoded(file, name if count > 1 else file.name, directory)
+    points = document.points(number)
+    if not 0 < math.prod(points) < math.inf:
+        raise _invalid_image(name, "its size is damaged. Export the PDF again.")
+    size = render_size(points, page.dpi, sizer)
+    # The subprocess's bitmap, its copy here, and the image.
+    memory = max(3 * pdf.BITMAP_BYTES * math.prod(size), resize_bytes(size))
+    return OpenedImage(
+        name, size, lambda: document.render(number, size), memory, lambda: document.text(number)
+    )
+
+
+def _from_encoded(encoded: EncodedImage, name: str, directory: int | None = None) -> OpenedImage:
     with encoded.open() as file, _decoder_errors(name):
         file_bytes = file.seek(0, os.SEEK_END)
-        geometry, memory = _read_header(_open(file, name), name, file_bytes)
+        header = _open(file, name, directory)
+        if isinstance(header, tiff.TiffPage):
+            file_bytes = min(file_bytes, header.stored_bytes or file_bytes)
+        geometry, memory = _read_header(header, name, file_bytes)
 
     def decode() -> Image.Image:
         with encoded.open() as file, _decoder_errors(name):
-            image = _open(file, name, with_pixels=True)
+            image = _open(file, name, directory, with_pixels=True)
             if sorted(image.size) != sorted(geometry.upright_size):
                 raise RequestError(f"{name} changed while it was read: try it again.")
             image = _upright_rgb(load(image), geometry)  # this frees the stored pixels
@@ -117,14 +165,14 @@ def _from_encoded(encoded: EncodedImage) -> OpenedImage:
     return OpenedImage(name, geometry.shown_size, decode, memory)
 
 
-def _open(file: BinaryIO, name: str, with_pixels: bool = False) -> Image.Image:
+def _open(
+    file: BinaryIO, name: str, directory: int | None, with_pixels: bool = False
+) -> Image.Image:
     file.seek(0)
-    if (image := open_file(file, with_pixels)) is not None:
+    if (image := open_file(file, with_pixels, directory)) is not None:
         return image
     file.seek(0)
     start = file.read(64)
-    if start.startswith(b"%PDF"):
-        raise _invalid_image(name, "it is a PDF. Render its pages as images first.")
     if start.startswith(tuple(PREFIXES)):
         raise _invalid_image(
             name,
@@ -135,8 +183,8 @@ def _open(file: BinaryIO, name: str, with_pixels: bool = False) -> Image.Image:
         raise _invalid_image(name, f"it is base64 text. Decode it. {BASE64_ADVICE}")
     raise _invalid_image(
         name,
-        "it is not a JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP or GIF image, or its header is "
-        "damaged. Convert it to one of these.",
+        "it is not a JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP or GIF image or a PDF, or its header "
+        "is damaged. Convert it to one of these.",
     )
 
 
@@ -145,7 +193,7 @@ def _read_header(image: Image.Image, name: str, file_bytes: int) -> tuple[Geomet
     if tiff.has_tags(image) and (pages := tiff.count_pages(image)) > 1:
         raise _invalid_image(
             name,
-            f"it is a TIFF of {pages} pages. Give each page as an image, "
+            f"it is a TIFF of {pages} pages. Give its path or bytes, or each page as an image, "
             "such as [page.copy() for page in PIL.ImageSequence.Iterator(tiff)].",
         )
     geometry = read_geometry(image)

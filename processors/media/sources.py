@@ -7,10 +7,10 @@ import io
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeGuard
 from urllib.parse import quote, unquote_to_bytes
 
 from foveate.processors import cost
@@ -20,7 +20,7 @@ from foveate.processors.media.fetch_policy import FetchPolicy
 BASE64_ADVICE = "Put data:image/png;base64, before base64."
 # How each format's signature starts in base64. A manifest's folder may precede it.
 _BASE64_IMAGE = re.compile(
-    r"(^|/)(iVBORw0KGgo|9j/|R0lGOD|UklGR|SUk[qr]A|TU0AK|Qk\S{6}AAAA|AAAA\S{2}Z0eXB)[\w+/=\s-]{20,}$"
+    r"(^|/)(iVBORw0KGgo|9j/|R0lGOD|UklGR|JVBERi0|SUk[qr]A|TU0AK|Qk\S{6}AAAA|AAAA\S{2}Z0eXB)[\w+/=\s-]{20,}$"
 )
 
 
@@ -30,6 +30,7 @@ class ImageLimits:
     max_prompt_pixels: int | None = None  # of all images in a prompt
     max_bytes: int = 128 * 2**20
     memory_bytes: int = 2 * 2**30  # for the `decode_bytes` of all images in progress
+    page_seconds: float = 10  # of CPU time, to open a PDF or to render one page
     local_root: Path | None = None  # files outside this folder are refused; None allows any
 
 
@@ -48,8 +49,28 @@ class EncodedImage:
         except OSError as error:
             raise _unreadable(self.name, error) from None
 
+    def version(self) -> Hashable:
+        """A key for caches, which changes with the content. Bytes remember their hash."""
+        if isinstance(self.content, bytes):
+            return len(self.content), hash(self.content)
+        with self.open() as file:
+            status = os.fstat(file.fileno())
+        return str(self.content), status.st_ino, status.st_size, status.st_ctime_ns
+
 
 ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | EncodedImage
+
+
+def is_file(source: object) -> TypeGuard[ImageSource]:
+    """Whether it names or holds an encoded file, and is not pixels or a page."""
+    return isinstance(source, str | os.PathLike | bytes | bytearray | memoryview | EncodedImage)
+
+
+def unwrap(source: object) -> object:
+    """Hugging Face datasets give an image as {"bytes": ..., "path": ...}."""
+    if isinstance(source, Mapping):
+        return source.get("bytes") or source.get("path") or source
+    return source
 
 
 def resolve_source(source: ImageSource, limits: ImageLimits) -> EncodedImage:
@@ -61,7 +82,7 @@ def resolve_source(source: ImageSource, limits: ImageLimits) -> EncodedImage:
     if not isinstance(source, EncodedImage):
         return _resolve_path(Path(source), limits)
     if isinstance(source.content, Path):
-        return _resolve_path(source.content, limits)
+        return EncodedImage(_resolve_path(source.content, limits).content, source.name)
     _check_size(len(source.content), source.name, limits)
     return source
 

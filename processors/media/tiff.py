@@ -1,7 +1,7 @@
 """The parts of TIFF that Pillow reads wrongly, or leaves to its caller."""
 
 import contextlib
-from typing import Any, TypeGuard, cast
+from typing import Any, BinaryIO, TypeGuard, cast
 
 import numpy as np
 from PIL import Image, ImagePalette
@@ -15,7 +15,7 @@ _BLACK_IS_ZERO = 1
 _YCBCR = 6
 _SIGNED = 2
 _SEPARATE_PLANES = 2
-_NOT_A_PAGE = 0b101  # the bits of NewSubfileType for a reduced image and a mask
+NOT_A_PAGE = 0b101  # the bits of NewSubfileType for a reduced image and a mask
 _MAX_DIRECTORIES = 1000
 # libtiff returns samples in the machine's byte order, and Pillow would swap these again.
 _NATIVE_RAW_MODES = {
@@ -63,6 +63,24 @@ class TiffFile(TiffImageFile):
             self.palette = ImagePalette.raw("RGB;L", bytes(colours))
 
 
+class TiffPage(TiffFile):
+    """Only the page whose directory is at this offset."""
+
+    def __init__(self, file: BinaryIO, directory: int) -> None:
+        self._directory = directory
+        super().__init__(file)
+
+    def _seek(self, frame: int) -> None:
+        self._TiffImageFile__next = self._directory  # Pillow has no public way to start there
+        super()._seek(frame)
+        self.is_animated = False
+
+    @property
+    def stored_bytes(self) -> int:
+        tags = self.tag_v2
+        return sum(tags.get(Tag.StripByteCounts) or tags.get(Tag.TileByteCounts) or ())
+
+
 def has_tags(image: Image.Image) -> TypeGuard[TiffImageFile]:
     """A pickled TIFF keeps its class, but loses its tags."""
     return isinstance(image, TiffImageFile) and hasattr(image, "tag_v2")
@@ -100,7 +118,7 @@ def count_pages(tiff: TiffImageFile) -> int:
         for frame in range(_MAX_DIRECTORIES):
             with contextlib.suppress(SyntaxError):  # its tags are read even if its pixels cannot be
                 tiff.seek(frame)
-            pages += frame == current or not tiff.tag_v2.get(Tag.NewSubfileType, 0) & _NOT_A_PAGE
+            pages += frame == current or not tiff.tag_v2.get(Tag.NewSubfileType, 0) & NOT_A_PAGE
     tiff.seek(current)
     return pages
 

@@ -1,0 +1,137 @@
+"""The program of a PDFium subprocess. `pdfium_pool.py` starts it, and it imports little.
+
+A request is a pickled tuple. A reply is JSON and then raw pixels, so that a subprocess which a
+document has corrupted cannot run code in its parent.
+"""
+
+import contextlib
+import json
+import os
+import pickle
+import resource
+import select
+import signal
+import socket
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any
+
+IDLE_SECONDS = 60  # the subprocess then exits
+LENGTH_BYTES = 8
+_MAX_DOCUMENTS = 4
+_MAX_CHARACTERS = 2**16  # of a text layer; a dense page has a tenth of that
+
+Reply = tuple[dict[str, Any], Any]  # JSON fields, and a buffer
+
+
+class _Documents:
+    """The most recently used documents, which stay open."""
+
+    def __init__(self) -> None:
+        self._open: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(size for _, size in self._open.values())
+
+    def get(self, key: Hashable, content: str | bytes | None, max_bytes: int) -> Any:
+        """`content` is a path or the file. Returns None if it is needed and was not given."""
+        import pypdfium2
+
+        if key not in self._open:
+            if content is None:
+                return None
+            size = len(content)
+            while self._open and (
+                len(self._open) >= _MAX_DOCUMENTS or self.held_bytes + size > max_bytes
+            ):
+                self._open.popitem(last=False)[1][0].close()
+            document = pypdfium2.PdfDocument(content)
+            document.init_forms()
+            if document.formenv:  # pypdfium2 would tint the fields blue
+                pypdfium2.raw.FPDF_RemoveFormFieldHighlight(document.formenv)
+            self._open[key] = document, size
+        self._open.move_to_end(key)
+        return self._open[key][0]
+
+
+def _count(document: Any) -> Reply:
+    return {"count": len(document)}, b""
+
+
+def _measure(document: Any, index: int) -> Reply:
+    """In points, after the crop box and the rotation. The page's content is not parsed."""
+    return {"size": document.get_page_size(index)}, b""
+
+
+def _render(document: Any, index: int, width: int, height: int) -> Reply:
+    """`PdfPage.render` takes one scale and rounds up, so it cannot give an exact size."""
+    from pypdfium2 import PdfBitmap, raw
+
+    bitmap = PdfBitmap.new_native(width, height, raw.FPDFBitmap_BGRx)
+    bitmap.fill_rect((255, 255, 255, 255), 0, 0, width, height)
+    with contextlib.closing(document[index]) as page:
+        arguments = (bitmap, page, 0, 0, width, height, 0, raw.FPDF_ANNOT)
+        raw.FPDF_RenderPageBitmap(*arguments)
+        if document.formenv:
+            raw.FPDF_FFLDraw(document.formenv, *arguments)
+    return {}, bitmap.buffer
+
+
+def _read_text(document: Any, index: int) -> Reply:
+    with contextlib.closing(document[index]) as page:
+        text_page = page.get_textpage()
+        count = min(text_page.count_chars(), _MAX_CHARACTERS)
+        return {"text": text_page.get_text_range(0, count)}, b""
+
+
+_TASKS: dict[str, Any] = {
+    "count": _count,
+    "measure": _measure,
+    "render": _render,
+    "text": _read_text,
+}
+
+
+def _answer(documents: _Documents, request: tuple[Any, ...]) -> Reply:
+    from pypdfium2 import PdfiumError
+
+    key, content, max_bytes, seconds, task, arguments = request
+    # SIGPROF ends the process, even inside PDFium and even if the parent has died.
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        if (document := documents.get(key, content, max_bytes)) is None:
+            return {"needs_content": True}, b""
+        reply: Reply = _TASKS[task](document, *arguments)
+        return reply
+    except PdfiumError as error:
+        return {"error": str(error), "code": error.err_code}, b""
+    except OSError as error:
+        return {"error": type(error).__name__, "code": 2}, b""  # FPDF_ERR_FILE
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _serve(connection: socket.socket) -> None:
+    documents = _Documents()
+    requests = connection.makefile("rb")
+    waiting = select.poll()
+    waiting.register(connection, select.POLLIN)
+    while waiting.poll(IDLE_SECONDS * 1000):
+        fields, buffer = _answer(documents, pickle.load(requests))
+        fields |= {"buffer_bytes": len(buffer), "held_bytes": documents.held_bytes}
+        header = json.dumps(fields).encode()
+        connection.sendall(len(header).to_bytes(LENGTH_BYTES) + header)
+        if buffer:
+            connection.sendall(buffer)
+        del buffer
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+    with contextlib.suppress(EOFError, ConnectionError, pickle.UnpicklingError):  # the parent left
+        _serve(socket.socket(fileno=0))
+    os._exit(0)

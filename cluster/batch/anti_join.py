@@ -74,8 +74,12 @@ def join(
     outputs: Sequence[TableRef],
     whole_files: pa.Array,
     retry_errors: bool,
+    sampled: Sequence[str],
 ) -> Joined:
-    """`whole_files` are the ids that a file's error row had, if the file has since been mended."""
+    """`whole_files` are the ids that a file's error row had, if the file has since been mended.
+
+    The samples are of finished rows whose ids start with one of `sampled`.
+    """
     rows = pa.concat_tables(map(load, inputs))
     first_seen = pc.index_in(rows["id"], rows["id"]).to_numpy()
     repeats = rows.take(np.flatnonzero(first_seen != np.arange(len(rows)))[:1]).to_pylist()
@@ -89,7 +93,8 @@ def join(
     is_known = pc.or_(index.is_valid(), pc.is_in(answers["id"], whole_files))
     is_good = pc.and_(index.is_valid(), pc.invert(answers["failed"]))
     is_changed = pc.and_(is_good, pc.not_equal(answers["asked"], rows["asked"].take(index)))
-    good = np.flatnonzero(is_good.to_numpy())
+    starts = [pc.starts_with(answers["id"], start).to_numpy() for start in sampled]
+    good = np.flatnonzero(is_good.to_numpy() & np.any(starts, axis=0))
     samples = answers.take(good[:: max(1, len(good) // SAMPLES)][:SAMPLES]).to_pylist()
     return Joined(
         finished_rows=answers["row"].filter(pc.invert(is_retried)).drop_null().to_numpy(),

@@ -27,34 +27,27 @@ class InputRoots:
         self._roots = listing.roots
         last = stored or given
         self.last_image_root = last["image_root"] and Location.parse(last["image_root"])
-        self.have_changed = (
-            bool(set(last["inputs"]) - set(given["inputs"]))
-            or last["image_root"] != given["image_root"]
-        )
+        is_retyped = bool(set(last["inputs"]) - set(given["inputs"]))
         # By each root of the last run, what its ids start with.
         self._last = {Location.parse(url): start for url, start in last.get("id_roots", {}).items()}
-        if not self._last and self.have_changed:  # the first release recorded only the inputs
+        if is_retyped and not self._last:  # the first release recorded only the inputs
             for text, depth in zip(last["inputs"], listing.depths, strict=False):
                 root = Location.parse(text)
                 root = root.at(root.path.rsplit("/", depth)[0])
                 self._last[root] = str(root)
-        self.may_have_moved = len(self._last) == len(self._roots) and (
-            self._last.keys() != set(self._roots)
-        )
-
-    def id_roots(self, has_moved: bool) -> dict[str, str]:
-        pairs = zip(self._roots, self._last.values(), strict=False)
-        return {str(root): start for root, start in (pairs if has_moved else self._last.items())}
+        gone = [root for root in self._last if root not in self._roots]
+        new = [root for root in self._roots if root not in self._last]
+        self._origins = dict(zip(new, gone, strict=False))  # where each new root may have been
+        self.moved_id_roots = {str(new): self._last[old] for new, old in self._origins.items()}
+        self.id_roots = {str(root): start for root, start in self._last.items()}
+        self.have_changed = is_retyped or bool(gone) or last["image_root"] != given["image_root"]
 
     def recorded(self, id_roots: Mapping[str, str]) -> dict[str, str]:
         return {root.url: id_roots.get(str(root), str(root)) for root in self._roots}
 
     def last_unit(self, unit: Unit) -> Unit:
         """The same file under the last run's root."""
-        last = list(self._last)
-        if unit.root in last or not last:
-            return unit
-        root = last[min(self._roots.index(unit.root), len(last) - 1)]
+        root = self._origins.get(unit.root, unit.root)
         path = unit.file and root.path + unit.file.path.removeprefix(unit.root.path)
         return Unit(root, root.at(path) if path else None)
 

@@ -86,24 +86,23 @@ class Plan:
             record.check_same(stored, self.record, spec.output)
             self._check_columns(read_part(spec.output, self._parts[0]).schema)
         roots = moves.InputRoots(stored, self.record, self._listing)
-        for has_moved in (False, True):
-            self.reader.id_roots = roots.id_roots(has_moved)
-            self._scan(is_first=not has_moved)
-            joined = self._join(retry_errors)
-            matches = sum(part.matches for part in joined)
-            if matches or not roots.may_have_moved:
-                break
-        if not matches:
-            self.reader.id_roots = roots.id_roots(False)
-            if self.summary.rows > self.summary.errors and not self.is_limited:
-                raise record.refusal(spec.output, "none of its ids is in this input")
-            if has_moved:
-                self._scan(is_first=False)
+        self._retry_errors = retry_errors
+        joined = self._compare(roots.id_roots, warns=True)
+        if roots.moved_id_roots and (unmoved := _matches(joined)) < self.summary.rows:
+            moved = roots.moved_id_roots
+            joined = self._compare(roots.id_roots | moved, sampled=[*moved.values()])
+            # Beside an input that has stayed, another folder with the same names is a new input.
+            if _matches(joined) <= unmoved or (unmoved and self._other_image(roots, joined)):
+                joined = self._compare(roots.id_roots)
+        matches = _matches(joined)
+        if not (matches or self.is_limited) and self.summary.rows > self.summary.errors:
+            raise record.refusal(spec.output, "none of its ids is in this input")
         self._check(joined)
         sizes = (stored or {}).get("numbered_files") or {}
         record.check_same_files(sizes, self._numbered_files, spec.output)
-        if roots.have_changed:
-            self._check_images(roots, [match for part in joined for match in part.samples])
+        if roots.have_changed and (match := self._other_image(roots, joined)):
+            cause = f"the id {shortened(match.id)!r} stands for another image in this input"
+            raise record.refusal(spec.output, cause)
         self._collect(joined, matches)
         self.record |= {
             "id_roots": roots.recorded(self.reader.id_roots),
@@ -143,7 +142,14 @@ class Plan:
     def _map_units(self, function: Callable[[Unit], Any], units: Iterable[Unit]) -> Iterator[Any]:
         return self._tasks.map(function, zip(units), self._is_local)
 
-    def _scan(self, is_first: bool) -> None:
+    def _compare(
+        self, id_roots: dict[str, str], warns: bool = False, sampled: Sequence[str] = ("",)
+    ) -> list[Joined]:
+        self.reader.id_roots = id_roots
+        self._scan(warns)
+        return self._join(self._retry_errors, sampled)
+
+    def _scan(self, warns: bool) -> None:
         reader = self.reader
         limit = self.options.limit
         self._chunks: list[Chunk] = []
@@ -153,7 +159,7 @@ class Plan:
         self.is_limited = False
         units, queued = itertools.tee(self.source.units())
         model = self._spec.options.model
-        calls = ((reader, unit, limit, model, is_first and not n) for n, unit in enumerate(queued))
+        calls = ((reader, unit, limit, model, warns and not n) for n, unit in enumerate(queued))
         # Files that hold images are readable on every node, but a manifest need not be.
         scans = self._tasks.map_tables(_scan, calls, self._is_local and not reader.has_contents)
         for unit, scanned in zip(units, scans, strict=True):
@@ -177,7 +183,7 @@ class Plan:
         if not self.input_rows:
             raise ValueError(f"{self.options.inputs[0]} has columns but no rows: add some.")
 
-    def _join(self, retry_errors: bool) -> list[Joined]:
+    def _join(self, retry_errors: bool, sampled: Sequence[str]) -> list[Joined]:
         tasks = self._tasks
         roles = self.reader.roles
         output = self._spec.output
@@ -194,6 +200,7 @@ class Plan:
                 [own[n][1] for own in outputs],
                 whole_files,
                 retry_errors,
+                sampled,
             )
             for n in range(count)
         )
@@ -229,16 +236,14 @@ class Plan:
                 cause += f", or its {' or '.join(settings)}"
             raise record.refusal(self._spec.output, cause)
 
-    def _check_images(self, roots: moves.InputRoots, samples: list[Match]) -> None:
+    def _other_image(self, roots: moves.InputRoots, joined: Sequence[Joined]) -> Match | None:
         """Another input may use the same ids for other images."""
         output = self._spec.output
+        samples = [match for part in joined for match in part.samples]
         samples = samples[:: max(1, len(samples) // anti_join.SAMPLES)]
         calls = ((roots, self.reader, self._chunk_of(one.row), one, output) for one in samples)
         results = self._tasks.map(moves.has_other_images, calls, is_local=True)
-        for match, differs in zip(samples, results, strict=True):
-            if differs:
-                cause = f"the id {shortened(match.id)!r} stands for another image in this input"
-                raise record.refusal(output, cause)
+        return next(itertools.compress(samples, results), None)
 
     def _chunk_of(self, row: int) -> Chunk:
         return self._chunks[bisect.bisect(self._chunks, row, key=lambda chunk: chunk.first) - 1]
@@ -271,6 +276,10 @@ def _scan(
                 return
     except ValueError as error:
         yield _Scanned(error=ValueError(str(error))), None
+
+
+def _matches(joined: Sequence[Joined]) -> int:
+    return sum(part.matches for part in joined)
 
 
 def _place(chunk: Chunk, row: int) -> int | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from foveate.cluster.batch import record
+from foveate.cluster.batch.output import RECORD
 from foveate.cluster.batch.sources.options import InputOptions
 from foveate.cluster.data.stages import AnswerOptions
 from foveate.cluster.storage import Location
@@ -42,7 +43,11 @@ class JobSpec:
             raise ValueError("--overwrite redoes every row: give it or --retry-errors, not both.")
         if self.max_error_rate is not None:
             check_float("--max-error-rate", self.max_error_rate, 0, 1)
-        is_foreign = self.export_to and self.export_to.info().is_file and not self.output.children()
+        is_foreign = (
+            self.export_to
+            and self.export_to.info().is_file
+            and not (self.output / RECORD).info().is_file
+        )
         if is_foreign and not self.overwrite:
             raise ValueError(
                 f"{self.export_to} exists, without the folder {self.output} that a job resumes "

@@ -11,18 +11,28 @@ Messages = list[dict[str, Any]]
 
 CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
 IMAGE_KEYS = ("image", "image_url", "image_pil", "url", "path")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
+_SHAREGPT_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+}
 _IMAGE_MARKER = re.compile(r"\n?<image>\n?")
 
 
 def read_messages(cell: object) -> Messages | None:
     """Returns None if the cell is not a list of dicts, or its JSON."""
-    if isinstance(cell, str) and not cell.lstrip().startswith("["):
+    if isinstance(cell, str) and not cell.lstrip().startswith(("[", "{")):
         return None
     try:
         messages = without_nulls(json.loads(cell) if isinstance(cell, str) else cell)
     except (ValueError, RecursionError):
         return None
+    # Hugging Face's `Sequence` feature stores a list of dicts as a dict of lists.
+    if isinstance(messages, dict) and all(isinstance(own, list) for own in messages.values()):
+        turns = zip(*messages.values(), strict=False)
+        messages = [dict(zip(messages, turn, strict=True)) for turn in turns]
     is_list = isinstance(messages, list) and all(isinstance(item, dict) for item in messages)
     return messages if is_list else None
 
@@ -44,10 +54,10 @@ def from_training_example(messages: Messages) -> Messages:
     while len(messages) > 1 and messages[-1].get("role") == "assistant":
         messages.pop()
     for message in messages:
-        if isinstance(text := message.get("content"), str) and _IMAGE_MARKER.search(text):
-            first, *others = _IMAGE_MARKER.split(text)
-            parts = [first, *(part for piece in others for part in ({"type": "image"}, piece))]
-            message["content"] = [part for part in parts if part]
+        content = message.get("content")
+        if isinstance(content, list) or (isinstance(content, str) and "<image>" in content):
+            parts = content if isinstance(content, list) else [content]
+            message["content"] = [piece for part in parts for piece in _split_at_markers(part)]
     return messages
 
 
@@ -96,7 +106,16 @@ def _is_sharegpt(message: dict[str, Any]) -> bool:
 
 
 def _as_openai(message: dict[str, Any]) -> dict[str, Any]:
-    if not _is_sharegpt(message):
-        return message
-    speaker = str(message["from"]).lower()
-    return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": message.get("value")}
+    if _is_sharegpt(message):
+        message = {"role": message["from"], "content": message.get("value")}
+    speaker = str(message.get("role")).lower()
+    return message | {"role": _SHAREGPT_ROLES.get(speaker, speaker)}
+
+
+def _split_at_markers(part: Any) -> list[Any]:
+    text = part.get("text") if isinstance(part, dict) else part
+    if not isinstance(text, str) or "<image>" not in text:
+        return [part]
+    first, *others = _IMAGE_MARKER.split(text)
+    pieces = [first, *(piece for rest in others for piece in ({"type": "image"}, rest))]
+    return [piece for piece in pieces if piece]

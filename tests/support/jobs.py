@@ -124,11 +124,11 @@ def run_in_process(spec):
         def blocks():
             predict = Predict(spec.options, job.plan.answers, None)
             predict._job = "a job, whose blocks keep their internal columns"
-            job.asked = []
             for block in read_blocks(job):
                 job.asked += block["id"].to_pylist()
                 yield [predict(block)], len(block)
 
+        job.asked = []
         job._blocks = blocks
         job.run()
     return job

@@ -22,6 +22,7 @@ _MAX_CHUNK_LENGTH = 2**24  # so that rows with inline images are held a few at a
 # Columns that a format adds.
 PLACE = "\0place"  # the row's line or number in its file
 IMAGES = "\0images"  # for `Format.images`
+BATCH = "\0batch"  # the offset and first row of the Arrow batch that has the row
 PATH_ID = "\0id"  # an id that starts with a file's path
 
 

@@ -1,6 +1,7 @@
 """Parquet and Arrow files. Columns of bytes are read only for the rows that are answered."""
 
 import contextlib
+import itertools
 import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from foveate.cluster.batch.sources.base import (
+    BATCH,
     PLACE,
     ROWS_PER_CHUNK,
     ColumnHints,
@@ -50,6 +52,7 @@ class Columnar(Format):
             for field in stored
             if _is_named_file(field.type) and f"{field.name}_path" not in stored.names
         }
+        stored = [f.with_type(pa.string()) if f.type == pa.string_view() else f for f in stored]
         self.schema = pa.schema([*stored, *((name, pa.string()) for name in self._paths)])
 
     def add_partition_columns(self, units: Sequence[Unit]) -> None:
@@ -74,6 +77,7 @@ class Columnar(Format):
                 columns = {name: batch[name] for name in names if name in own}
                 columns |= {name: batch[whole].field("path") for name, whole in paths.items()}
                 columns |= {n: pa.array([v] * len(batch), pa.string()) for n, v in fixed.items()}
+                columns |= {BATCH: batch[BATCH]} if BATCH in batch.schema.names else {}
                 places = pa.array(range(first, first := first + len(batch)), pa.int64())
                 yield pa.table(columns | {PLACE: places})
 
@@ -88,17 +92,17 @@ class Columnar(Format):
         end = 0
         fault = None
         with contextlib.ExitStack() as stack:
-            for place in table[PLACE].to_pylist():
+            for number, place in enumerate(table[PLACE].to_pylist()):
                 try:
                     with _as_damage(file):
                         if place >= end:
                             fault = None
                             stack.close()
-                            start, end, batches = self._group(stack, file, place, columns)
+                            start, end, batches = self._group(stack, file, table[number:], columns)
                             cells = (b.slice(n, 1) for b in batches for n in range(len(b)))
                             rows = enumerate(cells, start)
                         if not fault:
-                            row = next((row for number, row in rows if number == place), None)
+                            row = next((row for n, row in rows if n == place), None)
                             if row is None:
                                 raise OSError("it has lost rows since the job began")
                 except DamagedFile as error:
@@ -123,9 +127,9 @@ class Columnar(Format):
 
     @abstractmethod
     def _group(
-        self, stack: contextlib.ExitStack, file: Location, place: int, columns: Sequence[str]
+        self, stack: contextlib.ExitStack, file: Location, rows: pa.Table, columns: Sequence[str]
     ) -> tuple[int, int, Iterator[pa.RecordBatch]]:
-        """The start, end and batches of the smallest readable part of the file with this row."""
+        """The start, end and batches of the smallest readable part with the first of the rows."""
 
 
 class Parquet(Columnar):
@@ -141,9 +145,10 @@ class Parquet(Columnar):
             yield from parquet.iter_batches(ROWS_PER_CHUNK, columns=columns)
 
     def _group(
-        self, stack: contextlib.ExitStack, file: Location, place: int, columns: Sequence[str]
+        self, stack: contextlib.ExitStack, file: Location, rows: pa.Table, columns: Sequence[str]
     ) -> tuple[int, int, Iterator[pa.RecordBatch]]:
         parquet = stack.enter_context(_open_parquet(file))
+        place = rows[PLACE][0].as_py()
         end = 0
         for group in range(parquet.num_row_groups):
             start = end
@@ -157,27 +162,43 @@ class Arrow(Columnar):
     """The IPC streams of `datasets`' `save_to_disk`, and IPC files."""
 
     def _schema(self, file: Location) -> pa.Schema:
-        with _open_arrow(file) as reader:
+        with _open_arrow(file) as (_, reader):
             return reader.schema
 
     def _batches(
         self, file: Location, columns: list[str], named_files: list[str]
     ) -> Iterator[pa.RecordBatch]:
-        with _open_arrow(file) as reader:
+        """Joins the stored batches, which `datasets` keeps small."""
+        held: list[pa.RecordBatch] = []
+        first = 0
+        with _open_arrow(file) as (stream, reader):
+            offset = stream.tell()
             for batch in reader:
                 own = {name: batch[name] for name in columns}
                 for name in named_files:
                     own[name] = pa.StructArray.from_arrays([batch[name].field("path")], ["path"])
                 # Copied, since a column would keep the whole batch, with its images, in memory.
                 own = {name: pa.concat_arrays([column]) for name, column in own.items()}
-                yield pa.record_batch(own or {PLACE: pa.nulls(len(batch))})
+                own[BATCH] = pa.repeat(pa.scalar([offset, first]), len(batch))
+                held.append(pa.record_batch(own))
+                offset = stream.tell()
+                first += len(batch)
+                if sum(map(len, held)) >= ROWS_PER_CHUNK:
+                    yield from pa.Table.from_batches(held).combine_chunks().to_batches()
+                    held = []
+        yield from pa.Table.from_batches(held).combine_chunks().to_batches() if held else ()
 
     def _group(
-        self, stack: contextlib.ExitStack, file: Location, place: int, columns: Sequence[str]
+        self, stack: contextlib.ExitStack, file: Location, rows: pa.Table, columns: Sequence[str]
     ) -> tuple[int, int, Iterator[pa.RecordBatch]]:
-        reader = stack.enter_context(_open_arrow(file))
+        offset, first = rows[BATCH][0].as_py()
+        stream, reader = stack.enter_context(_open_arrow(file))
+        if "dictionary<" in str(reader.schema):  # the dictionaries come before the first batch
+            next(reader, None)
+        stream.seek(offset)
+        batches = [*itertools.islice(reader, 1)]
         own = [name for name in columns if name in reader.schema.names]
-        return 0, 2**63, (batch.select(own) for batch in reader)
+        return first, first + sum(map(len, batches)), (batch.select(own) for batch in batches)
 
 
 def holds_bytes(kind: pa.DataType) -> bool:
@@ -225,11 +246,11 @@ def _open_parquet(file: Location) -> Iterator[pq.ParquetFile]:
 
 
 @contextlib.contextmanager
-def _open_arrow(file: Location) -> Iterator[Any]:
+def _open_arrow(file: Location) -> Iterator[tuple[Any, Any]]:
     with file.open() if file.scheme else pa.memory_map(file.path) as stream:
         # An IPC file is a stream between a magic number and a footer.
         stream.seek(8 if stream.read(6) == b"ARROW1" else 0)
-        yield pa.ipc.open_stream(stream)
+        yield stream, pa.ipc.open_stream(stream)
 
 
 def _is_named_file(kind: pa.DataType) -> bool:

@@ -63,6 +63,7 @@ class ImageFiles(Format):
 
     def tables(self, unit: Unit, names: Sequence[str]) -> Iterator[pa.Table]:
         named: set[str] = set()
+        seen: set[str] = set()  # ids, since an image may have several captions
         for table in self._metadata.tables(unit, names) if self._metadata and unit.file else ():
             folder = file_of(unit).parent
             own = [name for name in self.image_columns if name in table.column_names]
@@ -70,13 +71,31 @@ class ImageFiles(Format):
                 [_located(resolved(path, folder)) for cell in row.values() for path in listed(cell)]
                 for row in table.select(own).to_pylist()
             ]
+            rows = rows or [[]] * len(table)
             named.update(str(file) for files in rows for file in files)
-            yield _with_images(table, rows or [[]] * len(table))
+            ids = []
+            for files, place in zip(rows, table[PLACE].to_pylist(), strict=True):
+                own_id = "|".join(map(str, files))
+                ids.append(f"{own_id}#{place}" if own_id and own_id in seen else own_id)
+                seen.add(own_id)
+            yield _with_images(table, rows, ids)
         for run in unit.image_paths:
             files = map(unit.root.at, os.fsdecode(zlib.decompress(run)).split("\0"))
             rows = [[file] for file in files if not named or str(file) not in named]
             nulls = {name: pa.nulls(len(rows)) for name in names}
-            yield _with_images(pa.table(nulls | {PLACE: pa.nulls(len(rows), pa.int64())}), rows)
+            table = pa.table(nulls | {PLACE: pa.nulls(len(rows), pa.int64())})
+            yield _with_images(table, rows, [str(file) for (file,) in rows])
+
+    def names_a_file(self, unit: Unit) -> bool:
+        """Whether one of the metadata file's first rows has an image that exists."""
+        tables = filter(len, self.tables(unit, self.image_columns))
+        rows = (
+            row
+            for table in itertools.islice(tables, 1)
+            for row in self.images(unit, table[:16], ())
+        )
+        files = (_located(url) for row in rows for url in row)
+        return any(isinstance(file, str) or file.info().is_file for file in files)
 
     def images(
         self, unit: Unit, table: pa.Table, columns: Sequence[str]
@@ -89,8 +108,9 @@ def _located(reference: str) -> Location | str:
     return Location.parse(reference) if is_file else reference
 
 
-def _with_images(table: pa.Table, rows: Sequence[Sequence[Location | str]]) -> pa.Table:
+def _with_images(
+    table: pa.Table, rows: Sequence[Sequence[Location | str]], ids: list[str]
+) -> pa.Table:
     urls = [os.fsencode("\0".join(getattr(file, "url", file) for file in row)) for row in rows]
-    ids = ["|".join(map(str, row)) for row in rows]
     table = table.append_column(IMAGES, pa.array(urls, pa.binary()))
     return table.append_column(PATH_ID, pa.array(ids, pa.string()))

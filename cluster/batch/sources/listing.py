@@ -69,7 +69,7 @@ class Listing:
             raise ValueError(
                 f"{', '.join(inputs[:3])} holds no images: none of its {self.counts.total()} files "
                 f"ends in {' '.join(_ENDINGS[IMAGE_FILES])}, or is Parquet, Arrow, tar, CSV or "
-                "JSON. A spreadsheet can be saved as CSV."
+                "JSON that is not hidden. A spreadsheet can be saved as CSV."
             )
         self.kind = kind
         self.skipped = self.counts.total() - self.counts[kind]
@@ -93,6 +93,8 @@ class Listing:
         self, given: Location, root: Location, pattern: list[str]
     ) -> Iterator[tuple[str | None, str]]:
         is_named = pattern == [given.name] and _type_of(given) == FileType.File
+        # A pattern that spells out a leading dot or underscore asks for such names.
+        hides = not any(part.startswith((".", "_")) for part in pattern)
         start = len(root.path.rstrip("/"))
         for path in [(root / given.name).path] if is_named else self._walk(given, root, pattern):
             name = path.rpartition("/")[2].lower()
@@ -101,7 +103,7 @@ class Listing:
             if is_named:
                 kind = _IF_NAMED.get(Path(name).suffix, kind)
             elif name.startswith("._") or (
-                kind != IMAGE_FILES and _NOT_A_TABLE.search(path, start)
+                hides and kind != IMAGE_FILES and _NOT_A_TABLE.search(path, start)
             ):
                 kind = None
             self.counts[kind] += 1

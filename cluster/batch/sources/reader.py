@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from foveate.cluster.batch.sources.base import IMAGES, PATH_ID, PLACE, DamagedFile, Format, Unit
+from foveate.cluster.batch.sources.base import (
+    BATCH,
+    IMAGES,
+    PATH_ID,
+    PLACE,
+    DamagedFile,
+    Format,
+    Unit,
+)
 from foveate.cluster.batch.sources.columnar import Columnar
 from foveate.cluster.batch.sources.options import InputOptions
 from foveate.cluster.batch.sources.references import listed, resolved
@@ -96,10 +104,21 @@ class Reader:
             return failed_request(row.error)
         if self.roles.is_openai_batch and options.parse_openai_request:
             request = options.parse_openai_request(row.settings.get("url"), row.prompt)
+            parsed: Any = request.chat.messages
+            _resolve_images(parsed, self.image_folder(unit))
+            chat = request_with(parsed, {}, options.system_prompt).chat
+            request = replace(request, chat=replace(request.chat, messages=chat.messages))
         elif options.prompt is None and (messages := read_conversation(row.prompt)):
             _resolve_images(messages, self.image_folder(unit))
             messages = from_training_example(messages)
             request = self._parser.from_conversation(messages, row.images, row.settings)
+        elif self.roles.has_conversations and row.prompt.lstrip().startswith(("[", "{")):
+            return failed_request(
+                RequestError(
+                    "The row's conversation must be a list of turns, each with role and content, "
+                    'or with from and value. To send the cell as text, use --prompt "{COLUMN}".'
+                )
+            )
         elif row.images:
             chat = ask_about(row.images, row.prompt)
             request = request_with(chat.messages, row.settings, options.system_prompt)
@@ -120,9 +139,9 @@ class Reader:
     def path_id(self, unit: Unit, text: str) -> str:
         """An id that starts with a path keeps the root at which the job began."""
         root = str(unit.root)
-        if root in self.id_roots and text.startswith(root):
-            return self.id_roots[root] + text[len(root) :]
-        return text
+        if (start := self.id_roots.get(root, root)) == root or not text.startswith(root):
+            return text
+        return start + text[len(root) :].replace(f"|{root}/", f"|{start}/")
 
     def where(self, unit: Unit, place: int | None) -> str:
         return "the input" if place is None else f"{unit.file}, {self._format.place_name} {place}"
@@ -160,7 +179,7 @@ class Reader:
             for name in roles.others
         ]
         kept = pa.table([self._ids(unit, table), *columns], roles.schema.names).cast(roles.schema)
-        for name in {PLACE, IMAGES} & set(table.column_names):
+        for name in {PLACE, IMAGES, BATCH} & set(table.column_names):
             kept = kept.append_column(name, table[name])
         return kept
 

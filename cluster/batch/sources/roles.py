@@ -39,8 +39,9 @@ class ColumnRoles:
         self.ids: list[str] = []
         self.prompts: list[str] = []
         self.is_numbered = options.number_rows
-        self.is_openai_batch = bool(self._match("custom_id") and self._match("body")) and not (
-            options.prompt or options.prompt_column
+        self.has_conversations = False
+        self.is_openai_batch = all(map(self._match, ("custom_id", "body"))) and (
+            self._match("method") is not None or not (options.prompt or options.prompt_column)
         )
         if first is None:
             self._check_image_files(options)
@@ -76,10 +77,16 @@ class ColumnRoles:
             raise ValueError("Give the question to ask about each image with --prompt.")
 
     def _choose_openai(self, options: InputOptions) -> None:
-        if options.image_columns or options.id_columns or options.number_rows or options.image_root:
+        if (
+            options.image_columns
+            or options.id_columns
+            or options.number_rows
+            or options.prompt
+            or options.prompt_column
+        ):
             raise ValueError(
-                f"{self._first} has OpenAI batch requests, with their own ids and images: leave "
-                "out the flags about columns."
+                f"{self._first} has OpenAI batch requests, with their own ids, images and prompts: "
+                "leave out --prompt and the flags about columns."
             )
         self.ids = [self._find_text("custom_id", "")]
         self.prompts = [self._find_text("body", "")]
@@ -108,8 +115,10 @@ class ColumnRoles:
         else:
             self._usual(_USUAL_PROMPT_NAMES, "--prompt or --prompt-column", "question")
             self.prompts = [self._find_text(str(given), "the prompt")]
-            # Several conversations are often about one image, whose path is then no id.
-            self.is_numbered |= is_conversation and not (self.ids or has_paths)
+        self.has_conversations = is_conversation
+        # Several conversations are often about one image, whose path is then no id.
+        if is_conversation and options.detects_data_sets and not (self.ids or has_paths):
+            self.is_numbered = True
 
     def _rename_clashes(self, taken: Collection[str]) -> None:
         """No column of the user's may have the name of one that the job adds."""

@@ -1,11 +1,12 @@
 """A job's input: chooses the format of the listed files, and divides them into units."""
 
+import logging
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from foveate.cluster.batch.sources.base import ColumnHints, Format, MapUnits, Unit
+from foveate.cluster.batch.sources.base import ColumnHints, Format, MapUnits, Unit, file_of
 from foveate.cluster.batch.sources.columnar import Arrow, Columnar, Parquet, holds_bytes
 from foveate.cluster.batch.sources.delimited import Delimited
 from foveate.cluster.batch.sources.image_files import METADATA_IMAGE_COLUMN, ImageFiles, image_units
@@ -17,6 +18,9 @@ from foveate.cluster.batch.sources.roles import USUAL_IMAGE_NAMES
 from foveate.cluster.batch.sources.shards import Shards
 from foveate.cluster.data.columns import find_column
 from foveate.cluster.data.conversations import CONVERSATION_COLUMNS
+from foveate.cluster.data.template import Template
+
+logger = logging.getLogger(__name__)
 
 _FORMATS: dict[str, Any] = {
     "shards": Shards,
@@ -27,7 +31,7 @@ _FORMATS: dict[str, Any] = {
     "json": JsonRows,
 }
 _METADATA = re.compile(r"metadata\.(jsonl|csv|parquet)")
-_NUMBERED_SHARD = re.compile(r".*\d{3}\.(tar|tar\.gz|tgz)")
+_NUMBERED_SHARD = re.compile(r"(.*[-_.])?0\d{2,}\.(tar|tar\.gz|tgz)")
 
 
 class Source:
@@ -45,7 +49,7 @@ class Source:
         self._map_units = map_units
         self._hints = ColumnHints(
             image_names=options.image_columns or (*USUAL_IMAGE_NAMES, *CONVERSATION_COLUMNS),
-            id_names=options.id_columns or ["id", "custom_id"],
+            id_names=options.id_columns or ["id"],
             encoding=options.encoding,
         )
         self._tables: list[Unit] = []
@@ -80,20 +84,43 @@ class Source:
         if not self._options.detects_data_sets:
             return ImageFiles()
         self._check_no_data_set()
-        for kind in ("json_lines", "delimited", "parquet"):
-            units = [u for u in self._units_of(kind) if u.file and _METADATA.fullmatch(u.file.name)]
-            if not units:
-                continue
-            given = self._options.image_columns
-            metadata = self._open(
-                kind, units, replace(self._hints, image_names=given or ["file_name"])
+        found = {
+            kind: [u for u in self._units_of(kind) if _METADATA.fullmatch(file_of(u).name)]
+            for kind in ("json_lines", "delimited", "parquet")
+        }
+        chosen = ImageFiles()
+        for kind, units in found.items():
+            try:
+                if units and self._tables:
+                    raise ValueError("The metadata files have several formats: use one.")
+                if units:
+                    chosen = self._with_metadata(kind, units)
+                    self._tables = units
+            except ValueError as error:
+                if self._needs_columns():
+                    raise
+                logger.warning("%s is skipped. %s", units[0].file, error)
+        return chosen
+
+    def _with_metadata(self, kind: str, units: list[Unit]) -> ImageFiles:
+        given = self._options.image_columns
+        metadata = self._open(kind, units, replace(self._hints, image_names=given or ["file_name"]))
+        names = metadata.schema.names
+        columns = [find_column(names, name) or name for name in given]
+        if not (columns := columns or [*filter(METADATA_IMAGE_COLUMN.fullmatch, names)]):
+            raise ValueError(f"{units[0].file} has no column file_name: set --image-column.")
+        images = ImageFiles(metadata, columns)
+        if set(columns) <= set(names) and not next(self._map_units(images.names_a_file, units[:1])):
+            raise ValueError(
+                f"The first files that {units[0].file} names are not beside it: pass it as the "
+                "input, with --image-root."
             )
-            names = metadata.schema.names
-            found = (find_column(names, name) or name for name in given)
-            if columns := [*found] or [*filter(METADATA_IMAGE_COLUMN.fullmatch, names)]:
-                self._tables = units
-                return ImageFiles(metadata, columns)
-        return ImageFiles()
+        return images
+
+    def _needs_columns(self) -> bool:
+        options = self._options
+        has_fields = options.prompt is None or Template.parse(options.prompt, str).columns
+        return bool(has_fields or options.image_columns or options.id_columns or options.encoding)
 
     def _check_no_data_set(self) -> None:
         """A data set's folder often has a picture too, for its README."""

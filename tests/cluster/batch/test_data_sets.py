@@ -55,7 +55,10 @@ def test_partitioned_parquet_reads_as_in_pyarrow(tmp_path):
 @pytest.mark.parametrize("new_writer", [pa.ipc.new_stream, pa.ipc.new_file])
 def test_a_folder_from_save_to_disk(tmp_path, new_writer):
     cells = [{"bytes": f"image {n}".encode(), "path": f"{n}.png"} for n in range(5)]
-    table = pa.table({"image": cells, "label": range(5)})
+    label = pa.array(list("abcde"))
+    table = pa.table(
+        {"image": cells, "label": label.cast(pa.string_view()), "kind": label.dictionary_encode()}
+    )
     (tmp_path / "train").mkdir()
     for name in ("data-00000-of-00001.arrow", "cache-1c80317fa3b1799d.arrow"):
         with new_writer(tmp_path / "train" / name, table.schema) as writer:
@@ -64,7 +67,14 @@ def test_a_folder_from_save_to_disk(tmp_path, new_writer):
     rows, kept = read_input(tmp_path)
     assert [contents(row) for row in rows] == [[cell["bytes"]] for cell in cells]
     assert kept["id"][4].as_py() == f"{tmp_path}/train/data-00000-of-00001.arrow#4"
-    assert kept.drop_columns("id").to_pylist()[3] == {"label": 3, "image_path": "3.png"}
+    assert kept.drop_columns("id").to_pylist()[3] == {
+        "label": "d",
+        "kind": "d",
+        "image_path": "3.png",
+    }
+    source = open_source(tmp_path)
+    (table,) = source.reader.tables(unit := next(source.units()))
+    assert [contents(row) for row in source.reader.rows(unit, table.take([4]))] == [[b"image 4"]]
 
 
 @pytest.mark.parametrize("name", ["data/train-0.parquet", "shard-000.tar"])
@@ -82,7 +92,7 @@ def test_a_data_set_with_a_stray_picture_is_ambiguous(tmp_path, name):
 
 
 def test_other_tables_beside_image_files_are_skipped(tmp_path):
-    touch(tmp_path, "a.png", "backup.tar", "broken.parquet")
+    touch(tmp_path, "a.png", "May-2012.tar", "broken.parquet")
     pq.write_table(pa.table({"path": ["a.png"]}), tmp_path / "a.parquet")
     (tmp_path / "metadata.csv").write_text("camera,lens\nx,y\n")
     assert read_input(tmp_path)[1].to_pylist() == [{"id": f"{tmp_path}/a.png"}]
@@ -208,3 +218,65 @@ def test_a_prompt_that_is_other_json_stays_text(tmp_path):
     (row,), _ = read_input(file, prompt=None)
     request = source.reader.request(next(source.units()), row)
     assert request.chat.messages[0]["content"][1] == '[{"x": 1}]'
+
+
+@pytest.mark.parametrize(
+    "content", [b"", "file_name,é\n".encode("cp1252"), b"file_name\nabsent.png"]
+)
+def test_unusable_metadata_is_an_error_only_if_the_job_needs_it(tmp_path, content, caplog):
+    touch(tmp_path, "images/a.png")
+    (tmp_path / "metadata.csv").write_bytes(content)
+    assert [row.id for row in read_input(tmp_path)[0]] == [f"{tmp_path}/images/a.png"]
+    assert "metadata.csv is skipped" in caplog.text
+    with pytest.raises(ValueError, match=r"metadata\.csv"):
+        read_input(tmp_path, prompt="Is it {text}?")
+
+
+def test_an_image_with_two_captions(tmp_path):
+    touch(tmp_path, "a.png")
+    (tmp_path / "metadata.csv").write_text("file_name,text\na.png,x\na.png,y\n")
+    assert [row.id for row in read_input(tmp_path)[0]] == [
+        f"{tmp_path}/a.png{n}" for n in ("", "#3")
+    ]
+
+
+def test_a_glob_may_name_a_hidden_folder(tmp_path):
+    (tmp_path / "_rows").mkdir()
+    (tmp_path / "_rows/a.csv").write_text("image\na.png\n")
+    assert len(read_input(f"{tmp_path}/_r*/a.csv")[0]) == 1
+
+
+@pytest.mark.parametrize(
+    ("cell", "is_read"),
+    [
+        ({"from": ["human", "model"], "value": ["<image>\nWhy?", "So."]}, True),
+        ([{"role": "User", "content": [{"type": "text", "text": "<image>Why?"}]}], True),
+        ([{"user": "Why?", "assistant": "So."}], False),
+        ([], False),
+    ],
+)
+def test_a_conversation_is_never_sent_as_json(tmp_path, cell, is_read):
+    (file := tmp_path / "a.jsonl").write_text(
+        json.dumps({"image": "/a.png", "conversations": cell})
+    )
+    source = open_source(file, prompt=None, prompt_column="conversations")
+    (row,), _ = read_input(file, prompt=None, prompt_column="conversations")
+    request = source.reader.request(next(source.units()), row)
+    message = {"role": "user", "content": [{"type": "image", "image": "/a.png"}, "Why?"]}
+    assert request.chat.messages == [message] if is_read else "list of turns" in str(request.error)
+    assert row.id == f"{file}#1"
+
+
+def test_an_openai_line_takes_the_system_prompt_and_relative_paths(tmp_path):
+    part = {"type": "image_url", "image_url": {"url": "a.png"}}
+    body = {"messages": [{"role": "user", "content": [part]}]}
+    (file := tmp_path / "a.jsonl").write_text(
+        json.dumps({"custom_id": 7, "method": "POST", "body": body})
+    )
+    source = open_source(file, prompt=None, system_prompt="Be brief.")
+    (row,), _ = read_input(file, prompt=None)
+    system, user = source.reader.request(next(source.units()), row).chat.messages
+    assert (row.id, system["content"]) == ("7", "Be brief.")
+    assert user["content"][0]["image"] == f"{tmp_path}/a.png"
+    with pytest.raises(ValueError, match="leave out --prompt"):
+        read_input(file)

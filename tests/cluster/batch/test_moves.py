@@ -86,3 +86,30 @@ def test_other_images_under_the_same_names_are_refused(write, begin, job):
     begin(write("train"))
     with pytest.raises(ValueError, match=r"another job: .*(another image|has changed)"):
         job(write("test", first=3))
+
+
+def test_a_link_that_points_at_other_images_is_refused(write, job, tmp_path):
+    (link := tmp_path / "current").symlink_to("train")
+    job(link / (name := write("train").relative_to(tmp_path / "train")))
+    write("test", first=3)
+    link.unlink()
+    link.symlink_to("test")
+    with pytest.raises(ValueError, match="another job"):
+        job(link / name)
+
+
+@pytest.mark.parametrize("write", [write_files], indirect=True)
+def test_one_of_two_inputs_moves_or_is_replaced(write, job):
+    stays = write("a")
+    job([stays, write("b")])
+    assert job([stays, write("moved")]).asked == []
+    other = write("other", first=3)
+    assert job([stays, other]).asked == [f"{other}/{n}.png" for n in range(3)]
+
+
+@pytest.mark.parametrize("write", [write_files], indirect=True)
+def test_a_moved_row_of_several_images(write, job, tmp_path):
+    rows = [{"file_names": ["0.png", "1.png"]}, {"file_names": ["2.png"]}]
+    (write("a") / "metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    job(tmp_path / "a")
+    assert job((tmp_path / "a").rename(tmp_path / "b")).asked == []

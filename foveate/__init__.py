@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from foveate.llm import LLM
     from foveate.models.errors import ModelError
     from foveate.processors.errors import RequestError
+    from foveate.workers.config.repetition import RepetitionDetectionParams
     from foveate.workers.config.sampling_params import SamplingParams
     from foveate.workers.config.structured_outputs import StructuredOutputsParams
     from foveate.workers.outputs import CompletionOutput, Logprob, RequestOutput
@@ -24,6 +25,7 @@ __all__ = [
     "LLMImagePredictor",
     "Logprob",
     "ModelError",
+    "RepetitionDetectionParams",
     "RequestError",
     "RequestOutput",
     "ResumableSink",
@@ -38,6 +40,7 @@ _MODULES = {
     "LLMImagePredictor": "cluster.data.predictor",
     "Logprob": "workers.outputs",
     "ModelError": "models.errors",
+    "RepetitionDetectionParams": "workers.config.repetition",
     "RequestError": "processors.errors",
     "RequestOutput": "workers.outputs",
     "ResumableSink": "cluster.batch.sink",

@@ -82,7 +82,7 @@ def _engine_metrics(reports: Mapping[str, Report]) -> Iterator[Metric]:
     finished = {
         (*labels, reason): stats.finish_reasons[reason]
         for labels, stats in stats_by_labels.items()
-        for reason in ("stop", "length", "abort", "error")
+        for reason in ("stop", "length", "repetition", "abort", "error")
     }
     yield _family(
         CounterMetricFamily,

@@ -33,7 +33,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
 }
 _UNSUPPORTED_IN_CHAT: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("audio", "prediction", "web_search_options", "moderation"), ()),
+    **dict.fromkeys(("audio", "web_search_options", "moderation"), ()),
     **dict.fromkeys(("store", "echo", "add_special_tokens"), (False,)),
     "documents": ([],),
     "include_reasoning": (True,),
@@ -120,6 +120,9 @@ class Sampling(_sampling_fields(), Body):  # type: ignore[misc]
     return_token_ids: bool = False
     prompt_cache_key: str | None = None
     n: int = 1  # never None, because the gateway counts the answers
+    # `SamplingParams` checks these. A union type would give two messages for one mistake.
+    prediction: Any = None
+    repetition_detection: Any = None
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod

@@ -1,9 +1,11 @@
 """Checks of option values. Each returns the value, or raises an error that names the option."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
+
+from foveate.models.errors import suggestion
 
 _TYPE_NAMES = {bool: "True or False", str: "a string", Mapping: "a dict"}
 
@@ -56,6 +58,14 @@ def check_list(name: str, values: object, item_type: type) -> list[Any]:
     if not all(isinstance(text, str) and text for text in values):
         raise ValueError(f"{name} must hold strings that are not empty, not {list(values)!r}.")
     return list(values)
+
+
+def check_keys(name: str, values: Mapping[Any, Any], known: Collection[str]) -> dict[str, Any]:
+    """Returns the entries that are not None."""
+    for key in values:
+        if key not in known:
+            raise ValueError(f"{name} has no {key!r:.80}. {suggestion(str(key)[:80], known)}")
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def unchecked(name: str, value: object) -> object:

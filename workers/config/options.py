@@ -12,6 +12,11 @@ from foveate.models.files import FileRequest
 from foveate.processors.media.sources import ImageLimits
 from foveate.workers.config.checks import check_choice, check_int, invalid, unchecked
 from foveate.workers.config.declaration import check_options, option
+from foveate.workers.config.speculative import (
+    VERIFY_ROWS,
+    SpeculativeConfig,
+    check_speculative_config,
+)
 from foveate.workers.config.vllm_options import VLLM_OPTIONS, check_vllm_option
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -171,6 +176,12 @@ class EngineOptions:
     max_num_seqs: int = option(256, "The most answers in progress.", min=1)
     max_num_batched_tokens: int | None = option(None, "The most tokens in a step.", min=1)
     max_num_batched_tiles: int | None = option(None, "The most tiles encoded in a step.", min=1)
+    speculative_config: Mapping[str, Any] | None = option(
+        None,
+        '{"method": "ngram"} drafts from n-grams. {"num_speculative_tokens": 0} turns drafts off.',
+        check=check_speculative_config,
+        aliases=("-sc",),
+    )
 
     # Memory
     gpu_memory_utilization: float | None = option(
@@ -241,6 +252,15 @@ class EngineOptions:
         if self.enforce_eager is None:
             return self.tensor_parallel_size == 1
         return not self.enforce_eager
+
+    @property
+    def speculative(self) -> SpeculativeConfig:
+        return SpeculativeConfig.parse(self.speculative_config)
+
+    @property
+    def max_sampled_rows(self) -> int:
+        """The most rows of logits in a step: one for each answer, and one for each draft token."""
+        return max(self.max_num_seqs, VERIFY_ROWS if self.speculative.max_draft_tokens else 0)
 
     @property
     def kv_block_size(self) -> int:

@@ -7,6 +7,8 @@ from typing import Any, Self
 from foveate.models.errors import suggestion
 from foveate.workers.config.checks import check_float, check_int, check_list, invalid, unchecked
 from foveate.workers.config.declaration import check_options, declared_options, option
+from foveate.workers.config.repetition import RepetitionDetectionParams, check_repetition_detection
+from foveate.workers.config.speculative import check_prediction
 from foveate.workers.config.structured_outputs import StructuredOutputsParams
 
 _MAX_LOGIT_SCALE = 1000  # a larger factor makes logits overflow
@@ -135,6 +137,19 @@ class SamplingParams:
     )
     bad_words: Sequence[str] | None = option(
         None, "Words that the output may not contain.", commands=(), http_limits={"max_length": 128}
+    )
+    repetition_detection: RepetitionDetectionParams | bool | Mapping[str, Any] | None = option(
+        None,
+        'End an answer that loops: true, or as {"max_pattern_size": 20, "min_count": 5}.',
+        check=check_repetition_detection,
+        http=False,  # it has two JSON types
+    )
+    prediction: Mapping[str, Any] | str | None = option(
+        None,
+        "Text that the answer will probably contain. It changes only the speed.",
+        check=check_prediction,
+        commands=("ask",),
+        http=False,  # it has two JSON types
     )
 
     def __new__(cls, *_: object, **given: object) -> Self:

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
+from foveate.workers.config.repetition import RepetitionDetectionParams
 from foveate.workers.engine.detokenizer import Detokenizer, StopStrings, TokenDecoder
+from foveate.workers.engine.repetition import RepetitionDetector
 from foveate.workers.engine.request_handle import RequestHandle
 from foveate.workers.outputs import FinishReason, Logprob
 from foveate.workers.sampling.metadata import TokenLogprob
@@ -35,6 +37,10 @@ class OutputProcessor:
             )
         self._stop_ids = sequence.sampling.stop_ids
         self._grammar = sequence.sampling.constraint.grammar
+        self._repetition: RepetitionDetector | None = None
+        if detection := params.repetition_detection:
+            given = detection if isinstance(detection, RepetitionDetectionParams) else None
+            self._repetition = RepetitionDetector(given, decoder.decode_token)
 
     def append(self, token_id: int, logprobs: list[TokenLogprob] | None) -> None:
         """Adds the next token. Raises `RequestError` if the sequence's grammar cannot go on."""
@@ -54,6 +60,14 @@ class OutputProcessor:
             finish_reason = "stop" if grammar.must_end else None
         if len(sequence.token_ids) >= sequence.max_length:
             finish_reason = finish_reason or "length"
+        if (
+            self._repetition
+            and self._repetition.push(token_id)
+            and not finish_reason
+            and len(sequence.token_ids) - sequence.prompt_length >= self._params.min_tokens
+        ):
+            finish_reason = "repetition"
+            stop_reason = "repetition_detected"
 
         is_hidden = is_stop_token and not self._params.include_stop_str_in_output
         text = "" if is_hidden else self._detokenizer.push(token_id)

@@ -19,6 +19,7 @@ from foveate.workers.engine.request_handle import RequestHandle
 
 _SECONDS_BUCKETS = tuple(step * 10**power / 1000 for power in range(6) for step in (1, 2.5, 5, 7.5))
 _COUNT_BUCKETS = tuple(float(step * 10**power) for power in range(6) for step in (1, 2, 5))
+_COMPLETED = {"stop", "length", "repetition"}
 # Names that end in "seconds" get the first buckets, and the others the second.
 HISTOGRAMS = {
     "time_to_first_token_seconds": "From a request's arrival to its first token.",
@@ -119,7 +120,7 @@ class StatsRecorder:
 
     def record_finished(self, handle: RequestHandle) -> None:
         reasons = [str(completion.finish_reason) for completion in handle.output.outputs]
-        values = _request_measurements(handle) if set(reasons) <= {"stop", "length"} else {}
+        values = _request_measurements(handle) if set(reasons) <= _COMPLETED else {}
         with self._lock:
             self.stats.finish_reasons.update(reasons)
             for name, value in values.items():

@@ -16,8 +16,7 @@ def main(model: str = "deepseek-ai/deepseek-vl2-tiny") -> None:
         {"type": "image", "image": IMAGES / "house.png"},
         {"type": "text", "text": "<|ref|>The tree.<|/ref|>"},
     ]
-    # Bounding boxes in the output are delimited by special tokens.
-    params = SamplingParams(temperature=0, max_tokens=64, skip_special_tokens=False)
+    params = SamplingParams(temperature=0, max_tokens=64)
     with LLM(model) as llm:
         (output,) = llm.chat([{"role": "user", "content": content}], params)
     print(output.outputs[0].text.strip())

@@ -1,4 +1,4 @@
-"""Loads a checkpoint's tokenizer, and escapes markers in user text."""
+"""Loads a checkpoint's tokenizer, escapes markers in user text, and tells markup from control."""
 
 import re
 from bisect import bisect_left
@@ -18,6 +18,17 @@ _ESCAPE = "\ufdd0\ufdef\ufdd1"  # for markers that are matched before normalisat
 _NORMALIZED_ESCAPE = "\ufdd2\ufdee\ufdd3"  # for the few that are matched after it
 _NONCHARACTERS = re.compile("[\ufdd0-\ufdef]+")
 _NONCHARACTER_PAIR = re.compile("[\ufdd0-\ufdef]{2}")
+
+# Control tokens that a tokenizer may not declare as such. Each pattern matches a token's
+# lower-case words, joined by spaces.
+_CONTROL_NAMES = (
+    r"s|bos|eos|eo[tm]( id)?|end|(start|begin|end) ?of ?(text|sentence|turn|role|utterance)",
+    r"im \w+|(start|end) header id|inst|system|user|assistant",
+    r"((start|begin|end) of |global |fake token around )?(image|img|vision|video|audio)( .+)?",
+    r"row col",  # a tile's position
+    r"pad|unk|(place ?holder|reserved|unused)( .+)?",
+)
+_CONTROL_NAME = re.compile("|".join(_CONTROL_NAMES))
 
 
 def load_tokenizer(checkpoint: Checkpoint, as_stored: bool = False) -> Any:
@@ -71,6 +82,8 @@ class Tokenizer:
             for token_id, token in added.items()
             if token_id in self.special_ids or re.fullmatch(r"<.+>|\[.+\]", token.content)
         }
+        # What `skip_special_tokens` omits. The other special tokens are markup, such as DocTags.
+        self.skipped_ids = _without_markup(self.special_ids, tokenizer, image_tag)
         self._normalized_markers = {
             token for token_id, token in self.control_tokens.items() if added[token_id].normalized
         }
@@ -146,6 +159,29 @@ class Tokenizer:
             escaped.append("".join(pieces) + text[done:])
             offset += len(text)
         return escaped
+
+
+def _without_markup(
+    special_ids: frozenset[int], tokenizer: Any, image_tag: re.Pattern[str]
+) -> frozenset[int]:
+    """Keeps the control tokens: those of turns, roles, padding and images, and unused ones."""
+    declared = {token for token in tokenizer.special_tokens_map.values() if isinstance(token, str)}
+    template = str(getattr(tokenizer, "chat_template", None) or "")
+    tokens = {n: str(tokenizer.convert_ids_to_tokens(n)) for n in special_ids}
+    end_tags = {token for token in tokens.values() if token.startswith("</")}
+    elements = end_tags | {tag.replace("/", "", 1) for tag in end_tags}
+
+    def is_control(token: str) -> bool:
+        words = " ".join(re.findall("[a-z]+", token.lower()))
+        return bool(
+            token in declared
+            or image_tag.fullmatch(token)
+            or _CONTROL_NAME.fullmatch(words)
+            # A template may also open the answer with markup, such as <think>.
+            or (token in template and token not in elements)
+        )
+
+    return frozenset(token_id for token_id, token in tokens.items() if is_control(token))
 
 
 def unescape(text: str) -> str:

@@ -94,7 +94,8 @@ def _note(summary: str, cause: str) -> str:
 
 
 def _from_doctags(doctags: str) -> str:
-    from docling_core.types.doc import DoclingDocument, DocTagsDocument
+    from docling_core.types.doc.doctags import DocTagsDocument
+    from docling_core.types.doc.document import DoclingDocument
 
     closed = _close_elements(doctags)
     tagged = DocTagsDocument.from_doctags_and_image_pairs([closed], None)

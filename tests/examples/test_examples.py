@@ -10,12 +10,14 @@ import sys
 from pathlib import Path
 
 import pyarrow.parquet as pq
+import pypdfium2
 import pytest
 from PIL import Image
 
 from foveate import LLM, SamplingParams
 from foveate.processors.prompts import ask_about
 from tests.support import internvl
+from tests.support.doctags import SAMPLE_PDF
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -58,11 +60,20 @@ def test_draw_images(tmp_path):
             assert (drawn.format, drawn.size) == (expected.format, expected.size)
 
 
-def answer(llm, names, question, *, max_tokens=64, skip_special_tokens=True, **options):
-    messages = ask_about([EXAMPLES / "images" / name for name in names], question).messages
-    params = SamplingParams(
-        temperature=0, max_tokens=max_tokens, skip_special_tokens=skip_special_tokens
+def test_draw_documents(tmp_path):
+    (tmp_path / "documents").mkdir()
+    runpy.run_path(shutil.copy(EXAMPLES / "draw_documents.py", tmp_path), run_name="__main__")
+    expected, drawn = (
+        [page.get_textpage().get_text_range() for page in pypdfium2.PdfDocument(path)]
+        for path in (SAMPLE_PDF, tmp_path / "documents" / SAMPLE_PDF.name)
     )
+    assert drawn == expected
+    assert "Plums 35 58 696" in drawn[0]
+
+
+def answer(llm, names, question, *, max_tokens=64, **options):
+    messages = ask_about([EXAMPLES / "images" / name for name in names], question).messages
+    params = SamplingParams(temperature=0, max_tokens=max_tokens)
     text = llm.chat(messages, params, use_tqdm=False, **options)[0].outputs[0].text.strip()
     assert text
     return text
@@ -117,7 +128,7 @@ def test_phi3_vision(printed_by, checkpoint_of):
 def test_deepseek_vl2(printed_by, checkpoint_of):
     folder = checkpoint_of("deepseek_vl2_tiny")
     with LLM(folder) as llm:
-        text = answer(llm, ["house.png"], "<|ref|>The tree.<|/ref|>", skip_special_tokens=False)
+        text = answer(llm, ["house.png"], "<|ref|>The tree.<|/ref|>")
     assert printed_by("deepseek_vl2.py", folder) == f"{text}\n"
 
 

@@ -121,7 +121,9 @@ class SamplingParams:
         check=_check_logit_bias,
         http_limits={"max_length": 1024},
     )
-    skip_special_tokens: bool = option(True, "Leave special tokens out of the text.")
+    skip_special_tokens: bool = option(
+        True, "Leave control tokens, such as the end of a turn, out of the text. Markup stays."
+    )
     structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = option(
         None,
         'Structured output, such as {"choice": ["yes", "no"]}.',

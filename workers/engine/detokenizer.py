@@ -18,7 +18,7 @@ class TokenDecoder:
     """Decodes tokens as in the middle of a text, with caches that all sequences share."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.special_ids = tokenizer.special_ids
+        self.skipped_ids = tokenizer.skipped_ids
         self._tokenizer = tokenizer
         # SentencePiece drops the space at the start of a text, so a prefix is decoded first.
         self._prefix = tokenizer.encode("a", add_special_tokens=False)
@@ -35,7 +35,7 @@ class TokenDecoder:
         return {
             token: token_id
             for token_id, token in self._tokenizer.control_tokens.items()
-            if token_id in self.special_ids and token in joined
+            if token_id in self.skipped_ids and token in joined
         }
 
     def tokenizations(self, word: str) -> list[list[int]]:
@@ -49,7 +49,7 @@ class Detokenizer:
 
     def __init__(self, decoder: TokenDecoder, skip_special_tokens: bool) -> None:
         self.decoder = decoder
-        self._skipped = decoder.special_ids if skip_special_tokens else frozenset()
+        self._skipped = decoder.skipped_ids if skip_special_tokens else frozenset()
         self._pending: list[int] = []  # tokens since the last complete character
         self._emitted = 0  # characters of those tokens that were already returned
 

@@ -34,7 +34,7 @@ BOTH = pytest.mark.parametrize("is_async", [False, True])
 
 
 class Decoder:
-    special_ids = frozenset()
+    skipped_ids = frozenset()
 
     def decode_token(self, token_id):
         return "x"

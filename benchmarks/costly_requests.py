@@ -6,7 +6,7 @@ import json
 import secrets
 import struct
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +44,33 @@ def blank_png(width: int, height: int, layout: tuple[int, int, int] = _GREY) -> 
     )
 
 
+def pdf_of(objects: Sequence[bytes], trailer_entries: bytes = b"") -> bytes:
+    """A PDF of these objects, which are numbered from 1. The first is the catalog."""
+    content = bytearray(b"%PDF-1.7\n")
+    table = bytearray(b"xref\n0 %d\n0000000000 65535 f \n" % (len(objects) + 1))
+    for number, body in enumerate(objects, 1):
+        table += b"%010d 00000 n \n" % len(content)
+        content += b"%d 0 obj\n%b\nendobj\n" % (number, body)
+    trailer = b"trailer\n<</Size %d/Root 1 0 R%b>>\n" % (len(objects) + 1, trailer_entries)
+    return bytes(content + table + trailer + b"startxref\n%d\n%%%%EOF\n" % len(content))
+
+
+def pdf_stream(data: bytes, entries: bytes = b"") -> bytes:
+    return b"<<%b/Length %d>>\nstream\n%b\nendstream" % (entries, len(data), data)
+
+
+@functools.cache
+def slow_pdf(fills: int = 100_000, pages: int = 1) -> bytes:
+    """A few kB, in which each page is painted over `fills` times with a translucent colour."""
+    drawing = zlib.compress(b"/G gs " + b"0 0 m 612 1 l 611 792 l 1 791 l f " * fills)
+    page = b"<</Type/Page/Parent 2 0 R/MediaBox[0 0 612 792]/Contents 3 0 R"
+    page += b"/Resources<</ExtGState<</G<</ca 0.5>>>>>>>>"
+    kids = b" ".join(b"%d 0 R" % (4 + index) for index in range(pages))
+    tree = b"<</Type/Pages/Kids[%b]/Count %d>>" % (kids, pages)
+    catalog = b"<</Type/Catalog/Pages 2 0 R>>"
+    return pdf_of([catalog, tree, pdf_stream(drawing, b"/Filter/FlateDecode"), *[page] * pages])
+
+
 def about(*images: bytes, text: str = "What is this?") -> dict[str, Any]:
     urls = (f"data:image/png;base64,{base64.b64encode(image).decode()}" for image in images)
     parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
@@ -57,6 +84,12 @@ def _empty_parts(messages: int) -> dict[str, Any]:
 
 def _huge_images() -> dict[str, Any]:
     return about(*[blank_png(15_900, 15_900)] * 3)
+
+
+def _document(content: bytes) -> dict[str, Any]:
+    url = f"data:application/pdf;base64,{base64.b64encode(content).decode()}"
+    part = {"type": "file", "file": {"filename": "a.pdf", "file_data": url}}
+    return {"messages": [{"role": "user", "content": [part, "What is this?"]}]}
 
 
 def _long_text() -> dict[str, Any]:
@@ -88,6 +121,8 @@ KINDS = {
     "huge-images": Kind(_huge_images),
     "rgba-image": Kind(lambda: about(blank_png(15_900, 15_900, _RGBA))),
     "64-photos": Kind(lambda: about(*[blank_png(4000, 3000)] * 64)),
+    "slow-pdf": Kind(lambda: _document(slow_pdf())),
+    "64-pages": Kind(lambda: _document(slow_pdf(fills=500, pages=64))),
     "128-MiB-body": Kind(lambda: about(blank_png(64, 64) + bytes(95 * 2**20)), connections=1),
     "escaped-url": Kind(_escaped_url, connections=1),
     "320000-parts": Kind(lambda: _empty_parts(80)),

@@ -33,6 +33,7 @@ from foveate.processors.layout import ProcessedPrompt, PromptSize
 from foveate.processors.markers import SAMPLE_IMAGE_SIZE, Markers
 from foveate.processors.media.admission import charge_decoding, open_images, text_layer
 from foveate.processors.media.images import OpenedImage
+from foveate.processors.media.pdf import one_prompt
 from foveate.processors.media.pixel_budget import PixelBudget
 from foveate.processors.media.preview import preview_url
 from foveate.processors.media.sources import ImageLimits
@@ -109,6 +110,7 @@ class TransformersProcessor:
     def load_tokenizer(self) -> Any:
         return load_processor(self._files).tokenizer
 
+    @one_prompt()
     def measure(
         self, given: PromptInput, with_previews: bool = False, max_tokens: int | None = None
     ) -> PromptSize:
@@ -116,6 +118,7 @@ class TransformersProcessor:
         previews = [preview_url(o, self.pixel_budget) for o in opened] if with_previews else None
         return PromptSize(prompt.token_ids, len(prompt.image_indices), [], previews=previews)
 
+    @one_prompt()
     def __call__(self, given: RawPrompt, max_tokens: int | None = None) -> ProcessedPrompt:
         prompt, opened = self._process(given)
         if (count := len(prompt.token_ids)) >= (limit := self.settings.max_model_len):

@@ -16,6 +16,8 @@ from foveate.processors.prompts import (
 )
 from foveate.processors.settings import ProcessorSettings
 
+_MAX_LISTED_IMAGES = 16
+
 
 @dataclass(slots=True, eq=False)
 class PlannedImage:
@@ -81,6 +83,8 @@ class ImagePlanner:
         limit = self.settings.max_model_len
         if (total := text_tokens + sum(image.tokens for image in images)) >= limit:
             counts = "".join(f", {image.tokens} for image {n}" for n, image in enumerate(images, 1))
+            if len(images) > _MAX_LISTED_IMAGES:
+                counts = f", {total - text_tokens} for {len(images)} images or pages"
             raise RequestError(
                 f"The prompt takes {total} tokens ({text_tokens} of text{counts}), which "
                 f"leaves no room for an answer in max_model_len={limit}. Shorten the text, "

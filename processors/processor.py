@@ -21,6 +21,7 @@ from foveate.processors.layout import (
 from foveate.processors.markers import Markers
 from foveate.processors.media.admission import charge_decoding, open_images, text_layer
 from foveate.processors.media.images import OpenedImage
+from foveate.processors.media.pdf import one_prompt
 from foveate.processors.media.pixel_budget import PixelBudget
 from foveate.processors.media.preview import preview_url
 from foveate.processors.prompts import (
@@ -124,6 +125,7 @@ class Processor:
         _ = family.image_token_id, family.chat_template, family.markers
         next(family.candidate_plans((1, 1), 1, settings.options({}, family.option_names)))
 
+    @one_prompt()
     def __call__(self, given: RawPrompt, max_tokens: int | None = None) -> ProcessedPrompt:
         prompt, token_ids, opened, images = self._plan_prompt(given, max_tokens, must_fit=True)
         for image in images:
@@ -149,6 +151,7 @@ class Processor:
             text_layer=text_layer(opened),
         )
 
+    @one_prompt()
     def measure(
         self, given: PromptInput, with_previews: bool = False, max_tokens: int | None = None
     ) -> PromptSize:

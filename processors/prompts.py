@@ -102,9 +102,22 @@ class Prompt:
     from_chat: bool = False
 
 
-def ask_about(images: Sequence[object], question: str, system: str | None = None) -> Chat:
+def file_url(data: str) -> str:
+    """OpenAI's file_data is a data URL, or bare base64. This knows a PDF's, and a TIFF's."""
+    is_base64 = data.startswith(("JVBERi0", "SUkqA", "SUkrA", "TU0AK"))
+    return f"data:application/octet-stream;base64,{data}" if is_base64 else data
+
+
+def ask_about(
+    images: Sequence[object],
+    question: str,
+    system: str | None = None,
+    *,
+    pages: str | None = None,
+    dpi: float | None = None,
+) -> Chat:
     """A chat of one user message, with the images before the question."""
-    parts = [{"type": "image", "image": image} for image in images]
+    parts = [{"type": "image", "image": image, "pages": pages, "dpi": dpi} for image in images]
     system_messages = [{"role": "system", "content": system}] if system else []
     return Chat(messages=[*system_messages, {"role": "user", "content": [*parts, question]}])
 
@@ -203,6 +216,7 @@ def _parse_part(part: object, detail: Detail | None) -> str | ImageInput:
         detail = parse_detail(source.get("detail")) or detail
         source = source.get("url")
     elif part_type == "file" and isinstance(source, Mapping):
+        detail = parse_detail(source.get("detail")) or detail
         source = _parse_file(source)
     return ImageInput(source, detail, options, *map(fields.get, PAGE_OPTIONS))
 
@@ -212,10 +226,10 @@ def _parse_file(fields: Mapping[str, Any]) -> object:
     if fields.get("file_id") is not None:
         raise RequestError(FILE_ID_ADVICE)
     hints = dict.fromkeys(PAGE_OPTIONS, "Put it in the part, beside 'file'.")
-    _check_keys(fields, ("file_data", "filename", "file_id"), "file", hints)
+    _check_keys(fields, ("file_data", "filename", "detail"), "file", hints)
     if (data := fields.get("file_data")) is None:
         raise RequestError("A file part needs file_data: data:application/pdf;base64,<the base64>.")
-    return data
+    return file_url(data) if isinstance(data, str) else data
 
 
 def _check_text(value: object, name: str) -> str:

@@ -81,7 +81,10 @@ def _is_remote(url: str, options: EngineOptions) -> bool:
         )
     is_remote = scheme in ("http", "https") and len(url) <= _MAX_URL_LENGTH
     if not is_remote and scheme not in ("data", "file"):
-        raise _invalid_url("An image's url must be http(s), or data:image/png;base64,<the base64>.")
+        raise _invalid_url(
+            "An image's url must be http(s), or data:image/png;base64,<the base64>. "
+            "A file's file_data must be like data:application/pdf;base64,<the base64>."
+        )
     return is_remote
 
 

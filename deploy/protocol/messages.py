@@ -2,13 +2,20 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from foveate.deploy.protocol.fields import Fields
-from foveate.processors.prompts import IMAGE_OPTIONS, TEXT_PARTS
+from foveate.processors.prompts import (
+    FILE_ID_ADVICE,
+    IMAGE_OPTIONS,
+    PAGE_OPTIONS,
+    TEXT_PARTS,
+    file_url,
+)
 
 _MAX_PARTS = 4096
-_CONTENT_KEYS = TEXT_PARTS | {"image_url": "image_url"}  # by the part's type
+_CONTENT_KEYS = TEXT_PARTS | {"image_url": "image_url", "file": "file"}  # by the part's type
+_MEDIA_OPTIONS = {*IMAGE_OPTIONS, *PAGE_OPTIONS}
 
 
 class MessageFields(Fields):
@@ -20,15 +27,35 @@ class ImageUrl(MessageFields):
     detail: Literal["auto", "low", "high", "original"] | None = None
 
 
+class File(MessageFields):
+    replaced: ClassVar = {
+        "file_id": FILE_ID_ADVICE,
+        **{name: f"Put {name!r} in the part, beside 'file'." for name in PAGE_OPTIONS},
+    }
+
+    file_data: str
+    filename: str | None = None  # the content decides the format
+    detail: Literal["auto", "low", "high", "original"] | None = None
+
+
 def _as_object(given: Any) -> Any:
     return {"url": given} if isinstance(given, str) else given
 
 
+def _as_ranges(given: Any) -> Any:
+    return str(given) if type(given) is int and given >= 0 else given
+
+
 class Part(MessageFields):
-    type: Literal["text", "image_url", "input_text", "output_text", "refusal"]
+    type: Literal["text", "image_url", "file", "input_text", "output_text", "refusal"]
     text: str | None = None
     refusal: str | None = None
     image_url: Annotated[ImageUrl | None, BeforeValidator(_as_object)] = None
+    file: File | None = None
+    pages: Annotated[str | None, BeforeValidator(_as_ranges, json_schema_input_type=str | int)] = (
+        None
+    )
+    dpi: float | None = None
     min_pixels: int | None = None
     max_pixels: int | None = None
 
@@ -40,14 +67,16 @@ class Part(MessageFields):
         kind = given.get("type") if isinstance(given, dict) else None
         if isinstance(kind, str) and kind not in _CONTENT_KEYS:
             raise ValueError(
-                f"Foveate does not support parts of type {kind[:80]!r}: send 'text' or 'image_url'."
+                f"Foveate does not support parts of type {kind[:80]!r}: send 'text', "
+                "'image_url' or 'file'."
             )
         return given
 
     @model_validator(mode="after")
     def _check_fields_match_type(self) -> Self:
         key = _CONTENT_KEYS[self.type]
-        others = self.model_fields_set - {"type", key, *(IMAGE_OPTIONS if self.image_url else ())}
+        options = () if self.type in TEXT_PARTS else _MEDIA_OPTIONS
+        others = self.model_fields_set - {"type", key, *options}
         if key not in self.model_fields_set or any(getattr(self, name) for name in others):
             raise ValueError(f"A part of type {self.type!r} must hold {key!r} and no more.")
         return self
@@ -56,8 +85,16 @@ class Part(MessageFields):
         if self.image_url is None:
             return self.text or self.refusal or ""
         detail = "high" if self.image_url.detail == "original" else self.image_url.detail
-        options = self.model_dump(include=set(IMAGE_OPTIONS), exclude_none=True)
+        options = self.model_dump(include=_MEDIA_OPTIONS, exclude_none=True)
         return {"type": "image", "image": sources[self.image_url.url], "detail": detail, **options}
+
+
+def _file_as_image(part: Part) -> Part:
+    """A file is then checked and fetched as any image URL is."""
+    if part.file is None:
+        return part
+    image_url = ImageUrl(url=file_url(part.file.file_data), detail=part.file.detail)
+    return part.model_copy(update={"type": "image_url", "image_url": image_url, "file": None})
 
 
 def _as_parts(given: Any) -> Any:
@@ -71,7 +108,7 @@ class Message(MessageFields):
 
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
-        list[Part],
+        list[Annotated[Part, AfterValidator(_file_as_image)]],
         Field(max_length=_MAX_PARTS, fail_fast=True, default_factory=list),
         BeforeValidator(_as_parts, json_schema_input_type=str | list[Part | str]),
     ]

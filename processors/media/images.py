@@ -21,7 +21,6 @@ from foveate.processors.media.decode_memory import decode_bytes, resize_bytes
 from foveate.processors.media.formats import load, open_file
 from foveate.processors.media.geometry import Geometry, read_geometry
 from foveate.processors.media.pages import (
-    MAX_PAGES,
     Page,
     PageSizer,
     count_pages,
@@ -78,19 +77,20 @@ def open_image(source: object, limits: ImageLimits, sizer: PageSizer | None = No
             f"{'null' if source is None else type(source).__name__}."
         )
     width, height = opened.size
+    shrink = "Lower dpi" if isinstance(source, Page) and source.dpi else "Shrink it"
     if width < 1 or height < 1:
         raise _invalid_image(opened.name, f"it is {width}x{height}, and so has no pixels.")
     if width * height > limits.max_pixels:
         raise RequestError(
             f"Cannot read {opened.name}: {width}x{height} is over the limit of "
-            f"{limits.max_pixels:,} pixels. Shrink it, or raise max_image_pixels.",
+            f"{limits.max_pixels:,} pixels. {shrink}, or raise max_image_pixels.",
             code=ErrorCode.IMAGE_TOO_LARGE,
         )
     if opened.decode_bytes > limits.memory_bytes:
         raise RequestError(
             f"Cannot read {opened.name}: at {width}x{height}, decoding it takes "
             f"{opened.decode_bytes:,} bytes of memory, and the limit is {limits.memory_bytes:,}. "
-            "Shrink it, save it as a PNG, or raise image_memory_bytes.",
+            f"{shrink}, save it as a PNG, or raise image_memory_bytes.",
             code=ErrorCode.IMAGE_TOO_LARGE,
         )
     return opened
@@ -132,7 +132,7 @@ def _from_page(page: Page, limits: ImageLimits, sizer: PageSizer | None) -> Open
         raise RequestError(f"There is no page {number} in {file.name}, whose last is {count}.")
     name = pdf.page_name(file, number)
     if document is None:
-        offsets = page_offsets(file, MAX_PAGES) if kind == "TIFF" else []
+        offsets = page_offsets(file) if kind == "TIFF" else []
         directory = offsets[number - 1] if offsets else None
         return _from_encoded(file, name if count > 1 else file.name, directory)
     points = document.points(number)

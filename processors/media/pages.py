@@ -9,7 +9,6 @@ from typing import Literal, Self
 
 from PIL.TiffImagePlugin import PREFIXES
 
-from foveate.processors import cost
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.layout import Size
 from foveate.processors.media.formats import has_image_signature
@@ -91,10 +90,9 @@ def count_pages(document: ImageSource, limits: ImageLimits) -> int:
     kind = document_format(file)
     count = 1
     if kind == "PDF":
-        cost.charge(cost.SECONDS_PER_PDF)
         count = Pdf(file, limits).count_pages()
     elif kind == "TIFF":
-        count = max(1, len(page_offsets(file, MAX_PAGES)))
+        count = max(1, len(page_offsets(file)))
     if count > MAX_PAGES:
         raise RequestError(
             f"Cannot read {file.name}: it has over {MAX_PAGES:,} pages. Split it.",

@@ -26,9 +26,10 @@ from foveate.processors.media import pdfium_worker
 from foveate.processors.media.sources import ImageLimits
 
 _POLL_MICROSECONDS = 20_000
-_MAX_IDLE_WORKERS = 4
+_MAX_IDLE_WORKERS = 8
 _MAX_KEPT_BYTES = 192 * 2**20  # PDFium keeps what it has parsed, so a larger worker is replaced
 _MIN_MEMORY_LIMIT = 256 * 2**20
+_START_SECONDS = 0.15  # of CPU time, which no request is charged for
 _WALL_TIME_FACTOR = 12  # the limit is on CPU time; this one ends a call that is blocked
 
 
@@ -70,6 +71,7 @@ class _Worker:
                 [sys.executable, "-P", pdfium_worker.__file__],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
+                process_group=0,  # Ctrl-C is for the parent
                 # Ray's runtime environments and applications can add to the path of packages.
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
             )
@@ -97,11 +99,12 @@ class _Worker:
     def call(self, call: Call, limits: ImageLimits) -> Reply:
         """Sends a document's bytes only if the subprocess does not have it open."""
         content = call.content if isinstance(call.content, bytes) else str(call.content)
-        self._deadline = time.monotonic() + _WALL_TIME_FACTOR * limits.page_seconds
+        self._deadline = time.monotonic() + _WALL_TIME_FACTOR * (limits.page_seconds + 1)
         self._max_memory = memory_limit(limits) + call.buffer_bytes
         self._max_memory += self._held_bytes + len(content)
         rest = (limits.max_bytes, limits.page_seconds, call.task, call.arguments)
         try:
+            self._charged_seconds = max(self._cpu_seconds(), _START_SECONDS)
             reply = self._exchange((call.key, None, *rest))
             if reply.fields.get("needs_content"):
                 reply = self._exchange((call.key, content, *rest))
@@ -109,8 +112,6 @@ class _Worker:
             raise self._cause_of_exit() from None
         self._held_bytes = reply.fields["held_bytes"]
         self._used_at = time.monotonic()
-        with contextlib.suppress(psutil.Error):
-            self._charged_seconds = self._cpu_seconds()
         return reply
 
     def close(self) -> None:
@@ -155,9 +156,9 @@ class _Worker:
         if time.monotonic() > self._deadline:
             raise OutOfTime
         # Nothing tells a page's cost in advance, so a slow one moves to a later lane as it runs.
-        charged = self._charged_seconds
-        self._charged_seconds = self._cpu_seconds()
-        cost.charge(self._charged_seconds - charged)
+        uncharged = max(0, self._cpu_seconds() - self._charged_seconds)
+        self._charged_seconds += uncharged
+        cost.charge(uncharged)
 
     def _cpu_seconds(self) -> float:
         times = self._process.cpu_times()
@@ -182,12 +183,13 @@ class _Pool:
         except BaseException:  # an abort too: PDFium cannot be interrupted
             worker.close()
             raise
-        with self._lock:
-            is_kept = len(self._idle) < _MAX_IDLE_WORKERS and worker.is_reusable
-            if is_kept:
-                self._idle.append(worker)
-        if not is_kept:
+        if not worker.is_reusable:
             worker.close()
+            return reply
+        with self._lock:
+            self._idle.append(worker)
+            if len(self._idle) > _MAX_IDLE_WORKERS:
+                self._idle.pop(0).close()
         return reply
 
     def close(self) -> None:

@@ -143,6 +143,13 @@ class EngineOptions:
         min=1,
         commands=_INFERENCE_COMMANDS,
     )
+    max_page_seconds: float = option(
+        ImageLimits().page_seconds,
+        "A PDF page that takes more CPU time is refused.",
+        min=0.1,
+        max=3600,
+        commands=_INFERENCE_COMMANDS,
+    )
 
     # Devices
     device: str = option("auto", "auto, cpu, cuda or cuda:N.", check=_check_device)
@@ -288,5 +295,6 @@ class EngineOptions:
             max_pixels=self.max_image_pixels,
             max_prompt_pixels=self.max_prompt_pixels,
             max_bytes=self.max_image_bytes,
+            page_seconds=self.max_page_seconds,
             local_root=Path(root).expanduser().resolve() if root else None,
         )

@@ -16,6 +16,7 @@ function addImages(files) {
       name: file.name,
       url: null, // the file, as a data URL
       preview: null, // an Image of what the server decoded
+      pages: 1, // of a document; the preview and the size are those of the first
       size: null, // from /tokenize
       problem: null, // why it cannot be sent
       checkedFor: null, // the model that `preview` and `problem` are from
@@ -46,7 +47,10 @@ function drawImage(image) {
   figure.classList.toggle("refused", Boolean(problem));
   if (problem) figure.append(element("p", { role: "alert" }, `Not sent. ${problem}`));
   else if (!preview) figure.append(element("p", { className: "waiting" }, "Waiting for the server…"));
-  else figure.append(drawPicture(image), element("figcaption", {}, size ? describeSize(size) : ""));
+  else {
+    const page = image.pages > 1 ? `First of ${image.pages} pages. ` : "";
+    figure.append(drawPicture(image), element("figcaption", {}, page + (size ? describeSize(size) : "")));
+  }
 }
 
 function readFile(file) {
@@ -70,6 +74,7 @@ async function checkImage(image, model) {
     const preview = element("img", { src: previews[0] });
     await new Promise((resolve) => (preview.onload = preview.onerror = resolve));
     image.preview = preview;
+    image.pages = previews.length;
     image.problem = null;
   } catch (error) {
     if (image.controller.signal.aborted) return;
@@ -116,10 +121,12 @@ async function recount() {
   if (!counted.length) return;
   const { model, messages, max_tokens } = request();
   const prompt = await callForJson("/tokenize", { model, messages, max_tokens }, signal);
-  prompt.images.forEach((size, index) => {
-    counted[index].size = size;
-    drawImage(counted[index]);
-  });
+  let index = 0;
+  for (const image of counted) {
+    image.size = prompt.images[index] ?? null;
+    index += image.pages;
+    drawImage(image);
+  }
   $("cost").textContent =
     `The prompt takes ${formatNumber(prompt.count)} of ${pluralize(prompt.max_model_len, "token")}, ` +
     `${formatNumber(prompt.image_tokens)} of them for images.` +

@@ -14,6 +14,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from tests.support.browser import chromium
+from tests.support.pdfs import text_pdf
 from tests.support.pictures import encoded, picture
 from tests.support.server import KEY, Server, about
 
@@ -148,7 +149,14 @@ def test_what_the_model_writes_is_text(page):
 
 def test_a_bad_image_shows_the_servers_message(page):
     give(page, "drop", b"%PDF-1.7")
-    expect(page.get_by_role("alert")).to_contain_text("it is a PDF")
+    expect(page.get_by_role("alert")).to_contain_text("the PDF is damaged")
+
+
+def test_a_document_shows_its_first_page_and_the_next_file_its_own_size(page):
+    give(page, "drop", text_pdf("One", "Two"))
+    give(page, "drop", encoded(picture(123, 45)))
+    expect(page.locator("figcaption").first).to_contain_text("First of 2 pages")
+    expect(page.locator("figcaption").nth(1)).to_contain_text("123")
 
 
 def test_the_copied_programs_run(page, server):

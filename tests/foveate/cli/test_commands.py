@@ -15,6 +15,7 @@ from foveate.cli import ask
 from foveate.workers.config.options import EngineOptions
 from tests.support.hosts import need_namespaces
 from tests.support.idefics3 import Case
+from tests.support.pdfs import rendered, text_pdf
 from tests.support.pictures import encoded, picture
 from tests.support.server import free_port
 
@@ -71,10 +72,19 @@ def test_ask(flags, tiny_reference, tmp_path):
     assert "cut off" in done.stderr
 
 
+def test_ask_about_some_pages(flags, tiny_reference, tmp_path):
+    content = text_pdf("One", "Two", "Three")
+    (tmp_path / "a.pdf").write_bytes(content)
+    done = foveate("ask", tmp_path / "a.pdf", *flags, "--pages", "2-", "--dpi", 30)
+    expected = text_for(tiny_reference, *rendered(content, dpi=30)[1:])
+    assert done.stdout.split() == expected.split()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["ask", "absent.png"], "Cannot read absent.png"),
+        (["ask", "--pages", "3-1"], "pages must be like"),
         (["ask", "--top-p", 2], "top_p must be"),
         (["ask", "--hf-overrides", "{"], "--hf-overrides must be JSON"),
         (["batch", "absent", "out"], "absent does not exist"),

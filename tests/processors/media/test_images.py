@@ -195,7 +195,7 @@ def test_a_truncated_file_is_an_error(file_format):
     [
         (b"", "it is empty"),
         (b"<html>404</html>", "not a JPEG, PNG"),
-        (encoded(PICTURE, "PDF"), "it is a PDF"),
+        (b"%PDF-1.7", "the PDF is damaged"),
         (encoded(PICTURE, "EPS"), "not a JPEG, PNG"),
         (encoded(PICTURE, "PPM"), "not a JPEG, PNG"),
         ("no/such/file.png", "No such file"),

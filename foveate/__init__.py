@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from foveate.cluster.batch.sink import ResumableSink
+    from foveate.cluster.data.pages import split_pages
     from foveate.cluster.data.predictor import LLMImagePredictor
     from foveate.deploy.app import build_app
     from foveate.llm import LLM
@@ -32,6 +33,7 @@ __all__ = [
     "SamplingParams",
     "StructuredOutputsParams",
     "build_app",
+    "split_pages",
 ]
 
 _MODULES = {
@@ -47,6 +49,7 @@ _MODULES = {
     "SamplingParams": "workers.config.sampling_params",
     "StructuredOutputsParams": "workers.config.structured_outputs",
     "build_app": "deploy.app",
+    "split_pages": "cluster.data.pages",
 }
 
 

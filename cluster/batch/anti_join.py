@@ -14,6 +14,7 @@ from foveate.cluster.batch.output import read_part
 from foveate.cluster.batch.sources.base import Unit
 from foveate.cluster.batch.sources.roles import ColumnRoles
 from foveate.cluster.batch.tasks import TableRef, load
+from foveate.cluster.data.pages import PAGE_SUFFIX
 from foveate.cluster.data.row_settings import settings_by_row
 from foveate.cluster.storage import Location
 
@@ -53,7 +54,7 @@ def input_keys(
         )
         for chunk in chunks
     ]
-    return ((None, part) for part in _partition(pa.concat_tables(tables), partitions))
+    return ((None, part) for part in _by_document(pa.concat_tables(tables), partitions))
 
 
 def output_keys(
@@ -66,7 +67,7 @@ def output_keys(
     keys = _keys(roles, table).append_column("failed", table["error"].is_valid())
     keys = keys.append_column("part", pa.array(np.repeat(numbers, [*map(len, parts)])))
     totals = summary.Summary.of(table)
-    return ((totals, part) for part in _partition(keys, partitions))
+    return ((totals, part) for part in _by_document(keys, partitions))
 
 
 def join(
@@ -91,6 +92,8 @@ def join(
     answers = answers.append_column("row", rows["row"].take(index))
     is_retried = pc.and_(answers["failed"], pa.scalar(retry_errors))
     is_known = pc.or_(index.is_valid(), pc.is_in(answers["id"], whole_files))
+    if retry_errors:
+        is_known = pc.or_(is_known, pc.is_in(answers["id"], _documents(rows["id"])))
     is_good = pc.and_(index.is_valid(), pc.invert(answers["failed"]))
     is_changed = pc.and_(is_good, pc.not_equal(answers["asked"], rows["asked"].take(index)))
     starts = [pc.starts_with(answers["id"], start).to_numpy() for start in sampled]
@@ -117,13 +120,20 @@ def _keys(roles: ColumnRoles, table: pa.Table) -> pa.Table:
     return pa.table({"id": table["id"].cast(pa.large_string()), "asked": asked})
 
 
-def _partition(keys: pa.Table, count: int) -> list[pa.Table]:
-    if count == 1:
-        return [keys]
-    ids = keys["id"].cast(pa.large_binary()).to_pylist()
+def _by_document(keys: pa.Table, count: int) -> list[pa.Table]:
+    """A document's pages meet the error row that it had, if it could once not be opened."""
+    return [keys] if count == 1 else partition(keys, _documents(keys["id"]), count)
+
+
+def _documents(ids: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.replace_substring_regex(ids, rf"{PAGE_SUFFIX}\d+$", "")
+
+
+def partition(table: pa.Table, keys: pa.Array, count: int) -> list[pa.Table]:
+    ids = keys.cast(pa.large_binary()).to_pylist()
     numbers = np.fromiter(map(zlib.crc32, ids), np.uint32, len(ids)) % count
     groups = np.split(
         np.argsort(numbers, kind="stable"), np.bincount(numbers, minlength=count).cumsum()
     )
-    keys = keys.combine_chunks()
-    return [keys.take(group) for group in groups[:count]]
+    table = table.combine_chunks()
+    return [table.take(group) for group in groups[:count]]

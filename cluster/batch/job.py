@@ -62,7 +62,7 @@ class BatchJob(contextlib.ExitStack):
         self._address = address
         self._progress = progress or Progress()
         self._is_embedded = shared_ray.would_embed(address)
-        self._tasks = Tasks()
+        self.tasks = Tasks()
         self._has_begun = False
         self.written = Summary()  # by this run
 
@@ -70,7 +70,7 @@ class BatchJob(contextlib.ExitStack):
         spec = self.spec
         try:
             self._progress.phase("Reading the input")
-            self.plan = Plan(spec, self._tasks, self._connect, may_defer=self._is_embedded)
+            self.plan = Plan(spec, self.tasks, self._connect, may_defer=self._is_embedded)
             self._check_lease = self.enter_context(exclusive(spec.output))
             self._make_plan(spec.overwrite, spec.retry_errors)
         except BaseException:
@@ -126,7 +126,7 @@ class BatchJob(contextlib.ExitStack):
             spec.retry_errors and self.total.rows > self.total.errors
         )
         may_stop = not (expects_errors or self._has_begun)
-        first_rows = FirstRows(self._tasks, self._progress, plan.unanswered if may_stop else 0)
+        first_rows = FirstRows(self.tasks, self._progress, plan.unanswered if may_stop else 0)
         committer = None
         left = plan.unanswered
         with contextlib.closing(self._blocks()) as answered, contextlib.ExitStack() as stack:
@@ -144,7 +144,7 @@ class BatchJob(contextlib.ExitStack):
     def _write(self, number: int, blocks: Sequence[TableRef]) -> "Future[Summary]":
         arguments = (number, blocks, self.plan.schema)
         is_local = not self.spec.output.scheme
-        return self._tasks.submit(self._writer.write_blocks, *arguments, is_local=is_local)
+        return self.tasks.submit(self._writer.write_blocks, *arguments, is_local=is_local)
 
     def _count(self, part: Summary) -> None:
         self.written += part
@@ -157,12 +157,12 @@ class BatchJob(contextlib.ExitStack):
         plan.folder.remove(parts=self.spec.overwrite)
         plan.folder.write_record(plan.record)
         is_local = not self.spec.output.scheme
-        for dropped in self._tasks.map(self._writer.drop_rows, plan.retried.items(), is_local):
+        for dropped in self.tasks.map(self._writer.drop_rows, plan.retried.items(), is_local):
             self.total -= dropped
         self._has_begun = True
 
     def _connect(self, is_small: bool = False) -> None:
-        if self._tasks.on_ray:
+        if self.tasks.on_ray:
             return
         self._progress.phase("Starting Ray" if self._is_embedded else "Joining the Ray cluster")
         if self._is_embedded:
@@ -170,7 +170,7 @@ class BatchJob(contextlib.ExitStack):
         store = {"object_store_memory": _SMALL_OBJECT_STORE_BYTES} if is_small else {}
         self.enter_context(silence_core_worker_log())
         self.enter_context(shared_ray.use(self._address, **store))  # type: ignore[arg-type]
-        self._tasks.on_ray = True
+        self.tasks.on_ray = True
 
     def _blocks(self) -> Blocks:
         from foveate.cluster.batch.pipeline import answer_blocks  # Ray Data is slow to import

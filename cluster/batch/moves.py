@@ -15,6 +15,7 @@ from foveate.cluster.data.columns import IMAGE_DIGEST_COLUMN
 from foveate.cluster.data.digests import images_digest
 from foveate.cluster.data.fetching import load_source
 from foveate.cluster.storage import Location
+from foveate.processors.media.pages import Page
 from foveate.processors.media.sources import ImageLimits
 
 
@@ -65,13 +66,14 @@ def has_other_images(
     if is_at_its_path and (reader.has_contents or IMAGES in table.column_names):
         return False
     (row,) = reader.rows(unit, table)
+    files = [image.document if isinstance(image, Page) else image for image in row.images]
     if reader.has_contents:  # with an id column, the rows may have been in another order
         before = [] if reader.roles.ids else next(reader.rows(last, table)).images
     elif last.file is None or IMAGES in table.column_names:
-        before = [url.replace(unit.root.path, last.root.path, 1) for url in row.images]
+        before = [str(url).replace(unit.root.path, last.root.path, 1) for url in files]
     else:
         (before,) = reader.references(answered, roots.last_image_root or last.file.parent)
-    if before == row.images:
+    if before == files:
         return False
     # The first release stored no digests.
     expected = answered[IMAGE_DIGEST_COLUMN][0].as_py() or _digest(before)

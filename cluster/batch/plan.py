@@ -19,7 +19,7 @@ from foveate.cluster.batch.anti_join import Chunk, Joined, Match
 from foveate.cluster.batch.output import OutputFolder, read_part
 from foveate.cluster.batch.sources.base import PLACE, Unit
 from foveate.cluster.batch.sources.listing import IMAGE_FILES, Listing
-from foveate.cluster.batch.sources.reader import DAMAGE, Reader
+from foveate.cluster.batch.sources.reader import Reader
 from foveate.cluster.batch.sources.source import Source
 from foveate.cluster.batch.spec import JobModel, JobSpec
 from foveate.cluster.batch.summary import Summary
@@ -35,6 +35,7 @@ _PARTS_PER_TASK = 256
 _SMALL_FILES = 64
 _SMALL_BYTES = 2**27
 _SMALL_IMAGES = 2**20
+_SMALL_DOCUMENTS = 256
 _SMALL_PARTS = 2**12
 
 
@@ -59,10 +60,12 @@ class Plan:
         self._tasks = tasks
         self.folder = OutputFolder(spec.output)
         stored = self._stored_record(spec.overwrite) if self.folder.parts else None
-        detects = stored is None or stored["detects_data_sets"]
-        self.options = replace(spec.input, detects_data_sets=detects)
+        self.options = replace(spec.input, image_limits=spec.options.image_limits)
+        if stored:  # the job's columns must stay as they are
+            fixed = {name: stored[name] for name in ("detects_data_sets", "has_pages")}
+            self.options = replace(self.options, **fixed)
         outputs = [spec.output, *([spec.export_to] if spec.export_to else [])]
-        self._listing = Listing(self.options.inputs, outputs, has_arrow=detects)
+        self._listing = Listing(self.options, outputs)
         self._is_local = not all(root.scheme for root in self._listing.roots)
         if not (may_defer and self._is_small()):
             connect()
@@ -106,6 +109,7 @@ class Plan:
         self._collect(joined, matches)
         self.record |= {
             "id_roots": roots.recorded(self.reader.id_roots),
+            "has_pages": self.reader.has_pages,
             "openai_batch": self.reader.roles.is_openai_batch,
             "numbered_files": sizes | self._numbered_files,
             "limit": self.options.limit if self.is_limited else None,
@@ -134,7 +138,7 @@ class Plan:
         if len(self.folder.parts) > _SMALL_PARTS:
             return False
         if listing.kind == IMAGE_FILES:
-            return count <= _SMALL_IMAGES
+            return count <= _SMALL_IMAGES and listing.documents <= _SMALL_DOCUMENTS
         files = (root.at(path) for root, path in listing.paths(listing.kind))
         sizes = ((file.info().size or 0) * (8 if file.name.endswith("gz") else 1) for file in files)
         return count <= _SMALL_FILES and sum(sizes) <= _SMALL_BYTES
@@ -161,7 +165,8 @@ class Plan:
         model = self._spec.options.model
         calls = ((reader, unit, limit, model, warns and not n) for n, unit in enumerate(queued))
         # Files that hold images are readable on every node, but a manifest need not be.
-        scans = self._tasks.map_tables(_scan, calls, self._is_local and not reader.has_contents)
+        is_manifest = not (reader.has_contents or self._listing.kind == IMAGE_FILES)
+        scans = self._tasks.map_tables(_scan, calls, self._is_local and is_manifest)
         for unit, scanned in zip(units, scans, strict=True):
             unit = replace(unit, image_paths=())
             file_id = reader.path_id(unit, str(unit.file))
@@ -181,7 +186,12 @@ class Plan:
             if unit.file and not any(found.is_damaged for found, _ in scanned):
                 self._whole_files.append(file_id)
         if not self.input_rows:
-            raise ValueError(f"{self.options.inputs[0]} has columns but no rows: add some.")
+            cause = (
+                "no such pages: change --pages"
+                if self.options.pages
+                else "columns but no rows: add some"
+            )
+            raise ValueError(f"{self.options.inputs[0]} has {cause}.")
 
     def _join(self, retry_errors: bool, sampled: Sequence[str]) -> list[Joined]:
         tasks = self._tasks
@@ -266,7 +276,7 @@ def _scan(
     rows = 0
     try:
         for table in reader.tables(unit):
-            is_damaged = DAMAGE in table.column_names
+            is_damaged = PLACE not in table.column_names
             has_size = reader.is_numbered and not (rows or is_damaged)
             size = unit.file.info().size if has_size and unit.file else None
             warnings = reader.unused_column_warnings(table, model) if warns and not rows else ()

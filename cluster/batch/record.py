@@ -21,7 +21,7 @@ RECORDED_OPTIONS = (
 _COMPARED = (
     *RECORDED_OPTIONS,
     *("chat_template", "prompt", "prompt_column", "system_prompt", "image_columns", "id_columns"),
-    *("number_rows", "json_schema", "choices", "sampling_params"),
+    *("number_rows", "dpi", "json_schema", "choices", "sampling_params"),
 )
 _SOMETIMES_UNRECORDED = ("chat_template",)
 _LONGEST_VALUE = 200
@@ -41,6 +41,7 @@ def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
         **{name: getattr(options, name) for name in RECORDED_OPTIONS},
         "inputs": [],
         "detects_data_sets": False,
+        "has_pages": False,
         "retry_max_tokens": [],
         **stored,
     }

@@ -23,7 +23,7 @@ from foveate.workers.config.options import EngineOptions
 
 _RECORDED_INPUT_OPTIONS = (
     *("encoding", "image_columns", "id_columns", "number_rows", "detects_data_sets"),
-    *("prompt", "prompt_column", "system_prompt"),
+    *("prompt", "prompt_column", "system_prompt", "dpi", "prefers_documents"),
 )
 
 

@@ -11,7 +11,7 @@ from foveate.cluster.data.columns import ERROR_CODE_COLUMN
 from foveate.cluster.terminal import one_line
 
 COLUMNS = ("finish_reason", "prompt_tokens", "generated_tokens", "detail_reduced", "error")
-_COUNTS = ("rows", "prompt_tokens", "generated_tokens", "truncated", "reduced", "causes")
+_COUNTS = ("rows", "prompt_tokens", "generated_tokens", "truncated", "looped", "reduced", "causes")
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +20,7 @@ class Summary:
     prompt_tokens: int = 0
     generated_tokens: int = 0
     truncated: int = 0
+    looped: int = 0
     reduced: int = 0
     causes: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)  # by cause
@@ -40,6 +41,7 @@ class Summary:
             prompt_tokens=total(table["prompt_tokens"]),
             generated_tokens=total(table["generated_tokens"]),
             truncated=total(pc.equal(table["finish_reason"], "length")),
+            looped=total(pc.equal(table["finish_reason"], "repetition")),
             reduced=total(table["detail_reduced"]),
             causes=Counter(causes),
             examples={cause: failed["error"][causes.index(cause)].as_py() for cause in set(causes)},

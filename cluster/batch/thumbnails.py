@@ -117,15 +117,15 @@ class Thumbnails:
 
     def _files(self, given: str) -> list[str]:
         try:
-            listing = Listing([given], [self._output])
+            listing = Listing(self._options(given), [self._output])
         except _INPUT_FAULTS:
             return []
         files = [root.at(path).url for root, path in listing.paths(listing.kind)]
         return files if len(files) > 1 else []
 
-    def _read(self, given: str) -> Iterator[_InputRow]:
+    def _options(self, given: str) -> InputOptions:
         record = self._record
-        options = InputOptions(
+        return InputOptions(
             inputs=[given],
             prompt=None if record["prompt"] is None and record["detects_data_sets"] else "",
             prompt_column=record.get("prompt_column") if record["detects_data_sets"] else None,
@@ -135,10 +135,15 @@ class Thumbnails:
             number_rows=bool(record.get("number_rows")),
             encoding=record.get("encoding"),
             detects_data_sets=record["detects_data_sets"],
+            has_pages=record["has_pages"],
+            prefers_documents=bool(record.get("prefers_documents")),
             parse_openai_request=self._parse_request,
         )
-        source = Source(options, Listing([given], [self._output], options.detects_data_sets), ())
-        roots = record.get("id_roots", {}).items()
+
+    def _read(self, given: str) -> Iterator[_InputRow]:
+        options = self._options(given)
+        source = Source(options, Listing(options, [self._output]), ())
+        roots = self._record.get("id_roots", {}).items()
         source.reader.id_roots = {str(Location.parse(url)): start for url, start in roots}
         for unit in source.units():
             yield from self._rows_of_unit(source.reader, unit)

@@ -1,12 +1,15 @@
 """Downloads a row's remote images in advance, so that the engine's few threads do not block."""
 
+import functools
+import threading
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from foveate.cluster.storage import BUCKET_SCHEMES, RETRY_DELAYS, Location, SourceUnavailable
 from foveate.processors.errors import ErrorCode, RequestError, TransientDownloadError
 from foveate.processors.media.fetch_policy import FetchPolicy
+from foveate.processors.media.pages import Page
 from foveate.processors.media.sources import (
     EncodedImage,
     ImageLimits,
@@ -20,10 +23,19 @@ from foveate.processors.prompts import Chat, ImageInput, parse_messages
 Fetch = Callable[[str, int], EncodedImage]
 
 _POLICY = FetchPolicy(retry_delays=RETRY_DELAYS)
+_CACHED_DOCUMENTS = 8
+
+
+@dataclass(slots=True)
+class _Download:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    file: EncodedImage | None = None
 
 
 def remote_url(source: object) -> str | None:
     """The http(s) or bucket URL of an image source, if it has one."""
+    if isinstance(source, Page):
+        source = source.document
     if isinstance(source, dict) and not source.get("bytes"):  # the form of Hugging Face datasets
         source = source.get("path")
     if isinstance(source, str) and scheme_of(source) in ("http", "https", *BUCKET_SCHEMES):
@@ -46,12 +58,31 @@ def fetch(url: str, max_bytes: int, retry: bool = True) -> EncodedImage:
         ) from None
 
 
+def _fetched(source: Any, max_bytes: int, fetch: Fetch) -> Any:
+    if (url := remote_url(source)) is None:
+        return source
+    if not isinstance(source, Page):
+        return fetch(url, max_bytes)
+    download = _download_of(url, max_bytes)
+    with download.lock:
+        download.file = download.file or fetch(url, max_bytes)
+    return replace(source, document=download.file)
+
+
+@functools.lru_cache(_CACHED_DOCUMENTS)
+def _download_of(url: str, max_bytes: int) -> _Download:
+    """The pages of a document share one download."""
+    return _Download()
+
+
 def load_source(source: Any) -> Any:
     """Downloads or locates one image, with the default limits. Returns None if that fails."""
     limits = ImageLimits()
     try:
-        url = remote_url(source)
-        return resolve_source(fetch(url, limits.max_bytes) if url else source, limits)
+        source = _fetched(source, limits.max_bytes, fetch)
+        if isinstance(source, Page):
+            return replace(source, document=resolve_source(source.document, limits))
+        return resolve_source(source, limits)
     except RequestError:
         return None
 
@@ -71,11 +102,12 @@ def with_fetched_images(chat: Chat, max_bytes: int, fetch: Fetch = fetch) -> Cha
     def fetch_part(part: str | ImageInput) -> object:
         if isinstance(part, str):
             return part
-        url = remote_url(part.source)
         return {
             "type": "image",
-            "image": fetch(url, max_bytes) if url else part.source,
+            "image": _fetched(part.source, max_bytes, fetch),
             "detail": part.detail,
+            "pages": part.pages,
+            "dpi": part.dpi,
             **part.options,
         }
 

@@ -21,6 +21,7 @@ from foveate.cluster.data.fetching import (
 )
 from foveate.processors.errors import RequestError, error_code, preprocessing_failure
 from foveate.processors.layout import ProcessedPrompt
+from foveate.processors.media.pages import Page
 from foveate.processors.prompts import Chat, PromptInput
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.config.sampling_params import SamplingParams
@@ -148,7 +149,16 @@ class RowPreprocessor:
     def __call__(self, requests: Sequence[RowRequest]) -> list[RowRequest]:
         fetched = self._downloads.map(self._fetch, requests)
         # The predictor knows max_tokens, and tiles a row again if its answer needs more room.
-        return [preprocess(request, self._processor, max_tokens=1) for request in fetched]
+        processed = [preprocess(request, self._processor, max_tokens=1) for request in fetched]
+        # A page does not take its whole document along.
+        return [
+            replace(new, chat=old.chat) if new.processed and _has_pages(old.chat) else new
+            for old, new in zip(requests, processed, strict=True)
+        ]
+
+
+def _has_pages(chat: Chat) -> bool:
+    return any(isinstance(source, Page) for source in image_sources(chat))
 
 
 class _RampUp:

@@ -31,7 +31,8 @@ class LLMImagePredictor:
     each row's input comes from `messages_column` or `prompt_column`, which default to `messages`
     and `prompt`. `sampling_params` is a `SamplingParams`, or a dict of fields that override the
     checkpoint's defaults. A column of that name overrides it for each row. `choices` and
-    `json_schema` add typed columns. With `id_column`, each row is seeded by its id.
+    `json_schema` add typed columns. With `id_column`, each row is seeded by its id. With
+    `page_column`, a row stands for that page of its document.
     """
 
     def __init__(
@@ -45,6 +46,8 @@ class LLMImagePredictor:
         prompt_column: str | None = None,
         messages_column: str | None = None,
         id_column: str | None = None,
+        page_column: str | None = None,
+        dpi: float | None = None,
         sampling_params: SamplingParams | Mapping[str, Any] | None = None,
         choices: Sequence[str] | None = None,
         json_schema: Mapping[str, Any] | None = None,
@@ -59,6 +62,8 @@ class LLMImagePredictor:
             prompt_column=prompt_column,
             messages_column=messages_column,
             id_column=id_column,
+            page_column=page_column,
+            dpi=dpi,
             uses_sampling=not choices,
         )
         answers = AnswerOptions(

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import pyarrow as pa
 
@@ -26,6 +26,7 @@ from foveate.cluster.data.conversations import (
     read_messages,
 )
 from foveate.cluster.data.inference import RowRequest, failed_request
+from foveate.cluster.data.pages import DOCUMENT_COLUMNS, PAGE_ERROR_COLUMN
 from foveate.cluster.data.row_settings import (
     Settings,
     has_system_message,
@@ -40,12 +41,14 @@ from foveate.cluster.data.unused_columns import (
     warnings_about,
 )
 from foveate.processors.errors import ErrorCode, RequestError
+from foveate.processors.media.pages import Page, check_dpi
+from foveate.processors.media.sources import unwrap
 from foveate.processors.prompts import ask_about
 
 logger = logging.getLogger(__name__)
 
 _PROMPT_OPTIONS = ("prompt", "prompt_template", "prompt_column", "messages_column")
-ROW_OPTIONS = (*_PROMPT_OPTIONS, "system_prompt", "image_column", "id_column")
+ROW_OPTIONS = (*_PROMPT_OPTIONS, "system_prompt", "image_column", "id_column", "page_column", "dpi")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -57,11 +60,18 @@ class RowParser:
     prompt_column: str | None = None
     messages_column: str | None = None
     id_column: str | None = None
+    page_column: str | None = None
+    dpi: float | None = None
     uses_sampling: bool = True
     _warned: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        for name in ROW_OPTIONS:
+        check_dpi(self.dpi)
+        if self.dpi is not None and self.page_column is None:
+            raise ValueError(
+                "dpi is for the pages of page_column: set that too, after split_pages."
+            )
+        for name in (name for name in ROW_OPTIONS if name != "dpi"):
             value = getattr(self, name)
             if not isinstance(value, str | None) and (name != "image_column" or value is not False):
                 raise TypeError(f"{name} must be a string, not {value!r}.")
@@ -74,12 +84,15 @@ class RowParser:
         names = table.column_names
         image_column = None
         if self.image_column is not False:
-            image_column = choose_column(names, self.image_column, "image_column", IMAGE_COLUMNS)
+            usual = DOCUMENT_COLUMNS if self.page_column else IMAGE_COLUMNS
+            image_column = choose_column(names, self.image_column, "image_column", usual)
+        if PAGE_ERROR_COLUMN in names and "page_id" in names and self.page_column is None:
+            raise ValueError('Each row would get its whole document: pass page_column="page".')
         messages_column = None
         if (self.prompt, self.prompt_template, self.prompt_column) == (None, None, None):
             # Beside a column named prompt, only `messages` is taken for the conversation.
-            usual = ["messages"] if find_column(names, "prompt") else CONVERSATION_COLUMNS
-            messages_column = choose_column(names, self.messages_column, "messages_column", usual)
+            chats = ("messages",) if find_column(names, "prompt") else CONVERSATION_COLUMNS
+            messages_column = choose_column(names, self.messages_column, "messages_column", chats)
         if not messages_column and image_column is None and self.image_column is not False:
             raise ValueError(
                 f"None of the columns {', '.join(names)} is named {', '.join(IMAGE_COLUMNS)}: "
@@ -97,15 +110,41 @@ class RowParser:
 
         texts = column_values(table, text_column) if text_column else template.render(table)
         images = images_by_row(table, image_column) if image_column else [[]] * len(table)
+        errors: list[RequestError | None] = [None] * len(table)
+        if page_column := choose_column(names, self.page_column, "page_column", ()):
+            images, errors = self._pages(table, page_column, images)
         rows = zip(texts, images, settings_by_row(table, columns), strict=True)
         parse = self._from_messages if messages_column else self._from_prompt
-        requests = [parse(*row) for row in rows]
+        requests = [
+            failed_request(e) if e else parse(*row) for row, e in zip(rows, errors, strict=True)
+        ]
         if id_column := choose_column(names, self.id_column, "id_column", ()):
             pairs = zip(requests, column_values(table, id_column), strict=True)
             requests = [replace(one, id=None if id_ is None else str(id_)) for one, id_ in pairs]
         if self.image_column is None:
             self._check_other_images(table, used, images, requests)
         return requests
+
+    def _pages(
+        self, table: pa.Table, column: str, images: list[list[Any]]
+    ) -> tuple[list[list[object]], list[RequestError | None]]:
+        """Each row's page in place of its document, and its error."""
+        pages: list[list[object]] = []
+        errors: list[RequestError | None] = []
+        has_causes = PAGE_ERROR_COLUMN in table.column_names
+        causes = column_values(table, PAGE_ERROR_COLUMN) if has_causes else [None] * len(table)
+        for own, number, cause in zip(images, column_values(table, column), causes, strict=True):
+            try:
+                if isinstance(cause, str):
+                    raise RequestError(cause)
+                is_whole = isinstance(number, float) and number.is_integer()  # beside a null
+                number = int(number) if is_whole else number
+                pages.append([Page(cast(Any, unwrap(one)), number, self.dpi) for one in own])
+                errors.append(None)
+            except RequestError as error:
+                pages.append([])
+                errors.append(error)
+        return pages, errors
 
     def _template(self, names: list[str]) -> Template:
         def column_for(name: str) -> str:

@@ -8,6 +8,7 @@ import typer
 
 from foveate.cli.ask import ask
 from foveate.cli.batch import batch
+from foveate.cli.convert import convert
 from foveate.cli.doctor import doctor
 from foveate.cli.download import download
 from foveate.cli.export import export
@@ -23,7 +24,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (ask, batch, report, export, serve, plan, download, doctor):
+for command in (ask, batch, convert, report, export, serve, plan, download, doctor):
     app.command(cls=ServeCommand if command is serve else None)(command)
 
 

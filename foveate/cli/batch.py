@@ -8,13 +8,11 @@ from typing import Annotated, Any
 
 import typer
 
+from foveate.cli import batch_flags as flags
 from foveate.cli.batch_display import TerminalProgress, print_estimate, print_summary
+from foveate.cli.batch_flags import flag
 from foveate.cli.flags import Values, with_option_flags
 from foveate.workers.config.options import EngineOptions
-
-
-def _flag(panel: str, text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel=panel, show_default=False)
 
 
 @with_option_flags
@@ -30,60 +28,50 @@ def batch(
     ],
     *,
     prompt: Annotated[
-        str | None, _flag("Rows", "The question. With a table, {column} is the row's value.")
+        str | None, flag("Rows", "The question. With a table, {column} is the row's value.")
     ] = None,
     prompt_column: Annotated[
-        str | None, _flag("Rows", "Each row's own question or conversation.")
+        str | None, flag("Rows", "Each row's own question or conversation.")
     ] = None,
-    system_prompt: Annotated[str | None, _flag("Rows", "A system message for every row.")] = None,
+    system_prompt: Annotated[str | None, flag("Rows", "A system message for every row.")] = None,
     image_column: Annotated[
-        list[str] | None, _flag("Rows", "The column of images. May be repeated.")
+        list[str] | None, flag("Rows", "The column of images. May be repeated.")
     ] = None,
     image_root: Annotated[
-        str | None, _flag("Rows", "Where relative paths start, if not at the manifest.")
+        str | None, flag("Rows", "Where relative paths start, if not at the manifest.")
     ] = None,
     id_column: Annotated[
-        list[str] | None, _flag("Rows", "The column of unique ids. May be repeated.")
+        list[str] | None, flag("Rows", "The column of unique ids. May be repeated.")
     ] = None,
     number_rows: Annotated[
-        bool, _flag("Rows", "Take a row's file and number as its id.", "--number-rows")
+        bool, flag("Rows", "Take a row's file and number as its id.", "--number-rows")
     ] = False,
     encoding: Annotated[
-        str | None, _flag("Rows", "A manifest's encoding, if it is not UTF-8.")
+        str | None, flag("Rows", "A manifest's encoding, if it is not UTF-8.")
     ] = None,
-    limit: Annotated[int | None, _flag("Rows", "Take only the first rows.")] = None,
+    limit: Annotated[int | None, flag("Rows", "Take only the first rows.")] = None,
+    pages: flags.Pages = None,
+    dpi: flags.Dpi = None,
     json_schema: Annotated[
-        str | None, _flag("Answers", "A JSON Schema or its file. Its properties become columns.")
+        str | None, flag("Answers", "A JSON Schema or its file. Its properties become columns.")
     ] = None,
     choices: Annotated[
-        str | None, _flag("Answers", "Labels, as a,b,c. Each row gets one, with its probability.")
+        str | None, flag("Answers", "Labels, as a,b,c. Each row gets one, with its probability.")
     ] = None,
     logprobs: Annotated[
-        int | None, _flag("Answers", "Keep each token's logprob, and this many top logprobs.")
+        int | None, flag("Answers", "Keep each token's logprob, and this many top logprobs.")
     ] = None,
-    overwrite: Annotated[
-        bool, _flag("Job", "Replace an earlier job's answers.", "--overwrite")
-    ] = False,
-    retry_errors: Annotated[
-        bool, _flag("Job", "Redo the rows that have an error.", "--retry-errors")
-    ] = False,
-    max_error_rate: Annotated[
-        float | None, _flag("Job", "Exit with 1 if more than this share, 0 to 1, has an error.")
-    ] = None,
-    outage_timeout: Annotated[
-        float, _flag("Job", "Seconds to wait for an image host that is down; 60 by default.")
-    ] = 60,
+    overwrite: flags.Overwrite = False,
+    retry_errors: flags.RetryErrors = False,
+    max_error_rate: flags.MaxErrorRate = None,
+    outage_timeout: flags.OutageTimeout = flags.OUTAGE_SECONDS,
     dry_run: Annotated[
-        bool, _flag("Job", "Only count tokens and find the rows that will fail.", "--dry-run")
+        bool, flag("Job", "Only count tokens and find the rows that will fail.", "--dry-run")
     ] = False,
-    address: Annotated[
-        str | None, _flag("Scale", "A Ray cluster, or `auto`. By default, this machine.")
-    ] = None,
-    replicas: Annotated[str, _flag("Scale", "Copies of the model, or a range such as 1:8.")] = "1",
-    preprocessors: Annotated[
-        str, _flag("Scale", "Actors on CPU nodes that fetch, decode and tile, or a range.")
-    ] = "0",
-    batch_size: Annotated[int | None, _flag("Scale", "Rows in one batch.")] = None,
+    address: flags.Address = None,
+    replicas: flags.Replicas = "1",
+    preprocessors: flags.Preprocessors = "0",
+    batch_size: flags.BatchSize = None,
     engine: Values,
     sampling: Values,
 ) -> None:
@@ -111,6 +99,8 @@ def batch(
             number_rows=number_rows,
             encoding=encoding,
             limit=limit,
+            pages=pages,
+            dpi=dpi,
             parse_openai_request=partial(parse_request, options.model),
         ),
         output=folder,

@@ -114,6 +114,8 @@ def print_summary(job: "BatchJob", output: str) -> None:
     if total.truncated:
         counts = both(written.truncated, total.truncated)
         print(f"Answers cut off by max_tokens or the context's end: {counts}.")
+    if total.looped:
+        print(f"Answers that began to repeat themselves: {both(written.looped, total.looped)}.")
     if total.reduced:
         print(f"Rows with fewer tiles, to fit the context: {both(written.reduced, total.reduced)}.")
     _print_counts({_SKIPPED: job.plan.source.skipped_files})

@@ -45,8 +45,9 @@ def flag_name(name: str) -> str:
 def with_option_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Replaces each group parameter by flags. The command gets a dict of those that were given."""
     parameters = inspect.signature(command).parameters
+    name = "batch" if command.__name__ == "convert" else command.__name__  # it runs a batch job
     groups = {
-        group: [option for option in options if command.__name__ in option.commands]
+        group: [one for one in options if name in one.commands and not _is_own(one, parameters)]
         for group, options in _GROUPS.items()
         if group in parameters and parameters[group].annotation is Values
     }
@@ -66,6 +67,12 @@ def with_option_flags(command: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = inspect.Signature(expanded)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in expanded}
     return run
+
+
+def _is_own(option: Option, parameters: Mapping[str, inspect.Parameter]) -> bool:
+    """Whether the command declares this flag itself, for another default."""
+    own = parameters.get(option.name)
+    return own is not None and own.kind is own.KEYWORD_ONLY and own.annotation is not Values
 
 
 def _parameter(option: Option, group: str) -> inspect.Parameter:

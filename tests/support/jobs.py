@@ -71,7 +71,7 @@ def spec_of(model, inputs, output, options=None, sampling=None, **given):
 
 def open_source(*inputs, **options):
     given = input_options(inputs, **options)
-    return Source(given, Listing(given.inputs, []), OUTPUT_SCHEMA.names)
+    return Source(given, Listing(given, []), OUTPUT_SCHEMA.names)
 
 
 def read_input(*inputs, **options):

@@ -20,6 +20,7 @@ GROUPS = [
     ),
     # the `cpu_node` fixture
     (
+        "tests/cluster/batch/test_pages.py",
         "tests/cluster/batch/test_s3.py",
         "tests/cluster/data/",
         "tests/compatibility/",

@@ -19,10 +19,12 @@ from foveate.cluster.batch.sources.base import (
     file_of,
 )
 from foveate.cluster.batch.sources.references import listed, resolved
+from foveate.cluster.data.pages import is_document_name
 from foveate.cluster.storage import BUCKET_SCHEMES, Location
 from foveate.processors.media.sources import scheme_of
 
 METADATA_IMAGE_COLUMN = re.compile(r"(.+_)?file_names?", re.IGNORECASE)
+_DOCUMENTS_PER_UNIT = 64  # each is opened to count its pages
 
 
 def image_units(
@@ -40,7 +42,7 @@ def image_units(
         return root
 
     for key, group in itertools.groupby(images, owner):
-        while run := [path for _, path in itertools.islice(group, ROWS_PER_CHUNK)]:
+        for run in _runs(path for _, path in group):
             packed = zlib.compress(os.fsencode("\0".join(run)), 1)
             if isinstance(key, Unit):
                 described[key].append(packed)
@@ -48,6 +50,19 @@ def image_units(
                 yield Unit(key, None, [packed])
     for unit, runs in described.items():
         yield Unit(unit.root, unit.file, runs)
+
+
+def _runs(paths: Iterator[str]) -> Iterator[list[str]]:
+    run: list[str] = []
+    documents = 0
+    for path in paths:
+        run.append(path)
+        documents += is_document_name(path)
+        if len(run) == ROWS_PER_CHUNK or documents == _DOCUMENTS_PER_UNIT:
+            yield run
+            run = []
+            documents = 0
+    yield from [run] if run else []
 
 
 class ImageFiles(Format):
@@ -80,8 +95,8 @@ class ImageFiles(Format):
                 seen.add(own_id)
             yield _with_images(table, rows, ids)
         for run in unit.image_paths:
-            files = map(unit.root.at, os.fsdecode(zlib.decompress(run)).split("\0"))
-            rows = [[file] for file in files if not named or str(file) not in named]
+            found = map(unit.root.at, os.fsdecode(zlib.decompress(run)).split("\0"))
+            rows = [[file] for file in found if not named or str(file) not in named]
             nulls = {name: pa.nulls(len(rows)) for name in names}
             table = pa.table(nulls | {PLACE: pa.nulls(len(rows), pa.int64())})
             yield _with_images(table, rows, [str(file) for (file,) in rows])

@@ -13,12 +13,15 @@ from pathlib import Path
 
 from pyarrow.fs import FileType
 
+from foveate.cluster.batch.sources.options import InputOptions
+from foveate.cluster.data.pages import is_document_name
 from foveate.cluster.storage import Location
 from foveate.processors.media.images import IMAGE_EXTENSIONS
 
 logger = logging.getLogger(__name__)
 
 IMAGE_FILES = "images"
+_PDF_FILES = "pdfs"  # listed with the image files
 # A job takes the first kind that it finds. Shards often come with Parquet files of metadata.
 _ENDINGS = {
     IMAGE_FILES: tuple(sorted(IMAGE_EXTENSIONS)),
@@ -27,6 +30,7 @@ _ENDINGS = {
     "arrow": (".arrow",),
     "json_lines": (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz"),
     "delimited": (".csv", ".tsv", ".csv.gz", ".tsv.gz"),
+    _PDF_FILES: (".pdf",),
     "json": (".json", ".json.gz"),
 }
 _IF_NAMED = {".json": "json_lines", ".txt": "delimited"}
@@ -40,13 +44,15 @@ _LISTINGS_AT_ONCE = 16
 class Listing:
     """Keeps the paths in a temporary SQLite file, which sorts them without holding them."""
 
-    def __init__(
-        self, inputs: Sequence[str], outputs: Sequence[Location], has_arrow: bool = True
-    ) -> None:
+    def __init__(self, options: InputOptions, outputs: Sequence[Location]) -> None:
+        inputs = options.inputs
         self._outputs = [_real(output) for output in outputs]
-        self._endings = {
-            kind: ends for kind, ends in _ENDINGS.items() if has_arrow or kind != "arrow"
-        }
+        self._endings = dict(_ENDINGS)
+        if not options.detects_data_sets:
+            del self._endings["arrow"]
+        if options.has_pages is False:
+            del self._endings[_PDF_FILES]
+        self.documents = 0  # PDF and TIFF files
         self._database = sqlite3.connect("", check_same_thread=False)
         self._database.execute("CREATE TABLE files (kind, root, path)")
         self.counts: Counter[str | None] = Counter()
@@ -64,15 +70,17 @@ class Listing:
                     self._database.executemany, "INSERT INTO files VALUES (?, ?, ?)", rows
                 )
             self.depths.append(len(pattern))
-        kind = next((kind for kind in _ENDINGS if self.counts[kind]), None)
+        order = [_PDF_FILES] * options.prefers_documents + [*_ENDINGS]
+        kind = next((kind for kind in order if self.counts[kind]), None)
         if kind is None:
             raise ValueError(
                 f"{', '.join(inputs[:3])} holds no images: none of its {self.counts.total()} files "
-                f"ends in {' '.join(_ENDINGS[IMAGE_FILES])}, or is Parquet, Arrow, tar, CSV or "
-                "JSON that is not hidden. A spreadsheet can be saved as CSV."
+                f"ends in {' '.join(_ENDINGS[IMAGE_FILES])}, or is PDF, Parquet, Arrow, tar, "
+                "CSV or JSON that is not hidden. A spreadsheet can be saved as CSV."
             )
-        self.kind = kind
-        self.skipped = self.counts.total() - self.counts[kind]
+        self.kind = IMAGE_FILES if kind == _PDF_FILES else kind
+        self.counts[IMAGE_FILES] += self.counts.pop(_PDF_FILES, 0)
+        self.skipped = self.counts.total() - self.counts[self.kind]
 
     def paths(self, kind: str) -> Iterator[tuple[Location, str]]:
         """Each file's root and path: sorted, and each once even where inputs overlap."""
@@ -103,11 +111,12 @@ class Listing:
             if is_named:
                 kind = _IF_NAMED.get(Path(name).suffix, kind)
             elif name.startswith("._") or (
-                hides and kind != IMAGE_FILES and _NOT_A_TABLE.search(path, start)
+                hides and kind not in (IMAGE_FILES, _PDF_FILES) and _NOT_A_TABLE.search(path, start)
             ):
                 kind = None
             self.counts[kind] += 1
-            yield kind, path
+            self.documents += kind is not None and is_document_name(name)
+            yield IMAGE_FILES if kind == _PDF_FILES else kind, path
 
     def _walk(self, given: Location, root: Location, pattern: list[str]) -> Iterator[str]:
         start = len(root.path.rstrip("/")) + 1

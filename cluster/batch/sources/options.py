@@ -2,9 +2,11 @@
 
 import codecs
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from foveate.cluster.data.inference import RowRequest
+from foveate.processors.media.pages import PageRanges, check_dpi
+from foveate.processors.media.sources import ImageLimits
 from foveate.workers.config.checks import check_int
 
 # Takes an OpenAI batch line's `url`, and its `body` as JSON. The protocol is in a layer above.
@@ -23,6 +25,11 @@ class InputOptions:
     number_rows: bool = False
     encoding: str | None = None
     limit: int | None = None
+    pages: str | None = None
+    dpi: float | None = None
+    has_pages: bool | None = None  # whether a page is a row; None leaves it to the input
+    prefers_documents: bool = False  # to the tables in the same folder
+    image_limits: ImageLimits = field(default_factory=ImageLimits)
     # Off for a job that the first release began, which knew no metadata files or partitions.
     detects_data_sets: bool = True
     parse_openai_request: RequestParser | None = None
@@ -34,6 +41,9 @@ class InputOptions:
             raise ValueError("Give --id-column or --number-rows, not both.")
         if self.limit is not None:
             check_int("--limit", self.limit, 1)
+        check_dpi(self.dpi)
+        if self.pages is not None:
+            PageRanges.parse(self.pages)
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:

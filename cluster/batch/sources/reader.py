@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -29,14 +29,24 @@ from foveate.cluster.data.conversations import (
     read_conversation,
 )
 from foveate.cluster.data.inference import RowRequest, failed_request
+from foveate.cluster.data.pages import (
+    PAGE_SUFFIX,
+    PageRow,
+    is_document_name,
+    is_pdf_name,
+    page_rows,
+)
 from foveate.cluster.data.row_parser import RowParser
 from foveate.cluster.data.row_settings import Settings, request_with, settings_by_row
 from foveate.cluster.data.unused_columns import unused_image_columns, warnings_about
 from foveate.cluster.storage import Location
 from foveate.processors.errors import ErrorCode, RequestError
+from foveate.processors.media.pages import Page, PageRanges
 from foveate.processors.prompts import ask_about
 
-DAMAGE = "\0damage"  # a column of the one row that stands for the unreadable rest of a file
+# The message and code of the one row that stands for a document, or for the rest of a damaged file.
+DAMAGE = "\0damage"
+_DAMAGE_TYPE = pa.list_(pa.string())
 
 
 class Row(NamedTuple):
@@ -56,6 +66,7 @@ class Reader:
         self._parser = RowParser(system_prompt=options.system_prompt)
         self.roles = roles = ColumnRoles(source, options, taken, first)
         self.has_contents = source.has_contents(roles.images)
+        self.has_pages = bool(options.has_pages)
         self.is_numbered = roles.is_numbered or (
             isinstance(source, Columnar) and self.has_contents and not roles.ids
         )
@@ -64,33 +75,42 @@ class Reader:
         if self._image_root and (self.has_contents or first is None or source.image_columns):
             raise ValueError("--image-root is for the paths in a manifest: leave it out.")
 
+        if self.has_pages and (self.has_contents or roles.is_openai_batch):
+            raise ValueError(
+                "A page is a row only for documents that are files or URLs: leave out --pages and "
+                "--dpi. Each row then gets its whole document."
+            )
+
     def tables(self, unit: Unit) -> Iterator[pa.Table]:
         """Each has the columns that the output keeps, from `id` on, and the format's own."""
         try:
             for table in filter(len, self._format.tables(unit, list(self.roles.names))):
-                yield self._with_ids(unit, table)
+                table = self._with_ids(unit, table)
+                yield from filter(len, [self._by_page(unit, table) if self.has_pages else table])
         except DamagedFile as error:
             row = {"id": self.path_id(unit, str(unit.file))}
-            table = pa.Table.from_pylist([row], self.roles.schema)
-            yield table.append_column(DAMAGE, pa.array([str(error)]))
+            table = pa.Table.from_pylist([row | {"document": row["id"]}], self.roles.schema)
+            damage = [[str(error), ErrorCode.UNREADABLE_FILE.value]]
+            yield table.append_column(DAMAGE, pa.array(damage, _DAMAGE_TYPE))
 
     def rows(self, unit: Unit, table: pa.Table) -> Iterator[Row]:
         """Reads the images that are inside the unit's file, a row at a time."""
         roles = self.roles
-        if DAMAGE in table.column_names:
-            found: Any = table[DAMAGE].to_pylist()
-        elif self.has_contents or IMAGES in table.column_names:
-            found = self._format.images(unit, table, roles.images)
-        else:
-            found = self.references(table, self.image_folder(unit))
+        nulls = [None] * len(table)
+        damage = table[DAMAGE].to_pylist() if DAMAGE in table.column_names else nulls
+        found = self._images(unit, table) if PLACE in table.column_names else [[]]
+        pages = table["page"].to_pylist() if self.has_pages else nulls
         prompts = roles.template.render(table)
         settings = settings_by_row(table, roles.settings)
-        for row_id, images, prompt, own in zip(
-            table["id"].to_pylist(), found, prompts, settings, strict=True
-        ):
+        rows = zip(table["id"].to_pylist(), found, pages, damage, prompts, settings, strict=True)
+        for row_id, images, page, fault, prompt, own in rows:
             error = None
             if isinstance(images, str):
-                error = RequestError(images, code=ErrorCode.UNREADABLE_FILE)
+                fault = (images, ErrorCode.UNREADABLE_FILE)
+            elif page and is_document_name(images[0]):
+                images = [Page(images[0], page, self._options.dpi)]
+            if fault:
+                error = RequestError(fault[0], code=ErrorCode(fault[1]))
                 images = []
             elif prompt is None:
                 names = ", ".join(roles.template.columns)
@@ -152,7 +172,12 @@ class Reader:
         if roles.is_openai_batch:
             return _model_warnings(first["body"][0].as_py(), model)
         stored = (*roles.images, *roles.ids, *roles.prompts)
-        used = {"id", *roles.settings.values(), *(roles.names.get(n, n) for n in stored)}
+        used = {
+            "id",
+            "document",
+            *roles.settings.values(),
+            *(roles.names.get(n, n) for n in stored),
+        }
         warnings = warnings_about([roles.names.get(n, n) for n in self._format.schema.names], used)
         if self._options.image_columns:
             return warnings
@@ -166,6 +191,40 @@ class Reader:
             for name in images
         ]
 
+    def _images(self, unit: Unit, table: pa.Table) -> Iterable[list[Any] | str]:
+        if self.has_contents or IMAGES in table.column_names:
+            return self._format.images(unit, table, self.roles.images)
+        return self.references(table, self.image_folder(unit))
+
+    def _by_page(self, unit: Unit, table: pa.Table) -> pa.Table:
+        """An image is its own only page, and keeps its id. A row of several images has no page."""
+        options = self._options
+        ranges = PageRanges() if options.pages is None else PageRanges.parse(options.pages)
+        documents = table["id"].to_pylist()
+        rows: list[PageRow] = []
+        ids: list[str] = []
+        for number, images in enumerate(self._images(unit, table)):
+            if len(images) == 1 and is_document_name(images[0]):
+                own = page_rows(number, images[0], ranges, options.image_limits)
+            else:
+                own = [PageRow(number, 1, 1) if len(images) == 1 else PageRow(number)]
+            rows += own
+            for _, page, count, _ in own:
+                has_suffix = page and (count != 1 or is_pdf_name(images[0]))
+                ids.append(
+                    f"{documents[number]}{PAGE_SUFFIX}{page}" if has_suffix else documents[number]
+                )
+        table = table.take(pa.array([one.row for one in rows], pa.int64()))
+        damage = [one.error and [str(one.error), one.error.code.value] for one in rows]
+        columns = {
+            "id": pa.array(ids, pa.string()),
+            "document": table["id"],
+            "page": pa.array([one.page for one in rows], pa.int64()),
+            "pages": pa.array([one.pages for one in rows], pa.int64()),
+            DAMAGE: pa.array(damage, _DAMAGE_TYPE),
+        }
+        return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns)
+
     def _with_ids(self, unit: Unit, table: pa.Table) -> pa.Table:
         roles = self.roles
         has_references = not (self.has_contents or IMAGES in table.column_names)
@@ -178,6 +237,7 @@ class Reader:
             table[name] if name in table.column_names else pa.nulls(len(table))
             for name in roles.others
         ]
+        columns += [pa.nulls(len(table))] * (len(roles.schema) - 1 - len(columns))  # of pages
         kept = pa.table([self._ids(unit, table), *columns], roles.schema.names).cast(roles.schema)
         for name in {PLACE, IMAGES, BATCH} & set(table.column_names):
             kept = kept.append_column(name, table[name])

@@ -18,7 +18,8 @@ from foveate.models.errors import suggestion
 
 logger = logging.getLogger(__name__)
 
-USUAL_IMAGE_NAMES = (*IMAGE_COLUMNS, "file_name", "filename", "file")
+USUAL_IMAGE_NAMES = (*IMAGE_COLUMNS, "file_name", "filename", "file", "document", "pdf")
+_PAGE_COLUMNS = [("document", pa.string()), ("page", pa.int64()), ("pages", pa.int64())]
 _USUAL_PROMPT_NAMES = ("prompt", *CONVERSATION_COLUMNS)
 
 
@@ -49,7 +50,8 @@ class ColumnRoles:
             self._choose_openai(options)
         else:
             self._choose(source, options)
-        self._rename_clashes(taken)
+        self._added = _PAGE_COLUMNS if options.has_pages else []
+        self._rename_clashes([*taken, *dict(self._added)])
         kept = iter([self.names[name] for name in self.prompts])
         prompt = "{prompt}" if options.prompt is None else options.prompt
         self.template = (
@@ -132,7 +134,7 @@ class ColumnRoles:
                 logger.warning("The column %s is kept as %s, since the job adds one.", stored, name)
                 self.names[stored] = name
         types = [(self.names[name], self._stored.field(name).type) for name in self.others]
-        self.schema = pa.schema([("id", pa.string()), *types])
+        self.schema = pa.schema([("id", pa.string()), *types, *self._added])
 
     def _match(self, wanted: str) -> str | None:
         return find_column(self._stored.names, wanted)

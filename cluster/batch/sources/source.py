@@ -1,12 +1,21 @@
 """A job's input: chooses the format of the listed files, and divides them into units."""
 
+import contextlib
 import logging
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from foveate.cluster.batch.sources.base import ColumnHints, Format, MapUnits, Unit, file_of
+from foveate.cluster.batch.sources.base import (
+    ColumnHints,
+    DamagedFile,
+    Format,
+    MapUnits,
+    Unit,
+    file_of,
+)
 from foveate.cluster.batch.sources.columnar import Arrow, Columnar, Parquet, holds_bytes
 from foveate.cluster.batch.sources.delimited import Delimited
 from foveate.cluster.batch.sources.image_files import METADATA_IMAGE_COLUMN, ImageFiles, image_units
@@ -18,6 +27,7 @@ from foveate.cluster.batch.sources.roles import USUAL_IMAGE_NAMES
 from foveate.cluster.batch.sources.shards import Shards
 from foveate.cluster.data.columns import find_column
 from foveate.cluster.data.conversations import CONVERSATION_COLUMNS
+from foveate.cluster.data.pages import is_pdf_name
 from foveate.cluster.data.template import Template
 
 logger = logging.getLogger(__name__)
@@ -57,6 +67,13 @@ class Source:
         if options.encoding and not (self._tables and self._is_text):
             raise ValueError("--encoding is for CSV and JSON manifests: leave it out.")
         first = self._tables[0].file if self._tables else None
+        wants_pages = options.pages is not None or options.dpi is not None
+        if options.has_pages is None:
+            options = replace(options, has_pages=wants_pages or self._has_documents(chosen))
+        elif wants_pages and not options.has_pages:
+            raise ValueError(
+                "This job began without pages: leave out --pages and --dpi, or start another."
+            )
         self.reader = Reader(chosen, options, taken, first)
         self.skipped_files = listing.skipped - len(self._tables) * (listing.kind == IMAGE_FILES)
 
@@ -64,6 +81,15 @@ class Source:
         if self._listing.kind == IMAGE_FILES:
             return image_units(self._listing.paths(IMAGE_FILES), self._tables)
         return iter(self._tables)
+
+    def _has_documents(self, chosen: Format) -> bool:
+        if self._listing.kind == IMAGE_FILES:
+            return self._listing.documents > 0
+        found = (find_column(chosen.schema.names, name) for name in self._hints.image_names)
+        column = next(filter(None, found), None)
+        if column is None or chosen.has_contents([column]):
+            return False
+        return bool(next(self._map_units(partial(_names_a_pdf, chosen, column), self._tables[:1])))
 
     def _units_of(self, kind: str) -> list[Unit]:
         return [Unit(root, root.at(path)) for root, path in self._listing.paths(kind)]
@@ -145,3 +171,11 @@ class Source:
             return any(map(holds_bytes, self._open(kind, [unit], self._hints).schema.types))
         except ValueError:  # damaged, and so no alternative to the image files
             return False
+
+
+def _names_a_pdf(chosen: Format, column: str, unit: Unit) -> bool:
+    """Looks at a manifest's first rows. The scan reports any fault in them."""
+    with contextlib.suppress(ValueError, DamagedFile, KeyError):
+        for table in chosen.tables(unit, [column]):
+            return any(isinstance(c, str) and is_pdf_name(c) for c in table[column].to_pylist())
+    return False

@@ -9,7 +9,7 @@ import pytest
 
 from foveate.cluster.batch.sources.listing import Listing
 from foveate.cluster.storage import Location
-from tests.support.jobs import read_input
+from tests.support.jobs import input_options, read_input
 
 TREE = ["a.jpg", "b.PNG", "notes.txt", "list.csv", "2024/c.jpg", "2024/x/d.webp", "2025/e.jpg"]
 
@@ -46,7 +46,7 @@ def write_shard(path, members):
     ],
 )
 def test_folders_and_globs(tree, inputs, expected, skipped):
-    listing = Listing([f"{tree}/{name}" for name in inputs], [])
+    listing = Listing(input_options(f"{tree}/{name}" for name in inputs), [])
     assert [path for _, path in listing.paths("images")] == [
         f"{tree}/{n}" for n in expected.split()
     ]
@@ -54,7 +54,7 @@ def test_folders_and_globs(tree, inputs, expected, skipped):
 
 
 def test_the_output_is_no_part_of_the_input(tree):
-    files = Listing([str(tree)], [Location(str(tree / "2024"))]).paths("images")
+    files = Listing(input_options([tree]), [Location(str(tree / "2024"))]).paths("images")
     assert [path.rpartition("/")[2] for _, path in files] == ["e.jpg", "a.jpg", "b.PNG"]
 
 

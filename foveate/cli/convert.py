@@ -70,7 +70,7 @@ def convert(
         output=job_folder,
         options=options,
         answers=AnswerOptions(
-            sampling_params=sampling,
+            sampling_params={"repetition_detection": True} | sampling,
             outage_timeout=outage_timeout,
             has_engine_seed=True,
         ),

@@ -23,10 +23,16 @@ _DOCTAGS_START = re.compile(r"\s*(<doctag>|(<\w+>)+<loc_\d+>)")
 _ELEMENT_TAG = re.compile(
     r"<(/?)(title|text|section_header_level_\d|page_header|page_footer|caption|footnote|formula"
     r"|code|picture|chart|otsl|document_index|(?:un)?ordered_list|list_item|inline"
-    r"|checkbox_(?:un)?selected|key_value_region|(?:key|value)_\d+)>"
+    r"|checkbox_(?:un)?selected)>"
 )
+# docling-core leaves the words of these elements out of its Markdown, so they are read as text.
+_TEXT_TAG = re.compile(r"<(/?)(?:paragraph|(?:key|value)_\d+)>")
+_FORM_TAG = re.compile("</?key_value_region>")
+# docling-core takes the "<" in a cell such as "<0.05" for the start of a tag.
+_LESS_THAN = re.compile(r"<(?![a-zA-Z/_])")
+_LESS_THAN_STAND_IN = "\ufdd0"  # a noncharacter
 _ANY_TAG = re.compile(r"</?[a-z]\w*>")
-_PARTIAL_TAG = re.compile(r"</?\w*\Z")
+_PARTIAL_TAG = re.compile(r"</?([a-z]\w*)?\Z")
 _FENCE = re.compile(r" {0,3}(`{3,}|~{3,})\s*([^`]*)")
 
 
@@ -77,7 +83,8 @@ def _page_blocks(page: PageAnswer) -> list[str]:
             text = _from_doctags(text)
         except Exception as error:  # docling-core has no error type for malformed DocTags
             text = " ".join(_ANY_TAG.sub(" ", text).split())
-            notes.append(_note(f"{subject} lost its layout", f"its DocTags are invalid ({error})"))
+            cause = str(error).partition("\n")[0]
+            notes.append(_note(f"{subject} lost its layout", f"its DocTags are invalid ({cause})"))
     else:
         text = _from_markdown(text)
     if page.error is not None or page.text is None:
@@ -97,13 +104,14 @@ def _from_doctags(doctags: str) -> str:
     from docling_core.types.doc.doctags import DocTagsDocument
     from docling_core.types.doc.document import DoclingDocument
 
-    closed = _close_elements(doctags)
-    tagged = DocTagsDocument.from_doctags_and_image_pairs([closed], None)
+    doctags = _close_elements(_TEXT_TAG.sub(r"<\1text>", _FORM_TAG.sub("", doctags)))
+    doctags = _LESS_THAN.sub(_LESS_THAN_STAND_IN, doctags)
+    tagged = DocTagsDocument.from_doctags_and_image_pairs([doctags], None)
     document = DoclingDocument.load_from_doctags(tagged)
-    has_items = document.texts or document.tables or document.pictures or document.key_value_items
-    if not has_items and _ANY_TAG.sub("", closed).strip():
+    has_items = document.texts or document.tables or document.pictures
+    if not has_items and _ANY_TAG.sub("", doctags).strip():
         raise ValueError("their text is in no known element")
-    return document.export_to_markdown()
+    return document.export_to_markdown().replace(_LESS_THAN_STAND_IN, "<")
 
 
 def _close_elements(doctags: str) -> str:

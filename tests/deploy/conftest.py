@@ -3,6 +3,7 @@ import contextlib
 import pytest
 
 from foveate import LLM
+from tests.support.doctags import GRANITE_DOCLING, TINY_PAGE, save_reciting_checkpoint
 from tests.support.idefics3 import SMOLVLM, save_tiny_checkpoint
 from tests.support.server import Server
 
@@ -42,6 +43,12 @@ def server(request, tmp_path_factory, long_context, checkpoint_of, media_folder)
             "model": str(checkpoint_of("phi3_vision")),
             "served_model_name": "phi",
             "tensor_parallel_size": 2,
+        },
+        {
+            "model": str(save_reciting_checkpoint(tmp_path_factory.mktemp("doctags"), TINY_PAGE)),
+            "served_model_name": GRANITE_DOCLING,
+            "kv_cache_memory_bytes": 2**22,
+            "num_threads": 1,
         },
     ]
     with contextlib.suppress(pytest.skip.Exception):

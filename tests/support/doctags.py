@@ -4,14 +4,17 @@ import re
 import runpy
 from pathlib import Path
 
+import pypdfium2
 import torch
 import transformers
 
 from tests.support.idefics3 import save_tiny_checkpoint
+from tests.support.server import about
 
 GRANITE_DOCLING = "ibm-granite/granite-docling-258M"
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SAMPLE_PDF = EXAMPLES / "documents" / "harvest.pdf"
+TINY_PAGE = "<doctag><title><loc_1><loc_2><loc_8><loc_9>Crops</title><text>Fig.</text></doctag>"
 # The requests of docling 2.155's VlmPipeline, without their `model` and `messages`.
 DOCLING_REQUESTS = {
     "granite_docling preset": {
@@ -25,6 +28,24 @@ DOCLING_REQUESTS = {
         "temperature": 0.0,
     },
 }
+
+
+def ask_as_docling(server, settings, number):
+    """Sends docling's request for a page of the sample PDF. Returns the response's choice."""
+    image = pypdfium2.PdfDocument(SAMPLE_PDF)[number - 1].render(scale=2).to_pil().convert("RGBA")
+    messages = about(image, question="Convert this page to docling.")
+    body = {"messages": messages, "model": GRANITE_DOCLING, **DOCLING_REQUESTS[settings]}
+    response = server.post("/v1/chat/completions", body, timeout=600)
+    assert response.ok, response.text
+    return response.json()["choices"][0]
+
+
+def docling_markdown(answers):
+    """What docling makes of the answers, without Foveate's `to_markdown`."""
+    from docling_core.types.doc import DoclingDocument, DocTagsDocument
+
+    pages = DocTagsDocument.from_doctags_and_image_pairs(answers, None)
+    return DoclingDocument.load_from_doctags(pages).export_to_markdown()
 
 
 def save_reciting_checkpoint(folder, answer):

@@ -102,7 +102,7 @@ def _read_text(document: Any, index: int) -> Reply:
     """The visible lines in the order they are drawn, each as text, left, top, right and bottom."""
     from pypdfium2 import raw
 
-    lines = []
+    lines: list[list[Any]] = []
     turns: Counter[int] = Counter()  # characters by the quarter turns of their line
     with contextlib.closing(document[index]) as page:
         page_left, page_bottom, page_right, page_top = page.get_bbox()

@@ -35,12 +35,14 @@ class Chunk:
     image_rows: ImageRows | None = None
     positions: Positions | None = None
     key_ends: NDArray[np.int64] | None = None  # as in `PagedBatch`. None for causal attention.
+    num_drafts: int = 0  # how many of the last tokens are guesses, which the step verifies
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
     chunks: list[Chunk]
     # Indices of the chunks that end at their sequence's last token. Each is a row of the logits.
+    # A chunk with drafts is listed once more for each, and its rows are those of its last tokens.
     sampled_chunks: list[int] = field(default_factory=list)
     sampling: SamplingMetadata = field(default_factory=SamplingMetadata)
     encode: dict[int, Pixels] = field(default_factory=dict)  # items, by encoder cache slot

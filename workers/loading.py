@@ -83,7 +83,7 @@ def load_runner(
         plan = _plan_again(estimator, options, rank_info, plan)
     executor = ModelRunner(native, kernels, tp_group, plan.blocks, options.kv_block_size)
     if plan.graph_bytes:
-        executor.capture_graphs(options.max_num_seqs, plan.max_model_len)
+        executor.capture_graphs(options.max_sampled_rows, plan.max_model_len)
     return executor, LoadedModel(device.type, dtype, kernels.name, plan, repr(config))
 
 

@@ -24,6 +24,9 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None = None
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
+    # Set when an answer with a `prediction` finishes: its tokens in the answer, and the others.
+    accepted_prediction_tokens: int | None = None
+    rejected_prediction_tokens: int | None = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None

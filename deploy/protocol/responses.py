@@ -40,6 +40,8 @@ class Reply(ABC):
         self._prompts: dict[int, PromptUsage] = {}
         self._token_bytes: dict[int, bytes] = {}
         self._generated: Counter[int] = Counter()  # tokens, by answer
+        self._accepted = 0  # tokens of the prediction, in all finished answers
+        self._rejected = 0
 
     def whole(self, delta: OutputDelta) -> Json:
         self._record(delta)
@@ -79,13 +81,16 @@ class Reply(ABC):
             "stop_reason": output.stop_reason,
         }
         self._generated[output.index] += len(output.token_ids)
+        if output.finished():
+            self._accepted += output.accepted_prediction_tokens or 0
+            self._rejected += output.rejected_prediction_tokens or 0
         return choice | ({"token_ids": output.token_ids} if self._request.return_token_ids else {})
 
     def _usage(self) -> Json:
         prompts = self._prompts.values()
         generated = self._generated.total()
         prompt_tokens = sum(prompt.tokens for prompt in prompts)
-        return {
+        usage: Json = {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": generated,
             "total_tokens": prompt_tokens + generated,
@@ -94,6 +99,12 @@ class Reply(ABC):
                 "image_tokens": sum(prompt.image_tokens for prompt in prompts),
             },
         }
+        if self._request.prediction is not None:
+            usage["completion_tokens_details"] = {
+                "accepted_prediction_tokens": self._accepted,
+                "rejected_prediction_tokens": self._rejected,
+            }
+        return usage
 
     def _top_token_ids(self, step: dict[int, Logprob]) -> list[int]:
         ranked = sorted(step, key=lambda token_id: step[token_id].rank)

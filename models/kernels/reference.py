@@ -115,7 +115,8 @@ class Kernels:
         """Pools the outputs of layers with equal shapes. Do not keep those outputs for long."""
         return nullcontext()
 
-    def replayer(self, function: Callable[..., Tensor]) -> Replayer:
+    def replayer(self, function: Callable[..., Tensor], kept_rows: int = 0) -> Replayer:
+        """Calls on up to `kept_rows` rows are worth replaying even if their shapes alternate."""
         return Replayer(function)
 
     def pack(

@@ -17,6 +17,7 @@ from foveate.models.layers.rope import Rope
 from foveate.models.loading.weights import Weights
 
 _TABLE_WIDTH_MULTIPLE = 64  # block tables are padded, since CPU replay needs unchanged shapes
+_KEPT_ROWS = 18  # with drafts, steps of up to about this many rows alternate
 
 
 class DecoderLayer:
@@ -65,7 +66,7 @@ class Decoder:
         self._layers = [DecoderLayer(body / "layers" / i, config, i) for i in range(config.layers)]
         self._norm = RmsNorm(body / "norm", config.hidden, config.eps)
         self._rope = Rope(config.rope, body.kernels.device, body.kernels.dtype)
-        self._replayer = body.kernels.replayer(partial(_run_from_tensors, self._layers))
+        self._replayer = body.kernels.replayer(partial(_run_from_tensors, self._layers), _KEPT_ROWS)
 
     def allocate_cache(self, blocks: int, block_size: int) -> list[LayerCache]:
         return [

@@ -5,11 +5,12 @@ On a GPU every case runs, with the self-check and CUDA graphs.
 
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 from foveate import LLM
-from tests.support.answers import assert_same_answer, check_together, greedy
+from tests.support.answers import assert_same_answer, check_together, check_with_drafts, greedy
 from tests.support.gpu import (
     HAS_GPU,
     EagerCapturer,
@@ -70,6 +71,19 @@ def test_idefics3_through_graphs(tiny, tiny_cases):
             runner_of(llm).capture_graphs(1, 512, EagerCapturer())
         assert runner_of(llm).graphs.sizes
         check_together(llm, tiny_cases if HAS_GPU else [first_tokens(tiny_cases[0], 3)])
+
+
+def test_drafts_are_verified_through_graphs(tiny, tiny_cases):
+    with gpu_llm(tiny) as llm:
+        graphs = runner_of(llm).graphs
+        if not HAS_GPU:  # the interpreter is slow, and the graphs' own check has other tests
+            with mock.patch.object(graphs, "_check"):
+                runner_of(llm).capture_graphs(4, 512, EagerCapturer())
+        llm._engine.core.async_scheduling = HAS_GPU  # or so few tokens would all be overlapped
+        case = min(tiny_cases, key=lambda case: len(case.prompt_token_ids))
+        with mock.patch.object(graphs, "replay", wraps=graphs.replay) as replay:
+            check_with_drafts(llm, [case if HAS_GPU else first_tokens(case, 5)])
+        assert max(len(call.args[0]["lengths"]) for call in replay.call_args_list) > 1
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Compares an output with the expected values from an independent source."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from unittest import mock
 
 import pytest
 
@@ -39,6 +40,21 @@ def check_together(llm, cases):
     for case, output in zip(cases, outputs, strict=True):
         case.check(output)
     return outputs
+
+
+def check_with_drafts(llm, cases):
+    """Each case drafts from its expected tokens: a random model's text does not give them back."""
+    cases = list(cases)
+    for case in cases:
+        with predicting(llm, case.token_ids):
+            params = replace(case.params, prediction="the tokens")
+            case.check(llm.generate(case.prompt, params, use_tqdm=False)[0])
+    assert llm._engine.stats().values["spec_decode_num_accepted_tokens"] > 0
+
+
+def predicting(llm, token_ids):
+    """Makes any prediction stand for these tokens."""
+    return mock.patch.object(llm._engine.core.token_decoder, "encode", return_value=token_ids)
 
 
 def check_alone(llm, cases):

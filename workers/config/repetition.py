@@ -28,7 +28,10 @@ def check_repetition_detection(name: str, value: object) -> RepetitionDetectionP
         return value or None
     if isinstance(value, Mapping):
         fields = RepetitionDetectionParams.__dataclass_fields__
-        value = RepetitionDetectionParams(**check_keys(name, value, fields))
+        given = check_keys(name, value, fields)
+        if given and "max_pattern_size" not in given:
+            raise ValueError(f"{name} needs max_pattern_size, the longest pattern in tokens.")
+        value = RepetitionDetectionParams(**given)
     if not isinstance(value, RepetitionDetectionParams):
         raise invalid(name, "true, or a dict like {'max_pattern_size': 20, 'min_count': 5}", value)
     return value if value.max_pattern_size else None

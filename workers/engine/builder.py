@@ -21,6 +21,7 @@ from foveate.workers.config.generation_config import (
     read_generation_config,
 )
 from foveate.workers.config.options import GIB, EngineOptions
+from foveate.workers.drafts.policy import policy_for
 from foveate.workers.engine.core import EngineCore
 from foveate.workers.engine.detokenizer import TokenDecoder
 from foveate.workers.engine.input_processor import InputProcessor
@@ -105,9 +106,15 @@ class EngineBuilder(ABC):
             plan.max_model_len,
             async_scheduling=self.estimator.is_paged and loaded[0].device_type == "cuda",
         )
+        speculative = self.options.speculative if self.estimator.is_paged else None
         grammars = GrammarCompiler(self.processor.load_tokenizer, self._eos_ids)
         inputs = InputProcessor(
-            self.processor, core.token_decoder, grammars, self.options.max_logprobs, self._rules
+            self.processor,
+            core.token_decoder,
+            grammars,
+            self.options.max_logprobs,
+            self._rules,
+            speculative,
         )
         count = max(2, min(usable_cores(), 16))
         threads = InputThreads(
@@ -184,5 +191,6 @@ class NativeEngineBuilder(EngineBuilder):
             rope_switch=self.estimator.config.decoder.rope.switch,
             window=self.estimator.window,
             bytes_per_row=self.estimator.config.decoder.image_row_width * model.dtype.itemsize,
+            draft_policy=policy_for(model.device_type, self.options.max_sampled_rows),
         )
         return Scheduler(config)

@@ -1,9 +1,11 @@
 """The step loop: schedule, launch, collect. It serves both backends, on a CPU and on a GPU."""
 
+import itertools
 import logging
 import time
 import traceback
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from foveate.processors.errors import ModelExecutionError, RequestError
@@ -30,7 +32,7 @@ class _InFlight:
     """A step that has been launched and not yet collected."""
 
     scheduled: SchedulerOutput
-    outputs: dict[int, OutputProcessor]  # by row of the logits
+    outputs: dict[int, OutputProcessor]  # by row of the logits; the first, where there are drafts
 
 
 class EngineCore:
@@ -40,6 +42,9 @@ class EngineCore:
     host works while the GPU computes. The new step has placeholders for the tokens that the host
     has not seen, and the device fills them in. A sequence that turns out to have stopped wastes one
     token, in a block that nothing else has written yet, since the device runs steps in order.
+
+    A draft token is accepted if it is the token that the row before it sampled. Each row is sampled
+    just as a step of its own would be, so drafts change no answer.
     """
 
     def __init__(
@@ -74,9 +79,15 @@ class EngineCore:
                 request.params, request.seed, index, request.constraint, self.eos_ids
             )
             sequence = Sequence(request.prompt, sampling, self._max_model_len)
+            sequence.drafter = request.drafter.copy() if request.drafter else None
             self._sequences.setdefault(request.handle, []).append(sequence)
             self._outputs[sequence] = OutputProcessor(
-                request.handle, index, sequence, self.token_decoder, self._release
+                request.handle,
+                index,
+                sequence,
+                self.token_decoder,
+                self._release,
+                request.prediction,
             )
             self.scheduler.add(sequence)
 
@@ -135,9 +146,16 @@ class EngineCore:
     def _commit(self, scheduled: SchedulerOutput) -> _InFlight:
         """Advances scheduler state past a launched step, before its tokens arrive."""
         self.scheduler.commit(scheduled)
-        self.recorder.record_step(sum(scheduled.num_tokens.values()))
+        self.recorder.record_step(scheduled.total_tokens)
         running = self.scheduler.running  # the previous step's tokens may have stopped some
         outputs = {row: self._outputs[s] for row, s in enumerate(scheduled.sampled) if s in running}
+        if scheduled.drafts:
+            sampled = scheduled.sampled
+            outputs = {
+                row: output
+                for row, output in outputs.items()
+                if not row or sampled[row - 1] is not sampled[row]
+            }
         self._in_flight = _InFlight(scheduled, outputs)
         return self._in_flight
 
@@ -146,6 +164,7 @@ class EngineCore:
             self.async_scheduling
             and not self._crashes  # steps then run one at a time, to find the request at fault
             and not any(sequence.sampling.needs_last_token for sequence in scheduled.sampled)
+            and not (scheduled.drafts or self.scheduler.expects_drafts(scheduled))
         )
 
     def _add_placeholders(self, in_flight: _InFlight) -> None:
@@ -166,7 +185,32 @@ class EngineCore:
             self._record_crash(list(in_flight.scheduled.num_tokens), error)
             raise
         self.recorder.stats.values["encoder_seconds"] += output.encoder_seconds
-        self._deliver(in_flight.outputs, output.samples)
+        if drafts := in_flight.scheduled.drafts:
+            self._deliver_with_drafts(in_flight.outputs, output.samples, drafts)
+        else:
+            self._deliver(in_flight.outputs, output.samples)
+
+    def _deliver_with_drafts(
+        self,
+        outputs: dict[int, OutputProcessor],
+        samples: SamplerOutput,
+        drafts: Mapping[Sequence, list[int]],
+    ) -> None:
+        """Delivers a token to every sequence, then one more for each draft token that it equals."""
+        self.recorder.record_drafts(drafts.values())
+        for offset in itertools.count():
+            self._deliver(outputs, samples)
+            outputs = {
+                row + 1: output
+                for row, output in outputs.items()
+                if output.sequence in self.scheduler.running
+                and drafts.get(output.sequence, [])[offset : offset + 1] == [samples.token_ids[row]]
+            }
+            if not outputs:
+                break
+            self.recorder.stats.values["spec_decode_num_accepted_tokens"] += len(outputs)
+            for output in outputs.values():
+                self.scheduler.accept_draft(output.sequence)
 
     def _deliver(self, outputs: dict[int, OutputProcessor], samples: SamplerOutput) -> None:
         """Passes each token to its output processor. On a GPU this is much of a step's time."""
@@ -209,7 +253,7 @@ class EngineCore:
             scheduled, error, permanent=False
         ):
             return
-        if len(scheduled.num_tokens) > 1:
+        if len(scheduled.num_tokens) > 1 or scheduled.drafts:  # the retries have no drafts
             self.scheduler.split(scheduled)
             return
         for sequence in scheduled.num_tokens:
@@ -218,7 +262,8 @@ class EngineCore:
 
     def _needs_isolation(self, scheduled: SchedulerOutput) -> bool:
         suspects = (seq for seq, count in self._crashes.items() if count >= _CRASHES_TO_ISOLATE)
-        return len(scheduled.num_tokens) > 1 and any(s in scheduled.num_tokens for s in suspects)
+        can_split = len(scheduled.num_tokens) > 1 or bool(scheduled.drafts)
+        return can_split and any(s in scheduled.num_tokens for s in suspects)
 
     def _record_crash(self, sequences: list[Sequence], error: RanksLost) -> None:
         logger.warning("%s The ranks will be rebuilt, and unfinished requests resume.", error)

@@ -38,6 +38,9 @@ class TokenDecoder:
             if token_id in self.skipped_ids and token in joined
         }
 
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
     def tokenizations(self, word: str) -> list[list[int]]:
         """A word's tokens, at the start of a text and after a space."""
         texts = dict.fromkeys((word, f" {word.lstrip()}"))

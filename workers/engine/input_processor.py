@@ -1,5 +1,6 @@
 """Checks and preprocesses a request, so that nothing can be wrong with it once it is scheduled."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from foveate.processors import cost
@@ -8,6 +9,9 @@ from foveate.processors.layout import ProcessedPrompt
 from foveate.processors.processor import PromptProcessor
 from foveate.processors.prompts import PromptInput
 from foveate.workers.config.sampling_params import SamplingParams
+from foveate.workers.config.speculative import SpeculativeConfig
+from foveate.workers.drafts.drafter import Drafter
+from foveate.workers.drafts.sources import as_prose
 from foveate.workers.engine.detokenizer import TokenDecoder
 from foveate.workers.engine.request_handle import RequestHandle
 from foveate.workers.sampling.constraint import Constraint, bitmask_of
@@ -22,6 +26,8 @@ class EngineCoreRequest:
     params: SamplingParams
     seed: int
     constraint: Constraint = field(default_factory=Constraint)
+    prediction: list[int] | None = None  # its tokens
+    drafter: Drafter | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +39,7 @@ class InputProcessor:
     grammars: GrammarCompiler
     max_logprobs: int
     rules: GenerationRules | None = None
+    speculative: SpeculativeConfig | None = None  # None if the backend verifies no drafts
 
     def __call__(
         self, handle: RequestHandle, prompt: PromptInput, params: SamplingParams, seed: int
@@ -47,7 +54,24 @@ class InputProcessor:
         handle.output.prompt_token_ids = processed.token_ids
         handle.output.num_image_tokens = len(processed.image_indices)
         handle.output.detail_reduced = processed.detail_reduced
-        return EngineCoreRequest(handle, processed, params, seed, constraint)
+        prediction = self._draft_tokens(str(params.prediction)) if params.prediction else None
+        drafter = self._make_drafter(processed, prediction or ())
+        return EngineCoreRequest(handle, processed, params, seed, constraint, prediction, drafter)
+
+    def _make_drafter(self, prompt: ProcessedPrompt, prediction: Sequence[int]) -> Drafter | None:
+        config = self.speculative
+        if config is None or not config.max_draft_tokens:
+            return None
+        text_layer = self._draft_tokens(as_prose(prompt.text_layer)) if prompt.text_layer else ()
+        if not (prediction or text_layer or config.ngram):
+            return None
+        return Drafter(config, prompt.token_ids, prediction, text_layer)
+
+    def _draft_tokens(self, text: str) -> list[int]:
+        cost.charge(len(text) * cost.SECONDS_PER_CHARACTER)
+        valid = text.encode(errors="ignore").decode()  # a tokenizer refuses lone surrogates
+        size = self.processor.settings.vocab_size  # a tokenizer may have tokens with no embedding
+        return [token_id for token_id in self.token_decoder.encode(valid) if token_id < size]
 
     def _check_params(self, params: SamplingParams) -> None:
         """The limits that depend on the model or on the engine's options."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from foveate.workers.config.repetition import RepetitionDetectionParams
+from foveate.workers.drafts.sources import count_predicted
 from foveate.workers.engine.detokenizer import Detokenizer, StopStrings, TokenDecoder
 from foveate.workers.engine.repetition import RepetitionDetector
 from foveate.workers.engine.request_handle import RequestHandle
@@ -19,6 +20,7 @@ class OutputProcessor:
         sequence: Sequence,
         decoder: TokenDecoder,
         release: Callable[[Sequence], None],
+        prediction: list[int] | None = None,
     ) -> None:
         """`release` is called when the sequence finishes, before its caller hears of that."""
         params = sequence.sampling.params
@@ -28,6 +30,7 @@ class OutputProcessor:
         self.last_token_time = 0.0
         self._index = index
         self._release = release
+        self._prediction = prediction
         self._detokenizer = Detokenizer(decoder, params.skip_special_tokens)
         self._stop_strings: StopStrings | None = None
         if params.stop:
@@ -84,6 +87,9 @@ class OutputProcessor:
 
         if finish_reason:
             self._release(sequence)
+            if prediction := self._prediction:
+                accepted = count_predicted(prediction, sequence.token_ids[sequence.prompt_length :])
+                self.handle.record_prediction(self._index, accepted, len(prediction) - accepted)
         decoded = self._decode_logprobs(logprobs) if logprobs else None
         self.handle.append(self._index, token_id, text, decoded, finish_reason, stop_reason)
 

@@ -113,6 +113,11 @@ class RequestHandle:
         for wake in self._readers:
             wake()
 
+    def record_prediction(self, index: int, accepted: int, rejected: int) -> None:
+        """Call before the completion's last token is appended."""
+        self._completions[index].accepted_prediction_tokens = accepted
+        self._completions[index].rejected_prediction_tokens = rejected
+
     def abort(self, error: BaseException | None = None) -> None:
         """Ends every unfinished completion, and keeps what each has so far.
 

@@ -49,6 +49,9 @@ COUNTERS = {
     "mm_cache_hits": "Tiles found in the tile cache.",
     "encoder_tiles": "Tiles that went through the vision tower.",
     "encoder_seconds": "Time in the vision tower.",
+    "spec_decode_num_drafts": "Drafts that a step verified.",
+    "spec_decode_num_draft_tokens": "Tokens in those drafts.",
+    "spec_decode_num_accepted_tokens": "Draft tokens that were accepted.",
 }
 GAUGES = {
     "num_requests_running": "Requests that are being computed.",
@@ -100,6 +103,10 @@ class StatsRecorder:
     def record_step(self, num_tokens: int) -> None:
         if num_tokens:
             self.stats.histograms["iteration_tokens_total"].add(num_tokens)
+
+    def record_drafts(self, drafts: Collection[list[int]]) -> None:
+        self.stats.values["spec_decode_num_drafts"] += sum(map(bool, drafts))
+        self.stats.values["spec_decode_num_draft_tokens"] += sum(map(len, drafts))
 
     def record_tokens(self, outputs: Collection[OutputProcessor], now: float) -> None:
         """Records one new token for each output."""

@@ -41,6 +41,8 @@ class TransformersEngineBuilder(EngineBuilder):
             "caches, and a request waits for the batch before it.",
             architecture_name(self.checkpoint.config),
         )
+        if self.options.speculative.ngram:
+            logger.warning("speculative_config has no effect: this backend verifies no drafts.")
         return StaticBatchScheduler(
             self.options.max_num_seqs, _PROMPT_TOKENS_PER_BATCH[model.device_type], self._pad_id
         )

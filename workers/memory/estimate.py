@@ -109,7 +109,7 @@ class NativeMemoryEstimator(MemoryEstimator):
         """
         itemsize = hardware.dtype(options).itemsize
         fused = hardware.uses_cpp_kernels(options)
-        samples = min(options.max_num_seqs, step.tokens)
+        samples = min(options.max_sampled_rows, step.tokens)
         logit_bytes = samples * _LOGIT_COPIES * _FLOAT32 + min(samples, _SORTED_ROWS) * _SORT_BYTES
         hidden_states = step.tokens * self.config.decoder.image_row_width * itemsize
         scratch = _ATTENTION_SCRATCH_BYTES if hardware.is_gpu else 0
@@ -131,7 +131,7 @@ class NativeMemoryEstimator(MemoryEstimator):
         if not (hardware.is_gpu and options.wants_graphs):
             return 0
         row = self._token_bytes(hardware.dtype(options).itemsize, False, tp_group)
-        return _GRAPH_BYTES + min(options.max_num_seqs, _MAX_GRAPH_BATCH) * row
+        return _GRAPH_BYTES + min(options.max_sampled_rows, _MAX_GRAPH_BATCH) * row
 
     def _heads(self, tp_group: TPGroup) -> int:
         return min(length(spec.shard(tp_group).heads) for spec in self.config.decoder.attention)

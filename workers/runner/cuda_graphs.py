@@ -1,4 +1,4 @@
-"""CUDA graphs for decode-only steps: one launch instead of hundreds.
+"""CUDA graphs for decode and verify steps: one launch instead of hundreds.
 
 A graph has fixed shapes and addresses. So a step is padded to the next captured size, and its
 inputs are copied into buffers that all graphs share. Padding writes to a spare KV block.
@@ -93,10 +93,10 @@ class DecodeGraphs:
         self.sizes: list[int] = []
 
     def capture(
-        self, capturer: CudaGraphCapturer, tp_group: TPGroup, max_seqs: int, max_model_len: int
+        self, capturer: CudaGraphCapturer, tp_group: TPGroup, max_rows: int, max_model_len: int
     ) -> None:
         """Call before any step, since the check of each graph writes to the cache."""
-        sizes = _SIZES[: bisect.bisect_left(_SIZES, min(max_seqs, self._blocks)) + 1]
+        sizes = _SIZES[: bisect.bisect_left(_SIZES, min(max_rows, self._blocks)) + 1]
         self._inputs = self._upload([self._padding] * sizes[-1])
         self._hidden = self._forward(self._inputs)
         width = -(-max_model_len // self._block_size)
@@ -114,8 +114,14 @@ class DecodeGraphs:
 
     def padded(self, chunks: list[Chunk]) -> list[Chunk] | None:
         """The chunks padded to a graph's size, or None if no graph can run them."""
+        if not self.sizes:
+            return None
+        if any(len(c.token_ids) > 1 or c.image_rows for c in chunks):
+            if any(len(c.token_ids) > 1 + c.num_drafts or c.image_rows for c in chunks):
+                return None
+            chunks = [row for chunk in chunks for row in _one_per_token(chunk)]
         index = bisect.bisect_left(self.sizes, len(chunks))
-        if index == len(self.sizes) or any(len(c.token_ids) > 1 or c.image_rows for c in chunks):
+        if index == len(self.sizes):
             return None
         return chunks + [self._padding] * (self.sizes[index] - len(chunks))
 
@@ -173,6 +179,19 @@ class DecodeGraphs:
             fault or "on another rank",
         )
         return True
+
+
+def _one_per_token(chunk: Chunk) -> list[Chunk]:
+    """Lets a decode graph verify drafts: each token is a row, with the same block table.
+
+    A layer caches all rows' keys and values before it attends, so a row sees those before it.
+    """
+    if not chunk.num_drafts:
+        return [chunk]
+    return [
+        Chunk([token_id], start, chunk.block_table, chunk.long_rope, chunk.position_offset)
+        for start, token_id in enumerate(chunk.token_ids, chunk.start)
+    ]
 
 
 @contextmanager

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +16,7 @@ from foveate.models.parallel import TPGroup
 from foveate.processors.layout import SEPARATOR
 from foveate.workers.executor import EngineStopped, Executor, OutOfMemory, Step, StepOutput
 from foveate.workers.runner.cuda_graphs import CudaGraphCapturer, DecodeGraphs
-from foveate.workers.runner.step_inputs import image_inputs, token_inputs
+from foveate.workers.runner.step_inputs import image_inputs, sampled_tokens, token_inputs
 from foveate.workers.sampling.metadata import SamplerOutput
 from foveate.workers.sampling.sampler import PendingSamples, sample
 from foveate.workers.transfers import Stopwatch, fill_placeholders, upload, upload_joined
@@ -52,7 +51,7 @@ class ModelRunner(Executor):
 
     @torch.inference_mode()
     def capture_graphs(
-        self, max_seqs: int, max_model_len: int, capturer: CudaGraphCapturer | None = None
+        self, max_rows: int, max_model_len: int, capturer: CudaGraphCapturer | None = None
     ) -> None:
         """Call before the first step, on every rank."""
         with current_device(self._device):
@@ -63,7 +62,7 @@ class ModelRunner(Executor):
                 logger.warning("Decoding runs without CUDA graphs, which need the GPU kernels.")
                 return
             self.graphs.capture(
-                capturer or CudaGraphCapturer(), self._tp_group, max_seqs, max_model_len
+                capturer or CudaGraphCapturer(), self._tp_group, max_rows, max_model_len
             )
         torch.cuda.empty_cache()
 
@@ -153,7 +152,7 @@ class ModelRunner(Executor):
         """Returns the logits of the sampled chunks, if there are any and this is rank 0."""
         padded = self.graphs.padded(step.chunks)
         arrays = token_inputs(padded or step.chunks, self._block_size)
-        arrays["sampled"] = arrays["starts"][1:][np.array(step.sampled_chunks, np.int64)] - 1
+        arrays["sampled"] = sampled_tokens(step.chunks, step.sampled_chunks)
         encoded, image_arrays = image_inputs(step.chunks, arrays["starts"], self._item_rows)
         inputs = upload(arrays | image_arrays, self._device)
         inputs["token_ids"] = fill_placeholders(inputs["token_ids"], previous_token_ids)

@@ -44,6 +44,14 @@ def token_inputs(chunks: Sequence[Chunk], block_size: int) -> Arrays:
     }
 
 
+def sampled_tokens(chunks: Sequence[Chunk], sampled_chunks: list[int]) -> NDArray[np.int64]:
+    """For each row of the logits, its token's index in the step."""
+    ends = np.array([len(chunk.token_ids) for chunk in chunks], np.int64).cumsum()
+    chunk_of = np.array(sampled_chunks, np.int64)
+    rows_to_end = chunk_of.searchsorted(chunk_of, "right") - np.arange(len(chunk_of))
+    return ends[chunk_of] - rows_to_end
+
+
 def _stack_block_tables(block_tables: Sequence[Sequence[int]]) -> NDArray[np.int64]:
     """Copies each table in one piece, so a long sequence costs hardly more than a short one.
 

@@ -55,6 +55,23 @@ class Grammar:
             raise _cannot_follow("it takes too long at each token")
         return bitmask
 
+    def look_ahead(self, token_ids: list[int]) -> list[bytes]:
+        """The bitmask after each token, for as long as the grammar goes on. It does not advance.
+
+        Drafts must not fail a request, so their time has a limit of its own.
+        """
+        deadline = time.thread_time() + _SECONDS_PER_TOKEN
+        matcher = self._matcher.deep_copy()
+        bitmasks = []
+        for token_id in token_ids:
+            if time.thread_time() > deadline or not matcher.consume_token(token_id):
+                break
+            bitmask = matcher.compute_bitmask()
+            if matcher.is_stopped():  # also after an error
+                break
+            bitmasks.append(bitmask)
+        return bitmasks
+
     def next_bitmask(self) -> bytes:
         mask: bytes = self._matcher.compute_bitmask()
         if self._matcher.is_error():

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple
 
 from foveate.workers.config.sampling_params import SamplingParams
@@ -108,6 +109,33 @@ class SamplingState:
         """`token_ids` has the prompt and the output so far. The last may be a placeholder."""
         for add in self.settings:
             add(self, metadata, row, token_ids, len(token_ids) - prompt_length)
+
+    def add_draft_rows(
+        self,
+        metadata: SamplingMetadata,
+        first_row: int,
+        token_ids: list[int],
+        prompt_length: int,
+        draft: list[int],
+    ) -> int:
+        """Adds the row that follows each draft token, just as if that token had been sampled.
+
+        Returns the number of rows, which end before a stop token or one that the grammar refuses.
+        """
+        draft = list(takewhile(lambda token_id: token_id not in self.stop_ids, draft))
+        if not self.settings:
+            return len(draft)
+        constraint = self.constraint
+        current = constraint.bitmask
+        grammar = constraint.grammar
+        bitmasks = grammar.look_ahead(draft) if grammar else [current] * len(draft)
+        extended = token_ids.copy()
+        for offset, bitmask in enumerate(bitmasks):
+            extended.append(draft[offset])
+            constraint.bitmask = bitmask
+            self.add_row(metadata, first_row + offset, extended, prompt_length)
+        constraint.bitmask = current
+        return len(bitmasks)
 
     def _add_logit_bias(
         self, metadata: SamplingMetadata, row: int, token_ids: list[int], generated: int

@@ -1,7 +1,7 @@
 """The scheduler interface of `EngineCore`. Each of the two backends implements it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from foveate.workers.executor import OutOfMemory
@@ -10,8 +10,13 @@ from foveate.workers.scheduler.sequence import Sequence
 
 class SchedulerOutput(NamedTuple):
     step: Any  # for the executor
-    num_tokens: dict[Sequence, int]  # tokens scheduled per sequence
+    num_tokens: dict[Sequence, int]  # tokens scheduled per sequence, without its drafts
     sampled: list[Sequence]  # the sequence of each row of the logits
+    drafts: Mapping[Sequence, list[int]] = {}
+
+    @property
+    def total_tokens(self) -> int:
+        return sum(self.num_tokens.values()) + sum(map(len, self.drafts.values()))
 
 
 class SchedulerInterface(ABC):
@@ -43,6 +48,14 @@ class SchedulerInterface(ABC):
     @abstractmethod
     def reset(self) -> None:
         """Called when the executor has lost its caches. Running sequences are recomputed."""
+
+    def accept_draft(self, sequence: Sequence) -> None:
+        """Records that a sequence's last token was a draft, so its keys and values are computed."""
+        raise NotImplementedError
+
+    def expects_drafts(self, scheduled: SchedulerOutput) -> bool:
+        """Whether the next step would have good drafts, if it knew this step's tokens."""
+        return False
 
     def shrink(self, scheduled: SchedulerOutput, error: OutOfMemory, permanent: bool) -> bool:
         """Makes later steps smaller than one that ran out of memory. False if it cannot."""

@@ -71,6 +71,15 @@ class KVCacheManager:
             table.append(self.pool.allocate())
         return True
 
+    def allocate_drafts(self, sequence: Sequence, count: int) -> int:
+        """Makes room for draft tokens after the last token. Returns for how many there is."""
+        self.allocate(sequence)  # a step of several tokens may have left a block behind the window
+        table = sequence.block_table
+        length = len(sequence.token_ids)
+        while len(table) * self._size < length + count and self.pool.num_free:
+            table.append(self.pool.allocate())
+        return min(count, len(table) * self._size - length)
+
     def cache(self, sequence: Sequence, start: int, end: int) -> None:
         """Adds the blocks that the tokens [start, end) filled to the prefix cache."""
         for index in range(start // self._size, end // self._size):

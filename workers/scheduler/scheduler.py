@@ -5,11 +5,14 @@ from array import array
 from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass, field
 
-from foveate.workers.executor import Chunk, OutOfMemory, Step
+from foveate.workers.drafts.policy import DraftPolicy
+from foveate.workers.executor import OutOfMemory
+from foveate.workers.scheduler.draft_scheduler import DraftScheduler
 from foveate.workers.scheduler.encoder_cache import EncoderCache
 from foveate.workers.scheduler.interface import SchedulerInterface, SchedulerOutput
 from foveate.workers.scheduler.kv_cache_manager import KVCacheManager
 from foveate.workers.scheduler.sequence import Sequence
+from foveate.workers.scheduler.step_builder import make_output
 from foveate.workers.scheduler.step_limits import StepLimit
 
 logger = logging.getLogger(__name__)
@@ -27,6 +30,7 @@ class SchedulerConfig:
     bytes_per_row: int
     rope_switch: int | None = None  # longer sequences use the long rope table
     window: int | None = None  # the widest sliding window, if every layer has one
+    draft_policy: DraftPolicy = field(default_factory=DraftPolicy)
 
 
 @dataclass(slots=True)
@@ -51,6 +55,7 @@ class Scheduler(SchedulerInterface):
         self.running: dict[Sequence, None] = {}  # oldest first
         self.token_limit = StepLimit(config.max_tokens)
         self.encoder_limit = StepLimit(config.max_encoder_rows)
+        self._drafts = DraftScheduler(config.draft_policy, config.rope_switch)
         self._counters: Counter[str] = Counter()
         self._retries: deque[list[tuple[Sequence, int]]] = deque()  # halves of failed steps
 
@@ -71,14 +76,17 @@ class Scheduler(SchedulerInterface):
     def schedule(self) -> SchedulerOutput | None:
         while self._retries:
             if retry := {s: count for s, count in self._retries.popleft() if s in self.running}:
-                return self._make_output(retry)
+                return make_output(retry, {}, self.encoder_cache.evict())
         budget = _Budget(self.token_limit.value, self.encoder_limit.value)
         self._schedule_running(budget)
         max_seqs = min(self.config.max_seqs, self.token_limit.value)
         while self.waiting and budget.tokens and len(self.running) < max_seqs:
             if not self._admit(next(iter(self.waiting)), budget):
                 break
-        return self._make_output(budget.scheduled) if budget.scheduled else None
+        if not budget.scheduled:
+            return None
+        drafts = self._drafts.schedule(budget.scheduled, budget.tokens, self.kv_cache)
+        return make_output(budget.scheduled, drafts, self.encoder_cache.evict())
 
     def commit(self, scheduled: SchedulerOutput) -> None:
         """Only now do other sequences see the step's blocks and items in the caches."""
@@ -97,8 +105,20 @@ class Scheduler(SchedulerInterface):
             if sequence.pins:
                 self._unpin_used_items(sequence)
 
+    def accept_draft(self, sequence: Sequence) -> None:
+        end = sequence.num_computed + 1
+        sequence.num_computed = end
+        if self.config.prefix_caching:
+            self.kv_cache.cache(sequence, end - 1, end)
+
+    def expects_drafts(self, scheduled: SchedulerOutput) -> bool:
+        return self._drafts.is_worth_waiting(scheduled.sampled)
+
     def split(self, scheduled: SchedulerOutput) -> None:
         entries = list(scheduled.num_tokens.items())
+        if len(entries) == 1:
+            for sequence in scheduled.drafts:
+                sequence.drafter = None  # its drafts may be what fails
         half = len(entries) // 2
         self._retries.extendleft([entries[half:], entries[:half]])
 
@@ -111,7 +131,7 @@ class Scheduler(SchedulerInterface):
     def shrink(self, scheduled: SchedulerOutput, error: OutOfMemory, permanent: bool) -> bool:
         limit = self.encoder_limit if error.in_tower else self.token_limit
         rows = scheduled.step.item_rows.values()
-        used = sum(rows if error.in_tower else scheduled.num_tokens.values())
+        used = sum(rows) if error.in_tower else scheduled.total_tokens
         # An item cannot be split, so a smaller budget helps only if it leaves out another.
         if error.in_tower and len(rows) < 2:
             return False
@@ -277,33 +297,6 @@ class Scheduler(SchedulerInterface):
             size = item.rows * self.config.bytes_per_row
             sequence.pins[index] = self.encoder_cache.pin(item.key, size)
 
-    def _make_output(self, num_tokens: dict[Sequence, int]) -> SchedulerOutput:
-        chunks: list[Chunk] = []
-        step = Step(chunks, evict=self.encoder_cache.evict())
-        sampled: list[Sequence] = []
-        for sequence, count in num_tokens.items():
-            token_ids = sequence.token_ids
-            start = sequence.num_computed
-            end = start + count
-            if start < sequence.prompt_length:
-                chunk = sequence.prompt_chunk(start, end)
-                _add_items_to_encode(sequence, step)
-            else:
-                chunk = Chunk(
-                    token_ids[start:end],
-                    start,
-                    sequence.block_table,
-                    sequence.long_rope,
-                    sequence.position_offset,
-                )
-            if end == len(token_ids):
-                if (sampling := sequence.sampling).settings:
-                    sampling.add_row(step.sampling, len(sampled), token_ids, sequence.prompt_length)
-                step.sampled_chunks.append(len(chunks))
-                sampled.append(sequence)
-            chunks.append(chunk)
-        return SchedulerOutput(step, num_tokens, sampled)
-
     def _unpin_used_items(self, sequence: Sequence) -> None:
         for use, entry in list(sequence.pins.items()):
             entry.encoded = True
@@ -319,11 +312,3 @@ class Scheduler(SchedulerInterface):
         self.remove(sequence)
         self.add(sequence)
         self.waiting.move_to_end(sequence, last=False)
-
-
-def _add_items_to_encode(sequence: Sequence, step: Step) -> None:
-    for use, entry in sequence.pins.items():
-        if not entry.encoded:
-            item = sequence.prompt.items[sequence.prompt.item_uses[use].item]
-            step.encode[entry.slot] = item.pixels
-            step.item_rows[entry.slot] = item.rows

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foveate.processors.layout import KEY_BYTES, SEPARATOR, ProcessedPrompt, Span, text_positions
+from foveate.workers.drafts.drafter import Drafter
 from foveate.workers.executor import Chunk, ImageRows
 from foveate.workers.sampling.metadata import SamplingState
 from foveate.workers.scheduler.encoder_cache import EncoderCacheEntry
@@ -19,6 +20,7 @@ class Sequence:
     ) -> None:
         self.prompt = prompt  # kept with its pixels, which are needed again after a preemption
         self.sampling = sampling
+        self.drafter: Drafter | None = None
         self.token_ids = list(prompt.token_ids)  # the last may be a placeholder: see `Chunk`
         self.prompt_length = len(prompt.token_ids)
         max_tokens = sampling.params.max_tokens or max_model_len

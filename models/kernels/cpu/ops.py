@@ -66,8 +66,8 @@ class CpuKernels(Kernels):
         finally:
             self._pool = None
 
-    def replayer(self, function: Callable[..., Tensor]) -> CpuReplayer:
-        return CpuReplayer(function, self._recording_into, self._run)
+    def replayer(self, function: Callable[..., Tensor], kept_rows: int = 0) -> CpuReplayer:
+        return CpuReplayer(function, self._recording_into, self._run, kept_rows)
 
     @contextmanager
     def _recording_into(self, recording: Recording) -> Iterator[None]:

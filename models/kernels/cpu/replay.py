@@ -10,6 +10,7 @@ whatever changes between steps as an argument.
 
 import logging
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -31,6 +32,10 @@ _VIEWS = {
     "__getitem__", "chunk", "contiguous", "expand", "flatten", "float", "permute", "reshape",
     "split", "squeeze", "to", "transpose", "unbind", "unflatten", "unsqueeze", "view",
 }  # fmt: skip
+_MISSES_TO_RECORD = 4  # a recording takes as long as several replays save
+_MAX_SIGNATURES = 256
+
+_Signature = tuple[tuple[torch.Size, torch.dtype] | int, ...]
 
 
 @dataclass(slots=True)
@@ -103,25 +108,32 @@ class _OperatorCheck(TorchDispatchMode):
 class CpuReplayer(Replayer):
     """Records the second of two calls in a row with the same signature, and replays later ones.
 
+    A call on few rows is also recorded once its signature has come up often, and that recording is
+    kept while other signatures run.
+
     After one refused recording it always calls `function`, so the check's cost is paid once.
     """
 
     recording_into: Callable[[Recording], AbstractContextManager[None]]
     run: Callable[[list[tuple[float, ...]]], None]
+    kept_rows: int = 0  # of the first tensor argument
     enabled = True
-    _signature: list[object] | None = None
-    _recording: Recording | None = None
+    _signature: _Signature | None = None
+    _recording: Recording | None = None  # of `_signature`
+    _kept: dict[_Signature, Recording] = field(default_factory=dict)  # least recently used first
+    _misses: Counter[_Signature] = field(default_factory=Counter)
 
     def __call__(self, *args: Any) -> Tensor:
-        if self._recording and (reason := self._recording.refusal()):
-            logger.info("These layers run without CPU replay: one of them %s.", reason)
-            self.enabled = False
-        signature: list[object] = [
+        signature = tuple(
             (arg.shape, arg.dtype) if isinstance(arg, Tensor) else id(arg) for arg in args
-        ]
-        if signature != self._signature or not self.enabled:
-            self._signature = signature
-            self._recording = None
+        )
+        is_worth_recording = signature == self._signature
+        if not is_worth_recording:
+            self._check_recording()
+            self._switch_to(signature)
+            is_worth_recording = self._misses[signature] >= _MISSES_TO_RECORD
+        self._check_recording()
+        if not (self.enabled and (self._recording or is_worth_recording)):
             return self.function(*args)
         if self._recording is None:
             self._recording = self._record(args)
@@ -131,6 +143,30 @@ class CpuReplayer(Replayer):
                     recorded.copy_(arg)
             self.run(self._recording.calls)
         return self._recording.result
+
+    def _check_recording(self) -> None:
+        if self._recording and (reason := self._recording.refusal()):
+            logger.info("These layers run without CPU replay: one of them %s.", reason)
+            self.enabled = False
+            self._recording = None
+            self._kept.clear()
+
+    def _switch_to(self, signature: _Signature) -> None:
+        if self._signature and self._recording and self._is_kept(self._signature):
+            self._kept[self._signature] = self._recording
+            del self._misses[self._signature]
+        self._signature = signature
+        self._recording = self._kept.pop(signature, None)
+        if len(self._kept) > self.kept_rows:  # one for each number of rows
+            del self._kept[next(iter(self._kept))]
+        if len(self._misses) > _MAX_SIGNATURES:
+            self._misses.clear()
+        if self._recording is None and self._is_kept(signature):
+            self._misses[signature] += 1
+
+    def _is_kept(self, signature: _Signature) -> bool:
+        shape = next(entry[0] for entry in signature if isinstance(entry, tuple))
+        return shape[0] <= self.kept_rows
 
     def _record(self, args: Iterable[Any]) -> Recording:
         recording = Recording([_copy(arg) if isinstance(arg, Tensor) else arg for arg in args])

@@ -9,7 +9,7 @@ import signal
 import pytest
 
 from foveate import LLM, ModelError
-from tests.support.answers import assert_same_answer, check_together, greedy
+from tests.support.answers import assert_same_answer, check_together, check_with_drafts, greedy
 from tests.support.clusters import pids_of, worker_group_of
 from tests.support.gpu import overlapping_llm
 from tests.support.idefics3 import Case
@@ -36,6 +36,7 @@ def job(nodes):
 def test_the_reference_cases(checkpoint_of, name, size):
     with LLM(checkpoint_of(name), dtype="float32", tensor_parallel_size=size) as llm:
         check_together(llm, load_cases(CARRIED / name))
+        check_with_drafts(llm, load_cases(CARRIED / name)[:1])
 
 
 @pytest.mark.slow

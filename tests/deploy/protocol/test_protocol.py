@@ -60,6 +60,40 @@ def test_models(server):
     assert caught.value.code == "model_not_found"
 
 
+def test_a_prediction_changes_only_the_usage(server):
+    sentence = "the quick brown fox jumps over the lazy dog"
+    extra = TOKENS | {"ignore_eos": False, "structured_outputs": {"choice": [sentence]}}
+    fields = {"extra": extra, "max_tokens": 100}
+    plain = server.chat("tiny", HELLO, **fields)
+    assert plain.usage.completion_tokens_details is None
+    tokens = plain.usage.completion_tokens
+    for content, is_right in (([{"type": "text", "text": sentence}], True), ("12 34 56", False)):
+        fields["prediction"] = {"type": "content", "content": content}
+        response = server.chat("tiny", HELLO, **fields)
+        assert response.choices[0].token_ids == plain.choices[0].token_ids
+        details = response.usage.completion_tokens_details
+        assert (0 < details.accepted_prediction_tokens <= tokens) == is_right
+        assert is_right or details.rejected_prediction_tokens > 0
+        options = {"stream": True, "stream_options": {"include_usage": True}}
+        chunks = list(server.chat("tiny", HELLO, **fields, **options))
+        assert joined(chunks) == sentence
+        assert chunks[-1].usage.completion_tokens_details == details
+    with pytest.raises(openai.BadRequestError, match="prediction must be"):
+        server.chat("tiny", HELLO, prediction={"type": "file", "content": "a"})
+
+
+def test_a_loop_ends_with_its_own_reason(server):
+    """OpenAI's types do not have this reason, so the strict client cannot read it."""
+    client = openai.OpenAI(base_url=server.client.base_url, api_key=KEY)
+    detection = {"max_pattern_size": 4, "min_count": 5}
+    extra = {"allowed_token_ids": [70], "repetition_detection": detection}
+    response = client.chat.completions.create(model="tiny", messages=HELLO, extra_body=extra)
+    assert (response.choices[0].finish_reason, response.usage.completion_tokens) == (
+        "repetition",
+        5,
+    )
+
+
 def test_chat_gives_the_tokens_of_transformers(server, long_context):
     images = [picture(90, 50), picture(40, 70, 1)]
     expected = Reference(long_context).answer(Case("Compare them.", images))

@@ -220,6 +220,23 @@ def test_another_object_or_dtype_as_argument_is_not_replayed():
     assert replayer({"result": torch.zeros(2)}, torch.ones(2)).tolist() == [0, 0]
 
 
+def test_few_rows_are_replayed_though_their_shapes_alternate():
+    kernels = CpuKernels(1)
+    weight = torch.randn(8, 8)
+    matrix = kernels.pack(weight)
+    python_runs = []
+
+    def layer(x):
+        python_runs.append(len(x))
+        return kernels.linear(x, matrix)
+
+    replayer = kernels.replayer(layer, kept_rows=5)
+    for rows in (1, 5, 3, 6) * 10:
+        x = torch.randn(rows, 8)
+        torch.testing.assert_close(replayer(x), x @ weight.T)
+    assert python_runs == [1, 5, 3, 6] * 4 + [6] * 6
+
+
 def test_the_check_does_not_import_the_compiler():
     program = (
         "import sys, torch; from foveate.models.kernels.cpu.ops import CpuKernels\n"

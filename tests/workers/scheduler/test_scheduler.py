@@ -18,6 +18,9 @@ from foveate.processors.layout import (
     tile_grid,
     tiles_in_order,
 )
+from foveate.workers.config.speculative import SpeculativeConfig
+from foveate.workers.drafts.drafter import Drafter
+from foveate.workers.drafts.policy import DraftPolicy
 from foveate.workers.engine.core import EngineCore
 from foveate.workers.engine.input_processor import EngineCoreRequest
 from foveate.workers.engine.request_handle import RequestHandle
@@ -30,6 +33,7 @@ POISON = 666
 NAN = 777
 BAD_TILE = 99
 LONGEST_SPAN = 6
+FREE_DRAFTS = DraftPolicy(max_rows=32, free_rows=32)
 BOTH = pytest.mark.parametrize("is_async", [False, True])
 
 
@@ -113,9 +117,9 @@ class LabelExecutor:
             self.tables.update(dict.fromkeys(places[chunk.start :], chunk.long_rope))
             if POISON in labels:
                 raise RuntimeError("poisoned")
-            if index in step.sampled_chunks:
-                is_long = switch is not None and len(places) > switch
-                seen = places[-(window or 0) :]
+            for end in range(len(places) - step.sampled_chunks.count(index), len(places)):
+                is_long = switch is not None and end + 1 > switch
+                seen = places[: end + 1][-(window or 0) :]
                 assert {self.tables[place] for place in seen} == {is_long}
                 context = [self.slots[place] for place in seen]
                 has_nan = any(entry[0] == NAN for entry in context)
@@ -183,11 +187,11 @@ def make_core(is_async=False, max_tiles=8, **changes):
     )
 
 
-def submit(core, prompt, tokens=3, n=1, **fields):
+def submit(core, prompt, tokens=3, n=1, prediction=(), **fields):
     handle = RequestHandle("", n)
-    core.add_request(
-        EngineCoreRequest(handle, prompt, SamplingParams(n=n, max_tokens=tokens, **fields), 0)
-    )
+    params = SamplingParams(n=n, max_tokens=tokens, **fields)
+    drafter = Drafter(SpeculativeConfig(), prompt.token_ids, prediction, ()) if prediction else None
+    core.add_request(EngineCoreRequest(handle, prompt, params, 0, drafter=drafter))
     return handle
 
 
@@ -207,7 +211,7 @@ def expected_answer(entries, tokens, stop=None, window=None):
     return answer
 
 
-def run_randomly(seed, is_async=False):
+def run_randomly(seed, is_async=False, drafts=False):
     rng = random.Random(seed)
     size = rng.choice([1, 3, 4, 16])
     window = rng.choice([None, None, 9, 13])  # longer than a prompt's tail, which may hold a NaN
@@ -228,6 +232,7 @@ def run_randomly(seed, is_async=False):
         prefix_caching=rng.random() < 0.7,
         tile_cache_bytes=rng.choice([0, 8, 1000]),
         rope_switch=rng.choice([None, 16, 23]),
+        draft_policy=FREE_DRAFTS,
     )
     scheduler = core.scheduler
     requests = {}
@@ -245,7 +250,12 @@ def run_randomly(seed, is_async=False):
         prompt, labels = make_prompt(text, tiles, tail, whole, bidirectional)
         tokens = rng.randint(1, 14)
         stop = rng.choice([4, 5])  # 5 never comes
-        handle = submit(core, prompt, tokens, rng.choice([1, 1, 3]), stop_token_ids=[stop])
+        prediction = []
+        if drafts and rng.random() < 0.8:  # it has mistakes, and runs past the answer's end
+            right = expected_answer(labels, tokens + 5, window=window)
+            prediction = [token if rng.random() < 0.85 else rng.randrange(5) for token in right]
+        n = rng.choice([1, 1, 3])
+        handle = submit(core, prompt, tokens, n, prediction, stop_token_ids=[stop])
         faulty = BAD_TILE in tiles or POISON in tail or NAN in tail
         requests[handle] = (expected_answer(labels, tokens, stop, window), stop, faulty)
         for _ in range(rng.choice([0, 0, 1, 6])):
@@ -259,9 +269,9 @@ def run_randomly(seed, is_async=False):
     return core, requests, aborted
 
 
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize("seed", range(500))
 def test_every_request_ends_rightly_and_every_block_comes_back(seed):
-    core, requests, aborted = run_randomly(seed, is_async=bool(seed % 2))
+    core, requests, aborted = run_randomly(seed, is_async=bool(seed % 2), drafts=seed >= 300)
     for handle, (expected, stop, faulty) in requests.items():
         assert handle.output.finished
         reason = "stop" if stop in expected else "length"
@@ -294,6 +304,53 @@ def test_every_request_ends_rightly_and_every_block_comes_back(seed):
 def test_those_runs_do_preempt(is_async):
     schedulers = [run_randomly(seed, is_async)[0].scheduler for seed in range(30)]
     assert sum("num_preemptions" in scheduler.stats() for scheduler in schedulers) >= 5
+
+
+@BOTH
+def test_those_runs_do_accept_and_reject_drafts_beside_preemptions(is_async):
+    cores = [run_randomly(seed, is_async, drafts=True)[0] for seed in range(300, 330)]
+    counts = [core.recorder.stats.values | core.scheduler.stats() for core in cores]
+    counts = [own for own in counts if own["num_preemptions"]]
+    accepted = sum(own["spec_decode_num_accepted_tokens"] for own in counts)
+    assert 20 < accepted < sum(own["spec_decode_num_draft_tokens"] for own in counts)
+
+
+@BOTH
+def test_a_right_prediction_saves_steps_and_its_blocks_join_the_prefix_cache(is_async):
+    core = make_core(is_async, draft_policy=FREE_DRAFTS)
+    prompt, labels = make_prompt([1, 2, 3])
+    answer = expected_answer(labels, 100)
+    handle = submit(core, prompt, 100, prediction=answer)
+    assert len(finish(core)) < 15
+    assert handle.output.outputs[0].token_ids == answer
+    longer, labels = make_prompt(prompt.token_ids + answer)
+    handle = submit(core, longer)
+    finish(core)
+    assert handle.output.num_cached_tokens == 100
+    assert handle.output.outputs[0].token_ids == expected_answer(labels, 3)
+
+
+def test_a_useless_prediction_leaves_the_steps_overlapped():
+    core = make_core(is_async=True, draft_policy=FREE_DRAFTS)
+    submit(core, make_prompt([1, 2])[0], tokens=50, prediction=list(range(10, 60)))
+    assert (len(finish(core)), core.executor.overlapped) == (50, 49)
+
+
+def test_a_full_batch_takes_no_drafts():
+    core = make_core(draft_policy=replace(FREE_DRAFTS, max_rows=4))
+    prompt, labels = make_prompt([1])
+    submit(core, prompt, tokens=20, n=4, prediction=expected_answer(labels, 20))
+    assert not any(chunk.num_drafts for step in finish(core) for chunk in step.chunks)
+
+
+@BOTH
+def test_a_draft_that_fails_its_step_does_not_fail_its_request(is_async):
+    core = make_core(is_async, draft_policy=FREE_DRAFTS)
+    prompt, labels = make_prompt([1, 2, 3])
+    answer = expected_answer(labels, 40)
+    handle = submit(core, prompt, 40, prediction=[*answer[:20], POISON, *answer[20:]])
+    assert any(POISON in step.chunks[0].token_ids for step in finish(core))
+    assert handle.output.outputs[0].token_ids == answer
 
 
 def test_a_long_prefill_shares_each_step_with_running_answers():

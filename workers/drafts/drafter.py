@@ -14,8 +14,8 @@ from foveate.workers.config.speculative import SpeculativeConfig
 _LONGEST_MATCH = 8
 # How often a guess is right after a match of 0, 1, 2... tokens, until the sequence shows otherwise.
 _PRIOR_HIT_RATES = (0.0, 0.3, 0.55, 0.7, 0.8, 0.85, 0.9, 0.9, 0.95)
-_LEARNING_RATES = (0.0, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 0.03)
-_CORRECTION_RATE = 0.2
+_LEARNING_RATES = (0.0, 0.05, 0.05, 0.08, 0.1, 0.1, 0.1, 0.1, 0.03)
+_CORRECTION_RATE = 0.15
 _HIGHEST_RATE = 0.99
 _START = "\U0010ffff"  # before the answer and the prediction, so that their starts match
 _RECENT = 64
@@ -72,9 +72,10 @@ class _Source:
         hits = 0
         for guessed, token in zip(self.guess, new, strict=False):
             level = min(self._matched + hits, _LONGEST_MATCH)
-            error = (guessed == token) - self._hit_rate(hits)
+            error = (guessed == token) - self._hit_rates[level]
             before = self.text[self._cursor + hits - 1]
-            self._corrections[before] = self._corrections.get(before, 0) + _CORRECTION_RATE * error
+            correction = self._corrections.get(before, 0.0)
+            self._corrections[before] = correction + _CORRECTION_RATE * (error - correction)
             self._hit_rates[level] += _LEARNING_RATES[level] * error
             if guessed != token:
                 break

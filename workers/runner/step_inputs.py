@@ -49,7 +49,7 @@ def sampled_tokens(chunks: Sequence[Chunk], sampled_chunks: list[int]) -> NDArra
     ends = np.array([len(chunk.token_ids) for chunk in chunks], np.int64).cumsum()
     chunk_of = np.array(sampled_chunks, np.int64)
     rows_to_end = chunk_of.searchsorted(chunk_of, "right") - np.arange(len(chunk_of))
-    return ends[chunk_of] - rows_to_end
+    return np.asarray(ends[chunk_of] - rows_to_end)
 
 
 def _stack_block_tables(block_tables: Sequence[Sequence[int]]) -> NDArray[np.int64]:

@@ -14,7 +14,8 @@ from foveate.workers.config.speculative import SpeculativeConfig
 _LONGEST_MATCH = 8
 # How often a guess is right after a match of 0, 1, 2... tokens, until the sequence shows otherwise.
 _PRIOR_HIT_RATES = (0.0, 0.3, 0.55, 0.7, 0.8, 0.85, 0.9, 0.9, 0.95)
-_LEARNING_RATES = (0.0, 0.05, 0.05, 0.08, 0.1, 0.1, 0.1, 0.1, 0.03)
+_PRIOR_TRIALS = 2  # the weight of those rates
+_REMEMBERED_TRIALS = 30
 _CORRECTION_RATE = 0.15
 _HIGHEST_RATE = 0.99
 _START = "\U0010ffff"  # before the answer and the prediction, so that their starts match
@@ -35,6 +36,7 @@ class _Source:
         self._cursor = 0  # where the guess begins
         self._matched = 0  # tokens before the cursor that equal the sequence's last ones
         self._hit_rates = list(_PRIOR_HIT_RATES)
+        self._trials = [_PRIOR_TRIALS] * len(_PRIOR_HIT_RATES)
         # By the token before the guess: how much more often it was right than those rates say.
         # After "<loc_", say, no length of match predicts the number.
         self._corrections: dict[str, float] = {}
@@ -76,7 +78,8 @@ class _Source:
             before = self.text[self._cursor + hits - 1]
             correction = self._corrections.get(before, 0.0)
             self._corrections[before] = correction + _CORRECTION_RATE * (error - correction)
-            self._hit_rates[level] += _LEARNING_RATES[level] * error
+            self._trials[level] = min(self._trials[level] + 1, _REMEMBERED_TRIALS)
+            self._hit_rates[level] += error / self._trials[level]
             if guessed != token:
                 break
             hits += 1

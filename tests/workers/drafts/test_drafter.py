@@ -14,7 +14,7 @@ TEXT = list(range(100, 400))
 
 
 def decode(answer, prediction=(), text_layer=()):
-    """Returns the number of steps, and of rejected draft tokens."""
+    """Returns the number of steps, and of those whose draft was wrong."""
     drafter = Drafter(SpeculativeConfig(), [], prediction, text_layer)
     done = 1
     steps = 0
@@ -27,7 +27,7 @@ def decode(answer, prediction=(), text_layer=()):
             done += 1
         done += 1
         steps += 1
-        rejected += len(draft)
+        rejected += bool(draft)
     return steps, rejected
 
 

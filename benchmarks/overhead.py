@@ -17,7 +17,7 @@ from foveate.workers.engine.detokenizer import TokenDecoder
 from foveate.workers.engine.input_processor import EngineCoreRequest
 from foveate.workers.engine.request_handle import RequestHandle
 from foveate.workers.executor import Step, StepOutput
-from foveate.workers.runner.step_inputs import token_inputs
+from foveate.workers.runner.step_inputs import sampled_tokens, token_inputs
 from foveate.workers.sampling.sampler import PendingSamples, sample
 from foveate.workers.scheduler.scheduler import Scheduler, SchedulerConfig
 from foveate.workers.startup import make_builder
@@ -56,7 +56,8 @@ class _NoModel:
 
     def launch(self, step: Step) -> None:
         began = time.perf_counter()
-        rows = len(token_inputs(step.chunks, BLOCK_SIZE)["starts"][1:][step.sampled_chunks])
+        token_inputs(step.chunks, BLOCK_SIZE)
+        rows = len(sampled_tokens(step.chunks, step.sampled_chunks))
         self.input_seconds += time.perf_counter() - began
         self._launched.append(sample(self._logits[:rows], step.sampling, self._kernels))
 

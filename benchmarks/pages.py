@@ -21,8 +21,8 @@ from foveate.workers.memory.machine import usable_cores
 
 MODEL = "ibm-granite/granite-docling-258M"
 QUESTION = "Convert this page to docling."
-# Text-rich pages of the pypdf project's sample files: prose, two columns, and a list with a table.
-PAGES = ("pdflatex-4-pages.pdf:1", "multicolumn.pdf:1", "google-doc-document.pdf:1")
+# Text-rich pages of the pypdf project's sample files: prose, a list with a table, and two columns.
+PAGES = ("pdflatex-4-pages.pdf:1", "google-doc-document.pdf:1", "multicolumn.pdf:1")
 # Prose in the same language, so that short matches occur and then go wrong.
 USELESS = (Path(__file__).parents[1] / "LICENSE").read_text()
 _BATCH_TOKENS = 48
@@ -32,7 +32,8 @@ class Run(NamedTuple):
     first_token: float  # seconds
     decode: float
     token_ids: list[int]
-    steps: int
+    accepted: int = 0  # draft tokens
+    drafted: int = 0
 
 
 def _chat(image: object) -> Chat:
@@ -41,13 +42,15 @@ def _chat(image: object) -> Chat:
 
 
 def _run_foveate(engine: LLMEngine, prompt: Any, params: SamplingParams) -> Run:
-    accepted = engine.stats().values["spec_decode_num_accepted_tokens"]
+    before = engine.stats().values
     handle = engine.submit(prompt, params)
     token_ids = handle.result().outputs[0].token_ids
     times = handle.times
     decode = time.monotonic() - times.first_token
-    accepted = engine.stats().values["spec_decode_num_accepted_tokens"] - accepted
-    return Run(times.first_token - times.arrived, decode, token_ids, len(token_ids) - int(accepted))
+    after = engine.stats().values
+    names = ("spec_decode_num_accepted_tokens", "spec_decode_num_draft_tokens")
+    counts = (int(after[name] - before[name]) for name in names)
+    return Run(times.first_token - times.arrived, decode, token_ids, *counts)
 
 
 @functools.cache
@@ -81,7 +84,7 @@ def _run_transformers(image: Image.Image, max_tokens: int, split: bool = True) -
         logits_processor=[note_time],
     )
     token_ids = tokens[inputs["input_ids"].shape[1] :].tolist()
-    return Run(times[0] - began, times[-1] - times[0], token_ids, len(token_ids))
+    return Run(times[0] - began, times[-1] - times[0], token_ids)
 
 
 def _run_batch(engine: LLMEngine, prompts: list[ProcessedPrompt]) -> tuple[float, list[list[int]]]:
@@ -114,7 +117,7 @@ def _print_page(name: str, runs: dict[str, Run]) -> None:
             f"{run.first_token:.1f}" if is_cold else "",
             f"{run.decode:.1f}",
             f"{run.decode / plain.decode:.2f}",
-            f"{len(run.token_ids) / run.steps:.1f}",
+            f"{run.accepted:,} of {run.drafted:,}" if run.drafted else "",
             f"{run.first_token + run.decode:.1f}" if is_cold else "",
             _same_tokens(run, plain),
         )
@@ -159,7 +162,7 @@ def main() -> None:
         if arguments.peer_pages:
             peer.submit(_run_transformers, blank, 4, split=False).result()
         print(
-            "| Page | Run | First token, s | Decode, s | Ratio | Tokens a step | Total, s "
+            "| Page | Run | First token, s | Decode, s | Ratio | Drafts accepted | Total, s "
             "| Same tokens |\n|---|---|--:|--:|--:|--:|--:|--:|"
         )
         answers = []

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import save_file
 
 from foveate import LLM
-from tests.support.answers import check_alone, check_together
+from tests.support.answers import check_alone, check_together, check_with_drafts
 from tests.support.idefics3 import Case, Reference
 from tests.support.pictures import picture
 from tests.support.recipes import CARRIED
@@ -102,3 +102,4 @@ def test_a_context_longer_than_the_sliding_window(tmp_path, decoder, text):
         assert len(cases[1].prompt_token_ids) > 2 * 64
         check_together(llm, cases)
         assert check_alone(llm, cases[1:] * 2)[-1].num_cached_tokens > 64
+        check_with_drafts(llm, cases)

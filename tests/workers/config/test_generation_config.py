@@ -2,6 +2,7 @@
 
 import json
 import string
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from foveate.workers.config.generation_config import (
     read_generation_config,
 )
 from foveate.workers.config.sampling_params import with_overrides
+from tests.support.answers import predicting
 from tests.support.gpu import overlapping_llm
 from tests.support.idefics3 import few_cases
 from tests.support.pictures import picture
@@ -100,6 +102,9 @@ def test_a_key_gives_the_tokens_of_transformers(name, plain, tiny_copy, tiny_ref
             preempted = preempt_once(llm._engine.core)
             assert answers(llm, tiny_reference) == expected, backend
             assert preempted
+            with predicting(llm, expected[0]):
+                params = replace(llm.get_default_sampling_params(), prediction="the tokens")
+                assert answers(llm, tiny_reference, params) == expected, backend
     assert "generation_config.json" not in caplog.text
 
 

@@ -5,9 +5,11 @@ from dataclasses import replace
 import pytest
 
 from foveate import LLM, SamplingParams
+from foveate.processors.media.pages import Page
 from foveate.workers.config.options import EngineOptions
 from tests.support.answers import check_together, check_with_drafts, greedy, predicting
 from tests.support.gpu import EagerCapturer, overlapping_llm, runner_of
+from tests.support.pdfs import text_pdf
 from tests.support.recipes import CARRIED, load_cases
 
 PROMPT = "Tell a story."
@@ -105,10 +107,9 @@ def test_ngrams_are_drafted_only_when_configured(tiny, tiny_llm, tiny_cases):
 def test_a_text_layer_is_drafted_from_with_no_setting(tiny_llm):
     text = "the quick brown fox jumps over the lazy dog, and then it runs far away"
     params = greedy(200, structured_outputs={"choice": [text]}, ignore_eos=False)
-    layer = text.replace("fox ", "fox\r\n").replace("jumps", "jum\ufffeps")
+    page = {"type": "image", "image": Page(text_pdf(text, size=(400, 100)), 1)}
     before = counter(tiny_llm, "accepted_tokens")
-    prompt = replace(tiny_llm._engine.processor(PROMPT), text_layer=layer)
-    answer = tiny_llm._engine.submit(prompt, params).result().outputs[0]
+    answer = tiny_llm.chat([{"role": "user", "content": [page]}], params)[0].outputs[0]
     assert answer.text == text
     assert counter(tiny_llm, "accepted_tokens") - before > len(answer.token_ids) / 3
 

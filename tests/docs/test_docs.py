@@ -77,7 +77,7 @@ def test_the_code_blocks_of_a_page_run_in_order(page, smolvlm, tmp_path):
     program = "\n".join(code for kind, code in blocks if kind == "python")
     assert lines or program
     for line in lines:
-        name, *arguments = shlex.split(line.removeprefix("uv run "), comments=True)
+        name, *arguments = shlex.split(re.sub(r"^uv run (--extra \w+ )?", "", line), comments=True)
         assert name == "foveate"
         if arguments[0] == "serve":
             with Server(tmp_path, *arguments[1:]) as server:

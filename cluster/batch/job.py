@@ -69,8 +69,9 @@ class BatchJob(contextlib.ExitStack):
     def __enter__(self) -> Self:
         spec = self.spec
         try:
-            self._progress.phase("Reading the input")
             self.plan = Plan(spec, self.tasks, self._connect, may_defer=self._is_embedded)
+            if self.tasks.on_ray:
+                self._progress.phase("Reading the input, in Ray tasks")
             self._check_lease = self.enter_context(exclusive(spec.output))
             self._make_plan(spec.overwrite, spec.retry_errors)
         except BaseException:

@@ -234,8 +234,8 @@ def add_stages(
     job: JobContext | None = None,
 ) -> "Dataset":
     """Without a parser, the data set must have the column that `with_requests` appends."""
-    # A job's blocks have the right size, and its first is small on purpose.
-    size = None if job else pools.batch_size
+    # A job's first block is small on purpose. Ray Data requires a batch size with GPUs.
+    size = None if job and not pools.gpus_per_replica else pools.batch_size
     batching: dict[str, Any] = {"batch_size": size, "batch_format": "pyarrow"}
     if pools.has_preprocessors:
         dataset = dataset.map_batches(

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from foveate.cluster.batch.spec import JobSpec
 
 _LOG_INTERVAL_SECONDS = 15  # between progress lines, where there is no terminal
+_READING_SECONDS = 2
 _REDRAW_SECONDS = 0.2
 _CLEAR_LINE = "\r\x1b[K"
 _ANSWER_LENGTH = 300
@@ -33,6 +34,10 @@ class TerminalProgress(Progress):
         self._finished = 0  # before `start`
         self._total = 0
         self._rows = 0
+        # Shown only if it takes long, so that a mistake in the command is all that is printed.
+        self._reading = threading.Timer(_READING_SECONDS, self.phase, ["Reading the input"])
+        self._reading.daemon = True
+        self._reading.start()
 
     def phase(self, text: str) -> None:
         self.close()
@@ -59,6 +64,7 @@ class TerminalProgress(Progress):
         self._print(f"{one_line(row_id, MAX_NAME_LENGTH)}\n  {one_line(shown)}")
 
     def close(self) -> None:
+        self._reading.cancel()
         with self._lock:
             if self._started is not None:
                 self._draw(is_last=True)

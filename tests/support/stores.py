@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 from pyarrow import fs
 
+from foveate.cluster import storage
 from tests.support.clusters import wait_until
 from tests.support.server import free_port
 
@@ -58,6 +59,7 @@ def s3_server(folder):
             yield client
         finally:
             server.kill()
+            storage._filesystem.cache_clear()  # its clients have this server's port
 
 
 def upload(client, key, content):

@@ -15,7 +15,7 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support.clusters import Nodes, live_actors, wait_until
+from tests.support.clusters import Nodes, is_running, live_actors, wait_until
 from tests.support.hosts import need_namespaces
 from tests.support.jobs import Job, column_by_id, write_manifest
 
@@ -59,7 +59,9 @@ def urls(web, tmp_path, texts, count):
 
 
 def replicas():
-    return [actor for actor in live_actors(REPLICA) if actor["State"] == "ALIVE"]
+    """Ray takes some seconds to notice that an actor has died with its node or its job."""
+    alive = (actor for actor in live_actors(REPLICA) if actor["State"] == "ALIVE")
+    return [actor for actor in alive if is_running(actor["Pid"])]
 
 
 def after(job, web, images):

@@ -75,7 +75,8 @@ def test_each_id_once_after_random_faults(store, flags, folder, tmp_path, reques
                 cluster.add(num_cpus=4)
             elif fault == "writer":
                 for process in wait_until(lambda: task_workers(cluster)):
-                    process.kill()
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        process.kill()
             elif fault == "command" or not client:  # on disk, a stalled command keeps its lock
                 job.__exit__()
                 job = stack.enter_context(Job(*arguments))

@@ -186,7 +186,10 @@ class BatchJob(contextlib.ExitStack):
             check_embedded_gpus(pools.gpus_per_replica * scale.replicas.min_size)
         answers = replace(plan.answers, sampling_params=plan.model.sampling)
         job = JobContext(
-            id=uuid.uuid4().hex, hub=ForwardedEnv.capture({}), storage=storage_settings()
+            id=uuid.uuid4().hex,
+            on_gpus=pools.gpus_per_replica > 0,
+            hub=ForwardedEnv.capture({}),
+            storage=storage_settings(),
         )
         self._progress.phase(f"Loading the model, for {plan.unanswered:,} rows")
         with self._watching_start(job):

@@ -44,7 +44,7 @@ class Chooser:
             return failed_output(request.error)
         prompt = request.processed or request.chat
         # The first fills the caches, so that the others compute little but their own tokens.
-        handles = [self._predictor.submit(prompt, self._params[0])]
+        handles = [engine.submit(prompt, self._params[0])]
         if not wait_for_output(handles[0]).error:
             handles += [engine.submit(prompt, one) for one in self._params[1:]]
         outputs = [wait_for_output(handle) for handle in handles]

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,7 +21,7 @@ from foveate.cluster.data.fetching import (
 from foveate.processors.errors import RequestError, error_code, preprocessing_failure
 from foveate.processors.layout import ProcessedPrompt
 from foveate.processors.media.pages import Page
-from foveate.processors.prompts import Chat, PromptInput
+from foveate.processors.prompts import Chat
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.config.sampling_params import SamplingParams
 from foveate.workers.engine.request_handle import RequestHandle
@@ -36,8 +35,6 @@ if TYPE_CHECKING:
 RowOutput = dict[str, Any]  # by column name
 
 _DOWNLOAD_THREADS = 64
-_RAMP_FACTOR = 5
-_RAMP_SECONDS = 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,33 +158,6 @@ def _has_pages(chat: Chat) -> bool:
     return any(isinstance(source, Page) for source in image_sources(chat))
 
 
-class _RampUp:
-    """Admits one row at first, and more as rows finish.
-
-    A CPU encodes one tile per step, so each row in the engine delays the others' tokens. Without
-    this, the first answer would wait for the images of all the rows in flight.
-    """
-
-    def __init__(self) -> None:
-        self._entry = threading.Lock()
-        self._slots = threading.Semaphore(1)
-
-    def admit(self) -> None:
-        with self._entry:
-            self._slots.acquire(timeout=_RAMP_SECONDS)  # one long answer must not hold up the rest
-
-    def on_finished(self, _: object) -> None:
-        self._slots.release(_RAMP_FACTOR)
-
-
-def _has_gpu(options: EngineOptions) -> bool:
-    if options.device == "cpu":
-        return False
-    import torch
-
-    return torch.cuda.device_count() > 0
-
-
 class RowPredictor:
     """Owns an engine. Thread-safe: concurrent calls keep the engine's batch full."""
 
@@ -196,7 +166,6 @@ class RowPredictor:
 
         self.engine = start_engine(options)
         weakref.finalize(self, self.engine.close)
-        self._ramp = None if _has_gpu(options) else _RampUp()
         self._fetch = partial(_fetch_images, max_bytes=options.max_image_bytes, fetch=fetch)
         self._downloads = ThreadPoolExecutor(_DOWNLOAD_THREADS)
 
@@ -209,14 +178,6 @@ class RowPredictor:
             failed_output(item) if isinstance(item, Exception) else self._columns(item)
             for item in submitted
         ]
-
-    def submit(self, prompt: PromptInput, params: SamplingParams) -> RequestHandle:
-        if self._ramp is None:
-            return self.engine.submit(prompt, params)
-        self._ramp.admit()
-        handle = self.engine.submit(prompt, params)
-        handle.future.add_done_callback(self._ramp.on_finished)
-        return handle
 
     def fetch_images(self, request: RowRequest, max_tokens: int | None = None) -> RowRequest:
         """Fetches remote images, unless the request is preprocessed and fits this engine."""
@@ -241,7 +202,7 @@ class RowPredictor:
         request = self.fetch_images(request, params.max_tokens)
         if request.error:
             return request.error
-        handle = self.submit(request.processed or request.chat, params)
+        handle = self.engine.submit(request.processed or request.chat, params)
         return _Submitted(handle, request.digest, params.logprobs, request.respond)
 
     def _columns(self, row: _Submitted) -> RowOutput:

@@ -31,6 +31,7 @@ from foveate.cluster.data.inference import (
     failed_request,
 )
 from foveate.cluster.data.outages import OutageWatch
+from foveate.cluster.data.ramp_up import RampUp
 from foveate.cluster.data.row_settings import GivenParams, JobSampling, with_params
 from foveate.cluster.storage import adopt_storage_settings
 from foveate.processors.errors import RequestError
@@ -111,6 +112,7 @@ class JobContext:
     """What a stage needs only in `foveate batch`."""
 
     id: str
+    on_gpus: bool
     hub: "ForwardedEnv"
     storage: dict[str, str] = field(repr=False)
 
@@ -185,6 +187,7 @@ class Predict:
             self._predictor = RowPredictor(options, watch.fetch)
         self._parser = parser
         self._job = job
+        self._ramp_up = RampUp(is_on=job is not None and not job.on_gpus)
         self._columns = answers.columns
         self._sampling = answers.sampling(self._predictor.engine.default_params)
         self._has_json_schema = answers.json_schema is not None
@@ -196,7 +199,8 @@ class Predict:
         table, requests = take_requests(as_table(batch), self._parser)
         check_no_clash(table.column_names, self._columns.schema.names)
         try:
-            outputs = self._isolation.run(requests, self._answer, failed_output)
+            with self._ramp_up.admitted():
+                outputs = self._isolation.run(requests, self._answer, failed_output)
         except EngineStopped as error:
             if not self._job:
                 raise

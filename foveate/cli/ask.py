@@ -56,3 +56,5 @@ def ask(
         logger.warning("The images were given less detail, to fit the context.")
     if output.outputs[0].finish_reason == "length":
         logger.warning("The answer was cut off by max_tokens or the context's end.")
+    if output.outputs[0].finish_reason == "repetition":
+        logger.warning("The answer was ended by repetition_detection, as it began to loop.")

@@ -141,6 +141,8 @@ def _run(folder: Path, names: list[str], flags: list[object]) -> Run:
                     run.first_row = time.time() - began
     if job.returncode or pq.read_table(folder / "out")["error"].null_count != len(names):
         sys.exit(f"The job failed: {output.decode()}")
+    if not run.first_row:
+        sys.exit("The first row was not answered first, so the job's start is not known.")
     run.last_row = max(part.stat().st_mtime for part in (folder / "out").glob("part-*")) - began
     return run
 

@@ -8,6 +8,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
+_HEAD_START_SECONDS = 0.5
 _MAX_WAIT_SECONDS = 30  # so that one long answer does not hold up the rest
 
 
@@ -19,7 +20,9 @@ class RampUp:
             self._is_open.set()
 
     @contextlib.contextmanager
-    def admitted(self) -> Iterator[None]:
+    def admitted(self, rows: int) -> Iterator[None]:
+        if rows > 1:  # Ray starts the first calls together, and the job's first has one row
+            self._is_open.wait(_HEAD_START_SECONDS)
         if not self._first.acquire(blocking=False):
             self._is_open.wait(_MAX_WAIT_SECONDS)
         try:

@@ -199,7 +199,7 @@ class Predict:
         table, requests = take_requests(as_table(batch), self._parser)
         check_no_clash(table.column_names, self._columns.schema.names)
         try:
-            with self._ramp_up.admitted():
+            with self._ramp_up.admitted(len(requests)):
                 outputs = self._isolation.run(requests, self._answer, failed_output)
         except EngineStopped as error:
             if not self._job:

@@ -61,7 +61,13 @@ def output_keys(
     roles: ColumnRoles, folder: Location, numbers: Sequence[int], partitions: int
 ) -> Iterator[tuple[summary.Summary, pa.Table]]:
     """Each partition comes with the summary of all these parts."""
-    names = ["id", *summary.COLUMNS, *roles.template.columns, *roles.settings.values()]
+    names = [
+        "id",
+        *summary.COLUMNS,
+        *roles.template.columns,
+        *roles.settings.values(),
+        *roles.page_count,
+    ]
     parts = [read_part(folder, number, [*dict.fromkeys(names)]) for number in numbers]
     table = pa.concat_tables(parts)
     keys = _keys(roles, table).append_column("failed", table["error"].is_valid())
@@ -117,6 +123,8 @@ def _keys(roles: ColumnRoles, table: pa.Table) -> pa.Table:
             roles.template.render(table), settings_by_row(table, roles.settings), strict=True
         )
         asked[:] = [zlib.crc32(repr(pair).encode(errors="surrogatepass")) for pair in pairs]
+    for name in roles.page_count:  # a document with another number of pages is another document
+        asked ^= table[name].fill_null(0).to_numpy().astype(np.uint32)
     return pa.table({"id": table["id"].cast(pa.large_string()), "asked": asked})
 
 

@@ -1,9 +1,11 @@
 """Writes one Markdown file for each document in a job's output folder, in tasks."""
 
 import itertools
+import json
 import math
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,16 +16,22 @@ from foveate.cluster.batch.markdown import PageAnswer, to_markdown
 from foveate.cluster.batch.output import OutputFolder, explaining_write, read_part
 from foveate.cluster.batch.tasks import TableRef, Tasks, load
 from foveate.cluster.storage import Location
+from foveate.processors.media.images import IMAGE_EXTENSIONS
 
 PAGES_FOLDER = "_pages"
 
 _COLUMNS = ("document", "page", "generated_text", "finish_reason", "error")
+_WRITTEN = "_markdown.json"  # the names of the files that the last run wrote
 _PARTS_PER_TASK = 64
 _MAX_NAME_BYTES = 240
 
 
 def pages_folder(output: Location) -> Location:
     """The job's own folder, inside the folder of Markdown files."""
+    if output.info().is_file:
+        raise ValueError(
+            f"{output} is a file: give a folder for the Markdown as the last argument."
+        )
     names = {entry.base_name for entry in output.children()}
     if PAGES_FOLDER not in names and any(not name.startswith(".") for name in names):
         raise ValueError(f"{output} holds other files: choose a new or empty folder.")
@@ -40,40 +48,56 @@ def write_documents(tasks: Tasks, pages: Location, output: Location) -> int:
     reads = ((pages, folder.parts[n::count], root, count) for n in range(count))
     shuffled = list(tasks.map_tables(_read_pages, reads, is_local))
     writes = (([own[n][1] for own in shuffled], output) for n in range(count))
-    return sum(tasks.map(_write_files, writes, is_local))
+    names = {name for own in tasks.map(_write_files, writes, is_local) for name in own}
+    written = pages / _WRITTEN
+    earlier = json.loads(written.read(2**40)) if written.info().is_file else []
+    for name in set(earlier) - names:
+        (output / name).delete()
+    written.write(json.dumps(sorted(names)).encode())
+    return len(names)
 
 
 def _read_pages(
     folder: Location, numbers: Sequence[int], root: str, partitions: int
 ) -> Iterator[tuple[None, pa.Table]]:
-    """Documents whose names differ only in their endings go to one partition."""
-    table = pa.concat_tables(read_part(folder, number, _COLUMNS) for number in numbers)
+    """Documents whose names agree up to the first dot, and so may clash, go to one partition."""
+    table = pa.concat_tables(read_part(folder, number, [*_COLUMNS, "pages"]) for number in numbers)
     paths = [_relative_path(document, root) for document in table["document"].to_pylist()]
-    stems = pa.array([posixpath.splitext(path)[0].casefold() for path in paths], pa.string())
+    stems = pa.array(
+        [re.sub(r"\.[^/]*$", "", path).rstrip("_").casefold() for path in paths], pa.string()
+    )
     table = table.append_column("path", pa.array(paths, pa.string())).append_column("stem", stems)
     return ((None, part) for part in partition(table, stems, partitions))
 
 
-def _write_files(tables: Sequence[TableRef], output: Location) -> int:
+def _write_files(tables: Sequence[TableRef], output: Location) -> list[str]:
     table = pa.concat_tables(map(load, tables)).sort_by(
         [("stem", "ascending"), ("document", "ascending")]
     )
     rows = (row for batch in table.to_batches(1024) for row in batch.to_pylist())
-    count = 0
+    names = []
     for _, alike in itertools.groupby(rows, lambda row: row["stem"]):
         documents = [list(own) for _, own in itertools.groupby(alike, lambda row: row["document"])]
+        short = [_without_ending(own[0]["path"]) for own in documents]
+        uses = Counter(name.casefold() for name in short)
         taken: set[str] = set()
-        for own in documents:
-            name = own[0]["path"] if len(documents) > 1 else posixpath.splitext(own[0]["path"])[0]
+        for own, name in zip(documents, short, strict=True):
+            name = name if uses[name.casefold()] == 1 else own[0]["path"]
             while name.casefold() in taken:
                 name += "_"
             taken.add(name.casefold())
-            # A document that failed in an earlier run may have been mended since.
-            own = [row for row in own if row["page"]] or own
+            # The error row of a run in which it could not be opened matters only if pages lack.
+            pages = [row for row in own if row["page"]]
+            own = pages if pages and len(pages) == pages[0]["pages"] else own
             answers = [PageAnswer(*(row[column] for column in _COLUMNS[1:])) for row in own]
-            _write(output / f"{name}.md", to_markdown(answers))
-        count += len(documents)
-    return count
+            names.append(f"{name}.md")
+            _write(output / names[-1], to_markdown(answers))
+    return names
+
+
+def _without_ending(path: str) -> str:
+    name, ending = posixpath.splitext(path)
+    return name if ending.lower() in (".pdf", *IMAGE_EXTENSIONS) else path
 
 
 def _write(file: Location, text: str) -> None:

@@ -244,6 +244,7 @@ class Plan:
             cause = f"the prompt of {shortened(changed)!r} has changed"
             if settings := self.reader.roles.settings:
                 cause += f", or its {' or '.join(settings)}"
+            cause += ", or its number of pages" * self.reader.has_pages
             raise record.refusal(self._spec.output, cause)
 
     def _other_image(self, roots: moves.InputRoots, joined: Sequence[Joined]) -> Match | None:

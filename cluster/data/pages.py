@@ -9,8 +9,9 @@ import pyarrow as pa
 from foveate.cluster.data.columns import IMAGE_COLUMNS, choose_column, column_values, plain
 from foveate.cluster.data.fetching import fetch, remote_url
 from foveate.processors.errors import RequestError
-from foveate.processors.media.pages import PageRanges, count_pages
-from foveate.processors.media.sources import ImageLimits, is_file, unwrap
+from foveate.processors.media.images import IMAGE_EXTENSIONS
+from foveate.processors.media.pages import PageRanges, count_pages, document_format
+from foveate.processors.media.sources import ImageLimits, is_file, resolve_source, unwrap
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 DOCUMENT_COLUMNS = (*IMAGE_COLUMNS, "document", "pdf")
 PAGE_ERROR_COLUMN = "page_error"
 PAGE_SUFFIX = "#page="  # between a document's id and a page's number, as in a PDF's URL
+_IMAGE_ENDINGS = tuple(IMAGE_EXTENSIONS)
 _ADDED = pa.schema(
     [
         ("page", pa.int64()),
@@ -43,12 +45,21 @@ def is_document_name(reference: str) -> bool:
     return _path_of(reference).endswith((".pdf", ".tif", ".tiff"))
 
 
+def may_have_pages(reference: str) -> bool:
+    """A document's URL often has no ending."""
+    is_image = reference.startswith("data:image/") or _path_of(reference).endswith(_IMAGE_ENDINGS)
+    return is_document_name(reference) or not is_image
+
+
 def page_rows(row: int, source: Any, ranges: PageRanges, limits: ImageLimits) -> list[PageRow]:
     try:
         if not is_file(source := unwrap(source)):
             raise RequestError(f"The document is {source!r:.80}: give a path, a URL or bytes.")
         url = remote_url(source)
-        count = count_pages(fetch(url, limits.max_bytes) if url else source, limits)
+        file = resolve_source(fetch(url, limits.max_bytes) if url else source, limits)
+        if document_format(file) is None:  # an image, or a file whose row will get an error
+            return [PageRow(row, 1, 1)]
+        count = count_pages(file, limits)
     except RequestError as error:
         return [PageRow(row, error=error)]
     return [PageRow(row, number, count) for number in ranges.select(count)]

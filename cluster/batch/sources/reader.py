@@ -32,8 +32,8 @@ from foveate.cluster.data.inference import RowRequest, failed_request
 from foveate.cluster.data.pages import (
     PAGE_SUFFIX,
     PageRow,
-    is_document_name,
     is_pdf_name,
+    may_have_pages,
     page_rows,
 )
 from foveate.cluster.data.row_parser import RowParser
@@ -77,8 +77,8 @@ class Reader:
 
         if self.has_pages and (self.has_contents or roles.is_openai_batch):
             raise ValueError(
-                "A page is a row only for documents that are files or URLs: leave out --pages and "
-                "--dpi. Each row then gets its whole document."
+                "A page is a row only for documents that are files or URLs. For those inside a "
+                "table or shard, use `foveate batch` without --pages and --dpi."
             )
 
     def tables(self, unit: Unit) -> Iterator[pa.Table]:
@@ -88,8 +88,9 @@ class Reader:
                 table = self._with_ids(unit, table)
                 yield from filter(len, [self._by_page(unit, table) if self.has_pages else table])
         except DamagedFile as error:
-            row = {"id": self.path_id(unit, str(unit.file))}
-            table = pa.Table.from_pylist([row | {"document": row["id"]}], self.roles.schema)
+            names = ("id", "document") if self.has_pages else ("id",)
+            row = dict.fromkeys(names, self.path_id(unit, str(unit.file)))
+            table = pa.Table.from_pylist([row], self.roles.schema)
             damage = [[str(error), ErrorCode.UNREADABLE_FILE.value]]
             yield table.append_column(DAMAGE, pa.array(damage, _DAMAGE_TYPE))
 
@@ -107,7 +108,7 @@ class Reader:
             error = None
             if isinstance(images, str):
                 fault = (images, ErrorCode.UNREADABLE_FILE)
-            elif page and is_document_name(images[0]):
+            elif page and may_have_pages(images[0]):
                 images = [Page(images[0], page, self._options.dpi)]
             if fault:
                 error = RequestError(fault[0], code=ErrorCode(fault[1]))
@@ -204,7 +205,7 @@ class Reader:
         rows: list[PageRow] = []
         ids: list[str] = []
         for number, images in enumerate(self._images(unit, table)):
-            if len(images) == 1 and is_document_name(images[0]):
+            if len(images) == 1 and may_have_pages(images[0]):
                 own = page_rows(number, images[0], ranges, options.image_limits)
             else:
                 own = [PageRow(number, 1, 1) if len(images) == 1 else PageRow(number)]

@@ -18,7 +18,8 @@ from foveate.models.errors import suggestion
 
 logger = logging.getLogger(__name__)
 
-USUAL_IMAGE_NAMES = (*IMAGE_COLUMNS, "file_name", "filename", "file", "document", "pdf")
+_IMAGE_NAMES = (*IMAGE_COLUMNS, "file_name", "filename", "file")
+USUAL_IMAGE_NAMES = (*_IMAGE_NAMES, "document", "pdf")
 _PAGE_COLUMNS = [("document", pa.string()), ("page", pa.int64()), ("pages", pa.int64())]
 _USUAL_PROMPT_NAMES = ("prompt", *CONVERSATION_COLUMNS)
 
@@ -50,6 +51,7 @@ class ColumnRoles:
             self._choose_openai(options)
         else:
             self._choose(source, options)
+        self.page_count = ["pages"] if options.has_pages else []
         self._added = _PAGE_COLUMNS if options.has_pages else []
         self._rename_clashes([*taken, *dict(self._added)])
         kept = iter([self.names[name] for name in self.prompts])
@@ -104,7 +106,7 @@ class ColumnRoles:
         wanted = options.image_columns or source.image_columns
         self.images = [self._find(name, "--image-column") for name in wanted]
         # A conversation may have its images in its messages.
-        if not self.images and (not is_conversation or any(map(self._match, USUAL_IMAGE_NAMES))):
+        if not self.images and (not is_conversation or any(map(self._match, _IMAGE_NAMES))):
             self.images = [self._usual(USUAL_IMAGE_NAMES, "--image-column", "images")]
         self.ids = [self._find_text(name, "--id-column") for name in options.id_columns]
         has_paths = isinstance(source, ImageFiles)

@@ -87,7 +87,12 @@ class Source:
             return self._listing.documents > 0
         found = (find_column(chosen.schema.names, name) for name in self._hints.image_names)
         column = next(filter(None, found), None)
-        if column is None or chosen.has_contents([column]):
+        is_chat = any(find_column(chosen.schema.names, name) for name in CONVERSATION_COLUMNS)
+        if (
+            column is None
+            or (is_chat and self._options.prompt is None)
+            or chosen.has_contents([column])
+        ):
             return False
         return bool(next(self._map_units(partial(_names_a_pdf, chosen, column), self._tables[:1])))
 

@@ -204,3 +204,44 @@ def test_a_users_pipeline_resumes_by_page(cpu_node, tiny, papers, text_of, tmp_p
                 ).write_datasink(sink)
     texts = pq.read_table(tmp_path / "out").sort_by("page")["generated_text"].to_pylist()
     assert texts == [text_of(file, n) for n in (1, 2, 3)]
+
+
+def convert(model, given, tmp_path, **flags):
+    out = Location(str(tmp_path / "out"))
+    pages = documents.pages_folder(out)
+    run(spec_of(model, given, pages.path, has_pages=True, **flags))
+    documents.write_documents(Tasks(), pages, out)
+    return {file.name: file.read_text() for file in tmp_path.glob("out/*.md")}
+
+
+def test_every_document_gets_its_own_file_and_old_files_go(tiny, tmp_path):
+    for name in ("s.pdf", "s.tif", "s.pdf.png"):
+        save(tmp_path / "in" / name, 1)
+    assert len(convert(tiny, tmp_path / "in", tmp_path)) == 3
+    save(tmp_path / "a.pdf", 3).rename(tmp_path / "2301.00001")
+    (tmp_path / "login.pdf").write_text("<html>")
+    manifest = write_manifest(tmp_path / "a.csv", ["pdf"], [("2301.00001",), ("login.pdf",)])
+    files = convert(tiny, manifest, tmp_path, overwrite=True, pages="2")
+    assert files.keys() == {"2301.00001.md", "login.md"}
+    assert column_by_id(tmp_path / "out/_pages", "pages")["2301.00001#page=2"] == 3
+
+
+def test_a_document_that_changes_between_runs(tiny, tmp_path):
+    save(tmp_path / "in/b.pdf", 1)
+    file = save(tmp_path / "in/a.pdf", 3)
+    convert(tiny, file.parent, tmp_path, pages="1-2")
+    file.write_bytes(b"")
+    assert "This document failed" in convert(tiny, file.parent, tmp_path)["a.md"]
+    save(file, 1)
+    with pytest.raises(ValueError, match="number of pages"):
+        convert(tiny, file.parent, tmp_path)
+
+
+def test_a_users_own_document_column(tmp_path):
+    pq.write_table(pa.table({"image": [b"1"], "document": [7]}), tmp_path / "1.parquet")
+    (tmp_path / "2.parquet").write_text("damaged")
+    assert read_input(tmp_path)[1]["document"].to_pylist() == [7, None]
+    row = {"messages": [{"role": "user", "content": "Hi"}], "document": "absent.pdf"}
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    (only,), kept = read_input(tmp_path / "a.jsonl", prompt=None)
+    assert not (only.images or only.error) and kept["document"].to_pylist() == ["absent.pdf"]

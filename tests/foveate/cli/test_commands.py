@@ -114,7 +114,7 @@ def test_batch_gives_every_image_file_a_row(flags, tiny_reference, tmp_path):
     done = foveate("batch", folder, out, *flags)
     assert done.returncode == 0, done.stderr
     assert "Wrote 14 rows" in done.stdout and "with an error: 3" in done.stdout
-    assert "no image extension: 1" in done.stdout
+    assert "of another kind: 1" in done.stdout
     table = pq.read_table(out)
     assert table.column_names == [
         *("id", "generated_text", "finish_reason", "prompt_tokens", "generated_tokens"),

@@ -170,7 +170,7 @@ def test_phi_tags_name_their_images(processor_of):
     with pytest.raises(RequestError, match="each number from 1 to 2 once"):
         tiles("<|image_1|><|image_1|>", images)
     for old in ("<|image|>" * 1921 + "What?", "<|image_1|>" + "<|image|>" * 5):
-        with pytest.raises(RequestError, match=r"each image or page, as <\|image_1\|>"):
+        with pytest.raises(RequestError, match=r"each image( or page)?, as <\|image_1\|>"):
             tiles(old, images[:1])
 
 

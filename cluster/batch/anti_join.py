@@ -66,7 +66,7 @@ def output_keys(
         *summary.COLUMNS,
         *roles.template.columns,
         *roles.settings.values(),
-        *roles.page_count,
+        *(["pages"] if roles.has_pages else []),
     ]
     parts = [read_part(folder, number, [*dict.fromkeys(names)]) for number in numbers]
     table = pa.concat_tables(parts)
@@ -123,8 +123,8 @@ def _keys(roles: ColumnRoles, table: pa.Table) -> pa.Table:
             roles.template.render(table), settings_by_row(table, roles.settings), strict=True
         )
         asked[:] = [zlib.crc32(repr(pair).encode(errors="surrogatepass")) for pair in pairs]
-    for name in roles.page_count:  # a document with another number of pages is another document
-        asked ^= table[name].fill_null(0).to_numpy().astype(np.uint32)
+    if roles.has_pages:  # a document with another number of pages is another document
+        asked ^= table["pages"].fill_null(0).to_numpy().astype(np.uint32)
     return pa.table({"id": table["id"].cast(pa.large_string()), "asked": asked})
 
 

@@ -86,7 +86,7 @@ def _write_files(tables: Sequence[TableRef], output: Location) -> list[str]:
             while name.casefold() in taken:
                 name += "_"
             taken.add(name.casefold())
-            # The error row of a run in which it could not be opened matters only if pages lack.
+            # An earlier run's error for the whole document is shown only if pages are missing.
             pages = [row for row in own if row["page"]]
             own = pages if pages and len(pages) == pages[0]["pages"] else own
             answers = [PageAnswer(*(row[column] for column in _COLUMNS[1:])) for row in own]

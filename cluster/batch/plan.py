@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 
 from foveate.cluster.batch import anti_join, moves, record
 from foveate.cluster.batch.anti_join import Chunk, Joined, Match
+from foveate.cluster.batch.committer import ROWS_PER_PART
 from foveate.cluster.batch.output import OutputFolder, read_part
 from foveate.cluster.batch.sources.base import PLACE, Unit
 from foveate.cluster.batch.sources.listing import IMAGE_FILES, Listing
@@ -23,7 +25,7 @@ from foveate.cluster.batch.sources.reader import Reader
 from foveate.cluster.batch.sources.source import Source
 from foveate.cluster.batch.spec import JobModel, JobSpec
 from foveate.cluster.batch.summary import Summary
-from foveate.cluster.batch.tasks import Tasks, load
+from foveate.cluster.batch.tasks import Tasks, groups, load
 from foveate.cluster.terminal import shortened
 
 logger = logging.getLogger(__name__)
@@ -89,14 +91,14 @@ class Plan:
             record.check_same(stored, self.record, spec.output)
             self._check_columns(read_part(spec.output, self._parts[0]).schema)
         roots = moves.InputRoots(stored, self.record, self._listing)
-        self._retry_errors = retry_errors
-        joined = self._compare(roots.id_roots, warns=True)
+        compare = partial(self._compare, retry_errors)
+        joined = compare(roots.id_roots, warns=True)
         if roots.moved_id_roots and (unmoved := _matches(joined)) < self.summary.rows:
             moved = roots.moved_id_roots
-            joined = self._compare(roots.id_roots | moved, sampled=[*moved.values()])
+            joined = compare(roots.id_roots | moved, sampled=[*moved.values()])
             # Beside an input that has stayed, another folder with the same names is a new input.
             if _matches(joined) <= unmoved or (unmoved and self._other_image(roots, joined)):
-                joined = self._compare(roots.id_roots)
+                joined = compare(roots.id_roots)
         matches = _matches(joined)
         if not (matches or self.is_limited) and self.summary.rows > self.summary.errors:
             raise record.refusal(spec.output, "none of its ids is in this input")
@@ -147,11 +149,15 @@ class Plan:
         return self._tasks.map(function, zip(units), self._is_local)
 
     def _compare(
-        self, id_roots: dict[str, str], warns: bool = False, sampled: Sequence[str] = ("",)
+        self,
+        retry_errors: bool,
+        id_roots: dict[str, str],
+        warns: bool = False,
+        sampled: Sequence[str] = ("",),
     ) -> list[Joined]:
         self.reader.id_roots = id_roots
         self._scan(warns)
-        return self._join(self._retry_errors, sampled)
+        return self._join(retry_errors, sampled)
 
     def _scan(self, warns: bool) -> None:
         reader = self.reader
@@ -197,10 +203,12 @@ class Plan:
         tasks = self._tasks
         roles = self.reader.roles
         output = self._spec.output
-        count = math.ceil(max(self.input_rows, 500 * len(self._parts)) / ROWS_PER_PARTITION)
-        calls = ((roles, some, count) for some in _groups(self._chunks, _CHUNKS_PER_TASK))
+        count = math.ceil(
+            max(self.input_rows, ROWS_PER_PART * len(self._parts)) / ROWS_PER_PARTITION
+        )
+        calls = ((roles, some, count) for some in groups(self._chunks, _CHUNKS_PER_TASK))
         inputs = list(tasks.map_tables(anti_join.input_keys, calls))
-        reads = ((roles, output, some, count) for some in _groups(self._parts, _PARTS_PER_TASK))
+        reads = ((roles, output, some, count) for some in groups(self._parts, _PARTS_PER_TASK))
         outputs = list(tasks.map_tables(anti_join.output_keys, reads, not output.scheme))
         self.summary = sum((own[0][0] for own in outputs), Summary())
         whole_files = pa.array(self._whole_files if retry_errors else [], pa.large_string())
@@ -296,7 +304,3 @@ def _matches(joined: Sequence[Joined]) -> int:
 def _place(chunk: Chunk, row: int) -> int | None:
     table = load(chunk.table)
     return table[PLACE][row - chunk.first].as_py() if PLACE in table.column_names else None
-
-
-def _groups(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
-    return (items[start : start + size] for start in range(0, len(items), size))

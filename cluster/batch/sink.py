@@ -16,7 +16,7 @@ from ray.data.block import BlockAccessor
 from foveate.cluster.batch.committer import ROWS_PER_PART
 from foveate.cluster.batch.lease import exclusive
 from foveate.cluster.batch.output import OutputFolder, read_part
-from foveate.cluster.batch.tasks import Tasks, load
+from foveate.cluster.batch.tasks import Tasks, groups, load
 from foveate.cluster.batch.writer import PartWriter, sole_writer
 from foveate.cluster.data.columns import choose_column
 from foveate.cluster.storage import Location, adopt_storage_settings, storage_settings
@@ -121,8 +121,7 @@ class ResumableSink(ray.data.Datasink[None]):
         """A reference to the sorted digests of the finished ids, which each node then shares."""
         tasks = Tasks()
         tasks.on_ray = True
-        groups = (parts[n : n + _PARTS_PER_TASK] for n in range(0, len(parts), _PARTS_PER_TASK))
-        calls = ((self._location, some, self._id_column) for some in groups)
+        calls = ((self._location, some, self._id_column) for some in groups(parts, _PARTS_PER_TASK))
         digests = np.concatenate(list(tasks.map(_read_digests, calls, not self._location.scheme)))
         digests.sort()
         return ray.put(digests)

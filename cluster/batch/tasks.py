@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -24,6 +24,10 @@ _RETRIES = 20  # after a lost worker or node
 
 def load(table: TableRef) -> pa.Table:
     return ray.get(table) if isinstance(table, ray.ObjectRef) else table
+
+
+def groups(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
 
 
 @contextlib.contextmanager

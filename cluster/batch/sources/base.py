@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from foveate.cluster.storage import Location
+from foveate.cluster.storage import Location, SourceUnavailable
 
 Result = TypeVar("Result")
 
@@ -134,6 +134,13 @@ def tables_of(rows: Iterator[tuple[Sequence[Any], int]], schema: pa.Schema) -> I
     yield build()
 
 
-def unreadable(file: Location, error: object) -> str:
-    cause = " ".join(str(error).split())[:300]
-    return f"Cannot read {file} ({cause}): check it, or copy it again."
+@contextlib.contextmanager
+def as_damage(file: Location, faults: tuple[type[Exception], ...]) -> Iterator[None]:
+    """Raises a format's own errors as `DamagedFile`. A store's outage is not damage."""
+    try:
+        yield
+    except SourceUnavailable:
+        raise
+    except faults as error:
+        cause = " ".join(str(error).split())[:300]
+        raise DamagedFile(f"Cannot read {file} ({cause}): check it, or copy it again.") from None

@@ -20,17 +20,18 @@ from foveate.cluster.batch.sources.base import (
     Format,
     MapUnits,
     Unit,
+    as_damage,
     file_of,
-    unreadable,
 )
 from foveate.cluster.batch.sources.references import resolved
-from foveate.cluster.storage import Location, SourceUnavailable
+from foveate.cluster.storage import Location
 from foveate.processors.media.sources import EncodedImage
 
 _IMAGES_PER_READ = 16
 _BUFFER_BYTES = 2**20  # without one, a row group's whole column is read at once
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _INT32 = re.compile(r"-?\d{1,9}")
+_FAULTS = (OSError, pa.ArrowException)
 
 
 class Columnar(Format):
@@ -69,7 +70,7 @@ class Columnar(Format):
     def tables(self, unit: Unit, names: Sequence[str]) -> Iterator[pa.Table]:
         file = file_of(unit)
         first = 0
-        with _as_damage(file):
+        with as_damage(file, _FAULTS):
             own = self._schema(file).names
             paths = {n: self._paths[n] for n in names if self._paths.get(n) in own}
             fixed = {n: v for n, v in _partitions(unit).items() if n in names and n not in own}
@@ -94,7 +95,7 @@ class Columnar(Format):
         with contextlib.ExitStack() as stack:
             for number, place in enumerate(table[PLACE].to_pylist()):
                 try:
-                    with _as_damage(file):
+                    with as_damage(file, _FAULTS):
                         if place >= end:
                             fault = None
                             stack.close()
@@ -111,7 +112,7 @@ class Columnar(Format):
 
     def _schema_or_error(self, unit: Unit) -> pa.Schema | str:
         try:
-            with _as_damage(file_of(unit)):
+            with as_damage(file_of(unit), _FAULTS):
                 return self._schema(file_of(unit)).remove_metadata()
         except DamagedFile as error:
             return str(error)
@@ -227,16 +228,6 @@ def _partitions(unit: Unit) -> dict[str, str | None]:
     folders = file_of(unit).path.removeprefix(unit.root.path).split("/")[:-1]
     pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder[1:])
     return {name: None if value == _HIVE_NULL else value for name, value in pairs}
-
-
-@contextlib.contextmanager
-def _as_damage(file: Location) -> Iterator[None]:
-    try:
-        yield
-    except SourceUnavailable:
-        raise
-    except (OSError, pa.ArrowException) as error:
-        raise DamagedFile(unreadable(file, error)) from None
 
 
 @contextlib.contextmanager

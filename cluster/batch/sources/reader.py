@@ -66,7 +66,7 @@ class Reader:
         self._parser = RowParser(system_prompt=options.system_prompt)
         self.roles = roles = ColumnRoles(source, options, taken, first)
         self.has_contents = source.has_contents(roles.images)
-        self.has_pages = bool(options.has_pages)
+        self.has_pages = roles.has_pages
         self.is_numbered = roles.is_numbered or (
             isinstance(source, Columnar) and self.has_contents and not roles.ids
         )

@@ -51,7 +51,7 @@ class ColumnRoles:
             self._choose_openai(options)
         else:
             self._choose(source, options)
-        self.page_count = ["pages"] if options.has_pages else []
+        self.has_pages = bool(options.has_pages)
         self._added = _PAGE_COLUMNS if options.has_pages else []
         self._rename_clashes([*taken, *dict(self._added)])
         kept = iter([self.names[name] for name in self.prompts])

@@ -21,17 +21,18 @@ from foveate.cluster.batch.sources.base import (
     Format,
     MapUnits,
     Unit,
+    as_damage,
     file_of,
     tables_of,
-    unreadable,
 )
-from foveate.cluster.storage import Location, SourceUnavailable
+from foveate.cluster.storage import Location
 from foveate.processors.media.images import IMAGE_EXTENSIONS
 from foveate.processors.media.sources import EncodedImage, printable
 
 _ALL_IMAGES = "image"  # whatever their extensions
 _TEXT_EXTENSIONS = ("txt", "text", "cls", "json", "caption", "url", "id")
 _SAMPLES_FOR_COLUMNS = 1000
+_FAULTS = (OSError, EOFError, tarfile.TarError, zlib.error)
 
 
 class _Member(NamedTuple):
@@ -80,7 +81,7 @@ class Shards(Format):
             for cell in table[IMAGES].to_pylist():
                 contents = {}
                 try:
-                    with _as_damage(file):
+                    with as_damage(file, _FAULTS):
                         archive = archive or stack.enter_context(_open(file))
                         # In the file's order, since a compressed shard is slow to seek back in.
                         for member in map(_Member._make, json.loads(cell)):
@@ -110,7 +111,7 @@ def _first_columns(unit: Unit) -> pa.Schema | str:
 
 
 def _samples(file: Location) -> Iterator[_Sample]:
-    with _as_damage(file), _open(file) as archive:
+    with as_damage(file, _FAULTS), _open(file) as archive:
         for key, members in itertools.groupby(_members(archive), lambda m: _split(m.name)[0]):
             sample = _Sample({"key": key}, [])
             for member in members:
@@ -156,16 +157,6 @@ def _split(name: str) -> tuple[str, str]:
     folder, slash, own = name.removeprefix("./").rpartition("/")
     stem, _, extension = own.partition(".")
     return folder + slash + stem, extension.lower()
-
-
-@contextlib.contextmanager
-def _as_damage(file: Location) -> Iterator[None]:
-    try:
-        yield
-    except SourceUnavailable:
-        raise
-    except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
-        raise DamagedFile(unreadable(file, error)) from None
 
 
 @contextlib.contextmanager

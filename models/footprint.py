@@ -1,6 +1,7 @@
 """Estimates the memory of a model's weights, by building the model on the meta device."""
 
 import gc
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from foveate.models.errors import ModelError
 from foveate.models.families.base import ModelConfig
+from foveate.models.kernels.quantized import QuantizedWeight
 from foveate.models.kernels.reference import Kernels, PackedMatrix
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.weights import SafetensorsFiles, Weights
@@ -91,8 +93,8 @@ class _MetaKernels(Kernels):
         self._packer = Kernels(_META, kept)
         self.largest = 0
 
-    def pack(self, weight: Tensor, *args: Any, **kwargs: Any) -> PackedMatrix:
-        self.largest = max(self.largest, weight.numel())
+    def pack(self, weight: Tensor | QuantizedWeight, *args: Any, **kwargs: Any) -> PackedMatrix:
+        self.largest = max(self.largest, math.prod(weight.shape))
         return self._packer.pack(weight, *args, **kwargs)
 
     def linear(self, x: Tensor, matrix: PackedMatrix, *args: Any, **kwargs: Any) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from foveate.models.errors import ModelError
-from foveate.models.kernels.int8 import quantize
+from foveate.models.kernels.quantized import INT8, quantize
 from foveate.models.kernels.reference import Kernels
 from foveate.models.kernels.selection import current_device
 
@@ -17,10 +17,10 @@ class Int8Linear(nn.Module):
     def __init__(self, layer: nn.Linear, kernels: Kernels) -> None:
         super().__init__()
         self.out_features, self.in_features = layer.weight.shape
-        values, scales = quantize(layer.weight.detach(), kernels.device)
+        weight = quantize(layer.weight.detach(), INT8, kernels.device)
         bias = None if layer.bias is None else layer.bias.detach()
         self._kernels = kernels
-        self._matrix = kernels.pack(values, bias, scales=scales)
+        self._matrix = kernels.pack(weight, bias)
         # Model code reads its dtype and device from `weight`.
         self.weight = torch.empty(0, dtype=kernels.dtype, device=kernels.device)
 

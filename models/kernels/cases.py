@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from foveate.models.kernels.int8 import quantize
+from foveate.models.kernels.quantized import INT8, quantize
 from foveate.models.kernels.reference import (
     Activation,
     HeadNorm,
@@ -81,8 +81,9 @@ class CaseInputs:
         *stack, outputs, inputs = shape
         weight = self.random(*stack, outputs * (1 + gated), inputs, std=inputs**-0.5)
         bias_vector = self.random(weight.shape[-2]) if bias else None
-        values, scales = quantize(weight, _CPU) if int8 else (weight, None)
-        return self.kernels.pack(values, bias_vector, gated, scales)
+        return self.kernels.pack(
+            quantize(weight, INT8, _CPU) if int8 else weight, bias_vector, gated
+        )
 
     def cache(self, pages: Tensor, latent: int | None) -> LayerCache:
         """`pages` is the keys and the values, stacked."""

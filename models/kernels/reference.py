@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foveate.models.kernels import int8
+from foveate.models.kernels import quantized
+from foveate.models.kernels.quantized import QuantizedWeight, Scheme
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 
@@ -32,7 +33,9 @@ class PackedMatrix:
     inputs: int
     outputs: int
     gated: bool
-    scales: Tensor | None = None  # float32 [matrices, rows], where the weight is int8
+    scheme: Scheme | None = None  # if the weight is quantized
+    scales: Tensor | None = None  # [matrices, ...]
+    zeros: Tensor | None = None  # [matrices, ...]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -120,28 +123,26 @@ class Kernels:
         return Replayer(function)
 
     def pack(
-        self,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        gated: bool = False,
-        scales: Tensor | None = None,
+        self, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, gated: bool = False
     ) -> PackedMatrix:
         """Prepares `weight`, [outputs, inputs] or a stack of such. Gated rows are gate, then up.
 
-        With `scales`, one for each row, `weight` is int8 and is not copied again.
+        A quantized weight is not copied again, so it must not be a view of a larger one.
         """
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
         rows, inputs = weight.shape[-2:]
-        stack = weight.reshape(-1, rows, inputs)
-        if scales is None:
-            stack = stack.to(self.device, self.dtype, copy=True)
-        return PackedMatrix(
-            stack.to(self.device).contiguous(),
-            None if bias is None else bias.to(self.device, self.dtype, copy=True),
-            inputs,
-            rows // 2 if gated else rows,
-            gated,
-            None if scales is None else scales.reshape(-1, rows).to(self.device).contiguous(),
-        )
+        outputs = rows // 2 if gated else rows
+
+        def stacked(part: Tensor) -> Tensor:
+            return part.reshape(-1, *part.shape[-2:]).to(self.device).contiguous()
+
+        if isinstance(weight, Tensor):
+            values = stacked(weight.to(self.device, self.dtype, copy=True))
+            return PackedMatrix(values, bias, inputs, outputs, gated)
+        values = stacked(weight.values)
+        scales = stacked(weight.scales)
+        zeros = None if weight.zeros is None else stacked(weight.zeros)
+        return PackedMatrix(values, bias, inputs, outputs, gated, weight.scheme, scales, zeros)
 
     def linear(
         self,
@@ -314,9 +315,12 @@ class Kernels:
 
 
 def _matmul(x: Tensor, matrix: PackedMatrix, index: int) -> Tensor:
-    if matrix.scales is None:
+    if matrix.scheme is None or matrix.scales is None:
         return functional.linear(x, matrix.weight[index], matrix.bias)
-    return int8.linear(x, matrix.weight[index], matrix.scales[index], matrix.bias)
+    stack = QuantizedWeight(
+        matrix.scheme, matrix.inputs, matrix.weight, matrix.scales, matrix.zeros
+    )
+    return quantized.linear(x, stack[index], matrix.bias)
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

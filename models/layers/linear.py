@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from foveate.models.kernels.int8 import Int8Weight, quantize
+from foveate.models.kernels.quantized import INT8, QuantizedWeight, concatenate, quantize
 from foveate.models.kernels.reference import Activation
 from foveate.models.loading.weights import Weights
 
@@ -14,17 +14,14 @@ class Linear:
     def __init__(
         self,
         weights: Weights,
-        weight: Tensor | Int8Weight,
+        weight: Tensor | QuantizedWeight,
         bias: Tensor | None = None,
         gated: bool = False,
     ) -> None:
         self._kernels = weights.kernels
         if isinstance(weight, Tensor) and weights.int8:
-            weight = quantize(weight, self._kernels.device)
-        if isinstance(weight, Int8Weight):
-            self.matrix = self._kernels.pack(weight.values, bias, gated, weight.scales)
-        else:
-            self.matrix = self._kernels.pack(weight, bias, gated)
+            weight = quantize(weight, INT8, self._kernels.device)
+        self.matrix = self._kernels.pack(weight, bias, gated)
 
     @classmethod
     def load(
@@ -63,7 +60,9 @@ class Linear:
         bias_vector = weights.stored("bias", outputs) if bias else None
         whole = weights.stored("weight", outputs, inputs)
         weight = (
-            quantize(whole, weights.kernels.device, columns) if weights.int8 else whole[:, columns]
+            quantize(whole, INT8, weights.kernels.device, columns)
+            if weights.int8
+            else whole[:, columns]
         )
         return cls(weights, weight, bias_vector if weights.tp_group.rank == 0 else None)
 
@@ -74,8 +73,8 @@ class Linear:
         """Stacks a rank's shard of the inputs of each matrix."""
         if not weights.int8:
             return cls(weights, torch.stack([matrix[:, columns] for matrix in matrices]))
-        parts = [quantize(matrix, weights.kernels.device, columns) for matrix in matrices]
-        return cls(weights, Int8Weight(*map(torch.stack, zip(*parts, strict=True))))
+        parts = [quantize(matrix, INT8, weights.kernels.device, columns) for matrix in matrices]
+        return cls(weights, concatenate([part[None] for part in parts]))
 
     def __call__(
         self,

@@ -60,10 +60,8 @@ def _check_dtype(name: str, value: object) -> Any:
     return check_choice(name, _DTYPE_ALIASES.get(dtype, dtype), _DTYPES)
 
 
-def _check_quantization(name: str, value: object) -> object:
-    if value != "int8":
-        raise invalid(name, "int8, made from an unquantized checkpoint", value)
-    return value
+def _check_kv_cache_dtype(name: str, value: object) -> Any:
+    return check_choice(name, "fp8" if value == "fp8_e4m3" else value, ("auto", "fp8"))
 
 
 def _check_context_length(name: str, value: object) -> int | None:
@@ -154,10 +152,9 @@ class EngineOptions:
     # Devices
     device: str = option("auto", "auto, cpu, cuda or cuda:N.", check=_check_device)
     dtype: str = option("auto", "auto, float32, bfloat16 or float16.", check=_check_dtype)
-    quantization: Literal["int8"] | None = option(
+    quantization: Literal["int8", "int4", "w8a8", "fp8"] | None = option(
         None,
-        "int8: the decoder's weights in half the memory.",
-        check=_check_quantization,
+        "int8 or int4: smaller decoder weights. w8a8 (CPU) or fp8 (GPU): 8-bit arithmetic too.",
         aliases=("-q",),
     )
     enforce_eager: bool | None = option(
@@ -202,6 +199,9 @@ class EngineOptions:
         max=1,
     )
     kv_cache_memory_bytes: int | None = option(None, "The size of the KV cache.", min=1)
+    kv_cache_dtype: Literal["auto", "fp8"] = option(
+        "auto", "auto: the model's dtype. fp8: half of that, on a GPU.", check=_check_kv_cache_dtype
+    )
     block_size: int | None = option(None, "Tokens in a block of the KV cache.", min=1)
     enable_prefix_caching: bool | None = option(
         None, "Reuse the KV cache of a prefix that prompts share.", commands=_INFERENCE_COMMANDS

@@ -27,7 +27,6 @@ VLLM_OPTIONS = {
     "disable_log_stats": VllmOption(bool, "no statistics are logged"),
     "chat_template_content_format": VllmOption(str, accepted=("auto",)),
     "generation_config": VllmOption(str, accepted=("auto",)),
-    "kv_cache_dtype": VllmOption(str, accepted=("auto",)),
     "load_format": VllmOption(str, accepted=("auto", "safetensors")),
     "pipeline_parallel_size": VllmOption(int, accepted=(1,), aliases=("-pp",)),
     "scheduling_policy": VllmOption(str, accepted=("fcfs",)),

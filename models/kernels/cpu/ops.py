@@ -17,6 +17,7 @@ from torch.nn import functional
 from foveate.models.kernels import _cpu
 from foveate.models.kernels.cpu.memory import Arena, TensorPool
 from foveate.models.kernels.cpu.replay import CpuReplayer, Recording
+from foveate.models.kernels.quantized import QuantizedWeight
 from foveate.models.kernels.reference import (
     Activation,
     HeadNorm,
@@ -95,13 +96,15 @@ class CpuKernels(Kernels):
         return torch.empty(shape, dtype=torch.float32, device=self.device)
 
     def pack(
-        self,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        gated: bool = False,
-        scales: Tensor | None = None,
+        self, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, gated: bool = False
     ) -> PackedMatrix:
         rows, inputs = weight.shape[-2:]
+        scheme = None
+        scales = None
+        if isinstance(weight, QuantizedWeight):
+            scheme = weight.scheme
+            scales = weight.scales
+            weight = weight.values
         if weight.dtype not in _WEIGHT_TYPES:
             weight = weight.float()
         panels = self._split_into_panels(weight.reshape(-1, rows, inputs), gated)
@@ -114,7 +117,8 @@ class CpuKernels(Kernels):
             bias = self._split_into_panels(bias.float().view(1, rows, 1), gated).flatten().clone()
         if scales is not None:
             scales = self._split_into_panels(scales.reshape(-1, rows, 1), gated).flatten(1).clone()
-        return PackedMatrix(packed, bias, inputs, rows // 2 if gated else rows, gated, scales)
+        outputs = rows // 2 if gated else rows
+        return PackedMatrix(packed, bias, inputs, outputs, gated, scheme, scales)
 
     def _split_into_panels(self, stack: Tensor, gated: bool) -> Tensor:
         """[matrices, rows, inputs] to [matrices, panels, panel width, inputs], padded with 0."""

@@ -28,6 +28,7 @@ from foveate.models.kernels.cases import (
     kernel_cases,
     relative_error,
 )
+from foveate.models.kernels.quantized import INT8, QuantizedWeight
 from foveate.models.kernels.reference import Kernels, LayerCache, PagedBatch, Routing
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.parallel import TPGroup
@@ -167,7 +168,8 @@ def test_activations_over_their_whole_range(activation):
 def test_int8_sums_that_would_overflow_float16_before_their_scale():
     kernels = gpu_kernels(torch.float16)
     values = torch.full((2, 64), 127, dtype=torch.int8)
-    matrix = kernels.pack(values, torch.tensor([0.0, 8.0]), False, torch.full((2,), 2.0**-10))
+    weight = QuantizedWeight(INT8, 64, values, torch.full((2, 1), 2.0**-10))
+    matrix = kernels.pack(weight, torch.tensor([0.0, 8.0]))
     x = torch.full((1, 64), 1024.0, dtype=torch.float16, device=DEVICE)
     assert kernels.linear(x, matrix).tolist() == [[64 * 127, 64 * 127 + 8]]
 

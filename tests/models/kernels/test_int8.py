@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 from benchmarks import int8 as benchmark
 from foveate import LLM, ModelError
-from foveate.models.kernels import int8
 from foveate.models.kernels.cpu.ops import CpuKernels, instruction_sets
+from foveate.models.kernels.quantized import INT8, QuantizedWeight, linear, quantize
 from foveate.models.kernels.reference import Kernels
 from foveate.models.layers.linear import Linear
 from foveate.models.loading.weights import Weights
@@ -37,8 +37,7 @@ def rounded(weight):
 
 
 def packed(kernels, weight, bias=None, gated=False):
-    values, scales = int8.quantize(weight, CPU)
-    return kernels.pack(values, bias, gated, scales)
+    return kernels.pack(quantize(weight, INT8, CPU), bias, gated)
 
 
 @pytest.fixture(params=[*instruction_sets(), "reference"])
@@ -49,19 +48,19 @@ def kernels(request):
 
 def test_each_row_has_its_own_scale():
     weight = torch.tensor([[1.27, -0.504, 0.016], [0, 0, 0], [-254, 3.1, 100]])
-    values, scales = int8.quantize(weight, CPU)
-    assert values.tolist() == [[127, -50, 2], [0, 0, 0], [-127, 2, 50]]
-    assert scales.tolist() == pytest.approx([0.01, 0, 2])
+    quantized = quantize(weight, INT8, CPU)
+    assert quantized.values.tolist() == [[127, -50, 2], [0, 0, 0], [-127, 2, 50]]
+    assert quantized.scales[:, 0].tolist() == pytest.approx([0.01, 0, 2])
 
 
 def test_a_matrix_of_many_pieces_and_its_source_is_untouched():
     weight = torch.randn(2, 1100, 4000) * torch.rand(2, 1100, 1)
     before = weight.clone()
-    values, scales = int8.quantize(weight, CPU)
-    assert torch.equal(values * scales[..., None], rounded(before)) and torch.equal(weight, before)
+    quantized = quantize(weight, INT8, CPU)
+    assert torch.equal(quantized.dequantize(), rounded(before)) and torch.equal(weight, before)
     x = torch.randn(3, 4000) / 60
-    flat = rounded(before).flatten(0, 1)
-    assert_close(int8.linear(x, values.flatten(0, 1), scales.flatten()), x @ flat.T, **CLOSE)
+    flat = before.flatten(0, 1)
+    assert_close(linear(x, quantize(flat, INT8, CPU)), x @ rounded(flat).T, **CLOSE)
 
 
 def test_the_matmul(kernels):
@@ -82,7 +81,8 @@ def test_the_matmul(kernels):
 
 def test_every_byte_is_widened_exactly(kernels):
     values = torch.arange(-128, 128).to(torch.int8)[:, None]
-    got = kernels.linear(torch.ones(1, 1), kernels.pack(values, scales=torch.full((256,), 0.5)))
+    weight = QuantizedWeight(INT8, 1, values, torch.full((256, 1), 0.5))
+    got = kernels.linear(torch.ones(1, 1), kernels.pack(weight))
     assert torch.equal(got, values.T / 2)
 
 

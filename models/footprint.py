@@ -4,7 +4,7 @@ import gc
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from foveate.models.errors import ModelError
 from foveate.models.families.base import ModelConfig
-from foveate.models.kernels.quantized import QuantizedWeight
+from foveate.models.kernels.quantized import QuantizedWeight, Scheme
 from foveate.models.kernels.reference import Kernels, PackedMatrix
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.weights import SafetensorsFiles, Weights
@@ -25,6 +25,7 @@ _DECODER_SECTIONS = ("text_config", "llm_config", "language_config")
 class Footprint(NamedTuple):
     weights: int
     loading: int  # extra bytes while the largest matrix is read and packed
+    schemes: frozenset[Scheme] = frozenset()  # of the quantized matrices
 
 
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
@@ -48,14 +49,25 @@ def estimate_footprint(
     kept: torch.dtype,
     quantization: str | None,
 ) -> Footprint:
-    """For one rank. `kept` is the dtype in which its kernels hold a matrix that is not int8."""
+    """For one rank. `kept` is the dtype in which its kernels hold a float matrix."""
     kernels = _MetaKernels(arithmetic, kept)
     weights = _MetaWeights(
         SafetensorsFiles([]), kernels, tp_group, quantization=quantization, dtype=stored
     )
     with _MetaConcatenation():
         model = config.build(weights)
-    return Footprint(bytes_held(model), 2 * kernels.largest * stored.itemsize)
+    loading = 2 * kernels.largest * stored.itemsize
+    return Footprint(bytes_held(model), loading, frozenset(kernels.schemes))
+
+
+def model_schemes(
+    config: ModelConfig, tp_group: TPGroup, quantization: str | None
+) -> frozenset[Scheme]:
+    """The schemes of one rank's quantized matrices, found without reading a weight."""
+    dtype = torch.bfloat16
+    return estimate_footprint(
+        config, tp_group, stored=dtype, arithmetic=dtype, kept=dtype, quantization=quantization
+    ).schemes
 
 
 def bytes_held(root: object) -> int:
@@ -82,6 +94,7 @@ class _MetaWeights(Weights):
     """Returns a meta tensor for any name and shape."""
 
     dtype: torch.dtype = torch.bfloat16
+    is_meta: ClassVar[bool] = True
 
     def stored(self, name: str, *shape: int) -> Tensor:
         return _meta_tensor(shape, self.dtype)
@@ -92,9 +105,12 @@ class _MetaKernels(Kernels):
         super().__init__(_META, arithmetic)
         self._packer = Kernels(_META, kept)
         self.largest = 0
+        self.schemes: set[Scheme] = set()
 
     def pack(self, weight: Tensor | QuantizedWeight, *args: Any, **kwargs: Any) -> PackedMatrix:
         self.largest = max(self.largest, math.prod(weight.shape))
+        if isinstance(weight, QuantizedWeight):
+            self.schemes.add(weight.scheme)
         return self._packer.pack(weight, *args, **kwargs)
 
     def linear(self, x: Tensor, matrix: PackedMatrix, *args: Any, **kwargs: Any) -> Tensor:

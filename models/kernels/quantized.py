@@ -1,6 +1,6 @@
 """Quantized matrices: the one form in which every checkpoint format reaches the kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -48,8 +48,14 @@ class QuantizedWeight:
 
     def __getitem__(self, index: int | slice | Tensor | None) -> Self:
         """Indexes the first axis: a stack's matrices, or a matrix's rows."""
-        zeros = None if self.zeros is None else self.zeros[index]
-        return replace(self, values=self.values[index], scales=self.scales[index], zeros=zeros)
+        return self.map(lambda part: part[index])
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """Applies `function` to the values, the scales and the zeros."""
+        zeros = None if self.zeros is None else function(self.zeros)
+        return replace(
+            self, values=function(self.values), scales=function(self.scales), zeros=zeros
+        )
 
     def dequantize(self) -> Tensor:
         """In float32."""

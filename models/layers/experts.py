@@ -1,6 +1,5 @@
 """The mixture of experts. Tokens are sorted by expert, for one grouped matmul."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,6 +9,8 @@ from foveate.models.kernels.reference import Activation, Kernels, Routing
 from foveate.models.layers.linear import Linear
 from foveate.models.layers.mlp import GatedMlp
 from foveate.models.loading.config import Config
+from foveate.models.loading.matrices import MatrixSpec, load_stack, shard_inputs
+from foveate.models.loading.modules import StackIndex
 from foveate.models.loading.weights import Weights
 
 # By `topk_method`: whether a learned bias affects which experts are chosen.
@@ -84,36 +85,29 @@ def _active_experts(config: Config, experts: int) -> int:
     return active
 
 
-def _expert_matrices(
-    weights: Weights, config: ExpertsConfig, hidden: int
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Each expert's gate, up and down matrices, which are stored one by one or as two stacks."""
+def _load_experts(weights: Weights, config: ExpertsConfig, hidden: int) -> tuple[Linear, Linear]:
+    """The stacks of gate and up, and of down. Experts are stored one by one or as two stacks."""
     width = config.width
-    if weights.has("gate_up_proj"):
-        gates_and_ups = _stack(weights, "gate_up_proj", config.experts, 2 * width, hidden)
-        downs = _stack(weights, "down_proj", config.experts, hidden, width)
-        yield from zip(*gates_and_ups.chunk(2, dim=1), downs, strict=True)
-        return
-    for expert in (weights / number for number in range(config.experts)):
-        yield (
-            expert.stored("gate_proj.weight", width, hidden),
-            expert.stored("up_proj.weight", width, hidden),
-            expert.stored("down_proj.weight", hidden, width),
-        )
-
-
-def _stack(weights: Weights, name: str, experts: int, outputs: int, inputs: int) -> Tensor:
-    """The published stacks are transposed. As in transformers, only the shape tells."""
-    if weights.shape_of(name) == (experts, outputs, inputs):
-        return weights.stored(name, experts, outputs, inputs)
-    return weights.stored(name, experts, inputs, outputs).transpose(1, 2)
+    numbers = range(config.experts)
+    is_stacked = weights.has("gate_up_proj")
+    scopes = [weights if is_stacked else weights / number for number in numbers]
+    gate_ups = []
+    downs = []
+    for number, scope in enumerate(scopes):
+        stack = StackIndex(number, config.experts) if is_stacked else None
+        shard = shard_inputs(scope, "down_proj", width, stack)
+        names = {"gate_proj": width, "up_proj": width}
+        gate_ups.append(MatrixSpec(names, hidden, "gate_up_proj", (shard, shard), stack=stack))
+        downs.append(MatrixSpec({"down_proj": hidden}, width, columns=shard, stack=stack))
+    gate_up = Linear(weights, load_stack(scopes, gate_ups), gated=True)
+    return gate_up, Linear(weights, load_stack(scopes, downs))
 
 
 def _load_router(weights: Weights, experts: int, hidden: int) -> Linear:
     """Runs in float32 whatever the model's dtype, since rounding would change which experts run."""
     if weights.kernels.dtype != torch.float32:
         weights = replace(weights, kernels=Kernels(weights.kernels.device, torch.float32))
-    return Linear(replace(weights, int8=False), weights.stored("weight", experts, hidden))
+    return Linear.load(weights.for_role("exact"), {"": experts}, hidden)
 
 
 class MixtureOfExperts:
@@ -128,17 +122,11 @@ class MixtureOfExperts:
         self._router = _load_router(weights / "gate", config.experts, hidden)
         name = "gate.e_score_correction_bias"
         self._bias = weights.load(name, config.experts) if config.biased_choice else None
-        width = config.width
-        shard = weights.tp_group.shard(width)
-        experts = list(_expert_matrices(weights / "experts", config, hidden))
-        stack = torch.stack([matrix[shard] for gate, up, _ in experts for matrix in (gate, up)])
-        self._gate_up = Linear(weights, stack.view(config.experts, -1, hidden), gated=True)
-        downs = [down for _, _, down in experts]
-        self._down = Linear.stack_columns(weights, downs, shard)
+        self._gate_up, self._down = _load_experts(weights / "experts", config, hidden)
         self._shared = None
         if config.shared:
             self._shared = GatedMlp(
-                weights / "shared_experts", hidden, config.shared * width, activation
+                weights / "shared_experts", hidden, config.shared * config.width, activation
             )
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:

@@ -1,12 +1,14 @@
-"""The linear layer: loading, sharding and int8 quantization of one matrix or a stack of them."""
+"""The linear layer. Families use it without knowing how its matrix is stored."""
 
 from collections.abc import Mapping, Sequence
 
-import torch
 from torch import Tensor
 
-from foveate.models.kernels.quantized import INT8, QuantizedWeight, concatenate, quantize
+from foveate.models.kernels.quantized import QuantizedWeight, quantize
 from foveate.models.kernels.reference import Activation
+from foveate.models.loading.matrices import MatrixSpec, load_bias, load_matrix
+from foveate.models.loading.modules import find_module
+from foveate.models.loading.quantization.stored import ALL, Index
 from foveate.models.loading.weights import Weights
 
 
@@ -17,11 +19,26 @@ class Linear:
         weight: Tensor | QuantizedWeight,
         bias: Tensor | None = None,
         gated: bool = False,
+        input_order: Tensor | None = None,
     ) -> None:
+        """For a matrix, or a stack, that the caller has rearranged. Others come from `load`."""
         self._kernels = weights.kernels
-        if isinstance(weight, Tensor) and weights.int8:
-            weight = quantize(weight, INT8, self._kernels.device)
+        device = self._kernels.device
+        if isinstance(weight, Tensor) and weights.scheme and weights.role != "tower":
+            weight = quantize(weight, weights.scheme, device)  # a tower's is its patch embedding
         self.matrix = self._kernels.pack(weight, bias, gated)
+        self._input_order = None if input_order is None else input_order.to(device)
+
+    @classmethod
+    def from_spec(
+        cls, weights: Weights, spec: MatrixSpec, bias: bool = False, gated: bool = False
+    ) -> "Linear":
+        """Every layer that a checkpoint names is built here."""
+        weight, input_order = load_matrix(weights, spec)
+        bias_vector = load_bias(weights, spec) if bias else None
+        if spec.columns is not ALL and weights.tp_group.rank != 0:
+            bias_vector = None  # the ranks' outputs are summed
+        return cls(weights, weight, bias_vector, gated, input_order)
 
     @classmethod
     def load(
@@ -32,49 +49,31 @@ class Linear:
         bias: bool = False,
         *,
         fused: str | None = None,
-        rows: Sequence[slice] | None = None,
+        rows: Sequence[Index] | None = None,
         gated: bool = False,
     ) -> "Linear":
         """Fuses the named layers, each with its number of outputs, into one matrix.
 
         A checkpoint may store them already fused, as `fused`. `rows` is a rank's shard of each.
         """
-
-        def read(kind: str, *rest: int) -> Tensor:
-            if fused is not None and weights.has(f"{fused}.weight"):
-                sizes = list(outputs.values())
-                parts = list(weights.stored(f"{fused}.{kind}", sum(sizes), *rest).split(sizes))
-            else:
-                parts = [weights.stored(f"{name}.{kind}", n, *rest) for name, n in outputs.items()]
-            if rows is not None:
-                parts = [part[shard] for part, shard in zip(parts, rows, strict=True)]
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
-
-        return cls(weights, read("weight", inputs), read("bias") if bias else None, gated)
+        return cls.from_spec(weights, MatrixSpec(outputs, inputs, fused, rows), bias, gated)
 
     @classmethod
     def load_columns(
-        cls, weights: Weights, outputs: int, inputs: int, columns: slice, bias: bool = False
+        cls, weights: Weights, outputs: int, inputs: int, columns: Index, bias: bool = False
     ) -> "Linear":
         """Row-parallel: a shard of the inputs. Outputs are summed, so only rank 0 has the bias."""
-        bias_vector = weights.stored("bias", outputs) if bias else None
-        whole = weights.stored("weight", outputs, inputs)
-        weight = (
-            quantize(whole, INT8, weights.kernels.device, columns)
-            if weights.int8
-            else whole[:, columns]
-        )
-        return cls(weights, weight, bias_vector if weights.tp_group.rank == 0 else None)
+        return cls.from_spec(weights, MatrixSpec({"": outputs}, inputs, columns=columns), bias)
 
     @classmethod
-    def stack_columns(
-        cls, weights: Weights, matrices: Sequence[Tensor], columns: slice
+    def load_head(
+        cls, weights: Weights, vocab_size: int, hidden: int, rows: slice, tied: Tensor | None
     ) -> "Linear":
-        """Stacks a rank's shard of the inputs of each matrix."""
-        if not weights.int8:
-            return cls(weights, torch.stack([matrix[:, columns] for matrix in matrices]))
-        parts = [quantize(matrix, INT8, weights.kernels.device, columns) for matrix in matrices]
-        return cls(weights, concatenate([part[None] for part in parts]))
+        """`tied` is this rank's embeddings, if they serve where no head is stored."""
+        weights = weights.for_role("head")
+        if tied is not None and not find_module(weights, "").exists:
+            return cls(weights, tied)
+        return cls.load(weights, {"": vocab_size}, hidden, rows=[rows])
 
     def __call__(
         self,
@@ -83,4 +82,6 @@ class Linear:
         residual: Tensor | None = None,
         group_ends: Tensor | None = None,
     ) -> Tensor:
+        if self._input_order is not None:
+            x = x.index_select(-1, self._input_order)
         return self._kernels.linear(x, self.matrix, activation, residual, group_ends)

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from foveate.models.kernels.reference import Activation
 from foveate.models.layers.linear import Linear
+from foveate.models.loading.matrices import shard_inputs
 from foveate.models.loading.weights import Weights
 
 # By their names in config files.
@@ -23,7 +24,7 @@ class GatedMlp:
     def __init__(
         self, weights: Weights, hidden: int, width: int, activation: Activation, bias: bool = False
     ) -> None:
-        shard = weights.tp_group.shard(width)
+        shard = shard_inputs(weights, "down_proj", width)
         names = {"gate_proj": width, "up_proj": width}
         self._gate_up = Linear.load(
             weights, names, hidden, bias, fused="gate_up_proj", rows=(shard, shard), gated=True

@@ -5,13 +5,17 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import cast
+from typing import ClassVar, cast
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from foveate.models.errors import ModelError
+from foveate.models.kernels.quantized import Scheme
 from foveate.models.kernels.reference import Kernels
+from foveate.models.loading.quantization.base import QuantFormat
+from foveate.models.loading.quantization.modes import Role, scheme_for
 from foveate.models.parallel import TPGroup
 
 
@@ -54,15 +58,24 @@ class Weights:
     tp_group: TPGroup
     prefix: str = ""
     quantization: str | None = None  # as the user asked for it
-    int8: bool = False  # whether the matrices under this prefix are quantized
+    quant_format: QuantFormat | None = None  # of a quantized checkpoint
+    role: Role = "tower"  # of the matrices under this prefix
+    is_meta: ClassVar[bool] = False  # whether tensors are made up, for their sizes alone
     _used: set[str] = field(default_factory=set)
 
     def __truediv__(self, scope: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{scope}.")
 
+    def for_role(self, role: Role) -> "Weights":
+        return replace(self, role=role)
+
     def for_decoder(self) -> "Weights":
-        """Only the decoder is quantized. A tower is small, and compute-bound, not memory-bound."""
-        return replace(self, int8=self.quantization == "int8")
+        return self.for_role("decoder")
+
+    @property
+    def scheme(self) -> Scheme | None:
+        """For float matrices under this prefix. A quantized checkpoint's stay as they are."""
+        return None if self.quant_format else scheme_for(self.quantization, self.role)
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.source.shapes
@@ -77,6 +90,25 @@ class Weights:
 
     def stored(self, name: str, *shape: int) -> Tensor:
         """A memory-mapped view: only the parts that are copied get read. Do not keep it."""
+        tensor = self._read(name, shape)
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise ModelError(
+                f"The tensor {self.prefix}{name} is stored as {tensor.dtype}, which no "
+                "quantization_config in config.json explains. Use the unquantized checkpoint."
+            )
+        return tensor
+
+    def stored_as(self, name: str, dtype: torch.dtype, *shape: int) -> Tensor:
+        """Like `stored`, for a quantized checkpoint's tensor of exactly this dtype."""
+        tensor = self._read(name, shape)
+        if tensor.dtype != dtype:
+            raise ModelError(
+                f"The tensor {self.prefix}{name} is stored as {tensor.dtype}, but the "
+                f"quantization_config calls for {dtype}. Check that config.json belongs to it."
+            )
+        return tensor
+
+    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         name = self.prefix + name
         found = self.source.shapes.get(name)
         if found is None:
@@ -90,12 +122,7 @@ class Weights:
                 f"{list(shape)}. Check that config.json and any hf_overrides belong to it."
             )
         self._used.add(name)
-        tensor = self.source.read(name)
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise ModelError(
-                f"The tensor {name} is stored as {tensor.dtype}. Use the unquantized checkpoint."
-            )
-        return tensor
+        return self.source.read(name)
 
     def load(self, name: str, *shape: int) -> Tensor:
         """The tensor on the device, in the compute dtype."""
@@ -105,6 +132,10 @@ class Weights:
         """Marks tensors as used that a checkpoint may store but the model never needs."""
         starts = tuple(f"{self.prefix}{scope}." for scope in scopes)
         self._used.update(name for name in self.source.shapes if f"{name}.".startswith(starts))
+
+    def mark_used(self, *names: str) -> None:
+        """Like `skip`, for single tensors."""
+        self._used.update(self.prefix + name for name in names)
 
     def check_all_used(self) -> None:
         if unused := sorted(self.source.shapes.keys() - self._used):

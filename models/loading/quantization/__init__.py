@@ -1,0 +1,1 @@
+"""Quantized weights: the `quantization` option, and the formats of quantized checkpoints."""

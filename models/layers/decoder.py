@@ -58,11 +58,8 @@ class Decoder:
         self._embeddings = body.stored("embed_tokens.weight", *shape)[self._vocab_shard].to(
             body.kernels.device, copy=True
         )
-        tied = config.tied_head and not head.has("weight")
-        self._head = Linear(
-            head.for_decoder(),
-            self._embeddings if tied else head.stored("weight", *shape)[self._vocab_shard],
-        )
+        tied = self._embeddings if config.tied_head else None
+        self._head = Linear.load_head(head, *shape, self._vocab_shard, tied)
         self._layers = [DecoderLayer(body / "layers" / i, config, i) for i in range(config.layers)]
         self._norm = RmsNorm(body / "norm", config.hidden, config.eps)
         self._rope = Rope(config.rope, body.kernels.device, body.kernels.dtype)

@@ -2,19 +2,30 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import pairwise
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foveate.models.kernels import quantized
-from foveate.models.kernels.quantized import QuantizedWeight, Scheme
+from foveate.models.kernels import fp8, quantized, reference_latent
+from foveate.models.kernels.datatypes import (
+    Activation,
+    HeadNorm,
+    LatentHeads,
+    LayerCache,
+    PackedMatrix,
+    PagedBatch,
+    Replayer,
+    Routing,
+)
+from foveate.models.kernels.quantized import QuantizedWeight
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
+__all__ = [
+    "Activation", "HeadNorm", "Kernels", "LatentHeads", "LayerCache", "PackedMatrix", "PagedBatch",
+    "Replayer", "Routing", "attend_segments", "rotate",
+]  # fmt: skip
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -22,87 +33,6 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
-
-
-@dataclass(frozen=True, slots=True)
-class PackedMatrix:
-    """One matrix or a stack of them, laid out for the kernels that packed it."""
-
-    weight: Tensor  # [matrices, ...]
-    bias: Tensor | None
-    inputs: int
-    outputs: int
-    gated: bool
-    scheme: Scheme | None = None  # if the weight is quantized
-    scales: Tensor | None = None  # [matrices, ...]
-    zeros: Tensor | None = None  # [matrices, ...]
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Routing:
-    """How router scores become a token's experts and their weights."""
-
-    active: int
-    sigmoid: bool  # or softmax
-    normalised: bool
-    scale: float
-
-
-@dataclass(frozen=True, slots=True)
-class LayerCache:
-    """One layer's paged keys and values, each [blocks, kv_heads, block_size, size]."""
-
-    keys: Tensor
-    values: Tensor
-
-
-class LatentHeads(NamedTuple):
-    """Latent attention's queries, or its key with one head. Each part is [tokens, heads, size]."""
-
-    latent: Tensor
-    rotary: Tensor
-
-
-class HeadNorm(NamedTuple):
-    """An RMSNorm of each query head and each key head. Each weight is [head size]."""
-
-    query: Tensor
-    key: Tensor
-    eps: float
-
-
-@dataclass(frozen=True)
-class PagedBatch:
-    """Attention metadata for a step, whose tokens lie on one flat axis. All int64."""
-
-    slots: Tensor  # [tokens]: block * block_size + offset
-    query_starts: Tensor  # [sequences + 1]
-    lengths: Tensor  # [sequences], this step's tokens included
-    block_tables: Tensor  # [sequences, blocks of the longest]
-    # [tokens]: a query sees the keys below this index. That is its own index + 1, or the end of its
-    # bidirectional span. It never falls within a sequence.
-    key_ends: Tensor
-
-    @cached_property
-    def spans(self) -> list[tuple[int, int, int]]:
-        """Each sequence's (first token, end, length), fetched from the device once a step."""
-        bounds = pairwise(self.query_starts.tolist())
-        return [(*bound, n) for bound, n in zip(bounds, self.lengths.tolist(), strict=True)]
-
-
-@dataclass(eq=False)
-class Replayer:
-    """Calls `function`. A backend's subclass may replay an earlier call's kernels instead.
-
-    Tensor arguments may change between calls, and other arguments are compared by identity. The
-    result is valid until the next call.
-    """
-
-    function: Callable[..., Tensor]
-    enabled = False
-
-    def __call__(self, *args: Any) -> Tensor:
-        return self.function(*args)
 
 
 @dataclass(eq=False)
@@ -113,6 +43,15 @@ class Kernels:
     dtype: torch.dtype
     name: str = "torch"
     capturable: bool = False  # by a CUDA graph: no decoder kernel synchronizes with the device
+    has_fp8_arithmetic: bool = False  # without it, a scheme's fp8 `activations` stay in `dtype`
+    expands_latents: bool = False  # whether latent attention prefills in its expanded form
+    kv_dtype: torch.dtype = field(init=False)  # `dtype`, or else set to fp8 before a model loads
+
+    prefix_attention = staticmethod(reference_latent.prefix_attention)
+    expanded_attention = staticmethod(reference_latent.expanded_attention)
+
+    def __post_init__(self) -> None:
+        self.kv_dtype = self.dtype
 
     def reusing_memory(self) -> AbstractContextManager[None]:
         """Pools the outputs of layers with equal shapes. Do not keep those outputs for long."""
@@ -156,6 +95,8 @@ class Kernels:
 
         With a stack, matrix i takes the rows of `x` from group_ends[i - 1] to group_ends[i].
         """
+        if self.has_fp8_arithmetic and fp8.takes_fp8_inputs(matrix.scheme):
+            x = fp8.round_rows(x)
         if group_ends is None:
             out = _matmul(x, matrix, 0)
         else:
@@ -196,10 +137,9 @@ class Kernels:
             keys = _rms_norm(unrotated[:, -kv_heads:], norm.key, norm.eps)
             unrotated = torch.cat([queries, keys], dim=1)
         rotated = rotate(unrotated, cos, sin)
-        blocks = slots // block_size
-        offsets = slots % block_size
-        cache.keys[blocks, :, offsets] = rotated[:, -kv_heads:]
-        cache.values[blocks, :, offsets] = heads[:, -kv_heads:]
+        places = (slots // block_size, slice(None), slots % block_size)
+        fp8.write(cache.keys, places, rotated[:, -kv_heads:])
+        fp8.write(cache.values, places, heads[:, -kv_heads:])
         return rotated[:, :-kv_heads]
 
     def rotate_and_cache_latent(
@@ -213,7 +153,7 @@ class Kernels:
     ) -> Tensor:
         """Concatenates latent and rotated rotary parts. Caches the key, returns the queries."""
         joined = torch.cat([key.latent, rotate(key.rotary, cos, sin)], dim=-1)
-        cache.keys.flatten(0, 2).index_copy_(0, slots, joined[:, 0])
+        fp8.write(cache.keys.flatten(0, 2), slots, joined[:, 0])
         return torch.cat([queries.latent, rotate(queries.rotary, cos, sin)], dim=-1)
 
     def paged_attention(
@@ -236,7 +176,7 @@ class Kernels:
             blocks = table[first // block_size : -(-length // block_size)]
             seen = slice(first % block_size, first % block_size + length - first)
             keys, values = (
-                pages[blocks].transpose(0, 1).flatten(1, 2)[None, :, seen]
+                fp8.read(pages, blocks, queries.dtype).transpose(0, 1).flatten(1, 2)[None, :, seen]
                 for pages in (cache.keys, cache.values)
             )
             indices = torch.arange(first, length, device=queries.device)

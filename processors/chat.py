@@ -8,6 +8,7 @@ from typing import Any
 
 from foveate.models.errors import ModelError
 from foveate.models.loading.checkpoint import Checkpoint
+from foveate.processors import jinja
 from foveate.processors.errors import RequestError
 from foveate.processors.prompts import Chat, Message, as_mapping
 
@@ -99,8 +100,6 @@ def apply_template(
     named_tokens: dict[str, str],
 ) -> str:
     """`format_messages` converts the messages to the form that the template expects."""
-    from transformers.utils.chat_template_utils import render_jinja_template
-
     if chat.continue_final_message:
         *earlier, final = messages
         *parts, text = final.parts
@@ -112,9 +111,9 @@ def apply_template(
         **as_mapping(chat.chat_template_kwargs, "chat_template_kwargs"),
     }
     try:
-        rendered: Any = render_jinja_template(
-            conversations=[format_messages(messages)],
-            chat_template=template,
+        rendered = jinja.render(
+            template,
+            messages=format_messages(messages),
             add_generation_prompt=chat.add_generation_prompt,
             **variables,
         )
@@ -128,7 +127,7 @@ def apply_template(
             f"The chat template rejects this conversation ({error}): change the messages, or "
             "give a chat_template."
         ) from None
-    return str(rendered[0][0]).partition(_END_OF_FINAL_MESSAGE)[0]
+    return rendered.partition(_END_OF_FINAL_MESSAGE)[0]
 
 
 def _is_empty_system_message(message: Message) -> bool:

@@ -19,6 +19,7 @@ from foveate.processors.errors import RequestError
 from foveate.processors.layout import ImagePlan, Pixels, Size, TileGrid, tiles_in_order
 from foveate.processors.markers import SAMPLE_IMAGE_SIZE, Markers
 from foveate.processors.media.pages import scaled
+from foveate.processors.stored_tokenizer import load_stored_tokenizer
 from foveate.processors.tokenizer import Tokenizer, load_tokenizer
 
 FamilyConfig = TypeVar("FamilyConfig", bound=ModelConfig)
@@ -48,7 +49,8 @@ class FamilyProcessor(ABC, Generic[FamilyConfig]):
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """Loaded on first use, because planning an image's tiles needs only the configs."""
-        return Tokenizer(self.load_tokenizer(), self.image_tag)
+        stored = load_stored_tokenizer(self._checkpoint, self.tokenizer_as_stored)
+        return Tokenizer(self.load_tokenizer() if stored is None else stored, self.image_tag)
 
     @cached_property
     def markers(self) -> Markers:

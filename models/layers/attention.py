@@ -75,7 +75,7 @@ class AttentionConfig(ABC):
     ) -> LayerCache:
         """Never zeroed: on a CPU a page takes memory only once a token is written to it."""
         shape = (blocks, length(self.shard(tp_group).kv_heads), block_size, self.head_size)
-        keys = torch.empty(shape, dtype=kernels.dtype, device=kernels.device)
+        keys = torch.empty(shape, dtype=kernels.kv_dtype, device=kernels.device)
         values = keys[..., : self.latent_size] if self.latent_size else keys.new_empty(shape)
         return LayerCache(keys, values)
 

@@ -42,6 +42,9 @@ class StoredModule:
             return self.weights.stored(name, *shape)
         return self.weights.stored_as(name, dtype, *shape)
 
+    def peek(self, kind: str) -> Tensor:
+        return self.weights.source.read(self.weights.prefix + self._tensor_name(kind))
+
     def skip(self, *kinds: str) -> None:
         self.weights.mark_used(*map(self._tensor_name, kinds))
 
@@ -98,7 +101,7 @@ class StoredModule:
     def _meta_matrix(self, layout: Layout, outputs: int, inputs: int) -> StoredMatrix:
         scheme = layout.scheme
         is_int4 = scheme.weights == "int4"
-        groups = -(-inputs // (scheme.group_size or inputs))
+        groups = layout.groups(inputs)
         scales = self.read("weight", outputs, groups)
         if layout.scale_dtype is not None:
             scales = scales.new_empty(scales.shape, dtype=layout.scale_dtype)

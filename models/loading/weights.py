@@ -14,9 +14,11 @@ from torch import Tensor
 from foveate.models.errors import ModelError
 from foveate.models.kernels.quantized import Scheme
 from foveate.models.kernels.reference import Kernels
-from foveate.models.loading.quantization.base import QuantFormat
+from foveate.models.loading.quantization.base import UNUSED_TENSORS, QuantFormat
 from foveate.models.loading.quantization.modes import Role, scheme_for
 from foveate.models.parallel import TPGroup
+
+_BYTES_PER_MAP = 2**24
 
 
 class SafetensorsFiles:
@@ -24,6 +26,8 @@ class SafetensorsFiles:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._files: dict[str, Path] = {}
         self._elements: Counter[str] = Counter()  # by dtype
+        self._open: dict[Path, safe_open] = {}
+        self._bytes_read = 0  # from the open files
         for path in paths:
             try:
                 with safe_open(path, "pt") as file:
@@ -40,13 +44,24 @@ class SafetensorsFiles:
 
     @property
     def is_mostly_float32(self) -> bool:
-        """Whether most elements are stored in more than 16 bits."""
-        return 2 * (self._elements["F32"] + self._elements["F64"]) > self._elements.total()
+        """Whether most elements that are not quantized are stored in more than 16 bits."""
+        elements = self._elements
+        return elements["F32"] + elements["F64"] > elements["F16"] + elements["BF16"]
 
     def read(self, name: str) -> Tensor:
-        # One mmap for each tensor, so that its pages are freed once the layer has copied it.
-        with safe_open(self._files[name], "pt") as file:
-            return cast(Tensor, file.get_tensor(name))
+        path = self._files[name]
+        if path not in self._open:
+            self._open[path] = safe_open(path, "pt")
+        tensor = cast(Tensor, self._open[path].get_tensor(name))
+        self._bytes_read += tensor.nbytes
+        if self._bytes_read > _BYTES_PER_MAP:
+            self.close()
+        return tensor
+
+    def close(self) -> None:
+        """Frees the mapped pages. Not done for each tensor, since opening parses the header."""
+        self._open.clear()
+        self._bytes_read = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +80,11 @@ class Weights:
 
     def __truediv__(self, scope: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{scope}.")
+
+    def in_format(self, quant_format: QuantFormat | None) -> "Weights":
+        if quant_format is not None:
+            self._used.update(name for name in self.source.shapes if name.endswith(UNUSED_TENSORS))
+        return replace(self, quant_format=quant_format)
 
     def for_role(self, role: Role) -> "Weights":
         return replace(self, role=role)
@@ -138,6 +158,7 @@ class Weights:
         self._used.update(self.prefix + name for name in names)
 
     def check_all_used(self) -> None:
+        self.source.close()
         if unused := sorted(self.source.shapes.keys() - self._used):
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             raise ModelError(

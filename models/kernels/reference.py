@@ -126,8 +126,8 @@ class Kernels:
     ) -> Tensor:
         """Rotates queries and keys, stores keys and values, and returns [tokens, heads, size].
 
-        `qkv` is [tokens, (heads + 2 * kv_heads) * size]; `cos` and `sin` are [tokens, size / 2].
-        `norm` comes before the rotation.
+        `qkv` is [tokens, (heads + 2 * kv_heads) * size]; `cos` and `sin` are [tokens, size / 2],
+        or narrower if only a head's first dimensions rotate. `norm` comes before the rotation.
         """
         _, kv_heads, block_size, size = cache.keys.shape
         heads = qkv.unflatten(-1, (-1, size))
@@ -293,8 +293,8 @@ def attend_segments(qkv: Tensor, segments: int, heads: int) -> Tensor:
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary embedding of [tokens, heads, size], pairing dimension i with i + size / 2."""
-    first, second = heads.chunk(2, dim=-1)
+    """Rotary embedding of [tokens, heads, size], pairing dimension i with i + the width of `cos`."""
+    first, second, rest = heads.tensor_split([cos.shape[1], 2 * cos.shape[1]], dim=-1)
     cos = cos[:, None]
     sin = sin[:, None]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)

@@ -6,7 +6,8 @@ launch, with tiles that suit them. Where a launch has too few programs to fill t
 tile's keys are split among several, and a second kernel merges the parts.
 
 Triton's blocks are powers of two, so a head is taken in two pieces: 96 as 64 and 32. Latent
-attention's 576 is 512 and 64, and its values are the first piece of its keys.
+attention's 576 is 512 and 64, and its values are the first piece of its keys. An FP8 cache is
+widened in registers.
 """
 
 from typing import NamedTuple
@@ -16,31 +17,35 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from foveate.models.kernels.datatypes import LayerCache, PagedBatch
+from foveate.models.kernels.gpu.fp8 import readable, widened
 from foveate.models.kernels.gpu.launch import GpuProperties, ceil_div, power_of_two
-from foveate.models.kernels.reference import LayerCache, PagedBatch
 
-_LOG2_E = 1.4426950408889634
+LOG2_E = 1.4426950408889634
 _SPAN = tl.constexpr(128)  # keys in a split are a multiple of this, which every tile size divides
 _MAX_SPLITS = 32
 
 
-class _Tile(NamedTuple):
+class Tile(NamedTuple):
     rows: int
     keys: int
     warps: int
     stages: int
+    waves: int = 1  # the keys are split until a launch has this many programs for each SM
 
 
 @triton.jit
-def _locate(
+def locate(
     starts: tl.tensor, lengths: tl.tensor, key_ends: tl.tensor, sequences: tl.tensor,
     splits: tl.tensor,
     GROUP: tl.constexpr, ROWS: tl.constexpr, DECODE: tl.constexpr, WINDOW: tl.constexpr,
+    PART: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """This program's sequence; its rows' tokens, heads, first keys and key ends; and the tile's
     first key, number of keys and keys in a split.
 
     A row past the sequence's last has a key end of 0, and a tile with nothing to do has no keys.
+    PART is "all" of the keys, the "prefix" that earlier steps cached, or those of this "step".
     """
     tile = tl.program_id(0)
     if DECODE:
@@ -70,23 +75,30 @@ def _locate(
     # Key starts and ends never fall from one row to the next.
     lowest = tl.maximum(cached + first // GROUP + 1 - WINDOW, 0) if WINDOW else first * 0
     last = start + tl.minimum((first + ROWS - 1) // GROUP, count - 1)
-    keys = tl.where(in_launch, tl.load(key_ends + last, in_launch, 0).to(tl.int32) - lowest, 0)
+    highest = tl.load(key_ends + last, in_launch, 0).to(tl.int32)
+    if PART == "prefix":
+        key_end = tl.minimum(key_end, cached)
+        highest = cached
+    elif PART == "step":
+        lowest = cached
+    keys = tl.where(in_launch, highest - lowest, 0)
     span = (tl.maximum(keys, 1) + splits * _SPAN - 1) // (splits * _SPAN) * _SPAN
     return sequence, token, head, key_start, key_end, lowest, keys, span
 
 
 @triton.jit(do_not_specialize=["sequences", "splits", "table_stride"])
 def attention_kernel(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, out_log_sums: tl.tensor,
     parts: tl.tensor, log_sums: tl.tensor, starts: tl.tensor, lengths: tl.tensor, tables: tl.tensor,
     key_ends: tl.tensor, sequences: tl.tensor, splits: tl.tensor, table_stride: tl.tensor,
     scale: tl.tensor,
     GROUP: tl.constexpr, PAGE: tl.constexpr, SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     FRONT: tl.constexpr, FRONT_COLUMNS: tl.constexpr, BACK_COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, DECODE: tl.constexpr, WINDOW: tl.constexpr,
+    PART: tl.constexpr,
 ) -> None:  # fmt: skip
-    sequence, token, head, key_start, key_end, lowest, length, span = _locate(
-        starts, lengths, key_ends, sequences, splits, GROUP, ROWS, DECODE, WINDOW
+    sequence, token, head, key_start, key_end, lowest, length, span = locate(
+        starts, lengths, key_ends, sequences, splits, GROUP, ROWS, DECODE, WINDOW, PART
     )
     kv_head = tl.program_id(1)
     kv_heads = tl.num_programs(1)
@@ -115,10 +127,10 @@ def attention_kernel(
         # Unwritten slots may be NaN, which a weight of 0 would not cancel.
         in_front = has_key[:, None] & (front < FRONT)
         in_back = has_key[:, None] & (back < SIZE)
-        key_front = tl.load(keys + place + front, in_front, 0.0)
+        key_front = widened(tl.load(keys + place + front, in_front, 0.0), query_front.dtype)
         scores = tl.dot(query_front, tl.trans(key_front), input_precision="ieee")
         if SIZE > FRONT:
-            key_back = tl.load(keys + place + back, in_back, 0.0)
+            key_back = widened(tl.load(keys + place + back, in_back, 0.0), query_front.dtype)
             scores = tl.dot(query_back, tl.trans(key_back), scores, input_precision="ieee")
         is_seen = key[None, :] < key_end
         if WINDOW:
@@ -131,25 +143,29 @@ def attention_kernel(
         row_max = new_max
         total = total * alpha + tl.sum(weights, 1)
         probs = weights.to(key_front.dtype)
-        value_front = (
-            key_front if values is None else tl.load(values + place + front, in_front, 0.0)
-        )
+        if values is None:
+            value_front = key_front
+        else:
+            value_front = widened(tl.load(values + place + front, in_front, 0.0), probs.dtype)
         sum_front = tl.dot(probs, value_front, sum_front * alpha[:, None], input_precision="ieee")
         if VALUE_SIZE > FRONT:
-            value_back = tl.load(values + place + back, in_back, 0.0)
+            value_back = widened(tl.load(values + place + back, in_back, 0.0), probs.dtype)
             sum_back = tl.dot(probs, value_back, sum_back * alpha[:, None], input_precision="ieee")
 
     total = tl.where(total == 0, 1.0, total)[:, None]
     sum_front /= total
     sum_back /= total
+    log_sum = row_max[:, None] + tl.log2(total)
     if length <= span:
+        if out_log_sums is not None:
+            tl.store(out_log_sums + row, log_sum, has_row)
         tl.store(out + row * VALUE_SIZE + front, sum_front, has_row & (front < FRONT))
         if VALUE_SIZE > FRONT:
             tl.store(out + row * VALUE_SIZE + back, sum_back, has_row & (back < SIZE))
     else:
         part = ((tl.program_id(0).to(tl.int64) * kv_heads + kv_head) * splits + split) * ROWS
         part_row = part + tl.arange(0, ROWS)[:, None]
-        tl.store(log_sums + part_row, row_max[:, None] + tl.log2(total), has_row)
+        tl.store(log_sums + part_row, log_sum, has_row)
         tl.store(parts + part_row * VALUE_SIZE + front, sum_front, has_row & (front < FRONT))
         if VALUE_SIZE > FRONT:
             tl.store(parts + part_row * VALUE_SIZE + back, sum_back, has_row & (back < SIZE))
@@ -157,13 +173,14 @@ def attention_kernel(
 
 @triton.jit(do_not_specialize=["sequences", "splits"])
 def merge_kernel(
-    parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, starts: tl.tensor, lengths: tl.tensor,
-    key_ends: tl.tensor, sequences: tl.tensor, splits: tl.tensor,
-    GROUP: tl.constexpr, VALUE_SIZE: tl.constexpr,
+    parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, out_log_sums: tl.tensor,
+    starts: tl.tensor, lengths: tl.tensor, key_ends: tl.tensor, sequences: tl.tensor,
+    splits: tl.tensor, GROUP: tl.constexpr, VALUE_SIZE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DECODE: tl.constexpr, WINDOW: tl.constexpr,
+    PART: tl.constexpr,
 ) -> None:  # fmt: skip
-    _sequence, token, head, _key_start, key_end, _lowest, length, span = _locate(
-        starts, lengths, key_ends, sequences, splits, GROUP, ROWS, DECODE, WINDOW
+    _sequence, token, head, _key_start, key_end, _lowest, length, span = locate(
+        starts, lengths, key_ends, sequences, splits, GROUP, ROWS, DECODE, WINDOW, PART
     )
     if length <= span:
         return
@@ -186,7 +203,10 @@ def merge_kernel(
         row_max = new_max
         total = total * alpha + weight
         sums = sums * alpha + attended * weight
-    tl.store(out + (token * kv_heads * GROUP + head) * VALUE_SIZE + column, sums / total, inside)
+    row = token * kv_heads * GROUP + head
+    tl.store(out + row * VALUE_SIZE + column, sums / total, inside)
+    if out_log_sums is not None:
+        tl.store(out_log_sums + row, row_max + tl.log2(total), has_row & (tl.program_id(2) == 0))
 
 
 def paged_attention(
@@ -196,7 +216,9 @@ def paged_attention(
     batch: PagedBatch,
     scale: float,
     window: int | None,
+    prefix_log_sums: Tensor | None = None,
 ) -> Tensor:
+    """With `prefix_log_sums`, which it fills, only the keys of earlier steps are seen."""
     queries = queries.contiguous()
     keys = cache.keys
     tables = batch.block_tables
@@ -209,39 +231,56 @@ def paged_attention(
     columns = [max(16, power_of_two(piece)) for piece in (front, size - front)]  # tl.dot needs 16
     sequences, table_width = tables.shape
     group = heads // kv_heads
+    values = None if is_latent else readable(gpu, cache.values)
+    part = "all" if prefix_log_sums is None else "prefix"
 
     out = queries.new_empty(tokens, heads * value_size)
     for decode in (True, False) if tokens > sequences else (True,):
-        tile = _choose_tile(gpu, queries.dtype, size, decode)
-        tiles = sequences * ceil_div(group, tile.rows)
-        if not decode:
-            tiles = tokens * group // tile.rows + sequences
-        # Decoding is memory-bound, and needs several programs on each SM to hide the latency.
-        wanted = gpu.processors * (4 if decode else 1) // (tiles * kv_heads)
+        tile = _choose_tile(gpu, queries.dtype, keys, decode)
+        tiles = count_tiles(tokens, sequences, group, tile, decode)
+        wanted = gpu.processors * tile.waves // (tiles * kv_heads)
         splits = max(1, min(wanted, _MAX_SPLITS, ceil_div(table_width * page, _SPAN.value)))
         part_rows = tiles * kv_heads * splits * tile.rows if splits > 1 else 1
         parts = queries.new_empty(part_rows, value_size, dtype=torch.float32)
         log_sums = parts.new_empty(part_rows)
         attention_kernel[(tiles, kv_heads, splits)](
-            queries, keys, None if is_latent else cache.values, out, parts, log_sums,
+            queries, readable(gpu, keys), values, out, prefix_log_sums, parts, log_sums,
             batch.query_starts, batch.lengths, tables, batch.key_ends,
-            sequences, splits, tables.stride(0), scale * _LOG2_E,
+            sequences, splits, tables.stride(0), scale * LOG2_E,
             group, page, size, value_size, front, *columns, tile.rows, tile.keys, decode,
-            window or 0, num_warps=tile.warps, num_stages=tile.stages,
+            window or 0, part, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         if splits > 1:
             merge_kernel[(tiles, kv_heads, ceil_div(value_size, 32))](
-                parts, log_sums, out, batch.query_starts, batch.lengths, batch.key_ends,
-                sequences, splits, group, value_size, tile.rows, 32, decode, window or 0,
+                parts, log_sums, out, prefix_log_sums,
+                batch.query_starts, batch.lengths, batch.key_ends,
+                sequences, splits, group, value_size, tile.rows, 32, decode, window or 0, part,
             )  # fmt: skip
     return out
 
 
-def _choose_tile(gpu: GpuProperties, dtype: torch.dtype, size: int, decode: bool) -> _Tile:
-    """Each tile fits a consumer card's shared memory: 99 KiB, and 64 before Ampere."""
-    is_wide = size > 128
+def count_tiles(tokens: int, sequences: int, group: int, tile: Tile, decode: bool) -> int:
+    """A launch's programs for one KV head and split, as `locate` numbers them."""
+    if decode:
+        return sequences * ceil_div(group, tile.rows)
+    return tokens * group // tile.rows + sequences
+
+
+def _choose_tile(gpu: GpuProperties, dtype: torch.dtype, keys: Tensor, decode: bool) -> Tile:
+    """Each default fits a consumer card's shared memory: 99 KiB, and 64 before Ampere.
+
+    Decoding is memory-bound, so it needs several programs on each SM, and loads in flight while
+    it computes. Triton divides the stages between the block table's load and the keys', so it
+    takes five to get two buffers.
+    """
+    size = keys.shape[3]
     if not gpu.has_tensor_cores(dtype):
-        return _Tile(8, 16, 8, 1) if is_wide else _Tile(8 if decode else 32, 32, 8, 1)
-    if is_wide:
-        return _Tile(16 if decode else 32, 32, 8, 2)
-    return _Tile(16, 64, 4, 3) if decode else _Tile(128, 64, 8, 3)
+        tile = Tile(8, 16, 8, 1) if size > 128 else Tile(8 if decode else 32, 32, 8, 1)
+    elif decode:
+        tile = Tile(16, 64, 4, 5) if size <= 128 else Tile(16, 16 if size == 512 else 32, 8, 5)
+    elif size <= 128:
+        tile = Tile(128, 64, 8, 3)
+    else:
+        tile = Tile(64, 32, 8, 3) if size <= 256 else Tile(32, 16 if size == 512 else 32, 8, 2)
+    key = f"attention dtype={dtype} cache={keys.dtype} size={size} decode={decode}"
+    return gpu.tile(key, tile._replace(waves=4) if decode else tile)

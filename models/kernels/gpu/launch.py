@@ -1,21 +1,41 @@
 """GPU properties and grid arithmetic for kernel launches."""
 
-from dataclasses import dataclass
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import torch
 
+# By card, and then by the key of a launch: the fields of its tile that `benchmarks.gpu` changed.
+TUNED_TILES = Path(__file__).with_name("tuned_tiles.json")
 _ELEMENTS_PER_PROGRAM = 4096
+
+AnyTile = TypeVar("AnyTile", bound=NamedTuple)
 
 
 @dataclass(frozen=True, slots=True)
 class GpuProperties:
     processors: int  # streaming multiprocessors
     capability: int  # 80 for sm_80
+    tuned: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, device: torch.device) -> "GpuProperties":
         properties = torch.cuda.get_device_properties(device)
-        return cls(properties.multi_processor_count, 10 * properties.major + properties.minor)
+        capability = 10 * properties.major + properties.minor
+        tuned = json.loads(TUNED_TILES.read_text()).get(properties.name, {})
+        return cls(properties.multi_processor_count, capability, tuned)
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
+    def tile(self, key: str, default: AnyTile) -> AnyTile:
+        """The tile that was tuned on this model of card for launches with this key."""
+        changes = self.tuned.get(key)
+        return default._replace(**changes) if changes else default
 
     def has_tensor_cores(self, dtype: torch.dtype) -> bool:
         """Whether `tl.dot` uses tensor cores. Without them, only small tiles fit the registers."""

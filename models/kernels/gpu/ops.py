@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from foveate.models.kernels.gpu import attention, experts, rotary, rowwise
+from foveate.models.kernels.datatypes import PartialAttention
+from foveate.models.kernels.fp8 import FP8, takes_fp8_inputs
+from foveate.models.kernels.gpu import attention, experts, latent, rotary, rowwise
 from foveate.models.kernels.gpu.launch import GpuProperties
 from foveate.models.kernels.gpu.matmul import Groups, matmul
 from foveate.models.kernels.reference import (
@@ -38,6 +40,8 @@ class CudaKernels(Kernels):
 
     def __init__(self, device: torch.device, dtype: torch.dtype, gpu: GpuProperties) -> None:
         super().__init__(device, dtype, name="Triton", capturable=True)
+        self.has_fp8_arithmetic = gpu.has_fp8
+        self.expands_latents = True
         self._gpu = gpu
 
     def linear(
@@ -52,7 +56,8 @@ class CudaKernels(Kernels):
         if group_ends is not None:
             return matmul(self._gpu, x, matrix, activation, residual, Groups(group_ends))
         if matrix.scales is not None:
-            if len(x) > _DEQUANTIZE_ABOVE_ROWS and not self._gpu.has_tensor_cores(x.dtype):
+            dtype = FP8 if self.has_fp8_arithmetic and takes_fp8_inputs(matrix.scheme) else x.dtype
+            if len(x) > _DEQUANTIZE_ABOVE_ROWS and not self._gpu.has_tensor_cores(dtype):
                 return super().linear(x, matrix, activation, residual)  # cuBLAS does use them
             return matmul(self._gpu, x, matrix, activation, residual)
         weight = matrix.weight[0]
@@ -77,7 +82,7 @@ class CudaKernels(Kernels):
         slots: Tensor,
     ) -> Tensor:
         rotary.join_rotated(key, cos, sin, cache.keys, slots)
-        joined = cache.keys.new_empty(*queries.latent.shape[:2], cache.keys.shape[-1])
+        joined = queries.latent.new_empty(*queries.latent.shape[:2], cache.keys.shape[-1])
         return rotary.join_rotated(queries, cos, sin, joined)
 
     def paged_attention(
@@ -89,6 +94,27 @@ class CudaKernels(Kernels):
         window: int | None = None,
     ) -> Tensor:
         return attention.paged_attention(self._gpu, queries, cache, batch, scale, window)
+
+    def prefix_attention(
+        self, queries: Tensor, cache: LayerCache, batch: PagedBatch, scale: float
+    ) -> PartialAttention:
+        log_sums = queries.new_empty(queries.shape[:2], dtype=torch.float32)
+        values = attention.paged_attention(self._gpu, queries, cache, batch, scale, None, log_sums)
+        return PartialAttention(values.view(*log_sums.shape, -1), log_sums)
+
+    def expanded_attention(
+        self,
+        nope: Tensor,
+        rotary: Tensor,
+        expanded: Tensor,
+        prefix: PartialAttention,
+        cache: LayerCache,
+        batch: PagedBatch,
+        scale: float,
+    ) -> Tensor:
+        return latent.expanded_attention(
+            self._gpu, nope, rotary, expanded, prefix, cache, batch, scale
+        )
 
     def packed_attention(self, qkv: Tensor, lengths: Sequence[int], heads: int) -> Tensor:
         """One launch for each run of equal lengths, such as all tiles or an image's windows."""

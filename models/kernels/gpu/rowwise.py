@@ -57,44 +57,62 @@ def activated(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     return x
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
+def _summed(
+    x: tl.tensor, bias: tl.tensor, column: tl.tensor, inside: tl.tensor,
+    splits: tl.tensor, split_stride: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    values = tl.load(x + column, inside, 0.0).to(tl.float32)
+    if splits is not None:
+        for split in range(1, splits):
+            values += tl.load(x + split * split_stride + column, inside, 0.0)
+    if bias is not None:
+        values += tl.load(bias + tl.broadcast_to(column, inside.shape), inside, 0.0).to(tl.float32)
+    return values
+
+
+@triton.jit(do_not_specialize=["rows", "splits"])
 def activation_kernel(
-    x: tl.tensor, residual: tl.tensor, out: tl.tensor, rows: tl.tensor, width: tl.tensor,
+    x: tl.tensor, bias: tl.tensor, residual: tl.tensor, out: tl.tensor,
+    rows: tl.tensor, width: tl.tensor, splits: tl.tensor,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < width)
-    source = x + row * width * (1 + GATED) + column
-    values = activated(tl.load(source, inside, 0.0).to(tl.float32), ACTIVATION)
+    source = x + row * width * (1 + GATED)
+    split_stride = rows.to(tl.int64) * width * (1 + GATED)
+    values = activated(_summed(source, bias, column, inside, splits, split_stride), ACTIVATION)
     if GATED:
-        values *= tl.load(source + width, inside, 0.0).to(tl.float32)
+        values *= _summed(source, bias, width + column, inside, splits, split_stride)
     if residual is not None:
         values += tl.load(residual + row * width + column, inside, 0.0).to(tl.float32)
     tl.store(out + row * width + column, values, inside)
 
 
 def activate(
-    product: Tensor, activation: Activation | None, gated: bool, residual: Tensor | None
+    product: Tensor,
+    activation: Activation | None,
+    gated: bool,
+    residual: Tensor | None,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """Applies the activation, gate and residual to a matmul's output. May overwrite it."""
-    rows = product.shape[0]
-    width = product.shape[1] // (1 + gated)
-    out = product.new_empty(rows, width) if gated else product
+    """Applies the bias, activation, gate and residual to a matmul's output. May overwrite it.
+
+    A product of [splits, rows, width] is summed first.
+    """
+    rows = product.shape[-2]
+    width = product.shape[-1] // (1 + gated)
+    splits = len(product) if product.ndim == 3 else None
+    if out is None:
+        out = product.new_empty(rows, width) if gated else product
     columns = min(power_of_two(width), 1024)
-    block_rows = rows_per_program(columns)
+    block_rows = rows_per_program(columns * (4 if splits else 1))  # a split product has few rows
     activation_kernel[(ceil_div(rows, block_rows), ceil_div(width, columns))](
-        product,
-        residual,
-        out,
-        rows,
-        width,
-        activation,
-        int(gated),
-        block_rows,
-        columns,
-        num_warps=8,
-    )
+        product, bias, residual, out, rows, width, splits,
+        activation, int(gated), block_rows, columns, num_warps=8,
+    )  # fmt: skip
     return out
 
 

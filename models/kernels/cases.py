@@ -141,6 +141,7 @@ def kernel_cases(sizes: Sizes) -> Iterator[Case]:
     yield Case("packed_attention", "", _packed_attention)
     if sizes.tower_rope:
         yield Case("rotate_packed", "", _rotate_packed)
+        yield Case("segment_attention", "", _segment_attention)
     if routing := sizes.routing:
         yield Case("route", "", partial(_route, routing))
         for rows in sizes.rows:
@@ -249,6 +250,14 @@ def _packed_attention(make: CaseInputs, sizes: Sizes) -> list[Tensor]:
     lengths = [37, 37, 1, 20, 37]
     qkv = make.normal(sum(lengths), 3 * sizes.tower_width)
     return [make.kernels.packed_attention(qkv, lengths, sizes.tower_heads)]
+
+
+def _segment_attention(make: CaseInputs, sizes: Sizes) -> list[Tensor]:
+    lengths = [70, 1, 75, 4, 1]  # the third crosses a tile's edge
+    reach = torch.tensor([(n, length - 1 - n, 0) for length in lengths for n in range(length)])
+    qkv = make.normal(len(reach), 3 * sizes.tower_width)
+    columns = make.to_device(reach.int())[:, :2]
+    return [make.kernels.segment_attention(qkv, columns, sizes.tower_heads)]
 
 
 def _rotate_packed(make: CaseInputs, sizes: Sizes, patches: int = 19) -> list[Tensor]:

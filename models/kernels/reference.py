@@ -211,6 +211,14 @@ class Kernels:
         """
         return torch.cat([attend_segments(part, 1, heads) for part in qkv.split(list(lengths))])
 
+    def segment_attention(self, qkv: Tensor, reach: Tensor, heads: int) -> Tensor:
+        """`packed_attention` with its segments on the device, as a CUDA graph needs them.
+
+        `reach` is [patches, 2]: the patches of each one's segment that come before it, and after.
+        """
+        lengths = reach[reach[:, 0] == 0, 1] + 1
+        return self.packed_attention(qkv, lengths.tolist(), heads)
+
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights, both [tokens, active], from float32 logits.
 

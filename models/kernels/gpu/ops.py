@@ -13,6 +13,7 @@ from foveate.models.kernels.fp8 import FP8, takes_fp8_inputs
 from foveate.models.kernels.gpu import attention, experts, latent, rotary, rowwise
 from foveate.models.kernels.gpu.launch import GpuProperties
 from foveate.models.kernels.gpu.matmul import Groups, matmul
+from foveate.models.kernels.gpu.segment_attention import segment_attention
 from foveate.models.kernels.reference import (
     Activation,
     Kernels,
@@ -126,6 +127,9 @@ class CudaKernels(Kernels):
                 for part, (_, count) in zip(parts, runs, strict=True)
             ]
         return torch.cat(attended) if len(attended) > 1 else attended[0]
+
+    def segment_attention(self, qkv: Tensor, reach: Tensor, heads: int) -> Tensor:
+        return segment_attention(self._gpu, qkv, reach, heads)
 
     def mix_experts(
         self,

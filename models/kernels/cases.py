@@ -148,6 +148,7 @@ def kernel_cases(sizes: Sizes) -> Iterator[Case]:
             tokens = -(-rows * sizes.experts // routing.active) if rows > 16 else rows
             yield Case("mix_experts", f"{tokens} tokens", partial(_mix_experts, routing, tokens))
     yield Case("add_gumbel_noise", "", _gumbel_noise)
+    yield Case("nucleus_argmax", "", _nucleus_argmax)
 
 
 def _rms_norm(make: CaseInputs, sizes: Sizes) -> list[Tensor]:
@@ -290,3 +291,14 @@ def _mix_experts(routing: Routing, tokens: int, make: CaseInputs, sizes: Sizes) 
 def _gumbel_noise(make: CaseInputs, _sizes: Sizes) -> list[Tensor]:
     logits = make.random(2, 1040).float().to(make.kernels.device)
     return [make.kernels.add_gumbel_noise(logits, make.to_device(torch.tensor([7, 2**55 + 12345])))]
+
+
+def _nucleus_argmax(make: CaseInputs, _sizes: Sizes) -> list[Tensor]:
+    """The scores have ties. The result is one-hot, so that any other token is a large error."""
+    scores = make.random(5, 4200).float().mul(4).round()
+    scores -= scores.amax(1, keepdim=True)
+    noisy = scores / 4 + make.random(5, 4200).float() * 4
+    top_p = torch.tensor([1e-6, 0.3, 0.9, 0.99, 1], device=_CPU)
+    inputs = (x.to(make.kernels.device) for x in (scores, noisy, top_p))
+    chosen = make.kernels.nucleus_argmax(*inputs)[:, None]
+    return [(chosen == torch.arange(4200, device=chosen.device)).float()]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foveate.models.kernels import fp8, quantized, reference_latent
+from foveate.models.kernels import fp8, nucleus, quantized, reference_latent
 from foveate.models.kernels.datatypes import (
     Activation,
     HeadNorm,
@@ -256,6 +256,14 @@ class Kernels:
         bits = _philox(seeds[:, None], torch.arange(logits.shape[1], device=logits.device))
         uniform = ((bits >> 9).float() + 0.5) / 2**23  # exact, and never 0 or 1
         return logits - uniform.log_().neg_().log_()
+
+    def nucleus_argmax(self, scores: Tensor, noisy: Tensor, top_p: Tensor) -> Tensor:
+        """Each row's largest entry of `noisy`, among the tokens that top-p keeps of `scores`.
+
+        A row's best score is 0, and of equal scores the lowest id ranks first. `top_p` is [rows].
+        A row with NaN gives any valid id.
+        """
+        return nucleus.nucleus_argmax(scores, noisy, top_p, self.argmax)
 
     def argmax(self, logits: Tensor) -> Tensor:
         """Each row's first largest entry. NaN counts as the largest."""

@@ -14,6 +14,7 @@ from foveate.models.layers.attention import Attention, AttentionConfig, StepCont
 from foveate.models.layers.linear import Linear
 from foveate.models.layers.norm import RmsNorm
 from foveate.models.loading.config import Config
+from foveate.models.loading.matrices import MatrixSpec, load_dense
 from foveate.models.loading.weights import Weights
 from foveate.models.parallel import scaled
 
@@ -58,16 +59,19 @@ class LatentAttention:
         rotary = config.rotary_size
         self._scale = (nope + rotary) ** -0.5
 
-        queries = weights.stored("q_proj.weight", config.heads * (nope + rotary), hidden)
-        queries = _pair_by_halves(queries.view(config.heads, -1, hidden)[shard], rotary)
-        self._queries = Linear(weights, queries.flatten(0, 1))
-        compress = weights.stored("kv_a_proj_with_mqa.weight", latent + rotary, hidden)
-        self._compress = Linear(weights, _pair_by_halves(compress, rotary))
-        self._norm = RmsNorm(weights / "kv_a_layernorm", latent, _LATENT_NORM_EPS)
-        expand = weights.stored(
-            "kv_b_proj.weight", config.heads * (nope + config.value_size), latent
+        query_rows = torch.arange(config.heads * (nope + rotary), device="cpu")
+        own_rows = _pair_by_halves(query_rows.view(config.heads, -1)[shard], rotary).flatten()
+        self._queries = Linear.load(weights, {"q_proj": len(query_rows)}, hidden, rows=[own_rows])
+        key_rows = _pair_by_halves(torch.arange(latent + rotary, device="cpu"), rotary)
+        self._compress = Linear.load(
+            weights, {"kv_a_proj_with_mqa": len(key_rows)}, hidden, rows=[key_rows]
         )
-        expand = expand.view(config.heads, -1, latent)[shard]
+        self._norm = RmsNorm(weights / "kv_a_layernorm", latent, _LATENT_NORM_EPS)
+        per_head = nope + config.value_size
+        spec = MatrixSpec(
+            {"kv_b_proj": config.heads * per_head}, latent, rows=[scaled(shard, per_head)]
+        )
+        expand = load_dense(weights, spec).view(-1, per_head, latent)
         self._into_latent = Linear(weights, expand[:, :nope].transpose(1, 2))
         self._out_of_latent = Linear(weights, expand[:, nope:])
         self._out = Linear.load_columns(
@@ -104,8 +108,8 @@ def _by_head(stack: Linear, x: Tensor) -> Tensor:
     return out.view(heads, tokens, -1).transpose(0, 1)
 
 
-def _pair_by_halves(weight: Tensor, rotary: int) -> Tensor:
+def _pair_by_halves(rows: Tensor, rotary: int) -> Tensor:
     """DeepSeek pairs neighbouring rotary dimensions. Reordering the last `rotary` rows of both
     queries and keys gives the usual pairing, and the same dot products."""
-    rest, pairs = weight.tensor_split([-rotary], dim=-2)
-    return torch.cat([rest, pairs[..., 0::2, :], pairs[..., 1::2, :]], dim=-2)
+    rest, pairs = rows.tensor_split([-rotary], dim=-1)
+    return torch.cat([rest, pairs[..., 0::2], pairs[..., 1::2]], dim=-1)

@@ -108,4 +108,6 @@ def _choose_tile(gpu: GpuProperties, nope: Tensor, decode: bool) -> Tile:
         return Tile(8, 16, 8, 1) if decode else Tile(16, 16, 8, 1)
     if decode:
         return Tile(16, 16, 4, 1)
-    return gpu.tile(f"expanded attention dtype={nope.dtype} size={nope.shape[2]}", Tile(128, 32, 8, 3))
+    return gpu.tile(
+        f"expanded attention dtype={nope.dtype} size={nope.shape[2]}", Tile(128, 32, 8, 3)
+    )

@@ -145,7 +145,9 @@ def matmul_kernel(
     has_line = columns[:, None] < outputs
     sums = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     ups = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
-    for step in range(split * steps, tl.minimum((split + 1) * steps, (inputs + DEPTH - 1) // DEPTH)):
+    for step in range(
+        split * steps, tl.minimum((split + 1) * steps, (inputs + DEPTH - 1) // DEPTH)
+    ):
         depth = step * DEPTH + tl.arange(0, DEPTH)[None, :]
         a = tl.load(x + source * inputs + depth, has_row & (depth < inputs), 0.0)
         sums = _add_product(

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from foveate.models.kernels.datatypes import PartialAttention
 from foveate.models.kernels.fp8 import FP8, takes_fp8_inputs
-from foveate.models.kernels.gpu import attention, experts, latent, rotary, rowwise
+from foveate.models.kernels.gpu import attention, experts, latent, nucleus, rotary, rowwise
 from foveate.models.kernels.gpu.launch import GpuProperties
 from foveate.models.kernels.gpu.matmul import Groups, matmul
 from foveate.models.kernels.gpu.segment_attention import segment_attention
@@ -38,6 +38,7 @@ class CudaKernels(Kernels):
     layer_norm = staticmethod(rowwise.norm)
     route = staticmethod(experts.route)
     add_gumbel_noise = staticmethod(rowwise.add_gumbel_noise)
+    nucleus_argmax = staticmethod(nucleus.nucleus_argmax)
 
     def __init__(self, device: torch.device, dtype: torch.dtype, gpu: GpuProperties) -> None:
         super().__init__(device, dtype, name="Triton", capturable=True)

@@ -75,6 +75,8 @@ def load_runner(
 
     config = estimator.config
     kernels = select_kernels(device, dtype, threads)
+    if options.kv_cache_dtype != "auto":
+        kernels.kv_dtype = hardware.kv_dtype(options)
     source = SafetensorsFiles(estimator.checkpoint.weight_paths())
     check_kernels(kernels, config, tp_group, options.kv_block_size, int8=bool(options.quantization))
     with current_device(device):

@@ -98,7 +98,7 @@ class NativeMemoryEstimator(MemoryEstimator):
             quantization=options.quantization,
         )
         cached = sum(spec.cached_per_token(tp_group) for spec in self.config.decoder.attention)
-        return MemoryEstimate(footprint, cached * dtype.itemsize)
+        return MemoryEstimate(footprint, cached * hardware.kv_dtype(options).itemsize)
 
     def step_bytes(
         self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup, step: StepSize

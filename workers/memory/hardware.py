@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from foveate.models.errors import ModelError
+from foveate.models.kernels.fp8 import FP8
 from foveate.workers.config.options import GIB, EngineOptions
 from foveate.workers.memory.devices import choose_device, default_dtype
 from foveate.workers.memory.machine import available_memory, resident_memory
@@ -73,6 +75,16 @@ class Hardware:
 
     def dtype(self, options: EngineOptions) -> torch.dtype:
         return self.default_dtype if options.dtype == "auto" else getattr(torch, options.dtype)
+
+    def kv_dtype(self, options: EngineOptions) -> torch.dtype:
+        if options.kv_cache_dtype == "auto":
+            return self.dtype(options)
+        if not self.is_gpu:
+            raise ModelError(
+                "kv_cache_dtype='fp8' needs a GPU, since the CPU kernels have no FP8 cache. Leave "
+                "it out, and lower max_model_len or kv_cache_memory_bytes to save memory."
+            )
+        return FP8
 
     def uses_cpp_kernels(self, options: EngineOptions) -> bool:
         """Whether the C++ kernels will run, which keep weights in their stored dtype."""

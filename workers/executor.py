@@ -1,7 +1,8 @@
 """The executor interface: a step's inputs, its output and its errors. All are plain data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -29,25 +30,43 @@ class Chunk:
 
     token_ids: list[int]
     start: int
-    block_table: Sequence[int]
+    block_table: Sequence[int] = ()
     long_rope: bool = False
     position_offset: int = 0  # a token's rope position minus its index, unless `positions` is given
     image_rows: ImageRows | None = None
     positions: Positions | None = None
     key_ends: NDArray[np.int64] | None = None  # as in `PagedBatch`. None for causal attention.
     num_drafts: int = 0  # how many of the last tokens are guesses, which the step verifies
+    seq_index: int = 0  # under which ranks keep the sequence's block tables; 0 is for padding
+
+    def __reduce__(self) -> tuple[type["Chunk"], tuple[Any, ...]]:
+        return Chunk, _chunk_fields(self)  # several times quicker than the default for slots
 
 
-@dataclass(frozen=True, slots=True)
+_chunk_fields = attrgetter(*(own.name for own in fields(Chunk)))
+
+
+class BlockUpdate(NamedTuple):
+    """A sequence's block table in one KV cache group has these blocks from entry `first` on."""
+
+    seq_index: int
+    group: int
+    first: int
+    blocks: Sequence[int]
+
+
+@dataclass(slots=True)
 class Step:
     chunks: list[Chunk]
     # Indices of the chunks that end at their sequence's last token. Each is a row of the logits.
     # A chunk with drafts is listed once more for each, and its rows are those of its last tokens.
     sampled_chunks: list[int] = field(default_factory=list)
-    sampling: SamplingMetadata = field(default_factory=SamplingMetadata)
+    # None if it needs tokens that the host has not seen. It then follows, in `Executor.sample`.
+    sampling: SamplingMetadata | None = field(default_factory=SamplingMetadata)
     encode: dict[int, Pixels] = field(default_factory=dict)  # items, by encoder cache slot
     item_rows: dict[int, int] = field(default_factory=dict)  # embeddings per item, for all ranks
     evict: list[int] = field(default_factory=list)  # encoder cache slots to free
+    block_updates: list[BlockUpdate] = field(default_factory=list)
 
     def for_rank(self, rank: int, size: int) -> Self:
         """The step with only the pixels that this rank encodes. The ranks get similar loads."""
@@ -96,6 +115,13 @@ class Executor(Protocol):
         A GPU only queues the work, and a CPU finishes it here. If this raises, there is nothing to
         collect, and the step's chunks may be launched again.
         """
+
+    def sample(self, metadata: SamplingMetadata) -> None:
+        """Finishes the launch of the latest step, whose `sampling` was None. It fails alike.
+
+        The step before that one is collected in between, while the device runs the model.
+        """
+        raise NotImplementedError
 
     def collect(self) -> StepOutput:
         """Waits for the oldest step that was launched and not yet collected."""

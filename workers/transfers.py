@@ -18,6 +18,7 @@ Arrays = dict[str, NDArray[Any]]
 _ALIGNMENT = 16  # Triton compiles a kernel again for a pointer with less alignment
 _TYPES: dict[np.dtype[Any], torch.dtype] = {
     np.dtype(np.int64): torch.int64,
+    np.dtype(np.int32): torch.int32,
     np.dtype(np.float32): torch.float32,
     np.dtype(np.uint8): torch.uint8,
 }
@@ -42,6 +43,19 @@ def upload_joined(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
         staged[spans[name]] = array.ravel().view(np.uint8)
     sent = host.to(device, non_blocking=True)
     return {n: sent[spans[n]].view(_TYPES[a.dtype]).view(a.shape) for n, a in arrays.items()}
+
+
+def grown(tensor: Tensor, shape: Sequence[int], fill: int = 0) -> Tensor:
+    """The tensor if it has at least this shape, and otherwise a copy with room to spare."""
+    sizes = [
+        old if new <= old else max(new, 2 * old)
+        for old, new in zip(tensor.shape, shape, strict=True)
+    ]
+    if sizes == list(tensor.shape):
+        return tensor
+    larger = tensor.new_full(sizes, fill)
+    larger[tuple(map(slice, tensor.shape))].copy_(tensor)
+    return larger
 
 
 def fill_placeholders(token_ids: Tensor, previous_token_ids: Tensor | None) -> Tensor:

@@ -9,18 +9,10 @@ from foveate.models.loading.weights import SafetensorsFiles, Weights
 from foveate.models.parallel import TPGroup
 from foveate.workers.executor import Chunk, ImageRows, Step
 from foveate.workers.runner.model_runner import ModelRunner
-from foveate.workers.sampling.metadata import Boost, Penalties, RandomSampling, SamplingMetadata
+from foveate.workers.sampling.metadata import worst_case
 
 META = torch.device("meta")
-_EVERYTHING = SamplingMetadata(
-    logit_bias={0: {3: 1}},
-    penalties={0: Penalties([5, 6, -1], 1, repetition=1.2, frequency=0, presence=0)},
-    boosts={0: Boost(frozenset([2]), 0.5)},
-    banned={0: [4]},
-    allowed={0: b"\xff\x0f"},
-    random={0: RandomSampling(seed=0, temperature=1, min_p=0.1, top_k=9, top_p=0.9)},
-    num_logprobs={0: 2},
-)
+_EVERYTHING = worst_case(rows=2, max_logprobs=2)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,16 +5,18 @@ import logging
 import time
 import traceback
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 
 from foveate.processors.errors import ModelExecutionError, RequestError
 from foveate.workers.engine.detokenizer import TokenDecoder
 from foveate.workers.engine.input_processor import EngineCoreRequest
 from foveate.workers.engine.output_processor import OutputProcessor
+from foveate.workers.engine.rank_state import RankState
 from foveate.workers.engine.request_handle import RequestHandle
 from foveate.workers.engine.stats import StatsRecorder
-from foveate.workers.executor import EngineStopped, Executor, OutOfMemory, RanksLost
+from foveate.workers.executor import EngineStopped, Executor, OutOfMemory, RanksLost, Step
 from foveate.workers.sampling.metadata import NO_TOKEN, SamplerOutput, SamplingState
 from foveate.workers.scheduler.interface import SchedulerInterface, SchedulerOutput
 from foveate.workers.scheduler.sequence import Sequence
@@ -25,6 +27,7 @@ _NO_FINITE_SCORE = "no token has a finite score; in float16, try dtype='float32'
 # Ranks may crash by chance or because of a request. A sequence that was in this many crashed steps,
 # with no new token in between, runs alone. If that step crashes too, its request fails.
 _CRASHES_TO_ISOLATE = 2
+_needs_last_token = attrgetter("sampling.needs_last_token")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +44,9 @@ class EngineCore:
     With `async_scheduling`, a step is launched before the previous one is collected, so that the
     host works while the GPU computes. The new step has placeholders for the tokens that the host
     has not seen, and the device fills them in. A sequence that turns out to have stopped wastes one
-    token, in a block that nothing else has written yet, since the device runs steps in order.
+    token, in a block that nothing else has written yet, since the device runs steps in order. If
+    sampling needs those tokens, as a grammar does, only the model is launched ahead. The sampler
+    follows once they have arrived, so masks are computed while the model runs.
 
     A draft token is accepted if it is the token that the row before it sampled. Each row is sampled
     just as a step of its own would be, so drafts change no answer.
@@ -66,6 +71,7 @@ class EngineCore:
         self._sequences: dict[RequestHandle, list[Sequence]] = {}
         self._outputs: dict[Sequence, OutputProcessor] = {}  # of the unfinished sequences
         self._crashes: Counter[Sequence] = Counter()
+        self._rank_state = RankState()
         self._in_flight: _InFlight | None = None
         self._with_placeholder: list[Sequence] = []
 
@@ -97,6 +103,7 @@ class EngineCore:
             self._crashes.pop(sequence, None)
             self._outputs.pop(sequence, None)
             self.scheduler.remove(sequence)
+            self._rank_state.forget([sequence])
 
     def step(self) -> None:
         """One iteration of `LLMEngine`'s loop."""
@@ -108,9 +115,12 @@ class EngineCore:
             if self._needs_isolation(scheduled):
                 self.scheduler.split(scheduled)
                 return
-            error = self._launch(scheduled)
+            error = self._attempt(self._launch, scheduled)
             self._collect()  # the previous step, if async scheduling left it in flight
+            if error is None and scheduled.step.sampling is None:
+                error = self._attempt(self._sample, scheduled)
             if error is not None:
+                self._rank_state.forget(scheduled.num_tokens)
                 self._recover(scheduled, error)
                 return
             in_flight = self._commit(scheduled)
@@ -120,12 +130,34 @@ class EngineCore:
                 self._collect()
         except RanksLost:
             self._clear_in_flight()
+            self._rank_state.forget_all()
             self.scheduler.reset()
 
-    def _launch(self, scheduled: SchedulerOutput) -> Exception | None:
-        """Starts a step. Returns its error, if that left the executor's caches intact."""
+    def _launch(self, scheduled: SchedulerOutput) -> None:
+        step = scheduled.step
+        if isinstance(step, Step):
+            self._rank_state.add_block_tables(step, scheduled.num_tokens)
+        needs_tokens = self._in_flight and any(map(_needs_last_token, scheduled.sampled))
+        if needs_tokens and getattr(type(self.executor), "sample", None) in (None, Executor.sample):
+            self._collect()
+            for chunk, sequence in zip(step.chunks, scheduled.num_tokens, strict=True):
+                if chunk.token_ids[-1] < 0:
+                    chunk.token_ids[-1] = sequence.token_ids[-1]
+        if needs_tokens and self._in_flight:
+            step.sampling = None
+        else:
+            step.sampling = self._rank_state.sampling(scheduled, self.scheduler.running)
+        self.executor.launch(step)
+
+    def _sample(self, scheduled: SchedulerOutput) -> None:
+        self.executor.sample(self._rank_state.sampling(scheduled, self.scheduler.running))
+
+    def _attempt(
+        self, start: Callable[[SchedulerOutput], None], scheduled: SchedulerOutput
+    ) -> Exception | None:
+        """Starts a part of a step. Returns its error, if that left the executor's caches intact."""
         try:
-            self.executor.launch(scheduled.step)
+            start(scheduled)
         except EngineStopped:
             raise
         except RanksLost as error:
@@ -163,7 +195,6 @@ class EngineCore:
         return (
             self.async_scheduling
             and not self._crashes  # steps then run one at a time, to find the request at fault
-            and not any(sequence.sampling.needs_last_token for sequence in scheduled.sampled)
             and not (scheduled.drafts or self.scheduler.expects_drafts(scheduled))
         )
 
@@ -235,6 +266,7 @@ class EngineCore:
     def _release(self, sequence: Sequence) -> None:
         """Frees a finished sequence."""
         self.scheduler.remove(sequence)
+        self._rank_state.forget([sequence])
         if output := self._outputs.pop(sequence, None):  # None if its request was just removed
             siblings = self._sequences[output.handle]
             # The other sequences hit the blocks that the first one computed.

@@ -11,16 +11,17 @@ from torch import Tensor
 
 from foveate.processors.layout import text_positions
 from foveate.workers.executor import Chunk
+from foveate.workers.runner.block_tables import BlockTables
 from foveate.workers.transfers import Arrays
 
 
-def token_inputs(chunks: Sequence[Chunk], block_size: int) -> Arrays:
-    """Each token's id, position, KV slot and key end, and each chunk's bounds and block table."""
+def token_inputs(chunks: Sequence[Chunk], tables: BlockTables | int) -> Arrays:
+    """Each token's id, position, KV slots and key end, and each chunk's bounds and sequence."""
     token_ids = [chunk.token_ids for chunk in chunks]
     counts = np.array(list(map(len, token_ids)), np.int64)
     starts = np.zeros(len(chunks) + 1, np.int64)
     ends = counts.cumsum(out=starts[1:])
-    tables = _stack_block_tables([chunk.block_table for chunk in chunks])
+    seq_indices = np.array([chunk.seq_index for chunk in chunks], np.int64)
     lengths = counts + np.array([chunk.start for chunk in chunks], np.int64)
     chunk_of = np.repeat(np.arange(len(chunks)), counts)
     indices: NDArray[np.int64] = np.arange(len(chunk_of)) + (lengths - ends)[chunk_of]
@@ -32,15 +33,20 @@ def token_inputs(chunks: Sequence[Chunk], block_size: int) -> Arrays:
             positions[starts[number] : ends[number]] = chunk.positions
         if chunk.key_ends is not None:
             key_ends[starts[number] : ends[number]] = chunk.key_ends
+    if isinstance(tables, int):
+        stacked = _stack_block_tables([chunk.block_table for chunk in chunks])
+        slots = stacked[chunk_of, indices // tables] * tables + indices % tables
+        paged = {"tables": stacked, "slots": slots}
+    else:
+        paged = {"seq_indices": seq_indices, **tables.slots(seq_indices[chunk_of], indices)}
     return {
         "token_ids": np.fromiter(chain.from_iterable(token_ids), np.int64, len(chunk_of)),
         "positions": positions,
         "long_rope": np.array([chunk.long_rope for chunk in chunks], np.int64)[chunk_of],
-        "slots": tables[chunk_of, indices // block_size] * block_size + indices % block_size,
         "key_ends": key_ends,
         "starts": starts,
         "lengths": lengths,
-        "tables": tables,
+        **paged,
     }
 
 

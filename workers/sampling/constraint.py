@@ -36,11 +36,12 @@ class Constraint:
             if len(start) <= num_generated and token_ids[len(token_ids) - len(start) :] == start
         ]
 
-    def allows_other_than(self, token_ids: Collection[int]) -> bool:
-        if self.bitmask is None:
-            return True
-        excluded = sum(1 << token_id for token_id in set(token_ids))
-        return bool(int.from_bytes(self.bitmask, "little") & ~excluded)
+
+def allows_other_than(bitmask: bytes | None, token_ids: Collection[int]) -> bool:
+    if bitmask is None:
+        return True
+    excluded = sum(1 << token_id for token_id in set(token_ids))
+    return bool(int.from_bytes(bitmask, "little") & ~excluded)
 
 
 def bitmask_of(token_ids: Sequence[int]) -> bytes:

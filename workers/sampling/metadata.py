@@ -1,25 +1,35 @@
-"""The sampler's inputs and outputs, as plain data that can be sent to other ranks."""
+"""The sampler's inputs and outputs, as plain data that can be sent to other ranks.
+
+The sampler keeps each sequence's settings and history under the sequence's index. So a step's
+metadata has only what changed, and its size does not depend on the length of the answers.
+"""
 
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import NamedTuple
 
 from foveate.workers.config.sampling_params import SamplingParams
-from foveate.workers.sampling.constraint import Constraint, bitmask_of
+from foveate.workers.sampling.constraint import Constraint, allows_other_than, bitmask_of
 
 NO_TOKEN = -1  # sampled for a row that has no finite logit
 _GREEDY_BELOW = 1e-5  # checkpoints write temperatures such as 1e-6 to mean greedy
 
 
 class Penalties(NamedTuple):
-    token_ids: list[int]  # the prompt and the output; the last may be a placeholder
-    num_generated: int
     repetition: float
+    prompt_repetition: float  # replaces `repetition` for the prompt's tokens
     frequency: float
     presence: float
-    prompt_repetition: float = 1.0  # a further repetition penalty, for the prompt's tokens
+
+
+class RandomSampling(NamedTuple):
+    seed: int  # of the first token; each later one adds 1
+    temperature: float
+    min_p: float
+    top_k: int
+    top_p: float
 
 
 class Boost(NamedTuple):
@@ -27,28 +37,33 @@ class Boost(NamedTuple):
     factor: float  # each logit grows by this multiple of its absolute value
 
 
-class RandomSampling(NamedTuple):
-    seed: int  # of this one token
-    temperature: float
-    min_p: float
-    top_k: int
-    top_p: float
+@dataclass(frozen=True, slots=True)
+class SequenceSettings:
+    """What stays the same for all of a sequence's tokens."""
+
+    random: RandomSampling | None = None  # None is greedy
+    penalties: Penalties | None = None
+    prompt: Sequence[int] = ()  # only with penalties
+    logit_bias: Mapping[int, float] | None = None
+    allowed: bytes | None = None  # a token bitmask
+    num_logprobs: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class SamplingMetadata:
-    """A step's sampling settings, by row of the logits. Each dict has only the rows that use it.
+    """Each dict has only the sequences or rows that use it. A row that is in none is greedy."""
 
-    With the logits they determine the tokens, so a step that is run again gives the same ones.
-    """
-
+    # By sequence index.
+    added: dict[int, SequenceSettings] = field(default_factory=dict)  # replaces all that was kept
+    new_tokens: dict[int, list[int]] = field(default_factory=dict)  # of the output, for penalties
+    # By row of the logits.
+    seq_indices: dict[int, int] = field(default_factory=dict)
+    num_generated: dict[int, int] = field(default_factory=dict)  # for random rows
+    drafts: dict[int, list[int]] = field(default_factory=dict)  # penalised in this row only
     logit_bias: dict[int, Mapping[int, float]] = field(default_factory=dict)
-    penalties: dict[int, Penalties] = field(default_factory=dict)
     boosts: dict[int, Boost] = field(default_factory=dict)
     banned: dict[int, list[int]] = field(default_factory=dict)
     allowed: dict[int, bytes] = field(default_factory=dict)  # token bitmasks
-    random: dict[int, RandomSampling] = field(default_factory=dict)  # other rows are greedy
-    num_logprobs: dict[int, int] = field(default_factory=dict)
 
 
 class TokenLogprob(NamedTuple):
@@ -63,8 +78,30 @@ class SamplerOutput:
     logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)  # sampled token first
 
 
+def worst_case(rows: int, max_logprobs: int, history: int = 2) -> SamplingMetadata:
+    """Every row uses every setting, and has seen `history` distinct tokens."""
+    settings = SequenceSettings(
+        random=RandomSampling(seed=0, temperature=1.0, min_p=0.01, top_k=50, top_p=0.9),
+        penalties=Penalties(repetition=1.1, prompt_repetition=1.1, frequency=0.1, presence=0.1),
+        prompt=range(history),
+        logit_bias={0: 1.0},
+        allowed=b"\xff",
+        num_logprobs=max_logprobs,
+    )
+    every = range(rows)
+    return SamplingMetadata(
+        added=dict.fromkeys(every, settings),
+        new_tokens={row: [1] for row in every},
+        seq_indices={row: row for row in every},
+        num_generated=dict.fromkeys(every, 2),
+        drafts={row: [2] for row in every},
+        boosts=dict.fromkeys(every, Boost(frozenset([2]), 0.5)),
+        banned={row: [3] for row in every},
+    )
+
+
 class SamplingState:
-    """Turns one sequence's `SamplingParams` into its row of each step's `SamplingMetadata`."""
+    """Turns one sequence's `SamplingParams` into its rows of each step's `SamplingMetadata`."""
 
     def __init__(
         self,
@@ -78,128 +115,128 @@ class SamplingState:
         self.constraint = constraint.for_sequence()
         self._eos_ids = frozenset() if params.ignore_eos else eos_ids
         self.stop_ids = self._eos_ids.union(params.stop_token_ids or ())
-        self.needs_last_token = constraint.needs_last_token
-        # Hashed, so that nearby seeds and a request's `n` outputs share no random numbers.
-        self._seed = int.from_bytes(hashlib.sha256(f"{seed}:{index}".encode()).digest()[:7])
-        rules = constraint.rules
-        self._prompt_repetition = 1 / rules.encoder_repetition_penalty if rules else 1.0
-        has_penalties = (
-            params.repetition_penalty != 1
-            or params.frequency_penalty
-            or params.presence_penalty
-            or self._prompt_repetition != 1
+        self._settings = SequenceSettings(
+            random=_random_sampling(params, seed, index),
+            penalties=_penalties(params, constraint),
+            logit_bias=params.logit_bias or None,
+            allowed=None if constraint.grammar else constraint.bitmask,
+            num_logprobs=params.logprobs,
         )
-        is_greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1
-        # Chosen once, since `add_row` runs for each token. Unbound, to avoid a reference cycle.
-        uses = {
-            SamplingState._add_logit_bias: params.logit_bias,
-            SamplingState._add_penalties: has_penalties,
-            SamplingState._add_bad_words: constraint.bad_words,
-            SamplingState._add_min_tokens: params.min_tokens,
-            SamplingState._add_bitmask: constraint.bitmask or constraint.grammar,
-            SamplingState._add_rules: rules,
-            SamplingState._add_random: not is_greedy,
-            SamplingState._add_logprobs: params.logprobs is not None,
-        }
-        self.settings = [add for add, is_used in uses.items() if is_used]
+        self._has_limits = bool(
+            constraint.grammar or constraint.bad_words or constraint.rules or params.min_tokens
+        )
+        self.is_plain = not self._has_limits and self._settings == SequenceSettings()
+        self.needs_last_token = constraint.needs_last_token or bool(self._settings.penalties)
+        self._num_sent: int | None = None  # tokens that the sampler has; None before the settings
+        self._draft_bitmasks: list[bytes] = []
 
-    def add_row(
-        self, metadata: SamplingMetadata, row: int, token_ids: list[int], prompt_length: int
-    ) -> None:
-        """`token_ids` has the prompt and the output so far. The last may be a placeholder."""
-        for add in self.settings:
-            add(self, metadata, row, token_ids, len(token_ids) - prompt_length)
+    def forget_sent(self) -> None:
+        """The next row sends the settings and the whole history again."""
+        self._num_sent = None
 
-    def add_draft_rows(
+    def add_row(self, *_: object) -> None:
+        """Unused: the engine's core adds the rows."""
+
+    def check_draft(self, draft: list[int]) -> int:
+        """How many draft tokens come before a stop token, or one that the grammar refuses."""
+        draft = list(takewhile(lambda token_id: token_id not in self.stop_ids, draft))
+        if not self.constraint.grammar:
+            return len(draft)
+        self._draft_bitmasks = self.constraint.grammar.look_ahead(draft)
+        return len(self._draft_bitmasks)
+
+    def write_row(
         self,
         metadata: SamplingMetadata,
-        first_row: int,
+        row: int,
+        seq_index: int,
+        token_ids: list[int],
+        prompt_length: int,
+    ) -> None:
+        """`token_ids` has the prompt and the output so far.
+
+        The last may be a placeholder, unless `needs_last_token`.
+        """
+        settings = self._settings
+        metadata.seq_indices[row] = seq_index
+        if self._num_sent is None:
+            prompt = token_ids[:prompt_length] if settings.penalties else ()
+            metadata.added[seq_index] = replace(settings, prompt=prompt)
+            self._num_sent = prompt_length
+        if settings.penalties:
+            metadata.new_tokens[seq_index] = token_ids[self._num_sent :]
+            self._num_sent = len(token_ids)
+        if settings.random:
+            metadata.num_generated[row] = len(token_ids) - prompt_length
+        if self._has_limits:
+            self._write_limits(metadata, row, token_ids, prompt_length, self.constraint.bitmask)
+
+    def write_draft_row(
+        self,
+        metadata: SamplingMetadata,
+        row: int,
         token_ids: list[int],
         prompt_length: int,
         draft: list[int],
-    ) -> int:
-        """Adds the row that follows each draft token, just as if that token had been sampled.
+    ) -> None:
+        """The row after a start of the checked draft, just as if those tokens had been sampled."""
+        metadata.seq_indices[row] = metadata.seq_indices[row - 1]
+        if self._settings.penalties:
+            metadata.drafts[row] = draft
+        if self._settings.random:
+            metadata.num_generated[row] = len(token_ids) + len(draft) - prompt_length
+        if self._has_limits:
+            bitmask = self.constraint.bitmask
+            if self.constraint.grammar:
+                bitmask = self._draft_bitmasks[len(draft) - 1]
+            token_ids += draft  # not a copy, whose cost grows with the answer
+            self._write_limits(metadata, row, token_ids, prompt_length, bitmask)
+            del token_ids[-len(draft) :]
 
-        Returns the number of rows, which end before a stop token or one that the grammar refuses.
-        """
-        draft = list(takewhile(lambda token_id: token_id not in self.stop_ids, draft))
-        if not self.settings:
-            return len(draft)
+    def _write_limits(
+        self,
+        metadata: SamplingMetadata,
+        row: int,
+        token_ids: list[int],
+        prompt_length: int,
+        bitmask: bytes | None,
+    ) -> None:
+        """The settings that change from token to token."""
         constraint = self.constraint
-        current = constraint.bitmask
-        grammar = constraint.grammar
-        bitmasks = grammar.look_ahead(draft) if grammar else [current] * len(draft)
-        extended = token_ids.copy()
-        for offset, bitmask in enumerate(bitmasks):
-            extended.append(draft[offset])
-            constraint.bitmask = bitmask
-            self.add_row(metadata, first_row + offset, extended, prompt_length)
-        constraint.bitmask = current
-        return len(bitmasks)
+        generated = len(token_ids) - prompt_length
+        if constraint.grammar and bitmask:
+            metadata.allowed[row] = bitmask
+        banned = constraint.banned(token_ids, generated)
+        if generated < self.params.min_tokens and allows_other_than(bitmask, self.stop_ids):
+            banned += self.stop_ids
+        if rules := constraint.rules:
+            forced = rules.forced(token_ids, prompt_length, self.params.max_tokens)
+            if forced is not None:
+                metadata.allowed[row] = bitmask_of([forced])
+                return
+            banned += rules.banned(token_ids, prompt_length, self._eos_ids)
+            if biases := rules.biases(token_ids, prompt_length):
+                metadata.logit_bias[row] = biases
+            if factor := rules.eos_boost(generated):
+                metadata.boosts[row] = Boost(self._eos_ids, factor)
+        if banned:
+            metadata.banned[row] = banned
 
-    def _add_logit_bias(
-        self, metadata: SamplingMetadata, row: int, token_ids: list[int], generated: int
-    ) -> None:
-        metadata.logit_bias[row] = self.params.logit_bias or {}
 
-    def _add_penalties(
-        self, metadata: SamplingMetadata, row: int, token_ids: list[int], generated: int
-    ) -> None:
-        params = self.params
-        metadata.penalties[row] = Penalties(
-            token_ids.copy(),
-            generated,
-            params.repetition_penalty,
-            params.frequency_penalty,
-            params.presence_penalty,
-            self._prompt_repetition,
-        )
+def _random_sampling(params: SamplingParams, seed: int, index: int) -> RandomSampling | None:
+    if params.temperature < _GREEDY_BELOW or params.top_k == 1:
+        return None
+    # Hashed, so that nearby seeds and a request's `n` outputs share no random numbers.
+    hashed = int.from_bytes(hashlib.sha256(f"{seed}:{index}".encode()).digest()[:7])
+    return RandomSampling(hashed, params.temperature, params.min_p, params.top_k, params.top_p)
 
-    def _add_bad_words(
-        self, metadata: SamplingMetadata, row: int, token_ids: list[int], generated: int
-    ) -> None:
-        metadata.banned[row] = self.constraint.banned(token_ids, generated)
 
-    def _add_min_tokens(
-        self, metadata: SamplingMetadata, row: int, token_ids: list[int], generated: int
-    ) -> None:
-        if generated < self.params.min_tokens and self.constraint.allows_other_than(self.stop_ids):
-            metadata.banned.setdefault(row, []).extend(self.stop_ids)
-
-    def _add_bitmask(
-        self, metadata: SamplingMetadata, row: int, token_ids: list[int], generated: int
-    ) -> None:
-        if self.constraint.bitmask:
-            metadata.allowed[row] = self.constraint.bitmask
-
-    def _add_random(
-        self, metadata: SamplingMetadata, row: int, token_ids: list[int], generated: int
-    ) -> None:
-        params = self.params
-        metadata.random[row] = RandomSampling(
-            self._seed + generated, params.temperature, params.min_p, params.top_k, params.top_p
-        )
-
-    def _add_logprobs(
-        self, metadata: SamplingMetadata, row: int, token_ids: list[int], generated: int
-    ) -> None:
-        metadata.num_logprobs[row] = self.params.logprobs or 0
-
-    def _add_rules(
-        self, metadata: SamplingMetadata, row: int, token_ids: list[int], generated: int
-    ) -> None:
-        rules = self.constraint.rules
-        assert rules is not None
-        prompt_length = len(token_ids) - generated
-        forced = rules.forced(token_ids, prompt_length, self.params.max_tokens)
-        if forced is not None:
-            metadata.banned.pop(row, None)
-            metadata.allowed[row] = bitmask_of([forced])
-            return
-        if banned := rules.banned(token_ids, prompt_length, self._eos_ids):
-            metadata.banned.setdefault(row, []).extend(banned)
-        if biases := rules.biases(token_ids, prompt_length):
-            biases.update(self.params.logit_bias or {})  # a Counter adds
-            metadata.logit_bias[row] = biases
-        if factor := rules.eos_boost(generated):
-            metadata.boosts[row] = Boost(self._eos_ids, factor)
+def _penalties(params: SamplingParams, constraint: Constraint) -> Penalties | None:
+    in_prompt = 1 / constraint.rules.encoder_repetition_penalty if constraint.rules else 1.0
+    penalties = Penalties(
+        params.repetition_penalty,
+        params.repetition_penalty * in_prompt,
+        params.frequency_penalty,
+        params.presence_penalty,
+    )
+    return None if penalties == (1, 1, 0, 0) else penalties

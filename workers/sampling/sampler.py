@@ -7,6 +7,7 @@ is one upload, one download, and no wait between them.
 import math
 from dataclasses import dataclass
 from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -20,7 +21,12 @@ from foveate.workers.sampling.metadata import (
     SamplingMetadata,
     TokenLogprob,
 )
+from foveate.workers.sampling.penalties import TokenCounts
+from foveate.workers.sampling.random_sampling import RandomSampler
 from foveate.workers.transfers import DeviceToHostCopy, upload
+
+_ROWS_PER_TOP_K = 32
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,54 +51,82 @@ class PendingSamples:
         return SamplerOutput(token_ids, logprobs)
 
 
+class Sampler:
+    """Keeps each sequence's settings and token counts from step to step.
+
+    After an error, the sequences of that step must be added again.
+    """
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._counts = TokenCounts(kernels.device)
+        self._random = RandomSampler(kernels)
+        # By sequence index.
+        self._biases: dict[int, logits_processors.Bias] = {}
+        self._bitmasks: dict[int, bytes] = {}
+        self._num_logprobs: dict[int, int] = {}
+
+    @torch.inference_mode()
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> PendingSamples:
+        """`logits` is float32 [rows, vocabulary], and is overwritten."""
+        logits = logits.contiguous()
+        vocab_size = logits.shape[1]
+        self._add_sequences(metadata, vocab_size)
+        num_logprobs = _by_row(self._num_logprobs, metadata)
+        arrays = logits_processors.make_inputs(
+            metadata, _by_row(self._biases, metadata), _by_row(self._bitmasks, metadata), vocab_size
+        )
+        arrays |= self._counts.make_inputs(metadata, vocab_size)
+        arrays |= self._random.make_inputs(metadata, vocab_size)
+        if num_logprobs:
+            arrays["logprob_rows"] = np.array(list(num_logprobs), np.int64)
+        inputs = upload(arrays, logits.device) if arrays else {}
+
+        # As in vLLM, logprobs are the model's own, before any penalty or temperature.
+        if num_logprobs:
+            logprobs = logits.index_select(0, inputs["logprob_rows"]).log_softmax(-1)
+        logits_processors.apply_biases(logits, inputs)
+        self._counts.apply(logits, inputs)
+        logits_processors.apply_boosts_and_masks(logits, inputs)
+        token_ids = self._kernels.argmax(logits)
+        best = logits.gather(1, token_ids[:, None]).view(-1)
+        self._random.apply(logits, inputs, token_ids)
+
+        results = token_ids.where(best.abs_() < math.inf, NO_TOKEN)  # NaN compares as False
+        if num_logprobs:
+            count = min(max(num_logprobs.values()), vocab_size)
+            sampled = token_ids.index_select(0, inputs["logprob_rows"])
+            table = _logprob_table(logprobs, sampled, count)
+            results = torch.cat([results.double(), table.flatten()])
+        return PendingSamples(token_ids, DeviceToHostCopy(results), num_logprobs)
+
+    def _add_sequences(self, metadata: SamplingMetadata, vocab_size: int) -> None:
+        for seq_index, settings in metadata.added.items():
+            for kept in (self._biases, self._bitmasks, self._num_logprobs):
+                kept.pop(seq_index, None)
+            if settings.logit_bias:
+                bias = logits_processors.make_bias(settings.logit_bias, vocab_size)
+                self._biases[seq_index] = bias
+            if settings.allowed:
+                self._bitmasks[seq_index] = settings.allowed
+            if settings.num_logprobs is not None:
+                self._num_logprobs[seq_index] = settings.num_logprobs
+
+
 def sample(
-    logits: Tensor,
-    metadata: SamplingMetadata,
-    kernels: Kernels,
-    previous_token_ids: Tensor | None = None,
+    logits: Tensor, metadata: SamplingMetadata, kernels: Kernels, _: object = None
 ) -> PendingSamples:
-    """`logits` is float32 [rows, vocabulary], and is overwritten.
-
-    `previous_token_ids` are the previous step's samples, if `metadata` has placeholders for them.
-    """
-    logits = logits.contiguous()
-    vocab_size = logits.shape[1]
-    arrays = logits_processors.make_inputs(metadata, vocab_size, previous_token_ids is not None)
-    if metadata.num_logprobs:
-        arrays["logprob_rows"] = np.array(list(metadata.num_logprobs), np.int64)
-    inputs = upload(arrays, logits.device) if arrays else {}
-
-    # As in vLLM, logprobs are the model's own, before any penalty or temperature.
-    if metadata.num_logprobs:
-        logprobs = logits.index_select(0, inputs["logprob_rows"]).log_softmax(-1)
-    logits_processors.apply_adjustments(logits, inputs, previous_token_ids)
-    if metadata.random:
-        max_top_k = int(arrays["top_k"].max(initial=0))
-        scores = logits_processors.apply_temperature_and_cutoffs(logits, inputs, max_top_k)
-        # With Gumbel noise added, the largest score is a sample. Unlike a search of the cumulative
-        # distribution, this changes with rounding only at a near tie.
-        add_noise = _add_cpu_gumbel_noise if logits.is_cpu else kernels.add_gumbel_noise
-        logits.index_copy_(0, inputs["random_rows"], add_noise(scores, inputs["seeds"]))
-    token_ids = kernels.argmax(logits)
-
-    best = logits.gather(1, token_ids[:, None]).view(-1)
-    results = token_ids.where(best.abs_() < math.inf, NO_TOKEN)  # NaN compares as False
-    if metadata.num_logprobs:
-        count = min(max(metadata.num_logprobs.values()), vocab_size)
-        table = _logprob_table(logprobs, token_ids.index_select(0, inputs["logprob_rows"]), count)
-        results = torch.cat([results.double(), table.flatten()])
-    return PendingSamples(token_ids, DeviceToHostCopy(results), metadata.num_logprobs)
+    """For runners that have no `Sampler` yet."""
+    if "sampler" not in vars(kernels):
+        vars(kernels)["sampler"] = Sampler(kernels)
+    sampler: Sampler = vars(kernels)["sampler"]
+    return sampler.sample(logits, metadata)
 
 
-def _add_cpu_gumbel_noise(scores: Tensor, seeds: Tensor) -> Tensor:
-    """Uses torch's generator: the GPU's Philox is slow in torch operations.
-
-    So a seed gives different tokens on the two devices.
-    """
-    for row, seed in zip(scores, seeds.tolist(), strict=True):
-        uniform = torch.rand(len(row), generator=torch.Generator().manual_seed(seed))
-        row.sub_(uniform.clamp_(min=1e-10).log_().neg_().log_())
-    return scores
+def _by_row(kept: dict[int, _T], metadata: SamplingMetadata) -> dict[int, _T]:
+    if not kept:
+        return {}
+    return {row: kept[n] for row, n in metadata.seq_indices.items() if n in kept}
 
 
 def _logprob_table(logprobs: Tensor, token_ids: Tensor, count: int) -> Tensor:
@@ -101,7 +135,7 @@ def _logprob_table(logprobs: Tensor, token_ids: Tensor, count: int) -> Tensor:
     It is float64, which holds the ids exactly, so that one copy brings everything to the host.
     """
     sampled = logprobs.gather(1, token_ids[:, None])
-    parts = logprobs.split(logits_processors.ROWS_PER_SORT)  # the memory plan counts that many
+    parts = logprobs.split(_ROWS_PER_TOP_K)  # the memory plan counts that many
     top_ids = torch.cat([_top_ids(part, count) for part in parts])
     rank = (logprobs > sampled).sum(1, keepdim=True) + 1
     columns = [sampled, rank, logprobs.gather(1, top_ids), top_ids]

@@ -1,4 +1,7 @@
-"""Builds the executor's `Step` from the tokens that were scheduled."""
+"""Builds the executor's `Step` from the tokens that were scheduled.
+
+The engine's core then adds the block tables and the sampling metadata.
+"""
 
 from foveate.workers.executor import Chunk, Step
 from foveate.workers.scheduler.interface import SchedulerOutput
@@ -19,16 +22,10 @@ def make_output(
             chunk = sequence.prompt_chunk(start, end)
             _add_items_to_encode(sequence, step)
         else:
-            chunk = Chunk(
-                token_ids[start:end],
-                start,
-                sequence.block_table,
-                sequence.long_rope,
-                sequence.position_offset,
-            )
+            chunk = Chunk(token_ids[start:end], start)
+            chunk.long_rope = sequence.long_rope
+            chunk.position_offset = sequence.position_offset
         if end == len(token_ids):
-            if (sampling := sequence.sampling).settings:
-                sampling.add_row(step.sampling, len(sampled), token_ids, sequence.prompt_length)
             step.sampled_chunks.append(len(chunks))
             sampled.append(sequence)
             if drafts and sequence in drafts:
@@ -41,9 +38,7 @@ def _add_draft(
     sequence: Sequence, draft: list[int], chunk: Chunk, step: Step, sampled: list[Sequence]
 ) -> None:
     """Adds a row for each draft token. Cuts `draft` where the sequence could not go on."""
-    chunk.num_drafts = sequence.sampling.add_draft_rows(
-        step.sampling, len(sampled), sequence.token_ids, sequence.prompt_length, draft
-    )
+    chunk.num_drafts = sequence.sampling.check_draft(draft)
     del draft[chunk.num_drafts :]
     chunk.token_ids += draft
     step.sampled_chunks.extend(step.sampled_chunks[-1:] * len(draft))

@@ -3,7 +3,7 @@
 import math
 import random
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 import torch
@@ -16,9 +16,10 @@ from transformers import (
 
 from foveate import SamplingParams
 from foveate.models.kernels.reference import Kernels
-from foveate.workers.sampling import sampler
+from foveate.workers.sampling import random_sampling
 from foveate.workers.sampling.constraint import Constraint, bitmask_of
 from foveate.workers.sampling.metadata import NO_TOKEN, SamplingMetadata, SamplingState
+from foveate.workers.sampling.sampler import Sampler
 from tests.support.gpu import DEVICE, HAS_GPU, gpu_kernels
 
 CPU_KERNELS = Kernels(torch.device("cpu"), torch.float32)
@@ -40,24 +41,24 @@ def metadata_of(rows):
         bitmask = bitmask_of(row.allowed) if row.allowed else None
         constraint = Constraint(bitmask=bitmask, bad_words=[[token] for token in row.banned])
         state = SamplingState(row.params, row.seed, 0, constraint, frozenset())
-        state.add_row(metadata, index, row.prompt + row.output, len(row.prompt))
+        state.write_row(metadata, index, index, row.prompt + row.output, len(row.prompt))
     return metadata
 
 
 @pytest.fixture(params=["cpu", "gpu"])
 def sample(request, monkeypatch):
-    """Without a GPU, "gpu" runs on the CPU with the GPU's noise and its full sort."""
+    """Without a GPU, "gpu" runs on the CPU with the GPU's noise."""
     on_gpu = request.param == "gpu" and HAS_GPU
     if request.param == "gpu":
-        monkeypatch.setattr(sampler, "_add_cpu_gumbel_noise", CPU_KERNELS.add_gumbel_noise)
-        monkeypatch.setattr(sampler.logits_processors, "_CPU_CANDIDATES", 10**6)
+        monkeypatch.setattr(random_sampling, "add_cpu_gumbel_noise", CPU_KERNELS.add_gumbel_noise)
     device = DEVICE if on_gpu else "cpu"
     kernels = gpu_kernels(torch.float32) if on_gpu else CPU_KERNELS
 
-    def run(logits, rows, previous=None):
-        previous = previous and torch.tensor(previous, device=device)
-        logits = logits.to(device, copy=True)
-        return sampler.sample(logits, metadata_of(rows), kernels, previous).wait()
+    sampler = Sampler(kernels)
+
+    def run(logits, rows):
+        metadata = rows if isinstance(rows, SamplingMetadata) else metadata_of(rows)
+        return sampler.sample(logits.to(device, copy=True), metadata).wait()
 
     return run
 
@@ -100,7 +101,7 @@ def test_a_nucleus_of_hundreds_of_tokens(sample, fields):
     logits = torch.linspace(0, -1, 1000)
     scores = TopKLogitsWarper(fields.get("top_k", 1000))(None, logits[None])
     kept = TopPLogitsWarper(fields.get("top_p", 1))(None, scores)[0].isfinite().nonzero().flatten()
-    assert len(kept) > 300  # more than the CPU's first candidates
+    assert len(kept) > 300
     assert sorted(sample_many(sample, logits, SamplingParams(**fields), 5000)) == kept.tolist()
 
 
@@ -193,9 +194,34 @@ def test_a_row_samples_the_same_token_alone_and_in_a_batch(sample):
     assert sample(logits, rows).token_ids == alone
 
 
-def test_a_token_that_is_still_on_the_device_is_penalised(sample):
-    row = Row(SamplingParams(temperature=0, presence_penalty=1), prompt=[2], output=[-2])
-    assert sample(torch.tensor([[3.0, 2.8, 2.5]]), [row], previous=[1, 0]).token_ids == [1]
+def test_histories_that_are_kept_give_the_tokens_of_whole_histories(sample):
+    """Sequences move between rows, verify drafts, are sent again, and pass on their index."""
+    rng = random.Random(2)
+    rows = {}
+    states = {}
+    for _ in range(60):
+        for seq_index in rng.sample(range(12), 2):
+            row = rows[seq_index] = mixed_rows(rng, 1, temperature=[0])[1][0]
+            row.prompt = row.prompt[: rng.randint(1, 4)]
+            row.output = []
+            row.allowed = None
+            constraint = Constraint(bad_words=[[token] for token in row.banned])
+            states[seq_index] = SamplingState(row.params, 0, 0, constraint, frozenset())
+        states[rng.choice(list(states))].forget_sent()
+        metadata = SamplingMetadata()
+        whole = []
+        for seq_index in rng.sample(list(rows), len(rows) - 1):
+            row = rows[seq_index]
+            row.output = row.output + rng.choices(range(45), k=rng.randint(1, 3))
+            tokens = (row.prompt + row.output, len(row.prompt))
+            states[seq_index].write_row(metadata, len(whole), seq_index, *tokens)
+            whole.append(row)
+            draft = rng.choices(range(6), k=rng.choice([0, 3]))
+            for end in range(1, len(draft) + 1):
+                states[seq_index].write_draft_row(metadata, len(whole), *tokens, draft[:end])
+                whole.append(replace(row, output=row.output + draft[:end]))
+        logits = torch.tensor([[rng.gauss(0, 1) + (n < 6) for n in range(45)] for _ in whole])
+        assert sample(logits, metadata).token_ids == list(map(best_token, logits, whole))
 
 
 def test_ids_outside_the_vocabulary_reach_no_other_row(sample):

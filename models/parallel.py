@@ -1,7 +1,9 @@
 """The tensor-parallel group: a rank's shard of a dimension, and the collectives."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 
@@ -19,6 +21,14 @@ class TPGroup:
     def all_reduce(self, x: Tensor) -> Tensor:
         """Returns the sum over all ranks. May overwrite `x`."""
         return x
+
+    def minimum(self, values: Sequence[int], device: torch.device) -> list[int]:
+        """The least of each value over all ranks. Waits for the device."""
+        if self.size == 1:
+            return list(map(int, values))
+        table = torch.zeros(self.size, len(values), dtype=torch.int64, device=device)
+        table[self.rank] = torch.tensor(values, dtype=torch.int64)
+        return self.all_reduce(table).amin(0).tolist()
 
     def gather_columns(self, x: Tensor, total: int) -> Tensor | None:
         """Concatenates the ranks' shards of `total` columns on rank 0. None on the other ranks."""

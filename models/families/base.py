@@ -1,7 +1,7 @@
 """The interface that each model family implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from foveate.models.layers.decoder import Decoder
 from foveate.models.layers.decoder_config import DecoderConfig
-from foveate.models.layers.tower import PixelScale, TowerConfig
+from foveate.models.layers.tower import PatchEmbedding, PixelScale, TowerConfig
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.weights import Weights
 
@@ -27,6 +27,42 @@ class Model(ABC):
     @abstractmethod
     def encode(self, items: Sequence[Tensor]) -> Tensor:
         """From items of [height, width, 3] to all their rows in order, [rows, image_row_width]."""
+
+
+class CapturableModel(Model):
+    """A model whose tower a CUDA graph can hold. Any other model's tower runs eagerly."""
+
+    config: "ModelConfig"
+
+    @abstractmethod
+    def tower_inputs(self, items: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Does all that depends on the items' shapes and types, in few launches.
+
+        Each tensor's length is proportional to the items' rows, and a graph pads it with zeros.
+        """
+
+    @abstractmethod
+    def run_tower(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """Returns the rows. Reads no value on the host, and leaves its inputs unchanged."""
+
+    def encode(self, items: Sequence[Tensor]) -> Tensor:
+        return self.run_tower(self.tower_inputs(items))
+
+
+class TiledModel(CapturableModel):
+    """A model whose items are tiles of one size."""
+
+    patch_embedding: PatchEmbedding
+
+    @abstractmethod
+    def encode_tiles(self, embedded: Tensor) -> Tensor:
+        """From [tiles, patches, width] to [rows, image_row_width]."""
+
+    def tower_inputs(self, items: Sequence[Tensor]) -> dict[str, Tensor]:
+        return {"embedded": self.patch_embedding.of_tiles(items)}
+
+    def run_tower(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        return self.encode_tiles(inputs["embedded"])
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

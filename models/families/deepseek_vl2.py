@@ -1,6 +1,5 @@
 """DeepSeek-VL2: SigLIP, 2x2 patches merged, a projector, and a mixture of experts."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foveate.models.families.base import Model, ModelConfig
+from foveate.models.families.base import ModelConfig, TiledModel
 from foveate.models.layers.decoder import Decoder
 from foveate.models.layers.decoder_config import DecoderConfig, DecoderType
 from foveate.models.layers.experts import ExpertsConfig
@@ -80,12 +79,12 @@ def _read_tower(config: Config) -> TowerConfig:
     )
 
 
-class DeepseekVl2(Model):
+class DeepseekVl2(TiledModel):
     def __init__(self, weights: Weights, config: DeepseekVl2Config) -> None:
-        self._config = config
+        self.config = config
         tower = config.tower
         vision = weights / "vision"
-        self._patches = PatchEmbedding(vision / "patch_embed.proj", tower, config.pixel_scale, True)
+        self.patch_embedding = PatchEmbedding(vision / "patch_embed.proj", tower, config.pixel_scale, True)
         self._positions = vision.load("pos_embed", 1, tower.side**2, tower.width)
         self._blocks = load_blocks(vision / "blocks", tower, TIMM_BLOCK, config.tower_blocks)
         self._norm = LayerNorm(vision / "norm", tower.width, tower.eps)
@@ -104,13 +103,13 @@ class DeepseekVl2(Model):
             weights / "language.model", weights / "language.lm_head", config.decoder
         )
 
-    def encode(self, items: Sequence[Tensor]) -> Tensor:
-        side = self._config.tower.side
-        cells = self._config.cells_per_side
-        factor = self._config.shuffle
-        x = self._norm(self._blocks(self._patches.of_tiles(items) + self._positions).flatten(0, 1))
+    def encode_tiles(self, embedded: Tensor) -> Tensor:
+        side = self.config.tower.side
+        cells = self.config.cells_per_side
+        factor = self.config.shuffle
+        x = self._norm(self._blocks(embedded + self._positions).flatten(0, 1))
         padding = cells * factor - side
-        grid = functional.pad(x.view(len(items), side, side, -1), (0, 0, 0, padding, 0, padding))
+        grid = functional.pad(x.view(len(embedded), side, side, -1), (0, 0, 0, padding, 0, padding))
         # Channel-major, unlike the other families: [tile, y, x, channel, row, column]
-        merged = grid.view(len(items), cells, factor, cells, factor, -1).permute(0, 1, 3, 5, 2, 4)
+        merged = grid.view(len(embedded), cells, factor, cells, factor, -1).permute(0, 1, 3, 5, 2, 4)
         return self._projector(merged.flatten(3).flatten(0, 2))

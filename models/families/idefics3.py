@@ -1,13 +1,12 @@
 """Idefics3, SmolVLM and SmolVLM2: a SigLIP tower, a pixel shuffle, one projection and Llama."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from foveate.models.families.base import Model, ModelConfig
+from foveate.models.families.base import ModelConfig, TiledModel
 from foveate.models.layers.decoder import Decoder
 from foveate.models.layers.decoder_config import DecoderConfig
 from foveate.models.layers.linear import Linear
@@ -62,14 +61,14 @@ class Idefics3Config(ModelConfig):
         )
 
 
-class Idefics3(Model):
+class Idefics3(TiledModel):
     """Has no separators: the row and column markers are ordinary tokens."""
 
     def __init__(self, weights: Weights, config: Idefics3Config) -> None:
-        self._config = config
+        self.config = config
         tower = config.tower
         vision = weights / "model.vision_model"
-        self._patches = PatchEmbedding(
+        self.patch_embedding = PatchEmbedding(
             vision / "embeddings.patch_embedding", tower, config.pixel_scale, bias=True
         )
         table = vision.load("embeddings.position_embedding.weight", tower.side**2, tower.width)
@@ -85,11 +84,9 @@ class Idefics3(Model):
         )
         self.decoder = Decoder(weights / "model.text_model", weights / "lm_head", config.decoder)
 
-    def encode(self, items: Sequence[Tensor]) -> Tensor:
-        features = self._norm(
-            self._blocks(self._patches.of_tiles(items) + self._positions).flatten(0, 1)
-        )
-        cells = merge_patches(features, self._config.tower.side, self._config.shuffle)
+    def encode_tiles(self, embedded: Tensor) -> Tensor:
+        features = self._norm(self._blocks(embedded + self._positions).flatten(0, 1))
+        cells = merge_patches(features, self.config.tower.side, self.config.shuffle)
         return self._connector(cells)
 
 

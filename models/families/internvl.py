@@ -1,12 +1,11 @@
 """InternVL 2.5, 3 and 3.5: InternViT and a Qwen or Llama decoder, in both checkpoint layouts."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from torch import Tensor
 
-from foveate.models.families.base import Model, ModelConfig
+from foveate.models.families.base import ModelConfig, TiledModel
 from foveate.models.layers.clip import CLIP_SCALE
 from foveate.models.layers.decoder import Decoder
 from foveate.models.layers.decoder_config import DecoderConfig
@@ -159,8 +158,9 @@ def _square_side(config: Config, key: str) -> int | None:
             raise config.unsupported(key, f"is {other!r}, but only a square can run here")
 
 
-class InternVl(Model):
+class InternVl(TiledModel):
     def __init__(self, weights: Weights, config: InternVlConfig) -> None:
+        self.config = config
         # The published names come first. transformers 4.52 and 5 hold others in memory.
         names = config.encoder.names
         root = weights.find_prefix(f"{names.tower}.{names.class_vector}", "", "model")
@@ -169,8 +169,9 @@ class InternVl(Model):
         if config.ties_missing_head:
             heads.append(f"{body.prefix}embed_tokens")
         self._encoder = InternVit(root, config.encoder, config.decoder.hidden)
+        self.patch_embedding = self._encoder.patch_embedding
         root.skip("vision_tower.embeddings.mask_token", "vision_tower.layernorm")
         self.decoder = Decoder(body, weights.find_prefix("weight", *heads), config.decoder)
 
-    def encode(self, items: Sequence[Tensor]) -> Tensor:
-        return self._encoder(items)
+    def encode_tiles(self, embedded: Tensor) -> Tensor:
+        return self._encoder(embedded)

@@ -1,12 +1,11 @@
 """LLaVA-NeXT: CLIP, a projector for each patch, and Mistral, Llama or Yi."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from torch import Tensor
 
-from foveate.models.families.base import Model, ModelConfig
+from foveate.models.families.base import ModelConfig, TiledModel
 from foveate.models.kernels.reference import Activation
 from foveate.models.layers.clip import CLIP_BASE, CLIP_LARGE, CLIP_SCALE, ClipTower
 from foveate.models.layers.decoder import Decoder
@@ -50,8 +49,9 @@ class LlavaNextConfig(ModelConfig):
         )
 
 
-class LlavaNext(Model):
+class LlavaNext(TiledModel):
     def __init__(self, weights: Weights, config: LlavaNextConfig) -> None:
+        self.config = config
         # The published names come first. transformers 4.52 and 5 each renamed some tensors.
         root = weights.find_prefix("image_newline", "", "model")
         vision = root.find_prefix("pre_layrnorm.bias", "vision_tower.vision_model", "vision_tower")
@@ -59,6 +59,7 @@ class LlavaNext(Model):
         head = weights.find_prefix("weight", "language_model.lm_head", "lm_head")
 
         self._tower = ClipTower(vision, config.tower, config.pixel_scale, config.tower_blocks)
+        self.patch_embedding = self._tower.patch_embedding
         self._projector = Projector(
             root / "multi_modal_projector",
             {"linear_1": config.decoder.hidden, "linear_2": config.decoder.hidden},
@@ -69,5 +70,5 @@ class LlavaNext(Model):
         self.separators = root.load("image_newline", config.decoder.hidden)[None]
         self.decoder = Decoder(body, head, config.decoder)
 
-    def encode(self, items: Sequence[Tensor]) -> Tensor:
-        return self._projector(self._tower(items).flatten(0, 1))
+    def encode_tiles(self, embedded: Tensor) -> Tensor:
+        return self._projector(self._tower(embedded).flatten(0, 1))

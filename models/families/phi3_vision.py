@@ -1,12 +1,11 @@
 """Phi-3-vision and Phi-3.5-vision: CLIP, 2x2 patches merged, a projector, and Phi-3."""
 
-from collections.abc import Sequence
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from foveate.models.families.base import Model, ModelConfig
+from foveate.models.families.base import ModelConfig, TiledModel
 from foveate.models.layers.clip import CLIP_LARGE, CLIP_SCALE, ClipTower
 from foveate.models.layers.decoder import Decoder
 from foveate.models.layers.decoder_config import DecoderConfig, DecoderType, sliding_windows
@@ -50,9 +49,9 @@ class Phi3VisionConfig(ModelConfig):
         )
 
 
-class Phi3Vision(Model):
+class Phi3Vision(TiledModel):
     def __init__(self, weights: Weights, config: Phi3VisionConfig) -> None:
-        self._config = config
+        self.config = config
         vision = weights / "model.vision_embed_tokens"
         merged = config.tower.width * config.shuffle**2
         self._tower = ClipTower(
@@ -61,6 +60,7 @@ class Phi3Vision(Model):
             config.pixel_scale,
             config.tower_blocks,
         )
+        self.patch_embedding = self._tower.patch_embedding
         self._projector = Projector(
             vision / "img_projection",
             {"0": config.decoder.hidden, "2": config.decoder.hidden},
@@ -71,6 +71,6 @@ class Phi3Vision(Model):
         vision.skip("wte")  # the text embedding under a second name
         self.decoder = Decoder(weights / "model", weights / "lm_head", config.decoder)
 
-    def encode(self, items: Sequence[Tensor]) -> Tensor:
-        cells = merge_patches(self._tower(items), self._config.tower.side, self._config.shuffle)
+    def encode_tiles(self, embedded: Tensor) -> Tensor:
+        cells = merge_patches(self._tower(embedded), self.config.tower.side, self.config.shuffle)
         return self._projector(cells)

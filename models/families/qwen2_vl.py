@@ -3,18 +3,18 @@
 Qwen2.5-VL's tower has RMSNorm and gated MLPs, and most of its blocks attend within windows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from torch import Tensor
 
-from foveate.models.families.base import Model, ModelConfig
+from foveate.models.families.base import CapturableModel, ModelConfig
 from foveate.models.layers.clip import CLIP_SCALE
 from foveate.models.layers.decoder import Decoder
 from foveate.models.layers.decoder_config import QWEN2, DecoderConfig, DecoderType
 from foveate.models.layers.mlp import ACTIVATIONS
-from foveate.models.layers.packed_tower import AxialRope, PatchMerger, Windows, cell_grids
+from foveate.models.layers.packed_tower import AxialRope, PatchMerger, Places
 from foveate.models.layers.rope import mrope_axes, rope_parameters
 from foveate.models.layers.tower import TIMM_BLOCK, PatchEmbedding, TowerBlock, TowerConfig
 from foveate.models.loading.checkpoint import Checkpoint
@@ -179,9 +179,11 @@ class Qwen25VlConfig(Qwen2VlConfig):
         return replace(config, window_cells=window_cells)
 
 
-class Qwen2Vl(Model):
+class Qwen2Vl(CapturableModel):
+    config: Qwen2VlConfig
+
     def __init__(self, weights: Weights, config: Qwen2VlConfig) -> None:
-        self._config = config
+        self.config = config
         tower = config.tower
         # The published names come first. transformers 4.52 moved both parts under `model`.
         vision = weights.find_prefix("patch_embed.proj.weight", "visual", "model.visual")
@@ -203,18 +205,22 @@ class Qwen2Vl(Model):
         body = weights.find_prefix("norm.weight", "model", "model.language_model")
         self.decoder = Decoder(body, weights / "lm_head", config.decoder)
 
-    def encode(self, items: Sequence[Tensor]) -> Tensor:
-        config = self._config
-        grids = cell_grids(items, config.tower.patch_size, config.shuffle)
-        lengths = [grid.patches for grid in grids]
-        x = self._patches(items, config.shuffle)
-        cos, sin = self._rope(grids)
-        windows = None
-        if config.window_cells:
-            windows = Windows.of(grids, config.window_cells, x.device)
-            x, cos, sin = map(windows.gather, (x, cos, sin))
+    def tower_inputs(self, items: Sequence[Tensor]) -> dict[str, Tensor]:
+        config = self.config
+        return {
+            "embedded": self._patches(items, config.shuffle),
+            "places": Places.table(
+                items, config.tower.patch_size, config.shuffle, config.window_cells
+            ),
+        }
+
+    def run_tower(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        has_windows = self.config.window_cells is not None
+        places = Places.of(inputs["places"])
+        x = places.gather(inputs["embedded"]) if has_windows else inputs["embedded"]
+        rope = self._rope(places)
         for index, block in enumerate(self._blocks):
-            is_full = index in config.full_blocks
-            x = block(x, lengths if is_full or not windows else windows.lengths, (cos, sin))
+            is_full = index in self.config.full_blocks or not has_windows
+            x = block(x, places.image_reach if is_full else places.window_reach, rope)
         rows = self._merger(x)
-        return windows.scatter(rows) if windows else rows
+        return places.scatter(rows) if has_windows else rows

@@ -4,21 +4,20 @@ DeepStack: features from some of the tower's blocks are added to the first decod
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from foveate.models.families.base import Model
+from foveate.models.families.base import CapturableModel
 from foveate.models.families.qwen2_vl import QwenVlConfig, read_decoder, read_vision
 from foveate.models.layers.decoder import Decoder
 from foveate.models.layers.decoder_config import QWEN3, DecoderType, no_windows
 from foveate.models.layers.experts import ExpertsConfig
-from foveate.models.layers.packed_tower import AxialRope, CellGrid, PatchMerger, cell_grids
+from foveate.models.layers.packed_tower import AxialRope, PatchMerger, Places
 from foveate.models.layers.tower import TIMM_BLOCK, PatchEmbedding, TowerBlock
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.weights import Weights
@@ -80,9 +79,11 @@ class Qwen3VlMoeConfig(Qwen3VlConfig):
     decoder_type = _EXPERTS
 
 
-class Qwen3Vl(Model):
+class Qwen3Vl(CapturableModel):
+    config: Qwen3VlConfig
+
     def __init__(self, weights: Weights, config: Qwen3VlConfig) -> None:
-        self._config = config
+        self.config = config
         tower = config.tower
         vision = weights / "model.visual"
         self._patches = PatchEmbedding(
@@ -90,7 +91,7 @@ class Qwen3Vl(Model):
         )
         side = math.isqrt(config.position_embeddings)
         table = vision.load("pos_embed.weight", config.position_embeddings, tower.width)
-        self._positions = table[: side**2].float().view(1, side, side, -1).permute(0, 3, 1, 2)
+        self._positions = table[: side**2].float().view(side, side, -1)
         self._rope = AxialRope(tower, config.tower_theta, weights.kernels.device)
         self._blocks = [
             TowerBlock(vision / "blocks" / i, tower, _BLOCK) for i in range(tower.layers)
@@ -111,22 +112,21 @@ class Qwen3Vl(Model):
             weights / "model.language_model", weights / "lm_head", config.decoder
         )
 
-    def encode(self, items: Sequence[Tensor]) -> Tensor:
-        config = self._config
-        grids = cell_grids(items, config.tower.patch_size, config.shuffle)
-        lengths = [grid.patches for grid in grids]
-        x = self._patches(items, config.shuffle)
-        for patches, grid in zip(x.split(lengths), grids, strict=True):
-            patches += self._position_embeddings(grid).to(x.dtype)
-        rope = self._rope(grids)
+    def tower_inputs(self, items: Sequence[Tensor]) -> dict[str, Tensor]:
+        return {
+            "embedded": self._patches(items, self.config.shuffle),
+            "places": Places.table(items, self.config.tower.patch_size, self.config.shuffle),
+        }
+
+    def run_tower(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        config = self.config
+        places = Places.of(inputs["places"])
+        x = inputs["embedded"]
+        x = places.resized(self._positions).to(x.dtype).add_(x)
+        rope = self._rope(places)
         features = []
         for index, block in enumerate(self._blocks):
-            x = block(x, lengths, rope)
+            x = block(x, places.image_reach, rope)
             if index in config.deepstack_blocks:
                 features.append(self._deepstack[config.deepstack_blocks.index(index)](x))
         return torch.cat([self._merger(x), *features], dim=1)
-
-    def _position_embeddings(self, grid: CellGrid) -> Tensor:
-        size = (grid.rows * grid.cell, grid.columns * grid.cell)
-        resized = functional.interpolate(self._positions, size, mode="bilinear", align_corners=True)
-        return grid.in_cell_order(resized[0].permute(1, 2, 0))

@@ -1,6 +1,5 @@
 """The CLIP tower of Phi-3-vision and LLaVA-NeXT."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -38,7 +37,7 @@ class ClipTower:
         self, weights: Weights, config: TowerConfig, scale: PixelScale, blocks: int
     ) -> None:
         embeddings = weights / "embeddings"
-        self._patches = PatchEmbedding(embeddings / "patch_embedding", config, scale, bias=False)
+        self.patch_embedding = PatchEmbedding(embeddings / "patch_embedding", config, scale, bias=False)
         self._class = embeddings.load("class_embedding", config.width)
         self._positions = embeddings.load(
             "position_embedding.weight", config.side**2 + 1, config.width
@@ -47,7 +46,7 @@ class ClipTower:
         self._blocks = load_blocks(weights / "encoder.layers", config, TRANSFORMERS_BLOCK, blocks)
         weights.skip("post_layernorm", "embeddings.position_ids")
 
-    def __call__(self, tiles: Sequence[Tensor]) -> Tensor:
-        """Returns [tiles, patches, width], without the class position."""
-        x = with_class_position(self._class, self._patches.of_tiles(tiles)) + self._positions
+    def __call__(self, embedded: Tensor) -> Tensor:
+        """[tiles, patches, width], in and out. The class position is left out."""
+        x = with_class_position(self._class, embedded) + self._positions
         return self._blocks(self._norm(x.flatten(0, 1)).view(x.shape))[:, 1:]

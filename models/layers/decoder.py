@@ -1,6 +1,6 @@
 """The Llama-style decoder: pre-norm blocks on one flat axis of tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from torch import Tensor
@@ -88,18 +88,19 @@ class Decoder:
     def __call__(
         self,
         x: Tensor,
-        positions: Tensor,
-        long_rope: Tensor,
+        inputs: Mapping[str, Tensor],
         caches: list[LayerCache],
-        batch: PagedBatch,
         output_rows: Tensor | None = None,
         deepstack: Sequence[Tensor] = (),
     ) -> Tensor:
         """The last layer's output, for the tokens at `output_rows` or for all.
 
-        `deepstack[i]` is added to the output of layer i.
+        `inputs` are the step's, by name. `deepstack[i]` is added to the output of layer i.
         """
-        cos, sin = self._rope(positions, long_rope)
+        batch = PagedBatch(
+            *(inputs[name] for name in ("slots", "starts", "lengths", "tables", "key_ends"))
+        )
+        cos, sin = self._rope(inputs["positions"], inputs["long_rope"])
         if output_rows is not None or deepstack or not self._replayer.enabled:
             step = StepContext(batch, cos, sin)
             return _run_layers(self._layers, caches, x, step, output_rows, deepstack)

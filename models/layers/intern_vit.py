@@ -1,6 +1,5 @@
 """InternViT with its pixel shuffle and projector: the image encoder of InternVL and H2O-VL."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -116,7 +115,7 @@ class InternVit:
         tower = config.tower
         names = config.names
         vision = weights / names.tower
-        self._patches = PatchEmbedding(vision / names.patches, tower, config.pixel_scale, bias=True)
+        self.patch_embedding = PatchEmbedding(vision / names.patches, tower, config.pixel_scale, bias=True)
         self._class = vision.load(names.class_vector, 1, 1, tower.width)
         self._positions = None
         if config.position_side is not None:
@@ -135,9 +134,9 @@ class InternVit:
             projector, dict.fromkeys(layers, hidden), merged, config.projector_activation
         )
 
-    def __call__(self, tiles: Sequence[Tensor]) -> Tensor:
-        """From tiles of [height, width, 3] to [tiles * cells, hidden]."""
-        x = with_class_position(self._class, self._patches.of_tiles(tiles))
+    def __call__(self, embedded: Tensor) -> Tensor:
+        """From [tiles, patches, width] to [tiles * cells, hidden]."""
+        x = with_class_position(self._class, embedded)
         x = self._blocks(x if self._positions is None else x + self._positions)[:, 1:]
         if self._final_norm:
             x = self._final_norm(x.flatten(0, 1))

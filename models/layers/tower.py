@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from foveate.models.layers.mlp import ACTIVATIONS
 from foveate.models.layers.norm import LayerNorm, RmsNorm
 from foveate.models.loading.config import Config
 from foveate.models.loading.weights import Weights
+
+# The lengths of tiles, or a `reach` as in `Kernels.segment_attention` for items of any size.
+Segments = Sequence[int] | Tensor
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -117,37 +121,58 @@ class PatchEmbedding:
         bias: bool,
         frames: int | None = None,
     ) -> None:
-        """With `frames`, the convolution also runs over time, and an image is every frame."""
+        """With `frames`, the convolution also runs over time, and an image is every frame.
+
+        An item may then be a clip of that many frames, [frames, height, width, 3].
+        """
         self._patch = config.patch_size
         self._dtype = weights.kernels.dtype
         time_axis = () if frames is None else (frames,)
         kernel = weights.stored("weight", config.width, 3, *time_axis, self._patch, self._patch)
-        if frames is not None:
-            kernel = kernel.float().sum(2)
         bias_vector = weights.stored("bias", config.width) if bias else None
+        if frames is not None:
+            over_time = kernel.permute(0, 2, 3, 4, 1).flatten(1)
+            self._project_clip = Linear(weights, over_time, bias_vector)
+            kernel = kernel.float().sum(2)
         self._project = Linear(weights, kernel.permute(0, 2, 3, 1).flatten(1), bias_vector)
-        self._mean = torch.tensor(scale.mean, device=weights.kernels.device)
-        self._std = torch.tensor(scale.std, device=weights.kernels.device)
+        self._mean = torch.tensor(scale.mean * self._patch**2, device=weights.kernels.device)
+        self._std = torch.tensor(scale.std * self._patch**2, device=weights.kernels.device)
 
     def __call__(self, items: Sequence[Tensor], cell: int = 1) -> Tensor:
         """From items of [height, width, 3] to packed [patches, width]. Normalises only uint8 items.
 
         An item's cells of cell x cell patches come row by row, and so do the patches of a cell.
+        Neighbours of one type and shape share their launches.
         """
-        return self._project(torch.cat([self._patches(pixels, cell) for pixels in items]))
+        parts = [
+            (self._project_clip if is_clip else self._project)(self._patches(list(run), cell))
+            for (is_clip, _), run in groupby(items, lambda item: (item.ndim == 4, item.dtype))
+        ]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def of_tiles(self, tiles: Sequence[Tensor]) -> Tensor:
         """[tiles, patches, width], for items of one size."""
         return torch.unflatten(self(tiles), 0, (len(tiles), -1))
 
-    def _patches(self, pixels: Tensor, cell: int) -> Tensor:
+    def _patches(self, items: list[Tensor], cell: int) -> Tensor:
+        runs = [self._split(list(run), cell) for _, run in groupby(items, lambda item: item.shape)]
+        sizes = [run.numel() for run in runs]
+        values = self._mean.new_empty(sum(sizes))
+        for part, run in zip(values.split(sizes), runs, strict=True):
+            part.view(run.shape).copy_(run)
+        patches = values.view(-1, len(self._mean))
+        if items[0].dtype == torch.uint8:
+            patches.div_(255).sub_(self._mean).div_(self._std)
+        return patches.view(-1, runs[0].shape[-3:].numel()).to(self._dtype)
+
+    def _split(self, items: list[Tensor], cell: int) -> Tensor:
+        """[items, rows, columns, cell, cell, frames, patch, patch * 3], for items of one shape."""
         patch = self._patch
-        rows, columns = (side // (cell * patch) for side in pixels.shape[:2])
-        pixels = pixels[: rows * cell * patch, : columns * cell * patch]
-        if pixels.dtype == torch.uint8:
-            pixels = pixels.float().div_(255).sub_(self._mean).div_(self._std)
-        split = pixels.reshape(rows, cell, patch, columns, cell, patch * 3)
-        return split.permute(0, 3, 1, 4, 2, 5).reshape(-1, patch * patch * 3).to(self._dtype)
+        pixels = torch.stack(items) if len(items) > 1 else items[0]
+        rows, columns = (side // (cell * patch) for side in pixels.shape[-3:-1])
+        pixels = pixels[..., : rows * cell * patch, : columns * cell * patch, :]
+        split = pixels.reshape(len(items), -1, rows, cell, patch, columns, cell, patch * 3)
+        return split.permute(0, 2, 5, 3, 6, 1, 4, 7)
 
 
 class TowerBlock:
@@ -173,22 +198,22 @@ class TowerBlock:
         self._scales = [weights.load(name, width) for name in names.scales or ()]
 
     def __call__(
-        self, x: Tensor, lengths: Sequence[int], rope: tuple[Tensor, Tensor] | None = None
+        self, x: Tensor, segments: Segments, rope: tuple[Tensor, Tensor] | None = None
     ) -> Tensor:
-        """Patches attend within segments of these `lengths`. `rope` is their cosines and sines."""
-        x = self._add(x, self._out, self._attend(x, lengths, rope), 0)
+        """Patches attend within their segment. `rope` is their cosines and sines."""
+        x = self._add(x, self._out, self._attend(x, segments, rope), 0)
         return self._add(x, self._down, self._up(self._mlp_norm(x), self._config.activation), 1)
 
-    def _attend(
-        self, x: Tensor, lengths: Sequence[int], rope: tuple[Tensor, Tensor] | None
-    ) -> Tensor:
+    def _attend(self, x: Tensor, segments: Segments, rope: tuple[Tensor, Tensor] | None) -> Tensor:
         qkv = self._qkv(self._attention_norm(x))
         if self._qk_norms:
             for norm, part in zip(self._qk_norms, qkv.chunk(3, dim=1), strict=False):
                 part.copy_(norm(part.contiguous()))
         if rope is not None:
             qkv = self._kernels.rotate_packed(qkv, *rope)
-        return self._kernels.packed_attention(qkv, lengths, self._config.heads)
+        if isinstance(segments, Tensor):
+            return self._kernels.segment_attention(qkv, segments, self._config.heads)
+        return self._kernels.packed_attention(qkv, segments, self._config.heads)
 
     def _add(self, x: Tensor, layer: Linear, branch: Tensor, number: int) -> Tensor:
         if self._scales:

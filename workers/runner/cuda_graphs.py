@@ -1,13 +1,13 @@
-"""CUDA graphs for decode and verify steps: one launch instead of hundreds.
+"""CUDA graphs of a function of named tensors: one launch instead of hundreds.
 
-A graph has fixed shapes and addresses. So a step is padded to the next captured size, and its
-inputs are copied into buffers that all graphs share. Padding writes to a spare KV block.
+A graph has fixed shapes and addresses. So there is one for each of a few sizes, and a step's inputs
+are copied into buffers that all sizes share.
 """
 
-import bisect
 import gc
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -15,19 +15,17 @@ import torch
 from torch import Tensor
 
 from foveate.models.kernels.cases import TOLERANCES, relative_error
+from foveate.models.kernels.reference import Kernels
 from foveate.models.parallel import TPGroup
-from foveate.workers.executor import Chunk
-from foveate.workers.runner.step_inputs import token_inputs
-from foveate.workers.transfers import upload
 
 logger = logging.getLogger(__name__)
 
-_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256)
-_PER_ROW_INPUTS = ("token_ids", "positions", "long_rope", "slots", "key_ends", "lengths")
 _INVALIDATED: list[torch.cuda.CUDAGraph] = []  # failed captures, which must never be freed
 
 Work = Callable[[], object]
-Forward = Callable[[Mapping[str, Tensor]], Tensor]
+Inputs = Mapping[str, Tensor]
+# For a size: inputs that have its shapes, and then other inputs, on which its graph is checked.
+Examples = Callable[[int], Iterator[Inputs]]
 
 
 class CudaGraphCapturer:
@@ -47,6 +45,7 @@ class CudaGraphCapturer:
         """Captures the work, and returns the function that replays it."""
         # Not `torch.cuda.graph`, which leaves the thread on the wrong stream if a capture fails.
         graph = torch.cuda.CUDAGraph()
+        torch.cuda.empty_cache()  # the allocator cannot free its cache during a capture
         with self._on_side_stream(), _gc_disabled():
             # Other threads may still call CUDA: NCCL's watchdog, or another engine.
             graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
@@ -78,120 +77,134 @@ class CudaGraphCapturer:
             current.wait_stream(self._stream)
 
 
-class DecodeGraphs:
+class Graphs:
+    """The graphs of one function. There are none until `capture`."""
+
     def __init__(
-        self, forward: Forward, device: torch.device, spare_block: int, block_size: int
+        self,
+        name: str,
+        function: Callable[[Inputs], Tensor | None],
+        kernels: Kernels,
+        tp_group: TPGroup,
     ) -> None:
-        """Blocks below `spare_block` are the scheduler's. There are no graphs until `capture`."""
-        self._forward = forward
-        self._device = device
-        self._block_size = block_size
-        self._blocks = spare_block
-        self._padding = Chunk([0], 0, [spare_block])
-        self._inputs: dict[str, Tensor] = {}
-        self._replays: dict[int, Work] = {}
-        self.sizes: list[int] = []
+        self._name = name
+        self._function = function
+        self._kernels = kernels
+        self._tp_group = tp_group
+        self._clear()
 
     def capture(
-        self, capturer: CudaGraphCapturer, tp_group: TPGroup, max_rows: int, max_model_len: int
-    ) -> None:
-        """Call before any step, since the check of each graph writes to the cache."""
-        sizes = _SIZES[: bisect.bisect_left(_SIZES, min(max_rows, self._blocks)) + 1]
-        self._inputs = self._upload([self._padding] * sizes[-1])
-        self._hidden = self._forward(self._inputs)
-        width = -(-max_model_len // self._block_size)
-        self._inputs["tables"] = self._inputs["tables"].new_zeros(sizes[-1], width)
+        self, capturer: CudaGraphCapturer, sizes: Sequence[int], examples: Examples
+    ) -> bool:
+        """Returns False if a graph failed on any rank. All ranks give the same ascending sizes."""
         for size in reversed(sizes):  # the smaller ones fit in the memory of the largest
-            self._fill(self._upload([self._padding] * size))
-            capturer.warm_up(partial(self._run, size))
+            inputs = examples(size)
+            stages: list[Work] = [
+                partial(self._warm_up, capturer, size, inputs),
+                partial(self._record, capturer, size),
+                partial(self._check, size, inputs),
+            ]
+            if self._tp_group.size > 1:
+                stages.pop(0)()  # if it raises, other ranks wait in a collective: the start fails
             # Ranks must agree, since padding changes the size of their collectives.
-            stages = (partial(self._record, capturer, size), partial(self._check, size))
-            if any(self._fails_on_any_rank(tp_group, size, stage) for stage in stages):
-                self._inputs = {}
-                self._replays = {}
-                return
+            if any(self._fails_on_any_rank(size, stage) for stage in stages):
+                self._clear()
+                return False
         self.sizes = list(sizes)
+        return True
 
-    def padded(self, chunks: list[Chunk]) -> list[Chunk] | None:
-        """The chunks padded to a graph's size, or None if no graph can run them."""
-        if not self.sizes:
-            return None
-        if any(len(c.token_ids) > 1 or c.image_rows for c in chunks):
-            if any(len(c.token_ids) > 1 + c.num_drafts or c.image_rows for c in chunks):
-                return None
-            chunks = [row for chunk in chunks for row in _one_per_token(chunk)]
-        index = bisect.bisect_left(self.sizes, len(chunks))
-        if index == len(self.sizes):
-            return None
-        return chunks + [self._padding] * (self.sizes[index] - len(chunks))
+    def replay(self, size: int, inputs: Inputs) -> Tensor | None:
+        """The result has the rows of that size, and is valid until the next replay.
 
-    def replay(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        """Takes the inputs of padded chunks. The result is valid until the next replay."""
-        size = len(inputs["lengths"])
-        self._fill(inputs)
+        An input with too few rows is padded with zeros. One with too few columns, such as a block
+        table, keeps the old values there.
+        """
+        self._fill(size, inputs)
         self._replays[size]()
-        return self._hidden[:size]
+        return self._outputs.get(size)
 
-    def _fill(self, inputs: Mapping[str, Tensor]) -> None:
-        """Columns beyond this step's tables keep old blocks, which attention never reads."""
-        size, width = inputs["tables"].shape
-        self._inputs["tables"][:size, :width].copy_(inputs["tables"])
-        for name in _PER_ROW_INPUTS:
-            self._inputs[name][:size].copy_(inputs[name])
+    def _clear(self) -> None:
+        self.sizes: list[int] = []
+        self._buffers: dict[str, Tensor] = {}
+        self._inputs: dict[int, dict[str, Tensor]] = {}  # views of the buffers
+        self._outputs: dict[int, Tensor] = {}  # views of one buffer
+        self._replays: dict[int, Work] = {}
+
+    def _fill(self, size: int, inputs: Inputs) -> None:
+        views = self._inputs[size]
+        if inputs.keys() != views.keys():
+            raise KeyError(f"a graph takes {sorted(views)}, and not {sorted(inputs)}")
+        # torch makes one launch of a list of contiguous tensors of one type.
+        copies: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        padding: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+        for name, value in inputs.items():
+            view = views[name]
+            if len(value) < len(view):
+                padding[view.dtype].append(view[len(value) :])
+            if value.shape == view.shape:
+                part = view
+            else:
+                part = view[tuple(map(slice, value.shape))]
+            if part.is_contiguous() and value.is_contiguous():
+                copies[view.dtype].append((part, value))
+            else:
+                part.copy_(value)
+        for pairs in copies.values():
+            torch._foreach_copy_([part for part, _ in pairs], [value for _, value in pairs])
+        for parts in padding.values():
+            torch._foreach_zero_(parts)
 
     def _run(self, size: int) -> None:
-        inputs = {name: self._inputs[name][:size] for name in (*_PER_ROW_INPUTS, "tables")}
-        inputs["starts"] = self._inputs["starts"][: size + 1]
-        self._hidden[:size].copy_(self._forward(inputs))
+        result = self._function(self._inputs[size])
+        if result is None:
+            return
+        if size not in self._outputs:  # in the warm-up, so outside the graphs' pool
+            largest = next(iter(self._outputs.values()), None)
+            buffer = result.new_empty(result.shape) if largest is None else largest
+            self._outputs[size] = buffer[: len(result)]
+        self._outputs[size].copy_(result)
 
-    def _upload(self, chunks: list[Chunk]) -> dict[str, Tensor]:
-        return upload(token_inputs(chunks, self._block_size), self._device)
+    def _warm_up(self, capturer: CudaGraphCapturer, size: int, examples: Iterator[Inputs]) -> None:
+        inputs = next(examples)
+        if not self._buffers:
+            self._buffers = {name: value.new_empty(value.shape) for name, value in inputs.items()}
+        self._inputs[size] = {name: self._buffers[name][: len(inputs[name])] for name in inputs}
+        self._fill(size, inputs)
+        capturer.warm_up(partial(self._run, size))
 
     def _record(self, capturer: CudaGraphCapturer, size: int) -> None:
         self._replays[size] = capturer.record(partial(self._run, size))
 
-    def _check(self, size: int) -> None:
-        """Compares a replay with an eager run, on other inputs than those of the capture."""
-        live = min(size, self._blocks)
-        for start in range(min(2, self._block_size)):
-            chunks = [Chunk([1 + row + start], start, [row]) for row in range(live)]
-            inputs = self._upload(chunks + [self._padding] * (size - live))
-            replayed = self.replay(inputs)[:live].nan_to_num()
-            error = relative_error(replayed, self._forward(inputs)[:live].nan_to_num())
-            if error > TOLERANCES[self._hidden.dtype]:
-                raise ArithmeticError(f"its replay is off by {error:.3g}")
+    def _check(self, size: int, examples: Iterator[Inputs]) -> None:
+        """Compares replays with eager runs. Raises only at the end, as all ranks must get there."""
+        error = 0.0
+        for inputs in examples:
+            replayed = self.replay(size, inputs)
+            self._fill(size, inputs)
+            expected = self._function(self._inputs[size])
+            if replayed is not None and expected is not None and not replayed.equal(expected):
+                error = max(error, relative_error(replayed.nan_to_num(), expected.nan_to_num()))
+        if error > TOLERANCES[self._kernels.dtype]:
+            raise ArithmeticError(f"its replay is off by {error:.3g}")
 
-    def _fails_on_any_rank(self, tp_group: TPGroup, size: int, attempt: Work) -> bool:
+    def _fails_on_any_rank(self, size: int, attempt: Work) -> bool:
         fault = None
         try:
             attempt()
         except Exception as error:
-            logger.debug("The graph for %d sequences failed", size, exc_info=error)
+            logger.debug("The graph for %d %s failed", size, self._name, exc_info=error)
             fault = f"{type(error).__name__}: {error}"
-        faults = torch.full((1,), float(fault is not None), device=self._device)
-        if not tp_group.all_reduce(faults).item():
+        if all(self._tp_group.minimum([fault is None], self._kernels.device)):
             return False
         logger.warning(
-            "SELF-CHECK FAILED: the CUDA graph for %d sequences (%s). Decoding runs without "
-            "graphs, which gives the right answers but is slower. Please report this, or silence "
-            "it with enforce_eager=True.",
+            "SELF-CHECK FAILED: the CUDA graph for %d %s (%s). Such steps run without graphs, "
+            "which gives the right answers but is slower. Please report this, or silence it with "
+            "enforce_eager=True.",
             size,
+            self._name,
             fault or "on another rank",
         )
         return True
-
-
-def _one_per_token(chunk: Chunk) -> list[Chunk]:
-    """Lets a decode graph verify drafts: each token is a row, with the same block table.
-
-    A layer caches all rows' keys and values before it attends, so a row sees those before it.
-    """
-    if not chunk.num_drafts:
-        return [chunk]
-    return [
-        Chunk([token_id], start, chunk.block_table, chunk.long_rope, chunk.position_offset)
-        for start, token_id in enumerate(chunk.token_ids, chunk.start)
-    ]
 
 
 @contextmanager

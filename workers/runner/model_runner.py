@@ -2,24 +2,26 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from foveate.models.families.base import Model
-from foveate.models.kernels.reference import Kernels, PagedBatch
+from foveate.models.kernels.reference import Kernels
 from foveate.models.kernels.selection import current_device
 from foveate.models.parallel import TPGroup
-from foveate.processors.layout import SEPARATOR
-from foveate.workers.executor import EngineStopped, Executor, OutOfMemory, Step, StepOutput
-from foveate.workers.runner.cuda_graphs import CudaGraphCapturer, DecodeGraphs
+from foveate.workers.executor import Chunk, EngineStopped, Executor, OutOfMemory, Step, StepOutput
+from foveate.workers.runner.cuda_graphs import CudaGraphCapturer, Graphs, Inputs
+from foveate.workers.runner.padding import Padding, decode_sizes, token_sizes
 from foveate.workers.runner.step_inputs import image_inputs, sampled_tokens, token_inputs
+from foveate.workers.runner.tower_runner import TowerRunner
 from foveate.workers.sampling.metadata import SamplerOutput
 from foveate.workers.sampling.sampler import PendingSamples, sample
-from foveate.workers.transfers import Stopwatch, fill_placeholders, upload, upload_joined
+from foveate.workers.transfers import Stopwatch, fill_placeholders, upload
 
 logger = logging.getLogger(__name__)
 
@@ -42,32 +44,51 @@ class ModelRunner(Executor):
         self._device = kernels.device
         self._block_size = block_size
         self._caches = model.decoder.allocate_cache(blocks + 1, block_size)  # one for padding
-        self.graphs = DecodeGraphs(self._forward, self._device, blocks, block_size)
-        self._item_rows: dict[int, Tensor] = {}  # [rows, row width], by encoder cache slot
-        if model.separators is not None:
-            self._item_rows[SEPARATOR] = model.separators
+        self._padding = Padding(blocks=blocks, block_size=block_size)
+        self.tower = TowerRunner(model, kernels, tp_group)
+        self.graphs = Graphs("sequences", self._decode, kernels, tp_group)
+        self.prefill_graphs = Graphs("tokens", self._prefill, kernels, tp_group)
+        self._ran_out_of_memory = False
         self._launched: deque[_Launched] = deque()
         self._last_token_ids: Tensor  # the latest step's samples on rank 0, and zeros on the others
 
     @torch.inference_mode()
     def capture_graphs(
-        self, max_rows: int, max_model_len: int, capturer: CudaGraphCapturer | None = None
+        self,
+        max_rows: int,
+        max_model_len: int,
+        capturer: CudaGraphCapturer | None = None,
+        max_tokens: int = 0,
+        max_tiles: int = 0,
     ) -> None:
-        """Call before the first step, on every rank."""
+        """Call before the first step, on every rank. The least of the ranks' limits counts."""
         with current_device(self._device):
-            cannot_capture = torch.full(
-                (1,), float(not self._kernels.capturable), device=self._device
+            limits = [self._kernels.capturable, max_rows, self._padding.blocks]
+            can_capture, max_rows, blocks, max_tokens, max_tiles = self._tp_group.minimum(
+                [*limits, max_tokens, max_tiles], self._device
             )
-            if self._tp_group.all_reduce(cannot_capture).item():
-                logger.warning("Decoding runs without CUDA graphs, which need the GPU kernels.")
+            if not max_rows:
                 return
-            self.graphs.capture(
-                capturer or CudaGraphCapturer(), self._tp_group, max_rows, max_model_len
-            )
+            if not can_capture:
+                logger.warning("Steps run without CUDA graphs, which need the GPU kernels.")
+                return
+            longest = max(max_model_len, max_tokens)
+            self._padding = replace(self._padding, max_rows=max_rows, max_length=longest)
+            # The largest come first, since all share a pool. A failure may free the pool.
+            shared = capturer or CudaGraphCapturer()
+            sizes = token_sizes(max_tokens)
+            if not self.prefill_graphs.capture(shared, sizes, self._prefill_examples):
+                shared = capturer or CudaGraphCapturer()
+            if not self.tower.capture_graphs(shared, max_tiles):
+                shared = capturer or CudaGraphCapturer()
+            self.graphs.capture(shared, decode_sizes(min(max_rows, blocks)), self._decode_examples)
         torch.cuda.empty_cache()
 
     @torch.inference_mode()
     def launch(self, step: Step) -> None:
+        if self._ran_out_of_memory:  # only now are the failed step's tensors freed
+            self._ran_out_of_memory = False
+            torch.cuda.empty_cache()
         tower_timer = self._run_tower(step)
         samples = None
         with self._translate_errors():
@@ -93,7 +114,7 @@ class ModelRunner(Executor):
 
     def close(self) -> None:
         self._launched.clear()
-        del self.graphs, self._model, self._caches, self._item_rows
+        del self.graphs, self.prefill_graphs, self.tower, self._model, self._caches
         torch.cuda.empty_cache()  # does nothing if CUDA was never used
 
     @contextmanager
@@ -110,75 +131,87 @@ class ModelRunner(Executor):
                     raise EngineStopped(f"Its GPU failed with {error}") from error
             is_oom = isinstance(error, MemoryError | torch.OutOfMemoryError)
             if is_oom or any(text in str(error) for text in _OOM_MESSAGES):
+                self._ran_out_of_memory = True
                 raise OutOfMemory(str(error).partition("\n")[0], in_tower) from error
             raise
 
     def _run_tower(self, step: Step) -> Stopwatch | None:
         for slot in step.evict:
-            self._item_rows.pop(slot, None)
+            self.tower.rows.pop(slot, None)
         if not (step.encode or step.item_rows):
             return None
         with self._translate_errors(in_tower=True):
             stopwatch = Stopwatch(self._device)
-            self._encode(step)
-            if self._tp_group.size > 1:
-                self._share_items(step)
+            self.tower.encode(step)
             stopwatch.stop()
         return stopwatch
 
-    def _encode(self, step: Step) -> None:
-        """All of a step's items go through the tower as one packed batch, across requests."""
-        if not step.encode:
-            return
-        # Keeps the dtype: 8-bit pixels are a quarter of the traffic of normalised ones.
-        pixels = upload_joined({str(slot): own for slot, own in step.encode.items()}, self._device)
-        counts = [step.item_rows[slot] for slot in step.encode]
-        encoded = self._model.encode(list(pixels.values())).split(counts)
-        # Copies, so that evicting one item frees its memory.
-        self._item_rows.update(zip(step.encode, (rows.clone() for rows in encoded), strict=True))
-
-    def _share_items(self, step: Step) -> None:
-        """Gives every rank every item's rows: each adds its own to zeros, in one all-reduce."""
-        counts = list(step.item_rows.values())
-        shape = (sum(counts), self._model.decoder.config.image_row_width)
-        joined = torch.zeros(shape, dtype=self._kernels.dtype, device=self._device)
-        for slot, rows in zip(step.item_rows, joined.split(counts), strict=True):
-            if slot in step.encode:
-                rows.copy_(self._item_rows[slot])
-        summed = self._tp_group.all_reduce(joined).split(counts)
-        self._item_rows.update(zip(step.item_rows, (rows.clone() for rows in summed), strict=True))
-
     def _run_decoder(self, step: Step, previous_token_ids: Tensor | None) -> Tensor | None:
         """Returns the logits of the sampled chunks, if there are any and this is rank 0."""
-        padded = self.graphs.padded(step.chunks)
-        arrays = token_inputs(padded or step.chunks, self._block_size)
-        arrays["sampled"] = sampled_tokens(step.chunks, step.sampled_chunks)
-        encoded, image_arrays = image_inputs(step.chunks, arrays["starts"], self._item_rows)
-        inputs = upload(arrays | image_arrays, self._device)
+        decoder = self._model.decoder
+        decode = self._padding.for_decode(step.chunks, self.graphs.sizes)
+        padded = decode or self._padding.for_prefill(step.chunks, self.prefill_graphs.sizes)
+        chunks = padded.chunks if padded else step.chunks
+        inputs, encoded = self._decoder_inputs(chunks, step.chunks, step.sampled_chunks)
         inputs["token_ids"] = fill_placeholders(inputs["token_ids"], previous_token_ids)
-        sampled = inputs["sampled"]
+        rows = len(step.sampled_chunks)
+        if decode:
+            logits = self.graphs.replay(decode.size, inputs)
+            return logits[:rows] if logits is not None and rows else None
         if padded:
-            hidden = self.graphs.replay(inputs).index_select(0, sampled)
+            hidden = self.prefill_graphs.replay(padded.size, self._embedded(inputs, encoded))
+            assert hidden is not None
+            hidden = hidden[:rows]  # so that the head and its collective get no padding
         else:
-            samples_all = len(sampled) == len(inputs["token_ids"])
-            hidden = self._forward(inputs, encoded, None if samples_all else sampled)
-        return self._model.decoder.logits(hidden) if len(sampled) else None
+            x, deepstack = self._embed(inputs, encoded)
+            output_rows = None if rows == len(x) else inputs["sampled"]
+            hidden = decoder(x, inputs, self._caches, output_rows, deepstack)
+        return decoder.logits(hidden) if rows else None
 
-    def _forward(
-        self,
-        inputs: Mapping[str, Tensor],
-        encoded: Sequence[Tensor] = (),
-        output_rows: Tensor | None = None,
-    ) -> Tensor:
+    def _decoder_inputs(
+        self, padded: list[Chunk], chunks: list[Chunk], sampled_chunks: list[int]
+    ) -> tuple[dict[str, Tensor], list[Tensor]]:
+        """The named inputs of a step or of a graph's example, and the encoder rows it reads."""
+        arrays = token_inputs(padded, self._block_size)
+        arrays["sampled"] = sampled_tokens(chunks, sampled_chunks)
+        encoded, image_arrays = image_inputs(chunks, arrays["starts"], self.tower.rows)
+        return upload(arrays | image_arrays, self._device), encoded
+
+    def _embed(
+        self, inputs: dict[str, Tensor], encoded: Sequence[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The embeddings and the DeepStack features. Takes the images' indices out of `inputs`."""
         decoder = self._model.decoder
         x = decoder.embed(inputs["token_ids"])
-        deepstack: Sequence[Tensor] = ()
-        if encoded:
-            rows = torch.cat(list(encoded)).index_select(0, inputs["image_rows"])
-            deepstack = decoder.merge_image_rows(x, inputs["image_tokens"], rows)
-        batch = PagedBatch(
-            *(inputs[name] for name in ("slots", "starts", "lengths", "tables", "key_ends"))
-        )
-        return decoder(
-            x, inputs["positions"], inputs["long_rope"], self._caches, batch, output_rows, deepstack
-        )
+        if not encoded:
+            return x, []
+        rows = torch.cat(list(encoded)).index_select(0, inputs.pop("image_rows"))
+        return x, decoder.merge_image_rows(x, inputs.pop("image_tokens"), rows)
+
+    def _embedded(self, inputs: dict[str, Tensor], encoded: Sequence[Tensor]) -> Inputs:
+        """The inputs of `_prefill`, which have the same names with images and without."""
+        x, deepstack = self._embed(inputs, encoded)
+        features = deepstack or [x[:0]] * self._model.decoder.config.deepstack_layers
+        return inputs | {"embeddings": x} | {f"deepstack.{n}": f for n, f in enumerate(features)}
+
+    def _decode(self, inputs: Inputs) -> Tensor | None:
+        """A decode graph: from token ids to logits, with every collective."""
+        decoder = self._model.decoder
+        hidden = decoder(decoder.embed(inputs["token_ids"]), inputs, self._caches)
+        return decoder.logits(hidden.index_select(0, inputs["sampled"]))
+
+    def _prefill(self, inputs: Inputs) -> Tensor:
+        """A graph for any other step: all layers, attention included."""
+        decoder = self._model.decoder
+        deepstack = [inputs[f"deepstack.{n}"] for n in range(decoder.config.deepstack_layers)]
+        return decoder(inputs["embeddings"], inputs, self._caches, inputs["sampled"], deepstack)
+
+    def _decode_examples(self, size: int) -> Iterator[Inputs]:
+        for chunks, sampled_chunks in self._padding.decode_examples(size):
+            yield self._decoder_inputs(chunks, chunks, sampled_chunks)[0]
+
+    def _prefill_examples(self, size: int) -> Iterator[Inputs]:
+        for chunks, sampled_chunks in self._padding.prefill_examples(size):
+            inputs = self._embedded(*self._decoder_inputs(chunks, chunks, sampled_chunks))
+            # Any values serve as DeepStack features, which are empty without images.
+            yield {n: v if len(v) else inputs["embeddings"] for n, v in inputs.items()}

@@ -17,7 +17,7 @@ from foveate.models.errors import ModelError
 from foveate.models.families import qwen2_vl
 from foveate.models.families.loader import read_model_config
 from foveate.models.layers.decoder import Decoder
-from foveate.models.layers.packed_tower import Windows
+from foveate.models.layers.packed_tower import Places
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.parallel import TPGroup
 from foveate.processors.families.base import load_family_processor
@@ -53,8 +53,8 @@ def drop_a_deepstack_feature(monkeypatch):
 
 
 def widen_the_windows(monkeypatch):
-    of = Windows.of
-    monkeypatch.setattr(Windows, "of", lambda grids, side, device: of(grids, side + 1, device))
+    table = Places.table
+    monkeypatch.setattr(Places, "table", lambda *args: table(*args[:-1], args[-1] + 1))
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def test_every_kernel_for_sm_80_and_sm_90(tmp_path):
     jobs = [
         {"model": "phi35_vision", "wanted": phi, "int8": True, "rows": [3]},
         {"model": "deepseek_vl2_small", "wanted": deepseek, "rows": [70]},
-        {"model": "qwen3_vl_2b", "wanted": ["rotate"]},
+        {"model": "qwen3_vl_2b", "wanted": ["rotate", "segment"]},
     ]
     assert compile_and_check(tmp_path, [(80, "bfloat16"), (90, "bfloat16")], jobs) == KERNELS
 
@@ -57,7 +57,7 @@ def test_the_self_check_for_other_cards_and_types(tmp_path, target):
     jobs = [
         {"model": "deepseek_vl2_tiny", "wanted": [], "int8": True},
         {"model": "deepseek_vl2", "wanted": []},
-        {"model": "qwen3_vl_2b", "wanted": ["rotate", "paged_attention"], "windows": [4096]},
+        {"model": "qwen3_vl_2b", "wanted": ["rotate", "paged", "segment"], "windows": [4096]},
     ]
     assert compile_and_check(tmp_path, [target], jobs) == KERNELS
 
@@ -70,5 +70,5 @@ def test_whole_steps_of_every_published_model(tmp_path, capability):
     jobs = [{"folder": str(folder), "quantization": None} for folder in folders]
     for name in ("phi35_vision", "deepseek_vl2_small"):
         jobs.append({"folder": str(SHARED / name / "published"), "quantization": "int8"})
-    jobs.append({"model": "qwen3_vl_2b", "wanted": ["rotate_packed"]})
+    jobs.append({"model": "qwen3_vl_2b", "wanted": ["rotate_packed", "segment"]})
     assert compile_and_check(tmp_path, [(capability, "bfloat16")], jobs) == KERNELS

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import weakref
 from dataclasses import replace
 from functools import partial
 
@@ -11,6 +12,7 @@ from ray.util.client import ray as ray_client
 
 from foveate.cluster.embedded import shared_ray
 from foveate.cluster.node.client import NodeClient
+from foveate.cluster.node.devices import own_cores, own_gpu
 from foveate.cluster.node.resolution import absolute_model_path, resolve_on_local_node
 from foveate.cluster.parallel.ray_executor import RayExecutor
 from foveate.cluster.ray_compat import in_worker
@@ -38,9 +40,14 @@ def start_on_ray(options: EngineOptions) -> LLMEngine:
         )
     if options.tensor_parallel_size > 1:
         return _start_tensor_parallel(options)
-    with NodeClient() as nodes:
-        resolve = partial(resolve_on_local_node, nodes)
-        return start_local_engine(_fit_to_worker_resources(options), resolve, on_ray=True)
+    options = _fit_to_worker_resources(options)
+    with NodeClient() as nodes, contextlib.ExitStack() as claims:
+        # Before loading, so that the weights go to the memory of these cores.
+        if in_worker() and (cores := own_cores(options.num_threads or usable_cores())):
+            claims.callback(cores.release)
+        engine = start_local_engine(options, partial(resolve_on_local_node, nodes), on_ray=True)
+        weakref.finalize(engine, claims.pop_all().close)
+    return engine
 
 
 def make_builder_on_ray(options: EngineOptions) -> EngineBuilder:
@@ -87,6 +94,8 @@ def _fit_to_worker_resources(options: EngineOptions) -> EngineOptions:
             f"This actor holds {num_gpus} GPUs and would use one: use {_map_batches_example(1)}, "
             f"or tensor_parallel_size={num_gpus} with num_gpus=0."
         )
+    if num_gpus and ":" not in options.device and own_gpu() and torch.cuda.device_count():
+        options = replace(options, device=f"cuda:{own_gpu()}")
     assigned = ray.get_runtime_context().get_assigned_resources()
     if num_gpus and (fraction := assigned.get("GPU", 1)) < 1:
         if (options.gpu_share or 0) > fraction + _RESOURCE_PRECISION:

@@ -20,9 +20,10 @@ from foveate.workers.hf_backend.model_runner import GenerateRunner
 from foveate.workers.memory.advice import require_fit
 from foveate.workers.memory.devices import choose_device, configure_threads
 from foveate.workers.memory.estimate import MemoryEstimator, NativeMemoryEstimator
-from foveate.workers.memory.hardware import Hardware
-from foveate.workers.memory.plan import MemoryPlan, plan_memory
+from foveate.workers.memory.hardware import Hardware, free_gpu_memory
+from foveate.workers.memory.plan import MemoryPlan, fit_to_measurement, plan_memory
 from foveate.workers.runner.model_runner import ModelRunner
+from foveate.workers.runner.profiling import measure_largest_step
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +34,7 @@ class RankInfo:
     local_ranks: int = 1  # on this machine
     blocks: int | None = None  # KV blocks, if the scheduler already has a number
     on_ray: bool = True  # other engines may then share the machine
+    gpu: int = 0  # its index among those that this process sees
 
 
 def make_estimator(options: EngineOptions, files: ModelFiles) -> MemoryEstimator:
@@ -47,9 +49,9 @@ def load_runner(
 ) -> tuple[Executor, LoadedModel]:
     """Raises before any weight is read if the model will not fit."""
     tp_group = rank_info.tp_group
-    device = choose_device(options)
+    device = choose_device(options, rank_info.gpu)
     threads = configure_threads(options)
-    hardware = Hardware.measure(options, rank_info.local_ranks, rank_info.on_ray)
+    hardware = Hardware.measure(options, rank_info.local_ranks, rank_info.on_ray, rank_info.gpu)
     hardware.warn_of_unused_options(options)
     if options.gpu_share is not None and hardware.is_gpu:
         # So that a model that exceeds its share fails, and not another on the same GPU.
@@ -83,9 +85,18 @@ def load_runner(
         native = load_model(config, source, kernels, tp_group, options.quantization)
     if hardware.shares_host:
         plan = _plan_again(estimator, options, rank_info, plan)
+    if hardware.is_gpu:
+        step_bytes = measure_largest_step(native, kernels, tp_group, options, plan.step)
+        free = free_gpu_memory(options, device)
+        plan = fit_to_measurement(estimator, options, plan, step_bytes, free)
     executor = ModelRunner(native, kernels, tp_group, plan.blocks, options.kv_block_size)
-    if plan.graph_bytes:
-        executor.capture_graphs(options.max_sampled_rows, plan.max_model_len)
+    if hardware.is_gpu:  # also with no memory for graphs, which the other ranks must learn
+        executor.capture_graphs(
+            options.max_sampled_rows if plan.graph_bytes else 0,
+            plan.max_model_len,
+            max_tokens=plan.graph_step.tokens,
+            max_tiles=plan.graph_step.tiles,
+        )
     return executor, LoadedModel(device.type, dtype, kernels.name, plan, repr(config))
 
 

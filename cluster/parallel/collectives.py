@@ -9,7 +9,6 @@ from datetime import timedelta
 from pathlib import Path
 
 import psutil
-import ray
 import torch
 from torch import Tensor, distributed
 from torch.nn import functional
@@ -50,6 +49,8 @@ class Rendezvous:
         self.socket: socket.socket | None = None
         if host in ("127.0.0.1", "::1"):
             # All ranks are on this machine, and torch's TCP store would look up their names in DNS.
+            import ray  # only here, so that `join` works without it
+
             context = ray.get_runtime_context()
             name = f"foveate-ranks-{uuid.uuid4().hex}"
             self.address: StoreAddress = str(
@@ -67,7 +68,7 @@ def join(
     rendezvous: Rendezvous | None,
     device: torch.device,
 ) -> DistributedTPGroup:
-    """Initializes the process group. Only rank 0 passes a `rendezvous`."""
+    """Initializes and connects the process group. Only rank 0 of a TCPStore has a `rendezvous`."""
     # By default both backends resolve the hostname, which in a container often gives loopback.
     if interface := interface_of(host):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -81,7 +82,12 @@ def join(
         world_size=tp_group.size,
         timeout=_TIMEOUT,
     )
-    return DistributedTPGroup(tp_group.rank, tp_group.size)
+    joined = DistributedTPGroup(tp_group.rank, tp_group.size)
+    # NCCL takes its buffers at the first collective of each kind, so before memory is measured.
+    ones = torch.ones(1, 1, device=device)
+    joined.gather_columns(joined.all_reduce(ones), joined.size)
+    ones.item()  # waits for them
+    return joined
 
 
 def _store(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import ray
 import torch
 
+from foveate.cluster.node.devices import own_cores, own_gpu
 from foveate.cluster.parallel import collectives
 from foveate.cluster.parallel.channel import Address, Channel, listen
 from foveate.models.files import ModelFiles
@@ -37,6 +38,7 @@ class RankDetails(NamedTuple):
     channel_address: Address  # where the engine connects
     store_address: collectives.StoreAddress | None  # where the ranks connect; only rank 0 has one
     device_type: str
+    gpu: int  # its index among those that the rank sees
 
 
 class RankWorker:
@@ -48,7 +50,8 @@ class RankWorker:
             logger.warning("Ray gave this rank a GPU, but torch sees none: it runs on the CPU.")
         self._tp_group = tp_group
         self._options = options
-        self._device = choose_device(options)
+        self._gpu = own_gpu()
+        self._device = choose_device(options, self._gpu)
         self._host: str = ray.util.get_node_ip_address()
         self._listener = listen(self._host)
         self._rendezvous = None if tp_group.rank else collectives.Rendezvous(self._host)
@@ -58,6 +61,7 @@ class RankWorker:
             channel_address=(self._host, self._listener.getsockname()[1]),
             store_address=self._rendezvous.address if self._rendezvous else None,
             device_type=self._device.type,
+            gpu=self._gpu,
         )
 
     def join(self, address: collectives.StoreAddress) -> None:
@@ -79,8 +83,9 @@ class RankWorker:
     def load(self, files: ModelFiles, rank_info: RankInfo) -> LoadedModel:
         threads = self._options.num_threads or max(1, usable_cores() // rank_info.local_ranks)
         options = replace(self._options, num_threads=threads)
+        self._cores = own_cores(threads)  # first, so that the weights go to these cores' memory
         self._runner, loaded = load_runner(
-            options, files, replace(rank_info, tp_group=self._tp_group)
+            options, files, replace(rank_info, tp_group=self._tp_group, gpu=self._gpu)
         )
         return loaded
 

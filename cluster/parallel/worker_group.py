@@ -44,6 +44,7 @@ class WorkerGroup:
             )
             for placement in placements
         ]
+        self._share_gpus([placement.node for placement in placements])
         refs = [
             worker.init_worker.remote(RankWorker, TPGroup(rank, len(placements)), options)
             for rank, worker in enumerate(self._workers)
@@ -57,6 +58,16 @@ class WorkerGroup:
                 "install a CUDA build of torch and the NVIDIA driver there."
             )
         self.call_all("find each other", "join", self.ranks[0].store_address)
+
+    def _share_gpus(self, nodes: Sequence[str]) -> None:
+        """Shows each rank the group's GPUs on its node, for NCCL's peer-to-peer path."""
+        ids = self._gather([worker.gpu_ids.remote() for worker in self._workers], "start")
+        by_node: dict[str, list[str]] = {node: [] for node in nodes}
+        for node, own in zip(nodes, ids, strict=True):
+            by_node[node] += own
+        if any(ids):
+            shown = zip(self._workers, nodes, strict=True)
+            self._gather([worker.show_gpus.remote(by_node[n]) for worker, n in shown], "start")
 
     def submit(self, method: str, arguments_by_rank: Sequence[Sequence[Any]]) -> list[Any]:
         """Starts a call on every rank, and returns the object refs."""

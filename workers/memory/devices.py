@@ -9,14 +9,16 @@ from foveate.workers.config.options import EngineOptions
 from foveate.workers.memory.machine import usable_cores
 
 
-def choose_device(options: EngineOptions) -> torch.device:
+def choose_device(options: EngineOptions, gpu: int = 0) -> torch.device:
+    """`gpu` is the index to take if the options name none."""
     gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
     device = torch.device(options.device.replace("auto", "cuda" if gpus else "cpu"))
     if device.type != "cuda":
         return device
-    if (device.index or 0) >= gpus:
+    index = gpu if device.index is None else device.index
+    if index >= gpus:
         raise ModelError(f"device is {device}, but torch sees {gpus} GPUs: use device='cpu'.")
-    return torch.device("cuda", device.index or 0)
+    return torch.device("cuda", index)
 
 
 def default_dtype(device: torch.device) -> torch.dtype:

@@ -20,6 +20,7 @@ _SORTED_ROWS = 32  # that top_p sorts at once
 _SORT_BYTES = 48  # for each sorted logit
 _ATTENTION_SCRATCH_BYTES = GIB // 32  # on a GPU, for partial attention over a long context
 _GRAPH_BYTES = GIB // 4  # the driver's records, block tables and cuBLAS's second workspace
+_PREFILL_GRAPH_BYTES = GIB // 8  # the driver's records of the prefill and tower graphs
 _MAX_GRAPH_BATCH = 256
 
 
@@ -60,6 +61,11 @@ class MemoryEstimator(ABC):
         return 0
 
     def graph_bytes(self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup) -> int:
+        return 0
+
+    def prefill_graph_bytes(
+        self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup, step: StepSize
+    ) -> int:
         return 0
 
 
@@ -130,8 +136,26 @@ class NativeMemoryEstimator(MemoryEstimator):
         """Graphs share one pool, which permanently holds the largest graph's activations."""
         if not (hardware.is_gpu and options.wants_graphs):
             return 0
-        row = self._token_bytes(hardware.dtype(options).itemsize, False, tp_group)
+        itemsize = hardware.dtype(options).itemsize
+        # The logits: from the head, gathered, joined, in float32, and in the output buffer.
+        logit = (1 if tp_group.size == 1 else 3) * itemsize + 2 * _FLOAT32
+        row = self._token_bytes(itemsize, False, tp_group) + logit * self.config.decoder.vocab_size
         return _GRAPH_BYTES + min(options.max_sampled_rows, _MAX_GRAPH_BATCH) * row
+
+    def prefill_graph_bytes(
+        self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup, step: StepSize
+    ) -> int:
+        """The tower's and the layers' tensors differ in size, so they may not share their blocks.
+
+        Both also have buffers: the decoder for its embeddings, the tower for its patches and rows.
+        """
+        itemsize = hardware.dtype(options).itemsize
+        tower = self.config.tower
+        row = self.config.decoder.image_row_width * itemsize
+        token = self._token_bytes(itemsize, False, tp_group) + row
+        buffers = tower.side**2 * tower.width * itemsize + self.rows_per_tile * row
+        tile = self._tile_bytes(itemsize, False) + buffers
+        return _PREFILL_GRAPH_BYTES + step.tokens * token + step.tiles * tile
 
     def _heads(self, tp_group: TPGroup) -> int:
         return min(length(spec.shard(tp_group).heads) for spec in self.config.decoder.attention)

@@ -55,17 +55,16 @@ class Hardware:
         return cls.gpu(torch.cuda.get_device_properties(device).total_memory, default_dtype(device))
 
     @classmethod
-    def measure(cls, options: EngineOptions, ranks: int = 1, on_ray: bool = False) -> "Hardware":
+    def measure(
+        cls, options: EngineOptions, ranks: int = 1, on_ray: bool = False, gpu: int = 0
+    ) -> "Hardware":
         """Call before loading. `ranks` share this machine, and on Ray other engines may too."""
-        device = choose_device(options)
+        device = choose_device(options, gpu)
         if device.type == "cuda":
-            free, total = torch.cuda.mem_get_info(device)
-            in_use = torch.cuda.memory_allocated(device)
-            free += torch.cuda.memory_reserved(device) - in_use
-            if options.gpu_share is not None:  # caps the whole process, other engines included
-                free = min(free, int(options.gpu_share * total) - in_use)
-            free = min(total, free + _RUNTIME_BYTES["cuda"])
-            return replace(cls.gpu(total, default_dtype(device)), free=free)
+            card = cls.gpu(torch.cuda.mem_get_info(device)[1], default_dtype(device))
+            # The context exists and NCCL has connected, so their memory is already taken.
+            free = free_gpu_memory(options, device) + card.runtime_bytes(options)
+            return replace(card, free=min(card.total, free))
         free = available_memory() // ranks + min(resident_memory(), _RUNTIME_BYTES["cpu"])
         return replace(cls.container(free), shares_host=on_ray or options.tensor_parallel_size > 1)
 
@@ -114,3 +113,13 @@ class Hardware:
         fraction = (options.gpu_share or 1) * (options.gpu_memory_utilization or default)
         # A fraction of the whole device, so that it does not depend on which model starts first.
         return min(int(fraction * self.total), self.free)
+
+
+def free_gpu_memory(options: EngineOptions, device: torch.device) -> int:
+    """What torch could still allocate."""
+    free, total = torch.cuda.mem_get_info(device)
+    in_use = torch.cuda.memory_allocated(device)
+    free += torch.cuda.memory_reserved(device) - in_use
+    if options.gpu_share is not None:  # caps the whole process, other engines included
+        free = min(free, int(options.gpu_share * total) - in_use)
+    return free

@@ -22,10 +22,13 @@ def usable_cores() -> int:
     logical = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
     cores = min(allowed, psutil.cpu_count(logical=False) or logical)
+    return min(cores, cpu_quota() or cores)
+
+
+def cpu_quota() -> int | None:
+    """The container's limit on CPU time, in whole CPUs."""
     quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    if len(quota) == 2 and quota[0] > 0:
-        cores = min(cores, math.ceil(quota[0] / quota[1]))
-    return cores
+    return math.ceil(quota[0] / quota[1]) if len(quota) == 2 and quota[0] > 0 else None
 
 
 def available_memory() -> int:

@@ -19,6 +19,8 @@ _EFFICIENT_STEP_SHARE = 1 / 3  # for a step of at most _EFFICIENT_STEP_TOKENS
 _LARGE_ITEM_SHARE = 1 / 2  # for a step with the largest image, in a model that takes images whole
 _TILE_CACHE_SHARE = 1 / 16
 _GRAPH_SHARE = 1 / 3
+_PREFILL_GRAPH_SHARE = 1 / 8
+_HEADROOM_BYTES = GIB // 4  # left free on a GPU, for kernels that load later and fragmentation
 _TILE_CACHE_BYTES = GIB // 4
 _IMAGE_SHARE = 1 / 4  # of what the KV cache could have
 _MIN_IMAGE_BYTES = GIB // 4  # the runtime's share covers this much
@@ -36,6 +38,7 @@ class MemoryPlan:
     max_supported_len: int  # the largest max_model_len that the user could give
     blocks: int
     step: StepSize
+    graph_step: StepSize  # the largest that prefill and tower graphs take, which may be 0
     max_item_rows: int | None  # None if no encoder item that the context holds is too large
     kv_bytes_per_token: int
 
@@ -114,6 +117,14 @@ def plan_memory(
     room = max(0, unassigned - activations) if loading <= spare else 0
     longest = _longest(estimator, step, min(room, given_bytes or room) // block_bytes, block_size)
     fits = longest >= (options.max_model_len or _MIN_CONTEXT) and given_bytes <= room
+    graph_step = StepSize(0, 0)
+    if fits and graphs:  # these also give way to any size that the user asked for
+        most_bytes = min(_PREFILL_GRAPH_SHARE * spare, room - required)
+        graph_step, size = _choose_graph_step(
+            estimator, options, hardware, tp_group, step, most_bytes
+        )
+        graphs += size
+        room -= size
     sizes_images = fits and not hardware.is_gpu and not options.image_memory_bytes
     # The default gives way to any size that the user asked for.
     if sizes_images and _IMAGE_SHARE * room > _MIN_IMAGE_BYTES:
@@ -148,6 +159,7 @@ def plan_memory(
         max_supported_len=longest,
         blocks=blocks,
         step=step,
+        graph_step=graph_step,
         max_item_rows=item_rows if takes_whole_images and item_rows < length else None,
         kv_bytes_per_token=estimate.kv_bytes_per_token,
         budget_bytes=budget,
@@ -160,6 +172,35 @@ def plan_memory(
         image_limit_bytes=image_limit,
         graph_bytes=graphs,
         kv_cache_bytes=blocks * block_size * estimate.kv_bytes_per_token,
+    )
+
+
+def fit_to_measurement(
+    estimator: MemoryEstimator, options: EngineOptions, plan: MemoryPlan, step_bytes: int, free: int
+) -> MemoryPlan:
+    """Shrinks a GPU's KV cache, given the largest step's peak and what the loaded model left."""
+    block_size = options.kv_block_size
+    block_bytes = block_size * plan.kv_bytes_per_token
+    activations = max(plan.activation_bytes, step_bytes)
+    room = free - activations - plan.tile_cache_bytes - plan.graph_bytes
+    held_tokens = _held_tokens(estimator, plan.step, options.max_model_len or 0, block_size)
+    required = -(-max(held_tokens, _MIN_CONTEXT) // block_size)
+    if options.kv_cache_memory_bytes:
+        required = plan.blocks
+    if required * block_bytes > room:
+        raise ModelError(
+            f"The KV cache needs {required * block_bytes / GIB:.2f} GiB, but the loaded model and "
+            f"its largest step leave {max(room, 0) / GIB:.2f} GiB of the GPU. Lower max_model_len, "
+            "kv_cache_memory_bytes or max_num_batched_tokens, or free some of the GPU's memory."
+        )
+    in_budget = plan.kv_cache_bytes + plan.activation_bytes - activations
+    blocks = max(required, min(in_budget, room - _HEADROOM_BYTES) // block_bytes)
+    return replace(
+        plan,
+        blocks=blocks,
+        max_model_len=min(plan.max_model_len, _longest(estimator, plan.step, blocks, block_size)),
+        activation_bytes=activations,
+        kv_cache_bytes=blocks * block_bytes,
     )
 
 
@@ -194,6 +235,30 @@ def _choose_step(
         if fits or default.tokens <= _MIN_STEP_TOKENS:
             return step
         default = StepSize(default.tokens // 2, max(default.tiles // 2, 1))
+
+
+def _choose_graph_step(
+    estimator: MemoryEstimator,
+    options: EngineOptions,
+    hardware: Hardware,
+    tp_group: TPGroup,
+    step: StepSize,
+    most_bytes: float,
+) -> tuple[StepSize, int]:
+    """The largest step whose graphs fit in `most_bytes`, and their size."""
+    tokens = step.tokens
+    tiles = max(step.tiles, step.item_tiles)
+    while True:
+        size = estimator.prefill_graph_bytes(options, hardware, tp_group, StepSize(tokens, tiles))
+        if size <= most_bytes:
+            return StepSize(tokens, tiles), size
+        if tiles > step.tiles:
+            tiles = step.tiles
+        elif tokens > _MIN_STEP_TOKENS:
+            tokens //= 2
+            tiles = max(tiles // 2, 1)
+        else:
+            return StepSize(0, 0), 0
 
 
 def _with_largest_item(

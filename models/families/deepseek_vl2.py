@@ -84,7 +84,9 @@ class DeepseekVl2(TiledModel):
         self.config = config
         tower = config.tower
         vision = weights / "vision"
-        self.patch_embedding = PatchEmbedding(vision / "patch_embed.proj", tower, config.pixel_scale, True)
+        self.patch_embedding = PatchEmbedding(
+            vision / "patch_embed.proj", tower, config.pixel_scale, True
+        )
         self._positions = vision.load("pos_embed", 1, tower.side**2, tower.width)
         self._blocks = load_blocks(vision / "blocks", tower, TIMM_BLOCK, config.tower_blocks)
         self._norm = LayerNorm(vision / "norm", tower.width, tower.eps)
@@ -111,5 +113,7 @@ class DeepseekVl2(TiledModel):
         padding = cells * factor - side
         grid = functional.pad(x.view(len(embedded), side, side, -1), (0, 0, 0, padding, 0, padding))
         # Channel-major, unlike the other families: [tile, y, x, channel, row, column]
-        merged = grid.view(len(embedded), cells, factor, cells, factor, -1).permute(0, 1, 3, 5, 2, 4)
+        merged = grid.view(len(embedded), cells, factor, cells, factor, -1).permute(
+            0, 1, 3, 5, 2, 4
+        )
         return self._projector(merged.flatten(3).flatten(0, 2))

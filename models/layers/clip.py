@@ -37,7 +37,9 @@ class ClipTower:
         self, weights: Weights, config: TowerConfig, scale: PixelScale, blocks: int
     ) -> None:
         embeddings = weights / "embeddings"
-        self.patch_embedding = PatchEmbedding(embeddings / "patch_embedding", config, scale, bias=False)
+        self.patch_embedding = PatchEmbedding(
+            embeddings / "patch_embedding", config, scale, bias=False
+        )
         self._class = embeddings.load("class_embedding", config.width)
         self._positions = embeddings.load(
             "position_embedding.weight", config.side**2 + 1, config.width

@@ -115,7 +115,9 @@ class InternVit:
         tower = config.tower
         names = config.names
         vision = weights / names.tower
-        self.patch_embedding = PatchEmbedding(vision / names.patches, tower, config.pixel_scale, bias=True)
+        self.patch_embedding = PatchEmbedding(
+            vision / names.patches, tower, config.pixel_scale, bias=True
+        )
         self._class = vision.load(names.class_vector, 1, 1, tower.width)
         self._positions = None
         if config.position_side is not None:

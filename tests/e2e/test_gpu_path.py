@@ -83,7 +83,7 @@ def test_drafts_are_verified_through_graphs(tiny, tiny_cases):
         case = min(tiny_cases, key=lambda case: len(case.prompt_token_ids))
         with mock.patch.object(graphs, "replay", wraps=graphs.replay) as replay:
             check_with_drafts(llm, [case if HAS_GPU else first_tokens(case, 5)])
-        assert max(len(call.args[0]["lengths"]) for call in replay.call_args_list) > 1
+        assert max(len(call.args[1]["lengths"]) for call in replay.call_args_list) > 1
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,8 @@ def find_suggestions(
         if not plan.fits or plan.max_model_len < min_context:
             return None
         if "max_model_len" in changes:
-            changes = {**changes, "max_model_len": plan.max_supported_len}
+            longest = plan.max_supported_len
+            return Suggestion({**changes, "max_model_len": longest}, longest)
         return Suggestion(changes, plan.max_model_len)
 
     def first_that_fits(chosen: _Candidates) -> Suggestion | None:

@@ -141,10 +141,7 @@ class Graphs:
             view = views[name]
             if len(value) < len(view):
                 padding[view.dtype].append(view[len(value) :])
-            if value.shape == view.shape:
-                part = view
-            else:
-                part = view[tuple(map(slice, value.shape))]
+            part = view if value.shape == view.shape else view[tuple(map(slice, value.shape))]
             if part.is_contiguous() and value.is_contiguous():
                 copies[view.dtype].append((part, value))
             else:

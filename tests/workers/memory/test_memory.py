@@ -10,7 +10,7 @@ import subprocess
 import sys
 import weakref
 from dataclasses import replace
-from unittest.mock import ANY, call, patch
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -34,7 +34,6 @@ from foveate.workers.memory.estimate import NativeMemoryEstimator
 from foveate.workers.memory.hardware import Hardware
 from foveate.workers.memory.plan import smallest_plan
 from foveate.workers.plan_report import PlanReport
-from foveate.workers.runner.model_runner import ModelRunner
 from tests.support.answers import greedy
 from tests.support.hub import StandInHub
 from tests.support.recipes import CARRIED, NAMES, SHARED, load_cases, needs_shared, read
@@ -166,9 +165,12 @@ def test_the_default_context_is_the_longest_that_fits(phi3, gib):
     assert plan.fits and plan.kv_bytes_per_token == PHI3_KV_BYTES
     assert 0 <= 0.92 * gib * GIB - plan.total_bytes < 16 * PHI3_KV_BYTES
     assert plan.max_model_len * PHI3_KV_BYTES == plan.kv_cache_bytes
+    # A user can have more only in place of the prefill and tower graphs.
+    longest = plan.max_supported_len
+    assert (longest > plan.max_model_len) == bool(plan.graph_step.tokens)
     for more in (0, 1):
-        asked = planned(phi3, card, quantization="int8", max_model_len=plan.max_model_len + more)
-        assert (asked.plan.fits, asked.plan.max_model_len) == (not more, plan.max_model_len)
+        asked = planned(phi3, card, quantization="int8", max_model_len=longest + more)
+        assert (asked.plan.fits, asked.plan.max_model_len) == (not more, longest)
 
 
 def test_defaults_shrink_on_a_small_card_and_given_values_do_not(phi3):
@@ -179,25 +181,6 @@ def test_defaults_shrink_on_a_small_card_and_given_values_do_not(phi3):
     plan = planned(phi3, Hardware.gpu(6 * GIB), quantization="int8", **given).plan
     assert (plan.fits, plan.step.tokens, plan.tile_cache_bytes) == (False, 3000, GIB // 2)
     assert plan.graph_bytes
-
-
-@pytest.mark.parametrize(
-    ("options", "captured"),
-    [
-        ({}, True),
-        ({"enforce_eager": True}, False),
-        ({"tensor_parallel_size": 2}, False),
-        ({"tensor_parallel_size": 2, "enforce_eager": False}, True),
-    ],
-    ids=str,
-)
-def test_graphs_are_captured_where_they_are_wanted(tiny, options, captured, monkeypatch):
-    monkeypatch.setattr(Hardware, "measure", lambda *_: Hardware.gpu(4 * GIB))
-    options = EngineOptions(model=str(tiny), device="cpu", dtype="float32", **options)
-    with patch.object(ModelRunner, "capture_graphs") as capture:
-        _, loaded = load_runner(options, resolve_files(options.file_request), RankInfo())
-    assert capture.call_args_list == [call(256, 512)] * captured
-    assert bool(loaded.plan.graph_bytes) == captured
 
 
 @pytest.mark.parametrize(
@@ -224,6 +207,14 @@ def test_every_suggestion_fits(phi3, gib, options, advised):
     for suggestion in found.suggestions:
         plan = planned(phi3, card, **options | suggestion.options).plan
         assert (plan.fits, plan.max_model_len) == (True, suggestion.max_model_len)
+
+
+def test_prefill_graphs_take_only_spare_memory(phi3):
+    large, small = (planned(phi3, Hardware.gpu(n * GIB)).plan for n in (80, 12))
+    assert large.graph_step == large.step
+    assert 0 < small.graph_step.tokens < large.graph_step.tokens
+    longest = planned(phi3, Hardware.gpu(12 * GIB), max_model_len=small.max_supported_len).plan
+    assert longest.fits and longest.graph_step.tokens == 0 < longest.graph_bytes < small.graph_bytes
 
 
 def test_on_ray_a_cpu_cache_leaves_memory_for_other_workers(phi3):

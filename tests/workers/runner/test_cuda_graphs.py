@@ -41,14 +41,15 @@ def test_padded_replays_give_the_right_answers_and_write_only_their_own_slots(ti
         cache = runner._caches[-1]
         launch = runner.launch
         spare = llm._engine.core.scheduler.kv_cache.pool.size
-        addresses = {name: buffer.data_ptr() for name, buffer in runner.graphs._inputs.items()}
+        addresses = {name: buffer.data_ptr() for name, buffer in runner.graphs._buffers.items()}
 
         def watch(step):
             cache.keys[spare] = 7  # so that a write shows, though padding always writes the same
             before = cache.keys.clone()
-            padded = runner.graphs.padded(step.chunks)
+            decode = runner._padding.for_decode(step.chunks, runner.graphs.sizes)
             launch(step)
-            if padded:
+            if decode:
+                padded = decode.chunks
                 own = {c.block_table[c.start // 4] * 4 + c.start % 4 for c in step.chunks}
                 own |= {spare * 4} if len(padded) > len(step.chunks) else set()
                 replays.append((len(step.chunks), len(padded), written_slots(cache, before), own))
@@ -56,7 +57,7 @@ def test_padded_replays_give_the_right_answers_and_write_only_their_own_slots(ti
         runner.launch = watch
         with mock.patch.object(runner.graphs, "replay", wraps=runner.graphs.replay) as replay:
             check_together(llm, cases)
-        assert addresses == {n: buffer.data_ptr() for n, buffer in runner.graphs._inputs.items()}
+        assert addresses == {n: buffer.data_ptr() for n, buffer in runner.graphs._buffers.items()}
     assert replay.call_count == len(replays) > 20
     assert {(1, 1), (2, 2), (3, 4), (5, 8)} <= {replayed[:2] for replayed in replays}
     assert all(written == own for _, _, written, own in replays)
@@ -85,7 +86,7 @@ class Stale(EagerCapturer):
         self._name = name
 
     def record(self, work):
-        buffer = self._graphs._inputs[self._name]
+        buffer = self._graphs._buffers[self._name]
         captured = buffer.clone()
         return lambda: (buffer.copy_(captured), work())
 
@@ -111,8 +112,8 @@ def test_a_faulty_graph_is_reported_and_never_used(tiny, tiny_cases, caplog, fau
 def test_a_graph_that_fails_on_another_rank_is_dropped_here_too(tiny, caplog):
     with small(tiny) as llm:
         own = runner_of(llm).graphs
-        with torch.inference_mode():
-            own.capture(EagerCapturer(), mock.Mock(all_reduce=lambda faults: faults + 1), 4, 512)
+        own._tp_group = mock.Mock(size=2, minimum=lambda values, device: [0])
+        capture(llm, 4)
         assert own.sizes == [] and "on another rank" in caplog.text
 
 

@@ -89,7 +89,8 @@ def test_a_step_stays_on_the_device(checker, tiny, built, name, quantization):
         assert download.call_count == 1
         sent.append([(tensor.dtype, tensor.ndim) for tensor in checker.uploads])
     joined = (torch.uint8, 1)  # the step's pixels, its indices, or the sampler's settings
-    assert sent == [[joined] * 2, [joined] * 2, [joined]]
+    places = [(torch.int32, 2)] * runner._model.config.tower.rope  # of a packed tower's patches
+    assert sent == [[joined, *places, joined], [joined] * 2, [joined]]
     assert checker.launches > 30
 
 

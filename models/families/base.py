@@ -11,6 +11,7 @@ from foveate.models.layers.decoder import Decoder
 from foveate.models.layers.decoder_config import DecoderConfig
 from foveate.models.layers.tower import PatchEmbedding, PixelScale, TowerConfig
 from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.quantization.base import QuantFormat
 from foveate.models.loading.weights import Weights
 
 
@@ -75,6 +76,7 @@ class ModelConfig(ABC):
     tower_blocks: int  # how many run; a projector may take an earlier block's output
     pixel_scale: PixelScale
     shuffle: int = 1  # a cell of shuffle x shuffle patches becomes one embedding row
+    quant_format: QuantFormat | None = None  # of a quantized checkpoint. The loader sets it.
 
     @classmethod
     @abstractmethod
@@ -82,7 +84,7 @@ class ModelConfig(ABC):
         """Reads the checkpoint's config files."""
 
     def build(self, weights: Weights) -> Model:
-        return self.model_class(weights, self)
+        return self.model_class(weights.in_format(self.quant_format), self)
 
     @property
     def cells_per_side(self) -> int:

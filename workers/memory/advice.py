@@ -144,8 +144,9 @@ def _candidates(
     estimator: MemoryEstimator, options: EngineOptions, hardware: Hardware
 ) -> Iterator[tuple[str, list[Any]]]:
     yield from ((name, [None]) for name in _SIZE_OPTIONS if getattr(options, name))
-    if not options.quantization:
-        yield "quantization", ["int8"]
+    if options.quantization != "int4":
+        smaller = estimator.quantizations[bool(options.quantization) :]
+        yield "quantization", list(smaller)
     if hardware.dtype(options) == torch.float32:
         yield "dtype", ["float16" if hardware.default_dtype == torch.float16 else "bfloat16"]
     if not hardware.is_gpu:

@@ -10,6 +10,7 @@ from foveate.models.footprint import Footprint, estimate_footprint, stored_dtype
 from foveate.models.layers.attention import AttentionConfig
 from foveate.models.layers.latent_attention import LatentAttentionConfig
 from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.quantization.registry import check_quantization
 from foveate.models.parallel import TPGroup, length
 from foveate.workers.config.options import GIB, EngineOptions
 from foveate.workers.memory.hardware import Hardware
@@ -45,6 +46,7 @@ class MemoryEstimator(ABC):
     rows_per_tile = 1
     max_item_rows = 1
     window: int | None = None  # the most tokens that any layer attends to
+    quantizations: tuple[str, ...] = ("int8",)  # those that save memory, from the most exact
 
     @abstractmethod
     def estimate(
@@ -75,6 +77,7 @@ class NativeMemoryEstimator(MemoryEstimator):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.config = read_model_config(checkpoint)
+        self.quantizations = () if self.config.quant_format else ("int8", "int4")
         self.max_positions = self.config.decoder.max_positions
         self.rows_per_tile = self.config.rows_per_tile
         self.max_item_rows = self.config.max_item_rows
@@ -95,6 +98,7 @@ class NativeMemoryEstimator(MemoryEstimator):
     def estimate(
         self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup
     ) -> MemoryEstimate:
+        check_quantization(options.quantization, self.config.quant_format, hardware.is_gpu)
         dtype = hardware.dtype(options)
         footprint = self._footprint(
             TPGroup(tp_group.rank, tp_group.size),  # without the collectives

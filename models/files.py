@@ -64,6 +64,7 @@ class ModelFiles:
 
     folder: Path
     native: bool = True
+    transformers_tower: bool = False  # if not native: whether our decoder runs the text model
     classes: Mapping[str, str] = field(default_factory=dict)  # trusted remote classes, by role
     modules: Path | None = None  # the cache that holds their code
     commits: Mapping[str, str] = field(default_factory=dict)
@@ -144,6 +145,7 @@ class _Resolver:
         return ModelFiles(
             folder=folder,
             native=native,
+            transformers_tower=self.request.model_impl == "transformers_tower",
             classes=classes,
             modules=modules,
             commits={name: repo.commit for name, repo in self.repositories.items()},

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -50,6 +50,14 @@ _HELD_BYTES = 7  # for each pixel: the PIL image, and the processor's array
 _RESIZE_BYTES = 8  # for each pixel of the image that the processor is resizing
 _PROCESSOR_ROLES = {"AutoProcessor", "AutoImageProcessor", "AutoTokenizer"}
 _NUMBERED_TAG = "<|image_{number}|>\n"  # for Phi, whose processors have no single image token
+
+Inputs = dict[str, Any]  # the outputs of transformers' processor
+
+
+class _Processed(NamedTuple):
+    inputs: Inputs
+    opened: list[OpenedImage]
+    by_image: list[Inputs]
 
 
 def load_processor(files: ModelFiles) -> Any:
@@ -114,13 +122,13 @@ class TransformersProcessor:
     def measure(
         self, given: PromptInput, with_previews: bool = False, max_tokens: int | None = None
     ) -> PromptSize:
-        prompt, opened = self._process(given)
+        prompt, (_, opened, _) = self._process(given, split=False)
         previews = [preview_url(o, self.pixel_budget) for o in opened] if with_previews else None
         return PromptSize(prompt.token_ids, len(prompt.image_indices), [], previews=previews)
 
     @one_prompt()
     def __call__(self, given: RawPrompt, max_tokens: int | None = None) -> ProcessedPrompt:
-        prompt, opened = self._process(given)
+        prompt, (_, opened, by_image) = self._process(given, split=True)
         if (count := len(prompt.token_ids)) >= (limit := self.settings.max_model_len):
             raise RequestError(
                 f"The prompt takes {count} tokens ({len(prompt.image_indices)} of them for "
@@ -128,9 +136,18 @@ class TransformersProcessor:
                 "the text, send fewer images, or raise max_model_len.",
                 code=ErrorCode.PROMPT_TOO_LONG,
             )
-        return replace(prompt, text_layer=text_layer(opened))
+        return self._for_engine(replace(prompt, text_layer=text_layer(opened)), by_image)
 
-    def _process(self, given: PromptInput) -> tuple[ProcessedPrompt, list[OpenedImage]]:
+    def _split_by_image(
+        self, inputs: Inputs, images: list[Image.Image], options: Mapping[str, Any]
+    ) -> list[Inputs]:
+        """Each image's inputs, for a subclass that has the images encoded one by one."""
+        return []
+
+    def _for_engine(self, prompt: ProcessedPrompt, by_image: list[Inputs]) -> ProcessedPrompt:
+        return prompt
+
+    def _process(self, given: PromptInput, split: bool) -> tuple[ProcessedPrompt, _Processed]:
         prompt = (
             self._render(given) if isinstance(given, Chat) else read_prompt(given, self.settings)
         )
@@ -138,10 +155,11 @@ class TransformersProcessor:
             image.check_options()
         if any(image.detail == "low" for image in prompt.images):
             raise RequestError(
-                "The transformers backend cannot honour detail='low': leave it out, or ask for "
+                "transformers' processor cannot honour detail='low': leave it out, or ask for "
                 "fewer tiles with the model's own mm_processor_kwargs."
             )
-        inputs, opened = self._inputs(prompt)
+        made = self._inputs(prompt, split)
+        inputs = made.inputs
         token_ids: list[int] = inputs["input_ids"][0].tolist()
         # Some processors mark an image's positions with negative ids.
         is_image = np.array([token == self._image_id or token < 0 for token in token_ids], bool)
@@ -159,9 +177,10 @@ class TransformersProcessor:
             image_indices=np.flatnonzero(is_image),
             layout=np.empty((0, 2), np.int64),
             item_uses=[],
+            cache_salt=prompt.cache_salt,
             model_inputs=inputs,
         )
-        return processed, opened
+        return processed, made
 
     def _render(self, chat: Chat) -> Prompt:
         template = chat.chat_template or self.settings.chat_template or self._template
@@ -196,17 +215,18 @@ class TransformersProcessor:
             raise ValueError("it takes only text, and the processor names no image token")
         return AsText(f"{self._tag}\n")(messages)
 
-    def _inputs(self, prompt: Prompt) -> tuple[dict[str, Any], list[OpenedImage]]:
+    def _inputs(self, prompt: Prompt, split: bool) -> _Processed:
         options = self.settings.options(prompt.mm_processor_kwargs, self._option_names)
         if isinstance(prompt.content, list):
             if prompt.images:
                 raise RequestError(
-                    "The transformers backend takes images only with text: give 'prompt' in "
+                    "transformers' processor takes images only with text: give 'prompt' in "
                     "place of 'prompt_token_ids'."
                 )
             check_token_ids(prompt.content, self.settings.vocab_size)
             token_ids = torch.tensor([prompt.content])
-            return {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}, []
+            inputs = {"input_ids": token_ids, "attention_mask": torch.ones_like(token_ids)}
+            return _Processed(inputs, [], [])
         self.settings.check_characters(len(prompt.content), self.tokenizer)
         if not prompt.add_special_tokens:
             options["add_special_tokens"] = False
@@ -225,12 +245,11 @@ class TransformersProcessor:
             if prompt.from_chat and has_two_bos:
                 bos_token = self.tokenizer.named_tokens["bos_token"]
                 inputs = self._run(prompt.content.removeprefix(bos_token), images, options)
+            by_image = self._split_by_image(inputs, images, options) if split else []
             images.clear()  # before their memory is given to another request
-        return inputs, opened
+        return _Processed(inputs, opened, by_image)
 
-    def _run(
-        self, text: str, images: list[Image.Image], options: Mapping[str, Any]
-    ) -> dict[str, Any]:
+    def _run(self, text: str, images: list[Image.Image], options: Mapping[str, Any]) -> Inputs:
         try:
             with self._lock:
                 inputs = self._processor(

@@ -1,6 +1,7 @@
 """Reads a checkpoint's config through its native family, and loads the model."""
 
 import pkgutil
+from dataclasses import replace
 
 from foveate.models.errors import ModelError
 from foveate.models.families.base import Model, ModelConfig
@@ -19,15 +20,14 @@ def read_model_config(checkpoint: Checkpoint) -> ModelConfig:
             f"{config.source} describes {architecture_name(config)}, and the native models are "
             f"{', '.join(known.architecture for known in FAMILIES)}: leave out model_impl='native'."
         )
-    if config.optional("quantization_config", dict):
-        fix = "use the unquantized checkpoint, with quantization='int8' to save memory"
-        raise config.error("quantization_config", f"is set: {fix}")
     config.expect(configuration_files=[])  # other configs, for some releases of transformers
     config.ignore("transformers_weights")  # read when the weights are found
     config_class: type[ModelConfig] = pkgutil.resolve_name(
         f"{__package__}.{family.module}:{family.config_class}"
     )
-    return config_class.read(checkpoint)
+    checkpoint.quant_format()  # refused by name, whatever else the config lacks
+    model = config_class.read(checkpoint)
+    return replace(model, quant_format=checkpoint.quant_format(model.decoder.experts is not None))
 
 
 def load_model(

@@ -9,6 +9,7 @@ import torch
 from foveate.models.files import ModelFiles
 from foveate.models.loading import remote_code
 from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.quantization.registry import check_quantization
 from foveate.processors.chat import given_template
 from foveate.processors.families.base import load_family_processor
 from foveate.processors.media.pixel_budget import PixelBudget
@@ -160,24 +161,17 @@ class EngineBuilder(ABC):
         )
 
 
-class NativeEngineBuilder(EngineBuilder):
+class PagedEngineBuilder(EngineBuilder):
+    """For our decoder, behind our tower or transformers'."""
+
     estimator: NativeMemoryEstimator
 
-    def __init__(self, options: EngineOptions, files: ModelFiles) -> None:
-        super().__init__(options, files)
-        checkpoint = self.checkpoint
-        self.estimator = NativeMemoryEstimator(checkpoint)
-        config = self.estimator.config
-        self.config_summary = repr(config)
-        check_context(options, self.estimator.max_positions)
-        self.estimator.largest_rank(options.tensor_parallel_size)  # raises for too many ranks
-        family = load_family_processor(checkpoint, config)
-        self._tokenizer = family.tokenizer
-        # A checkpoint's files often name different stop tokens, so all of them count.
-        stated = self._generation_eos_ids | checkpoint.config.ids("eos_token_id")
-        self._eos_ids = family.eos_ids | (stated or config.decoder.eos_ids)
-        self.processor = Processor(family, self._settings(config.decoder.vocab_size))
-        checkpoint.check_keys()  # last, because the processor reads config keys too
+    def _use_estimator(self, estimator: NativeMemoryEstimator) -> None:
+        self.estimator = estimator
+        self.config_summary = repr(estimator.config)
+        check_quantization(self.options.quantization, estimator.config.quant_format)
+        check_context(self.options, estimator.max_positions)
+        estimator.largest_rank(self.options.tensor_parallel_size)  # raises for too many ranks
 
     def _make_scheduler(self, plan: MemoryPlan, model: LoadedModel) -> Scheduler:
         config = SchedulerConfig(
@@ -194,3 +188,18 @@ class NativeEngineBuilder(EngineBuilder):
             draft_policy=policy_for(model.device_type, self.options.max_sampled_rows),
         )
         return Scheduler(config)
+
+
+class NativeEngineBuilder(PagedEngineBuilder):
+    def __init__(self, options: EngineOptions, files: ModelFiles) -> None:
+        super().__init__(options, files)
+        checkpoint = self.checkpoint
+        self._use_estimator(NativeMemoryEstimator(checkpoint))
+        config = self.estimator.config
+        family = load_family_processor(checkpoint, config)
+        self._tokenizer = family.tokenizer
+        # A checkpoint's files often name different stop tokens, so all of them count.
+        stated = self._generation_eos_ids | checkpoint.config.ids("eos_token_id")
+        self._eos_ids = family.eos_ids | (stated or config.decoder.eos_ids)
+        self.processor = Processor(family, self._settings(config.decoder.vocab_size))
+        checkpoint.check_keys()  # last, because the processor reads config keys too

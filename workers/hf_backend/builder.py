@@ -2,11 +2,13 @@
 
 import inspect
 import logging
+from typing import Any
 
 from foveate.models.families.registry import architecture_name
 from foveate.models.files import ModelFiles
 from foveate.models.hf_backend.model import decoder_value, model_class
 from foveate.processors.hf_backend import TransformersProcessor
+from foveate.processors.tokenizer import Tokenizer
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import EngineBuilder, LoadedModel
 from foveate.workers.hf_backend.estimate import TransformersMemoryEstimator
@@ -16,6 +18,12 @@ from foveate.workers.memory.plan import MemoryPlan, check_context
 logger = logging.getLogger(__name__)
 
 _PROMPT_TOKENS_PER_BATCH = {"cpu": 4096, "cuda": 16384}
+
+
+def stop_token_ids(generation: frozenset[int], config: Any, tokenizer: Tokenizer) -> frozenset[int]:
+    stated = generation or decoder_value(config, "eos_token_id")
+    stated = [stated] if isinstance(stated, int) else stated or ()
+    return frozenset(n for n in (*stated, tokenizer.eos_id) if n is not None)
 
 
 class TransformersEngineBuilder(EngineBuilder):
@@ -28,9 +36,7 @@ class TransformersEngineBuilder(EngineBuilder):
         self.processor = TransformersProcessor(files, config, settings)
         self._tokenizer = self.processor.tokenizer
 
-        stated = self._generation_eos_ids or decoder_value(config, "eos_token_id")
-        stated = [stated] if isinstance(stated, int) else stated or ()
-        self._eos_ids = frozenset(n for n in (*stated, self._tokenizer.eos_id) if n is not None)
+        self._eos_ids = stop_token_ids(self._generation_eos_ids, config, self._tokenizer)
         accepted = inspect.signature(model_class(files, config).forward)
         can_pad = {"attention_mask", "position_ids"} <= accepted.parameters.keys()
         self._pad_id = (self._tokenizer.pad_id or self._tokenizer.eos_id or 0) if can_pad else None

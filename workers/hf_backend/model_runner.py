@@ -14,13 +14,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from foveate.models.hf_backend.tower_inputs import on_device
 from foveate.models.kernels.reference import Kernels
 from foveate.models.kernels.selection import current_device
 from foveate.models.parallel import TPGroup
 from foveate.workers.config.generation_config import ENGINE_KEYS
 from foveate.workers.executor import Executor, StepOutput
 from foveate.workers.sampling.metadata import SamplerOutput, SamplingMetadata
-from foveate.workers.sampling.sampler import sample
+from foveate.workers.sampling.sampler import Sampler
 
 # The engine samples and stops sequences itself, so `generate` has to hand over unchanged logits.
 _OVERRIDES = dict.fromkeys(ENGINE_KEYS) | {"do_sample": False, "num_beams": 1}
@@ -94,6 +95,7 @@ class GenerateRunner(Executor):
         self._model = model
         self._kernels = kernels
         self._tp_group = tp_group
+        self._sampler = Sampler(kernels)
         self._call: _GenerateCall | None = None
         # A model that wraps a decoder may call the decoder's `generate`.
         for module in model.modules():
@@ -106,7 +108,9 @@ class GenerateRunner(Executor):
         if not step.token_ids:
             self._end_call()
         if step.inputs is not None:
-            inputs = {name: self._on_device(value) for name, value in step.inputs.items()}
+            device = self._kernels.device
+            dtype = self._kernels.dtype
+            inputs = {name: on_device(value, device, dtype) for name, value in step.inputs.items()}
             self._call = _GenerateCall(self._model, inputs, step.max_new_tokens)
         if self._call is None:
             return
@@ -114,7 +118,7 @@ class GenerateRunner(Executor):
         if step.sampled_rows and self._tp_group.rank == 0:
             with current_device(logits.device):
                 rows = logits[step.sampled_rows].float()
-                self._samples = sample(rows, step.sampling, self._kernels).wait()
+                self._samples = self._sampler.sample(rows, step.sampling).wait()
 
     def collect(self) -> StepOutput:
         return StepOutput(self._samples)  # `generate` does not time the tower separately
@@ -128,11 +132,3 @@ class GenerateRunner(Executor):
         if self._call is not None:
             self._call.end()
             self._call = None
-
-    def _on_device(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return [self._on_device(item) for item in value]
-        if not isinstance(value, Tensor):
-            return value
-        dtype = self._kernels.dtype if value.is_floating_point() else None
-        return value.to(self._kernels.device, dtype)

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from foveate.workers.hf_backend.model_runner import GenerateStep
-from foveate.workers.sampling.metadata import SamplingMetadata
 from foveate.workers.scheduler.interface import SchedulerInterface, SchedulerOutput
 from foveate.workers.scheduler.sequence import Sequence
 
@@ -105,10 +104,7 @@ class StaticBatchScheduler(SchedulerInterface):
             for row, sequence in enumerate(batch)
             if sequence in self.running and len(sequence.token_ids) == sequence.prompt_length + done
         }
-        sampling = SamplingMetadata()
-        for index, sequence in enumerate(sampled.values()):
-            sequence.sampling.add_row(sampling, index, sequence.token_ids, sequence.prompt_length)
-        step = GenerateStep(sampled_rows=list(sampled), sampling=sampling)
+        step = GenerateStep(sampled_rows=list(sampled))
         if done:
             step.token_ids = [
                 seq.token_ids[min(seq.prompt_length + done, len(seq.token_ids)) - 1]

@@ -1,0 +1,58 @@
+"""The text models that our decoder runs behind transformers' tower."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from foveate.models.layers.decoder_config import MISTRAL, QWEN2, DecoderConfig, DecoderType
+from foveate.models.layers.experts import ExpertsConfig
+from foveate.models.layers.rope import mrope_axes, rope_parameters
+from foveate.models.loading.config import Config
+
+
+class _TextModel(NamedTuple):
+    kind: DecoderType | None = None  # None for a type that the native families know
+    mrope_section: list[int] | None = None  # the default, if positions have three axes
+
+
+def _deepseek_ocr_experts(config: Config, layers: int) -> ExpertsConfig | None:
+    """transformers lists the layers with experts, and always takes the plain softmax."""
+    experts = ExpertsConfig.read_deepseek(config, layers)
+    kinds = config.require("mlp_layer_types", list)
+    return experts and replace(
+        experts,
+        layers=frozenset(layer for layer, kind in enumerate(kinds) if kind == "sparse"),
+        routing=replace(experts.routing, sigmoid=False, normalised=False),
+    )
+
+
+# By `model_type`. The check at startup uses a short prompt, so list a type only after reading its
+# code for anything that depends on a sequence's length.
+_TEXT_MODELS = {
+    "deepseek_ocr2_text": _TextModel(DecoderType(read_experts=_deepseek_ocr_experts)),
+    "ministral": _TextModel(MISTRAL),
+    "ministral3": _TextModel(MISTRAL),
+    "paddleocr_vl_text": _TextModel(DecoderType(), [16, 24, 24]),
+    "qwen2_5_vl_text": _TextModel(QWEN2, [16, 24, 24]),
+    "qwen2_vl_text": _TextModel(QWEN2, [16, 24, 24]),
+}
+
+
+def read_decoder(text_config: Any, source: str, max_model_len: int | None) -> DecoderConfig:
+    """Reads transformers' config object, in which every default is filled in."""
+    values = {"text_config": text_config.to_dict()}
+    config = Config(values, source).section("text_config")
+    model = _TEXT_MODELS.get(text_config.model_type, _TextModel())
+    decoder = DecoderConfig.read(config, model.kind)
+    parameters = rope_parameters(config)
+    if parameters.get("llama_4_scaling_beta", 0.0):
+        unscaled = parameters.size("original_max_position_embeddings")
+        if (max_model_len or decoder.max_positions) > unscaled:
+            raise parameters.unsupported(
+                "llama_4_scaling_beta",
+                f"scales attention beyond {unscaled} tokens, which cannot run here: with "
+                f"max_model_len={unscaled} or less, this model runs on Foveate's decoder",
+            )
+    if model.mrope_section is None:
+        return decoder
+    axes = mrope_axes(parameters, len(decoder.rope.frequencies), model.mrope_section, False)
+    return replace(decoder, rope=replace(decoder.rope, axes=axes))

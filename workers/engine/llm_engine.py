@@ -1,5 +1,6 @@
 """The engine behind `LLM`, the Ray Data predictor and the server."""
 
+import contextlib
 import itertools
 import logging
 import queue
@@ -16,6 +17,7 @@ from foveate.processors.processor import Processor
 from foveate.processors.prompts import PromptInput
 from foveate.workers.config.sampling_params import SamplingParams
 from foveate.workers.engine.core import EngineCore
+from foveate.workers.engine.gc_pauses import FullCollectionPostponer
 from foveate.workers.engine.input_processor import EngineCoreRequest, InputProcessor
 from foveate.workers.engine.input_threads import InputThreads
 from foveate.workers.engine.request_handle import RequestHandle
@@ -41,6 +43,7 @@ class LLMEngine:
         self.max_model_len = self.processor.settings.max_model_len
         self.is_native = isinstance(self.processor, Processor)  # not the transformers backend
         self.default_params = default_params
+        self.on_close = contextlib.ExitStack()  # closed after the model is freed
         self._input_processor = input_processor
         self._input_threads = input_threads
         self._seeds = random.Random(seed)
@@ -141,8 +144,13 @@ class LLMEngine:
 
     def _run(self) -> None:
         """The engine thread."""
+        postponer = FullCollectionPostponer()
         try:
             while True:
+                if not self.core.has_work:
+                    postponer.resume()
+                elif self.core.async_scheduling:  # a GPU would idle during a collection
+                    postponer.postpone()
                 if self.core.has_work and self._inbox.empty():
                     self.core.step()
                     while self._queued and not self.core.is_queued(self._queued[0]):
@@ -158,7 +166,9 @@ class LLMEngine:
             logger.exception("The engine stopped")
             self._stop(EngineStopped(f"The engine stopped ({type(error).__name__}: {error})."))
         finally:
-            self.core.close()
+            with self.on_close:
+                postponer.resume()
+                self.core.close()
 
     def _on_finished(self, handle: RequestHandle) -> None:
         self.core.recorder.record_finished(handle)

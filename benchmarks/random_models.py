@@ -4,7 +4,7 @@ import json
 import math
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,13 @@ from foveate.models.families.base import ModelConfig
 from foveate.models.families.loader import read_model_config
 from foveate.models.kernels.reference import Kernels
 from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.quantization.base import QuantFormat
 from foveate.models.loading.weights import Weights
 from foveate.models.parallel import TPGroup
 
 _RECIPES = Path(__file__).parents[1] / "tests/reference"
 _NUMBERS_A_FILE = 2**28
+_PACKED = (".qweight", ".qzeros")  # int32
 _NOT_READ_A_TOKEN = (
     "vision",
     "visual",
@@ -62,6 +64,7 @@ class _RandomQwen(RandomModel):
         qwen_sizes.save_published_configs(self.name, folder)
         config = json.loads((folder / "config.json").read_text())
         config |= {key: value for key, value in tiny.items() if key.endswith("_token_id")}
+        config |= self.sizes
         (folder / "config.json").write_text(json.dumps(config))
         return read_model_config(Checkpoint(folder))
 
@@ -72,6 +75,22 @@ QWEN = _RandomQwen(
     "<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|>Describe it.<|im_end|>\n",
     {},
     image_size=(1024, 768),
+)
+QWEN_AWQ = _RandomQwen(
+    "Qwen2.5-VL-7B",
+    "qwen2_5_vl",
+    QWEN.prompt,
+    {
+        "quantization_config": {
+            "quant_method": "awq",
+            "bits": 4,
+            "group_size": 128,
+            "version": "gemm",
+            "zero_point": True,
+            "modules_to_not_convert": ["visual"],
+        }
+    },
+    image_size=(224, 224),  # it is here for its decode steps
 )
 PHI = RandomModel(
     "Phi-3.5-vision",
@@ -142,9 +161,29 @@ class _Asking(Weights):
 
 
 def tensor_shapes(config: ModelConfig) -> Shapes:
+    """As stored. A quantized config must be AWQ's."""
     wishes = _Wishes()
-    config.build(_Asking(wishes, Kernels(torch.device("meta"), torch.bfloat16), TPGroup()))
-    return wishes.asked
+    kernels = Kernels(torch.device("meta"), torch.bfloat16)
+    replace(config, quant_format=None).build(_Asking(wishes, kernels, TPGroup()))
+    if config.quant_format is None:
+        return wishes.asked
+    shapes: Shapes = {}
+    for name, shape in wishes.asked.items():
+        shapes |= _awq_shapes(name, shape, config.quant_format)
+    return shapes
+
+
+def _awq_shapes(name: str, shape: tuple[int, ...], awq: QuantFormat) -> Shapes:
+    module = name.removesuffix(".weight")
+    if len(shape) != 2 or ".layers." not in name or not awq.lists([module], "decoder"):
+        return {name: shape}
+    outputs, inputs = shape
+    groups = awq.layout(module).groups(inputs)
+    return {
+        f"{module}.qweight": (inputs, outputs // 8),
+        f"{module}.qzeros": (groups, outputs // 8),
+        f"{module}.scales": (groups, outputs),
+    }
 
 
 def save_weights(config: ModelConfig, folder: Path, device: torch.device) -> None:
@@ -165,6 +204,10 @@ def save_weights(config: ModelConfig, folder: Path, device: torch.device) -> Non
 
 
 def _draw(name: str, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    if name.endswith(_PACKED):
+        return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=device).cpu()
+    if name.endswith(".scales"):
+        return torch.empty(shape, dtype=torch.float16).uniform_(0.002, 0.003)
     centre = float("norm" in name and name.endswith("weight"))
     drawn = torch.empty(shape, device=device).uniform_(centre - 0.03, centre + 0.03)
     return drawn.bfloat16().cpu()
@@ -173,12 +216,13 @@ def _draw(name: str, shape: tuple[int, ...], device: torch.device) -> torch.Tens
 def bytes_per_token(
     config: ModelConfig, context: float, weight_size: int, cached_size: int
 ) -> float:
-    """The bytes that one sequence's decode step reads. The sizes are bytes per number."""
+    """The bytes that one sequence's decode step reads. The sizes are bytes per float."""
     decoder = config.decoder
     weights = float(decoder.tied_head * decoder.vocab_size * decoder.hidden)
     used = decoder.experts.routing.active / decoder.experts.experts if decoder.experts else 1
     for name, shape in tensor_shapes(config).items():
         if not any(part in name for part in _NOT_READ_A_TOKEN):
-            weights += math.prod(shape) * (used if ".experts." in name else 1)
+            size = 4 / weight_size if name.endswith(_PACKED) else 1
+            weights += math.prod(shape) * size * (used if ".experts." in name else 1)
     cached = context * sum(spec.cached_per_token(TPGroup()) for spec in decoder.attention)
     return weights * weight_size + cached * cached_size

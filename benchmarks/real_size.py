@@ -14,11 +14,20 @@ import numpy as np
 import torch
 
 from benchmarks.limit import Limit
-from benchmarks.random_models import DEEPSEEK, PHI, QWEN, RandomModel, bytes_per_token, save_weights
+from benchmarks.random_models import (
+    DEEPSEEK,
+    PHI,
+    QWEN,
+    QWEN_AWQ,
+    RandomModel,
+    bytes_per_token,
+    save_weights,
+)
 from benchmarks.worker import peak_memory
 from benchmarks.workloads import photograph
 from foveate import LLM, SamplingParams
 from foveate.models.families.loader import read_model_config
+from foveate.models.footprint import bytes_held
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.memory.hardware import Hardware
@@ -26,7 +35,7 @@ from foveate.workers.memory.machine import usable_cores
 from foveate.workers.plan_report import PlanReport
 
 NEW_TOKENS = 33
-MODELS = {"phi": PHI, "deepseek": DEEPSEEK, "qwen": QWEN}
+MODELS = {"phi": PHI, "deepseek": DEEPSEEK, "qwen": QWEN, "qwen-awq": QWEN_AWQ}
 # A context that is short enough to fill, so that the peak can be compared with the plan.
 FILLED = ({"max_model_len": 1024}, {"max_model_len": 1024, "quantization": "int8"})
 
@@ -40,6 +49,8 @@ class Figures(NamedTuple):
     step_bytes: float  # weights, and the float32 keys and values
     peak_bytes: int
     planned_bytes: int
+    weight_bytes: int
+    planned_weight_bytes: int
     max_model_len: int
 
 
@@ -52,6 +63,8 @@ def _answer(model: RandomModel, folder: Path, options: dict[str, Any]) -> Figure
     plan = PlanReport(parsed, Hardware.measure(parsed)).plan
     began = time.perf_counter()
     with LLM(folder, device="cpu", **options) as llm:
+        load_seconds = time.perf_counter() - began
+        weight_bytes = bytes_held(llm._engine.core.executor._model)
         loaded = time.perf_counter()
         image = photograph(model.image_size, "real size")
         prompt = {"prompt": model.prompt, "multi_modal_data": {"image": image}}
@@ -67,12 +80,14 @@ def _answer(model: RandomModel, folder: Path, options: dict[str, Any]) -> Figure
     return Figures(
         prompt_tokens=prompt_tokens,
         new_tokens=len(times),
-        load_seconds=loaded - began,
+        load_seconds=load_seconds,
         first_token_seconds=times[0] - loaded,
         step_seconds=median(np.diff(times)),
         step_bytes=bytes_per_token(config, context, 1 if parsed.quantization else 2, 4),
         peak_bytes=peak_memory(),
         planned_bytes=plan.total_bytes - plan.image_bytes,  # its one image is small
+        weight_bytes=weight_bytes,
+        planned_weight_bytes=plan.weight_bytes,
         max_model_len=plan.max_model_len,
     )
 
@@ -94,7 +109,8 @@ def describe(figures: Figures) -> str:
         f"Loaded in {figures.load_seconds:.0f} s. The first token after {figures.prompt_tokens} of "
         f"prompt took {figures.first_token_seconds:.1f} s, then {1 / figures.step_seconds:.2f} "
         f"tokens/s. Peak memory: {figures.peak_bytes / 1e9:.2f} GB, of "
-        f"{figures.planned_bytes / 1e9:.2f} GB planned."
+        f"{figures.planned_bytes / 1e9:.2f} GB planned. Weights: "
+        f"{figures.weight_bytes / 1e9:.3f} GB, of {figures.planned_weight_bytes / 1e9:.3f} planned."
     )
 
 

@@ -15,11 +15,11 @@ from foveate.models.families.base import ModelConfig
 from foveate.models.kernels.quantized import QuantizedWeight, Scheme
 from foveate.models.kernels.reference import Kernels, PackedMatrix
 from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.quantization.registry import DECODER_SECTIONS
 from foveate.models.loading.weights import SafetensorsFiles, Weights
 from foveate.models.parallel import TPGroup
 
 _META = torch.device("meta")
-_DECODER_SECTIONS = ("text_config", "llm_config", "language_config")
 
 
 class Footprint(NamedTuple):
@@ -35,7 +35,7 @@ def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
         return torch.float32 if files.is_mostly_float32 else torch.bfloat16
     except ModelError:  # the weights are not downloaded yet, or loading will report the error
         values = checkpoint.config.values
-    sections = (values, *(values.get(name) or {} for name in _DECODER_SECTIONS))
+    sections = (values, *(values.get(name) or {} for name in DECODER_SECTIONS))
     stated = (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))
     return torch.float32 if next(filter(None, stated), None) == "float32" else torch.bfloat16
 
@@ -51,9 +51,10 @@ def estimate_footprint(
 ) -> Footprint:
     """For one rank. `kept` is the dtype in which its kernels hold a float matrix."""
     kernels = _MetaKernels(arithmetic, kept)
-    weights = _MetaWeights(
-        SafetensorsFiles([]), kernels, tp_group, quantization=quantization, dtype=stored
-    )
+    source = SafetensorsFiles([])
+    if config.quant_format is not None:
+        source.shapes = dict.fromkeys(config.quant_format.tensor_names, ())
+    weights = _MetaWeights(source, kernels, tp_group, quantization=quantization, dtype=stored)
     with _MetaConcatenation():
         model = config.build(weights)
     loading = 2 * kernels.largest * stored.itemsize

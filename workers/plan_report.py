@@ -74,6 +74,14 @@ class PlanReport:
         limit = self.plan.max_item_rows
         return limit if limit and limit < self.estimator.max_item_rows else None
 
+    @property
+    def checkpoint_quantization(self) -> str | None:
+        """Such as "awq int4", for a quantized checkpoint of a native model."""
+        if not isinstance(self.estimator, NativeMemoryEstimator):
+            return None
+        quant_format = self.estimator.config.quant_format
+        return quant_format.summary if quant_format else None
+
     def as_json(self) -> dict[str, Any]:
         options = self.options
         plan = self.plan
@@ -82,6 +90,7 @@ class PlanReport:
             "device": self.hardware.device_type,
             "dtype": str(self.hardware.dtype(options)).removeprefix("torch."),
             "quantization": options.quantization,
+            "checkpoint_quantization": self.checkpoint_quantization,
             "tensor_parallel_size": options.tensor_parallel_size,
             "fits": plan.fits,
             "max_model_len": plan.max_model_len,

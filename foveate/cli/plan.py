@@ -88,7 +88,8 @@ def _lines(report: "PlanReport") -> Iterator[str]:
     ranks = options.tensor_parallel_size
     place = f"a {kind}" if ranks == 1 else f"the fullest of {ranks} {kind} ranks"
     dtype = str(hardware.dtype(options)).removeprefix("torch.")
-    quantized = f", with {options.quantization} weights" if options.quantization else ""
+    weights = report.checkpoint_quantization or options.quantization
+    quantized = f", with {weights} weights" if weights else ""
     yield f"{options.model} on {place}, in {dtype}{quantized}\n"
     tokens = plan.blocks * options.kv_block_size
     step = f"a step of {plan.step.tokens:,} tokens and {_tiles(plan.tiles_per_step(options))}"

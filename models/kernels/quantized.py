@@ -92,36 +92,26 @@ def unpack_int4(packed: Tensor, inputs: int) -> Tensor:
     return torch.stack([packed & _INT4_MAX, packed >> 4], -1).flatten(-2)[..., :inputs]
 
 
-def quantize(
-    weight: Tensor, scheme: Scheme, device: torch.device, columns: slice = slice(None)
-) -> QuantizedWeight:
-    """Rounds [..., rows, inputs] to the nearest values on `device`, and keeps `columns`.
-
-    Without a group size, a scale comes from the whole row, so ranks that split the columns hold
-    what one device would. With one, groups start at the first column that is kept.
-    """
-    if scheme.group_size:
-        weight = weight[..., columns]
-        columns = slice(None)
-    *rows, width = weight.shape
-    inputs = len(range(width)[columns])
-    size = scheme.group_size or width
-    groups = -(-width // size)
+def quantize(weight: Tensor, scheme: Scheme, device: torch.device) -> QuantizedWeight:
+    """Rounds [..., rows, inputs] to the nearest values, on `device`."""
+    *rows, inputs = weight.shape
+    size = scheme.group_size or inputs
+    groups = -(-inputs // size)
     is_int4 = scheme.weights == "int4"
-    flat = weight.reshape(-1, width)
+    flat = weight.reshape(-1, inputs)
     stored = -(-inputs // 2) if is_int4 else inputs
     values = torch.empty(len(flat), stored, dtype=_DTYPES[scheme.weights], device=device)
     scale_dtype = torch.bfloat16 if is_int4 else torch.float32
     scales = torch.empty(len(flat), groups, dtype=scale_dtype, device=device)
     zeros = torch.empty_like(scales, dtype=torch.uint8) if is_int4 else None
-    step = max(1, _QUANTIZE_CHUNK // width)
+    step = max(1, _QUANTIZE_CHUNK // inputs)
     for first in range(0, 0 if values.is_meta else len(flat), step):
         part = slice(first, first + step)
-        chunk = functional.pad(flat[part].to(device).float(), (0, -width % size))
+        chunk = functional.pad(flat[part].to(device).float(), (0, -inputs % size))
         chunk = chunk.view(-1, groups, size)
         if zeros is None:
             scales[part] = chunk.abs().amax(-1) / _LARGEST[scheme.weights]
-            steps = (chunk / _divisors(scales[part])).flatten(1)[:, :width][:, columns]
+            steps = (chunk / _divisors(scales[part])).flatten(1)[:, :inputs]
             values[part] = steps if scheme.weights == "fp8" else steps.round_()
         else:
             low = chunk.amin(-1, keepdim=True).clamp_(max=0)
@@ -130,7 +120,7 @@ def quantize(
             zero = (-low / divisors).round_().clamp_(max=_INT4_MAX)
             zeros[part] = zero[..., 0]
             steps = (chunk / divisors).round_().add_(zero).clamp_(0, _INT4_MAX)
-            values[part] = pack_int4(steps.flatten(1)[:, :width][:, columns].to(torch.uint8))
+            values[part] = pack_int4(steps.flatten(1)[:, :inputs].to(torch.uint8))
     return QuantizedWeight(
         scheme,
         inputs,

@@ -15,7 +15,7 @@ from foveate.models.errors import ModelError
 from foveate.models.kernels.quantized import Scheme
 from foveate.models.kernels.reference import Kernels
 from foveate.models.loading.quantization.base import UNUSED_TENSORS, QuantFormat
-from foveate.models.loading.quantization.modes import Role, scheme_for
+from foveate.models.loading.quantization.modes import WEIGHT_ONLY, Role, scheme_for
 from foveate.models.parallel import TPGroup
 
 _BYTES_PER_MAP = 2**24
@@ -94,8 +94,14 @@ class Weights:
 
     @property
     def scheme(self) -> Scheme | None:
-        """For float matrices under this prefix. A quantized checkpoint's stay as they are."""
-        return None if self.quant_format else scheme_for(self.quantization, self.role)
+        """For the float matrices under this prefix.
+
+        What a quantized checkpoint left alone stays so. Only its head, which is large, may shrink.
+        """
+        shrinks_head = self.role == "head" and self.quantization in WEIGHT_ONLY
+        if self.quant_format is not None and not shrinks_head:
+            return None
+        return scheme_for(self.quantization, self.role)
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.source.shapes
@@ -158,7 +164,6 @@ class Weights:
         self._used.update(self.prefix + name for name in names)
 
     def check_all_used(self) -> None:
-        self.source.close()
         if unused := sorted(self.source.shapes.keys() - self._used):
             more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             raise ModelError(

@@ -127,7 +127,7 @@ def test_a_command_line_of_vllm(caplog):
         ("a/b c/d --served-model-name e", "is for one model"),
         ("a/b --api-key k c/d", "Name all models before"),
         ("-pp 2", "only pipeline_parallel_size=1"),
-        ("-q awq", "quantization must be int8"),
+        ("-q bitsandbytes", "quantization must be int8"),
         ("--replicas 3:1", "min_replicas <="),
         ("--replicas many", "replicas: .*integer"),
         ("--gpu-share 0.5 -tp 2", "gpu_share must be left out"),

@@ -19,6 +19,7 @@ MODES: dict[str, dict[Role, Scheme]] = {
     "w8a8": {"tower": _W8A8, "decoder": _W8A8_BY_GROUP, "head": _W8A8_BY_GROUP},
     "fp8": {"tower": _FP8, "decoder": _FP8, "head": INT8},
 }
+WEIGHT_ONLY = ("int8", "int4")  # from the more exact
 
 
 def scheme_for(quantization: str | None, role: Role) -> Scheme | None:

@@ -21,7 +21,7 @@ def is_within(names: Iterable[str], scopes: Iterable[str]) -> bool:
     """Whether a scope is a run of whole parts of a name. `*` and `.*` match any text."""
     plain = [f".{plain_name(name)}." for name in names]
     for scope in scopes:
-        pieces = map(re.escape, re.split(r"\.?\*", f".{plain_name(scope)}."))
+        pieces = map(re.escape, re.split(r"\.?\*", f".{plain_name(scope).strip('.')}."))
         pattern = ".*".join(pieces)
         if any(re.search(pattern, name) for name in plain):
             return True

@@ -10,7 +10,7 @@ from foveate.models.loading.quantization.base import QuantFormat, one_of, refusa
 from foveate.models.loading.quantization.compressed_tensors import CompressedTensors
 from foveate.models.loading.quantization.fp8 import Fp8
 from foveate.models.loading.quantization.gptq import Gptq
-from foveate.models.loading.quantization.modes import scheme_for
+from foveate.models.loading.quantization.modes import WEIGHT_ONLY, scheme_for
 
 # By `quant_method`.
 _FORMATS: dict[str, Callable[[Config], QuantFormat]] = {
@@ -48,6 +48,14 @@ def find_quant_format(config: Config, has_experts: bool) -> QuantFormat | None:
             what = "activation order" if layout.act_order else "asymmetric 8-bit weights"
             raise refusal(owner, key, f"has {what}, which cannot run in a model with experts")
     return replace(quant_format, decoder_only=owner is not config)
+
+
+def smaller_modes(quant_format: QuantFormat | None) -> tuple[str, ...]:
+    """The values of the option that save memory with this checkpoint, from the most exact."""
+    if quant_format is None:
+        return WEIGHT_ONLY
+    stored = {layout.scheme.weights for layout in quant_format.layouts}
+    return tuple(mode for mode in WEIGHT_ONLY if mode in stored)
 
 
 def check_quantization(

@@ -114,7 +114,7 @@ def test_sizes_and_devices(tiny):
         ("--image 9x9 --model-impl transformers", "leave out --image"),
         ("--image 9x9 --mm-processor-kwargs '{\"crops\": 1}'", "no 'crops'"),
         ("--hf-overrides '{\"scale_facter\": 2}'", "Did you mean 'scale_factor'"),
-        ("-q fp8", "quantization must be int8"),
+        ("-q gguf", "quantization must be int8"),
         ("-tp 64", "attention heads"),
     ],
 )

@@ -165,8 +165,8 @@ def test_against_transformers_on_rounded_weights(tiny, tiny_copy, back_end):
 
 
 def test_what_cannot_be_quantized_is_refused(tiny):
-    with pytest.raises(ValueError, match=r"quantization must be int8.*not 'awq'"):
-        LLM(tiny, quantization="awq")
+    with pytest.raises(ValueError, match=r"quantization must be int8.*not 'gguf'"):
+        LLM(tiny, quantization="gguf")
     with pytest.raises(ModelError, match="cannot honour quantization with several ranks"):
         LLM(tiny, quantization="int8", model_impl="transformers", tensor_parallel_size=2)
 

@@ -1,16 +1,18 @@
 """What `foveate plan` reports: the memory plan and an image's cost, computed without weights."""
 
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from foveate.models.errors import ModelError
 from foveate.models.files import ModelFiles, resolve_files
 from foveate.processors.families.base import load_family_processor
+from foveate.processors.hf_tower import TowerProcessor
 from foveate.processors.image_planner import ImagePlanner
 from foveate.processors.layout import Size
 from foveate.processors.settings import ProcessorSettings
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import NativeEngineBuilder
+from foveate.workers.hf_backend.tower import TowerEngineBuilder
 from foveate.workers.loading import make_estimator
 from foveate.workers.memory.advice import find_suggestions, shortfall
 from foveate.workers.memory.estimate import MemoryEstimator, NativeMemoryEstimator
@@ -30,11 +32,22 @@ class ImageCost:
     fits: bool  # in the context, with a token to spare
 
 
-def _checked_estimator(options: EngineOptions, files: ModelFiles) -> MemoryEstimator:
+class _Backend(NamedTuple):
+    estimator: MemoryEstimator
+    tower_processor: TowerProcessor | None = None
+
+
+def _checked_backend(options: EngineOptions, files: ModelFiles) -> _Backend:
     """Reads the configs as the engine does, so that it chooses the same backend."""
+    if files.transformers_tower:
+        # A context that is too long is part of the report, and must not change the backend.
+        longest = make_estimator(options, files).max_positions
+        context = min(options.max_model_len or longest, longest)
+        builder = TowerEngineBuilder(replace(options, max_model_len=context), files)
+        return _Backend(builder.estimator, builder.processor)
     estimator = make_estimator(options, files)
     if not isinstance(estimator, NativeMemoryEstimator):
-        return estimator
+        return _Backend(estimator)
     load_family_processor(estimator.checkpoint, estimator.config)
     if options.hf_overrides:
         # Without a tokenizer, only the model's keys can be checked.
@@ -42,7 +55,7 @@ def _checked_estimator(options: EngineOptions, files: ModelFiles) -> MemoryEstim
             NativeEngineBuilder(replace(options, max_model_len=None), files)
         else:
             estimator.checkpoint.check_overrides()
-    return estimator
+    return _Backend(estimator)
 
 
 class PlanReport:
@@ -51,7 +64,7 @@ class PlanReport:
     ) -> None:
         self.options = options
         self.hardware = hardware
-        self.estimator = with_backend(options, resolve_files, _checked_estimator)
+        self.estimator, self._processor = with_backend(options, resolve_files, _checked_backend)
 
         tp_group = self.estimator.largest_rank(options.tensor_parallel_size)
         self.plan = plan_memory(self.estimator, options, hardware, tp_group)
@@ -116,6 +129,18 @@ class PlanReport:
                 "only from its pixels: leave out --image."
             )
         context = self.plan.max_model_len
+        width, height = size
+        if self._processor is not None:
+            tokens = self._processor.image_tokens(size)
+            return ImageCost(
+                width=width,
+                height=height,
+                tiles=1,
+                tokens=tokens,
+                kv_bytes=tokens * self.plan.kv_bytes_per_token,
+                detail_reduced=False,
+                fits=tokens < context and tokens <= (self.plan.max_item_rows or tokens),
+            )
         family = load_family_processor(self.estimator.checkpoint, self.estimator.config)
         settings = ProcessorSettings(
             max_model_len=context,
@@ -126,7 +151,6 @@ class PlanReport:
         planner = ImagePlanner(family, settings)
         image = planner.plan(size, self.options.detail, 1, given)
         planner.fit_context(0, [image], max_tokens=None)
-        width, height = size
         return ImageCost(
             width=width,
             height=height,

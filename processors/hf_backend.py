@@ -91,6 +91,7 @@ class TransformersProcessor:
         self._processor = load_processor(files)
         self._image_id: int | None = getattr(config, "image_token_id", None)
         tag = getattr(self._processor, "image_token", None)
+        tag = getattr(self._processor, "image_placeholder_token", tag)  # which it then expands
         self._tag = None if tag is None else str(tag)
         self._has_numbered_tags = config.model_type == "phi3_v"
         pattern = (

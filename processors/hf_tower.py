@@ -1,6 +1,7 @@
 """The processor for transformers' tower with our decoder: each image becomes one encoder item."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -30,7 +31,7 @@ from foveate.processors.layout import (
 from foveate.processors.settings import ProcessorSettings
 
 _SAMPLE_SIZES = ((112, 84), (56, 140))
-_PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids")  # how such inputs' names end
+_PER_TOKEN = re.compile(r"input_ids|attention_mask|\w*token_type_ids")
 
 
 class TowerProcessor(TransformersProcessor):
@@ -140,7 +141,7 @@ class TowerProcessor(TransformersProcessor):
             raise RequestError(f"The prompt has no image tokens: write {self._tag} for each image.")
         kept = slice(indices[0], indices[-1] + 1)
         return {
-            name: value[:, kept] if name.endswith(_PER_TOKEN) else value
+            name: value[:, kept] if _PER_TOKEN.fullmatch(name) else value
             for name, value in inputs.items()
         }
 

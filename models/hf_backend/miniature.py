@@ -21,7 +21,7 @@ from foveate.models.hf_backend.structure import TextParts, edited, on_meta_devic
 from foveate.models.hf_backend.text_models import read_decoder
 from foveate.models.hf_backend.tower import TransformersTowerConfig
 from foveate.models.hf_backend.tower_inputs import on_device
-from foveate.models.kernels.reference import Kernels, PagedBatch
+from foveate.models.kernels.reference import Kernels
 from foveate.models.layers.decoder import Decoder
 from foveate.models.layers.decoder_config import DecoderConfig
 from foveate.models.loading.weights import SafetensorsFiles, Weights
@@ -196,15 +196,16 @@ def _decode(decoder: Decoder, token_ids: Tensor, rows: Tensor, prompt: SamplePro
     is_long = count > (decoder.config.rope.switch or count)
     x = decoder.embed(token_ids)
     decoder.merge_image_rows(x, prompt.image_indices, rows)
-    batch = PagedBatch(
-        slots=torch.arange(count),
-        query_starts=torch.tensor([0, count]),
-        lengths=torch.tensor([count]),
-        block_tables=torch.tensor([[0]]),
-        key_ends=torch.arange(count) + 1,
-    )
-    caches = decoder.allocate_cache(1, count)
-    logits = decoder.logits(decoder(x, positions, torch.full([count], int(is_long)), caches, batch))
+    inputs = {
+        "positions": positions,
+        "long_rope": torch.full([count], int(is_long)),
+        "slots": torch.arange(count),
+        "key_ends": torch.arange(count) + 1,
+        "starts": torch.tensor([0, count]),
+        "lengths": torch.tensor([count]),
+        "tables": torch.tensor([[0]]),
+    }
+    logits = decoder.logits(decoder(x, inputs, decoder.allocate_cache(1, count)))
     assert logits is not None, "there is one rank"
     return logits
 

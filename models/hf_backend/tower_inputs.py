@@ -14,7 +14,9 @@ from torch import Tensor
 
 
 def image_token_ids(config: Any) -> list[int]:
-    """The tokens whose embeddings come from the tower."""
+    """The tokens whose embeddings come from the tower. In Ovis, those around an image do too."""
+    if config.model_type == "ovis2_5":
+        return [config.image_token_id, config.image_start_token_id, config.image_end_token_id]
     return [config.image_token_id, *getattr(config, "visual_indicator_token_ids", ())]
 
 

@@ -1,32 +1,50 @@
 """Compares each GPU kernel with its reference at startup, and replaces any that fails."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
-from types import MethodType
+from inspect import getattr_static
 
 from foveate.models.families.base import ModelConfig
-from foveate.models.kernels.cases import TOLERANCES, Case, Sizes, error_of, kernel_cases
+from foveate.models.kernels.cases import Case, Sizes, error_of, kernel_cases
+from foveate.models.kernels.fp8 import FP8
+from foveate.models.kernels.quantized import INT8, Scheme
 from foveate.models.kernels.reference import Kernels
 from foveate.models.kernels.selection import current_device
+from foveate.models.layers.latent_attention import LatentAttentionConfig
 from foveate.models.parallel import TPGroup, length
 
 logger = logging.getLogger(__name__)
 
+# These reference kernels read values back from the device, which a CUDA graph cannot do.
+_SYNCHRONIZING = {
+    "paged_attention", "prefix_attention", "expanded_attention", "segment_attention", "mix_experts",
+}  # fmt: skip
+
 
 def check_kernels(
-    kernels: Kernels, config: ModelConfig, tp_group: TPGroup, block_size: int, int8: bool = False
+    kernels: Kernels,
+    config: ModelConfig,
+    tp_group: TPGroup,
+    block_size: int,
+    schemes: Collection[Scheme] = (),
+    int8: bool = False,
 ) -> None:
     """Call before the weights load. Does nothing for CPU or reference kernels."""
     if kernels.capturable:
-        sizes = replace(sizes_of(config, tp_group), block_size=block_size, int8=int8)
+        sizes = replace(
+            sizes_of(config, tp_group),
+            block_size=block_size,
+            schemes=frozenset([INT8] if int8 else schemes),
+            fp8_cache=kernels.kv_dtype == FP8,
+        )
         replace_faulty(kernels, sizes, kernel_cases(sizes))
 
 
 def check_int8_linear(kernels: Kernels) -> None:
     """For the transformers backend, which calls no other kernel."""
     if kernels.capturable:
-        sizes = Sizes(hidden=1, heads=1, kv_heads=1, head_size=1, int8=True)
+        sizes = Sizes(hidden=1, heads=1, kv_heads=1, head_size=1, schemes=frozenset([INT8]))
         replace_faulty(kernels, sizes, (c for c in kernel_cases(sizes) if c.kernel == "linear"))
 
 
@@ -34,12 +52,17 @@ def sizes_of(config: ModelConfig, tp_group: TPGroup) -> Sizes:
     decoder = config.decoder
     attention = decoder.attention[0]  # the layers differ only in their windows
     heads, kv_heads = attention.shard(tp_group)
+    expanded_sizes = None
+    if isinstance(attention, LatentAttentionConfig):
+        expanded_sizes = (attention.nope_size, attention.value_size)
     return Sizes(
         hidden=decoder.hidden,
         heads=length(heads),
         kv_heads=length(kv_heads),
         head_size=attention.head_size,
         latent_size=attention.latent_size,
+        expanded_sizes=expanded_sizes,
+        unrotated_size=attention.head_size - (attention.latent_size or 0) - attention.rotary_size,
         head_norm=attention.head_norm_eps is not None,
         windows=frozenset(spec.window for spec in decoder.attention),
         activation=decoder.activation,
@@ -64,12 +87,11 @@ def replace_faulty(kernels: Kernels, sizes: Sizes, cases: Iterable[Case]) -> Non
             f"{case.kernel} ({case.label})" if case.label else case.kernel,
             fault,
         )
-        setattr(kernels, case.kernel, MethodType(getattr(Kernels, case.kernel), kernels))
+        setattr(kernels, case.kernel, getattr_static(Kernels, case.kernel).__get__(kernels))
         replaced.append(case.kernel)
     if replaced:
         kernels.name += f" (but torch's {', '.join(replaced)})"
-    # These reference kernels read sizes back from the device, which a CUDA graph cannot do.
-    synchronizing = {"paged_attention", "mix_experts", *(["linear"] if sizes.latent_size else [])}
+    synchronizing = _SYNCHRONIZING | ({"linear"} if sizes.latent_size else set())
     kernels.capturable &= synchronizing.isdisjoint(replaced)
 
 
@@ -80,5 +102,5 @@ def _find_fault(case: Case, kernels: Kernels, sizes: Sizes) -> str | None:
     except Exception as raised:  # from the compiler, the driver, or a missing C compiler
         logger.debug("The self-check of %s raised", case.kernel, exc_info=raised)
         return f"raised {type(raised).__name__}: {str(raised).strip()[-300:]}"
-    allowed = TOLERANCES[kernels.dtype]
+    allowed = case.tolerance(kernels.dtype)
     return f"is off by {error:.3g}, where {allowed:g} is allowed" if error > allowed else None

@@ -309,7 +309,7 @@ def attend_segments(qkv: Tensor, segments: int, heads: int) -> Tensor:
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary embedding of [tokens, heads, size], pairing dimension i with i + the width of `cos`."""
+    """Rotary embedding of [tokens, heads, size]. Dimension i pairs with i + cos.shape[1]."""
     first, second, rest = heads.tensor_split([cos.shape[1], 2 * cos.shape[1]], dim=-1)
     cos = cos[:, None]
     sin = sin[:, None]

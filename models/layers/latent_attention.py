@@ -1,7 +1,8 @@
 """DeepSeek's multi-head latent attention (MLA). The cache holds a latent and a rotary key.
 
-The latent is never expanded to heads: queries are projected into the latent space, and the results
-back out. The attention kernel sees one KV head, whose values are the first part of its keys.
+A cached latent is never expanded to heads: queries are projected into the latent space, and the
+results back out. The attention kernel sees one KV head, whose values are the first part of its
+keys. On a GPU, a step that prefills does expand its own tokens' latents, which saves arithmetic.
 """
 
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from foveate.models.kernels.reference import LatentHeads, LayerCache
+from foveate.models.kernels.reference import LatentHeads, LayerCache, PackedMatrix
 from foveate.models.layers.attention import Attention, AttentionConfig, StepContext
 from foveate.models.layers.linear import Linear
 from foveate.models.layers.norm import RmsNorm
@@ -74,6 +75,7 @@ class LatentAttention:
         expand = load_dense(weights, spec).view(-1, per_head, latent)
         self._into_latent = Linear(weights, expand[:, :nope].transpose(1, 2))
         self._out_of_latent = Linear(weights, expand[:, nope:])
+        self._expand = self._expansion() if self._kernels.expands_latents else None
         self._out = Linear.load_columns(
             weights / "o_proj",
             hidden,
@@ -93,11 +95,37 @@ class LatentAttention:
         joined = self._kernels.rotate_and_cache_latent(
             query, key, step.cos, step.sin, cache, step.batch.slots
         )
-        attended = self._kernels.paged_attention(
-            joined, cache, step.batch, self._scale, config.window
+        batch = step.batch
+        if self._expand is None or config.window or len(x) <= len(batch.lengths):
+            latents = self._kernels.paged_attention(
+                joined, cache, batch, self._scale, config.window
+            )
+            values = _by_head(self._out_of_latent, latents.view(len(x), -1, config.latent_size))
+            return self._out(values.flatten(1), residual=residual)
+
+        prefix = self._kernels.prefix_attention(joined, cache, batch, self._scale)
+        prefix = prefix._replace(values=_by_head(self._out_of_latent, prefix.values))
+        expanded = self._kernels.linear(key.latent[:, 0], self._expand).view(*nope.shape[:2], -1)
+        values = self._kernels.expanded_attention(
+            nope, joined[..., config.latent_size :], expanded, prefix, cache, batch, self._scale
         )
-        values = _by_head(self._out_of_latent, attended.view(len(x), -1, config.latent_size))
-        return self._out(values.flatten(1), residual=residual)
+        return self._out(values, residual=residual)
+
+    def _expansion(self) -> PackedMatrix:
+        """From a latent to each head's key and value.
+
+        It is read back from the two stacks, so that both forms have the same quantized weights.
+        """
+        heads = len(self._into_latent.matrix.weight)
+
+        def transposed(stack: Linear) -> Tensor:  # [heads, inputs, outputs]
+            size = stack.matrix.inputs
+            identity = torch.eye(size, dtype=self._kernels.dtype, device=self._kernels.device)
+            return _by_head(stack, identity[:, None].expand(-1, heads, -1)).transpose(0, 1)
+
+        keys = transposed(self._into_latent)
+        values = transposed(self._out_of_latent).transpose(1, 2)
+        return self._kernels.pack(torch.cat([keys, values], dim=1).flatten(0, 1))
 
 
 def _by_head(stack: Linear, x: Tensor) -> Tensor:

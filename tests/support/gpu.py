@@ -27,7 +27,7 @@ _INTERN = {"tower_width": 1024, "tower_heads": 16, "tower_activation": "gelu"}
 _QWEN3_TOWER = {**_INTERN, "tower_activation": "gelu_tanh", "tower_rope": True}
 _SOFTMAX = {"experts": 64, "routing": Routing(active=6, sigmoid=False, normalised=False, scale=1.0)}
 _SIGMOID = {"experts": 72, "routing": Routing(active=6, sigmoid=True, normalised=True, scale=2.0)}
-_LATENT = {"kv_heads": 1, "head_size": 576, "latent_size": 512}
+_LATENT = {"kv_heads": 1, "head_size": 576, "latent_size": 512, "expanded_sizes": (128, 128)}
 # Keyed by the folder of the publisher's config. A test compares these sizes with the configs.
 REAL_SIZES = {
     "phi35_vision": Sizes(hidden=3072, heads=32, kv_heads=32, head_size=96, **_CLIP),
@@ -92,6 +92,8 @@ def gpu_llm(folder, dtype="float32", **options):
             stack.enter_context(_lean_interpreter())
             kernels = gpu_kernels(getattr(torch, dtype), processors=1)
             changes = {"select_kernels": lambda *_: kernels, "check_kernels": mock.DEFAULT}
+            if options.pop("kv_cache_dtype", None):  # which a CPU would refuse
+                kernels.kv_dtype = torch.float8_e4m3fn
             with mock.patch.multiple(loading, **changes):
                 llm = overlapping_llm(folder, dtype=dtype, **options)
         runner = runner_of(stack.enter_context(llm))
@@ -106,16 +108,17 @@ def _large_tiles():
 
     The kernel tests use the real tile sizes.
     """
-    from foveate.models.kernels.gpu import attention, launch, matmul
+    from foveate.models.kernels.gpu import attention, latent, launch, matmul
 
-    def for_attention(_gpu, _dtype, _size, decode):
-        return attention._Tile(4 if decode else 512, 128, 4, 1)
+    def for_attention(_gpu, _dtype, _keys, decode):
+        return attention.Tile(4 if decode else 512, 128, 4, 1, 4 if decode else 1)
 
     def for_product(_gpu, _dtype, _matrix, rows):
         return matmul._Tile(4 if rows <= 16 else 256, 128, 128, 4, 1)
 
     with (
         mock.patch.object(attention, "_choose_tile", for_attention),
+        mock.patch.object(latent, "_choose_tile", lambda g, _, d: for_attention(g, None, None, d)),
         mock.patch.object(matmul, "_choose_tile", for_product),
         mock.patch.object(launch, "_ELEMENTS_PER_PROGRAM", 2**16),
     ):

@@ -47,21 +47,19 @@ pytestmark = [needs_triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")
 REFERENCE = Kernels(torch.device("cpu"), torch.float32)
 ROUTING = Routing(active=2, sigmoid=True, normalised=True, scale=2.5)
 ODD = {"hidden": 100, "tower_width": 72, "matrix": (270, 37), "stacked_matrix": (70, 37)}
-GROUPED = Sizes(heads=6, kv_heads=2, head_size=96, block_size=7, context=300, int8=True, **ODD)
-GROUPED = replace(GROUPED, head_norm=True, tower_rope=True)
+GROUPED = Sizes(heads=6, kv_heads=2, head_size=96, block_size=7, context=300, **ODD)
+GROUPED = replace(GROUPED, head_norm=True, tower_rope=True, schemes={INT8}, split_matrix=(1030, 9))
 LATENT = Sizes(
     heads=3, kv_heads=1, head_size=576, latent_size=512, context=150, rows=(3, 70), **ODD
 )
-MIXTURE = replace(LATENT, experts=3, routing=ROUTING)
+MIXTURE = replace(LATENT, experts=3, routing=ROUTING, expanded_sizes=(24, 20))
 HALF = torch.bfloat16 if HAS_GPU and torch.cuda.is_bf16_supported(False) else torch.float16
 
 
 def assert_agrees(kernels, sizes, chosen=None):
-    errors = {
-        (t.kernel, t.label): error_of(t, kernels, sizes) for t in chosen or kernel_cases(sizes)
-    }
+    errors = {case: error_of(case, kernels, sizes) for case in chosen or kernel_cases(sizes)}
     assert errors
-    assert {name: e for name, e in errors.items() if not e <= TOLERANCES[kernels.dtype]} == {}
+    assert {t[:2]: e for t, e in errors.items() if not e <= t.tolerance(kernels.dtype)} == {}
 
 
 def only(kernel, sizes):
@@ -95,7 +93,7 @@ def test_matmuls_on_every_size_of_tile(int8):
     real = replace(
         REAL_SIZES["deepseek_vl2_small"], matrix=(3072, 8192), stacked_matrix=(1280, 896)
     )
-    sizes = replace(real if HAS_GPU else MIXTURE, int8=int8, rows=(3, 70, 300))
+    sizes = replace(real if HAS_GPU else MIXTURE, schemes={INT8} if int8 else (), rows=(3, 70, 300))
     if HAS_GPU:
         sizes = replace(sizes, experts=16)  # the reference runs on the CPU
     assert_agrees(gpu_kernels(HALF), sizes, only("linear", sizes) + only("mix_experts", sizes))
@@ -103,7 +101,7 @@ def test_matmuls_on_every_size_of_tile(int8):
 
 @pytest.mark.slow
 def test_a_card_before_ampere():
-    for sizes in (GROUPED, replace(MIXTURE, int8=True)):
+    for sizes in (GROUPED, replace(MIXTURE, schemes={INT8})):
         assert_agrees(gpu_kernels(torch.float16, capability=75), sizes)
 
 

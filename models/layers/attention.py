@@ -3,25 +3,29 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from foveate.models.kernels.delta import StateBatch
 from foveate.models.kernels.reference import HeadNorm, Kernels, LayerCache, PagedBatch
 from foveate.models.layers.linear import Linear
+from foveate.models.layers.norm import load_scale
 from foveate.models.loading.config import Config
+from foveate.models.loading.quantization.stored import Index
 from foveate.models.loading.weights import Weights
 from foveate.models.parallel import TPGroup, even_part, length, scaled
 
 
 @dataclass(frozen=True, slots=True)
 class StepContext:
-    """A step's attention metadata and rotary tables, shared by all layers."""
+    """A step's attention metadata and rotary tables, for one layer."""
 
     batch: PagedBatch
     cos: Tensor
     sin: Tensor
+    states: StateBatch | None = None  # in a model with recurrent layers
 
 
 class HeadShard(NamedTuple):
@@ -30,12 +34,16 @@ class HeadShard(NamedTuple):
 
 
 # From (x, residual, cache, step) to this rank's partial output, before the all-reduce.
-Attention = Callable[[Tensor, Tensor | None, LayerCache, StepContext], Tensor]
+# The cache is a LayerCache, or a recurrent layer's RecurrentCache.
+Attention = Callable[[Tensor, Tensor | None, Any, StepContext], Tensor]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AttentionConfig(ABC):
-    """One layer's attention spec: full, windowed or latent. It decides shards and the KV cache."""
+    """One layer's attention spec: full, windowed, latent or recurrent. It decides the caches."""
+
+    module: ClassVar[str] = "self_attn"  # its name in a checkpoint
+    is_recurrent: ClassVar[bool] = False
 
     heads: int
     kv_heads: int
@@ -43,6 +51,7 @@ class AttentionConfig(ABC):
     latent_size: int | None = None  # if set, a value is this many leading elements of its key
     window: int | None = None  # if set, a token sees this many keys, its own included
     head_norm_eps: float | None = None  # if set, each query and key head has an RMSNorm
+    local_rope: bool = False  # whether it takes the decoder's `local_rope` in place of `rope`
 
     @abstractmethod
     def build(self, weights: Weights, hidden: int) -> Attention:
@@ -70,6 +79,10 @@ class AttentionConfig(ABC):
         key_elements = length(self.shard(tp_group).kv_heads) * self.head_size
         return key_elements if self.latent_size else 2 * key_elements
 
+    def state_bytes(self, tp_group: TPGroup, dtype: torch.dtype) -> int:
+        """One slot of recurrent state in one layer, on this rank."""
+        return 0
+
     def allocate_cache(
         self, kernels: Kernels, tp_group: TPGroup, blocks: int, block_size: int
     ) -> LayerCache:
@@ -84,10 +97,13 @@ class AttentionConfig(ABC):
 class GroupedAttentionConfig(AttentionConfig):
     qkv_bias: bool
     out_bias: bool
+    scale: float | None = None  # of the scores. The default is 1 / sqrt(head_size).
+    head_norm_offset: float = 0.0  # added to the norms' weights
+    output_gate: bool = False  # q_proj then has a head's query, and its gate, for each head
 
     @classmethod
     def read(
-        cls, config: Config, hidden: int, qkv_bias: bool, head_norm: bool
+        cls, config: Config, hidden: int, qkv_bias: bool, head_norm: bool, norm_offset: float = 0.0
     ) -> "GroupedAttentionConfig":
         bias = config.get("attention_bias", False) and not qkv_bias
         heads = config.size("num_attention_heads", 32)
@@ -103,6 +119,7 @@ class GroupedAttentionConfig(AttentionConfig):
             qkv_bias=qkv_bias or bias,
             out_bias=bias,
             head_norm_eps=config.get("rms_norm_eps", 1e-6) if head_norm else None,
+            head_norm_offset=norm_offset,
         )
 
     def build(self, weights: Weights, hidden: int) -> Attention:
@@ -117,7 +134,15 @@ class GroupedAttention:
         width = config.heads * self._size
         kv_width = config.kv_heads * self._size
         names = {"q_proj": width, "k_proj": kv_width, "v_proj": kv_width}
-        rows = [scaled(part, self._size) for part in (heads, kv_heads, kv_heads)]
+        rows: list[Index] = [scaled(part, self._size) for part in (heads, kv_heads, kv_heads)]
+        self._gate = None
+        if config.output_gate:
+            names["q_proj"] = 2 * width
+            own = torch.arange(2 * width, device="cpu").view(config.heads, 2, -1)[heads]
+            rows[0] = own[:, 0].flatten()
+            self._gate = Linear.load(
+                weights, {"q_proj": 2 * width}, hidden, config.qkv_bias, rows=[own[:, 1].flatten()]
+            )
         self._qkv = Linear.load(
             weights, names, hidden, config.qkv_bias, fused="qkv_proj", rows=rows
         )
@@ -125,9 +150,13 @@ class GroupedAttention:
             weights / "o_proj", hidden, width, scaled(heads, self._size), config.out_bias
         )
         self._window = config.window
+        self._scale = config.scale or self._size**-0.5
         self._norm = None
         if config.head_norm_eps is not None:
-            query, key = (weights.load(f"{name}_norm.weight", self._size) for name in "qk")
+            query, key = (
+                load_scale(weights / f"{name}_norm", self._size, config.head_norm_offset)
+                for name in "qk"
+            )
             self._norm = HeadNorm(query, key, config.head_norm_eps)
         weights.skip("rotary_emb.inv_freq")
 
@@ -138,6 +167,8 @@ class GroupedAttention:
             self._qkv(x), step.cos, step.sin, cache, step.batch.slots, self._norm
         )
         attended = self._kernels.paged_attention(
-            queries, cache, step.batch, self._size**-0.5, self._window
+            queries, cache, step.batch, self._scale, self._window
         )
+        if self._gate is not None:
+            attended = self._kernels.gate(attended, self._gate(x))
         return self._out(attended, residual=residual)

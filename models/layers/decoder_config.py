@@ -2,21 +2,34 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from foveate.models.kernels.reference import Activation
 from foveate.models.layers.attention import AttentionConfig, GroupedAttentionConfig
+from foveate.models.layers.cache_layout import CacheLayout
 from foveate.models.layers.experts import ExpertsConfig
 from foveate.models.layers.mlp import ACTIVATIONS
 from foveate.models.layers.rope import RopeConfig
 from foveate.models.loading.config import Config
 
-_IS_WINDOWED = {"full_attention": False, "sliding_attention": True}  # by `layer_types` entry
+_FULL = "full_attention"
 Windows = list[int | None]  # for each layer, the keys that a token sees, or None for all
 
 
+def read_layer_types(config: Config, layers: int, other: str, interval: int) -> list[str]:
+    """Each layer's type, full or `other`. Without `layer_types`, every interval-th one is full."""
+    kinds = config.optional("layer_types", list)
+    if kinds is None:
+        return [other if (layer + 1) % interval else _FULL for layer in range(layers)]
+    if len(kinds) != layers:
+        raise config.error("layer_types", f"must have an entry for each of the {layers} layers")
+    if any(kind not in (_FULL, other) for kind in kinds):
+        raise config.unsupported("layer_types", f"may hold only {_FULL} and {other}")
+    return kinds
+
+
 def no_windows(config: Config, layers: int) -> Windows:
-    config.expect(layer_types=["full_attention"] * layers)
+    config.expect(layer_types=[_FULL] * layers)
     return [None] * layers
 
 
@@ -24,14 +37,10 @@ def sliding_windows(config: Config, layers: int, first_layer: int = 0) -> Window
     """`sliding_window` on the layers that `layer_types` names, or else from `first_layer` on."""
     is_given = "sliding_window" in config.values  # null turns the default off
     window = config.optional("sliding_window", int) if is_given else config.get("sliding_window", 0)
-    kinds = config.optional("layer_types", list)
-    if kinds is None:
+    if config.optional("layer_types", list) is None:
         return [window if window and layer >= first_layer else None for layer in range(layers)]
-    if len(kinds) != layers:
-        raise config.error("layer_types", f"must have an entry for each of the {layers} layers")
-    if any(kind not in _IS_WINDOWED for kind in kinds):
-        raise config.unsupported("layer_types", f"may hold only {' and '.join(_IS_WINDOWED)}")
-    return [window if window and _IS_WINDOWED[kind] else None for kind in kinds]
+    kinds = read_layer_types(config, layers, "sliding_attention", 1)
+    return [window if window and kind != _FULL else None for kind in kinds]
 
 
 def qwen_windows(config: Config, layers: int) -> Windows:
@@ -46,6 +55,15 @@ def qwen_moe_windows(config: Config, layers: int) -> Windows:
     return windows if config.get("use_sliding_window", False) else [None] * layers
 
 
+class NormNames(NamedTuple):
+    """A layer's norms in a checkpoint. Some models also normalise each branch's output."""
+
+    attention: str = "input_layernorm"
+    mlp: str = "post_attention_layernorm"
+    after_attention: str | None = None
+    after_mlp: str | None = None
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DecoderType:
     """How a type of text model differs from Llama."""
@@ -54,7 +72,16 @@ class DecoderType:
     qkv_bias: bool = False  # q, k and v always have a bias, and the output never has one
     head_norm: bool = False  # each query and key head has an RMSNorm
     has_yarn: bool = True  # False where the publisher's "yarn" is not transformers'
+    partial_rope: bool = False  # `partial_rotary_factor` applies
+    norms: NormNames = field(default_factory=NormNames)
+    norm_offset: float = 0.0  # added to every RMSNorm's weight
+    scaled_embeddings: bool = False  # by the square root of their width
+    activation_key: str = "hidden_act"
     read_windows: Callable[[Config, int], Windows] = no_windows
+    # In place of `read_windows`, where layers differ in more: from the common spec to each layer's.
+    read_layers: Callable[[Config, AttentionConfig, int], list[AttentionConfig]] | None = None
+    # From a head's size to `rope` and `local_rope`, for a model that has both.
+    read_ropes: Callable[[Config, int], tuple[RopeConfig, RopeConfig]] | None = None
     read_experts: Callable[[Config, int], ExpertsConfig | None] | None = None
 
     def with_defaults(self, **defaults: Any) -> "DecoderType":
@@ -110,6 +137,10 @@ class DecoderConfig:
     eos_ids: frozenset[int]
     attention: tuple[AttentionConfig, ...]  # one spec for each layer
     rope: RopeConfig
+    local_rope: RopeConfig | None = None  # for the layers whose spec asks for it
+    norms: NormNames = field(default_factory=NormNames)
+    norm_offset: float = 0.0
+    scaled_embeddings: bool = False
     experts: ExpertsConfig | None = None
     deepstack_layers: int = 0  # after each of the first layers, image tokens get more features
 
@@ -126,29 +157,42 @@ class DecoderConfig:
         config.expect(is_causal=True, per_layer_config={})
         hidden = config.size("hidden_size", 4096)
         attention = attention or GroupedAttentionConfig.read(
-            config, hidden, kind.qkv_bias, kind.head_norm
+            config, hidden, kind.qkv_bias, kind.head_norm, kind.norm_offset
         )
-        rope = RopeConfig.read(config, attention.rotary_size, kind.has_yarn)
+        size = attention.rotary_size
+        local_rope = None
+        if kind.read_ropes:
+            rope, local_rope = kind.read_ropes(config, size)
+        else:
+            rope = RopeConfig.read(config, size, kind.has_yarn, may_be_partial=kind.partial_rope)
         max_positions = max(config.size("max_position_embeddings", 2048), rope.extended_length)
-        windows = kind.read_windows(config, config.size("num_hidden_layers", 32))
-        if any(window is not None and window < 1 for window in windows):
+        layers = config.size("num_hidden_layers", 32)
+        if kind.read_layers:
+            specs = kind.read_layers(config, attention, layers)
+        else:
+            specs = [replace(attention, window=own) for own in kind.read_windows(config, layers)]
+        if any(spec.window is not None and spec.window < 1 for spec in specs):
             raise config.error("sliding_window", "must be at least 1")
         return cls(
             vocab_size=config.size("vocab_size", 32000),
             hidden=hidden,
             mlp_width=config.size("intermediate_size", 11008),
             mlp_bias=config.get("mlp_bias", False),
-            activation=config.choice("hidden_act", "silu", ACTIVATIONS),
+            activation=config.choice(kind.activation_key, "silu", ACTIVATIONS),
             eps=config.get("rms_norm_eps", 1e-6),
             max_positions=max_positions,
             tied_head=config.get("tie_word_embeddings", False),
             eos_ids=config.ids("eos_token_id"),
             attention=tuple(
-                replace(attention, window=window if window and window < max_positions else None)
-                for window in windows
+                replace(spec, window=None) if (spec.window or 0) >= max_positions else spec
+                for spec in specs
             ),
             rope=rope,
-            experts=kind.read_experts(config, len(windows)) if kind.read_experts else None,
+            local_rope=local_rope,
+            norms=kind.norms,
+            norm_offset=kind.norm_offset,
+            scaled_embeddings=kind.scaled_embeddings,
+            experts=kind.read_experts(config, layers) if kind.read_experts else None,
         )
 
     @property
@@ -160,6 +204,10 @@ class DecoderConfig:
         """The most keys that any layer attends to, or None if one attends to all."""
         windows = [spec.window or 0 for spec in self.attention]
         return max(windows) if all(windows) else None
+
+    @property
+    def cache_layout(self) -> CacheLayout:
+        return CacheLayout.of(self.attention)
 
     @property
     def image_row_width(self) -> int:

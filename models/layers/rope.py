@@ -20,10 +20,28 @@ class RopeConfig:
     extended_length: int = 0  # YaRN: the context that the frequencies were scaled for
 
     @classmethod
-    def read(cls, config: Config, size: int, has_yarn: bool = True) -> "RopeConfig":
-        scaling = rope_parameters(config)
-        theta = _preferring(scaling, config, "rope_theta").get("rope_theta", 10000.0)
-        _preferring(scaling, config, "partial_rotary_factor").expect(partial_rotary_factor=1.0)
+    def read(
+        cls,
+        config: Config,
+        size: int,
+        has_yarn: bool = True,
+        *,
+        may_be_partial: bool = False,
+        parameters: Config | None = None,
+        theta_key: str = "rope_theta",
+    ) -> "RopeConfig":
+        """`parameters` and `theta_key` are for a model with a rope for each type of layer."""
+        scaling = parameters or rope_parameters(config)
+        theta = scaling.optional("rope_theta", float)
+        if theta is None:
+            theta = config.get(theta_key, 10000.0)
+        else:
+            config.assume(**{theta_key: theta})
+        fraction = _preferring(scaling, config, "partial_rotary_factor")
+        if may_be_partial:
+            size = _rotary_size(fraction, size)
+        else:
+            fraction.expect(partial_rotary_factor=1.0)
         # float32, as in the original code: at position 100,000 the last bit affects results.
         periods = theta ** (torch.arange(0, size, 2, dtype=torch.float32, device="cpu") / size)
         kind = scaling.get("rope_type", scaling.get("type", "default"))
@@ -79,6 +97,13 @@ def _preferring(first: Config, second: Config, key: str) -> Config:
         return second
     second.assume(**{key: first.values[key]})
     return first
+
+
+def _rotary_size(config: Config, head_size: int) -> int:
+    size = int(head_size * config.get("partial_rotary_factor", 1.0))
+    if not 0 < size + size % 2 <= head_size:
+        raise config.error("partial_rotary_factor", f"must select 1 to {head_size} dimensions")
+    return size
 
 
 def _original_length(config: Config, scaling: Config) -> int:

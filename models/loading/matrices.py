@@ -56,6 +56,13 @@ def load_dense(weights: Weights, spec: MatrixSpec) -> Tensor:
 
 def load_stack(scopes: Sequence[Weights], specs: Sequence[MatrixSpec]) -> Tensor | QuantizedWeight:
     """The matrices of a layer's experts, on a new first axis."""
+    if scopes[0].is_meta and len(specs) > 1:  # a large model has ten thousand experts
+        first = load_stack(scopes[:1], specs[:1])
+
+        def for_all(part: Tensor) -> Tensor:
+            return part.new_empty((len(specs), *part.shape[1:]))
+
+        return for_all(first) if isinstance(first, Tensor) else first.map(for_all)
     matrices = [load_matrix(weights, spec) for weights, spec in zip(scopes, specs, strict=True)]
     if any(matrix.input_order is not None for matrix in matrices):
         raise ModelError(

@@ -15,6 +15,7 @@ from foveate.models.kernels.cpu.ops import CpuKernels, instruction_sets
 from foveate.models.kernels.quantized import INT8, QuantizedWeight, linear, quantize
 from foveate.models.kernels.reference import Kernels
 from foveate.models.layers.linear import Linear
+from foveate.models.loading.matrices import MatrixSpec, load_stack
 from foveate.models.loading.weights import Weights
 from foveate.models.parallel import TPGroup
 from tests.support.answers import assert_same_answer, check_together, greedy
@@ -109,20 +110,21 @@ def test_the_extension_refuses_bytes_without_scales():
 
 def test_ranks_that_split_columns_hold_what_one_device_would():
     class Source:
-        shapes = {"weight": (6, 11)}  # noqa: RUF012
+        shapes = {"weight": (6, 11), "tripled.weight": (6, 11)}  # noqa: RUF012
 
         def read(self, name):
-            return weight
+            return weight if name == "weight" else 3 * weight
 
     weight = torch.randn(6, 11)
     x = torch.randn(4, 11)
     single = 0
     stacked = 0
     for tp_group in (TPGroup(rank, 3) for rank in range(3)):
-        weights = Weights(Source(), REFERENCE, tp_group, int8=True)
+        weights = Weights(Source(), REFERENCE, tp_group, quantization="int8").for_decoder()
         shard = tp_group.shard(11)
         single += Linear.load_columns(weights, 6, 11, shard)(x[:, shard])
-        stack = Linear.stack_columns(weights, [weight, 3 * weight], shard)
+        specs = [MatrixSpec({name: 6}, 11, columns=shard) for name in ("", "tripled")]
+        stack = Linear(weights, load_stack([weights] * 2, specs))
         stacked += stack(x[:, shard], group_ends=torch.tensor([4, 4]))
     assert_close(single, x @ rounded(weight).T, **CLOSE)
     assert_close(stacked, single, **CLOSE)

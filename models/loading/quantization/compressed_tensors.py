@@ -142,7 +142,7 @@ def _read_zeros(module: Module, layout: Layout, outputs: int, inputs: int) -> Te
         words = module.read(kind, words_for(outputs, layout.bits), groups, dtype=torch.int32)
         return fields(words.t(), layout.bits, outputs).t()
     signed = read_scales(module, kind, layout, outputs, inputs, torch.int8)
-    return (signed.short() + 2 ** (layout.bits - 1)).to(torch.uint8)
+    return signed.short().add_(1 << (layout.bits - 1)).to(torch.uint8)
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -20,6 +20,7 @@ from foveate.models.errors import ModelError
 from foveate.workers.engine.builder import EngineBuilder, LoadedModel
 from foveate.workers.executor import EngineStopped, RanksLost, StepOutput
 from foveate.workers.loading import RankInfo
+from foveate.workers.sampling.metadata import SamplingMetadata
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +52,10 @@ class RayExecutor:
             self._call([pickle.dumps(("launch", step), protocol=5)] * self._size)
         else:
             self._call(pickle.dumps(("launch", rank_step), protocol=5) for rank_step in steps)
+
+    def sample(self, metadata: SamplingMetadata) -> None:
+        others = [pickle.dumps(("sample", SamplingMetadata()))] * (self._size - 1)
+        self._call([pickle.dumps(("sample", metadata), protocol=5), *others])
 
     def collect(self) -> StepOutput:
         return cast(StepOutput, self._call([pickle.dumps(("collect",))] * self._size))

@@ -15,18 +15,27 @@ from foveate.models.kernels.reference import Kernels
 from foveate.models.kernels.selection import current_device
 from foveate.models.parallel import TPGroup
 from foveate.workers.executor import Chunk, EngineStopped, Executor, OutOfMemory, Step, StepOutput
+from foveate.workers.runner.block_tables import BlockTables
 from foveate.workers.runner.cuda_graphs import CudaGraphCapturer, Graphs, Inputs
-from foveate.workers.runner.padding import Padding, decode_sizes, token_sizes
+from foveate.workers.runner.padding import Example, Padding, decode_sizes, token_sizes
 from foveate.workers.runner.step_inputs import image_inputs, sampled_tokens, token_inputs
 from foveate.workers.runner.tower_runner import TowerRunner
-from foveate.workers.sampling.metadata import SamplerOutput
-from foveate.workers.sampling.sampler import PendingSamples, sample
+from foveate.workers.sampling.metadata import SamplerOutput, SamplingMetadata
+from foveate.workers.sampling.sampler import PendingSamples, Sampler
 from foveate.workers.transfers import Stopwatch, fill_placeholders, upload
 
 logger = logging.getLogger(__name__)
 
 # Only torch's caching allocator raises a typed error. The CPU's, cuBLAS and CUDA give a message.
 _OOM_MESSAGES = ("can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "out of memory")
+
+
+class _Forward(NamedTuple):
+    """A step that has been launched and not yet sampled."""
+
+    logits: Tensor | None
+    rows: int
+    tower_timer: Stopwatch | None
 
 
 class _Launched(NamedTuple):
@@ -42,13 +51,15 @@ class ModelRunner(Executor):
         self._kernels = kernels
         self._tp_group = tp_group
         self._device = kernels.device
-        self._block_size = block_size
         self._caches = model.decoder.allocate_cache(blocks + 1, block_size)  # one for padding
+        self._tables = BlockTables(self._device, block_size, spare_block=blocks)
+        self._sampler = Sampler(kernels)
         self._padding = Padding(blocks=blocks, block_size=block_size)
         self.tower = TowerRunner(model, kernels, tp_group)
         self.graphs = Graphs("sequences", self._decode, kernels, tp_group)
         self.prefill_graphs = Graphs("tokens", self._prefill, kernels, tp_group)
         self._ran_out_of_memory = False
+        self._forward: _Forward | None = None
         self._launched: deque[_Launched] = deque()
         self._last_token_ids: Tensor  # the latest step's samples on rank 0, and zeros on the others
 
@@ -86,21 +97,32 @@ class ModelRunner(Executor):
 
     @torch.inference_mode()
     def launch(self, step: Step) -> None:
+        self._forward = None  # left if the previous step failed before it was sampled
         if self._ran_out_of_memory:  # only now are the failed step's tensors freed
             self._ran_out_of_memory = False
             torch.cuda.empty_cache()
         tower_timer = self._run_tower(step)
-        samples = None
         with self._translate_errors():
+            self._tables.update(step.block_updates)
             previous_token_ids = None
             if any(chunk.token_ids[-1] < 0 for chunk in step.chunks):
                 previous_token_ids = self._tp_group.all_reduce(self._last_token_ids)
             logits = self._run_decoder(step, previous_token_ids)
+        self._forward = _Forward(logits, len(step.sampled_chunks), tower_timer)
+        if step.sampling is not None:
+            self.sample(step.sampling)
+
+    @torch.inference_mode()
+    def sample(self, metadata: SamplingMetadata) -> None:
+        assert self._forward is not None
+        logits, rows, tower_timer = self._forward
+        self._forward = None
+        samples = None
+        with self._translate_errors():
             if logits is None:
-                rows = len(step.sampled_chunks)
                 self._last_token_ids = torch.zeros(rows, dtype=torch.int64, device=self._device)
             else:
-                samples = sample(logits, step.sampling, self._kernels, previous_token_ids)
+                samples = self._sampler.sample(logits, metadata)
                 self._last_token_ids = samples.token_ids
         self._launched.append(_Launched(samples, tower_timer))
 
@@ -114,7 +136,9 @@ class ModelRunner(Executor):
 
     def close(self) -> None:
         self._launched.clear()
-        del self.graphs, self.prefill_graphs, self.tower, self._model, self._caches
+        self._forward = None
+        del self.graphs, self.prefill_graphs, self.tower
+        del self._model, self._caches, self._tables, self._sampler
         torch.cuda.empty_cache()  # does nothing if CUDA was never used
 
     @contextmanager
@@ -169,13 +193,19 @@ class ModelRunner(Executor):
         return decoder.logits(hidden) if rows else None
 
     def _decoder_inputs(
-        self, padded: list[Chunk], chunks: list[Chunk], sampled_chunks: list[int]
+        self, padded: list[Chunk], chunks: list[Chunk], sampled_chunks: list[int], length: int = 0
     ) -> tuple[dict[str, Tensor], list[Tensor]]:
-        """The named inputs of a step or of a graph's example, and the encoder rows it reads."""
-        arrays = token_inputs(padded, self._block_size)
+        """The named inputs of a step or of a graph's example, and the encoder rows that it reads.
+
+        The block tables cover `length` tokens, or else the longest sequence.
+        """
+        arrays = token_inputs(padded, self._tables)
         arrays["sampled"] = sampled_tokens(chunks, sampled_chunks)
         encoded, image_arrays = image_inputs(chunks, arrays["starts"], self.tower.rows)
-        return upload(arrays | image_arrays, self._device), encoded
+        inputs = upload(arrays | image_arrays, self._device)
+        length = length or int(arrays["lengths"].max())
+        inputs |= self._tables.gather(inputs.pop("seq_indices"), length)
+        return inputs, encoded
 
     def _embed(
         self, inputs: dict[str, Tensor], encoded: Sequence[Tensor]
@@ -207,11 +237,15 @@ class ModelRunner(Executor):
         return decoder(inputs["embeddings"], inputs, self._caches, inputs["sampled"], deepstack)
 
     def _decode_examples(self, size: int) -> Iterator[Inputs]:
-        for chunks, sampled_chunks in self._padding.decode_examples(size):
-            yield self._decoder_inputs(chunks, chunks, sampled_chunks)[0]
+        return map(self._example_inputs, self._padding.decode_examples(size))
 
     def _prefill_examples(self, size: int) -> Iterator[Inputs]:
-        for chunks, sampled_chunks in self._padding.prefill_examples(size):
-            inputs = self._embedded(*self._decoder_inputs(chunks, chunks, sampled_chunks))
+        for example in self._padding.prefill_examples(size):
+            inputs = self._embedded(self._example_inputs(example), [])
             # Any values serve as DeepStack features, which are empty without images.
             yield {n: v if len(v) else inputs["embeddings"] for n, v in inputs.items()}
+
+    def _example_inputs(self, example: Example) -> dict[str, Tensor]:
+        chunks, sampled_chunks, block_updates = example
+        self._tables.update(block_updates)
+        return self._decoder_inputs(chunks, chunks, sampled_chunks, self._padding.max_length)[0]

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from foveate.workers.executor import Chunk
+from foveate.workers.executor import BlockUpdate, Chunk
 
 _DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256)
 # Above a few hundred tokens padding costs arithmetic, so sizes are at most an eighth apart.
@@ -39,6 +39,11 @@ def next_size(sizes: Sequence[int], least: int) -> int | None:
     return sizes[index] if index < len(sizes) else None
 
 
+def blank(tokens: int) -> Chunk:
+    """Has sequence index 0, whose table has only the spare block."""
+    return Chunk([0] * tokens, 0)
+
+
 class Padded(NamedTuple):
     size: int  # of the graph
     chunks: list[Chunk]
@@ -47,6 +52,7 @@ class Padded(NamedTuple):
 class Example(NamedTuple):
     chunks: list[Chunk]
     sampled_chunks: list[int]
+    block_updates: list[BlockUpdate]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,9 +61,6 @@ class Padding:
     block_size: int
     max_rows: int = 0  # of the logits
     max_length: int = 0  # of a sequence or a padding chunk
-
-    def blank(self, tokens: int) -> Chunk:
-        return Chunk([0] * tokens, 0, [self.blocks] * -(-tokens // self.block_size))
 
     def for_decode(self, chunks: list[Chunk], sizes: Sequence[int]) -> Padded | None:
         """None if no decode graph can run the chunks."""
@@ -69,36 +72,44 @@ class Padding:
             chunks = [row for chunk in chunks for row in _one_per_token(chunk)]
         if (size := next_size(sizes, len(chunks))) is None:
             return None
-        return Padded(size, chunks + [self.blank(1)] * (size - len(chunks)))
+        return Padded(size, chunks + [blank(1)] * (size - len(chunks)))
 
     def for_prefill(self, chunks: list[Chunk], sizes: Sequence[int]) -> Padded | None:
         """Adds one chunk with the missing tokens, and then empty chunks."""
         tokens = sum(len(chunk.token_ids) for chunk in chunks)
         for size in sizes[bisect.bisect_left(sizes, tokens) :]:
-            filled = [*chunks, self.blank(size - tokens)] if size > tokens else chunks
+            filled = [*chunks, blank(size - tokens)] if size > tokens else chunks
             # Fewer chunks than tokens, or attention would take the step for a decode step.
             missing = min(size - 1, self.max_rows + 1) - len(filled)
             if missing >= 0:
-                return Padded(size, filled + [self.blank(0)] * missing)
+                return Padded(size, filled + [blank(0)] * missing)
         return None
 
     def decode_examples(self, size: int) -> Iterator[Example]:
         """As `cuda_graphs.Examples`. They write to the cache, so they must precede any step."""
-        yield Example([self._widest(1)] * size, list(range(size)))
+        yield Example([blank(1)] * size, list(range(size)), self._widen())
         live = min(size, self.blocks)
+        updates = [BlockUpdate(1 + row, 0, 0, [row]) for row in range(live)]
         for start in range(min(2, self.block_size)):
-            chunks = [Chunk([1 + row + start], start, [row]) for row in range(live)]
-            yield Example(chunks + [self.blank(1)] * (size - live), list(range(live)))
+            chunks = [Chunk([1 + row + start], start, seq_index=1 + row) for row in range(live)]
+            yield Example(chunks + [blank(1)] * (size - live), list(range(live)), updates)
 
     def prefill_examples(self, size: int) -> Iterator[Example]:
+        rows = min(size, self.max_rows)
+        yield Example(self._filled(blank(size), size), [0] * rows, self._widen())
         tokens = min(size - 1, self.blocks * self.block_size, 2 * self.block_size + 1)
-        live = Chunk([1 + n % 7 for n in range(tokens)], 0, range(-(-tokens // self.block_size)))
-        for chunk, rows in ((self._widest(size), min(size, self.max_rows)), (live, 1)):
-            if padded := self.for_prefill([chunk], [size]):
-                yield Example(padded.chunks, [0] * rows)
+        chunk = Chunk([1 + n % 7 for n in range(tokens)], 0, seq_index=1)
+        update = BlockUpdate(1, 0, 0, range(-(-tokens // self.block_size)))
+        yield Example(self._filled(chunk, size), [0], [update])
 
-    def _widest(self, tokens: int) -> Chunk:
-        return replace(self.blank(self.max_length), token_ids=[0] * tokens)
+    def _filled(self, chunk: Chunk, size: int) -> list[Chunk]:
+        padded = self.for_prefill([chunk], [size])
+        assert padded is not None
+        return padded.chunks
+
+    def _widen(self) -> list[BlockUpdate]:
+        """Makes the tables as wide as the longest sequence's, since a graph's cannot grow."""
+        return [BlockUpdate(0, 0, (self.max_length - 1) // self.block_size, [self.blocks])]
 
 
 def _one_per_token(chunk: Chunk) -> list[Chunk]:

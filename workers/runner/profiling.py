@@ -11,8 +11,8 @@ from foveate.workers.config.options import EngineOptions
 from foveate.workers.executor import ImageRows, OutOfMemory, Step
 from foveate.workers.memory.estimate import StepSize
 from foveate.workers.runner.model_runner import ModelRunner
-from foveate.workers.runner.padding import Padding
-from foveate.workers.sampling.metadata import RandomSampling, SamplingMetadata
+from foveate.workers.runner.padding import blank
+from foveate.workers.sampling.metadata import worst_case
 
 
 def measure_largest_step(
@@ -24,9 +24,8 @@ def measure_largest_step(
     """
     device = kernels.device
     size = StepSize(*tp_group.minimum(size, device))
-    padding = Padding(blocks=0, block_size=options.kv_block_size)
-    step = _largest_step(model, padding, options, size)
-    runner = ModelRunner(model, kernels, tp_group, padding.blocks, padding.block_size)
+    step = _largest_step(model, options, size)
+    runner = ModelRunner(model, kernels, tp_group, blocks=0, block_size=options.kv_block_size)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_reserved(device)
@@ -44,11 +43,12 @@ def measure_largest_step(
         runner.close()
 
 
-def _largest_step(model: Model, padding: Padding, options: EngineOptions, size: StepSize) -> Step:
+def _largest_step(model: Model, options: EngineOptions, size: StepSize) -> Step:
     """As many tiles, tokens and sampled rows as a step may have. All tokens use the spare block."""
     rows = min(options.max_sampled_rows, size.tokens)
-    prompt = padding.blank(size.tokens - rows + 1)
-    step = Step([prompt] + [padding.blank(1)] * (rows - 1), list(range(rows)), _sampling(rows))
+    prompt = blank(size.tokens - rows + 1)
+    sampling = worst_case(rows, options.max_logprobs)
+    step = Step([prompt] + [blank(1)] * (rows - 1), list(range(rows)), sampling)
     if not isinstance(model, CapturableModel):  # its items are unknown, so the estimate stands
         return step
     side = model.config.tower.tile_size
@@ -61,10 +61,3 @@ def _largest_step(model: Model, padding: Padding, options: EngineOptions, size: 
     offsets = np.arange(min(len(prompt.token_ids), tiles * per_tile))
     prompt.image_rows = ImageRows(offsets, offsets // per_tile, offsets % per_tile)
     return step
-
-
-def _sampling(rows: int) -> SamplingMetadata:
-    settings = RandomSampling(seed=0, temperature=1, min_p=0.1, top_k=0, top_p=0.9)
-    return SamplingMetadata(
-        random=dict.fromkeys(range(rows), settings), num_logprobs=dict.fromkeys(range(rows), 1)
-    )

@@ -1,6 +1,7 @@
 """Runs a step's items through the vision tower, and keeps their rows by encoder cache slot."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ class TowerRunner:
         self.rows: dict[int, Tensor] = {}  # each [rows, row width]
         if model.separators is not None:
             self.rows[SEPARATOR] = model.separators
-        self.graphs = Graphs("encoder rows", self._run, kernels, tp_group)
+        self.graphs = Graphs("encoder rows", partial(_run, model), kernels, tp_group)
 
     def capture_graphs(self, capturer: CudaGraphCapturer, max_tiles: int) -> bool:
         """Returns False if they failed."""
@@ -75,10 +76,6 @@ class TowerRunner:
         assert isinstance(self._model, CapturableModel)
         return self._model.tower_inputs(items)
 
-    def _run(self, inputs: Inputs) -> Tensor:
-        assert isinstance(self._model, CapturableModel)
-        return self._model.run_tower(inputs)
-
     def _examples(self, size: int) -> Iterator[Inputs]:
         assert isinstance(self._model, CapturableModel)
         config = self._model.config
@@ -88,3 +85,9 @@ class TowerRunner:
         inputs = self._inputs(items * (size // config.rows_per_tile))
         yield {name: torch.zeros_like(value) for name, value in inputs.items()}
         yield inputs
+
+
+def _run(model: Model, inputs: Inputs) -> Tensor:
+    """Not a method: a reference cycle through the graphs would delay freeing the weights."""
+    assert isinstance(model, CapturableModel)
+    return model.run_tower(inputs)

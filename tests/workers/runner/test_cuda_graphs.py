@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from collections import defaultdict
 from unittest import mock
 
 import pytest
@@ -43,14 +44,18 @@ def test_padded_replays_give_the_right_answers_and_write_only_their_own_slots(ti
         spare = llm._engine.core.scheduler.kv_cache.pool.size
         addresses = {name: buffer.data_ptr() for name, buffer in runner.graphs._buffers.items()}
 
+        tables = defaultdict(dict)
+
         def watch(step):
+            for update in step.block_updates:
+                tables[update.seq_index].update(enumerate(update.blocks, update.first))
             cache.keys[spare] = 7  # so that a write shows, though padding always writes the same
             before = cache.keys.clone()
             decode = runner._padding.for_decode(step.chunks, runner.graphs.sizes)
             launch(step)
             if decode:
                 padded = decode.chunks
-                own = {c.block_table[c.start // 4] * 4 + c.start % 4 for c in step.chunks}
+                own = {tables[c.seq_index][c.start // 4] * 4 + c.start % 4 for c in step.chunks}
                 own |= {spare * 4} if len(padded) > len(step.chunks) else set()
                 replays.append((len(step.chunks), len(padded), written_slots(cache, before), own))
 

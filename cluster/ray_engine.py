@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import weakref
 from dataclasses import replace
 from functools import partial
 
@@ -46,7 +45,7 @@ def start_on_ray(options: EngineOptions) -> LLMEngine:
         if in_worker() and (cores := own_cores(options.num_threads or usable_cores())):
             claims.callback(cores.release)
         engine = start_local_engine(options, partial(resolve_on_local_node, nodes), on_ray=True)
-        weakref.finalize(engine, claims.pop_all().close)
+        engine.on_close.push(claims.pop_all())
     return engine
 
 

@@ -16,6 +16,7 @@ from foveate.models.files import ModelFiles
 from foveate.models.parallel import TPGroup
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import LoadedModel
+from foveate.workers.engine.gc_pauses import short_pauses
 from foveate.workers.executor import OutOfMemory
 from foveate.workers.loading import RankInfo, load_runner
 from foveate.workers.memory.devices import choose_device
@@ -91,7 +92,7 @@ class RankWorker:
 
     def serve(self, secret: bytes) -> None:
         """Runs the engine's calls on the model runner, until the engine disconnects."""
-        with Channel.accept(self._listener, secret) as engine:
+        with Channel.accept(self._listener, secret) as engine, short_pauses():
             while True:
                 method, *arguments = engine.recv()
                 try:

@@ -24,7 +24,7 @@ def measure_largest_step(
     """
     device = kernels.device
     size = StepSize(*tp_group.minimum(size, device))
-    step = _largest_step(model, options, size)
+    step = _largest_step(model, options, size, tp_group.size)
     runner = ModelRunner(model, kernels, tp_group, blocks=0, block_size=options.kv_block_size)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
@@ -43,7 +43,7 @@ def measure_largest_step(
         runner.close()
 
 
-def _largest_step(model: Model, options: EngineOptions, size: StepSize) -> Step:
+def _largest_step(model: Model, options: EngineOptions, size: StepSize, ranks: int) -> Step:
     """As many tiles, tokens and sampled rows as a step may have. All tokens use the spare block."""
     rows = min(options.max_sampled_rows, size.tokens)
     prompt = blank(size.tokens - rows + 1)
@@ -55,7 +55,7 @@ def _largest_step(model: Model, options: EngineOptions, size: StepSize) -> Step:
     per_tile = model.config.rows_per_tile
     # The tower's memory is linear in its patches, so tiles can stand for one large item.
     own = max(size.tiles, size.item_tiles)
-    tiles = max(own, size.tiles * options.tensor_parallel_size)
+    tiles = max(own, size.tiles * ranks)
     step.encode.update(dict.fromkeys(range(own), np.zeros((side, side, 3), np.uint8)))
     step.item_rows.update(dict.fromkeys(range(tiles), per_tile))
     offsets = np.arange(min(len(prompt.token_ids), tiles * per_tile))

@@ -30,12 +30,14 @@ def test_a_worker_finds_its_gpu_among_those_it_sees(monkeypatch, visible, assign
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("noset", ["", "1"])
-def test_ranks_see_their_group_s_gpus_and_each_takes_its_own(tmp_path_factory, noset):
+@pytest.mark.parametrize("noset", ["0", "1"])
+def test_ranks_see_their_group_s_gpus_and_each_takes_its_own(tmp_path_factory, monkeypatch, noset):
+    monkeypatch.setenv(NOSET, noset)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     options = EngineOptions(tensor_parallel_size=2)
     with Nodes(tmp_path_factory.mktemp("gpus")) as nodes, client_environment():
         nodes.add(num_cpus=2, num_gpus=3)
-        with nodes.job(runtime_env={"env_vars": {NOSET: noset}}), NodeClient() as client:
+        with nodes.job(), NodeClient() as client:
             other = ray.remote(num_gpus=1)(type("Other", (), {})).remote()
             taken = ray.get(other.__ray_call__.remote(lambda _: ray.get_gpu_ids()))
             group = WorkerGroup(client, Reservation(client, options, 0).placements(), {}, options)

@@ -96,7 +96,7 @@ def launches():
 
 def deep_config(folder):
     config = read_model_config(Checkpoint(folder))
-    decoder = replace(config.decoder, layers=32, attention=config.decoder.attention[:1] * 32)
+    decoder = replace(config.decoder, attention=config.decoder.attention[:1] * 32)
     return replace(config, decoder=decoder, tower=replace(config.tower, layers=24), tower_blocks=24)
 
 

@@ -27,7 +27,7 @@ from tests.support.gpu import EagerCapturer, gpu_llm, needs_triton, overlapping_
 from tests.support.recipes import CARRIED, NAMES, load_cases
 
 CPU = torch.device("cpu")
-QUICK = ("phi35_vision", "deepseek_vl2_small", "qwen2_5_vl", "qwen3_vl")
+QUICK = ("phi35_vision", "qwen2_5_vl", "qwen3_vl")
 
 
 def reference_kernels(*_):

@@ -17,6 +17,7 @@ from foveate.workers.engine.builder import LoadedModel, open_checkpoint
 from foveate.workers.executor import Executor
 from foveate.workers.hf_backend.estimate import TransformersMemoryEstimator
 from foveate.workers.hf_backend.model_runner import GenerateRunner
+from foveate.workers.hf_backend.tower import TowerMemoryEstimator
 from foveate.workers.memory.advice import require_fit
 from foveate.workers.memory.devices import choose_device, configure_threads
 from foveate.workers.memory.estimate import MemoryEstimator, NativeMemoryEstimator
@@ -41,6 +42,8 @@ def make_estimator(options: EngineOptions, files: ModelFiles) -> MemoryEstimator
     checkpoint = open_checkpoint(options, files)
     if files.native:
         return NativeMemoryEstimator(checkpoint)
+    if files.transformers_tower:
+        return TowerMemoryEstimator(options, files)
     return TransformersMemoryEstimator(options, files)
 
 

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from foveate.models.errors import ModelError
+from foveate.models.families.base import ModelConfig
 from foveate.models.families.loader import read_model_config
 from foveate.models.footprint import Footprint, estimate_footprint, stored_dtype
 from foveate.models.layers.attention import AttentionConfig
@@ -74,9 +75,9 @@ class MemoryEstimator(ABC):
 class NativeMemoryEstimator(MemoryEstimator):
     is_paged = True
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, config: ModelConfig | None = None) -> None:
         self.checkpoint = checkpoint
-        self.config = read_model_config(checkpoint)
+        self.config = config or read_model_config(checkpoint)
         self.quantizations = () if self.config.quant_format else ("int8", "int4")
         self.max_positions = self.config.decoder.max_positions
         self.rows_per_tile = self.config.rows_per_tile

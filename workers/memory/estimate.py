@@ -11,7 +11,7 @@ from foveate.models.footprint import Footprint, estimate_footprint, stored_dtype
 from foveate.models.layers.attention import AttentionConfig
 from foveate.models.layers.latent_attention import LatentAttentionConfig
 from foveate.models.loading.checkpoint import Checkpoint
-from foveate.models.loading.quantization.registry import check_quantization
+from foveate.models.loading.quantization.registry import check_quantization, smaller_modes
 from foveate.models.parallel import TPGroup, length
 from foveate.workers.config.options import GIB, EngineOptions
 from foveate.workers.memory.hardware import Hardware
@@ -78,7 +78,7 @@ class NativeMemoryEstimator(MemoryEstimator):
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig | None = None) -> None:
         self.checkpoint = checkpoint
         self.config = config or read_model_config(checkpoint)
-        self.quantizations = () if self.config.quant_format else ("int8", "int4")
+        self.quantizations = smaller_modes(self.config.quant_format)
         self.max_positions = self.config.decoder.max_positions
         self.rows_per_tile = self.config.rows_per_tile
         self.max_item_rows = self.config.max_item_rows

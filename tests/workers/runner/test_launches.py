@@ -153,4 +153,3 @@ def test_images_take_under_100_launches_and_decode_one_graph(launches, built, na
     # The rest uploads the inputs, and copies them to the graph's buffers.
     assert decode["graph"] == 1 and decode.total() <= 7, decode
     assert not (decode["triton"] or decode["collective"])
-    print(name, ranks, eager.total(), with_images.total(), dict(decode))

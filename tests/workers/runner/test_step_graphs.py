@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from foveate.models.families.loader import load_model, read_model_config
@@ -210,3 +211,20 @@ def test_ranks_with_unequal_plans_capture_the_same_graphs(tiny, second):
     assert sizes == other_sizes and all(map(bool, sizes)) == bool(second[0])
     assert not other_logits
     assert_close(logits, run_rank(tiny, TPGroup(), (0, 0, 0))[1], atol=1e-4, rtol=1e-4)
+
+
+def test_a_clip_s_patches_are_those_of_the_convolution_over_time(built):
+    checkpoint = Checkpoint(built("qwen3_vl").folder)
+    config = read_model_config(checkpoint)
+    source = SafetensorsFiles(checkpoint.weight_paths())
+    model = load_model(config, source, reference_kernels(), TPGroup())
+    stored = load_file(checkpoint.weight_paths()[0])
+    weight, bias = (
+        stored[f"model.visual.patch_embed.proj.{n}"].float() for n in ("weight", "bias")
+    )
+    side = config.cell_size
+    clip = torch.randn(config.frames, side, side, 3, generator=torch.Generator().manual_seed(0))
+    frames = torch.stack([clip, clip[:1].expand_as(clip)]).permute(0, 4, 1, 2, 3)
+    expected = torch.conv3d(frames, weight, bias, stride=weight.shape[2:])
+    embedded = model.tower_inputs([clip, clip[0]])["embedded"]
+    assert_close(embedded, expected.flatten(2).transpose(1, 2).flatten(0, 1))

@@ -1,130 +1,70 @@
-"""The host's time for a decode step: all of the engine but the model and the logits' arithmetic."""
+"""The host's time for a decode step on a GPU: scheduling, inputs, sampling and detokenizing.
+
+The engine's loop runs with no model, and its tensors are on torch's meta device. Each operation on
+them counts as a kernel launch of a fixed time. The model's own graph launch is not included.
+"""
 
 import argparse
-import time
-from collections import deque
-
-import numpy as np
-import torch
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from statistics import median
 
 from benchmarks.engines import MODEL
-from foveate import SamplingParams
-from foveate.models.files import resolve_files
-from foveate.models.kernels.reference import Kernels
-from foveate.workers.config.options import EngineOptions
-from foveate.workers.engine.core import EngineCore
-from foveate.workers.engine.detokenizer import TokenDecoder
-from foveate.workers.engine.input_processor import EngineCoreRequest
-from foveate.workers.engine.request_handle import RequestHandle
-from foveate.workers.executor import Step, StepOutput
-from foveate.workers.runner.step_inputs import sampled_tokens, token_inputs
-from foveate.workers.sampling.sampler import PendingSamples, sample
-from foveate.workers.scheduler.scheduler import Scheduler, SchedulerConfig
-from foveate.workers.startup import make_builder
+from benchmarks.step_timer import REQUESTS, RUNNING
 
-RUNNING = 256
-BLOCK_SIZE = 16
-CONTEXT = 8192
-_STEPS_PER_TURN = BLOCK_SIZE  # so that each turn fills a block of every answer
-_ANSWER = "A café's red sign stands by the road, under a clear sky — 晴れ. Two people walk past it."
-# Requests that wait, and tokens that each answer already has.
-CASES = ((0, 0), (10_000, 0), (0, 4000))
+Timer = Callable[[str, int], dict[str, float]]
 
 
-class _FixedText(Kernels):
-    """Kernels whose argmax returns the tokens of a fixed text."""
+@contextlib.contextmanager
+def step_timer(checkout: Path, model: str) -> Iterator[Timer]:
+    """A process that times the engine of that checkout."""
+    command = [sys.executable, "-P", str(Path(__file__).with_name("step_timer.py")), model]
+    env = os.environ | {"PYTHONPATH": str(checkout.resolve()), "OMP_NUM_THREADS": "1"}
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env, text=True) as process:
 
-    def __init__(self, token_ids: list[int]) -> None:
-        super().__init__(torch.device("cpu"), torch.float32)
-        text = torch.tensor(token_ids)
-        self._turns = deque(text.roll(-n).repeat(RUNNING)[:RUNNING] for n in range(len(text)))
+        def take_turn(requests: str, length: int) -> dict[str, float]:
+            print(json.dumps([requests, length]), file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline() or sys.exit(f"{checkout} failed."))
 
-    def argmax(self, logits: torch.Tensor) -> torch.Tensor:
-        self._turns.rotate(-1)
-        return self._turns[0][: len(logits)]
-
-
-class _NoModel:
-    """An executor that builds a step's inputs and samples, with no model in between."""
-
-    input_seconds = 0.0
-
-    def __init__(self, kernels: Kernels, vocabulary: int) -> None:
-        self._kernels = kernels
-        self._logits = torch.empty(RUNNING, vocabulary).zero_()
-        self._launched: deque[PendingSamples] = deque()
-
-    def launch(self, step: Step) -> None:
-        began = time.perf_counter()
-        token_inputs(step.chunks, BLOCK_SIZE)
-        rows = len(sampled_tokens(step.chunks, step.sampled_chunks))
-        self.input_seconds += time.perf_counter() - began
-        self._launched.append(sample(self._logits[:rows], step.sampling, self._kernels))
-
-    def collect(self) -> StepOutput:
-        return StepOutput(self._launched.popleft().wait())
-
-
-def decoding(async_scheduling: bool, model: str, waiting: int, generated: int) -> EngineCore:
-    """An engine core whose running requests are all past their prompts."""
-    builder = make_builder(EngineOptions.parse({"model": model}), resolve_files)
-    processor = builder.processor
-    tokenizer = processor.family.tokenizer
-    config = SchedulerConfig(
-        blocks=RUNNING * CONTEXT // BLOCK_SIZE,
-        block_size=BLOCK_SIZE,
-        max_seqs=RUNNING,
-        max_tokens=CONTEXT,
-        max_encoder_rows=1,
-        prefix_caching=True,
-        tile_cache_bytes=0,
-        bytes_per_row=0,
-    )
-    executor = _NoModel(_FixedText(tokenizer.encode(_ANSWER, False)), processor.settings.vocab_size)
-    decoder = TokenDecoder(tokenizer)
-    core = EngineCore(Scheduler(config), executor, decoder, frozenset(), CONTEXT, async_scheduling)
-    for number in range(RUNNING + waiting):
-        prompt = processor({"prompt_token_ids": [100 + number % RUNNING] * (64 + number % 32)})
-        core.add_request(
-            EngineCoreRequest(
-                RequestHandle(str(number), 1), prompt, SamplingParams(temperature=0), 0
-            )
-        )
-    for _ in range(generated + 2 * _STEPS_PER_TURN):
-        core.step()
-    return core
-
-
-def take_turn(core: EngineCore) -> tuple[float, float]:
-    """Mean milliseconds per step: the engine without the model's inputs, then those inputs."""
-    values = core.recorder.stats.values
-    executor = core.executor
-    executor.input_seconds = 0.0
-    before = values["generation_tokens"]
-    began = time.perf_counter()
-    for _ in range(_STEPS_PER_TURN):
-        core.step()
-    seconds = time.perf_counter() - began
-    inputs = executor.input_seconds
-    if values["generation_tokens"] - before != _STEPS_PER_TURN * RUNNING:
-        raise RuntimeError("A step did not give every running request a token.")
-    return (seconds - inputs) * 1e3 / _STEPS_PER_TURN, inputs * 1e3 / _STEPS_PER_TURN
+        yield take_turn
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.overhead", description=__doc__)
-    parser.add_argument("--turns", type=int, default=15)
-    turns = parser.parse_args().turns
-    print(f"Milliseconds a step with {RUNNING} running: median (best) of {turns} turns.\n")
-    print("| Loop |", *(f"{w:,} waiting, answers of {g:,} tokens |" for w, g in CASES))
-    print("|---" * (len(CASES) + 1) + "|")
-    for name, async_scheduling in (("CPU", False), ("GPU", True)):
-        cores = [decoding(async_scheduling, MODEL, *case) for case in CASES]
-        # They alternate, so that a slowdown of the machine affects all cases.
-        times = np.array([list(map(take_turn, cores)) for _ in range(turns)])
-        for part, title in enumerate(("scheduler, sampler and detokenizer", "the model's inputs")):
-            cells = (f"{np.median(own):.2f} ({own.min():.2f}) |" for own in times[..., part].T)
-            print(f"| {name}: {title} |", *cells)
+    parser.add_argument("--release", type=Path, help="A checkout of dc6f1cd, to compare with.")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--requests", nargs="+", choices=REQUESTS, default=list(REQUESTS))
+    parser.add_argument("--lengths", type=int, nargs="+", default=[64, 800, 2500, 4000])
+    parser.add_argument("--turns", type=int, default=5)
+    arguments = parser.parse_args()
+    checkouts = [Path(__file__).parent.parent, *filter(None, [arguments.release])]
+    columns = ["Requests", "Tokens in each", "ms a step", "Launches", "kB to a rank"]
+    columns += ["dc6f1cd, ms", "Its kB", "Ratio of the times"] if arguments.release else []
+    print(f"{RUNNING} running. Times are CPU times: median (best) of {arguments.turns} turns.\n")
+    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+    with contextlib.ExitStack() as stack:
+        timers = [stack.enter_context(step_timer(path, arguments.model)) for path in checkouts]
+        for requests in arguments.requests:
+            for length in arguments.lengths:
+                # They alternate, so that a slowdown of the machine affects both.
+                turns = [[take(requests, length) for take in timers] for _ in range(arguments.turns)]
+                print(f"| {requests} | {length:,} |", " | ".join(_cells(turns)), "|", flush=True)
+
+
+def _cells(turns: list[list[dict[str, float]]]) -> list[str]:
+    times = [[turn["ms"] for turn in own] for own in zip(*turns, strict=True)]
+    spreads = [f"{median(own):.2f} ({min(own):.2f})" for own in times]
+    sizes = [f"{last['bytes'] / 1e3:,.0f}" for last in turns[-1]]
+    cells = [spreads[0], f"{turns[-1][0]['launches']:.0f}", sizes[0]]
+    if len(times) > 1:
+        cells += [spreads[1], sizes[1], f"{median(times[0]) / median(times[1]):.3f}"]
+    return cells
 
 
 if __name__ == "__main__":

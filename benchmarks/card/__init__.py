@@ -1,0 +1,1 @@
+"""A simulated GPU behind the real engine, preprocessing, Ray Data and Serve."""

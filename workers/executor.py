@@ -20,6 +20,13 @@ class ImageRows(NamedTuple):
     rows: NDArray[np.int64]
 
 
+class StateSlots(NamedTuple):
+    """Where a chunk's recurrent layers find their state, and leave it."""
+
+    read: int  # a slot, NO_SLOT or PREVIOUS_TOKEN
+    writes: dict[int, int]  # by a token's offset in the chunk, the slot for the state after it
+
+
 @dataclass(slots=True)  # quicker to make than a NamedTuple, and every step makes one per sequence
 class Chunk:
     """Consecutive tokens of one sequence.
@@ -37,6 +44,7 @@ class Chunk:
     positions: Positions | None = None
     key_ends: NDArray[np.int64] | None = None  # as in `PagedBatch`. None for causal attention.
     num_drafts: int = 0  # how many of the last tokens are guesses, which the step verifies
+    states: StateSlots | None = None  # without it, recurrent layers start empty and keep nothing
     seq_index: int = 0  # under which ranks keep the sequence's block tables; 0 is for padding
 
     def __reduce__(self) -> tuple[type["Chunk"], tuple[Any, ...]]:

@@ -1,4 +1,4 @@
-"""The gated delta-net's reference kernels, and the recurrent state that they carry between steps."""
+"""The gated delta-net's reference kernels, and the state that they carry between steps."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -37,9 +37,12 @@ class Arena:
         self._used += size + -size % _ALIGNMENT
         return block
 
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        block = self.take(math.prod(shape) * dtype.itemsize)
+        return torch.frombuffer(block, dtype=dtype).view(shape)
+
     def copy(self, tensor: Tensor) -> Tensor:
-        block = self.take(tensor.nbytes)
-        return torch.frombuffer(block, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+        return self.empty(tensor.shape, tensor.dtype).copy_(tensor)
 
 
 class TensorPool:

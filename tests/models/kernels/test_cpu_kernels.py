@@ -202,7 +202,7 @@ def test_wrong_shapes_and_indices_are_refused(fast):
         ),
         r"shape \(2, 1, 9": lambda: fast.linear(torch.randn(3, 9), replace(matrix, inputs=9)),
         "panels": lambda: fast.linear(torch.randn(3, 8), replace(matrix, outputs=999)),
-        r"shape \(\d+,\)": lambda: fast.linear(
+        r"shape \(1, 1, 1, \d+\)": lambda: fast.linear(
             torch.randn(3, 8), replace(matrix, bias=torch.ones(1))
         ),
         "not empty": lambda: fast.rms_norm(torch.ones(2, 0), torch.ones(0), 1.0),

@@ -67,7 +67,7 @@ def test_the_kernels_pass(run_sanitized):
 def test_a_read_past_the_end_is_caught(run_sanitized):
     done = run_sanitized(
         "import torch; from foveate.models.kernels.cpu import ops as cpu\n"
-        "cpu._address = lambda tensor, *_: tensor.data_ptr()\n"
+        "cpu.address = lambda tensor, *_: tensor.data_ptr()\n"
         "cpu.CpuKernels(1).rms_norm(torch.ones(1, 64), torch.ones(63), 1.0)"
     )
     assert "ERROR: AddressSanitizer" in done.stderr and "norm_row" in done.stderr

@@ -6,10 +6,15 @@
 constexpr int64_t kQueriesPerTask = 512;  // a multiple of every kPanel
 constexpr int64_t kKeysPerChunk = 43 * kTileRows;
 constexpr int kDecodeHeads = 4;
+constexpr int64_t kLeastKeysPerPiece = 256;
 constexpr int64_t kRowsAhead = 8;  // a tower's rows are too far apart for hardware prefetch
 
 struct QueryRange {
   int64_t sequence, kv_head, first, count;
+  // With one token, the keys may be divided too. A piece writes [count, value size] outputs to
+  // `partial`, and then the base-2 logarithm of each query's sum of weights.
+  int64_t piece = 0, pieces = 1;
+  float* partial = nullptr;
 };
 
 // One task's view of the arguments.
@@ -43,19 +48,20 @@ struct Queries {
   float* out(int64_t q) const {
     return args.out + ((first_token + token(q)) * args.heads + head(q)) * args.values.size;
   }
-  const float* page(const Paged& cache, int64_t index) const {
-    const float* head = cache.data + range.kv_head * cache.head_stride;
+  template <class Cached>
+  const Cached* page(const Paged& cache, int64_t index) const {
+    const Cached* head = static_cast<const Cached*>(cache.data) + range.kv_head * cache.head_stride;
     if (!args.block_tables) return head + first_token * cache.token_stride;
     return head + args.block_tables[range.sequence * args.table_width + index] * cache.block_stride;
   }
 
+  template <class Cached>
   void gather(const Paged& cache, int64_t first, int64_t count, float* to) const {
     int64_t index = first / args.block_size, offset = first % args.block_size;
     for (int64_t key = 0; key < count; ++key, to += cache.size) {
-      const float* from = page(cache, index) + offset * cache.token_stride;
+      const Cached* from = page<Cached>(cache, index) + offset * cache.token_stride;
       prefetch(from, kRowsAhead * cache.token_stride, cache.size);
-      for (int64_t i = 0; i < cache.size; i += kLanes)
-        store_some(to + i, load_some(from + i, cache.size - i), cache.size - i);
+      convert(from, to, cache.size);
       if (++offset == args.block_size) ++index, offset = 0;
     }
   }
@@ -132,11 +138,13 @@ void attend_many(const Queries& queries) {
   }
 
   const Lookahead cached{uintptr_t(scores), 0};  // there is nothing to prefetch
+  const bool is_narrow = args.cache_type == WeightType::kBfloat16;
+  const auto gather = is_narrow ? &Queries::gather<Bfloat16> : &Queries::gather<float>;
   const int64_t length = queries.key_end(count - 1);
   for (int64_t first = queries.first_key(0); first < length; first += kKeysPerChunk) {
     const int64_t chunk = std::min(kKeysPerChunk, length - first);
-    queries.gather(args.keys, first, chunk, keys);
-    queries.gather(args.values, first, chunk, values);
+    (queries.*gather)(args.keys, first, chunk, keys);
+    (queries.*gather)(args.values, first, chunk, values);
     for (int64_t panel = 0; panel < panels; ++panel) {
       const int64_t seen = std::min<int64_t>(chunk, softmax[panel].key_end[kPanel - 1] - first);
       if (seen <= 0 || first + chunk <= softmax[panel].key_start[0]) continue;
@@ -156,105 +164,4 @@ void attend_many(const Queries& queries) {
     for (int64_t i = 0; i < value_size; ++i)
       out[i] = sums[(panel * value_size + i) * kPanel + lane] * inverse;
   }
-}
-
-// Replaces each score by 2^(score - maximum), and returns the sum. The row has room up
-// to a whole number of vectors.
-float exponentiate(float* scores, int64_t length) {
-  float peak = -kInfinity;
-  for (int64_t i = 0; i < length; ++i) peak = scores[i] > peak ? scores[i] : peak;
-  for (int64_t i = length; i % kLanes; ++i) scores[i] = -kInfinity;
-  Vec total{};
-  for (int64_t i = 0; i < length; i += kLanes) {
-    const Vec weight = power_of_two(load(scores + i) - peak);
-    store(scores + i, weight);
-    total += weight;
-  }
-  return sum_lanes(total);
-}
-
-// One token, whose few heads could not fill the lanes: here the head size lies across them.
-template <int kHeads = kDecodeHeads>
-void attend_one(const Queries& queries) {
-  if constexpr (kHeads > 1)
-    if (queries.range.count < kHeads) return attend_one<kHeads - 1>(queries);
-  const AttentionArgs& args = queries.args;
-  const int64_t start = queries.first_key(0), length = queries.length;
-  const int64_t room = ceil_div(length - start, kLanes) * kLanes;
-  const int64_t key_size = args.keys.size, value_size = args.values.size;
-  const float* query = queries.query(0);
-  const float scale = args.scale * kLog2E;
-  float* out = queries.out(0);
-  float* scores = scratch(kHeads * room);
-
-  for (int64_t page = start / args.block_size; page * args.block_size < length; ++page) {
-    const int64_t first = page * args.block_size, skipped = std::max<int64_t>(0, start - first);
-    const float* key = queries.page(args.keys, page) + skipped * args.keys.token_stride;
-    const int64_t last = std::min(first + args.block_size, length);
-    // Pages are scattered in memory, so the next keys and these values are prefetched explicitly.
-    const float* next_keys = queries.page(args.keys, last < length ? page + 1 : page);
-    const float* values = queries.page(args.values, page);
-    for (int64_t at = first + skipped; at < last; ++at, key += args.keys.token_stride) {
-      prefetch(next_keys, (at - first) * args.keys.token_stride, key_size);
-      prefetch(values, (at - first) * args.values.token_stride, value_size);
-      Vec dots[kHeads] = {};
-      for (int64_t i = 0; i < key_size; i += kLanes) {
-        const Vec part = load_some(key + i, key_size - i);
-        FOVEATE_UNROLL
-        for (int h = 0; h < kHeads; ++h)
-          dots[h] += part * load_some(query + h * key_size + i, key_size - i);
-      }
-      FOVEATE_UNROLL
-      for (int h = 0; h < kHeads; ++h) scores[h * room + at - start] = sum_lanes(dots[h]) * scale;
-    }
-  }
-
-  float inverse[kHeads];
-  for (int h = 0; h < kHeads; ++h)
-    inverse[h] = 1.f / exponentiate(scores + h * room, length - start);
-  std::memset(out, 0, kHeads * value_size * sizeof(float));
-  for (int64_t page = start / args.block_size; page * args.block_size < length; ++page) {
-    const int64_t first = page * args.block_size, skipped = std::max<int64_t>(0, start - first);
-    const float* values = queries.page(args.values, page);
-    const int64_t count = std::min(args.block_size, length - first);
-    for (int64_t i = 0; i < value_size; i += kLanes) {
-      const int64_t left = value_size - i;
-      Vec sums[kHeads] = {};
-      for (int64_t at = skipped; at < count; ++at) {
-        const Vec part = load_some(values + at * args.values.token_stride + i, left);
-        FOVEATE_UNROLL
-        for (int h = 0; h < kHeads; ++h) sums[h] += scores[h * room + first + at - start] * part;
-      }
-      FOVEATE_UNROLL
-      for (int h = 0; h < kHeads; ++h) {
-        float* to = out + h * value_size + i;
-        store_some(to, load_some(to, left) + sums[h] * inverse[h], left);
-      }
-    }
-  }
-}
-
-struct AttentionJob {
-  const AttentionArgs& args;
-  const QueryRange* ranges;
-};
-
-void attention_task(const void* context, int64_t index) {
-  const auto& job = *static_cast<const AttentionJob*>(context);
-  const Queries queries(job.args, job.ranges[index]);
-  queries.tokens == 1 ? attend_one(queries) : attend_many(queries);
-}
-
-void attention(const AttentionArgs& args, int threads) {
-  std::vector<QueryRange> ranges;
-  for (int64_t sequence = 0; sequence < args.sequences; ++sequence) {
-    const int64_t tokens = args.query_starts[sequence + 1] - args.query_starts[sequence];
-    const int64_t count = tokens * (args.heads / args.kv_heads);
-    const int64_t step = tokens == 1 ? kDecodeHeads : kQueriesPerTask;
-    for (int64_t kv_head = 0; kv_head < args.kv_heads; ++kv_head)
-      for (int64_t first = 0; first < count; first += step)
-        ranges.push_back({sequence, kv_head, first, std::min(step, count - first)});
-  }
-  const AttentionJob job{args, ranges.data()};
-  parallel_for(threads, ranges.size(), attention_task, &job);
 }

@@ -5,21 +5,59 @@
 
 namespace foveate {
 
+inline bool is_cache_type(WeightType type) {
+  return type == WeightType::kFloat32 || type == WeightType::kBfloat16;
+}
+
+inline const char* quantization_fault(const LinearArgs& args, const InstructionSet& set) {
+  const auto& [scales, zeros, size, count, scale_type] = args.grouped;
+  const auto& [span, parts, norms] = args.narrowing;
+  const bool is_float = args.type < WeightType::kInt8 || args.type == WeightType::kBfloat16Words;
+  if (is_float == (args.scales || scales)) return "quantized weights, and no others, need scales";
+  if (!scales && (args.type == WeightType::kFloat8 || args.type == WeightType::kInt4Words))
+    return "fp8 and int4 weights need scales by group";
+  if ((args.type == WeightType::kInt4Words) != (zeros != nullptr))
+    return "int4 weights, and no others, need zero points";
+  if (scales && (size < 1 || count != (args.depth + size - 1) / size ||
+                 uint64_t(scale_type) > uint64_t(WeightType::kFloat16)))
+    return "the groups' scales do not fit the inputs";
+  if (args.type < WeightType::kInt4Words) return nullptr;
+  if ((span != 16 && span != 32 && span != kMaxSpan) || (scales && size % span))
+    return "a span must be 16, 32 or 64 inputs, and divide the group size";
+  if (args.type == WeightType::kBfloat16Words)
+    return set.bfloat16_linear && span == 32 ? nullptr : "this processor has no bfloat16 product";
+  if (parts < 1 || parts > kMaxParts) return "an input has one to three parts";
+  return (args.type == WeightType::kInt8Words) == (norms != nullptr)
+             ? nullptr
+             : "int8 words, and no others, need norms";
+}
+
 inline const char* fault(const LinearArgs& args, const InstructionSet& set) {
   if (args.rows < 0 || args.depth < 1 || args.columns < 1 || args.groups < 1)
     return "a product needs a matrix that is not empty";
   const int64_t width = args.gated ? set.panel_width / 2 : set.panel_width;
   if (args.panels != (args.columns + width - 1) / width) return "the panels do not fit the outputs";
-  if (uint64_t(args.type) > uint64_t(WeightType::kInt8) ||
+  if (uint64_t(args.type) > uint64_t(WeightType::kBfloat16Words) ||
       uint64_t(args.activation) > uint64_t(Activation::kQuickGelu))
     return "no such weight type or activation";
-  if ((args.type == WeightType::kInt8) != (args.scales != nullptr))
-    return "int8 weights, and no others, need scales";
+  if (const char* problem = quantization_fault(args, set)) return problem;
   if (!args.group_ends) return args.groups == 1 ? nullptr : "several matrices need group ends";
   int64_t row = 0;
   for (int64_t group = 0; group < args.groups; row = args.group_ends[group++])
     if (args.group_ends[group] < row) return "group ends must not fall";
   return row == args.rows ? nullptr : "the last group must end at the last row";
+}
+
+inline const char* fault(const PackArgs& args, const InstructionSet& set) {
+  if (args.matrices < 1 || args.rows < 1 || args.row_bytes < 1 || args.depth < 1)
+    return "a product needs a matrix that is not empty";
+  if (args.gated && args.rows % 2) return "a gated matrix needs as many gate rows as up rows";
+  if (args.panels != (args.rows + set.panel_width - 1) / set.panel_width)
+    return "the panels do not fit the outputs";
+  if (uint64_t(args.type) > uint64_t(WeightType::kBfloat16Words)) return "no such weight type";
+  if (args.norms && (args.span < 4 || args.span % 4 || args.depth * 4 % args.span))
+    return "the spans do not fit the inputs";
+  return nullptr;
 }
 
 inline const char* fault(const NormArgs& args, const InstructionSet&) {
@@ -29,6 +67,9 @@ inline const char* fault(const NormArgs& args, const InstructionSet&) {
 inline const char* fault(const RotaryArgs& args, const InstructionSet&) {
   if (args.heads < 1 || args.kv_heads < 1 || args.head_size < 2 || args.head_size % 2)
     return "rotation needs heads of an even size";
+  if (args.rotary_size < 0 || args.rotary_size > args.head_size || args.rotary_size % 2)
+    return "the rotated part of a head must be even, and fit in it";
+  if (!is_cache_type(args.cache_type)) return "no such type of KV cache";
   if (!args.query_norm != !args.key_norm) return "queries and keys need a norm each, or none";
   for (int64_t token = 0; token < args.tokens; ++token)
     if (args.slots[token] < 0 || args.slots[token] >= args.blocks * args.block_size)
@@ -45,6 +86,11 @@ inline const char* fault(const PackedRotaryArgs& args, const InstructionSet&) {
 inline const char* fault(const AttentionArgs& args, const InstructionSet&) {
   if (args.kv_heads < 1 || args.heads < 1 || args.heads % args.kv_heads)
     return "the heads must be a multiple of the KV heads";
+  if (!is_cache_type(args.cache_type)) return "no such type of KV cache";
+  if (args.in_int8 && (args.block_tables || args.window || args.heads != args.kv_heads ||
+                       args.cache_type != WeightType::kFloat32 || args.keys.size < 1 ||
+                       args.keys.size != args.values.size))
+    return "only a tower's attention runs in int8";
   if (args.sequences < 0 || args.query_starts[0] != 0 ||
       args.query_starts[args.sequences] != args.tokens)
     return "query starts must run from 0 to the number of tokens";

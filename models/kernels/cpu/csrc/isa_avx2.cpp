@@ -4,15 +4,9 @@
 #define FOVEATE_LANES 8
 #define FOVEATE_PANEL_VECTORS 2  // of 16 registers, a tile's sums take 12
 
-#if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
-#else
-#pragma GCC target("avx2,fma,f16c")
-#endif
+FOVEATE_TARGET("avx2,fma,f16c")
 #include "kernels.h"
-#if defined(__clang__)
-#pragma clang attribute pop
-#endif
+FOVEATE_END_TARGET
 
-const foveate::InstructionSet foveate::kAvx2 = instruction_set("avx2");
+foveate::InstructionSet foveate::avx2() { return instruction_set("avx2"); }
 #endif

@@ -4,15 +4,9 @@
 #define FOVEATE_LANES 16
 #define FOVEATE_PANEL_VECTORS 4  // of 32 registers, a tile's sums take 24
 
-#if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx512f,avx512dq,avx512bw,avx512vl,avx2,fma,f16c"))), apply_to = function)
-#else
-#pragma GCC target("avx512f,avx512dq,avx512bw,avx512vl,avx2,fma,f16c")
-#endif
+FOVEATE_TARGET("avx512f,avx512dq,avx512bw,avx512vl,avx2,fma,f16c")
 #include "kernels.h"
-#if defined(__clang__)
-#pragma clang attribute pop
-#endif
+FOVEATE_END_TARGET
 
-const foveate::InstructionSet foveate::kAvx512 = instruction_set("avx512");
+foveate::InstructionSet foveate::avx512() { return instruction_set("avx512"); }
 #endif

@@ -1,5 +1,4 @@
-// Linear layers on packed weights of 8, 16 or 32 bits, with bias, activation, gate and residual
-// applied while the sums are still in the cache.
+// Linear layers in float32 arithmetic, on packed weights of 8, 16 or 32 bits.
 
 // A chunk of one panel stays in the L2 cache while a block of rows is multiplied by it.
 constexpr int64_t kBlockRows = 43 * kTileRows;
@@ -7,48 +6,9 @@ constexpr int64_t kBlockDepth = 1024;
 // Converting weights to float32 competes with the FMAs, so for many rows it is done once, first.
 constexpr int64_t kRowsWorthWidening = 8 * kTileRows;
 
-struct RowBlock {
-  int64_t group, first, rows;
-};
-
 struct LinearJob {
   const LinearArgs& args;
   const RowBlock* blocks;
-};
-
-template <Activation kActivation>
-void finish_as(const LinearArgs& args, RowBlock tile, int64_t panel, const float* sums) {
-  const int64_t width = args.gated ? kPanel / 2 : kPanel, stride = args.columns;
-  const int64_t columns = std::min(width, stride - panel * width);
-  const int64_t first = tile.first * stride + panel * width;
-  const float* residual = args.residual;
-  float* out = args.out;
-  const bool gated = args.gated;
-  const auto scale_at = [&](int64_t i) {
-    return args.scales ? load(args.scales + (tile.group * args.panels + panel) * kPanel + i)
-                       : splat(1);
-  };
-  const auto bias_at = [&](int64_t i) {
-    return args.bias ? load(args.bias + panel * kPanel + i) : Vec{};
-  };
-  for (int64_t i = 0; i < columns; i += kLanes) {
-    const int64_t up = gated ? width + i : i, left = columns - i;
-    const Vec scale = scale_at(i), bias = bias_at(i);
-    const Vec up_scale = scale_at(up), up_bias = bias_at(up);
-    for (int64_t row = 0, at = first + i; row < tile.rows; ++row, at += stride) {
-      Vec value = activate(load(sums + row * kPanel + i) * scale + bias, kActivation);
-      if (gated) value *= load(sums + row * kPanel + up) * up_scale + up_bias;
-      if (residual) value += load_some(residual + at, left);
-      store_some(out + at, value, left);
-    }
-  }
-}
-
-// Indexed by Activation.
-constexpr decltype(&finish_as<Activation::kNone>) kFinishers[] = {
-    finish_as<Activation::kNone>,      finish_as<Activation::kSilu>,
-    finish_as<Activation::kGelu>,      finish_as<Activation::kGeluTanh>,
-    finish_as<Activation::kQuickGelu>,
 };
 
 // A block's rows times `depth` rows of one panel, from row `first` on.
@@ -56,6 +16,27 @@ struct Stretch {
   RowBlock block;
   int64_t panel, first, depth;
 };
+
+// For up to a tile's rows. Each group of inputs is summed alone, and then scaled.
+template <class Weight>
+void multiply_groups(const LinearArgs& args, Stretch stretch, Strided x, int64_t rows,
+                     const Weight* weight, float* sums, Lookahead next) {
+  const float factor = args.type == WeightType::kFloat8 ? kFloat8Factor : 1;
+  const int64_t size = args.grouped.size, end = stretch.first + stretch.depth;
+  const int64_t panel = stretch.block.group * args.panels + stretch.panel;
+  alignas(kCacheLine) float scales[kPanel], part[kTileRows * kPanel];
+  if (!stretch.first) std::memset(sums, 0, rows * kPanel * sizeof(float));
+  for (int64_t k = stretch.first, index = k / size, depth; k < end; k += depth, ++index) {
+    depth = std::min((index + 1) * size, end) - k;
+    multiply_panel(x, rows, weight, depth, part, false, next);
+    widen_scales(args.grouped, panel, index, scales);
+    for (int64_t i = 0; i < rows * kPanel; i += kLanes)
+      store(sums + i, load(sums + i) + load(part + i) * (load(scales + i % kPanel) * factor));
+    x.data += depth;
+    weight += depth * kPanel;
+    next.at += next.step * depth;
+  }
+}
 
 template <class Weight>
 void multiply_stretch(const LinearArgs& args, Stretch stretch, const Weight* weight, float* sums,
@@ -70,18 +51,9 @@ void multiply_stretch(const LinearArgs& args, Stretch stretch, const Weight* wei
       for (int64_t at = tile.first; at < tile.first + tile.rows; ++at)
         prefetch(args.residual, at * args.columns + panel * kPanel, kPanel);
     const Strided x{args.x + tile.first * args.depth + first, args.depth, 1};
-    multiply_panel(x, tile.rows, weight, depth, own, first > 0, next);
+    if (args.grouped.scales) multiply_groups(args, stretch, x, tile.rows, weight, own, next);
+    else multiply_panel(x, tile.rows, weight, depth, own, first > 0, next);
     if (is_last) kFinishers[int(args.activation)](args, tile, panel, own);
-  }
-}
-
-template <class Weight>
-void widen_stretch(const Weight* weight, int64_t depth, float* wide) {
-  for (int64_t i = 0; i < depth * kPanel; i += 2 * kLanes) {
-    Vec first, second;
-    widen(weight + i, first, second);
-    store(wide + i, first);
-    store(wide + i + kLanes, second);
   }
 }
 
@@ -102,7 +74,7 @@ void linear_task(const void* context, int64_t index) {
     const Weight* following = weight + stretch.depth * kPanel;
     const Lookahead next{uintptr_t(following), step};
     if (sizeof(Weight) < sizeof(float) && block.rows >= kRowsWorthWidening) {
-      widen_stretch(weight, stretch.depth, wide);
+      widen_rows(weight, stretch.depth, wide);
       multiply_stretch(args, stretch, wide, sums, next);
     } else {
       multiply_stretch(args, stretch, weight, sums, next);
@@ -111,19 +83,12 @@ void linear_task(const void* context, int64_t index) {
   }
 }
 
+// Indexed by WeightType.
+constexpr Task kLinearTasks[] = {linear_task<float>, linear_task<Bfloat16>, linear_task<Float16>,
+                                 linear_task<int8_t>, linear_task<Float8>};
+
 void linear(const LinearArgs& args, int threads) {
-  std::vector<RowBlock> blocks;
-  for (int64_t group = 0, row = 0; group < args.groups; ++group) {
-    const int64_t end = args.group_ends ? args.group_ends[group] : args.rows;
-    for (; row < end; row += blocks.back().rows) {
-      const int64_t even = ceil_div(end - row, ceil_div(end - row, kBlockRows));
-      blocks.push_back({group, row, std::min(ceil_div(even, kTileRows) * kTileRows, end - row)});
-    }
-  }
+  const std::vector<RowBlock> blocks = row_blocks(args, kBlockRows, kTileRows, threads);
   const LinearJob job{args, blocks.data()};
-  const Task task = args.type == WeightType::kBfloat16  ? linear_task<Bfloat16>
-                    : args.type == WeightType::kFloat16 ? linear_task<Float16>
-                    : args.type == WeightType::kInt8    ? linear_task<int8_t>
-                                                        : linear_task<float>;
-  parallel_for(threads, blocks.size() * args.panels, task, &job);
+  parallel_for(threads, blocks.size() * args.panels, kLinearTasks[int(args.type)], &job);
 }

@@ -48,10 +48,14 @@ class Pool {
     if (slices_.size() != size_t(threads)) resize(threads);
     task_ = task;
     context_ = context;
-    unfinished_ = count;
-    for (int i = 0; i < threads; ++i) {
-      slices_[i].end = count * (i + 1) / threads;
-      slices_[i].untaken = slices_[i].end - count * i / threads;  // publishes the fields above
+    const int64_t used = std::min<int64_t>(threads, count);
+    unfinished_.store(count, std::memory_order_relaxed);
+    open_slices_.store(used, std::memory_order_relaxed);
+    used_slices_.store(used, std::memory_order_relaxed);
+    for (int64_t i = 0; i < used; ++i) {
+      slices_[i].end = count * (i + 1) / used;
+      // Publishes the fields above. A stronger order would wait for each slice's cache line in turn.
+      slices_[i].untaken.store(slices_[i].end - count * i / used, std::memory_order_release);
     }
     ++loops_;
     if (sleepers_ > 0) {
@@ -67,11 +71,15 @@ class Pool {
  private:
   void take_tasks(size_t own) {
     int64_t done = 0;
-    for (size_t i = 0; i < slices_.size(); ++i) {
-      Slice& slice = slices_[(own + i) % slices_.size()];
+    // The caller's is slice 0, and it looks at every slice that is open. So no task is left even if
+    // a helper reads these counts from an earlier loop.
+    const size_t used = used_slices_.load(std::memory_order_relaxed);
+    for (size_t i = 0; own < used && i < used && (!i || open_slices_ > 0); ++i) {
+      Slice& slice = slices_[(own + i) % used];
       for (int64_t left = slice.untaken; left > 0; left = slice.untaken) {
         // Holding a task keeps its loop open, so the fields read below are that loop's.
         if (!slice.untaken.compare_exchange_weak(left, left - 1)) continue;
+        if (left == 1) --open_slices_;
         try {
           task_(context_, slice.end - left);
         } catch (const std::bad_alloc&) {
@@ -110,6 +118,7 @@ class Pool {
     for (auto& helper : helpers_) helper.join();
     helpers_.clear();
     stopping_ = false;
+    used_slices_ = 0;
     slices_ = std::vector<Slice>(threads);
     try {
       for (int i = 1; i < threads; ++i) helpers_.emplace_back([this, i] { help(i); });
@@ -121,10 +130,14 @@ class Pool {
   Task task_ = nullptr;
   const void* context_ = nullptr;
   std::vector<Slice> slices_;
-  std::atomic<uint64_t> loops_{0};
-  std::atomic<int64_t> unfinished_{0};
-  std::atomic<int> sleepers_{0};
-  std::atomic<bool> stopping_{false}, out_of_memory_{false};
+  std::atomic<size_t> used_slices_{0};
+  // Idle helpers keep reading this cache line, so counters that tasks change have their own.
+  alignas(64) std::atomic<uint64_t> loops_{0};
+  std::atomic<bool> stopping_{false};
+  alignas(64) std::atomic<int64_t> unfinished_{0};
+  alignas(64) std::atomic<int64_t> open_slices_{0};  // with untaken tasks: at 0, stealing stops
+  alignas(64) std::atomic<int> sleepers_{0};
+  std::atomic<bool> out_of_memory_{false};
   std::mutex mutex_;
   std::condition_variable wake_;
   std::vector<std::thread> helpers_;
@@ -149,6 +162,13 @@ float* scratch(int64_t floats) {
   thread_local std::vector<CacheLine> lines;
   lines.resize(std::max<size_t>(lines.size(), floats / 16 + 1));
   return reinterpret_cast<float*>(lines.data());
+}
+
+int8_t* shared_scratch(int64_t bytes) {
+  thread_local std::vector<CacheLine> lines;
+  const size_t count = bytes / sizeof(CacheLine) + 1;
+  if (count > lines.size()) lines = std::vector<CacheLine>(count);
+  return reinterpret_cast<int8_t*>(lines.data());
 }
 
 }  // namespace foveate

@@ -1,6 +1,22 @@
 // Kernels that treat each token alone: the norms, and rotary embedding with the cache write.
 
 constexpr int64_t kRowsPerTask = 32;
+constexpr int64_t kLeastRowsPerTask = 4;  // fewer take less time than handing them to a thread
+
+template <class Args, void (*kRow)(const Args&, int64_t row)>
+void each_row(const Args& args, int64_t rows, int threads) {
+  struct Job {
+    const Args& args;
+    int64_t rows, step;
+    static void run(const void* context, int64_t index) {
+      const Job& job = *static_cast<const Job*>(context);
+      const int64_t last = std::min((index + 1) * job.step, job.rows);
+      for (int64_t row = index * job.step; row < last; ++row) kRow(job.args, row);
+    }
+  };
+  const Job job{args, rows, std::clamp(ceil_div(rows, threads), kLeastRowsPerTask, kRowsPerTask)};
+  parallel_for(threads, ceil_div(rows, job.step), Job::run, &job);
+}
 
 void norm_row(const NormArgs& args, const float* x, float* out) {
   const int64_t width = args.width, whole = width / kLanes * kLanes;
@@ -26,15 +42,12 @@ void norm_row(const NormArgs& args, const float* x, float* out) {
   }
 }
 
-void norm_task(const void* context, int64_t index) {
-  const auto& args = *static_cast<const NormArgs*>(context);
-  const int64_t last = std::min((index + 1) * kRowsPerTask, args.rows);
-  for (int64_t row = index * kRowsPerTask; row < last; ++row)
-    norm_row(args, args.x + row * args.width, args.out + row * args.width);
+void norm_token(const NormArgs& args, int64_t row) {
+  norm_row(args, args.x + row * args.width, args.out + row * args.width);
 }
 
 void norm(const NormArgs& args, int threads) {
-  parallel_for(threads, ceil_div(args.rows, kRowsPerTask), norm_task, &args);
+  each_row<NormArgs, norm_token>(args, args.rows, threads);
 }
 
 // Dimension i is paired with i + half. `out` may be `x`.
@@ -47,50 +60,46 @@ void rotate_head(const float* x, const float* cos, const float* sin, int64_t hal
   }
 }
 
-// Writes the head's RMSNorm to `out`, if there is a weight. Returns the head to rotate.
-const float* normed_head(const RotaryArgs& args, const float* weight, const float* x, float* out) {
-  if (!weight) return x;
-  norm_row({x, weight, nullptr, out, 1, args.head_size, args.eps}, x, out);
-  return out;
+// The head's RMSNorm, if there is a weight, and then the rotation.
+void prepare_head(const RotaryArgs& args, int64_t token, const float* weight, const float* x,
+                  float* out) {
+  const int64_t rotated = args.rotary_size, half = rotated / 2;
+  if (weight) norm_row({x, weight, nullptr, out, 1, args.head_size, args.eps}, x, out);
+  else convert(x + rotated, out + rotated, args.head_size - rotated);
+  rotate_head(weight ? out : x, args.cos + token * half, args.sin + token * half, half, out);
 }
 
-void rotary_task(const void* context, int64_t index) {
-  const auto& args = *static_cast<const RotaryArgs*>(context);
-  const int64_t size = args.head_size, half = size / 2;
-  const int64_t last = std::min((index + 1) * kRowsPerTask, args.tokens);
-  for (int64_t token = index * kRowsPerTask; token < last; ++token) {
-    const float* head = args.qkv + token * (args.heads + 2 * args.kv_heads) * size;
-    const float *cos = args.cos + token * half, *sin = args.sin + token * half;
-    for (int64_t h = 0; h < args.heads; ++h, head += size) {
-      float* query = args.queries + (token * args.heads + h) * size;
-      rotate_head(normed_head(args, args.query_norm, head, query), cos, sin, half, query);
-    }
-    const int64_t block = args.slots[token] / args.block_size;
-    const int64_t offset = args.slots[token] % args.block_size;
-    for (int64_t h = 0; h < args.kv_heads; ++h, head += size) {
-      const int64_t at = ((block * args.kv_heads + h) * args.block_size + offset) * size;
-      float* key = args.keys + at;
-      rotate_head(normed_head(args, args.key_norm, head, key), cos, sin, half, key);
-      std::memcpy(args.values + at, head + args.kv_heads * size, size * sizeof(float));
-    }
+template <class Cached>
+void rotate_token(const RotaryArgs& args, int64_t token) {
+  const int64_t size = args.head_size;
+  const float* head = args.qkv + token * (args.heads + 2 * args.kv_heads) * size;
+  for (int64_t h = 0; h < args.heads; ++h, head += size)
+    prepare_head(args, token, args.query_norm, head, args.queries + (token * args.heads + h) * size);
+  const int64_t block = args.slots[token] / args.block_size;
+  const int64_t offset = args.slots[token] % args.block_size;
+  float* key = scratch(size);
+  for (int64_t h = 0; h < args.kv_heads; ++h, head += size) {
+    const int64_t at = ((block * args.kv_heads + h) * args.block_size + offset) * size;
+    prepare_head(args, token, args.key_norm, head, key);
+    convert(key, static_cast<Cached*>(args.keys) + at, size);
+    convert(head + args.kv_heads * size, static_cast<Cached*>(args.values) + at, size);
   }
 }
 
 void rotate_and_cache(const RotaryArgs& args, int threads) {
-  parallel_for(threads, ceil_div(args.tokens, kRowsPerTask), rotary_task, &args);
+  if (args.cache_type == WeightType::kBfloat16)
+    each_row<RotaryArgs, rotate_token<Bfloat16>>(args, args.tokens, threads);
+  else
+    each_row<RotaryArgs, rotate_token<float>>(args, args.tokens, threads);
 }
 
-void packed_rotary_task(const void* context, int64_t index) {
-  const auto& args = *static_cast<const PackedRotaryArgs*>(context);
+void rotate_patch(const PackedRotaryArgs& args, int64_t token) {
   const int64_t size = args.head_size, half = size / 2;
-  const int64_t last = std::min((index + 1) * kRowsPerTask, args.tokens);
-  for (int64_t token = index * kRowsPerTask; token < last; ++token) {
-    float* head = args.qkv + token * 3 * args.heads * size;
-    for (int64_t h = 0; h < 2 * args.heads; ++h, head += size)
-      rotate_head(head, args.cos + token * half, args.sin + token * half, half, head);
-  }
+  float* head = args.qkv + token * 3 * args.heads * size;
+  for (int64_t h = 0; h < 2 * args.heads; ++h, head += size)
+    rotate_head(head, args.cos + token * half, args.sin + token * half, half, head);
 }
 
 void rotate_packed(const PackedRotaryArgs& args, int threads) {
-  parallel_for(threads, ceil_div(args.tokens, kRowsPerTask), packed_rotary_task, &args);
+  each_row<PackedRotaryArgs, rotate_patch>(args, args.tokens, threads);
 }

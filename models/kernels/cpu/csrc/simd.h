@@ -11,6 +11,7 @@ typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 template <class T = Vec>
 FOVEATE_INLINE T load(const void* from) {
@@ -35,21 +36,71 @@ FOVEATE_INLINE void store_some(float* to, Vec value, int64_t count) {
 }
 
 // Prefetches memory. The address need not be valid.
-FOVEATE_INLINE void prefetch(const float* from, int64_t offset, int64_t count) {
-  const uintptr_t first = uintptr_t(from) + offset * sizeof(float);
-  for (uintptr_t at = first; at < first + count * sizeof(float); at += kCacheLine)
+template <class T>
+FOVEATE_INLINE void prefetch(const T* from, int64_t offset, int64_t count) {
+  const uintptr_t first = uintptr_t(from) + offset * sizeof(T);
+  for (uintptr_t at = first; at < first + count * sizeof(T); at += kCacheLine)
     __builtin_prefetch((const void*)at, 0, 2);
 }
 
 FOVEATE_INLINE Vec splat(float value) { return value - Vec{}; }
 FOVEATE_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
-FOVEATE_INLINE float sum_lanes(Vec v) {
-  typedef float Quad __attribute__((vector_size(16)));
+FOVEATE_INLINE Vec magnitude(Vec v) { return (Vec)((Bits)v & 0x7fffffffu); }
+
+typedef float Quad __attribute__((vector_size(16)));
+
+// Lane i of the result is the sum of lanes i, i + 4, i + 8...
+FOVEATE_INLINE Quad sum_quads(Vec v) {
   Quad sum = {v[0], v[1], v[2], v[3]};
   FOVEATE_UNROLL
   for (int i = 4; i < kLanes; i += 4) sum += Quad{v[i], v[i + 1], v[i + 2], v[i + 3]};
+  return sum;
+}
+
+FOVEATE_INLINE float sum_lanes(Vec v) {
+  const Quad sum = sum_quads(v);
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+FOVEATE_INLINE float largest_lane(Vec v) {
+  Quad best = {v[0], v[1], v[2], v[3]};
+  FOVEATE_UNROLL
+  for (int i = 4; i < kLanes; i += 4) {
+    const Quad next = {v[i], v[i + 1], v[i + 2], v[i + 3]};
+    best = best > next ? best : next;
+  }
+  return std::max(std::max(best[0], best[1]), std::max(best[2], best[3]));
+}
+
+enum class Bfloat16 : uint16_t {};
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+FOVEATE_INLINE Vec load_some(const Bfloat16* from, int64_t count) {
+  Halves halves{};
+  if (count >= kLanes) halves = load<Halves>(from);
+  else std::memcpy(&halves, from, count * sizeof(Bfloat16));
+#if FOVEATE_LANES == 16
+  return (Vec)((Bits)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)halves) << 16);
+#elif FOVEATE_LANES == 8
+  return (Vec)((Bits)_mm256_cvtepu16_epi32((__m128i)halves) << 16);
+#else
+  return (Vec)(__builtin_convertvector(halves, Bits) << 16);
+#endif
+}
+
+// Rounds to the nearest, and ties to even.
+FOVEATE_INLINE void store_some(Bfloat16* to, Vec value, int64_t count) {
+  const Bits bits = (Bits)value, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const Halves halves = __builtin_convertvector(value == value ? rounded : Bits{} + 0x7fc0, Halves);
+  if (count >= kLanes) __builtin_memcpy(to, &halves, sizeof halves);
+  else std::memcpy(to, &halves, count * sizeof(Bfloat16));
+}
+
+template <class From, class To>
+FOVEATE_INLINE void convert(const From* from, To* to, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes)
+    store_some(to + i, load_some(from + i, count - i), count - i);
 }
 
 constexpr float kLog2E = 1.44269504f;

@@ -6,8 +6,8 @@ constexpr int kPanelVectors = FOVEATE_PANEL_VECTORS;
 constexpr int kPanel = kPanelVectors * kLanes;
 constexpr int kTileRows = 6;
 
-enum class Bfloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
+enum class Float8 : uint8_t {};  // E4M3
 
 // Each `widen` reads two vectors' worth of a panel's row.
 FOVEATE_INLINE void widen(const float* from, Vec& first, Vec& second) {
@@ -29,14 +29,12 @@ FOVEATE_INLINE Vec widen_halves(const Float16* from) {
 #elif FOVEATE_LANES == 8
   return (Vec)_mm256_cvtph_ps(load<__m128i>(from));
 #elif defined(__aarch64__)
-  __fp16 halves[4];
-  __builtin_memcpy(halves, from, sizeof halves);
-  return Vec{halves[0], halves[1], halves[2], halves[3]};
+  return (Vec)vcvt_f32_f16(vreinterpret_f16_u16(load<uint16x4_t>(from)));
 #else
-  Bits halves = {uint16_t(from[0]), uint16_t(from[1]), uint16_t(from[2]), uint16_t(from[3])};
-  Vec magnitude = (Vec)((halves & 0x7fff) << 13) * 0x1p112f;  // moves the exponent's bias
-  Bits not_finite = (Bits)(magnitude >= 65536.f) & 0x7f800000;
-  return (Vec)((Bits)magnitude | not_finite | (halves & 0x8000) << 16);
+  Bits halves = __builtin_convertvector(load<Halves>(from), Bits);
+  Vec size = (Vec)((halves & 0x7fff) << 13) * 0x1p112f;  // moves the exponent's bias
+  Bits not_finite = (Bits)(size >= 65536.f) & 0x7f800000;
+  return (Vec)((Bits)size | not_finite | (halves & 0x8000) << 16);
 #endif
 }
 
@@ -62,8 +60,41 @@ FOVEATE_INLINE Vec widen_bytes(const int8_t* from) {
 }
 
 FOVEATE_INLINE void widen(const int8_t* from, Vec& first, Vec& second) {
+#if defined(__aarch64__)
+  const int16x8_t both = vmovl_s8(vld1_s8(from));
+  first = (Vec)vcvtq_f32_s32(vmovl_s16(vget_low_s16(both)));
+  second = (Vec)vcvtq_f32_s32(vmovl_high_s16(both));
+#else
   first = widen_bytes(from);
   second = widen_bytes(from + kLanes);
+#endif
+}
+
+// Moved to the same places in a float16, an fp8 number's fields mean 1/256 of it, subnormal or not.
+constexpr float kFloat8Factor = 256;
+
+FOVEATE_INLINE void widen(const Float8* from, Vec& first, Vec& second) {
+  typedef uint16_t Shorts __attribute__((vector_size(4 * kLanes)));
+#if FOVEATE_LANES == 16
+  const Shorts extended = (Shorts)_mm512_cvtepi8_epi16(load<__m256i>(from));
+#elif FOVEATE_LANES == 8
+  const Shorts extended = (Shorts)_mm256_cvtepi8_epi16(load<__m128i>(from));
+#else
+  typedef int8_t Bytes __attribute__((vector_size(2 * kLanes)));
+  const Shorts extended = __builtin_convertvector(load<Bytes>(from), Shorts);
+#endif
+  const Shorts halves = extended << 7 & 0xbfff;
+  widen(reinterpret_cast<const Float16*>(&halves), first, second);
+}
+
+template <class Weight>
+FOVEATE_INLINE void widen_rows(const Weight* weight, int64_t rows, float* wide) {
+  for (int64_t i = 0; i < rows * kPanel; i += 2 * kLanes) {
+    Vec first, second;
+    widen(weight + i, first, second);
+    store(wide + i, first);
+    store(wide + i + kLanes, second);
+  }
 }
 
 struct Strided {

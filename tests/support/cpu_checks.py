@@ -1,0 +1,179 @@
+"""Checks of one instruction set's kernels, small enough to run on an emulator as well."""
+
+import itertools
+
+import torch
+from torch.nn import functional
+from torch.testing import assert_close
+
+from foveate.models.kernels.cpu import ops
+from foveate.models.kernels.cpu.ops import CpuKernels
+from foveate.models.kernels.quantized import QuantizedWeight, Scheme, pack_int4, quantize
+from foveate.models.kernels.reference import Kernels
+
+CPU = torch.device("cpu")
+REFERENCE = Kernels(CPU, torch.float32)
+CLOSE = {"atol": 2e-5, "rtol": 2e-5}
+W8A8 = Scheme("int8", None, "int8")
+# Rows, inputs and outputs. They cross the edges of tiles, blocks, spans and panels.
+SHAPES = [(1, 1, 1), (1, 577, 67), (2, 130, 33), (5, 1100, 17), (19, 200, 70), (103, 81, 9)]
+CHECKS = []
+
+
+def check(function):
+    CHECKS.append(function)
+    return function
+
+
+def products(kernels, prepare, shapes=SHAPES):
+    """Yields (result, expected). `prepare` gives the weight to pack, and the same in float32."""
+    activations = itertools.cycle([None, "silu", "gelu", "gelu_tanh", "quick_gelu"])
+    for (rows, inputs, outputs), gated in itertools.product(shapes, [False, True]):
+        stored, exact = prepare(torch.randn(outputs * (1 + gated), inputs) / inputs**0.5)
+        bias = torch.randn(len(exact))
+        arguments = (next(activations), torch.randn(rows, outputs))
+        x = torch.randn(rows, inputs).bfloat16().float()
+        yield (
+            kernels.linear(x, kernels.pack(stored, bias, gated), *arguments),
+            REFERENCE.linear(x, REFERENCE.pack(exact, bias, gated), *arguments),
+        )
+
+
+def in_scheme(scheme, scale_dtype=None):
+    def prepare(weight):
+        own = quantize(weight, scheme, CPU)
+        scales = own.scales.to(scale_dtype or own.scales.dtype)
+        own = QuantizedWeight(scheme, own.inputs, own.values, scales, own.zeros)
+        return own, own.dequantize()
+
+    return prepare
+
+
+def relative_error(result, expected):
+    return float((result - expected).norm() / expected.norm())
+
+
+@check
+def quantized_weights_give_the_float32_product(instruction_set):
+    kernels = CpuKernels(3, instruction_set)
+    for prepare in (
+        in_scheme(Scheme("int4", 128)),
+        in_scheme(Scheme("int4", 32), torch.float16),
+        in_scheme(Scheme("int4", 48), torch.float32),
+        in_scheme(Scheme("int4")),
+        in_scheme(Scheme("int8")),
+        in_scheme(Scheme("int8", 48), torch.bfloat16),
+        in_scheme(Scheme("fp8", None, "fp8")),
+        in_scheme(Scheme("fp8", 128), torch.float16),
+    ):
+        for result, expected in products(kernels, prepare):
+            assert_close(result, expected, **CLOSE)
+
+
+@check
+def every_finite_fp8_weight_is_widened_exactly(instruction_set):
+    kernels = CpuKernels(1, instruction_set)
+    codes = torch.tensor([code for code in range(256) if code % 128 != 127], dtype=torch.uint8)
+    values = codes.view(torch.float8_e4m3fn)[:, None]
+    matrix = kernels.pack(QuantizedWeight(Scheme("fp8"), 1, values, torch.full((254, 1), 0.5)))
+    assert torch.equal(kernels.linear(torch.ones(1, 1), matrix), values.float().T / 2)
+
+
+@check
+def stacks_with_empty_groups(instruction_set):
+    kernels = CpuKernels(3, instruction_set)
+    stack = torch.randn(5, 2 * 37, 100) * torch.rand(5, 1, 1) / 10
+    x = torch.randn(120, 100)
+    arguments = ("silu", None, torch.tensor([0, 1, 1, 100, 120]))
+    for scheme in (Scheme("int4", 32), Scheme("fp8", 64), Scheme("int8", 16), W8A8):
+        weight = quantize(stack, scheme, CPU)
+        result, expected = (
+            own.linear(x, own.pack(weight, gated=True), *arguments) for own in (kernels, REFERENCE)
+        )
+        assert relative_error(result, expected) < (0.04 if scheme.activations else 2e-6)
+
+
+@check
+def rounded_inputs_cost_little(instruction_set):
+    kernels = CpuKernels(3, instruction_set)
+    for scheme in (W8A8, Scheme("int8", 64, "int8"), Scheme("int4", 32, "int8")):
+        for result, expected in products(kernels, in_scheme(scheme)):
+            assert relative_error(result, expected) < 0.02
+
+
+@check
+def sums_do_not_saturate_at_the_extremes(instruction_set):
+    """Each row is as large as a column and has its signs, which gives the largest sums there are.
+
+    Equal magnitudes round alike, so all of a row's results are off by one small factor. A sum that
+    wrapped around or saturated would stand out.
+    """
+    kernels = CpuKernels(1, instruction_set)
+    signs = torch.randn(24, 64).sign()
+    signs[:2] = torch.tensor([[1.0], [-1.0]])
+    patterns = [signs, signs * (torch.arange(64) % 4 < 2), signs * (torch.arange(64) < 2)]
+    for x, largest in itertools.product(patterns, [127, 40, 3]):
+        values = torch.where(x < 0, -largest - 1, x * largest).to(torch.int8)
+        nibbles = pack_int4(torch.where(x < 0, 0, 15).to(torch.uint8))
+        ones = torch.ones(len(x), 1)
+        zeros = (torch.arange(len(x)) % 16).to(torch.uint8)[:, None]
+        for weight in (
+            QuantizedWeight(W8A8, 64, values, ones),
+            QuantizedWeight(Scheme("int4", None, "int8"), 64, nibbles, ones, zeros),
+        ):
+            result = kernels.linear(x, kernels.pack(weight))
+            expected = x @ weight.dequantize().T
+            ratios = (result * expected).sum(1, True) / expected.square().sum(1, True)
+            assert (ratios - 1).abs().max() < 0.08
+            assert_close(result, expected * ratios, atol=0.01, rtol=1e-5)
+
+
+@check
+def a_row_does_not_depend_on_its_batch(instruction_set):
+    kernels = CpuKernels(2, instruction_set)
+    x = torch.randn(35, 200) * torch.logspace(-6, 6, 35)[:, None]
+    x[3] = 0
+    x[4, 70] = torch.nan
+    x[5, 199] = torch.inf
+    for scheme in (W8A8, Scheme("int4", 64), Scheme("fp8", 64)):
+        matrix = kernels.pack(quantize(torch.randn(20, 200), scheme, CPU))
+        together = kernels.linear(x, matrix)
+        alone = torch.cat([kernels.linear(row[None], matrix) for row in x])
+        assert_close(together, alone, atol=0, rtol=0, equal_nan=True)
+        assert not together[3].any() and not together[4:6].isfinite().any()
+        assert together[:4].isfinite().all() and together[6:].isfinite().all()
+
+
+@check
+def bfloat16_products(instruction_set):
+    """The inputs are bfloat16 numbers, so both kinds of arithmetic must give the same product."""
+    kernels = CpuKernels(3, instruction_set, bfloat16=True)
+    for result, expected in products(kernels, lambda weight: (weight, weight.bfloat16().float())):
+        assert_close(result, expected, **CLOSE)
+    x = torch.randn(37, 40)
+    names = {name: has_bfloat16 for name, *_, has_bfloat16 in ops._cpu.instruction_sets()}
+    expected = x.bfloat16().float() if names[instruction_set] else x
+    assert torch.equal(kernels.linear(x, kernels.pack(torch.eye(40))), expected)
+
+
+@check
+def attention_in_int8(instruction_set):
+    kernels = CpuKernels(3, instruction_set, int8_attention=True)
+    for lengths, heads, size in [([1], 1, 5), ([49, 3], 2, 72), ([64, 203], 2, 64), ([70], 1, 136)]:
+        qkv = torch.randn(sum(lengths), 3, heads * size)
+        offsets = torch.randn(3, heads * size) * torch.tensor([[0], [30], [30]])  # cost nothing
+        qkv = (qkv + offsets).flatten(1)
+        expected = REFERENCE.packed_attention(qkv, lengths, heads) - offsets[2]
+        result = kernels.packed_attention(qkv, lengths, heads) - offsets[2]
+        assert relative_error(result, expected) < 0.03
+
+
+@check
+def attention_in_int8_at_the_extremes(instruction_set):
+    """Half the keys equal the queries, and have equal values. Both products are at their peak."""
+    kernels = CpuKernels(1, instruction_set, int8_attention=True)
+    sides = torch.tensor([1.0, -1.0]).repeat_interleave(64)[:, None]
+    for pattern in (torch.ones(64), torch.randn(64).sign(), functional.pad(torch.ones(2), (0, 62))):
+        qkv = torch.cat([sides * pattern * 3] * 3, dim=1)
+        expected = REFERENCE.packed_attention(qkv, [128], 1)
+        assert_close(kernels.packed_attention(qkv, [128], 1), expected, atol=0.15, rtol=0)

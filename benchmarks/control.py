@@ -18,7 +18,7 @@ from foveate.cluster.embedded import start_embedded_ray
 from foveate.cluster.parallel import collectives
 from foveate.cluster.parallel.channel import Address, Channel, listen
 from foveate.models.parallel import TPGroup
-from foveate.workers.executor import Chunk, Step, StepOutput
+from foveate.workers.executor import BlockUpdate, Chunk, Step, StepOutput
 from foveate.workers.sampling.metadata import SamplerOutput
 
 _HOST = "127.0.0.1"
@@ -29,10 +29,11 @@ _BLOCK = 16
 
 
 def decode_step(requests: int) -> Step:
-    blocks = _CONTEXT // _BLOCK
-    tables = [array("i", range(n * blocks, (n + 1) * blocks)) for n in range(requests)]
-    chunks = [Chunk([n], _CONTEXT - 1, table) for n, table in enumerate(tables)]
-    return Step(chunks, sampled_chunks=list(range(requests)))
+    """As in a real step, a few of the requests get a new block."""
+    indices = range(1, requests + 1)
+    chunks = [Chunk([n], _CONTEXT, seq_index=n) for n in indices]
+    updates = [BlockUpdate(n, 0, _CONTEXT // _BLOCK, array("i", [n])) for n in indices[::_BLOCK]]
+    return Step(chunks, sampled_chunks=list(range(requests)), block_updates=updates)
 
 
 def _send(value: object, peer: int) -> None:

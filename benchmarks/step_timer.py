@@ -152,6 +152,7 @@ def current_engine(model: str) -> tuple[Any, Callable[[], tuple[Any, Callable[..
 def released_engine(model: str) -> tuple[Any, Callable[[], tuple[Any, Callable[..., None]]]]:
     """The same, with the modules of dc6f1cd."""
     from foveate.models.kernels.twins import Kernels
+    from foveate.workers import batch_sampler
     from foveate.workers.batch_sampler import Samples
     from foveate.workers.batching import Request
     from foveate.workers.constraint import Constraint
@@ -163,8 +164,9 @@ def released_engine(model: str) -> tuple[Any, Callable[[], tuple[Any, Callable[.
     from foveate.workers.scheduler import Scheduler, SchedulerConfig
     from foveate.workers.startup import draw_blueprint
     from foveate.workers.step_inputs import locate, with_carried
-    from foveate.workers.transfers import upload
+    from foveate.workers.transfers import Download, upload
 
+    batch_sampler.Download = lambda tensor: Download(tensor.to("cpu"))  # it copies only from CUDA
     kernels = _with_one_launch_each(Kernels(_META, torch.float32))
 
     class Executor(NoModel):

@@ -137,13 +137,7 @@ class EngineCore:
         step = scheduled.step
         if isinstance(step, Step):
             self._rank_state.add_block_tables(step, scheduled.num_tokens)
-        needs_tokens = self._in_flight and any(map(_needs_last_token, scheduled.sampled))
-        if needs_tokens and getattr(type(self.executor), "sample", None) in (None, Executor.sample):
-            self._collect()
-            for chunk, sequence in zip(step.chunks, scheduled.num_tokens, strict=True):
-                if chunk.token_ids[-1] < 0:
-                    chunk.token_ids[-1] = sequence.token_ids[-1]
-        if needs_tokens and self._in_flight:
+        if self._in_flight and any(map(_needs_last_token, scheduled.sampled)):
             step.sampling = None
         else:
             step.sampling = self._rank_state.sampling(scheduled, self.scheduler.running)

@@ -1,6 +1,5 @@
 """Builds the decoder's index arrays from a step's chunks."""
 
-from array import array
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -15,7 +14,7 @@ from foveate.workers.runner.block_tables import BlockTables
 from foveate.workers.transfers import Arrays
 
 
-def token_inputs(chunks: Sequence[Chunk], tables: BlockTables | int) -> Arrays:
+def token_inputs(chunks: Sequence[Chunk], tables: BlockTables) -> Arrays:
     """Each token's id, position, KV slots and key end, and each chunk's bounds and sequence."""
     token_ids = [chunk.token_ids for chunk in chunks]
     counts = np.array(list(map(len, token_ids)), np.int64)
@@ -33,12 +32,6 @@ def token_inputs(chunks: Sequence[Chunk], tables: BlockTables | int) -> Arrays:
             positions[starts[number] : ends[number]] = chunk.positions
         if chunk.key_ends is not None:
             key_ends[starts[number] : ends[number]] = chunk.key_ends
-    if isinstance(tables, int):
-        stacked = _stack_block_tables([chunk.block_table for chunk in chunks])
-        slots = stacked[chunk_of, indices // tables] * tables + indices % tables
-        paged = {"tables": stacked, "slots": slots}
-    else:
-        paged = {"seq_indices": seq_indices, **tables.slots(seq_indices[chunk_of], indices)}
     return {
         "token_ids": np.fromiter(chain.from_iterable(token_ids), np.int64, len(chunk_of)),
         "positions": positions,
@@ -46,7 +39,8 @@ def token_inputs(chunks: Sequence[Chunk], tables: BlockTables | int) -> Arrays:
         "key_ends": key_ends,
         "starts": starts,
         "lengths": lengths,
-        **paged,
+        "seq_indices": seq_indices,
+        **tables.slots(seq_indices[chunk_of], indices),
     }
 
 
@@ -56,23 +50,6 @@ def sampled_tokens(chunks: Sequence[Chunk], sampled_chunks: list[int]) -> NDArra
     chunk_of = np.array(sampled_chunks, np.int64)
     rows_to_end = chunk_of.searchsorted(chunk_of, "right") - np.arange(len(chunk_of))
     return np.asarray(ends[chunk_of] - rows_to_end)
-
-
-def _stack_block_tables(block_tables: Sequence[Sequence[int]]) -> NDArray[np.int64]:
-    """Copies each table in one piece, so a long sequence costs hardly more than a short one.
-
-    A short row is padded with the next rows' blocks, which attention never reads.
-    """
-    flat = array("i")
-    starts = []
-    width = max(map(len, block_tables))
-    for table in block_tables:
-        starts.append(len(flat))
-        flat.extend(table)
-    flat += array("i", [0]) * width
-    numbers = np.frombuffer(flat, np.intc).astype(np.int64)
-    rows = np.ndarray((starts[-1] + 1, width), np.int64, numbers, strides=(8, 8))
-    return rows[starts]
 
 
 def image_inputs(

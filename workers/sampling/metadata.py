@@ -134,9 +134,6 @@ class SamplingState:
         """The next row sends the settings and the whole history again."""
         self._num_sent = None
 
-    def add_row(self, *_: object) -> None:
-        """Unused: the engine's core adds the rows."""
-
     def check_draft(self, draft: list[int]) -> int:
         """How many draft tokens come before a stop token, or one that the grammar refuses."""
         draft = list(takewhile(lambda token_id: token_id not in self.stop_ids, draft))

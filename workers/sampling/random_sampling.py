@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from foveate.models.kernels.nucleus import nucleus_argmax
 from foveate.models.kernels.reference import Kernels
 from foveate.workers.sampling.metadata import SamplingMetadata
 from foveate.workers.transfers import Arrays, grown
@@ -63,8 +61,7 @@ class RandomSampler:
             # cumulative distribution, this changes with rounding only at a near tie.
             noisy = self._add_gumbel_noise(scores, seeds)
             if settings["top_p"].any():
-                plain = partial(nucleus_argmax, argmax=self._kernels.argmax)
-                drawn = getattr(self._kernels, "nucleus_argmax", plain)(scores, noisy, top_p)
+                drawn = self._kernels.nucleus_argmax(scores, noisy, top_p)
             else:
                 drawn = self._kernels.argmax(noisy)
             token_ids.index_copy_(0, rows, drawn)

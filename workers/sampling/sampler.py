@@ -113,16 +113,6 @@ class Sampler:
                 self._num_logprobs[seq_index] = settings.num_logprobs
 
 
-def sample(
-    logits: Tensor, metadata: SamplingMetadata, kernels: Kernels, _: object = None
-) -> PendingSamples:
-    """For runners that have no `Sampler` yet."""
-    if "sampler" not in vars(kernels):
-        vars(kernels)["sampler"] = Sampler(kernels)
-    sampler: Sampler = vars(kernels)["sampler"]
-    return sampler.sample(logits, metadata)
-
-
 def _by_row(kept: dict[int, _T], metadata: SamplingMetadata) -> dict[int, _T]:
     if not kept:
         return {}

@@ -40,9 +40,10 @@ class Sizes:
     routing: Routing | None = None
     schemes: frozenset[Scheme] = frozenset()  # of the quantized matrices
     fp8_cache: bool = False
-    matrix: tuple[int, int] = (528, 1040)  # inputs and outputs: larger ones use the same kernels
-    split_matrix: tuple[int, int] = (1552, 48)  # so narrow that its inputs are split
-    stacked_matrix: tuple[int, int] = (272, 80)
+    # Inputs and outputs. Larger ones use the same kernels, if a row is a multiple of 16 bytes too.
+    matrix: tuple[int, int] = (544, 1040)
+    split_matrix: tuple[int, int] = (1568, 48)  # so narrow that its inputs are split
+    stacked_matrix: tuple[int, int] = (288, 96)
     rows: Sequence[int] = (3, 70, 300)  # matmul row counts: one for each tile size
     context: int = 700
 

@@ -231,7 +231,8 @@ def paged_attention(
     columns = [max(16, power_of_two(piece)) for piece in (front, size - front)]  # tl.dot needs 16
     sequences, table_width = tables.shape
     group = heads // kv_heads
-    values = None if is_latent else readable(gpu, cache.values)
+    # Triton does not pipeline an FP8 tile that is widened for two products, so that is read twice.
+    values = None if is_latent and keys.dtype == queries.dtype else readable(gpu, cache.values)
     part = "all" if prefix_log_sums is None else "prefix"
 
     out = queries.new_empty(tokens, heads * value_size)

@@ -26,7 +26,9 @@ def cpu_profile(enabled: bool = True, title: str = "") -> Iterator[None]:
     by_process: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for thread_id, (process, thread, used) in _thread_seconds().items():
         by_process[process][thread] += (used - before.get(thread_id, ("", "", 0))[2]) / seconds
-    print(f"\n{title} Shares of one core, over {seconds:.1f} s:".replace("\n ", "\n"), file=sys.stderr)
+    print(
+        f"\n{title} Shares of one core, over {seconds:.1f} s:".replace("\n ", "\n"), file=sys.stderr
+    )
     for process, threads in sorted(by_process.items(), key=lambda item: -item[1].total()):
         busiest = threads.most_common(_THREADS_SHOWN)
         shares = ", ".join(f"{name} {share:.1%}" for name, share in busiest if share > _LEAST_SHOWN)
@@ -41,5 +43,9 @@ def _thread_seconds() -> dict[int, tuple[str, str, float]]:
             for thread in process.threads():
                 name = Path(f"/proc/{process.pid}/task/{thread.id}/comm").read_text().strip()
                 name = "main" if thread.id == process.pid else re.sub(r"\d+$", "", name)
-                found[thread.id] = (" ".join(words)[:60], name, thread.user_time + thread.system_time)
+                found[thread.id] = (
+                    " ".join(words)[:60],
+                    name,
+                    thread.user_time + thread.system_time,
+                )
     return found

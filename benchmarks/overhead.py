@@ -53,7 +53,9 @@ def main() -> None:
         for requests in arguments.requests:
             for length in arguments.lengths:
                 # They alternate, so that a slowdown of the machine affects both.
-                turns = [[take(requests, length) for take in timers] for _ in range(arguments.turns)]
+                turns = [
+                    [take(requests, length) for take in timers] for _ in range(arguments.turns)
+                ]
                 print(f"| {requests} | {length:,} |", " | ".join(_cells(turns)), "|", flush=True)
 
 

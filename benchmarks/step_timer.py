@@ -45,7 +45,7 @@ _SCHEDULER = {
 _META = torch.device("meta")
 _LAUNCH_SECONDS = 8e-6
 _VIEW_SECONDS = 2e-6
-_VIEWS = {"__getitem__", "contiguous", "flatten", "split", "unbind", "view"}
+_VIEWS = {"__getitem__", "as_strided", "contiguous", "flatten", "narrow", "unbind", "view"}
 
 
 class FakeGpu(TorchFunctionMode):
@@ -57,6 +57,13 @@ class FakeGpu(TorchFunctionMode):
         self.launches = 0
         rolled = (torch.tensor(text).roll(-n) for n in range(len(text)))
         self._samples = deque(own.repeat(RUNNING)[:RUNNING] for own in rolled)
+        self._own_seconds = 0.0  # that intercepting a call takes
+        tensor = torch.empty(1, device=_META)
+        began = time.thread_time()
+        with self:
+            for _ in range(1000):
+                tensor.view(1)
+        self._own_seconds = (time.thread_time() - began + self.correction) / 1000 - _VIEW_SECONDS
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -72,6 +79,7 @@ class FakeGpu(TorchFunctionMode):
             self.launches += name not in _VIEWS
             charge = _VIEW_SECONDS if name in _VIEWS else _LAUNCH_SECONDS
             self.correction += charge - (time.thread_time() - began)
+        self.correction -= self._own_seconds
         return result
 
 

@@ -6,6 +6,7 @@ run, so a later step cannot overwrite what an earlier one has not sent yet.
 
 import time
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -32,17 +33,24 @@ def upload(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
 
 def upload_joined(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
     """Sends all arrays in one copy."""
-    spans = {}
-    end = 0
-    for name, array in arrays.items():
-        spans[name] = slice(end, end + array.nbytes)
-        end += array.nbytes + -array.nbytes % _ALIGNMENT
-    host = _host_buffer((end,), torch.uint8, device)
-    staged = host.numpy()
-    for name, array in arrays.items():
-        staged[spans[name]] = array.ravel().view(np.uint8)
+    starts = [0, *accumulate(a.nbytes + -a.nbytes % _ALIGNMENT for a in arrays.values())]
+    host = _host_buffer((starts.pop(),), torch.uint8, device)
+    buffer = host.numpy()
+    staged = [
+        np.ndarray(array.shape, array.dtype, buffer, start)
+        for array, start in zip(arrays.values(), starts, strict=True)
+    ]
+    for array, target in zip(arrays.values(), staged, strict=True):
+        target[...] = array
     sent = host.to(device, non_blocking=True)
-    return {n: sent[spans[n]].view(_TYPES[a.dtype]).view(a.shape) for n, a in arrays.items()}
+    # One view for each array, since every torch call takes microseconds and gives up the GIL.
+    typed = {dtype: sent.view(_TYPES[dtype]) for dtype in {array.dtype for array in staged}}
+    return {
+        name: typed[array.dtype].as_strided(
+            array.shape, [step // array.itemsize for step in array.strides], start // array.itemsize
+        )
+        for name, array, start in zip(arrays, staged, starts, strict=True)
+    }
 
 
 def grown(tensor: Tensor, shape: Sequence[int], fill: int = 0) -> Tensor:
@@ -62,7 +70,7 @@ def fill_placeholders(token_ids: Tensor, previous_token_ids: Tensor | None) -> T
     """Replaces each id -1 - n by the token that the previous step sampled in row n."""
     if previous_token_ids is None:
         return token_ids
-    rows = (-1 - token_ids).clamp_(min=0)
+    rows = token_ids.bitwise_not().clamp_(min=0)  # -1 - id
     return token_ids.where(token_ids >= 0, previous_token_ids.index_select(0, rows))
 
 

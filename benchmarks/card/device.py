@@ -88,7 +88,9 @@ class SimulatedCard(Executor):
         pass
 
 
-def load_card(options: EngineOptions, files: ModelFiles, *_: object) -> tuple[Executor, LoadedModel]:
+def load_card(
+    options: EngineOptions, files: ModelFiles, *_: object
+) -> tuple[Executor, LoadedModel]:
     """Takes the place of `load_runner`."""
     torch.set_num_threads(1)
     builder = NativeEngineBuilder(options, files)

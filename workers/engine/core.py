@@ -270,8 +270,9 @@ class EngineCore:
 
     def _clear_in_flight(self) -> None:
         self._in_flight = None
-        while self._with_placeholder:
-            self._with_placeholder.pop().token_ids.pop()
+        for sequence in self._with_placeholder:
+            del sequence.token_ids[-1]
+        self._with_placeholder.clear()
 
     def _recover(self, scheduled: SchedulerOutput, error: Exception) -> None:
         """Shrinks a step that was too large. Bisects any other, down to the request at fault."""

@@ -1,6 +1,7 @@
 """The block tables of all sequences. They stay on the device, and a step sends only new blocks."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 import torch
@@ -36,21 +37,17 @@ class BlockTables:
     def update(self, updates: Sequence[BlockUpdate]) -> None:
         if not updates:
             return
-        self._reserve(
-            max(update.seq_index for update in updates) + 1,
-            max(update.first + len(update.blocks) for update in updates),
-        )
+        seq_indices, groups, firsts, blocks = zip(*updates, strict=True)
+        counts = np.array(list(map(len, blocks)), np.int64)
+        ends = counts + firsts
+        self._reserve(max(seq_indices) + 1, int(ends.max()))
         _, rows, width = self._host.shape
-        indices: list[int] = []
-        blocks: list[int] = []
-        for seq_index, group, first, new in updates:
-            start = (group * rows + seq_index) * width + first
-            indices += range(start, start + len(new))
-            blocks += new
-        changes = np.array([indices, blocks], np.int64)
-        self._host.put(*changes)
-        sent = upload({"changes": changes}, self._tables.device)["changes"]
-        self._tables.view(-1).index_copy_(0, sent[0], sent[1])
+        ends += (np.array(groups) * rows + seq_indices) * width
+        indices = np.arange(counts.sum()) + np.repeat(ends - counts.cumsum(), counts)
+        values = np.fromiter(chain.from_iterable(blocks), np.int64, len(indices))
+        self._host.put(indices, values)
+        sent = upload({"indices": indices, "values": values}, self._tables.device)
+        self._tables.view(-1).index_copy_(0, sent["indices"], sent["values"])
 
     def slots(self, seq_indices: NDArray[np.int64], indices: NDArray[np.int64]) -> Arrays:
         """In each group, the KV slots of the tokens at these indices of these sequences."""
@@ -62,7 +59,8 @@ class BlockTables:
     def gather(self, seq_indices: Tensor, max_length: int) -> dict[str, Tensor]:
         """Each group's tables of these sequences, as [sequences, blocks of the longest]."""
         width = max(-(-max_length // self._block_size), 1)
-        tables = self._tables[:, :, :width].index_select(1, seq_indices)
+        self._reserve(1, width)
+        tables = self._tables.narrow(2, 0, width).index_select(1, seq_indices)
         return {group_key("tables", group): own for group, own in enumerate(tables.unbind())}
 
     def _reserve(self, rows: int, width: int) -> None:

@@ -14,6 +14,8 @@ from foveate.workers.transfers import Arrays, grown
 _IN_PROMPT = 1
 _IN_OUTPUT = 2
 
+_Columns = dict[int, int]  # by token id
+
 
 class _Additions:
     """Amounts to add to the ids and marks of a table's entries, which start at zero."""
@@ -24,15 +26,15 @@ class _Additions:
         self.ids: list[int] = []
         self.marks: list[int] = []
 
-    def add(self, row: int, columns: dict[int, int], token_id: int, first: int = 0) -> None:
-        """Counts an output token. One that is not in `columns` gets the next, after `first`."""
-        column = columns.get(token_id)
-        self.ids.append(token_id if column is None else 0)
-        if column is None:
-            column = columns[token_id] = first + len(columns)
-        self.rows.append(row)
-        self.columns.append(column)
-        self.marks.append(_IN_OUTPUT)
+    def add_output(self, tokens: Mapping[int, list[int]], columns: Mapping[int, _Columns]) -> None:
+        """Counts each row's tokens. A new token gets the row's next column."""
+        for row, token_ids in tokens.items():
+            own = columns[row]
+            for token_id in token_ids:
+                self.rows.append(row)
+                self.ids.append(0 if token_id in own else token_id)
+                self.columns.append(own.setdefault(token_id, len(own)))
+        self.marks += repeat(_IN_OUTPUT, len(self.rows) - len(self.marks))
 
     def arrays(self, name: str, width: int) -> Arrays:
         """Indices into a flattened [rows, 2, width] table, and the amounts."""
@@ -53,7 +55,7 @@ class TokenCounts:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._columns: dict[int, dict[int, int]] = {}  # by sequence index, then by token id
+        self._columns: dict[int, _Columns] = {}  # by sequence index
         self._table = torch.zeros(0, 2, 0, dtype=torch.int32, device=device)  # ids, then marks
         self._factors = torch.zeros(0, len(Penalties._fields), dtype=torch.float32, device=device)
         self._width = 0  # the columns that this step reads
@@ -63,32 +65,30 @@ class TokenCounts:
         arrays = self._add_sequences(metadata, vocab_size, additions) if metadata.added else {}
         if not metadata.new_tokens:
             return arrays
-        for seq_index, token_ids in metadata.new_tokens.items():
-            columns = self._columns[seq_index]
-            for token_id in token_ids:
-                additions.add(seq_index, columns, token_id)
+        additions.add_output(metadata.new_tokens, self._columns)
         rows = {row: n for row, n in metadata.seq_indices.items() if n in metadata.new_tokens}
         longest = max(map(len, map(self._columns.__getitem__, metadata.new_tokens)))
         self._width = max(longest + max(map(len, metadata.drafts.values()), default=0), 1)
         count = max(metadata.new_tokens) + 1
         self._table = grown(self._table, (count, 2, self._width))
         self._factors = grown(self._factors, (count, self._factors.shape[1]))
-        arrays["penalty_rows"] = np.array([list(rows), list(rows.values())], np.int64)
+        arrays["penalty_offsets"] = np.array(list(rows), np.int64)[:, None] * vocab_size
+        arrays["penalty_seq_indices"] = np.array(list(rows.values()), np.int64)
         arrays |= additions.arrays("seen", self._table.shape[2])
         if metadata.drafts:
             arrays |= self._count_drafts(rows, metadata.drafts).arrays("draft", self._width)
         return arrays
 
     def apply(self, logits: Tensor, inputs: Mapping[str, Tensor]) -> None:
-        if "penalty_rows" not in inputs:
+        if "penalty_offsets" not in inputs:
             return
         if "new_penalties" in inputs:
             self._table.index_fill_(0, inputs["new_penalty_indices"], 0)
             self._factors.index_copy_(0, inputs["new_penalty_indices"], inputs["new_penalties"])
         if "seen_indices" in inputs:
             self._table.view(-1).index_add_(0, inputs["seen_indices"], inputs["seen_amounts"])
-        rows, seq_indices = inputs["penalty_rows"]
-        seen = self._table[:, :, : self._width].index_select(0, seq_indices)
+        seq_indices = inputs["penalty_seq_indices"]
+        seen = self._table.narrow(2, 0, self._width).index_select(0, seq_indices)
         if "draft_indices" in inputs:
             seen.view(-1).index_add_(0, inputs["draft_indices"], inputs["draft_amounts"])
         # Unused columns repeat the first, so that all writes to a logit have the same value.
@@ -98,7 +98,7 @@ class TokenCounts:
         repetition = in_prompt.where(marks & _IN_PROMPT > 0, in_output).where(marks > 0, 1.0)
         counts = marks >> 1
         flat = logits.view(-1)
-        indices = token_ids.add(rows[:, None], alpha=logits.shape[1]).view(-1)
+        indices = (token_ids + inputs["penalty_offsets"]).view(-1)
         values = flat.index_select(0, indices).view(marks.shape)
         values = torch.where(values > 0, values / repetition, values * repetition)
         values -= frequency * counts + presence * (counts > 0)
@@ -131,8 +131,9 @@ class TokenCounts:
         """Additions to the step's own copy of the rows, since a draft may be rejected."""
         additions = _Additions()
         for place, (row, seq_index) in enumerate(rows.items()):
-            kept = self._columns[seq_index]
-            new: dict[int, int] = {}
-            for token_id in drafts.get(row, ()):
-                additions.add(place, kept if token_id in kept else new, token_id, len(kept))
+            own = self._columns[seq_index]
+            kept = len(own)
+            additions.add_output({place: drafts.get(row, [])}, {place: own})
+            while len(own) > kept:
+                own.popitem()  # the newest
         return additions

@@ -129,7 +129,7 @@ class Executor(Protocol):
 
         The step before that one is collected in between, while the device runs the model.
         """
-        raise NotImplementedError
+        raise RuntimeError("this executor cannot run with async scheduling")
 
     def collect(self) -> StepOutput:
         """Waits for the oldest step that was launched and not yet collected."""

@@ -97,6 +97,6 @@ def load_card(
     hardware = Hardware.gpu(_MEMORY)
     on_gpu = replace(options, device="auto")
     plan = plan_memory(builder.estimator, on_gpu, hardware, TPGroup())
-    tables = BlockTables(_CPU, options.kv_block_size, plan.blocks, groups=8)
+    tables = BlockTables(_CPU, options.kv_block_size, plan.blocks)
     card = SimulatedCard(tables, builder.processor.family.tokenizer)
     return card, LoadedModel("cuda", hardware.default_dtype, "simulated", plan)

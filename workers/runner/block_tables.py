@@ -68,7 +68,7 @@ class BlockTables:
         if rows <= old_rows and width <= old_width:
             return
         tables = grown(self._tables, (groups, rows, width), self._spare_block)
-        host = np.full(tables.shape, self._spare_block, np.int64)
+        host: NDArray[np.int64] = np.full(tables.shape, self._spare_block, np.int64)
         host[:, :old_rows, :old_width] = self._host
         self._tables = tables
         self._host = host

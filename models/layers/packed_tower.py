@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -87,7 +87,7 @@ def _places(rows: int, columns: int, cell: int, window: int | None) -> NDArray[n
     lengths = np.bincount(windows) * cell**2
     ends = lengths.cumsum()
     cells = np.arange(rows * columns)
-    fields = [
+    fields: list[ArrayLike] = [
         (cell_rows[order] * cell + within // cell).ravel(),
         (cell_columns[order] * cell + within % cell).ravel(),
         rows * cell - 1,

@@ -80,6 +80,8 @@ class CudaGraphCapturer:
 class Graphs:
     """The graphs of one function. There are none until `capture`."""
 
+    sizes: list[int]
+
     def __init__(
         self,
         name: str,
@@ -124,7 +126,7 @@ class Graphs:
         return self._outputs.get(size)
 
     def _clear(self) -> None:
-        self.sizes: list[int] = []
+        self.sizes = []
         self._buffers: dict[str, Tensor] = {}
         self._inputs: dict[int, dict[str, Tensor]] = {}  # views of the buffers
         self._outputs: dict[int, Tensor] = {}  # views of one buffer

@@ -218,7 +218,7 @@ def test_a_clip_s_patches_are_those_of_the_convolution_over_time(built):
     config = read_model_config(checkpoint)
     source = SafetensorsFiles(checkpoint.weight_paths())
     model = load_model(config, source, reference_kernels(), TPGroup())
-    stored = load_file(checkpoint.weight_paths()[0])
+    stored = load_file(*checkpoint.weight_paths())
     weight, bias = (
         stored[f"model.visual.patch_embed.proj.{n}"].float() for n in ("weight", "bias")
     )

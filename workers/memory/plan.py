@@ -20,6 +20,7 @@ _LARGE_ITEM_SHARE = 1 / 2  # for a step with the largest image, in a model that 
 _TILE_CACHE_SHARE = 1 / 16
 _GRAPH_SHARE = 1 / 3
 _PREFILL_GRAPH_SHARE = 1 / 8
+_CONTEXT_BEFORE_GRAPHS = 32768  # prefill graphs never shorten the default context below this
 _HEADROOM_BYTES = GIB // 4  # left free on a GPU, for kernels that load later and fragmentation
 _TILE_CACHE_BYTES = GIB // 4
 _IMAGE_SHARE = 1 / 4  # of what the KV cache could have
@@ -119,7 +120,9 @@ def plan_memory(
     fits = longest >= (options.max_model_len or _MIN_CONTEXT) and given_bytes <= room
     graph_step = StepSize(0, 0)
     if fits and graphs:  # these also give way to any size that the user asked for
-        most_bytes = min(_PREFILL_GRAPH_SHARE * spare, room - required)
+        useful = min(context_bytes, -(-_CONTEXT_BEFORE_GRAPHS // block_size) * block_bytes)
+        kept = given_bytes or max(required, useful)
+        most_bytes = min(_PREFILL_GRAPH_SHARE * spare, room - kept)
         graph_step, size = _choose_graph_step(
             estimator, options, hardware, tp_group, step, most_bytes
         )

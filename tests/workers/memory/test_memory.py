@@ -210,11 +210,12 @@ def test_every_suggestion_fits(phi3, gib, options, advised):
 
 
 def test_prefill_graphs_take_only_spare_memory(phi3):
-    large, small = (planned(phi3, Hardware.gpu(n * GIB)).plan for n in (80, 12))
+    large, medium, small = (planned(phi3, Hardware.gpu(n * GIB)).plan for n in (80, 24, 12))
     assert large.graph_step == large.step
-    assert 0 < small.graph_step.tokens < large.graph_step.tokens
-    longest = planned(phi3, Hardware.gpu(12 * GIB), max_model_len=small.max_supported_len).plan
-    assert longest.fits and longest.graph_step.tokens == 0 < longest.graph_bytes < small.graph_bytes
+    assert 0 < medium.graph_step.tokens < medium.step.tokens and medium.max_model_len >= 32768
+    assert small.graph_step.tokens == 0 < small.graph_bytes
+    longest = planned(phi3, Hardware.gpu(24 * GIB), max_model_len=medium.max_supported_len).plan
+    assert longest.fits and longest.graph_step.tokens == 0
 
 
 def test_on_ray_a_cpu_cache_leaves_memory_for_other_workers(phi3):

@@ -22,6 +22,11 @@ from foveate.workers.config.vllm_options import VLLM_OPTIONS, check_vllm_option
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GIB = 2**30
 
+# The first four quantize while a checkpoint loads. The others are vLLM's names for its format.
+Quantization = Literal[
+    "int8", "int4", "w8a8", "fp8", "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors"
+]
+
 _ALL_COMMANDS = ("ask", "batch", "serve", "plan", "download", "doctor")
 _INFERENCE_COMMANDS = ("ask", "batch", "serve")
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -37,7 +42,7 @@ def _check_model(name: str, value: object) -> str:
 
 def _check_model_impl(name: str, value: object) -> Any:
     impl = "native" if value == "vllm" else value
-    return check_choice(name, impl, ("auto", "native", "transformers"))
+    return check_choice(name, impl, ("auto", "native", "transformers_tower", "transformers"))
 
 
 def _check_image_limit(name: str, value: object) -> object:
@@ -108,9 +113,10 @@ class EngineOptions:
     trust_remote_code: bool = option(
         False, "Allow the checkpoint's own code to run.", commands=_ALL_COMMANDS
     )
-    model_impl: Literal["auto", "native", "transformers"] = option(
+    model_impl: Literal["auto", "native", "transformers_tower", "transformers"] = option(
         "auto",
-        "auto, native or transformers, which is slower and runs more models.",
+        "auto, native, transformers_tower or transformers. Each is slower than the one before, "
+        "and runs more models.",
         check=_check_model_impl,
         commands=_ALL_COMMANDS,
     )
@@ -152,14 +158,13 @@ class EngineOptions:
     # Devices
     device: str = option("auto", "auto, cpu, cuda or cuda:N.", check=_check_device)
     dtype: str = option("auto", "auto, float32, bfloat16 or float16.", check=_check_dtype)
-    quantization: Literal["int8", "int4", "w8a8", "fp8"] | None = option(
+    quantization: Quantization | None = option(
         None,
-        "int8 or int4: smaller decoder weights. w8a8 (CPU) or fp8 (GPU): 8-bit arithmetic too.",
+        "int8 or int4: smaller decoder weights. w8a8 (CPU) or fp8: 8-bit arithmetic too. "
+        "A quantized checkpoint needs none.",
         aliases=("-q",),
     )
-    enforce_eager: bool | None = option(
-        None, "Capture no CUDA graphs. With several devices, the default."
-    )
+    enforce_eager: bool | None = option(None, "Capture no CUDA graphs.")
     tensor_parallel_size: int = option(
         1, "Devices that share one copy of the model.", min=1, aliases=("-tp",)
     )
@@ -255,9 +260,7 @@ class EngineOptions:
 
     @property
     def wants_graphs(self) -> bool:
-        """Whether to capture CUDA graphs on a GPU. Graphs with NCCL collectives are opt-in."""
-        if self.enforce_eager is None:
-            return self.tensor_parallel_size == 1
+        """Whether to capture CUDA graphs on a GPU."""
         return not self.enforce_eager
 
     @property

@@ -26,6 +26,7 @@ class ExpertsConfig:
     layers: frozenset[int]  # the others have a dense MLP
     biased_choice: bool
     routing: Routing
+    gated_shared_width: int = 0  # of one more shared expert, whose output has a sigmoid gate
 
     @classmethod
     def read_deepseek(cls, config: Config, layers: int) -> "ExpertsConfig | None":
@@ -128,10 +129,21 @@ class MixtureOfExperts:
             self._shared = GatedMlp(
                 weights / "shared_experts", hidden, config.shared * config.width, activation
             )
+        self._shared_gate = None
+        if config.gated_shared_width:
+            width = config.gated_shared_width
+            self._shared = GatedMlp(weights / "shared_expert", hidden, width, activation)
+            self._shared_gate = Linear.load(
+                weights.for_role("exact"), {"shared_expert_gate": 1}, hidden
+            )
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
         chosen, scores = self._kernels.route(self._router(x.float()), self._bias, self._routing)
         mixed = self._kernels.mix_experts(
             x, self._gate_up.matrix, self._down.matrix, chosen, scores, self._activation, residual
         )
-        return mixed if self._shared is None else self._shared(x, mixed)
+        if self._shared is None:
+            return mixed
+        if self._shared_gate is None:
+            return self._shared(x, mixed)
+        return self._kernels.gate(self._shared(x, None), self._shared_gate(x), residual=mixed)

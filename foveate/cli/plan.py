@@ -119,7 +119,8 @@ def _lines(report: "PlanReport") -> Iterator[str]:
                 f"There is memory to encode an image of at most {report.max_image_tokens:,} "
                 "tokens. With --detail auto, a larger one is scaled down."
             )
-        if report.context_on_ray < plan.max_supported_len and not options.max_model_len:
+        is_shorter = report.context_on_ray < plan.max_supported_len and not hardware.is_gpu
+        if is_shorter and not options.max_model_len:
             yield (
                 f"On Ray, which leaves memory for other workers, it is {report.context_on_ray:,} "
                 f"unless you give --max-model-len, of up to {plan.max_supported_len}."

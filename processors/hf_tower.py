@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from foveate.models.errors import UnsupportedVariantError
 from foveate.models.files import ModelFiles
 from foveate.models.hf_backend.miniature import SamplePrompt
 from foveate.models.hf_backend.structure import on_meta_device
@@ -39,6 +40,8 @@ class TowerProcessor(TransformersProcessor):
         self, files: ModelFiles, config: TransformersTowerConfig, settings: ProcessorSettings
     ) -> None:
         super().__init__(files, config.hf_config, settings)
+        if self._tag is None:
+            raise UnsupportedVariantError("The model's processor names no image token.")
         self._image_ids = image_token_ids(config.hf_config)
         self._rope_index = None
         if config.decoder.rope.axes is not None:  # the method reads only the config

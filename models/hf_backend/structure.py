@@ -1,13 +1,14 @@
 """The parts of a model that transformers has built, and a checkpoint's names for them."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from foveate.models.errors import UnsupportedVariantError
+from foveate.models.loading.weights import SafetensorsFiles
 
 
 class TextParts(NamedTuple):
@@ -32,6 +33,22 @@ class TextParts(NamedTuple):
 class LoadedAs(NamedTuple):
     name: str  # in the model's state dict
     is_converted: bool  # transformers splits, joins or rearranges the tensor as it loads
+
+
+class RenamedFiles(SafetensorsFiles):
+    def __init__(self, files: SafetensorsFiles, modules: Mapping[str, str]) -> None:
+        """`modules` maps a stored module's prefix, with its last dot, to a new one."""
+        super().__init__([])
+        self._source = files
+        self._stored_names = {}
+        for stored, shape in files.shapes.items():
+            prefix = stored[: stored.rfind(".") + 1]
+            name = modules.get(prefix, prefix) + stored.removeprefix(prefix)
+            self._stored_names[name] = stored
+            self.shapes[name] = shape
+
+    def read(self, name: str) -> Tensor:
+        return self._source.read(self._stored_names[name])
 
 
 def on_meta_device(model_class: Any, config: Any) -> Any:

@@ -15,7 +15,13 @@ from torch import Tensor, nn
 
 from foveate.models.errors import ModelError, UnsupportedVariantError
 from foveate.models.families.base import Model, ModelConfig
-from foveate.models.hf_backend.structure import TextParts, edited, loaded_names, on_meta_device
+from foveate.models.hf_backend.structure import (
+    RenamedFiles,
+    TextParts,
+    edited,
+    loaded_names,
+    on_meta_device,
+)
 from foveate.models.hf_backend.text_models import read_decoder
 from foveate.models.hf_backend.tower_inputs import image_token_ids, on_device, unpack_inputs
 from foveate.models.kernels.reference import Kernels
@@ -162,8 +168,7 @@ class TransformersTower(Model):
             and not f"{name}.".startswith((f"{parts.body}.", f"{parts.head}."))
         }
         self._tower = _load_tower(weights, config, whole, parts, linears)
-        embeddings = scopes.get(f"{parts.body}.embed_tokens", weights / parts.body / "embed_tokens")
-        body = replace(embeddings, prefix=embeddings.prefix.removesuffix("embed_tokens."))
+        body = _text_scope(weights, scopes, parts.body)
         self.decoder = Decoder(body, scopes.get(parts.head, weights / parts.head), config.decoder)
         # As transformers does, ignore further tensors, such as a layer that predicts drafts.
         weights.mark_used(*weights.source.shapes)
@@ -196,6 +201,18 @@ def _stored_scopes(model: Any, weights: Weights) -> dict[str, Weights]:
         for stored, loaded in found.items()
         if not loaded.is_converted
     }
+
+
+def _text_scope(weights: Weights, scopes: Mapping[str, Weights], name: str) -> Weights:
+    """The text model's tensors under one prefix, which is that of its stored embeddings."""
+    embeddings = scopes.get(f"{name}.embed_tokens", weights / name / "embed_tokens")
+    prefix = embeddings.prefix.removesuffix("embed_tokens.")
+    modules = {
+        scope.prefix: f"{prefix}{module.removeprefix(f'{name}.')}."
+        for module, scope in scopes.items()
+        if module.startswith(f"{name}.")
+    }
+    return replace(weights, source=RenamedFiles(weights.source, modules), prefix=prefix)
 
 
 def _load_tower(

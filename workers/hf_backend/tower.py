@@ -9,11 +9,13 @@ from foveate.models.hf_backend.miniature import TOLERANCE, logit_error
 from foveate.models.hf_backend.model import model_class, read_config
 from foveate.models.hf_backend.tower import TransformersTowerConfig
 from foveate.models.loading.code_references import MODEL_CLASSES
+from foveate.models.parallel import TPGroup
 from foveate.processors.hf_tower import TowerProcessor
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import LoadedModel, PagedEngineBuilder, open_checkpoint
 from foveate.workers.hf_backend.builder import stop_token_ids
-from foveate.workers.memory.estimate import NativeMemoryEstimator
+from foveate.workers.memory.estimate import NativeMemoryEstimator, StepSize
+from foveate.workers.memory.hardware import Hardware
 from foveate.workers.memory.plan import MemoryPlan
 from foveate.workers.scheduler.scheduler import Scheduler
 
@@ -34,6 +36,12 @@ class TowerMemoryEstimator(NativeMemoryEstimator):
         hf_class = model_class(files, hf_config)
         config = TransformersTowerConfig.of(checkpoint, hf_class, hf_config, options.max_model_len)
         super().__init__(checkpoint, config)
+
+    def prefill_graph_bytes(
+        self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup, step: StepSize
+    ) -> int:
+        """The tower runs eagerly."""
+        return super().prefill_graph_bytes(options, hardware, tp_group, step._replace(tiles=0))
 
 
 class TowerEngineBuilder(PagedEngineBuilder):

@@ -1,7 +1,8 @@
 """Starts an engine from its options. Checks that need no weights run before the download."""
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
@@ -11,6 +12,7 @@ from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import EngineBuilder, NativeEngineBuilder
 from foveate.workers.engine.llm_engine import LLMEngine
 from foveate.workers.hf_backend.builder import TransformersEngineBuilder
+from foveate.workers.hf_backend.tower import TowerEngineBuilder
 from foveate.workers.loading import RankInfo, load_runner
 from foveate.workers.memory.devices import choose_device
 
@@ -25,23 +27,44 @@ def with_backend(
 ) -> T:
     """Calls `make` with the model's small files.
 
-    If the native family lacks the checkpoint's variant, calls it again for transformers.
+    model_impl="auto" tries the native family, then transformers' tower with our decoder, then
+    transformers' whole model. `make` gets options that name the backend, unless it is native.
     """
     files = resolve(replace(options.file_request, weights=False))
+    lacks = ""  # what the native family lacks, if there is one
+    if files.native or options.model_impl != "auto":
+        try:
+            return make(options, files)
+        except UnsupportedVariantError as error:
+            if options.model_impl != "auto":
+                raise UnsupportedVariantError(f"{error} Try model_impl='transformers'.") from None
+            lacks = f"{error} "
+        request = replace(options.file_request, weights=False, commits=files.commits)
+        with _explained_by(lacks):
+            files = resolve(replace(request, model_impl="transformers"))
     try:
-        return make(options, files)
-    except UnsupportedVariantError as error:
-        if options.model_impl != "auto":
-            raise UnsupportedVariantError(f"{error} Try model_impl='transformers'.") from None
-        reason = str(error)
-    options = replace(options, model_impl="transformers")
-    request = replace(options.file_request, weights=False, commits=files.commits)
-    try:
-        made = make(options, resolve(request))
+        with_tower = replace(options, model_impl="transformers_tower")
+        made = make(with_tower, replace(files, transformers_tower=True))
     except ModelError as error:
-        raise ModelError(f"{reason} The transformers backend failed too: {error}") from error
-    logger.warning("%s The transformers backend is used instead.", reason)
+        reasons = f"{lacks}{error}"
+    else:
+        if lacks:
+            logger.warning("%stransformers' processor and tower are used instead.", lacks)
+        return made
+    with _explained_by(lacks):
+        made = make(replace(options, model_impl="transformers"), files)
+    logger.warning("%s The transformers backend is used instead.", reasons)
     return made
+
+
+@contextlib.contextmanager
+def _explained_by(native_error: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        if not native_error:
+            raise
+        raise ModelError(f"{native_error}The transformers backend failed too: {error}") from error
 
 
 def make_builder(options: EngineOptions, resolve: Resolve) -> EngineBuilder:
@@ -50,7 +73,9 @@ def make_builder(options: EngineOptions, resolve: Resolve) -> EngineBuilder:
 
 
 def _builder_for(options: EngineOptions, files: ModelFiles) -> EngineBuilder:
-    builder_class = NativeEngineBuilder if files.native else TransformersEngineBuilder
+    if files.native:
+        return NativeEngineBuilder(options, files)
+    builder_class = TowerEngineBuilder if files.transformers_tower else TransformersEngineBuilder
     return builder_class(options, files)
 
 

@@ -100,6 +100,7 @@ class GroupedAttentionConfig(AttentionConfig):
     scale: float | None = None  # of the scores. The default is 1 / sqrt(head_size).
     head_norm_offset: float = 0.0  # added to the norms' weights
     output_gate: bool = False  # q_proj then has a head's query, and its gate, for each head
+    interleaved_rope: int = 0  # this many leading dimensions of a head rotate in pairs (2i, 2i + 1)
 
     @classmethod
     def read(
@@ -126,6 +127,13 @@ class GroupedAttentionConfig(AttentionConfig):
         return GroupedAttention(weights, self, hidden)
 
 
+def _pairs_as_halves(config: GroupedAttentionConfig, heads: int) -> Tensor:
+    """Each head's rows in the order that our rope rotates. Scores do not depend on that order."""
+    rows = torch.arange(heads * config.head_size, device="cpu").view(heads, -1)
+    end = config.interleaved_rope
+    return torch.cat([rows[:, 0:end:2], rows[:, 1:end:2], rows[:, end:]], dim=1)
+
+
 class GroupedAttention:
     def __init__(self, weights: Weights, config: GroupedAttentionConfig, hidden: int) -> None:
         self._kernels = weights.kernels
@@ -135,6 +143,9 @@ class GroupedAttention:
         kv_width = config.kv_heads * self._size
         names = {"q_proj": width, "k_proj": kv_width, "v_proj": kv_width}
         rows: list[Index] = [scaled(part, self._size) for part in (heads, kv_heads, kv_heads)]
+        if config.interleaved_rope:
+            rows[0] = _pairs_as_halves(config, config.heads)[heads].flatten()
+            rows[1] = _pairs_as_halves(config, config.kv_heads)[kv_heads].flatten()
         self._gate = None
         if config.output_gate:
             names["q_proj"] = 2 * width

@@ -51,6 +51,9 @@ class BlockPool:
         """Removes a block from the prefix cache."""
         if (block_hash := self._hash_by_block.pop(block, None)) is not None:
             del self._block_by_hash[block_hash]
+        if block in self._free_cached:
+            del self._free_cached[block]
+            self._free_uncached.append(block)
 
     def free(self, blocks: Reversible[int]) -> None:
         # In reverse, so that a prefix's end is evicted before its start, which it needs.

@@ -1,7 +1,6 @@
 """Continuous batching: first come, first served, with chunked prefill mixed into decode steps."""
 
 import logging
-from array import array
 from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass, field
 
@@ -12,6 +11,7 @@ from foveate.workers.scheduler.encoder_cache import EncoderCache
 from foveate.workers.scheduler.interface import SchedulerInterface, SchedulerOutput
 from foveate.workers.scheduler.kv_cache_manager import KVCacheManager
 from foveate.workers.scheduler.sequence import Sequence
+from foveate.workers.scheduler.state_manager import StateManager
 from foveate.workers.scheduler.step_builder import make_output
 from foveate.workers.scheduler.step_limits import StepLimit
 
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SchedulerConfig:
-    blocks: int
+    blocks: int  # for each KV cache group
     block_size: int
     max_seqs: int
     max_tokens: int  # per step
@@ -29,7 +29,9 @@ class SchedulerConfig:
     tile_cache_bytes: int
     bytes_per_row: int
     rope_switch: int | None = None  # longer sequences use the long rope table
-    window: int | None = None  # the widest sliding window, if every layer has one
+    windows: tuple[int | None, ...] = (None,)  # of each KV cache group
+    window: int | None = None
+    state_slots: int = 0  # for a model with recurrent layers
     draft_policy: DraftPolicy = field(default_factory=DraftPolicy)
 
 
@@ -74,9 +76,11 @@ class Scheduler(SchedulerInterface):
             self.encoder_cache.unpin(sequence.pins.pop(use))
 
     def schedule(self) -> SchedulerOutput | None:
+        if self._states:
+            self._states.start_step()
         while self._retries:
             if retry := {s: count for s, count in self._retries.popleft() if s in self.running}:
-                return make_output(retry, {}, self.encoder_cache.evict())
+                return self._make_output(retry, {})
         budget = _Budget(self.token_limit.value, self.encoder_limit.value)
         self._schedule_running(budget)
         max_seqs = min(self.config.max_seqs, self.token_limit.value)
@@ -86,7 +90,7 @@ class Scheduler(SchedulerInterface):
         if not budget.scheduled:
             return None
         drafts = self._drafts.schedule(budget.scheduled, budget.tokens, self.kv_cache)
-        return make_output(budget.scheduled, drafts, self.encoder_cache.evict())
+        return self._make_output(budget.scheduled, drafts)
 
     def commit(self, scheduled: SchedulerOutput) -> None:
         """Only now do other sequences see the step's blocks and items in the caches."""
@@ -102,6 +106,8 @@ class Scheduler(SchedulerInterface):
             sequence.num_computed = end
             if end % size < count and self.config.prefix_caching:
                 self.kv_cache.cache(sequence, end - count, end)
+            if self._states:
+                self._states.advance(sequence)
             if sequence.pins:
                 self._unpin_used_items(sequence)
 
@@ -110,6 +116,8 @@ class Scheduler(SchedulerInterface):
         sequence.num_computed = end
         if self.config.prefix_caching:
             self.kv_cache.cache(sequence, end - 1, end)
+        if self._states:
+            self._states.advance(sequence)
 
     def expects_drafts(self, scheduled: SchedulerOutput) -> bool:
         return self._drafts.is_worth_waiting(scheduled.sampled)
@@ -156,7 +164,7 @@ class Scheduler(SchedulerInterface):
         computed = self.kv_cache.uncache(sequence)
         self.remove(sequence)
         for other in reversed(list(self.running)):
-            if not computed.isdisjoint(other.block_table[other.first_block :]):
+            if self.kv_cache.holds_any(other, computed):
                 self._requeue(other)
         if out_of_memory:
             # It did not fit even the smallest step, so the step size was not the problem.
@@ -166,16 +174,36 @@ class Scheduler(SchedulerInterface):
     def stats(self) -> dict[str, float]:
         return {
             **self._counters,
-            "kv_cache_usage_perc": 1 - self.kv_cache.pool.num_free / self.config.blocks,
+            "kv_cache_usage_perc": 1 - self.kv_cache.pool.num_free / self.kv_cache.pool.size,
             "tile_cache_bytes": self.encoder_cache.used,
         }
 
     def _make_caches(self) -> None:
         config = self.config
+        self._states = None
+        if config.state_slots:
+            self._states = StateManager(
+                config.state_slots, config.block_size, config.prefix_caching
+            )
         self.kv_cache = KVCacheManager(
-            config.blocks, config.block_size, config.window, config.max_tokens
+            config.blocks,
+            config.block_size,
+            (config.window,) if config.window else config.windows,
+            config.max_tokens,
+            self._states,
         )
         self.encoder_cache = EncoderCache(config.tile_cache_bytes)
+
+    def _make_output(
+        self, num_tokens: dict[Sequence, int], drafts: dict[Sequence, list[int]]
+    ) -> SchedulerOutput:
+        output = make_output(num_tokens, drafts, self.encoder_cache.evict())
+        if self._states:
+            for chunk, (sequence, count) in zip(
+                output.step.chunks, num_tokens.items(), strict=True
+            ):
+                chunk.states = self._states.plan(sequence, chunk.start + count, chunk.num_drafts)
+        return output
 
     def _schedule_running(self, budget: _Budget) -> None:
         size = self.config.block_size
@@ -199,12 +227,14 @@ class Scheduler(SchedulerInterface):
     def _admit(self, sequence: Sequence, budget: _Budget) -> bool:
         """Moves a waiting sequence to `running`, if the step and the KV cache have room."""
         sequence.set_long_rope(self._needs_long_rope(sequence))
-        prefix: array[int] | None = array("i")
-        if self.config.prefix_caching:
-            prefix = self.kv_cache.find_prefix(sequence, budget.pending_hashes)
+        prefix = (
+            self.kv_cache.find_prefix(sequence, budget.pending_hashes)
+            if self.config.prefix_caching
+            else self.kv_cache.no_prefix()
+        )
         if prefix is None:
             return False  # waiting for a block is cheaper than computing it twice
-        start = len(prefix) * self.config.block_size
+        start = prefix.length
         needs_encoder = any(
             use.end > start and sequence.prompt.items[use.item].key not in self.encoder_cache
             for use in sequence.prompt.item_uses

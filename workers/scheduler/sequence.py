@@ -28,8 +28,9 @@ class Sequence:
         self.num_computed = 0  # tokens whose keys and values are in the KV cache
         self.num_cached = 0  # prefix cache hits on first admission
         self.admitted_at = 0.0  # on the monotonic clock; 0 until the first admission
-        self.block_table = array("i")  # not a list, since each step copies it
-        self.first_block = 0  # earlier entries of the table have left the window, and are freed
+        # One for each KV cache group, while it runs. A table only grows, or is replaced whole.
+        self.block_tables: list[array[int]] = []
+        self.first_blocks: list[int] = []  # a table's earlier entries have left its window
         self.pins: dict[int, EncoderCacheEntry] = {}  # by index into `prompt.item_uses`
         self.long_rope = False
         self.position_offset = 0  # after the prompt, a token's rope position minus its index
@@ -66,7 +67,7 @@ class Sequence:
 
     def prompt_chunk(self, start: int, end: int) -> Chunk:
         """A chunk that starts inside the prompt. The items of its image tokens must be pinned."""
-        chunk = Chunk(self.token_ids[start:end], start, self.block_table, self.long_rope)
+        chunk = Chunk(self.token_ids[start:end], start, long_rope=self.long_rope)
         chunk.image_rows = self._image_rows(start, end)
         if self.prompt.positions is not None:
             generated = text_positions(np.arange(self.prompt_length, end) + self.position_offset)

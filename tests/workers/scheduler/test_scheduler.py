@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from foveate import SamplingParams
+from foveate.models.kernels.delta import NO_SLOT
 from foveate.processors.layout import (
     SEPARATOR,
     ImagePlan,
@@ -68,6 +69,8 @@ class LabelExecutor:
         self.tiles = {SEPARATOR: "separator"}
         self.steps = []
         self.tables = {}
+        self.block_tables = {}
+        self.states = {}
         self.most_tokens = self.most_tiles = 1000  # that its memory holds
         self.launched = deque()
         self.chosen = []
@@ -85,6 +88,9 @@ class LabelExecutor:
 
     def _compute(self, step):
         self.steps.append(step)
+        for update in step.block_updates:
+            table = self.block_tables.setdefault((update.seq_index, update.group), [])
+            table[update.first :] = update.blocks
         for slot in step.evict:
             self.tiles.pop(slot, None)
         if len(step.encode) > self.most_tiles:
@@ -95,9 +101,8 @@ class LabelExecutor:
             self.tiles[slot] = pixels.item()
         if sum(len(chunk.token_ids) for chunk in step.chunks) > self.most_tokens:
             raise OutOfMemory("no room for the tokens")
-        size = self.config.block_size
         results = []
-        switch = self.config.rope_switch
+        self._check_state_slots(step)
         for index, chunk in enumerate(step.chunks):
             labels = [self.chosen[-1 - n] if n < 0 else n for n in chunk.token_ids]
             for offset, slot, row in zip(*chunk.image_rows or (), strict=True):
@@ -108,23 +113,55 @@ class LabelExecutor:
                 positions = chunk.positions.tolist()
             key_ends = np.add(indices, 1) if chunk.key_ends is None else chunk.key_ends
             assert key_ends.max() <= indices.stop
-            places = [(chunk.block_table[n // size], n % size) for n in range(indices.stop)]
-            window = self.config.window
-            visible = places[max(0, chunk.start - window + 1) :] if window else places
-            assert len(set(visible)) == len(visible)
             entries = cached(labels, positions, key_ends - chunk.start)
-            self.slots.update(zip(places[chunk.start :], entries, strict=True))
-            self.tables.update(dict.fromkeys(places[chunk.start :], chunk.long_rope))
+            groups = range(len(self.config.windows))
+            places = [self._cache(chunk, group, entries) for group in groups]
+            states = self._recur(chunk, entries)
             if POISON in labels:
                 raise RuntimeError("poisoned")
-            for end in range(len(places) - step.sampled_chunks.count(index), len(places)):
-                is_long = switch is not None and end + 1 > switch
-                seen = places[: end + 1][-(window or 0) :]
-                assert {self.tables[place] for place in seen} == {is_long}
-                context = [self.slots[place] for place in seen]
+            for end in range(indices.stop - step.sampled_chunks.count(index), indices.stop):
+                contexts = [self._context(group, places[group][: end + 1]) for group in groups]
+                context = max(contexts, key=len)
+                assert all(own == context[-len(own) :] for own in contexts)
+                assert states is None or states[end - chunk.start] == context
                 has_nan = any(entry[0] == NAN for entry in context)
                 results.append(NO_TOKEN if has_nan else next_token(context))
         return results
+
+    def _cache(self, chunk, group, entries):
+        """Writes the chunk's entries. Returns the KV slots of all the sequence's tokens."""
+        size = self.config.block_size
+        table = self.block_tables[chunk.seq_index, group]
+        places = [(table[n // size], n % size) for n in range(chunk.start + len(entries))]
+        window = self.config.windows[group]
+        visible = places[max(0, chunk.start - window + 1) :] if window else places
+        assert len(set(visible)) == len(visible)
+        self.slots.update(zip(places[chunk.start :], entries, strict=True))
+        self.tables.update(dict.fromkeys(places[chunk.start :], (group, chunk.long_rope)))
+        return places
+
+    def _context(self, group, places):
+        switch = self.config.rope_switch
+        is_long = switch is not None and len(places) > switch
+        seen = places[-(self.config.windows[group] or 0) :]
+        assert {self.tables[place] for place in seen} == {(group, is_long)}
+        return [self.slots[place] for place in seen]
+
+    def _recur(self, chunk, entries):
+        """The state after each token, which is every entry so far."""
+        if not self.config.state_slots:
+            return None
+        before = [] if chunk.states.read == NO_SLOT else self.states[chunk.states.read]
+        states = [before + entries[: n + 1] for n in range(len(entries))]
+        self.states.update((slot, states[n]) for n, slot in chunk.states.writes.items())
+        return states
+
+    def _check_state_slots(self, step):
+        """A device runs the chunks at once, so none may write a slot that another uses."""
+        used = [chunk.states for chunk in step.chunks if chunk.states]
+        written = [slot for states in used for slot in states.writes.values()]
+        assert len(set(written) - {states.read for states in used}) == len(written)
+        assert set(written) <= set(range(self.config.state_slots))
 
 
 def make_prompt(text, tile_values=(), tail=(1,), whole=False, bidirectional=False):
@@ -211,7 +248,7 @@ def expected_answer(entries, tokens, stop=None, window=None):
     return answer
 
 
-def run_randomly(seed, is_async=False, drafts=False):
+def run_randomly(seed, is_async=False, drafts=False, hybrid=False):
     rng = random.Random(seed)
     size = rng.choice([1, 3, 4, 16])
     window = rng.choice([None, None, 9, 13])  # longer than a prompt's tail, which may hold a NaN
@@ -221,9 +258,17 @@ def run_randomly(seed, is_async=False, drafts=False):
         held = min(
             held, window + max(max_tokens, LONGEST_SPAN) + 3 * size
         )  # as the memory plan has
+    windows = (window,)
+    state_slots = 0
+    if hybrid:  # full attention, beside windowed layers or recurrent ones
+        windows = (None, window, window) if window else (None,)
+        state_slots = 0 if window else rng.choice([3, 5, 8, 40])
+        held = -(-sum(-(-(held if own else 54) // size) for own in windows) // len(windows)) * size
+        window = None
     core = make_core(
         is_async,
-        window=window,
+        windows=windows,
+        state_slots=state_slots,
         block_size=size,
         blocks=-(-held // size) + rng.choice([0, 0, 2, 40]),
         max_seqs=rng.choice([1, 3, 16, 16]),
@@ -269,9 +314,11 @@ def run_randomly(seed, is_async=False, drafts=False):
     return core, requests, aborted
 
 
-@pytest.mark.parametrize("seed", range(500))
+@pytest.mark.parametrize("seed", range(700))
 def test_every_request_ends_rightly_and_every_block_comes_back(seed):
-    core, requests, aborted = run_randomly(seed, is_async=bool(seed % 2), drafts=seed >= 300)
+    core, requests, aborted = run_randomly(
+        seed, is_async=bool(seed % 2), drafts=300 <= seed < 620, hybrid=seed >= 500
+    )
     for handle, (expected, stop, faulty) in requests.items():
         assert handle.output.finished
         reason = "stop" if stop in expected else "length"
@@ -287,8 +334,9 @@ def test_every_request_ends_rightly_and_every_block_comes_back(seed):
     scheduler = core.scheduler
     executor = core.executor
     assert not scheduler.running and not scheduler.waiting and not executor.launched
-    blocks = [scheduler.kv_cache.pool.allocate() for _ in range(scheduler.kv_cache.pool.size)]
-    assert sorted(blocks) == list(range(scheduler.kv_cache.pool.size))
+    for manager in filter(None, (scheduler.kv_cache, scheduler.kv_cache.states)):
+        blocks = [manager.pool.allocate() for _ in range(manager.pool.size)]
+        assert sorted(blocks) == list(range(manager.pool.size))
     assert not any(entry.pins for entry in scheduler.encoder_cache._entries.values())
     kept = executor.tiles.keys() - scheduler.encoder_cache.evict() - {SEPARATOR}
     rows = {slot: count for step in executor.steps for slot, count in step.item_rows.items()}
@@ -418,13 +466,84 @@ def test_a_block_is_not_shared_across_positions_or_spans():
 
 
 def test_a_sequence_with_a_window_outgrows_the_cache_and_still_gets_prefix_hits():
-    core = make_core(window=8, max_tokens=8, blocks=7)  # 28 tokens
+    core = make_core(windows=(8,), max_tokens=8, blocks=7)  # 28 tokens
     prompt, labels = make_prompt(list(range(10, 210)))
     for expected_hits in (0, 200):
         handle = submit(core, prompt)
         finish(core)
         assert handle.output.outputs[0].token_ids == expected_answer(labels, 3, window=8)
         assert handle.output.num_cached_tokens == expected_hits
+
+
+def hits_of(core, prompts, tokens=3):
+    """Runs each prompt alone, checks its answer, and returns its prefix cache hits."""
+    hits = []
+    for prompt, labels in prompts:
+        handle = submit(core, prompt, tokens)
+        finish(core)
+        assert handle.output.outputs[0].token_ids == expected_answer(labels, tokens)
+        hits.append(handle.output.num_cached_tokens)
+    return hits
+
+
+def test_windowed_groups_keep_only_their_window_beside_full_attention():
+    # 51 blocks for the full group and 7 for each other one. Whole tables would take 204.
+    core = make_core(windows=(None, 8, 8, 8), max_tokens=8, blocks=18)
+    text = list(range(10, 210))
+    prompts = [make_prompt(text), make_prompt(text), make_prompt(text[:100])]
+    assert hits_of(core, prompts) == [0, 200, 0]  # the window at 100 has been evicted
+
+
+def test_recurrent_states_are_kept_where_prompts_branch():
+    core = make_core(state_slots=40)
+    system = [3] * 14
+    first = make_prompt(system, [1, 2], [4] * 20)
+    question = make_prompt(system, [1, 2], [5] * 20)  # its image ends after 24 tokens
+    others = [make_prompt(system, [value], [4] * 20) for value in (3, 4)]
+    assert hits_of(core, [first, first, question, *others]) == [0, 40, 24, 0, 12]
+
+
+def test_a_next_turn_starts_from_the_answers_last_state():
+    core = make_core(state_slots=5)  # too few for a snapshot of each block
+    prompt, labels = make_prompt([3] * 9)
+    turn = make_prompt(prompt.token_ids + expected_answer(labels, 40))
+    assert hits_of(core, [(prompt, labels), (prompt, labels), turn], tokens=40) == [0, 8, 48]
+
+
+def test_a_shared_prompt_is_computed_once_with_recurrent_states():
+    core = make_core(state_slots=9)
+    submit(core, make_prompt([3] * 40)[0], tokens=1, n=4)
+    assert sum(len(chunk.token_ids) for step in finish(core) for chunk in step.chunks) == 41 + 3
+
+
+@BOTH
+def test_hybrid_runs_do_preempt_hit_and_accept_drafts(is_async):
+    cores = [run_randomly(seed, is_async, True, True)[0] for seed in range(500, 530)]
+    for is_recurrent in (False, True):
+        own = [core for core in cores if bool(core.scheduler.config.state_slots) == is_recurrent]
+        counts = [core.recorder.stats.values | core.scheduler.stats() for core in own]
+        for name in ("num_preemptions", "prefix_cache_hits", "spec_decode_num_accepted_tokens"):
+            assert sum(values[name] for values in counts) > 0, name
+
+
+@BOTH
+def test_nan_in_a_snapshot_harms_no_later_request(is_async):
+    core = make_core(is_async, state_slots=20)
+    executor = core.executor
+    compute = executor._compute
+
+    def spread(step):
+        results = compute(step)
+        for chunk in step.chunks:
+            if NAN in chunk.token_ids:
+                executor.states.update(dict.fromkeys(chunk.states.writes.values(), (NAN,)))
+        return results
+
+    executor._compute = spread
+    bad = submit(core, make_prompt([3] * 20, tail=[NAN])[0])
+    finish(core)
+    assert "FloatingPointError" in bad.output.error
+    assert hits_of(core, [make_prompt([3] * 20)] * 2) == [0, 20]
 
 
 def test_ranks_share_the_encoder_rows_evenly():
@@ -550,7 +669,7 @@ def test_nan_that_spreads_over_a_shared_prefix_harms_no_other_request(is_async):
         results = compute(step)
         for chunk in step.chunks:
             if NAN in chunk.token_ids:
-                executor.slots[chunk.block_table[0], 0] = (NAN,)
+                executor.slots[executor.block_tables[chunk.seq_index, 0][0], 0] = (NAN,)
         return results
 
     executor._compute = spread

@@ -19,6 +19,11 @@ _MIN_TOKENS_PER_STATE = 256
 BASE_STATE_SLOTS = 8  # a running sequence takes two, and the others hold snapshots and drafts
 
 
+def group_key(name: str, group: int) -> str:
+    """The name of an input that each KV cache group has."""
+    return f"{name}.{group}" if group else name
+
+
 class LayerPlace(NamedTuple):
     group: int
     buffer: int

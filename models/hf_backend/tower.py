@@ -191,10 +191,12 @@ class TransformersTower(Model):
 
 def _stored_scopes(model: Any, weights: Weights) -> dict[str, Weights]:
     """By module, where the checkpoint has its tensors, if they need no conversion."""
-    if weights.is_meta:
+    quant_format = weights.quant_format
+    stored_names = weights.source.shapes or (quant_format.tensor_names if quant_format else ())
+    if not stored_names:  # a memory plan
         return {name: weights / name for name, _ in model.named_modules()}
     # A quantized module has no tensor named `weight`, but is renamed as if it had.
-    modules = {name.rpartition(".")[0] for name in weights.source.shapes}
+    modules = {name.rpartition(".")[0] for name in stored_names}
     found = loaded_names(model, (f"{module}.weight" for module in sorted(modules)))
     return {
         loaded.name.removesuffix(".weight"): weights / stored.removesuffix(".weight")

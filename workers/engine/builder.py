@@ -174,6 +174,7 @@ class PagedEngineBuilder(EngineBuilder):
         estimator.largest_rank(self.options.tensor_parallel_size)  # raises for too many ranks
 
     def _make_scheduler(self, plan: MemoryPlan, model: LoadedModel) -> Scheduler:
+        layout = self.estimator.config.decoder.cache_layout
         config = SchedulerConfig(
             blocks=plan.blocks,
             block_size=self.options.kv_block_size,
@@ -183,7 +184,8 @@ class PagedEngineBuilder(EngineBuilder):
             prefix_caching=self.options.enable_prefix_caching is not False,
             tile_cache_bytes=plan.tile_cache_bytes,
             rope_switch=self.estimator.config.decoder.rope.switch,
-            window=self.estimator.window,
+            windows=layout.windows,
+            state_slots=layout.state_slots(plan.blocks * self.options.kv_block_size),
             bytes_per_row=self.estimator.config.decoder.image_row_width * model.dtype.itemsize,
             draft_policy=policy_for(model.device_type, self.options.max_sampled_rows),
         )

@@ -6,11 +6,13 @@ from dataclasses import replace
 from inspect import getattr_static
 
 from foveate.models.families.base import ModelConfig
+from foveate.models.kernels.case_inputs import DeltaSizes
 from foveate.models.kernels.cases import Case, Sizes, error_of, kernel_cases
 from foveate.models.kernels.fp8 import FP8
 from foveate.models.kernels.quantized import INT8, Scheme
 from foveate.models.kernels.reference import Kernels
 from foveate.models.kernels.selection import current_device
+from foveate.models.layers.delta_net import DeltaNetConfig
 from foveate.models.layers.latent_attention import LatentAttentionConfig
 from foveate.models.parallel import TPGroup, length
 
@@ -19,6 +21,7 @@ logger = logging.getLogger(__name__)
 # These reference kernels read values back from the device, which a CUDA graph cannot do.
 _SYNCHRONIZING = {
     "paged_attention", "prefix_attention", "expanded_attention", "segment_attention", "mix_experts",
+    "causal_conv", "delta_rule",
 }  # fmt: skip
 
 
@@ -50,7 +53,14 @@ def check_int8_linear(kernels: Kernels) -> None:
 
 def sizes_of(config: ModelConfig, tp_group: TPGroup) -> Sizes:
     decoder = config.decoder
-    attention = decoder.attention[0]  # the layers differ only in their windows
+    # The layers that attend have the same sizes, and so do the recurrent ones.
+    attention = min(decoder.attention, key=lambda spec: spec.is_recurrent)
+    rotary_size = min(2 * len(decoder.rope.frequencies), attention.rotary_size)
+    delta = None
+    for spec in set(decoder.attention):
+        if isinstance(spec, DeltaNetConfig):
+            value_heads, key_heads = map(length, spec.shard(tp_group))
+            delta = DeltaSizes(value_heads, key_heads, spec.head_size, spec.value_size, spec.taps)
     heads, kv_heads = attention.shard(tp_group)
     expanded_sizes = None
     if isinstance(attention, LatentAttentionConfig):
@@ -62,9 +72,11 @@ def sizes_of(config: ModelConfig, tp_group: TPGroup) -> Sizes:
         head_size=attention.head_size,
         latent_size=attention.latent_size,
         expanded_sizes=expanded_sizes,
-        unrotated_size=attention.head_size - (attention.latent_size or 0) - attention.rotary_size,
+        unrotated_size=attention.rotary_size - rotary_size,
         head_norm=attention.head_norm_eps is not None,
         windows=frozenset(spec.window for spec in decoder.attention),
+        delta=delta,
+        adds_after_norms=decoder.norms.after_mlp is not None,
         activation=decoder.activation,
         tower_width=config.tower.width,
         tower_heads=config.tower.heads,

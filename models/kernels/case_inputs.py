@@ -17,6 +17,14 @@ FP8_STEP = 2.0**-3  # the most by which two neighbouring FP8 numbers differ
 _CPU = torch.device("cpu")
 
 
+class DeltaSizes(NamedTuple):
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sizes:
     """A model's shapes. Kernels are compiled for them, so the cases run the model's kernels."""
@@ -30,6 +38,8 @@ class Sizes:
     unrotated_size: int = 0  # of a head, if only its first dimensions rotate
     head_norm: bool = False
     windows: frozenset[int | None] = frozenset([None])  # of the layers; None is full attention
+    delta: DeltaSizes | None = None  # of the gated delta-net layers
+    adds_after_norms: bool = False  # a branch's output is normalised before the residual is added
     block_size: int = 16
     activation: Activation = "silu"
     tower_width: int = 64

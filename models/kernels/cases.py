@@ -11,6 +11,7 @@ from torch import Tensor
 
 from foveate.models.kernels.cache_cases import cache_cases, paged_attention
 from foveate.models.kernels.case_inputs import TOLERANCES, Case, CaseInputs, Sizes
+from foveate.models.kernels.delta_cases import delta_cases
 from foveate.models.kernels.matmul_cases import matmul_cases
 from foveate.models.kernels.reference import Kernels, Routing
 
@@ -46,6 +47,7 @@ def kernel_cases(sizes: Sizes) -> Iterator[Case]:
     yield Case("layer_norm", "", _layer_norm)
     yield from matmul_cases(sizes)
     yield from cache_cases(sizes)
+    yield from delta_cases(sizes)
     yield Case("packed_attention", "", _packed_attention)
     if sizes.tower_rope:
         yield Case("rotate_packed", "", _rotate_packed)

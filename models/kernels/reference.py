@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foveate.models.kernels import fp8, nucleus, quantized, reference_latent
+from foveate.models.kernels import delta, fp8, nucleus, quantized, reference_latent
 from foveate.models.kernels.datatypes import (
     Activation,
     HeadNorm,
@@ -47,6 +47,8 @@ class Kernels:
     expands_latents: bool = False  # whether latent attention prefills in its expanded form
     kv_dtype: torch.dtype = field(init=False)  # `dtype`, or else set to fp8 before a model loads
 
+    delta_rule = staticmethod(delta.delta_rule)
+    gate = staticmethod(delta.gate)
     prefix_attention = staticmethod(reference_latent.prefix_attention)
     expanded_attention = staticmethod(reference_latent.expanded_attention)
 
@@ -194,6 +196,16 @@ class Kernels:
             outputs.append(attended[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
+    def causal_conv(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        activation: Activation,
+        cache: delta.RecurrentCache,
+        batch: delta.StateBatch,
+    ) -> Tensor:
+        return _ACTIVATIONS[activation](delta.causal_conv(x, weight, cache, batch))
+
     def rotate_packed(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Rotates the queries and keys of a tower's [patches, 3 * width] in place, and returns it.
 
@@ -281,7 +293,8 @@ def _matmul(x: Tensor, matrix: PackedMatrix, index: int) -> Tensor:
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     x32 = x.float()
-    return weight * (x32 * torch.rsqrt(x32.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+    normed = x32 * torch.rsqrt(x32.square().mean(-1, keepdim=True) + eps)
+    return (weight * normed.to(weight.dtype)).to(x.dtype)  # the weight may be float32
 
 
 def _philox(key: Tensor, counter: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from foveate import LLM
+from foveate.models.kernels.case_inputs import DeltaSizes
 from foveate.models.kernels.cases import Sizes
 from foveate.models.kernels.gpu.launch import GpuProperties
 from foveate.models.kernels.reference import Routing
@@ -42,6 +43,16 @@ REAL_SIZES = {
     "34b": Sizes(hidden=7168, heads=56, kv_heads=8, head_size=128, **_CLIP),
     "qwen3_vl_2b": Sizes(
         hidden=2048, heads=16, kv_heads=8, head_size=128, head_norm=True, **_QWEN3_TOWER
+    ),
+    "qwen3_5_4b": Sizes(
+        hidden=2560,
+        heads=16,
+        kv_heads=4,
+        head_size=256,
+        unrotated_size=192,
+        head_norm=True,
+        delta=DeltaSizes(32, 16, 128, 128, 4),
+        **_QWEN3_TOWER,
     ),
     "smolvlm": Sizes(
         hidden=576,

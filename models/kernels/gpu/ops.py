@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from foveate.models.kernels.datatypes import PartialAttention
 from foveate.models.kernels.fp8 import FP8, takes_fp8_inputs
-from foveate.models.kernels.gpu import attention, experts, latent, nucleus, rotary, rowwise
+from foveate.models.kernels.gpu import attention, delta, experts, latent, nucleus, rotary, rowwise
 from foveate.models.kernels.gpu.launch import GpuProperties
 from foveate.models.kernels.gpu.matmul import Groups, matmul
 from foveate.models.kernels.gpu.segment_attention import segment_attention
@@ -35,6 +35,9 @@ class CudaKernels(Kernels):
 
     rotate_and_cache = staticmethod(rotary.rotate_and_cache)
     rotate_packed = staticmethod(rotary.rotate_packed)
+    causal_conv = staticmethod(delta.causal_conv)
+    delta_rule = staticmethod(delta.delta_rule)
+    gate = staticmethod(delta.gate)
     layer_norm = staticmethod(rowwise.norm)
     route = staticmethod(experts.route)
     add_gumbel_noise = staticmethod(rowwise.add_gumbel_noise)

@@ -20,6 +20,7 @@ from foveate.models.kernel_self_check import (
     sizes_of,
 )
 from foveate.models.kernels import cases, selection
+from foveate.models.kernels.case_inputs import DeltaSizes
 from foveate.models.kernels.cases import (
     TOLERANCES,
     Case,
@@ -49,6 +50,7 @@ ROUTING = Routing(active=2, sigmoid=True, normalised=True, scale=2.5)
 ODD = {"hidden": 100, "tower_width": 72, "matrix": (270, 37), "stacked_matrix": (70, 37)}
 GROUPED = Sizes(heads=6, kv_heads=2, head_size=96, block_size=7, context=300, **ODD)
 GROUPED = replace(GROUPED, head_norm=True, tower_rope=True, schemes={INT8}, split_matrix=(1030, 9))
+GROUPED = replace(GROUPED, delta=DeltaSizes(4, 2, 12, 35, 3))
 LATENT = Sizes(
     heads=3, kv_heads=1, head_size=576, latent_size=512, context=150, rows=(3, 70), **ODD
 )
@@ -246,7 +248,9 @@ def test_without_triton_the_reference_runs_with_a_warning(monkeypatch, caplog):
 
 
 @needs_shared
-@pytest.mark.parametrize("name", sorted(REAL_SIZES.keys() - {"smolvlm", "qwen3_vl_2b"}))
+@pytest.mark.parametrize(
+    "name", sorted(REAL_SIZES.keys() - {"smolvlm", "qwen3_vl_2b", "qwen3_5_4b"})
+)
 def test_the_real_sizes_are_the_publishers(name):
     (folder,) = [*SHARED.glob(f"{name}/published"), *SHARED.glob(f"*/published/{name}")]
     assert sizes_of(read_model_config(Checkpoint(folder)), TPGroup()) == REAL_SIZES[name]

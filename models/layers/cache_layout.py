@@ -14,7 +14,7 @@ import torch
 from foveate.models.layers.attention import AttentionConfig
 from foveate.models.parallel import TPGroup
 
-_MAX_GROUPS = 1  # each costs the host a block table for each sequence
+_MAX_GROUPS = 8  # each costs the host a block table for each sequence
 _MIN_TOKENS_PER_STATE = 256
 BASE_STATE_SLOTS = 8  # a running sequence takes two, and the others hold snapshots and drafts
 

@@ -2,16 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foveate.models.kernels.reference import LayerCache, PagedBatch
+from foveate.models.kernels.delta import StateBatch
+from foveate.models.kernels.reference import PagedBatch
 from foveate.models.layers.attention import StepContext
+from foveate.models.layers.cache_layout import group_key
 from foveate.models.layers.decoder_config import DecoderConfig
-from foveate.models.layers.experts import MixtureOfExperts
+from foveate.models.layers.decoder_layer import Cache, DecoderLayer
+from foveate.models.layers.delta_net import DeltaNetConfig
 from foveate.models.layers.linear import Linear
-from foveate.models.layers.mlp import GatedMlp
 from foveate.models.layers.norm import RmsNorm
 from foveate.models.layers.rope import Rope
 from foveate.models.loading.weights import Weights
@@ -20,30 +24,10 @@ _TABLE_WIDTH_MULTIPLE = 64  # block tables are padded, since CPU replay needs un
 _KEPT_ROWS = 18  # with drafts, steps of up to about this many rows alternate
 
 
-class DecoderLayer:
-    def __init__(self, weights: Weights, config: DecoderConfig, index: int) -> None:
-        self._tp_group = weights.tp_group
-        self._attention = config.attention[index].build(weights / "self_attn", config.hidden)
-        self._attention_norm = RmsNorm(weights / "input_layernorm", config.hidden, config.eps)
-        self._mlp_norm = RmsNorm(weights / "post_attention_layernorm", config.hidden, config.eps)
-        self._mlp = (
-            MixtureOfExperts(weights / "mlp", config.experts, config.hidden, config.activation)
-            if config.experts is not None and index in config.experts.layers
-            else GatedMlp(
-                weights / "mlp", config.hidden, config.mlp_width, config.activation, config.mlp_bias
-            )
-        )
-
-    def attend(self, x: Tensor, cache: LayerCache, step: StepContext) -> Tensor:
-        part = self._attention(self._attention_norm(x), self._residual(x), cache, step)
-        return self._tp_group.all_reduce(part)
-
-    def feed_forward(self, x: Tensor) -> Tensor:
-        return self._tp_group.all_reduce(self._mlp(self._mlp_norm(x), self._residual(x)))
-
-    def _residual(self, x: Tensor) -> Tensor | None:
-        """The ranks' outputs are summed, so only rank 0 adds the residual."""
-        return x if self._tp_group.rank == 0 else None
+class _Placed(NamedTuple):
+    layer: DecoderLayer
+    group: int  # of the KV cache
+    rope: int  # 1 for the local one
 
 
 class Decoder:
@@ -60,18 +44,51 @@ class Decoder:
         )
         tied = self._embeddings if config.tied_head else None
         self._head = Linear.load_head(head, *shape, self._vocab_shard, tied)
-        self._layers = [DecoderLayer(body / "layers" / i, config, i) for i in range(config.layers)]
-        self._norm = RmsNorm(body / "norm", config.hidden, config.eps)
-        self._rope = Rope(config.rope, body.kernels.device, body.kernels.dtype)
-        self._replayer = body.kernels.replayer(partial(_run_from_tensors, self._layers), _KEPT_ROWS)
+        self._embedding_scale = None
+        if config.scaled_embeddings:  # rounded to the model's dtype, as in training
+            scale = torch.tensor(config.hidden**0.5, dtype=body.kernels.dtype, device="cpu")
+            self._embedding_scale = scale.item()
+        self.cache_layout = layout = config.cache_layout
+        self._layers = [
+            _Placed(
+                DecoderLayer(body / "layers" / index, config, index),
+                0 if spec.is_recurrent else layout.places[index].group,
+                int(spec.local_rope),
+            )
+            for index, spec in enumerate(config.attention)
+        ]
+        self._norm = RmsNorm(body / "norm", config.hidden, config.eps, config.norm_offset)
+        ropes = filter(None, (config.rope, config.local_rope))
+        self._ropes = [Rope(rope, body.kernels.device, body.kernels.dtype) for rope in ropes]
+        self._tables = [group_key("tables", group) for group in range(layout.groups)]
+        names = ["starts", "lengths", "key_ends", *self._tables]
+        names += [group_key("slots", group) for group in range(layout.groups)]
+        names += [f"{name}.{n}" for n in range(len(self._ropes)) for name in ("cos", "sin")]
+        names += ["state_reads", "state_writes"] if layout.tokens_per_state else []
+        self._input_names = names
+        run = partial(_run_from_tensors, self._layers, names)
+        self._replayer = body.kernels.replayer(run, _KEPT_ROWS)
 
-    def allocate_cache(self, blocks: int, block_size: int) -> list[LayerCache]:
+    def allocate_cache(self, blocks: int, block_size: int, state_slots: int = 0) -> list[Cache]:
+        """Each layer's cache. `blocks` counts those of all groups, whose layers share buffers."""
+        specs = self.config.attention
+        layout = self.cache_layout
+        buffers = [
+            specs[layer].allocate_cache(self._kernels, self._tp_group, blocks, block_size)
+            for layer in layout.buffer_layers
+        ]
         return [
-            spec.allocate_cache(self._kernels, self._tp_group, blocks, block_size)
-            for spec in self.config.attention
+            spec.allocate_states(self._kernels, self._tp_group, state_slots)
+            if isinstance(spec, DeltaNetConfig)
+            else buffers[layout.places[layer].buffer]
+            for layer, spec in enumerate(specs)
         ]
 
     def embed(self, token_ids: Tensor) -> Tensor:
+        rows = self._look_up(token_ids)
+        return rows if self._embedding_scale is None else rows.mul_(self._embedding_scale)
+
+    def _look_up(self, token_ids: Tensor) -> Tensor:
         if self._tp_group.size == 1:
             return self._embeddings.index_select(0, token_ids).to(self._kernels.dtype)
         local_ids = token_ids - self._vocab_shard.start
@@ -89,7 +106,7 @@ class Decoder:
         self,
         x: Tensor,
         inputs: Mapping[str, Tensor],
-        caches: list[LayerCache],
+        caches: list[Cache],
         output_rows: Tensor | None = None,
         deepstack: Sequence[Tensor] = (),
     ) -> Tensor:
@@ -97,26 +114,15 @@ class Decoder:
 
         `inputs` are the step's, by name. `deepstack[i]` is added to the output of layer i.
         """
-        batch = PagedBatch(
-            *(inputs[name] for name in ("slots", "starts", "lengths", "tables", "key_ends"))
-        )
-        cos, sin = self._rope(inputs["positions"], inputs["long_rope"])
+        named = dict(inputs)
+        for n, rope in enumerate(self._ropes):
+            named[f"cos.{n}"], named[f"sin.{n}"] = rope(inputs["positions"], inputs["long_rope"])
         if output_rows is not None or deepstack or not self._replayer.enabled:
-            step = StepContext(batch, cos, sin)
-            return _run_layers(self._layers, caches, x, step, output_rows, deepstack)
-        padding = -batch.block_tables.shape[1] % _TABLE_WIDTH_MULTIPLE
-        tables = functional.pad(batch.block_tables, (0, padding))
-        return self._replayer(
-            caches,
-            x,
-            cos,
-            sin,
-            batch.slots,
-            batch.query_starts,
-            batch.lengths,
-            tables,
-            batch.key_ends,
-        )
+            return _run_layers(self._layers, caches, x, named, output_rows, deepstack)
+        for name in self._tables:
+            padding = -named[name].shape[1] % _TABLE_WIDTH_MULTIPLE
+            named[name] = functional.pad(named[name], (0, padding))
+        return self._replayer(caches, x, *map(named.__getitem__, self._input_names))
 
     def logits(self, hidden: Tensor) -> Tensor | None:
         """float32 logits on rank 0. The other ranks send their shard and get None."""
@@ -127,28 +133,36 @@ class Decoder:
 
 
 def _run_from_tensors(
-    layers: list[DecoderLayer],
-    caches: list[LayerCache],
-    x: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    *batch: Tensor,
+    layers: list[_Placed], names: list[str], caches: list[Cache], x: Tensor, *inputs: Tensor
 ) -> Tensor:
     """Not a method: a reference cycle through the replayer would delay freeing the weights."""
-    return _run_layers(layers, caches, x, StepContext(PagedBatch(*batch), cos, sin))
+    return _run_layers(layers, caches, x, dict(zip(names, inputs, strict=True)))
+
+
+def _step_context(inputs: Mapping[str, Tensor], group: int, rope: int) -> StepContext:
+    starts = inputs["starts"]
+    slots = inputs[group_key("slots", group)]
+    tables = inputs[group_key("tables", group)]
+    batch = PagedBatch(slots, starts, inputs["lengths"], tables, inputs["key_ends"])
+    states = None
+    if "state_reads" in inputs:
+        states = StateBatch(inputs["state_reads"], inputs["state_writes"], starts)
+    return StepContext(batch, inputs[f"cos.{rope}"], inputs[f"sin.{rope}"], states)
 
 
 def _run_layers(
-    layers: list[DecoderLayer],
-    caches: list[LayerCache],
+    layers: list[_Placed],
+    caches: list[Cache],
     x: Tensor,
-    step: StepContext,
+    inputs: Mapping[str, Tensor],
     output_rows: Tensor | None = None,
     deepstack: Sequence[Tensor] = (),
 ) -> Tensor:
-    for index, (layer, cache) in enumerate(zip(layers, caches, strict=True)):
-        x = layer.attend(x, cache, step)
-        if output_rows is not None and layer is layers[-1]:
+    kinds = {(placed.group, placed.rope) for placed in layers}
+    steps = {kind: _step_context(inputs, *kind) for kind in kinds}
+    for index, ((layer, group, rope), cache) in enumerate(zip(layers, caches, strict=True)):
+        x = layer.attend(x, cache, steps[group, rope])
+        if output_rows is not None and index == len(layers) - 1:
             x = x.index_select(0, output_rows)  # other tokens are needed only for the KV cache
             deepstack = [features.index_select(0, output_rows) for features in deepstack]
             if not len(x):

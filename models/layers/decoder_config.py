@@ -200,12 +200,6 @@ class DecoderConfig:
         return len(self.attention)
 
     @property
-    def window(self) -> int | None:
-        """The most keys that any layer attends to, or None if one attends to all."""
-        windows = [spec.window or 0 for spec in self.attention]
-        return max(windows) if all(windows) else None
-
-    @property
     def cache_layout(self) -> CacheLayout:
         return CacheLayout.of(self.attention)
 

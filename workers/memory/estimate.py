@@ -8,7 +8,8 @@ from foveate.models.errors import ModelError
 from foveate.models.families.base import ModelConfig
 from foveate.models.families.loader import read_model_config
 from foveate.models.footprint import Footprint, estimate_footprint, stored_dtype
-from foveate.models.layers.attention import AttentionConfig
+from foveate.models.layers.attention import AttentionConfig, GroupedAttentionConfig
+from foveate.models.layers.delta_net import DeltaNetConfig
 from foveate.models.layers.latent_attention import LatentAttentionConfig
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.quantization.registry import check_quantization, smaller_modes
@@ -37,6 +38,7 @@ class MemoryEstimate(NamedTuple):
     kv_bytes_per_token: int
     # transformers computes a prompt in one piece, so there a step grows with the context.
     prefill_bytes_per_token: int = 0
+    state_bytes: int = 0  # the first recurrent states. `kv_bytes_per_token` includes the others.
 
 
 class MemoryEstimator(ABC):
@@ -46,7 +48,7 @@ class MemoryEstimator(ABC):
     is_paged: bool
     rows_per_tile = 1
     max_item_rows = 1
-    window: int | None = None  # the most tokens that any layer attends to
+    windows: tuple[int | None, ...] = (None,)  # of each KV cache group
     quantizations: tuple[str, ...] = ("int8",)  # those that save memory, from the most exact
 
     @abstractmethod
@@ -82,7 +84,8 @@ class NativeMemoryEstimator(MemoryEstimator):
         self.max_positions = self.config.decoder.max_positions
         self.rows_per_tile = self.config.rows_per_tile
         self.max_item_rows = self.config.max_item_rows
-        self.window = self.config.decoder.window
+        self.cache_layout = self.config.decoder.cache_layout
+        self.windows = self.cache_layout.windows
         self._stored = stored_dtype(checkpoint)
         self._footprint = functools.cache(functools.partial(estimate_footprint, self.config))
 
@@ -108,8 +111,14 @@ class NativeMemoryEstimator(MemoryEstimator):
             kept=self._stored if hardware.uses_cpp_kernels(options) else dtype,
             quantization=options.quantization,
         )
-        cached = sum(spec.cached_per_token(tp_group) for spec in self.config.decoder.attention)
-        return MemoryEstimate(footprint, cached * hardware.kv_dtype(options).itemsize)
+        specs = self.config.decoder.attention
+        layout = self.cache_layout
+        cached = sum(specs[layer].cached_per_token(tp_group) for layer in layout.buffer_layers)
+        per_token = layout.groups * cached * hardware.kv_dtype(options).itemsize
+        state = sum(spec.state_bytes(tp_group, dtype) for spec in specs)
+        if layout.tokens_per_state:
+            per_token += -(-state // layout.tokens_per_state)
+        return MemoryEstimate(footprint, per_token, state_bytes=layout.state_slots(0) * state)
 
     def step_bytes(
         self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup, step: StepSize
@@ -191,8 +200,12 @@ def _attention_width(attention: AttentionConfig, tp_group: TPGroup) -> int:
     """Returns the elements that one token's attention holds at once."""
     heads = length(attention.shard(tp_group).heads)
     cached = attention.cached_per_token(tp_group)
+    if isinstance(attention, DeltaNetConfig):
+        # Both sides of the convolution, and the output: plain, normalised, its gate, and gated.
+        return 2 * attention.channels(tp_group) + 4 * heads * attention.value_size
     if isinstance(attention, LatentAttentionConfig):
         # Four copies of a query: projected to the latent space, joined with its rotary part,
         # after attention, and reordered by head.
         return heads * (4 * cached + 2 * attention.nope_size) + 2 * cached
-    return 3 * heads * attention.rotary_size + 2 * cached
+    is_gated = isinstance(attention, GroupedAttentionConfig) and attention.output_gate
+    return (4 if is_gated else 3) * heads * attention.rotary_size + 2 * cached

@@ -1,5 +1,6 @@
 """The memory plan: divides a rank's memory, and finds the longest context that fits."""
 
+import bisect
 from dataclasses import dataclass, replace
 
 from foveate.models.errors import ModelError
@@ -52,6 +53,7 @@ class MemoryPlan:
     image_bytes: int  # for decoding; 0 on a GPU, where that is host memory
     image_limit_bytes: int  # for one image
     graph_bytes: int  # 0 means that none are captured
+    state_bytes: int  # recurrent states, without those that grow with the KV cache
     kv_cache_bytes: int  # if the plan does not fit, the requested size
 
     @property
@@ -62,6 +64,7 @@ class MemoryPlan:
             "tile cache": self.tile_cache_bytes,
             "images": self.image_bytes,
             "CUDA graphs": self.graph_bytes,
+            "recurrent states": self.state_bytes,
             "KV cache": self.kv_cache_bytes,
             "runtime": self.runtime_bytes,
         }
@@ -92,7 +95,7 @@ def plan_memory(
     estimate = estimator.estimate(options, hardware, tp_group)
     budget = hardware.budget(options)
     runtime = hardware.runtime_bytes(options)
-    spare = max(0, budget - runtime - estimate.footprint.weights)
+    spare = max(0, budget - runtime - estimate.footprint.weights - estimate.state_bytes)
     loading = 0 if hardware.is_gpu else estimate.footprint.loading  # it uses host memory
     step = _choose_step(estimator, options, hardware, tp_group, spare)
     tile_cache = _tile_cache_bytes(options, spare) if estimator.is_paged else 0
@@ -174,6 +177,7 @@ def plan_memory(
         image_bytes=images,
         image_limit_bytes=image_limit,
         graph_bytes=graphs,
+        state_bytes=estimate.state_bytes,
         kv_cache_bytes=blocks * block_size * estimate.kv_bytes_per_token,
     )
 
@@ -185,7 +189,7 @@ def fit_to_measurement(
     block_size = options.kv_block_size
     block_bytes = block_size * plan.kv_bytes_per_token
     activations = max(plan.activation_bytes, step_bytes)
-    room = free - activations - plan.tile_cache_bytes - plan.graph_bytes
+    room = free - activations - plan.tile_cache_bytes - plan.graph_bytes - plan.state_bytes
     held_tokens = _held_tokens(estimator, plan.step, options.max_model_len or 0, block_size)
     required = -(-max(held_tokens, _MIN_CONTEXT) // block_size)
     if options.kv_cache_memory_bytes:
@@ -283,17 +287,21 @@ def _with_largest_item(
 
 
 def _held_tokens(estimator: MemoryEstimator, step: StepSize, context: int, block_size: int) -> int:
-    """The KV cache that one sequence needs. Blocks behind a sliding window are freed."""
-    if estimator.window is None:
-        return context
+    """The KV cache that one sequence needs, averaged over the groups. A window frees blocks."""
     chunk = max(step.tokens, estimator.max_item_rows)  # a bidirectional span is never cut
-    return min(context, estimator.window + chunk + _WINDOW_EDGE_BLOCKS * block_size)
+    extra = chunk + _WINDOW_EDGE_BLOCKS * block_size
+    held = [min(context, window + extra) if window else context for window in estimator.windows]
+    blocks = sum(-(-tokens // block_size) for tokens in held)
+    return -(-blocks // len(held)) * block_size
 
 
 def _longest(estimator: MemoryEstimator, step: StepSize, blocks: int, block_size: int) -> int:
     """The longest context that these blocks serve."""
-    needed = _held_tokens(estimator, step, estimator.max_positions, block_size)
-    return estimator.max_positions if blocks * block_size >= needed else blocks * block_size
+    return bisect.bisect_right(
+        range(1, estimator.max_positions + 1),
+        blocks * block_size,
+        key=lambda context: _held_tokens(estimator, step, context, block_size),
+    )
 
 
 def _tile_cache_bytes(options: EngineOptions, spare: int) -> int:

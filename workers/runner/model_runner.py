@@ -18,6 +18,7 @@ from foveate.workers.executor import Chunk, EngineStopped, Executor, OutOfMemory
 from foveate.workers.runner.block_tables import BlockTables
 from foveate.workers.runner.cuda_graphs import CudaGraphCapturer, Graphs, Inputs
 from foveate.workers.runner.padding import Example, Padding, decode_sizes, token_sizes
+from foveate.workers.runner.state_inputs import state_inputs
 from foveate.workers.runner.step_inputs import image_inputs, sampled_tokens, token_inputs
 from foveate.workers.runner.tower_runner import TowerRunner
 from foveate.workers.sampling.metadata import SamplerOutput, SamplingMetadata
@@ -51,10 +52,13 @@ class ModelRunner(Executor):
         self._kernels = kernels
         self._tp_group = tp_group
         self._device = kernels.device
-        self._caches = model.decoder.allocate_cache(blocks + 1, block_size)  # one for padding
-        self._tables = BlockTables(self._device, block_size, spare_block=blocks)
+        layout = model.decoder.cache_layout
+        self._padding = Padding(blocks=blocks, block_size=block_size, groups=layout.groups)
+        spare_block = self._padding.spare_block
+        self._state_slots = layout.state_slots(blocks * block_size)
+        self._caches = model.decoder.allocate_cache(spare_block + 1, block_size, self._state_slots)
+        self._tables = BlockTables(self._device, block_size, spare_block, layout.groups)
         self._sampler = Sampler(kernels)
-        self._padding = Padding(blocks=blocks, block_size=block_size)
         self.tower = TowerRunner(model, kernels, tp_group)
         self.graphs = Graphs("sequences", self._decode, kernels, tp_group)
         self.prefill_graphs = Graphs("tokens", self._prefill, kernels, tp_group)
@@ -200,6 +204,8 @@ class ModelRunner(Executor):
         The block tables cover `length` tokens, or else the longest sequence.
         """
         arrays = token_inputs(padded, self._tables)
+        if self._state_slots:
+            arrays |= state_inputs(padded, arrays["starts"])
         arrays["sampled"] = sampled_tokens(chunks, sampled_chunks)
         encoded, image_arrays = image_inputs(chunks, arrays["starts"], self.tower.rows)
         inputs = upload(arrays | image_arrays, self._device)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from foveate.workers.executor import BlockUpdate, Chunk
+from foveate.workers.runner.state_inputs import token_states
 
 _DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256)
 # Above a few hundred tokens padding costs arithmetic, so sizes are at most an eighth apart.
@@ -57,10 +58,15 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Padding:
-    blocks: int  # the scheduler's. The next one is the spare block.
+    blocks: int  # the scheduler's, for each KV cache group
     block_size: int
+    groups: int = 1
     max_rows: int = 0  # of the logits
     max_length: int = 0  # of a sequence or a padding chunk
+
+    @property
+    def spare_block(self) -> int:
+        return self.blocks * self.groups
 
     def for_decode(self, chunks: list[Chunk], sizes: Sequence[int]) -> Padded | None:
         """None if no decode graph can run the chunks."""
@@ -89,7 +95,7 @@ class Padding:
         """As `cuda_graphs.Examples`. They write to the cache, so they must precede any step."""
         yield Example([blank(1)] * size, list(range(size)), self._widen())
         live = min(size, self.blocks)
-        updates = [BlockUpdate(1 + row, 0, 0, [row]) for row in range(live)]
+        updates = [update for row in range(live) for update in self._tables(1 + row, [row])]
         for start in range(min(2, self.block_size)):
             chunks = [Chunk([1 + row + start], start, seq_index=1 + row) for row in range(live)]
             yield Example(chunks + [blank(1)] * (size - live), list(range(live)), updates)
@@ -99,8 +105,15 @@ class Padding:
         yield Example(self._filled(blank(size), size), [0] * rows, self._widen())
         tokens = min(size - 1, self.blocks * self.block_size, 2 * self.block_size + 1)
         chunk = Chunk([1 + n % 7 for n in range(tokens)], 0, seq_index=1)
-        update = BlockUpdate(1, 0, 0, range(-(-tokens // self.block_size)))
-        yield Example(self._filled(chunk, size), [0], [update])
+        updates = self._tables(1, range(-(-tokens // self.block_size)))
+        yield Example(self._filled(chunk, size), [0], updates)
+
+    def _tables(self, seq_index: int, blocks: Sequence[int]) -> list[BlockUpdate]:
+        """Each group gets blocks of its own, since the groups share their buffers."""
+        return [
+            BlockUpdate(seq_index, group, 0, [group * self.blocks + block for block in blocks])
+            for group in range(self.groups)
+        ]
 
     def _filled(self, chunk: Chunk, size: int) -> list[Chunk]:
         padded = self.for_prefill([chunk], [size])
@@ -109,7 +122,7 @@ class Padding:
 
     def _widen(self) -> list[BlockUpdate]:
         """Makes the tables as wide as the longest sequence's, since a graph's cannot grow."""
-        return [BlockUpdate(0, 0, (self.max_length - 1) // self.block_size, [self.blocks])]
+        return [BlockUpdate(0, 0, (self.max_length - 1) // self.block_size, [self.spare_block])]
 
 
 def _one_per_token(chunk: Chunk) -> list[Chunk]:
@@ -120,6 +133,12 @@ def _one_per_token(chunk: Chunk) -> list[Chunk]:
     if not chunk.num_drafts:
         return [chunk]
     return [
-        replace(chunk, token_ids=[token_id], start=start, num_drafts=0)
-        for start, token_id in enumerate(chunk.token_ids, chunk.start)
+        replace(
+            chunk,
+            token_ids=[token_id],
+            start=chunk.start + offset,
+            num_drafts=0,
+            states=token_states(chunk.states, offset),
+        )
+        for offset, token_id in enumerate(chunk.token_ids)
     ]

@@ -30,7 +30,6 @@ class SchedulerConfig:
     bytes_per_row: int
     rope_switch: int | None = None  # longer sequences use the long rope table
     windows: tuple[int | None, ...] = (None,)  # of each KV cache group
-    window: int | None = None
     state_slots: int = 0  # for a model with recurrent layers
     draft_policy: DraftPolicy = field(default_factory=DraftPolicy)
 
@@ -188,7 +187,7 @@ class Scheduler(SchedulerInterface):
         self.kv_cache = KVCacheManager(
             config.blocks,
             config.block_size,
-            (config.window,) if config.window else config.windows,
+            config.windows,
             config.max_tokens,
             self._states,
         )

@@ -26,7 +26,7 @@ def test_the_defaults_match_transformers(config_class):
 
 def test_mistrals_default_window_does_not_limit_its_context():
     decoder = read(model_type="mistral")
-    assert decoder.window == MistralConfig().sliding_window
+    assert decoder.cache_layout.windows == (MistralConfig().sliding_window,)
     assert decoder.max_positions == MistralConfig().max_position_embeddings
 
 

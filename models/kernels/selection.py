@@ -11,9 +11,16 @@ from foveate.models.kernels.reference import Kernels
 
 logger = logging.getLogger(__name__)
 
+CPU_KERNEL_DTYPES = (torch.float32, torch.bfloat16)
 
-def select_kernels(device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
-    """The fastest kernels for this device and compute dtype."""
+
+def select_kernels(
+    device: torch.device, dtype: torch.dtype, threads: int, quantization: str | None = None
+) -> Kernels:
+    """The fastest kernels for this device and compute dtype.
+
+    The C++ kernels take and give float32 tensors, also when `dtype` is bfloat16.
+    """
     if device.type == "cuda":
         try:
             from foveate.models.kernels.gpu.ops import CudaKernels
@@ -25,14 +32,16 @@ def select_kernels(device: torch.device, dtype: torch.dtype, threads: int) -> Ke
             )
         else:
             return CudaKernels(device, dtype, GpuProperties.of(device))
-    elif device.type == "cpu" and dtype != torch.float32:
+    elif device.type == "cpu" and dtype not in CPU_KERNEL_DTYPES:
         _warn_once(
-            f"The tuned CPU kernels compute in float32, so {dtype} runs on plain torch, which is "
-            "slower on most CPUs. Leave `dtype` unset: 16-bit weights still take 16 bits."
+            f"The tuned CPU kernels have no {dtype} mode, so it runs on plain torch, which is "
+            "slower on most CPUs. Use bfloat16, or leave `dtype` unset: 16-bit weights still take "
+            "16 bits."
         )
     elif device.type == "cpu":
         try:
             from foveate.models.kernels.cpu.ops import CpuKernels
+            from foveate.models.kernels.cpu.self_check import best_instruction_set
         except ImportError:
             _warn_once(
                 "Foveate's CPU extension is not built, so plain torch runs instead. Answers are "
@@ -40,7 +49,12 @@ def select_kernels(device: torch.device, dtype: torch.dtype, threads: int) -> Ke
                 "memory. Install a C++ compiler (g++ or clang++) and reinstall Foveate."
             )
         else:
-            return CpuKernels(threads)
+            return CpuKernels(
+                threads,
+                best_instruction_set(),
+                bfloat16=dtype == torch.bfloat16,
+                int8_attention=quantization == "w8a8",
+            )
     return Kernels(device, dtype)
 
 

@@ -6,10 +6,12 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
+from foveate.models.kernels import cases
 from foveate.models.kernels.cpu import ops
+from foveate.models.kernels.cpu.addresses import RESAMPLE
 from foveate.models.kernels.cpu.ops import CpuKernels
 from foveate.models.kernels.quantized import QuantizedWeight, Scheme, pack_int4, quantize
-from foveate.models.kernels.reference import Kernels
+from foveate.models.kernels.reference import Kernels, LayerCache, PagedBatch, rotate
 
 CPU = torch.device("cpu")
 REFERENCE = Kernels(CPU, torch.float32)
@@ -177,3 +179,64 @@ def attention_in_int8_at_the_extremes(instruction_set):
         qkv = torch.cat([sides * pattern * 3] * 3, dim=1)
         expected = REFERENCE.packed_attention(qkv, [128], 1)
         assert_close(kernels.packed_attention(qkv, [128], 1), expected, atol=0.15, rtol=0)
+
+
+@check
+def float32_products(instruction_set):
+    kernels = CpuKernels(3, instruction_set)
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        for result, expected in products(kernels, lambda own, to=dtype: [own.to(to)] * 2):
+            assert_close(result, expected, **CLOSE)
+
+
+@check
+def the_other_kernels(instruction_set):
+    """The GPU kernels' cases. With 40 threads, a decode step's keys are divided among them."""
+    sizes = cases.Sizes(
+        hidden=70, heads=3, kv_heads=1, head_size=36, head_norm=True, tower_rope=True,
+        windows=frozenset([None, 520]), context=530,
+    )  # fmt: skip
+    names = ("norm", "rotate_and_cache", "attention", "rotate_packed")
+    for case, threads in itertools.product(cases.kernel_cases(sizes), [1, 40]):
+        if case.kernel.endswith(names):
+            error = cases.error_of(case, CpuKernels(threads, instruction_set), sizes)
+            assert error < 2e-5, case
+
+
+@check
+def a_bfloat16_kv_cache(instruction_set):
+    """One sequence of 37 tokens, and then one more token. The last 12 dimensions do not rotate."""
+    kernels = CpuKernels(3, instruction_set, bfloat16=True)
+    cache = LayerCache(*torch.zeros(2, 8, 2, 5, 36, dtype=torch.bfloat16))
+    for slots in torch.arange(38).split(37):
+        qkv = torch.randn(len(slots), 8, 36)
+        angles = torch.randn(len(slots), 12)
+        rope = (angles.cos(), angles.sin())
+        queries = kernels.rotate_and_cache(qkv.flatten(1), *rope, cache, slots)
+        rotated = torch.cat([rotate(qkv[:, :6, :24], *rope), qkv[:, :6, 24:]], dim=-1)
+        assert_close(queries, rotated[:, :4], **CLOSE)
+        assert_close(cache.keys[slots // 5, :, slots % 5], rotated[:, 4:].bfloat16())
+        assert torch.equal(cache.values[slots // 5, :, slots % 5], qkv[:, 6:].bfloat16())
+        starts = torch.tensor([0, len(slots)])
+        batch = PagedBatch(slots, starts, slots[-1:] + 1, torch.arange(8)[None], slots + 1)
+        wide = LayerCache(cache.keys.float(), cache.values.float())
+        expected = REFERENCE.paged_attention(queries, wide, batch, 0.2)
+        assert_close(kernels.paged_attention(queries, cache, batch, 0.2), expected, **CLOSE)
+
+
+@check
+def resizing(instruction_set):
+    """Both passes, against the same fixed-point sums in torch."""
+    index = ops.instruction_sets().index(instruction_set)
+    pixels = torch.randint(256, (40, 40, 3), dtype=torch.uint8)
+    starts = torch.randint(36, (23,), dtype=torch.int32)
+    weights = torch.randint(-(2**19), 2**21, (23, 5), dtype=torch.int32)
+    windows = pixels.long()[starts[:, None] + torch.arange(5)]
+    sums = (windows * weights[..., None, None]).sum(1)
+    expected = ((sums + 2**21) >> 22).clamp(0, 255).to(torch.uint8)
+    for across in (0, 1):
+        source = pixels.transpose(0, across).contiguous()
+        out = torch.empty_like(expected.transpose(0, across).contiguous())
+        addresses = [tensor.data_ptr() for tensor in (source, starts, weights, out)]
+        ops._cpu.run(index, 1, [(RESAMPLE, *addresses, 40, 40, 23, 5, across)])
+        assert torch.equal(out.transpose(0, across), expected)

@@ -71,6 +71,8 @@ class CpuKernels(Kernels):
         index = instruction_sets().index(instruction_set) if instruction_set else 0
         chosen = InstructionSet(*_cpu.instruction_sets()[index])
         self.name = chosen.name
+        if bfloat16:
+            self.name += f" (bfloat16 {'arithmetic' if chosen.has_bfloat16 else 'storage'})"
         self.kv_dtype = torch.bfloat16 if bfloat16 else torch.float32
         self._panel = chosen.panel
         self._int8_attention = int8_attention

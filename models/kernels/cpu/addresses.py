@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 # The numbers of the kernels in csrc/calls.h.
-LINEAR, NORM, ROTARY, ATTENTION, RESAMPLE, PACKED_ROTARY, PACK = range(7)
+LINEAR, NORM, ROTARY, ATTENTION, RESAMPLE, PACKED_ROTARY, PACK, CONV, DELTA_RULE, GATE = range(10)
+# Those of `Activation` in csrc/ops.h.
+ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "quick_gelu": 4}
 
 
 def address(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> int:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from foveate.models.kernels import _cpu
 from foveate.models.kernels.cpu.addresses import (
+    ACTIVATIONS,
     ATTENTION,
     LINEAR,
     NORM,
@@ -21,6 +22,7 @@ from foveate.models.kernels.cpu.addresses import (
     address,
     paged,
 )
+from foveate.models.kernels.cpu.delta import DeltaKernels
 from foveate.models.kernels.cpu.memory import TensorPool
 from foveate.models.kernels.cpu.packing import LAYOUTS, CpuMatrix, InstructionSet, Packer
 from foveate.models.kernels.cpu.replay import CpuReplayer, Recording
@@ -28,14 +30,11 @@ from foveate.models.kernels.quantized import QuantizedWeight
 from foveate.models.kernels.reference import (
     Activation,
     HeadNorm,
-    Kernels,
     LayerCache,
     PackedMatrix,
     PagedBatch,
 )
 
-# The numbers that csrc/ops.h uses.
-_ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "quick_gelu": 4}
 _MIN_POOLED_ROWS = 128
 # Given contiguous tensors, these touch values only through `_call`, so the replay check skips their
 # bodies. A kernel that is not listed prevents replay.
@@ -46,6 +45,9 @@ _REPLAYABLE = (
     "paged_attention",
     "rotate_packed",
     "packed_attention",
+    "causal_conv",
+    "delta_rule",
+    "gate",
 )
 
 
@@ -54,7 +56,7 @@ def instruction_sets() -> list[str]:
     return [name for name, *_ in _cpu.instruction_sets()]
 
 
-class CpuKernels(Kernels):
+class CpuKernels(DeltaKernels):
     def __init__(
         self,
         threads: int,
@@ -143,7 +145,7 @@ class CpuKernels(Kernels):
             out.data_ptr(),
             0 if group_ends is None else address(group_ends, (groups,), torch.int64),
             groups, rows, matrix.inputs, panels, matrix.outputs,
-            matrix.layout, _ACTIVATIONS[activation], matrix.gated, *quantization,
+            matrix.layout, ACTIVATIONS[activation], matrix.gated, *quantization,
         )  # fmt: skip
         return out
 

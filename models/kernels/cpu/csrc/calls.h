@@ -43,6 +43,9 @@ inline void read(Reader& r, AttentionArgs& args) {
   args = {r, r, {r, r, r, r, r}, {r, r, r, r, r}, r, r, r, r, r, r, r, r, r, r, r, r, r, r, r, r};
 }
 inline void read(Reader& r, ResampleArgs& args) { args = {r, r, r, r, r, r, r, r, r}; }
+inline void read(Reader& r, ConvArgs& args) { args = {r, r, r, r, {r, r, r, r}, r, r, r}; }
+inline void read(Reader& r, DeltaArgs& args) { args = {r, r, r, r, r, r, {r, r, r, r}, r, r, r, r}; }
+inline void read(Reader& r, GateArgs& args) { args = {r, r, r, r, r, r, r, r}; }
 
 template <class Args>
 using Kernel = void (*)(const Args&, int threads);
@@ -86,6 +89,9 @@ constexpr const char* (*kKernels[])(Reader&, const InstructionSet&, Call&) = {
     prepare<ResampleArgs, &InstructionSet::resample>,
     prepare<PackedRotaryArgs, &InstructionSet::rotate_packed>,
     prepare<PackArgs, &InstructionSet::pack>,
+    prepare<ConvArgs, &InstructionSet::causal_conv>,
+    prepare<DeltaArgs, &InstructionSet::delta_rule>,
+    prepare<GateArgs, &InstructionSet::gate>,
 };
 
 // `fields` are a kernel's number, and then its arguments. Returns an error message or null.

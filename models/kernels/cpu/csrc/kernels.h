@@ -12,12 +12,13 @@ namespace {
 #include "decode_attention.h"
 #include "resample.h"
 #include "pack.h"
+#include "delta.h"
 // clang-format on
 
 InstructionSet instruction_set(const char* name) {
   return with_integer_kernels(name, {
       name, kLanes, kPanel, linear, norm, rotate_and_cache, attention, resample, rotate_packed,
-      pack,
+      pack, causal_conv, delta_rule, gate,
   });
 }
 

@@ -145,6 +145,8 @@ struct ResampleArgs {
   int64_t rows, columns, outputs, taps, across;
 };
 
+#include "delta_args.h"
+
 struct InstructionSet {
   const char* name;
   int lanes, panel_width;
@@ -155,6 +157,9 @@ struct InstructionSet {
   void (*resample)(const ResampleArgs&, int threads);
   void (*rotate_packed)(const PackedRotaryArgs&, int threads);
   void (*pack)(const PackArgs&, int threads);
+  void (*causal_conv)(const ConvArgs&, int threads);
+  void (*delta_rule)(const DeltaArgs&, int threads);
+  void (*gate)(const GateArgs&, int threads);
   // An extension of a set, such as VNNI, replaces only the fields from here on.
   bool has_short_sums = false;  // see dot.h
   void (*integer_linear)(const LinearArgs&, int threads) = nullptr;

@@ -37,7 +37,6 @@ class Chunk:
 
     token_ids: list[int]
     start: int
-    block_table: Sequence[int] = ()
     long_rope: bool = False
     position_offset: int = 0  # a token's rope position minus its index, unless `positions` is given
     image_rows: ImageRows | None = None

@@ -97,6 +97,7 @@ def load_card(
     hardware = Hardware.gpu(_MEMORY)
     on_gpu = replace(options, device="auto")
     plan = plan_memory(builder.estimator, on_gpu, hardware, TPGroup())
-    tables = BlockTables(_CPU, options.kv_block_size, plan.blocks)
+    groups = builder.estimator.config.decoder.cache_layout.groups
+    tables = BlockTables(_CPU, options.kv_block_size, plan.blocks, groups)
     card = SimulatedCard(tables, builder.processor.family.tokenizer)
     return card, LoadedModel("cuda", hardware.default_dtype, "simulated", plan)

@@ -34,12 +34,11 @@ def meta_runner(config, kernels, quantization=None, files_device="cpu"):
 def typical_steps(config):
     """Images and a long prompt; decode beside a short prefill; and decode alone."""
     side = config.tower.tile_size
-    blocks = list(range(200))
     tiles = {0: np.zeros((side, side, 3), np.uint8), 1: np.zeros((side, side, 3), np.float32)}
     counts = dict.fromkeys(tiles, config.rows_per_tile)
     rows = ImageRows(np.array([1, 2]), np.array([0, 1]), np.array([0, 1]))
     return [
-        Step([Chunk([1] * 3000, 0, blocks, image_rows=rows)], [0], encode=tiles, item_rows=counts),
-        Step([Chunk([-1], 3000, blocks), Chunk([1] * 200, 0, blocks)], [0, 1], _EVERYTHING),
-        Step([Chunk([-1], 3001, blocks), Chunk([-2], 200, blocks)], [0, 1]),
+        Step([Chunk([1] * 3000, 0, image_rows=rows)], [0], encode=tiles, item_rows=counts),
+        Step([Chunk([-1], 3000), Chunk([1] * 200, 0)], [0, 1], _EVERYTHING),
+        Step([Chunk([-1], 3001), Chunk([-2], 200)], [0, 1]),
     ]

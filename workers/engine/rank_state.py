@@ -41,10 +41,8 @@ class RankState:
         for chunk, sequence in zip(step.chunks, sequences, strict=True):
             sent = known.get(sequence) or self._add(sequence)
             chunk.seq_index = sent.seq_index
-            tables = _tables(sequence)
-            chunk.block_table = tables[0]
             for old in sent.tables:
-                table = tables[old.group]
+                table = sequence.block_tables[old.group]
                 if table is not old.table or len(table) != old.length:
                     first = old.length if table is old.table else 0
                     step.block_updates.append(
@@ -87,10 +85,6 @@ class RankState:
 
     def _add(self, sequence: Sequence) -> _Sent:
         seq_index = heapq.heappop(self._free) if self._free else len(self._sent) + 1  # 0 is padding
-        tables = list(map(_SentTable, range(len(_tables(sequence)))))
+        tables = list(map(_SentTable, range(len(sequence.block_tables))))
         sent = self._sent[sequence] = _Sent(seq_index, tables)
         return sent
-
-
-def _tables(sequence: Sequence) -> list[Blocks[int]]:
-    return vars(sequence).get("block_tables") or [vars(sequence)["block_table"]]

@@ -8,13 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from foveate.models.layers.cache_layout import group_key
 from foveate.workers.executor import BlockUpdate
 from foveate.workers.transfers import Arrays, grown, upload
-
-
-def group_key(name: str, group: int) -> str:
-    """The name of an input that each KV cache group has."""
-    return f"{name}.{group}" if group else name
 
 
 class BlockTables:

@@ -22,9 +22,7 @@ def make_output(
             chunk = sequence.prompt_chunk(start, end)
             _add_items_to_encode(sequence, step)
         else:
-            chunk = Chunk(token_ids[start:end], start)
-            chunk.long_rope = sequence.long_rope
-            chunk.position_offset = sequence.position_offset
+            chunk = Chunk(token_ids[start:end], start, sequence.long_rope, sequence.position_offset)
         if end == len(token_ids):
             step.sampled_chunks.append(len(chunks))
             sampled.append(sequence)

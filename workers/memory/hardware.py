@@ -8,6 +8,7 @@ import torch
 
 from foveate.models.errors import ModelError
 from foveate.models.kernels.fp8 import FP8
+from foveate.models.kernels.selection import CPU_KERNEL_DTYPES
 from foveate.workers.config.options import GIB, EngineOptions
 from foveate.workers.memory.devices import choose_device, default_dtype
 from foveate.workers.memory.machine import available_memory, resident_memory
@@ -86,8 +87,11 @@ class Hardware:
         return FP8
 
     def uses_cpp_kernels(self, options: EngineOptions) -> bool:
-        """Whether the C++ kernels will run, which keep weights in their stored dtype."""
-        return self.has_extension and self.dtype(options) == torch.float32
+        return self.has_extension and self.dtype(options) in CPU_KERNEL_DTYPES
+
+    def activation_dtype(self, options: EngineOptions) -> torch.dtype:
+        """Of the tensors between a native model's kernels."""
+        return torch.float32 if self.uses_cpp_kernels(options) else self.dtype(options)
 
     def warn_of_unused_options(self, options: EngineOptions) -> None:
         if self.is_gpu:

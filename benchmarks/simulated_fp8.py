@@ -30,7 +30,7 @@ def simulated_fp8(kv_cache: bool = False) -> Iterator[None]:
     `kv_cache` stands for kv_cache_dtype="fp8", which a CPU refuses.
     """
 
-    def select_kernels(device: torch.device, dtype: torch.dtype, _threads: int) -> Kernels:
+    def select_kernels(device: torch.device, dtype: torch.dtype, *_: object) -> Kernels:
         kernels = _SimulatingKernels(device, dtype, "simulated FP8", has_fp8_arithmetic=True)
         kernels.kv_dtype = FP8 if kv_cache else dtype
         return kernels

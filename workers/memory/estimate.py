@@ -104,18 +104,21 @@ class NativeMemoryEstimator(MemoryEstimator):
     ) -> MemoryEstimate:
         check_quantization(options.quantization, self.config.quant_format, hardware.is_gpu)
         dtype = hardware.dtype(options)
+        keeps_stored = hardware.uses_cpp_kernels(options) and dtype.itemsize == _FLOAT32
         footprint = self._footprint(
             TPGroup(tp_group.rank, tp_group.size),  # without the collectives
             stored=self._stored,
-            arithmetic=dtype,
-            kept=self._stored if hardware.uses_cpp_kernels(options) else dtype,
+            arithmetic=hardware.activation_dtype(options),
+            kept=self._stored if keeps_stored else dtype,
             quantization=options.quantization,
         )
         specs = self.config.decoder.attention
         layout = self.cache_layout
         cached = sum(specs[layer].cached_per_token(tp_group) for layer in layout.buffer_layers)
         per_token = layout.groups * cached * hardware.kv_dtype(options).itemsize
-        state = sum(spec.state_bytes(tp_group, dtype) for spec in specs)
+        state = sum(
+            spec.state_bytes(tp_group, hardware.activation_dtype(options)) for spec in specs
+        )
         if layout.tokens_per_state:
             per_token += -(-state // layout.tokens_per_state)
         return MemoryEstimate(footprint, per_token, state_bytes=layout.state_slots(0) * state)
@@ -127,7 +130,7 @@ class NativeMemoryEstimator(MemoryEstimator):
 
         The CPU's tuned kernels keep the tower's buffers for replay, so there the tower adds up.
         """
-        itemsize = hardware.dtype(options).itemsize
+        itemsize = hardware.activation_dtype(options).itemsize
         fused = hardware.uses_cpp_kernels(options)
         samples = min(options.max_sampled_rows, step.tokens)
         logit_bytes = samples * _LOGIT_COPIES * _FLOAT32 + min(samples, _SORTED_ROWS) * _SORT_BYTES

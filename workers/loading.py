@@ -70,7 +70,8 @@ def load_runner(
     if not isinstance(estimator, NativeMemoryEstimator):
         kernels = Kernels(device, dtype)
         if options.quantization:  # only the int8 layers use the tuned kernels on this backend
-            kernels = select_kernels(device, dtype, threads)
+            tuned = select_kernels(device, dtype, threads)
+            kernels = tuned if tuned.dtype == dtype else kernels  # they get transformers' tensors
             check_int8_linear(kernels)
         model = transformers_model.load(
             files, options.hf_overrides, kernels, tp_group.size, options.quantization
@@ -79,7 +80,7 @@ def load_runner(
         return runner, LoadedModel(device.type, dtype, "transformers'", plan)
 
     config = estimator.config
-    kernels = select_kernels(device, dtype, threads)
+    kernels = select_kernels(device, dtype, threads, options.quantization)
     if options.kv_cache_dtype != "auto":
         kernels.kv_dtype = hardware.kv_dtype(options)
     source = SafetensorsFiles(estimator.checkpoint.weight_paths())
@@ -100,7 +101,7 @@ def load_runner(
             max_tokens=plan.graph_step.tokens,
             max_tiles=plan.graph_step.tiles,
         )
-    return executor, LoadedModel(device.type, dtype, kernels.name, plan, repr(config))
+    return executor, LoadedModel(device.type, kernels.dtype, kernels.name, plan, repr(config))
 
 
 def _plan_again(

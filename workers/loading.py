@@ -84,7 +84,8 @@ def load_runner(
     if options.kv_cache_dtype != "auto":
         kernels.kv_dtype = hardware.kv_dtype(options)
     source = SafetensorsFiles(estimator.checkpoint.weight_paths())
-    check_kernels(kernels, config, tp_group, options.kv_block_size, int8=bool(options.quantization))
+    schemes = estimator.estimate(options, hardware, tp_group).footprint.schemes
+    check_kernels(kernels, config, tp_group, options.kv_block_size, schemes)
     with current_device(device):
         native = load_model(config, source, kernels, tp_group, options.quantization)
     if hardware.shares_host:

@@ -46,7 +46,7 @@ class TowerProcessor(TransformersProcessor):
         self._rope_index = None
         if config.decoder.rope.axes is not None:  # the method reads only the config
             model = on_meta_device(config.hf_class, config.hf_config)
-            self._rope_index = model.base_model.get_rope_index
+            self._rope_index = getattr(model.base_model, "get_rope_index", None)
 
     def sample_prompt(self) -> SamplePrompt:
         """Two unlike images among some text, or one if the processor takes no more."""

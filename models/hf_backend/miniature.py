@@ -21,7 +21,9 @@ from foveate.models.hf_backend.structure import TextParts, edited, on_meta_devic
 from foveate.models.hf_backend.text_models import read_decoder
 from foveate.models.hf_backend.tower import TransformersTowerConfig
 from foveate.models.hf_backend.tower_inputs import on_device
+from foveate.models.kernels.delta import NO_SLOT, PREVIOUS_TOKEN
 from foveate.models.kernels.reference import Kernels
+from foveate.models.layers.cache_layout import group_key
 from foveate.models.layers.decoder import Decoder
 from foveate.models.layers.decoder_config import DecoderConfig
 from foveate.models.loading.weights import SafetensorsFiles, Weights
@@ -189,7 +191,7 @@ def _generate(model: Any, inputs: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
 
 
 def _decode(decoder: Decoder, token_ids: Tensor, rows: Tensor, prompt: SamplePrompt) -> Tensor:
-    """Our logits after each token, in one prefill into one KV block."""
+    """Our logits after each token, in one prefill into one block of each KV cache group."""
     count = len(token_ids)
     later = prompt.positions.max() + 1 + torch.arange(count - len(prompt.positions))
     positions = torch.cat([prompt.positions, later[:, None].expand(-1, prompt.positions.shape[1])])
@@ -199,13 +201,17 @@ def _decode(decoder: Decoder, token_ids: Tensor, rows: Tensor, prompt: SamplePro
     inputs = {
         "positions": positions,
         "long_rope": torch.full([count], int(is_long)),
-        "slots": torch.arange(count),
         "key_ends": torch.arange(count) + 1,
         "starts": torch.tensor([0, count]),
         "lengths": torch.tensor([count]),
-        "tables": torch.tensor([[0]]),
+        "state_reads": torch.tensor([NO_SLOT] + [PREVIOUS_TOKEN] * (count - 1)),
+        "state_writes": torch.full([count], NO_SLOT),
     }
-    logits = decoder.logits(decoder(x, inputs, decoder.allocate_cache(1, count)))
+    groups = decoder.cache_layout.groups
+    for group in range(groups):
+        inputs[group_key("slots", group)] = torch.arange(count) + group * count
+        inputs[group_key("tables", group)] = torch.tensor([[group]])
+    logits = decoder.logits(decoder(x, inputs, decoder.allocate_cache(groups, count, 1)))
     assert logits is not None, "there is one rank"
     return logits
 

@@ -10,7 +10,7 @@ from foveate.models.errors import ModelError
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors import jinja
 from foveate.processors.errors import RequestError
-from foveate.processors.prompts import Chat, Message, as_mapping
+from foveate.processors.prompts import Chat, Message, VideoInput, as_mapping
 
 TemplateMessages = list[dict[str, Any]]
 MessageFormatter = Callable[[Sequence[Message]], TemplateMessages]
@@ -69,7 +69,7 @@ def _content_parts(message: Message) -> Iterator[dict[str, str]]:
         if is_text:
             yield {"type": "text", "text": "".join(map(str, parts))}
         else:
-            yield from ({"type": "image"} for _ in parts)
+            yield from ({"type": "video" if isinstance(p, VideoInput) else "image"} for p in parts)
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,12 @@ from dataclasses import dataclass
 # Rough CPU seconds. They only sort requests into lanes whose limits are far apart.
 SECONDS_PER_PIXEL = 2e-8  # to decode and resize
 SECONDS_PER_IMAGE_BYTE = 1e-8  # to decode base64, parse metadata and decompress
+SECONDS_PER_HASHED_BYTE = 1e-9
 SECONDS_PER_PAGE = 0.03  # to open a PDF or a page. A slow one is charged more as it runs.
+SECONDS_PER_VIDEO = 0.06  # to open one. A small file can hold hours, so none is in the first lane.
+SECONDS_PER_VIDEO_BYTE = 2e-9  # to read its packets
+SECONDS_PER_VIDEO_PIXEL = 2e-9  # to decode a frame, which may only lead to a later one
+SECONDS_PER_FRAME = 1e-4  # to open one of a list
 SECONDS_PER_CHARACTER = 2e-6  # to escape and tokenize
 SECONDS_PER_PART = 2e-5  # to parse and render
 SECONDS_PER_TOKEN = 1e-6

@@ -1,7 +1,7 @@
 """A processor's output: token ids, encoder items, and a layout of their rows among the tokens."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 Size = tuple[int, int]  # width, height
 Pixels = NDArray[Any]  # [height, width, 3]: 8-bit, or float32 where already normalised
+# An item of a tower that takes several frames of a video at once is [frames, height, width, 3].
 Layout = NDArray[np.int64]  # [image tokens, 2]: (item index, row), or (SEPARATOR, separator index)
 Positions = NDArray[np.int64]  # [tokens, POSITION_AXES]. A text token has one value on all axes.
 POSITION_AXES = 3  # time, height and width. A rope with one axis reads the first.
@@ -31,6 +32,18 @@ class EncoderItem:
         digest = hashlib.sha256(f"{pixels.dtype}{pixels.shape}".encode())
         digest.update(pixels.data)
         return cls(digest.digest()[:KEY_BYTES], pixels, rows)
+
+
+class EncoderItems(tuple[EncoderItem, ...]):
+    """The items of one image or video."""
+
+    @classmethod
+    def of(cls, pixels: Iterable[Pixels], item_rows: Iterable[int]) -> "EncoderItems":
+        return cls(EncoderItem.of(*pair) for pair in zip(pixels, item_rows, strict=True))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(item.pixels.nbytes for item in self)
 
 
 class TileGrid(NamedTuple):
@@ -68,6 +81,10 @@ class ImagePlan:
     positions: Positions | None = None
     spans: tuple[Span, ...] = ()  # of the layout's entries, in order. None is longer than an item.
 
+    @property
+    def rows(self) -> int:
+        return len(self.layout)
+
 
 class ImageSize(NamedTuple):
     width: int
@@ -77,12 +94,20 @@ class ImageSize(NamedTuple):
     grids: list[TileGrid]  # excludes the overview tile
 
 
+class VideoSize(NamedTuple):
+    width: int
+    height: int
+    tokens: int
+    frames: int  # that the model sees
+
+
 class PromptSize(NamedTuple):
     token_ids: list[int]
     image_tokens: int
     images: list[ImageSize]  # empty for the transformers backend
     detail_reduced: bool = False
     previews: list[str] | None = None  # a data URL for each image, if requested
+    videos: Sequence[VideoSize] = ()
 
 
 class ItemUse(NamedTuple):
@@ -159,15 +184,17 @@ class ItemCollector:
         self._index_of: dict[bytes, int] = {}
 
     def add(self, plan: ImagePlan, pixels: list[Pixels]) -> None:
+        self.add_items(plan, EncoderItems.of(pixels, plan.item_rows))
+
+    def add_items(self, plan: ImagePlan, items: Sequence[EncoderItem]) -> None:
         entries = slice(self._filled, self._filled + len(plan.layout))
         self._filled = entries.stop
         tokens = self._image_indices[entries]
         self.layout[entries] = plan.layout
-        for local_index, (item_pixels, rows) in enumerate(zip(pixels, plan.item_rows, strict=True)):
+        for local_index, item in enumerate(items):
             is_item = plan.layout[:, 0] == local_index
             if not is_item.any():
                 continue
-            item = EncoderItem.of(item_pixels, rows)
             index = self._index_of.setdefault(item.key, len(self.items))
             if index == len(self.items):
                 self.items.append(item)

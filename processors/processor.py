@@ -1,41 +1,55 @@
 """The preprocessing that all families share: from a prompt to token ids and encoder items."""
 
+import hashlib
+import itertools
+import pickle
+import re
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple, Protocol
+from functools import cached_property
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
 from foveate.processors import cost
-from foveate.processors.chat import apply_template
+from foveate.processors.chat import AsText, apply_template
 from foveate.processors.documents import expand_documents
-from foveate.processors.errors import RequestError
+from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.families.base import FamilyProcessor
-from foveate.processors.image_planner import ImagePlanner, PlannedImage
+from foveate.processors.families.video import NO_VIDEO_ADVICE, VideoProcessor, load_video_processor
 from foveate.processors.layout import (
+    EncoderItems,
     ImageSize,
     ItemCollector,
+    Pixels,
     ProcessedPrompt,
     PromptSize,
+    VideoSize,
 )
 from foveate.processors.markers import Markers
-from foveate.processors.media.admission import charge_decoding, open_images, text_layer
-from foveate.processors.media.images import OpenedImage
+from foveate.processors.media.admission import charge_decoding, text_layer
+from foveate.processors.media.cache import MediaCache
 from foveate.processors.media.pdf import one_prompt
 from foveate.processors.media.pixel_budget import PixelBudget
 from foveate.processors.media.preview import preview_url
+from foveate.processors.media.videos import split_videos
+from foveate.processors.prompt_planner import Media, PlannedPrompt, PromptImage, PromptPlanner
 from foveate.processors.prompts import (
     Chat,
     ImageInput,
+    Part,
     Prompt,
     PromptInput,
     RawPrompt,
+    VideoInput,
     as_mapping,
     parse_messages,
     parse_prompt,
 )
 from foveate.processors.settings import ProcessorSettings
 from foveate.processors.tokenizer import unescape
+
+_VIDEO_TYPE = re.compile(r"""['"]video['"]""")  # in a template that places videos itself
 
 
 class PromptProcessor(Protocol):
@@ -56,42 +70,65 @@ class PromptProcessor(Protocol):
         """Loads a new transformers tokenizer, which the caller may modify."""
 
 
+def _no_video() -> NoReturn:
+    raise RequestError(
+        f"This model runs on transformers' processor, and so takes no video: {NO_VIDEO_ADVICE}.",
+        code=ErrorCode.NO_VIDEO,
+    )
+
+
 def render_chat(
     chat: Chat,
     template: str,
     markers: Markers,
     settings: ProcessorSettings,
+    load_video: Callable[[], VideoProcessor] = _no_video,
 ) -> Prompt:
     """Applies the chat template. Markers in the messages' text are escaped first."""
     tokenizer = markers.tokenizer
-    format_messages = markers.formatter_for(template)
     messages = parse_messages(chat)
     parts = [part for message in messages for part in message.parts]
     cost.charge(len(parts) * cost.SECONDS_PER_PART)
     settings.check_characters(sum(len(part) for part in parts if isinstance(part, str)), tokenizer)
+    videos = [part for part in parts if isinstance(part, VideoInput)]
+    video = load_video() if videos else None
+    settings.check_video_count(len(videos))
+    if video and not (chat.chat_template or settings.chat_template):
+        template = video.chat_template or template
+    format_messages = markers.formatter_for(template)
+    places_videos = _VIDEO_TYPE.search(template) and not isinstance(format_messages, AsText)
     groups = _expand([part for part in parts if isinstance(part, ImageInput)], settings)
     pages = iter(groups)
     for message in messages:
         texts = iter(markers.escape([p for p in message.parts if isinstance(p, str)], template))
-        message.parts[:] = [
-            expanded
-            for part in message.parts
-            for expanded in ([next(texts)] if isinstance(part, str) else next(pages))
-        ]
+        expanded: list[Part] = []
+        for part in message.parts:
+            if isinstance(part, VideoInput) and video:
+                expanded.append(part if places_videos else video.tag_example + video.after_tag)
+            else:
+                expanded += [next(texts)] if isinstance(part, str) else next(pages)
+        message.parts[:] = expanded
     return Prompt(
         content=apply_template(template, messages, format_messages, chat, tokenizer.named_tokens),
         images=[image for group in groups for image in group],
+        videos=videos,
         mm_processor_kwargs=as_mapping(chat.mm_processor_kwargs, "mm_processor_kwargs"),
         cache_salt=chat.cache_salt or "",
         from_chat=True,
     )
 
 
-def read_prompt(given: object, settings: ProcessorSettings) -> Prompt:
+def read_prompt(
+    given: object, settings: ProcessorSettings, load_video: Callable[[], VideoProcessor] = _no_video
+) -> Prompt:
     """Parses a prompt that is not a chat. Its text has one image tag for each page."""
     prompt = parse_prompt(given)
+    videos = [replace(v, source=one) for v in prompt.videos for one in split_videos(v.source)]
+    if videos:
+        load_video()
+    settings.check_video_count(len(videos))
     groups = _expand(prompt.images, settings)
-    return replace(prompt, images=[image for group in groups for image in group])
+    return replace(prompt, images=[image for group in groups for image in group], videos=videos)
 
 
 def _expand(images: list[ImageInput], settings: ProcessorSettings) -> list[list[ImageInput]]:
@@ -107,13 +144,6 @@ def check_token_ids(token_ids: list[int], vocab_size: int) -> None:
         raise RequestError(f"The prompt has token id {invalid[0]}; ids run to {vocab_size - 1}.")
 
 
-class _PlannedPrompt(NamedTuple):
-    prompt: Prompt
-    token_ids: list[int]
-    opened: list[OpenedImage]  # in the order of the prompt's tags
-    images: list[PlannedImage]  # likewise
-
-
 class Processor:
     """The processor of native models. `family` supplies the tiling and the prompt format."""
 
@@ -123,20 +153,26 @@ class Processor:
         self.pixel_budget = PixelBudget(settings.image_limits.memory_bytes)
         # Bad files and invalid mm_processor_kwargs should fail at startup, not in each request.
         _ = family.image_token_id, family.chat_template, family.markers
-        next(family.candidate_plans((1, 1), 1, settings.options({}, family.option_names)))
+        options = settings.options({}, family.all_option_names)
+        next(family.candidate_plans((1, 1), 1, options))
+        if family.video_class:
+            family.video_class.merge_options(options)
 
     @one_prompt()
     def __call__(self, given: RawPrompt, max_tokens: int | None = None) -> ProcessedPrompt:
-        prompt, token_ids, opened, images = self._plan_prompt(given, max_tokens, must_fit=True)
-        for image in images:
-            self.settings.check_item_rows(image.plan.item_rows)
-        image_indices = np.flatnonzero(np.array(token_ids) == self.family.image_token_id)
+        planner, planned = self._plan_prompt(given, max_tokens, must_fit=True)
+        prompt, token_ids, media = planned
+        for one in media:
+            self.settings.check_item_rows(one.planned.plan.item_rows)
+        image_indices = np.flatnonzero(np.isin(token_ids, planner.placeholder_ids))
         collector = ItemCollector(len(token_ids), image_indices)
-        charge_decoding(opened)
-        cost.charge(len(image_indices) * cost.SECONDS_PER_IMAGE_TOKEN)
-        for source, image in zip(opened, images, strict=True):
-            with self.pixel_budget.hold(source.decode_bytes):
-                collector.add(image.plan, self.family.make_items(source.decode(), image.plan))
+        for one, items in zip(media, self._items(media, prompt.cache_salt), strict=True):
+            if isinstance(one, PromptImage):
+                collector.add_items(one.planned.plan, items)
+                continue
+            unused = iter(items)
+            for segment in self._video.segments(one.source, one.planned.plan):
+                collector.add_items(segment, [*itertools.islice(unused, len(segment.item_rows))])
         return ProcessedPrompt(
             text=unescape(prompt.content) if isinstance(prompt.content, str) else None,
             token_ids=token_ids,
@@ -146,121 +182,106 @@ class Processor:
             item_uses=sorted(collector.uses),
             positions=collector.positions,
             spans=collector.spans,
-            detail_reduced=any(image.reduced for image in images),
+            detail_reduced=planned.detail_reduced,
             cache_salt=prompt.cache_salt,
-            text_layer=text_layer(opened),
+            text_layer=text_layer(image.source for image in planned.images),
         )
 
     @one_prompt()
     def measure(
         self, given: PromptInput, with_previews: bool = False, max_tokens: int | None = None
     ) -> PromptSize:
-        """Counts the prompt's tokens. Without previews, reads only the images' headers."""
-        _, token_ids, opened, images = self._plan_prompt(given, max_tokens, must_fit=False)
-        sizes = [
-            ImageSize(
-                *source.size,
-                tokens=len(image.plan.layout),
-                tiles=len(image.plan.item_rows),
-                grids=image.plan.grids,
-            )
-            for source, image in zip(opened, images, strict=True)
+        """Counts the prompt's tokens. Without previews, reads only headers and indexes."""
+        _, planned = self._plan_prompt(given, max_tokens, must_fit=False)
+        images = [
+            ImageSize(*source.size, one.plan.rows, len(one.plan.item_rows), one.plan.grids)
+            for source, one in planned.images
         ]
+        videos = [
+            VideoSize(*source.size, one.plan.rows, len(one.plan.frames))
+            for source, one in planned.videos
+        ]
+        opened = [image.source for image in planned.images]
         if with_previews:
             charge_decoding(opened)
         previews = (preview_url(source, self.pixel_budget) for source in opened)
         return PromptSize(
-            token_ids,
-            sum(size.tokens for size in sizes),
-            sizes,
-            any(image.reduced for image in images),
+            planned.token_ids,
+            sum(one.planned.plan.rows for one in planned.media),
+            images,
+            planned.detail_reduced,
             list(previews) if with_previews else None,
+            videos,
         )
 
     def load_tokenizer(self) -> Any:
         return self.family.load_tokenizer()
 
+    @cached_property
+    def _video(self) -> VideoProcessor:
+        return load_video_processor(self.family)
+
+    @property
+    def _cache(self) -> MediaCache:
+        return self.pixel_budget.cache if self.settings.image_limits.caches else MediaCache(0)
+
     def _plan_prompt(
         self, given: PromptInput, max_tokens: int | None, must_fit: bool
-    ) -> _PlannedPrompt:
-        """Tokenizes the prompt and chooses each image's tiling, without decoding any image."""
-        prompt = (
-            self._render(given) if isinstance(given, Chat) else read_prompt(given, self.settings)
-        )
-        count = len(prompt.images)
-        options = self.settings.options(prompt.mm_processor_kwargs, self.family.option_names)
+    ) -> tuple[PromptPlanner, PlannedPrompt]:
+        family = self.family
+        settings = self.settings
+        if isinstance(given, Chat):
+            template = given.chat_template or settings.chat_template or family.chat_template
+            prompt = render_chat(given, template, family.markers, settings, lambda: self._video)
+        else:
+            prompt = read_prompt(given, settings, lambda: self._video)
         for image in prompt.images:
-            image.check_options(self.family.option_names)
-        token_ids = self._tokenize(prompt)
-        check_token_ids(token_ids, self.settings.vocab_size)
-        is_text = isinstance(prompt.content, str)
-        order = self.family.image_order(str(prompt.content)) if is_text else range(count)
-        sizers = [
-            partial(self.family.page_size, image_count=count, options={**options, **image.options})
-            for image in prompt.images
-        ]
-        sources = [image.source for image in prompt.images]
-        opened = open_images(sources, self.settings.image_limits, sizers)
-        planner = ImagePlanner(self.family, self.settings)
-        plans = [
-            planner.plan(source.size, image.detail, count, {**options, **image.options})
-            for source, image in zip(opened, prompt.images, strict=True)
-        ]
-        images = [plans[n] for n in order]
-        token_ids = self._expand_images(token_ids, images, not is_text, max_tokens, must_fit)
-        return _PlannedPrompt(prompt, token_ids, [opened[n] for n in order], images)
+            image.check_options(family.option_names)
+        planner = PromptPlanner(
+            family, self._video if prompt.videos else None, settings, self._cache
+        )
+        token_ids = planner.tokenize(prompt)
+        check_token_ids(token_ids, settings.vocab_size)
+        return planner, planner.plan(prompt, token_ids, max_tokens, must_fit)
 
-    def _render(self, chat: Chat) -> Prompt:
-        template = chat.chat_template or self.settings.chat_template or self.family.chat_template
-        return render_chat(chat, template, self.family.markers, self.settings)
+    def _items(self, media: list[Media], salt: str) -> list[EncoderItems]:
+        """All decoding is announced before any is done."""
+        cache = self._cache
+        keys = [_cache_key(one, salt) if cache.capacity else None for one in media]
+        for one, key in zip(media, keys, strict=True):
+            if key not in cache:
+                _charge(one)
 
-    def _tokenize(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt.content, list):
-            return prompt.content
-        self.settings.check_characters(len(prompt.content), self.family.tokenizer)
-        tags = len(self.family.image_tag.findall(prompt.content))
-        if tags != len(prompt.images):
-            fix = f"write one tag for each image or page, as {self.family.image_tag_example}"
-            if prompt.from_chat:
-                fix = "the chat template must place each image, so give them in user messages"
-            raise RequestError(
-                f"The prompt has {tags} image tags for {len(prompt.images)} images: {fix}."
-            )
-        token_ids = self.family.tokenize(prompt.content, prompt.add_special_tokens)
-        # If the template writes the BOS token, the tokenizer adds a second one.
-        if prompt.from_chat and token_ids[:2] == [self.family.tokenizer.bos_id] * 2:
-            del token_ids[0]
-        return token_ids
+        def items_of(one: Media, key: Hashable) -> EncoderItems:
+            def make() -> EncoderItems:
+                with self.pixel_budget.hold(one.source.decode_bytes):
+                    return EncoderItems.of(self._pixels(one), one.planned.plan.item_rows)
 
-    def _expand_images(
-        self,
-        token_ids: list[int],
-        images: list[PlannedImage],
-        may_be_expanded: bool,
-        max_tokens: int | None,
-        must_fit: bool,
-    ) -> list[int]:
-        """Replaces each image token with that image's placeholder tokens."""
-        image_token_id = self.family.image_token_id
-        found = token_ids.count(image_token_id)
-        planner = ImagePlanner(self.family, self.settings)
-        if may_be_expanded and found == sum(len(image.plan.layout) for image in images):
-            if must_fit:
-                planner.check_fit(len(token_ids), [])
-            return token_ids
-        if found != len(images):
-            raise RequestError(
-                f"The prompt holds {found} {self.family.image_token} tokens for {len(images)} "
-                "images. Give a prompt string with no image tokens but one tag for each image, "
-                f"as {self.family.image_tag_example}: the engine expands them."
-            )
-        text_tokens = len(token_ids) - len(images)
-        planner.fit_context(text_tokens, images, max_tokens)
-        if must_fit:
-            planner.check_fit(text_tokens, images)
-        placeholders = (self.family.image_token_ids(image.plan) for image in images)
-        return [
-            expanded
-            for token in token_ids
-            for expanded in (next(placeholders) if token == image_token_id else (token,))
-        ]
+            return cache.get(key, make, lambda: _cache_key(one, salt) == key)
+
+        return list(map(items_of, media, keys))
+
+    def _pixels(self, one: Media) -> Iterable[Pixels]:
+        if not isinstance(one, PromptImage):
+            return self._video.make_items(one.source, one.planned.plan)
+        source = one.source
+        plan = one.planned.plan
+        if self.settings.image_limits.reduces_jpegs and source.decode_reduced:
+            image = source.decode_reduced(self.family.filling_size(source.size, plan))
+            return self.family.make_items(image, plan)
+        return self.family.make_items(source.decode(), plan)
+
+
+def _cache_key(one: Media, salt: str) -> Hashable:
+    """A plan is all that a family's `make_items` knows of the request. None is not cached."""
+    if (content := one.source.content_key()) is None:
+        return None
+    return content, salt, hashlib.sha256(pickle.dumps(one.planned.plan)).digest()
+
+
+def _charge(one: Media) -> None:
+    if isinstance(one, PromptImage):
+        charge_decoding([one.source])
+    else:
+        cost.charge(one.source.decode_seconds(list(one.planned.plan.frames)))
+    cost.charge(one.planned.plan.rows * cost.SECONDS_PER_IMAGE_TOKEN)

@@ -28,6 +28,7 @@ _KEY_HINTS = {
     "messages": "Use llm.chat(messages).",
     "image": "Write 'multi_modal_data': {'image': ...}.",
     "images": "Write 'multi_modal_data': {'image': [...]}.",
+    "video": "Write 'multi_modal_data': {'video': ...}.",
 }
 _MESSAGE_HINTS = {
     **dict.fromkeys(
@@ -35,6 +36,7 @@ _MESSAGE_HINTS = {
         "Foveate does not support tool calls: leave out their messages.",
     ),
     **dict.fromkeys(("image", "images"), "Give each image as a part of 'content'."),
+    **dict.fromkeys(("video", "videos"), "Give each video as a part of 'content'."),
 }
 # For each type of text part, the key that holds the text.
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -47,9 +49,11 @@ _IMAGE_PARTS = {
     "image": ("image", "url", "path"),
     "file": ("file",),
 }
+_VIDEO_PARTS = {"video_url": ("video_url",), "video": ("video", "url", "path")}
 PAGE_OPTIONS = ("pages", "dpi")  # of a part that holds a document
 FILE_ID_ADVICE = "Foveate stores no files, so it cannot take a file_id: send the file as file_data."
 IMAGE_OPTIONS = ("min_pixels", "max_pixels")  # mm_processor_kwargs that an image part may set
+VIDEO_OPTIONS = ("fps", "num_frames", "max_frames", *IMAGE_OPTIONS)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -87,15 +91,31 @@ class ImageInput:
 
 
 @dataclass(frozen=True, slots=True)
+class VideoInput:
+    source: object
+    detail: Detail | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def check_options(self, known: Collection[str]) -> None:
+        if unknown := sorted(self.options.keys() - known):
+            raise RequestError(f"This model takes no {unknown[0]!r} in a video part: leave it out.")
+
+
+Part = str | ImageInput | VideoInput
+
+
+@dataclass(frozen=True, slots=True)
 class Message:
     role: str
-    parts: list[str | ImageInput]
+    parts: list[Part]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Prompt:
     content: str | list[int]
     images: list[ImageInput] = field(default_factory=list)
+    # Until `read_prompt` has split them, one entry holds all of multi_modal_data's videos.
+    videos: list[VideoInput] = field(default_factory=list)
     mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
     cache_salt: str = ""
     add_special_tokens: bool = True
@@ -108,6 +128,13 @@ def file_url(data: str) -> str:
     return f"data:application/octet-stream;base64,{data}" if is_base64 else data
 
 
+def as_part(source: object, **page_options: object) -> dict[str, Any]:
+    """The part of a message for an image's source, or for a `VideoInput`."""
+    if isinstance(source, VideoInput):
+        return {"type": "video", "video": source.source, "detail": source.detail, **source.options}
+    return {"type": "image", "image": source, **page_options}
+
+
 def ask_about(
     images: Sequence[object],
     question: str,
@@ -116,8 +143,8 @@ def ask_about(
     pages: str | None = None,
     dpi: float | None = None,
 ) -> Chat:
-    """A chat of one user message, with the images before the question."""
-    parts = [{"type": "image", "image": image, "pages": pages, "dpi": dpi} for image in images]
+    """A chat of one user message, with the images and any `VideoInput` before the question."""
+    parts = [as_part(image, pages=pages, dpi=dpi) for image in images]
     system_messages = [{"role": "system", "content": system}] if system else []
     return Chat(messages=[*system_messages, {"role": "user", "content": [*parts, question]}])
 
@@ -132,7 +159,7 @@ def parse_prompt(prompt: object) -> Prompt:
     if (text is None) == (token_ids is None):
         raise RequestError("A prompt needs exactly one of 'prompt' and 'prompt_token_ids'.")
     media = as_mapping(fields.get("multi_modal_data"), "multi_modal_data")
-    _check_keys(media, ("image",), "multi_modal_data", level="request")
+    _check_keys(media, ("image", "video"), "multi_modal_data", level="request")
     sources = media.get("image")
     if not isinstance(sources, list | tuple):
         sources = [] if sources is None else [sources]
@@ -145,6 +172,7 @@ def parse_prompt(prompt: object) -> Prompt:
         images=[
             ImageInput(source, detail, {}, *map(fields.get, PAGE_OPTIONS)) for source in sources
         ],
+        videos=[] if media.get("video") is None else [VideoInput(media["video"], detail)],
         mm_processor_kwargs=as_mapping(fields.get("mm_processor_kwargs"), "mm_processor_kwargs"),
         cache_salt=_check_text(fields.get("cache_salt") or "", "'cache_salt'"),
         add_special_tokens=add_special_tokens is not False,
@@ -188,19 +216,22 @@ def _parse_message(fields: Mapping[str, Any], detail: Detail | None) -> Message:
     return Message(_ROLES[role], [_parse_part(part, detail) for part in parts] or [""])
 
 
-def _parse_part(part: object, detail: Detail | None) -> str | ImageInput:
+def _parse_part(part: object, detail: Detail | None) -> Part:
     if isinstance(part, str):
         return _check_text(part, "A message's text")
     fields = as_mapping(part, "A part of a message")
     part_type = fields.get("type") or next(
-        (key for key in ("text", *_IMAGE_PARTS) if fields.get(key) is not None), ""
+        (key for key in ("text", *_IMAGE_PARTS, *_VIDEO_PARTS) if fields.get(key) is not None), ""
     )
     if isinstance(part_type, str) and (key := TEXT_PARTS.get(part_type)):
         _check_keys(fields, ("type", key), "a text part")
         return _check_text(fields.get(key), f"A text part's {key!r}")
+    if isinstance(part_type, str) and part_type in _VIDEO_PARTS:
+        return _parse_video(fields, part_type, detail)
     if not isinstance(part_type, str) or part_type not in _IMAGE_PARTS:
         raise RequestError(
-            f"Parts of type {part_type!r} are not supported: use 'text', 'image_url' or 'file'."
+            f"Parts of type {part_type!r} are not supported: use 'text', 'image_url', "
+            "'video_url' or 'file'."
         )
     keys = _IMAGE_PARTS[part_type]
     where = "a file part" if part_type == "file" else f"an {part_type} part"
@@ -219,6 +250,23 @@ def _parse_part(part: object, detail: Detail | None) -> str | ImageInput:
         detail = parse_detail(source.get("detail")) or detail
         source = _parse_file(source)
     return ImageInput(source, detail, options, *map(fields.get, PAGE_OPTIONS))
+
+
+def _parse_video(fields: Mapping[str, Any], part_type: str, detail: Detail | None) -> VideoInput:
+    keys = _VIDEO_PARTS[part_type]
+    _check_keys(fields, ("type", "detail", *keys, *VIDEO_OPTIONS), f"a {part_type} part")
+    options = {name: fields[name] for name in VIDEO_OPTIONS if fields.get(name) is not None}
+    sources = [fields[key] for key in keys if fields.get(key) is not None]
+    if len(sources) != 1:
+        raise RequestError(f"A video is missing or null: give one, under {keys[0]!r} in a chat.")
+    source = sources[0]
+    detail = parse_detail(fields.get("detail")) or detail
+    if part_type == "video_url" and isinstance(source, Mapping):
+        hints = dict.fromkeys(VIDEO_OPTIONS, "Put it in the part, beside 'video_url'.")
+        _check_keys(source, ("url", "detail"), "video_url", hints)
+        detail = parse_detail(source.get("detail")) or detail
+        source = source.get("url")
+    return VideoInput(source, detail, options)
 
 
 def _parse_file(fields: Mapping[str, Any]) -> object:

@@ -55,6 +55,13 @@ class ProcessorSettings:
                 f"{self.max_images}: send fewer, or raise the limit."
             )
 
+    def check_video_count(self, count: int) -> None:
+        if (limit := self.image_limits.max_videos) is not None and count > limit:
+            raise RequestError(
+                f"The prompt has {count} videos, but limit_mm_per_prompt allows {limit}: send "
+                "fewer, or raise the limit."
+            )
+
     def check_characters(self, count: int, tokenizer: Tokenizer) -> None:
         """Refuses text that cannot fit before it is tokenized, which could take minutes."""
         could_fit = self.max_model_len * tokenizer.longest_token

@@ -38,6 +38,7 @@ class FamilyProcessor(ABC, Generic[FamilyConfig]):
     format_messages: MessageFormatter = staticmethod(as_parts)
     # True where the publisher's code predates transformers 5, which rebuilds some tokenizers.
     tokenizer_as_stored: ClassVar[bool] = False
+    video_class: Any = None  # a subclass of `VideoProcessor`, if the family takes video
 
     def __init__(self, checkpoint: Checkpoint, config: FamilyConfig) -> None:
         self._checkpoint = checkpoint
@@ -46,11 +47,25 @@ class FamilyProcessor(ABC, Generic[FamilyConfig]):
         self._one_tile = (self._tile_size, self._tile_size)
         self.read_settings()
 
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self._checkpoint
+
+    @property
+    def config(self) -> FamilyConfig:
+        return self._config
+
+    @property
+    def all_option_names(self) -> tuple[str, ...]:
+        return (*self.option_names, *(self.video_class.option_names if self.video_class else ()))
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """Loaded on first use, because planning an image's tiles needs only the configs."""
         stored = load_stored_tokenizer(self._checkpoint, self.tokenizer_as_stored)
-        return Tokenizer(self.load_tokenizer() if stored is None else stored, self.image_tag)
+        tags = [self.image_tag, *([self.video_class.tag] if self.video_class else [])]
+        any_tag = re.compile("|".join(tag.pattern for tag in tags))
+        return Tokenizer(self.load_tokenizer() if stored is None else stored, any_tag)
 
     @cached_property
     def markers(self) -> Markers:
@@ -98,7 +113,11 @@ class FamilyProcessor(ABC, Generic[FamilyConfig]):
     def page_size(self, size: Size, image_count: int, options: Options) -> Size:
         """The size to render a page of this shape at: the least that the finest tiling fills."""
         size = scaled(size, math.inf)  # a small image could get fewer tiles
-        grids = next(self.candidate_plans(size, image_count, options)).grids or [TileGrid(1, 1)]
+        return self.filling_size(size, next(self.candidate_plans(size, image_count, options)))
+
+    def filling_size(self, size: Size, plan: ImagePlan) -> Size:
+        """The least size of this shape that fills the plan's tiles without being enlarged."""
+        grids = plan.grids or [TileGrid(1, 1)]
         across = max(grid.columns / grid.width for grid in grids) / size[0]
         down = max(grid.rows / grid.height for grid in grids) / size[1]
         return scaled(size, self._tile_size * max(across, down))
@@ -121,6 +140,10 @@ class FamilyProcessor(ABC, Generic[FamilyConfig]):
     def image_order(self, text: str) -> Sequence[int]:
         """For each image tag in the text, the index of its image in the request."""
         return range(len(self.image_tag.findall(text)))
+
+    def text_before(self, plan: ImagePlan) -> str:
+        """Words that go before the image's tag, and are tokenized with the prompt's own."""
+        return ""
 
     def image_token_ids(self, plan: ImagePlan) -> list[int]:
         """The tokens that replace an image's single image token."""

@@ -16,6 +16,7 @@ from foveate.processors.families.base import (
     resampling_filter,
     sequential_plan,
 )
+from foveate.processors.families.smolvlm_video import SmolVlmVideoProcessor
 from foveate.processors.layout import ImagePlan, Pixels, Size, TileGrid, cut_grid
 from foveate.processors.media.resize import resize
 
@@ -35,6 +36,8 @@ class Idefics3Processor(FamilyProcessor[Idefics3Config]):
     )
 
     def read_settings(self) -> None:
+        if self._checkpoint.config.values.get("model_type") == "smolvlm":
+            self.video_class = SmolVlmVideoProcessor
         stored = self._checkpoint.image_processor_config()
         stored.section("max_image_size").expect(longest_edge=self._tile_size)
         self._split = stored.get("do_image_splitting", True)

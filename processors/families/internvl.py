@@ -19,6 +19,10 @@ from foveate.processors.families.base import (
     resampling_filter,
     sequential_plan,
 )
+from foveate.processors.families.internvl_video import (
+    InternVlHfVideoProcessor,
+    InternVlVideoProcessor,
+)
 from foveate.processors.layout import ImagePlan, Pixels, Size, TileGrid, cut_grid, tiles_in_order
 from foveate.processors.media.resize import resize
 
@@ -131,6 +135,7 @@ class InternVlProcessor(_BothLayouts):
         "{% endif %}"
     ) + _chatml_template("{{ m.content }}")
     tokenizer_as_stored = True
+    video_class = InternVlVideoProcessor
 
     def read_settings(self) -> None:
         config = self._checkpoint.config
@@ -155,6 +160,7 @@ class InternVlHfProcessor(_BothLayouts):
     image_tag = re.compile("<IMG_CONTEXT>")
     image_tag_example = "<IMG_CONTEXT>"
     option_names = ("crop_to_patches", "min_patches", "max_patches")
+    video_class = InternVlHfVideoProcessor
     fallback_template = _chatml_template(
         "{% for part in m.content %}"
         "{{ part.text if part.type == 'text' else '<IMG_CONTEXT>\\n' }}{% endfor %}"

@@ -1,4 +1,4 @@
-"""The HTTP client for images. `LLM`, Ray Data, batch jobs and the server differ only in policy."""
+"""The HTTP client for media. `LLM`, Ray Data, batch jobs and the server differ only in policy."""
 
 import asyncio
 import functools
@@ -126,7 +126,8 @@ class MediaFetcher:
     def _check_size(self, size: int, max_bytes: int) -> None:
         if size > max_bytes and not self._policy.truncate:
             raise FetchError(
-                f"it is over {max_bytes:,} bytes. Shrink it, or raise --max-image-bytes"
+                f"it is over {max_bytes:,} bytes. Shrink it, or raise --max-image-bytes, or for a "
+                "video --max-video-bytes"
             )
 
     def _socket(self, address_info: tuple[Any, ...]) -> socket.socket:

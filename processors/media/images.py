@@ -1,18 +1,22 @@
 """Opens an image from any source: reads its size from the header, and decodes it on demand."""
 
 import contextlib
+import hashlib
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import BinaryIO
 from weakref import WeakValueDictionary
 
 import numpy as np
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 from PIL.TiffImagePlugin import PREFIXES
 
+from foveate.processors import cost
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.layout import Size
 from foveate.processors.media import pdf, tiff
@@ -37,11 +41,14 @@ from foveate.processors.media.sources import (
     unwrap,
 )
 from foveate.processors.media.tiff_pages import page_offsets
+from foveate.processors.media.video_formats import SIGNATURE_BYTES, has_video_signature
 
 IMAGE_EXTENSIONS = frozenset(
     {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpe", ".jpeg", ".jpg", ".png"}
     | {".tif", ".tiff", ".webp"}
 )
+_MAX_HASHED_PIXELS = 2**21  # hashing more decoded pixels takes as long as resizing them
+_REDUCING_GAP = 2  # the decoder's filter is crude, so the model's own does the last halving
 
 # A lock for each of the callers' images that is in use, by id. All engines in a process share them.
 _USER_IMAGE_LOCKS: "WeakValueDictionary[int, threading.Lock]" = WeakValueDictionary()
@@ -55,6 +62,9 @@ class OpenedImage:
     decode: Callable[[], Image.Image]  # returns RGB of that size
     decode_bytes: int  # the peak memory of decoding and resizing
     read_text: Callable[[], str] = str  # returns the text layer of a PDF's page
+    content_key: Callable[[], Hashable] = lambda: None  # None if it is not worth caching
+    # Like `decode`, but quicker: the result may be smaller, if it will be resized to this size.
+    decode_reduced: Callable[[Size], Image.Image] | None = None
 
 
 def open_image(source: object, limits: ImageLimits, sizer: PageSizer | None = None) -> OpenedImage:
@@ -63,7 +73,7 @@ def open_image(source: object, limits: ImageLimits, sizer: PageSizer | None = No
     if isinstance(source, Page):
         opened = _from_page(source, limits, sizer)
     elif isinstance(source, Image.Image):
-        opened = _from_pil(source)
+        opened = _keyed_by_pixels(_from_pil(source))
     elif is_file(source):
         opened = _from_file(resolve_source(source, limits), limits, sizer)
     elif hasattr(source, "__array__"):
@@ -71,6 +81,7 @@ def open_image(source: object, limits: ImageLimits, sizer: PageSizer | None = No
             array = channels_last(np.asarray(source))
         size = array.shape[1], array.shape[0]
         opened = OpenedImage("the array", size, lambda: array_to_rgb(array), resize_bytes(size))
+        opened = _keyed_by_pixels(opened)
     else:
         raise RequestError(
             f"An image must be a PIL image, an array, bytes, a path or a URL, not "
@@ -94,6 +105,25 @@ def open_image(source: object, limits: ImageLimits, sizer: PageSizer | None = No
             code=ErrorCode.IMAGE_TOO_LARGE,
         )
     return opened
+
+
+def _keyed_by_pixels(opened: OpenedImage) -> OpenedImage:
+    """The caller may have changed an image in place, so only its pixels identify it."""
+
+    def content_key() -> Hashable:
+        cost.charge(math.prod(opened.size) * cost.SECONDS_PER_PIXEL / 4)
+        return opened.size, hashlib.sha256(opened.decode().tobytes()).digest()
+
+    is_small = math.prod(opened.size) <= _MAX_HASHED_PIXELS
+    return replace(opened, content_key=content_key) if is_small else opened
+
+
+def _file_key(file: EncodedImage, *part: object) -> Hashable:
+    """A document is not hashed again for each of its pages."""
+    if part:
+        return file.version(), *part
+    cost.charge(file.size() * cost.SECONDS_PER_HASHED_BYTE)
+    return file.digest()
 
 
 def _from_pil(image: Image.Image) -> OpenedImage:
@@ -142,7 +172,12 @@ def _from_page(page: Page, limits: ImageLimits, sizer: PageSizer | None) -> Open
     # The subprocess's bitmap, its copy here, and the image.
     memory = max(3 * pdf.BITMAP_BYTES * math.prod(size), resize_bytes(size))
     return OpenedImage(
-        name, size, lambda: document.render(number, size), memory, lambda: document.text(number)
+        name,
+        size,
+        lambda: document.render(number, size),
+        memory,
+        lambda: document.text(number),
+        partial(_file_key, file, number, size),
     )
 
 
@@ -154,15 +189,26 @@ def _from_encoded(encoded: EncodedImage, name: str, directory: int | None = None
             file_bytes = min(file_bytes, header.stored_bytes or file_bytes)
         geometry, memory = _read_header(header, name, file_bytes)
 
-    def decode() -> Image.Image:
+    def decode(least: Size | None = None) -> Image.Image:
         with encoded.open() as file, _decoder_errors(name):
             image = _open(file, name, directory, with_pixels=True)
             if sorted(image.size) != sorted(geometry.upright_size):
                 raise RequestError(f"{name} changed while it was read: try it again.")
+            if least:
+                wanted = (_REDUCING_GAP * least[0], _REDUCING_GAP * least[1])
+                image.draft(None, wanted[::-1] if geometry.orientation >= 5 else wanted)
             image = _upright_rgb(load(image), geometry)  # this frees the stored pixels
             return _with_square_pixels(image, geometry)
 
-    return OpenedImage(name, geometry.shown_size, decode, memory)
+    can_reduce = isinstance(header, JpegImageFile) and geometry.shown_size == geometry.upright_size
+    return OpenedImage(
+        name,
+        geometry.shown_size,
+        decode,
+        memory,
+        content_key=partial(_file_key, encoded, *([] if directory is None else [directory])),
+        decode_reduced=decode if can_reduce else None,
+    )
 
 
 def _open(
@@ -172,14 +218,18 @@ def _open(
     if (image := open_file(file, with_pixels, directory)) is not None:
         return image
     file.seek(0)
-    start = file.read(64)
+    start = file.read(SIGNATURE_BYTES)
+    if has_video_signature(start):
+        raise _invalid_image(
+            name, "it is a video. Give it as a video_url part, or as multi_modal_data's 'video'."
+        )
     if start.startswith(tuple(PREFIXES)):
         raise _invalid_image(
             name,
             "it is a TIFF with a damaged header, or with samples that cannot be read, such as "
             "floating-point colour. Save it as 8-bit or 16-bit grey or RGB.",
         )
-    if is_base64_image(start.decode("latin-1")):
+    if is_base64_image(start[:64].decode("latin-1")):
         raise _invalid_image(name, f"it is base64 text. Decode it. {BASE64_ADVICE}")
     raise _invalid_image(
         name,

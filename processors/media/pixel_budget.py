@@ -1,4 +1,4 @@
-"""Limits the memory that images use while they are decoded and resized."""
+"""Limits the memory that images use while they are decoded and resized, and in the cache."""
 
 import contextlib
 import threading
@@ -7,17 +7,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from foveate.processors.cost import check_aborted
+from foveate.processors.media.cache import MediaCache
 from foveate.processors.media.heap import HeapTrimmer
 
 # Beside the main pool, there is one for each of these fractions of it. Larger images cannot use
 # them, so a screenshot never waits for a photo, nor a photo for a huge scan.
 _RESERVES = (64, 8)
+_CACHE_DIVISOR = 16
 _ABORT_POLL_SECONDS = 0.1
 
 
 def total_bytes(memory_bytes: int) -> int:
-    """The most that a budget hands out: its main pool and the reserves."""
-    return memory_bytes + sum(memory_bytes // divisor for divisor in _RESERVES)
+    """The most that a budget hands out: its main pool, the reserves and the cache."""
+    return memory_bytes + sum(memory_bytes // divisor for divisor in (*_RESERVES, _CACHE_DIVISOR))
 
 
 @dataclass(slots=True)
@@ -31,6 +33,7 @@ class PixelBudget:
     """Thread-safe. A holder of more than `memory_bytes` has the main pool to itself."""
 
     def __init__(self, memory_bytes: int) -> None:
+        self.cache = MediaCache(memory_bytes // _CACHE_DIVISOR)
         self._pools = [_Pool(memory_bytes // divisor) for divisor in (*_RESERVES, 1)]
         self._changed = threading.Condition()
         self._heap = HeapTrimmer(memory_bytes)

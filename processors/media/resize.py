@@ -1,4 +1,4 @@
-"""A SIMD resize that equals Pillow's exactly. Unsupported cases fall back to Pillow."""
+"""SIMD resizes that equal Pillow's, for images, and torchvision's, for video, exactly."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ except ImportError:  # the extension is not built
 
 Floats = NDArray[np.float64]
 
-_FIXED_POINT_ONE = 2**22
+_WEIGHT_BITS = 22
 _MIN_WIDTH = 32  # a row of pixels must fill a SIMD vector
 _MAX_SIDE = 2**15  # the weights and the workspace grow with the side's length
 _STRIP_PIXELS = 2**18  # copied from a PIL image at a time, so that they fit the CPU cache
@@ -52,6 +52,30 @@ def resize(source: Image.Image | Pixels, size: Size, method: Image.Resampling) -
         np.ascontiguousarray(pixels), *_filter_weights(height, size[1], method), resized, False
     )
     return resized
+
+
+def resize_frame(pixels: Pixels, size: Size, method: Image.Resampling) -> Pixels:
+    """As transformers resizes video, with torchvision: Pillow's filters, but 16-bit weights."""
+    for axis, length in ((1, size[0]), (0, size[1])):
+        if pixels.shape[axis] != length:
+            weights = _filter_weights(pixels.shape[axis], length, method, is_narrow=True)
+            pixels = _resample(np.ascontiguousarray(pixels), *weights, axis)
+    return pixels
+
+
+def _resample(
+    pixels: Pixels, starts: NDArray[np.int32], weights: NDArray[np.int32], axis: int
+) -> Pixels:
+    rows, columns, _ = pixels.shape
+    shape = (rows, len(starts), 3) if axis else (len(starts), columns, 3)
+    if cpu is not None and shape[1] >= _MIN_WIDTH and max(*shape, rows, columns) <= _MAX_SIDE:
+        out = np.empty(shape, np.uint8)
+        cpu.resample(pixels, starts, weights, out, bool(axis))
+        return out
+    sums = np.full(shape, 1 << (_WEIGHT_BITS - 1), np.int32)
+    for tap, column in enumerate(weights.T):
+        sums += pixels.take(starts + tap, axis) * column.reshape((-1, 1) if axis else (-1, 1, 1))
+    return (sums >> _WEIGHT_BITS).clip(0, 255).astype(np.uint8)
 
 
 def pad_centred(
@@ -105,7 +129,7 @@ def _strip(source: Image.Image | Pixels, top: int, end: int) -> Pixels:
 
 @functools.lru_cache(maxsize=16)
 def _filter_weights(
-    before: int, after: int, method: int
+    before: int, after: int, method: int, is_narrow: bool = False
 ) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     """For each output pixel: the index of its first input pixel, and the fixed-point weights."""
     radius, kernel = _FILTERS[method]
@@ -116,6 +140,10 @@ def _filter_weights(
     starts = np.floor(centres - radius * stretch + 0.5).clip(0, before - taps)
     distances = np.abs(starts + np.arange(taps) - centres + 0.5) * (1 / stretch)
     weights = np.where(distances < radius, kernel(distances), 0)
-    weights *= _FIXED_POINT_ONE / weights.sum(axis=1, keepdims=True)
-    rounded = np.trunc(weights + np.copysign(0.5, weights))
+    sums = weights.sum(axis=1, keepdims=True)
+    bits = _WEIGHT_BITS
+    while is_narrow and int(0.5 + (weights / sums).max() * 2**bits) >= 2**15:
+        bits -= 1
+    weights *= 2**bits / sums
+    rounded = np.trunc(weights + np.copysign(0.5, weights)) * 2 ** (_WEIGHT_BITS - bits)
     return starts[:, 0].astype(np.int32), rounded.astype(np.int32)

@@ -3,6 +3,7 @@
 import base64
 import binascii
 import contextlib
+import hashlib
 import io
 import os
 import re
@@ -10,12 +11,14 @@ import stat
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, TypeGuard
+from typing import BinaryIO, Literal, TypeGuard
 from urllib.parse import quote, unquote_to_bytes
 
 from foveate.processors import cost
 from foveate.processors.errors import ErrorCode, RequestError, TransientDownloadError
 from foveate.processors.media.fetch_policy import FetchPolicy
+
+MediaKind = Literal["image", "video"]
 
 BASE64_ADVICE = "Put data:image/png;base64, before base64."
 # How each format's signature starts in base64. A manifest's folder may precede it.
@@ -32,6 +35,16 @@ class ImageLimits:
     memory_bytes: int = 2 * 2**30  # for the `decode_bytes` of all images in progress
     page_seconds: float = 10  # of CPU time, to open a PDF or to render one page
     local_root: Path | None = None  # files outside this folder are refused; None allows any
+    caches: bool = True  # keeps processed images and videos, in a share of `memory_bytes`
+    reduces_jpegs: bool = False  # decodes a large one at a half, a quarter or an eighth of its size
+    max_videos: int | None = None  # in a prompt
+    video_bytes: int = 2 * 2**30
+    video_pixels: int = 7680 * 4320  # of a frame
+    video_seconds: float = 2 * 3600
+    video_decode_seconds: float = 300  # of CPU time
+
+    def bytes_for(self, kind: MediaKind) -> int:
+        return self.video_bytes if kind == "video" else self.max_bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +61,17 @@ class EncodedImage:
             return self.content.open("rb")
         except OSError as error:
             raise _unreadable(self.name, error) from None
+
+    def size(self) -> int:
+        with self.open() as file:
+            return file.seek(0, os.SEEK_END)
+
+    def digest(self) -> bytes:
+        """The SHA-256 of the content."""
+        if isinstance(self.content, bytes):
+            return hashlib.sha256(self.content).digest()
+        with self.open() as file:
+            return bytes(hashlib.file_digest(file, "sha256").digest())  # type: ignore[call-overload]
 
     def version(self) -> Hashable:
         """A key for caches, which changes with the content. Bytes remember their hash."""
@@ -73,17 +97,19 @@ def unwrap(source: object) -> object:
     return source
 
 
-def resolve_source(source: ImageSource, limits: ImageLimits) -> EncodedImage:
-    """Downloads or locates an image, and checks its size and location against the limits."""
+def resolve_source(
+    source: ImageSource, limits: ImageLimits, kind: MediaKind = "image"
+) -> EncodedImage:
+    """Downloads or locates a file, and checks its size and location against the limits."""
     if isinstance(source, str):
-        source = _resolve_string(source, limits.max_bytes)
+        source = _resolve_string(source, limits.bytes_for(kind), kind)
     elif isinstance(source, bytes | bytearray | memoryview):
-        source = EncodedImage(bytes(source), "the image")
+        source = EncodedImage(bytes(source), f"the {kind}")
     if not isinstance(source, EncodedImage):
-        return _resolve_path(Path(source), limits)
+        return _resolve_path(Path(source), limits, kind)
     if isinstance(source.content, Path):
-        return EncodedImage(_resolve_path(source.content, limits).content, source.name)
-    _check_size(len(source.content), source.name, limits)
+        return EncodedImage(_resolve_path(source.content, limits, kind).content, source.name)
+    _check_size(len(source.content), source.name, limits, kind)
     return source
 
 
@@ -127,7 +153,7 @@ def printable(text: Path | str) -> str:
     return str(text).encode(errors="backslashreplace").decode()
 
 
-def _resolve_string(source: str, max_bytes: int) -> Path | EncodedImage:
+def _resolve_string(source: str, max_bytes: int, kind: MediaKind) -> Path | EncodedImage:
     scheme = scheme_of(source)
     if scheme is None:
         return Path(source)
@@ -135,16 +161,16 @@ def _resolve_string(source: str, max_bytes: int) -> Path | EncodedImage:
         quoted = source[len("file://") :].removeprefix("localhost")
         return Path(os.fsdecode(unquote_to_bytes(quoted)))
     if scheme == "data":
-        return EncodedImage(_decode_data_url(source), "the data URL's image")
+        return EncodedImage(_decode_data_url(source), f"the data URL's {kind}")
     if scheme in ("http", "https"):
         return download(source, max_bytes, FetchPolicy())
     raise RequestError(
-        f"Cannot fetch {scheme}:// URLs: give http(s), a path or the image's bytes.",
+        f"Cannot fetch {scheme}:// URLs: give http(s), a path or the {kind}'s bytes.",
         code=ErrorCode.DOWNLOAD_FAILED,
     )
 
 
-def _resolve_path(path: Path, limits: ImageLimits) -> EncodedImage:
+def _resolve_path(path: Path, limits: ImageLimits, kind: MediaKind) -> EncodedImage:
     name = printable(path)
     if len(name) > 4096:
         raise RequestError(f"That is too long for a path. {BASE64_ADVICE}")
@@ -160,9 +186,9 @@ def _resolve_path(path: Path, limits: ImageLimits) -> EncodedImage:
         raise RequestError(f"{name} is outside allowed_local_media_path: move it, or send bytes.")
     if not stat.S_ISREG(status.st_mode):
         raise RequestError(
-            f"{name} is not a file: give the path of one image.", code=ErrorCode.UNREADABLE_FILE
+            f"{name} is not a file: give the path of one {kind}.", code=ErrorCode.UNREADABLE_FILE
         )
-    _check_size(status.st_size, name, limits)
+    _check_size(status.st_size, name, limits, kind)
     return EncodedImage(path, name)
 
 
@@ -199,16 +225,18 @@ def _unescaped_pieces(payload: str, length: int = 2**16) -> Iterator[bytes]:
         start = end
 
 
-def _check_size(size: int, name: str, limits: ImageLimits) -> None:
+def _check_size(size: int, name: str, limits: ImageLimits, kind: MediaKind) -> None:
+    is_video = kind == "video"
     if size == 0:
         raise RequestError(
-            f"Cannot read {name}: it is empty. Copy or send it again.", code=ErrorCode.INVALID_IMAGE
+            f"Cannot read {name}: it is empty. Copy or send it again.",
+            code=ErrorCode.INVALID_VIDEO if is_video else ErrorCode.INVALID_IMAGE,
         )
-    if size > limits.max_bytes:
+    if size > limits.bytes_for(kind):
         raise RequestError(
-            f"Cannot read {name}: it is over the limit of {limits.max_bytes:,} bytes. "
-            "Compress it, or raise max_image_bytes.",
-            code=ErrorCode.IMAGE_TOO_LARGE,
+            f"Cannot read {name}: it is over the limit of {limits.bytes_for(kind):,} bytes. "
+            f"Compress it, or raise max_{kind}_bytes.",
+            code=ErrorCode.VIDEO_TOO_LARGE if is_video else ErrorCode.IMAGE_TOO_LARGE,
         )
 
 

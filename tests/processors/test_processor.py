@@ -114,7 +114,7 @@ def test_chat_template_options(processor):
         ({}, "exactly one of"),
         ({"prompt": "a", "sampling_params": {}}, "'sampling_params'.*second argument"),
         ({"promt": "a"}, "Did you mean 'prompt'"),
-        ({"prompt": "a", "multi_modal_data": {"video": b"x"}}, "'video'"),
+        ({"prompt": "a", "multi_modal_data": {"audio": b"x"}}, "'audio'"),
         ({"prompt_token_ids": [320]}, "ids run to 319"),
         ({"prompt_token_ids": [1.5]}, "integers"),
         (image_prompt(IMAGE, text="no tag"), "0 image tags for 1 images"),

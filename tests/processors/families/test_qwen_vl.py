@@ -14,6 +14,7 @@ from foveate.deploy.protocol.messages import Message
 from foveate.models.families.loader import read_model_config
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.families.base import load_family_processor
+from foveate.processors.media.sources import ImageLimits
 from foveate.processors.prompts import Chat
 from foveate.workers.config.options import GIB, EngineOptions
 from foveate.workers.engine.builder import EngineBuilder
@@ -179,7 +180,7 @@ def test_an_image_part_may_have_its_own_pixel_limits(built):
     message = Message(role="user", content=parts).for_engine({"a": encoded(image)})
     chat = Chat(messages=[message], mm_processor_kwargs={"max_pixels": 2000})
     with LLM(folder, dtype="float32") as llm:
-        size = llm._engine.processor.measure(with_fetched_images(chat, 2**20))
+        size = llm._engine.processor.measure(with_fetched_images(chat, ImageLimits()))
     assert [image.tokens for image in size.images] == expected
 
 

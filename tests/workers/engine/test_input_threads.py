@@ -140,4 +140,4 @@ def test_the_budget_holds_and_a_large_image_is_not_starved():
                 take(1)
         assert not order
     assert order == [6400, 1000]
-    assert total_bytes(6400) == 6400 + 800 + 100
+    assert total_bytes(6400) == 6400 + 800 + 100 + 400

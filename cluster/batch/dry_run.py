@@ -12,7 +12,7 @@ from functools import partial
 from foveate.cluster.batch.plan import Plan
 from foveate.cluster.batch.spec import JobSpec
 from foveate.cluster.batch.tasks import Tasks, load
-from foveate.cluster.data.fetching import has_remote_images, with_fetched_images
+from foveate.cluster.data.fetching import has_remote_images, has_videos, with_fetched_images
 from foveate.cluster.data.inference import RowRequest
 from foveate.cluster.data.row_settings import JobSampling, with_params
 from foveate.cluster.embedded import shared_ray
@@ -124,17 +124,19 @@ def _measure(
     if request.error:
         return request.error
 
+    limits = processor.settings.image_limits
+
     def from_first(count: int) -> PromptSize:
-        chat = with_fetched_images(request.chat, count)
+        chat = with_fetched_images(request.chat, replace(limits, max_bytes=count))
         size = processor.measure(chat, max_tokens=params.max_tokens)
         # Only a model that encodes each image as one item has this limit.
         processor.settings.check_item_rows([image.tokens for image in size.images])
         return size
 
     try:
-        if has_remote_images(request.chat):
+        if has_remote_images(request.chat) and not has_videos(request.chat):
             with contextlib.suppress(RequestError):  # some formats keep their header at the end
                 return from_first(_HEADER_BYTES)
-        return from_first(processor.settings.image_limits.max_bytes)
+        return from_first(limits.max_bytes)
     except RequestError as error:
         return copy.copy(error)  # without the traceback, which holds the images

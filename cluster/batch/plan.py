@@ -23,7 +23,7 @@ from foveate.cluster.batch.sources.base import PLACE, Unit
 from foveate.cluster.batch.sources.listing import IMAGE_FILES, Listing
 from foveate.cluster.batch.sources.reader import Reader
 from foveate.cluster.batch.sources.source import Source
-from foveate.cluster.batch.spec import JobModel, JobSpec
+from foveate.cluster.batch.spec import JobModel, JobSpec, video_refusal
 from foveate.cluster.batch.summary import Summary
 from foveate.cluster.batch.tasks import Tasks, groups, load
 from foveate.cluster.terminal import shortened
@@ -39,6 +39,7 @@ _SMALL_BYTES = 2**27
 _SMALL_IMAGES = 2**20
 _SMALL_DOCUMENTS = 256
 _SMALL_PARTS = 2**12
+_FIXED_OPTIONS = ("detects_data_sets", "detects_videos", "has_pages")
 
 
 class _Scanned(NamedTuple):
@@ -64,10 +65,16 @@ class Plan:
         stored = self._stored_record(spec.overwrite) if self.folder.parts else None
         self.options = replace(spec.input, image_limits=spec.options.image_limits)
         if stored:  # the job's columns must stay as they are
-            fixed = {name: stored[name] for name in ("detects_data_sets", "has_pages")}
+            fixed = {name: stored[name] for name in _FIXED_OPTIONS}
             self.options = replace(self.options, **fixed)
         outputs = [spec.output, *([spec.export_to] if spec.export_to else [])]
         self._listing = Listing(self.options, outputs)
+        if self._listing.videos and (refusal := video_refusal(spec.options)):
+            if self._listing.videos == self._listing.counts[self._listing.kind]:
+                raise ValueError(refusal)
+            logger.warning("The input's video files are skipped. %s", refusal)
+            self.options = replace(self.options, detects_videos=False)
+            self._listing = Listing(self.options, outputs)
         self._is_local = not all(root.scheme for root in self._listing.roots)
         if not (may_defer and self._is_small()):
             connect()

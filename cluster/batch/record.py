@@ -15,7 +15,7 @@ from foveate.workers.config.sampling_params import SamplingParams
 logger = logging.getLogger(__name__)
 
 RECORDED_OPTIONS = (
-    *("model", "revision", "hf_overrides", "dtype", "quantization"),
+    *("model", "revision", "hf_overrides", "dtype", "quantization", "kv_cache_dtype"),
     *("detail", "mm_processor_kwargs"),
 )
 _COMPARED = (
@@ -41,6 +41,7 @@ def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
         **{name: getattr(options, name) for name in RECORDED_OPTIONS},
         "inputs": [],
         "detects_data_sets": False,
+        "detects_videos": False,
         "has_pages": False,
         "retry_max_tokens": [],
         **stored,

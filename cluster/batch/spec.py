@@ -13,6 +13,8 @@ from foveate.cluster.storage import Location
 from foveate.models.files import ModelFiles, resolve_files
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.chat import given_template
+from foveate.processors.errors import ErrorCode, RequestError
+from foveate.processors.prompts import VideoInput, ask_about
 from foveate.workers.config.checks import check_float
 from foveate.workers.config.generation_config import (
     GENERATION_FILE,
@@ -23,7 +25,7 @@ from foveate.workers.config.options import EngineOptions
 
 _RECORDED_INPUT_OPTIONS = (
     *("encoding", "image_columns", "id_columns", "number_rows", "detects_data_sets"),
-    *("prompt", "prompt_column", "system_prompt", "dpi", "prefers_documents"),
+    *("prompt", "prompt_column", "system_prompt", "dpi", "prefers_documents", "detects_videos"),
 )
 
 
@@ -61,6 +63,17 @@ class JobSpec:
                 "--choices and --json-schema."
             )
         return replace(self.answers, has_responses=is_openai_batch)
+
+
+def video_refusal(options: EngineOptions) -> str | None:
+    """Why the model takes no video, if it does not. Fetches only its small files."""
+    from foveate.workers.startup import make_builder  # this imports torch
+
+    try:
+        make_builder(options, resolve_files).processor.measure(ask_about([VideoInput([])], ""))
+    except RequestError as error:
+        return str(error) if error.code is ErrorCode.NO_VIDEO else None
+    return None
 
 
 class JobModel:

@@ -26,6 +26,8 @@ from foveate.processors.media.images import open_image
 from foveate.processors.media.pixel_budget import PixelBudget
 from foveate.processors.media.preview import preview_url
 from foveate.processors.media.sources import ImageLimits, scheme_of
+from foveate.processors.media.video_formats import is_video
+from foveate.processors.media.videos import first_frame
 
 logger = logging.getLogger(__name__)
 
@@ -135,6 +137,7 @@ class Thumbnails:
             number_rows=bool(record.get("number_rows")),
             encoding=record.get("encoding"),
             detects_data_sets=record["detects_data_sets"],
+            detects_videos=record["detects_videos"],
             has_pages=record["has_pages"],
             prefers_documents=bool(record.get("prefers_documents")),
             parse_openai_request=self._parse_request,
@@ -196,7 +199,10 @@ class Thumbnails:
 
     def _thumbnail(self, source: object) -> str | None:
         try:
-            return preview_url(open_image(source, _LIMITS), self._budget, _MAX_SIDE)
+            opened = (first_frame if is_video(source, reads_file=True) else open_image)(
+                source, _LIMITS
+            )
+            return preview_url(opened, self._budget, _MAX_SIDE)
         except RequestError:
             return None
 

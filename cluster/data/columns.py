@@ -12,6 +12,7 @@ import pyarrow as pa
 from foveate.models.errors import suggestion
 
 IMAGE_COLUMNS = ("image", "images", "bytes", "path", "url", "image_path", "image_url")
+VIDEO_COLUMNS = ("video", "videos", "video_path", "video_url")  # what these hold is always video
 # Explicit, so that a block has the same types whether all of its rows failed or none did.
 OUTPUT_SCHEMA = pa.schema(
     [
@@ -134,8 +135,10 @@ def column_values(table: pa.Table, name: str) -> list[Any]:
 
 
 def images_by_row(table: pa.Table, name: str) -> list[list[object]]:
-    """Each row's images. A cell holds one image or a list of images."""
+    """Each row's images. A cell holds one image or a list of images, or a video's frames."""
     cells = (None if is_null(cell) else cell for cell in column_values(table, name))
+    if plain(name) in VIDEO_COLUMNS:  # an array of frames stays whole
+        cells = ([cell] if getattr(cell, "ndim", 0) == 4 else cell for cell in cells)
     return [list(cell) if _is_image_list(cell) else [cell] for cell in cells]  # type: ignore[arg-type]
 
 

@@ -2,15 +2,17 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from foveate.cluster.data.columns import without_nulls
 from foveate.processors.errors import ErrorCode, RequestError
+from foveate.processors.prompts import VideoInput, as_part
 
 Messages = list[dict[str, Any]]
 
 CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
-IMAGE_KEYS = ("image", "image_url", "image_pil", "url", "path")
+IMAGE_KEYS = ("image", "image_url", "image_pil", "url", "path", "video", "video_url")
 _SHAREGPT_ROLES = {
     "human": "user",
     "gpt": "assistant",
@@ -19,6 +21,7 @@ _SHAREGPT_ROLES = {
     "model": "assistant",
 }
 _IMAGE_MARKER = re.compile(r"\n?<image>\n?")
+_ANY_MARKER = re.compile(r"\n?<(?:image|video)>\n?")
 
 
 def read_messages(cell: object) -> Messages | None:
@@ -48,16 +51,20 @@ def is_sharegpt(messages: Messages) -> bool:
     return any(map(_is_sharegpt, messages))
 
 
-def from_training_example(messages: Messages) -> Messages:
-    """Drops the reference answer at the end, and turns each `<image>` into an empty image part."""
+def from_training_example(messages: Messages, images: Sequence[object] = ()) -> Messages:
+    """Drops the reference answer at the end, and turns each `<image>` into an empty image part.
+
+    If the row's `images` hold a video, `<video>` is such a marker too.
+    """
+    marker = _ANY_MARKER if any(isinstance(one, VideoInput) for one in images) else _IMAGE_MARKER
     messages = [_as_openai(message) for message in messages]
     while len(messages) > 1 and messages[-1].get("role") == "assistant":
         messages.pop()
     for message in messages:
         content = message.get("content")
-        if isinstance(content, list) or (isinstance(content, str) and "<image>" in content):
+        if isinstance(content, list) or (isinstance(content, str) and marker.search(content)):
             parts = content if isinstance(content, list) else [content]
-            message["content"] = [piece for part in parts for piece in _split_at_markers(part)]
+            message["content"] = [piece for part in parts for piece in _split_at(marker, part)]
     return messages
 
 
@@ -76,7 +83,8 @@ def insert_images(messages: Messages, images: list[object], always: bool) -> boo
     Returns False if it did neither, since the messages have images of their own.
     """
     parts = dict_parts(messages)
-    if placeholders := [p for p in parts if p.get("type") == "image" and not has_image(p)]:
+    empty = (part for part in parts if not has_image(part))
+    if placeholders := [part for part in empty if part.get("type") in ("image", "video")]:
         if len(placeholders) != len(images):
             raise RequestError(
                 f"The row's messages have {len(placeholders)} empty image parts for its "
@@ -88,7 +96,9 @@ def insert_images(messages: Messages, images: list[object], always: bool) -> boo
         if all(number in indices for number in range(len(images))):
             placeholders.sort(key=lambda part: part["index"])
         for part, image in zip(placeholders, images, strict=True):
-            part["image"] = image
+            is_video = part["type"] == "video" and not isinstance(image, VideoInput)
+            filled = as_part(VideoInput(image) if is_video else image)
+            part.update({key: value for key, value in filled.items() if key != "detail"})
     elif not always and any(map(has_image, parts)):
         return False
     elif images:
@@ -97,7 +107,7 @@ def insert_images(messages: Messages, images: list[object], always: bool) -> boo
             raise RequestError("The row's messages have none by the user, to take its images.")
         content = first.get("content", [])
         rest = content if isinstance(content, list) else [content]
-        first["content"] = [*({"type": "image", "image": image} for image in images), *rest]
+        first["content"] = [*map(as_part, images), *rest]
     return True
 
 
@@ -112,10 +122,10 @@ def _as_openai(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"role": _SHAREGPT_ROLES.get(speaker, speaker)}
 
 
-def _split_at_markers(part: Any) -> list[Any]:
+def _split_at(marker: re.Pattern[str], part: Any) -> list[Any]:
     text = part.get("text") if isinstance(part, dict) else part
-    if not isinstance(text, str) or "<image>" not in text:
+    if not isinstance(text, str) or not marker.search(text):
         return [part]
-    first, *others = _IMAGE_MARKER.split(text)
+    first, *others = marker.split(text)
     pieces = [first, *(piece for rest in others for piece in ({"type": "image"}, rest))]
     return [piece for piece in pieces if piece]

@@ -1,4 +1,4 @@
-"""Downloads a row's remote images in advance, so that the engine's few threads do not block."""
+"""Downloads a row's remote media in advance, so that the engine's few threads do not block."""
 
 import functools
 import threading
@@ -18,7 +18,9 @@ from foveate.processors.media.sources import (
     resolve_source,
     scheme_of,
 )
-from foveate.processors.prompts import Chat, ImageInput, parse_messages
+from foveate.processors.media.video_formats import is_video
+from foveate.processors.media.videos import frame_files, with_frame_files
+from foveate.processors.prompts import Chat, Part, VideoInput, as_part, parse_messages
 
 Fetch = Callable[[str, int], EncodedImage]
 
@@ -76,8 +78,9 @@ def _download_of(url: str, max_bytes: int) -> _Download:
 
 
 def load_source(source: Any) -> Any:
-    """Downloads or locates one image, with the default limits. Returns None if that fails."""
+    """Downloads or locates one file, with the default limits. Returns None if that fails."""
     limits = ImageLimits()
+    limits = replace(limits, max_bytes=limits.video_bytes) if is_video(source) else limits
     try:
         source = _fetched(source, limits.max_bytes, fetch)
         if isinstance(source, Page):
@@ -88,20 +91,41 @@ def load_source(source: Any) -> Any:
 
 
 def image_sources(chat: Chat) -> list[Any]:
-    parts = (part for message in parse_messages(chat) for part in message.parts)
-    return [part.source for part in parts if isinstance(part, ImageInput)]
+    """Those of its images, its videos, and the frames of videos that are lists."""
+    return [
+        source
+        for part in _parts(chat)
+        if not isinstance(part, str)
+        for source in (isinstance(part, VideoInput) and frame_files(part.source)) or [part.source]
+    ]
+
+
+def has_videos(chat: Chat) -> bool:
+    return any(isinstance(part, VideoInput) for part in _parts(chat))
+
+
+def _parts(chat: Chat) -> list[Part]:
+    return [part for message in parse_messages(chat) for part in message.parts]
 
 
 def has_remote_images(chat: Chat) -> bool:
     return any(map(remote_url, image_sources(chat)))
 
 
-def with_fetched_images(chat: Chat, max_bytes: int, fetch: Fetch = fetch) -> Chat:
-    """A copy of the chat in which each remote image is replaced by its bytes."""
+def with_fetched_images(chat: Chat, limits: ImageLimits, fetch: Fetch = fetch) -> Chat:
+    """A copy of the chat in which each remote image or video is replaced by its bytes."""
+    max_bytes = limits.max_bytes
 
-    def fetch_part(part: str | ImageInput) -> object:
+    def fetch_video(source: object) -> object:
+        if (frames := frame_files(source)) is None:
+            return _fetched(source, limits.video_bytes, fetch)
+        return with_frame_files(source, [_fetched(frame, max_bytes, fetch) for frame in frames])
+
+    def fetch_part(part: Part) -> object:
         if isinstance(part, str):
             return part
+        if isinstance(part, VideoInput):
+            return as_part(replace(part, source=fetch_video(part.source)))
         return {
             "type": "image",
             "image": _fetched(part.source, max_bytes, fetch),

@@ -15,12 +15,14 @@ from foveate.cluster.data.fetching import (
     Fetch,
     fetch,
     has_remote_images,
+    has_videos,
     image_sources,
     with_fetched_images,
 )
 from foveate.processors.errors import RequestError, error_code, preprocessing_failure
 from foveate.processors.layout import ProcessedPrompt
 from foveate.processors.media.pages import Page
+from foveate.processors.media.sources import ImageLimits
 from foveate.processors.prompts import Chat
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.config.sampling_params import SamplingParams
@@ -110,16 +112,16 @@ def wait_for_output(handle: RequestHandle) -> RequestOutput:
     return output
 
 
-def _fetch_images(request: RowRequest, max_bytes: int, fetch: Fetch) -> RowRequest:
+def _fetch_images(request: RowRequest, limits: ImageLimits, fetch: Fetch) -> RowRequest:
     if request.error or request.processed:
         return request
     try:
-        request = replace(request, chat=with_fetched_images(request.chat, max_bytes, fetch))
+        request = replace(request, chat=with_fetched_images(request.chat, limits, fetch))
     except RequestError as error:
         return failed_request(error)
     if not request.wants_digest:
         return request
-    return replace(request, digest=images_digest(image_sources(request.chat), max_bytes))
+    return replace(request, digest=images_digest(image_sources(request.chat), limits.max_bytes))
 
 
 def preprocess(
@@ -140,22 +142,23 @@ class RowPreprocessor:
         from foveate.cluster.launch import make_builder_here
 
         self._processor = make_builder_here(options).processor
-        self._fetch = partial(_fetch_images, max_bytes=options.max_image_bytes, fetch=fetch)
+        self._fetch = partial(_fetch_images, limits=options.image_limits, fetch=fetch)
         self._downloads = ThreadPoolExecutor(_DOWNLOAD_THREADS)
 
     def __call__(self, requests: Sequence[RowRequest]) -> list[RowRequest]:
         fetched = self._downloads.map(self._fetch, requests)
         # The predictor knows max_tokens, and tiles a row again if its answer needs more room.
         processed = [preprocess(request, self._processor, max_tokens=1) for request in fetched]
-        # A page does not take its whole document along.
+        # A page does not take its whole document along, nor frames their video.
         return [
-            replace(new, chat=old.chat) if new.processed and _has_pages(old.chat) else new
+            replace(new, chat=old.chat) if new.processed and _uses_parts(old.chat) else new
             for old, new in zip(requests, processed, strict=True)
         ]
 
 
-def _has_pages(chat: Chat) -> bool:
-    return any(isinstance(source, Page) for source in image_sources(chat))
+def _uses_parts(chat: Chat) -> bool:
+    """Whether the model sees only a part of some file."""
+    return has_videos(chat) or any(isinstance(source, Page) for source in image_sources(chat))
 
 
 class RowPredictor:
@@ -166,7 +169,7 @@ class RowPredictor:
 
         self.engine = start_engine(options)
         weakref.finalize(self, self.engine.close)
-        self._fetch = partial(_fetch_images, max_bytes=options.max_image_bytes, fetch=fetch)
+        self._fetch = partial(_fetch_images, limits=options.image_limits, fetch=fetch)
         self._downloads = ThreadPoolExecutor(_DOWNLOAD_THREADS)
 
     def __call__(

@@ -12,6 +12,7 @@ from foveate.processors.errors import RequestError
 from foveate.processors.media.images import IMAGE_EXTENSIONS
 from foveate.processors.media.pages import PageRanges, count_pages, document_format
 from foveate.processors.media.sources import ImageLimits, is_file, resolve_source, unwrap
+from foveate.processors.media.video_formats import is_video_name
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -48,7 +49,7 @@ def is_document_name(reference: str) -> bool:
 def may_have_pages(reference: str) -> bool:
     """A document's URL often has no ending."""
     is_image = reference.startswith("data:image/") or _path_of(reference).endswith(_IMAGE_ENDINGS)
-    return is_document_name(reference) or not is_image
+    return is_document_name(reference) or not (is_image or is_video_name(reference))
 
 
 def page_rows(row: int, source: Any, ranges: PageRanges, limits: ImageLimits) -> list[PageRow]:

@@ -9,10 +9,12 @@ import pyarrow as pa
 
 from foveate.cluster.data.columns import (
     IMAGE_COLUMNS,
+    VIDEO_COLUMNS,
     choose_column,
     column_values,
     find_column,
     images_by_row,
+    plain,
 )
 from foveate.cluster.data.conversations import (
     CONVERSATION_COLUMNS,
@@ -43,7 +45,8 @@ from foveate.cluster.data.unused_columns import (
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.media.pages import Page, check_dpi
 from foveate.processors.media.sources import unwrap
-from foveate.processors.prompts import ask_about
+from foveate.processors.prompts import VideoInput, ask_about
+from foveate.processors.questions import as_videos, mark_videos
 
 logger = logging.getLogger(__name__)
 
@@ -86,6 +89,7 @@ class RowParser:
         if self.image_column is not False:
             usual = DOCUMENT_COLUMNS if self.page_column else IMAGE_COLUMNS
             image_column = choose_column(names, self.image_column, "image_column", usual)
+            image_column = image_column or choose_column(names, None, "", VIDEO_COLUMNS)
         if PAGE_ERROR_COLUMN in names and "page_id" in names and self.page_column is None:
             raise ValueError('Each row would get its whole document: pass page_column="page".')
         messages_column = None
@@ -95,8 +99,8 @@ class RowParser:
             messages_column = choose_column(names, self.messages_column, "messages_column", chats)
         if not messages_column and image_column is None and self.image_column is not False:
             raise ValueError(
-                f"None of the columns {', '.join(names)} is named {', '.join(IMAGE_COLUMNS)}: "
-                "say which holds the images with image_column."
+                f"None of the columns {', '.join(names)} is named {', '.join(IMAGE_COLUMNS)} or "
+                "video: say which holds the images with image_column."
             )
         text_column = messages_column or self._prompt_column(names)
         template = self._template(names)
@@ -113,6 +117,10 @@ class RowParser:
         errors: list[RequestError | None] = [None] * len(table)
         if page_column := choose_column(names, self.page_column, "page_column", ()):
             images, errors = self._pages(table, page_column, images)
+        elif image_column:
+            images = [
+                *map(as_videos if plain(image_column) in VIDEO_COLUMNS else mark_videos, images)
+            ]
         rows = zip(texts, images, settings_by_row(table, columns), strict=True)
         parse = self._from_messages if messages_column else self._from_prompt
         requests = [
@@ -169,7 +177,7 @@ class RowParser:
     def _from_prompt(self, prompt: object, images: list[object], settings: Settings) -> RowRequest:
         is_cell = self.prompt is None and self.prompt_template is None
         if is_cell and (messages := read_conversation(prompt)):
-            return self.from_conversation(from_training_example(messages), images, settings)
+            return self.from_conversation(from_training_example(messages, images), images, settings)
         if not isinstance(prompt, str):
             return failed_request(
                 RequestError(
@@ -187,7 +195,7 @@ class RowParser:
                 )
             )
         if is_sharegpt(messages):
-            messages = from_training_example(messages)
+            messages = from_training_example(messages, images)
         return self.from_conversation(messages, images, settings)
 
     def from_conversation(
@@ -227,7 +235,10 @@ class RowParser:
                     f"The column {name!r} holds images that the model would not see: pass "
                     f"image_column={name!r} to use them, or image_column=False to leave them out."
                 )
-        has_contents = any(not isinstance(image, str | None) for row in images for image in row)
+        sources = (
+            one.source if isinstance(one, VideoInput) else one for row in images for one in row
+        )
+        has_contents = any(not isinstance(source, str | None) for source in sources)
         for name in unused_image_columns(table, used, has_contents):
             self._warn(
                 f"The column {name!r} holds images that the model does not see: choose the column "

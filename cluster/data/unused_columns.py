@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from foveate.cluster.data.columns import column_values, plain
+from foveate.cluster.data.columns import VIDEO_COLUMNS, column_values, plain
 from foveate.processors.media.images import IMAGE_EXTENSIONS
 from foveate.workers.config.sampling_params import SamplingParams
 
@@ -33,9 +33,8 @@ _ADVICE = {
     **dict.fromkeys(
         ("multimodal_data", "multi_modal_data"), "A row's images go in its image column."
     ),
-    **dict.fromkeys(
-        ("video", "videos", "audio", "tools", "tokenization_kwargs"), "It is not supported."
-    ),
+    **dict.fromkeys(VIDEO_COLUMNS, "To use its videos, name it as the image column."),
+    **dict.fromkeys(("audio", "tools", "tokenization_kwargs"), "It is not supported."),
     "system": "A row's system message goes in a column named system_prompt.",
 }
 # Beside a column of image contents, these hold the names of the same images.

@@ -81,7 +81,7 @@ class Gateway:
         self._check_limits(body)
         charge = scope.enter_context(model.queue.admit())
         charge(size)
-        sources = await self._media.gather(body.image_urls, model.config.options, charge)
+        sources = await self._media.gather(body.media_urls, model.config.options, charge)
         message = ReplicaRequest(
             RequestId(self._replica_id, next(self._request_numbers)),
             body.prompts(sources),

@@ -1,20 +1,20 @@
-"""Checks a request's image URLs, and downloads the remote ones under the server's policy."""
+"""Checks a request's media URLs, and downloads the remote ones under the server's policy."""
 
 import asyncio
-from collections.abc import Sequence
 
 from aiohttp.abc import AbstractResolver
 
 from foveate.deploy.config import ServerConfig
 from foveate.deploy.gateway.admission import ReserveBytes
 from foveate.deploy.protocol.errors import ApiError
-from foveate.deploy.protocol.requests import Sources
+from foveate.deploy.protocol.requests import MediaUrls, Sources
 from foveate.processors.media.fetch_policy import FetchPolicy
 from foveate.processors.media.fetcher import FetchError, MediaFetcher
-from foveate.processors.media.sources import redact_url, scheme_of
+from foveate.processors.media.sources import MediaKind, redact_url, scheme_of
 from foveate.workers.config.options import EngineOptions
 
 _MAX_URL_LENGTH = 2**14
+_DOWNLOADS_AT_ONCE = 64  # for one request
 
 
 class MediaLoader:
@@ -35,15 +35,14 @@ class MediaLoader:
         self._max_request_bytes = config.max_request_bytes
 
     async def gather(
-        self, urls: Sequence[str], options: EngineOptions, charge: ReserveBytes
+        self, urls: MediaUrls, options: EngineOptions, charge: ReserveBytes
     ) -> Sources:
         """Maps each http(s) URL to its bytes. Data and file URLs are left for the replica."""
-        limit = (options.limit_mm_per_prompt or {})["image"]
-        if len(urls) > limit:
-            message = f"The request has {len(urls)} images, and the limit is {limit}: send fewer"
-            raise ApiError(400, f"{message}, or raise --limit-mm-per-prompt.", "messages")
-        sources: Sources = {url: url for url in urls}
+        _check_count("image", len(urls.images), options)
+        _check_count("video", len(urls.videos) + len(urls.frames), options)
+        sources: Sources = {url: url for url in urls.all}
         remote_urls = [url for url in sources if _is_remote(url, options)]
+        turns = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
         total_bytes = 0
 
         def count_bytes(size: int) -> None:
@@ -57,8 +56,11 @@ class MediaLoader:
             charge(size)
 
         async def download(url: str) -> None:
+            kind: MediaKind = "video" if url in urls.videos else "image"
+            limit = options.max_video_bytes if kind == "video" else options.max_image_bytes
             try:
-                sources[url] = await self.fetcher.fetch(url, options.max_image_bytes, count_bytes)
+                async with turns:
+                    sources[url] = await self.fetcher.fetch(url, limit, count_bytes)
             except FetchError as error:
                 raise _invalid_url(f"Cannot fetch {redact_url(url)}: {error}.") from None
 
@@ -69,6 +71,12 @@ class MediaLoader:
             for task in tasks:
                 task.cancel()
         return sources
+
+
+def _check_count(kind: MediaKind, count: int, options: EngineOptions) -> None:
+    if count > (limit := (options.limit_mm_per_prompt or {}).get(kind, count)):
+        message = f"The request has {count} {kind}s, and the limit is {limit}: send fewer"
+        raise ApiError(400, f"{message}, or raise --limit-mm-per-prompt.", "messages")
 
 
 def _is_remote(url: str, options: EngineOptions) -> bool:
@@ -83,6 +91,7 @@ def _is_remote(url: str, options: EngineOptions) -> bool:
     if not is_remote and scheme not in ("data", "file"):
         raise _invalid_url(
             "An image's url must be http(s), or data:image/png;base64,<the base64>. "
+            "A video's is http(s) or data:video/mp4;base64,<the base64>. "
             "A file's file_data must be like data:application/pdf;base64,<the base64>."
         )
     return is_remote

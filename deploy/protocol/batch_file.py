@@ -31,7 +31,7 @@ def parse_request(model: str, url: str | None, body: str) -> RowRequest:
         return failed_request(RequestError(first_error(error)[1]))
     except ValueError:
         return failed_request(RequestError("The row's body must be a JSON object."))
-    (chat,) = request.prompts({url: url for url in request.image_urls})
+    (chat,) = request.prompts({url: url for url in request.media_urls.all})
     options = request.model_copy(update={"messages": [], "stream": False})
     respond = partial(_respond, options, model)
     return RowRequest(cast(Chat, chat), sampling=request.sampling, respond=respond)

@@ -10,12 +10,17 @@ from foveate.processors.prompts import (
     IMAGE_OPTIONS,
     PAGE_OPTIONS,
     TEXT_PARTS,
+    VIDEO_OPTIONS,
     file_url,
 )
 
 _MAX_PARTS = 4096
-_CONTENT_KEYS = TEXT_PARTS | {"image_url": "image_url", "file": "file"}  # by the part's type
-_MEDIA_OPTIONS = {*IMAGE_OPTIONS, *PAGE_OPTIONS}
+_MAX_FRAMES = 1024  # in a list of URLs
+_MEDIA_OPTIONS = {  # by the part's type
+    **dict.fromkeys(("image_url", "file"), frozenset((*IMAGE_OPTIONS, *PAGE_OPTIONS))),
+    **dict.fromkeys(("video_url", "video"), frozenset(VIDEO_OPTIONS)),
+}
+_CONTENT_KEYS = TEXT_PARTS | {name: name for name in _MEDIA_OPTIONS}
 
 
 class MessageFields(Fields):
@@ -25,6 +30,12 @@ class MessageFields(Fields):
 class ImageUrl(MessageFields):
     url: str
     detail: Literal["auto", "low", "high", "original"] | None = None
+
+
+class VideoUrl(ImageUrl):
+    replaced: ClassVar = {
+        name: f"Put {name!r} in the part, beside 'video_url'." for name in VIDEO_OPTIONS
+    }
 
 
 class File(MessageFields):
@@ -47,17 +58,25 @@ def _as_ranges(given: Any) -> Any:
 
 
 class Part(MessageFields):
-    type: Literal["text", "image_url", "file", "input_text", "output_text", "refusal"]
+    type: Literal[
+        "text", "image_url", "file", "video_url", "video", "input_text", "output_text", "refusal"
+    ]
     text: str | None = None
     refusal: str | None = None
     image_url: Annotated[ImageUrl | None, BeforeValidator(_as_object)] = None
     file: File | None = None
+    video_url: Annotated[VideoUrl | None, BeforeValidator(_as_object)] = None
+    # The URLs of its frames.
+    video: Annotated[list[str] | None, Field(min_length=1, max_length=_MAX_FRAMES)] = None
     pages: Annotated[str | None, BeforeValidator(_as_ranges, json_schema_input_type=str | int)] = (
         None
     )
     dpi: float | None = None
     min_pixels: int | None = None
     max_pixels: int | None = None
+    fps: float | None = None
+    num_frames: int | None = None
+    max_frames: int | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -68,25 +87,31 @@ class Part(MessageFields):
         if isinstance(kind, str) and kind not in _CONTENT_KEYS:
             raise ValueError(
                 f"Foveate does not support parts of type {kind[:80]!r}: send 'text', "
-                "'image_url' or 'file'."
+                "'image_url', 'video_url' or 'file'."
             )
+        if kind == "video" and isinstance(url := given.get("video"), str):
+            others = {key: value for key, value in given.items() if key != "video"}
+            return {**others, "type": "video_url", "video_url": url}
         return given
 
     @model_validator(mode="after")
     def _check_fields_match_type(self) -> Self:
         key = _CONTENT_KEYS[self.type]
-        options = () if self.type in TEXT_PARTS else _MEDIA_OPTIONS
+        options = _MEDIA_OPTIONS.get(self.type, ())
         others = self.model_fields_set - {"type", key, *options}
         if key not in self.model_fields_set or any(getattr(self, name) for name in others):
             raise ValueError(f"A part of type {self.type!r} must hold {key!r} and no more.")
         return self
 
     def for_engine(self, sources: dict[str, str | bytes]) -> str | dict[str, Any]:
-        if self.image_url is None:
+        if self.type in TEXT_PARTS:
             return self.text or self.refusal or ""
-        detail = "high" if self.image_url.detail == "original" else self.image_url.detail
-        options = self.model_dump(include=_MEDIA_OPTIONS, exclude_none=True)
-        return {"type": "image", "image": sources[self.image_url.url], "detail": detail, **options}
+        options = self.model_dump(include=set(_MEDIA_OPTIONS[self.type]), exclude_none=True)
+        if (media := self.image_url or self.video_url) is None:
+            return {"type": "video", "video": [sources[url] for url in self.video or ()], **options}
+        kind = "image" if self.image_url else "video"
+        detail = "high" if media.detail == "original" else media.detail
+        return {"type": kind, kind: sources[media.url], "detail": detail, **options}
 
 
 def _file_as_image(part: Part) -> Part:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, create_model, field_validator, model_validator
 
@@ -13,7 +13,7 @@ from foveate.processors.prompts import Chat, PromptInput
 from foveate.workers.config.declaration import declared_options
 from foveate.workers.config.sampling_params import SamplingParams
 
-Sources = dict[str, str | bytes]  # the engine's image source for each URL
+Sources = dict[str, str | bytes]  # the engine's source for each URL
 
 _MAX_MESSAGES = 4096
 # The JSON form of each container type that SamplingParams declares.
@@ -43,16 +43,26 @@ _UNSUPPORTED_IN_CHAT: dict[str, tuple[Any, ...]] = {
 }
 
 
+class MediaUrls(NamedTuple):
+    images: Sequence[str] = ()
+    videos: Sequence[str] = ()
+    frames: Sequence[Sequence[str]] = ()  # of each video that is a list of images
+
+    @property
+    def all(self) -> list[str]:
+        return [*self.images, *self.videos, *(url for urls in self.frames for url in urls)]
+
+
 class Body(Fields):
     model: str | None = None
 
     @property
-    def image_urls(self) -> list[str]:
-        return []
+    def media_urls(self) -> MediaUrls:
+        return MediaUrls()
 
     @abstractmethod
     def prompts(self, sources: Sources) -> list[PromptInput]:
-        """The engine's prompts, with each image URL replaced by its source."""
+        """The engine's prompts, with each URL replaced by its source."""
 
 
 class Conversation(Body, ToolOffer):
@@ -67,9 +77,13 @@ class Conversation(Body, ToolOffer):
     cache_salt: str | None = None
 
     @property
-    def image_urls(self) -> list[str]:
-        parts = (part for message in self.messages for part in message.content)
-        return [part.image_url.url for part in parts if part.image_url]
+    def media_urls(self) -> MediaUrls:
+        parts = [part for message in self.messages for part in message.content]
+        return MediaUrls(
+            [part.image_url.url for part in parts if part.image_url],
+            [part.video_url.url for part in parts if part.video_url],
+            [part.video for part in parts if part.video],
+        )
 
     def prompts(self, sources: Sources) -> list[PromptInput]:
         add_generation_prompt = self.add_generation_prompt

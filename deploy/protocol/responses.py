@@ -216,6 +216,7 @@ def token_count(size: PromptSize, max_model_len: int) -> Json:
             image._asdict() | {"grids": [grid._asdict() for grid in image.grids]}
             for image in size.images
         ],
+        **({"videos": [video._asdict() for video in size.videos]} if size.videos else {}),
         **({} if size.previews is None else {"previews": size.previews}),
     }
 

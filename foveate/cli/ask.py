@@ -15,7 +15,9 @@ logger = logging.getLogger(__name__)
 
 @with_option_flags
 def ask(
-    images: Annotated[list[str] | None, typer.Argument(help="Paths or URLs, also of PDFs.")] = None,
+    images: Annotated[
+        list[str] | None, typer.Argument(help="Paths or URLs, also of PDFs and videos.")
+    ] = None,
     *,
     prompt: Annotated[str, typer.Option(help="The question.")],
     pages: Annotated[str | None, typer.Option(help="Pages of each document, as 1-3,7,10-.")] = None,
@@ -23,11 +25,13 @@ def ask(
     engine: Values,
     sampling: Values,
 ) -> None:
-    """Stream one answer about some images or documents."""
+    """Stream one answer about some images, documents or videos."""
     from foveate.processors.documents import expand_documents
     from foveate.processors.media.images import open_image
     from foveate.processors.media.pages import PageRanges, check_dpi
-    from foveate.processors.prompts import ImageInput, ask_about
+    from foveate.processors.media.sources import resolve_source
+    from foveate.processors.prompts import ImageInput, VideoInput, ask_about
+    from foveate.processors.questions import mark_videos
 
     # Checks the arguments before the model loads.
     options = EngineOptions.parse(engine)
@@ -35,16 +39,22 @@ def ask(
     check_dpi(dpi)
     if pages is not None:
         PageRanges.parse(pages)
-    local = [ImageInput(path, pages=pages, dpi=dpi) for path in images or () if "://" not in path]
-    for group in expand_documents(local, options.image_limits, max_images=None):
-        for image in group:
+    sources = mark_videos(images or (), reads_files=True)
+    for path, source in zip(images or (), sources, strict=True):
+        if "://" in path:
+            continue
+        if isinstance(source, VideoInput):
+            resolve_source(path, options.image_limits, "video")
+            continue
+        document = ImageInput(path, pages=pages, dpi=dpi)
+        for image in expand_documents([document], options.image_limits, max_images=None)[0]:
             open_image(image.source, options.image_limits)
 
     from foveate.cluster.launch import start_engine
 
     with contextlib.closing(start_engine(options)) as llm_engine:
         params = with_overrides(llm_engine.default_params, sampling)
-        handle = llm_engine.submit(ask_about(images or (), prompt, pages=pages, dpi=dpi), params)
+        handle = llm_engine.submit(ask_about(sources, prompt, pages=pages, dpi=dpi), params)
         started = False
         for piece in handle.stream():
             text = piece.text if started else piece.text.lstrip()
@@ -53,7 +63,9 @@ def ask(
         output = handle.result()
     print()
     if output.detail_reduced:
-        logger.warning("The images were given less detail, to fit the context.")
+        has_video = any(isinstance(source, VideoInput) for source in sources)
+        change = "video was given fewer frames or" if has_video else "images were given"
+        logger.warning("The %s less detail, to fit the context.", change)
     if output.outputs[0].finish_reason == "length":
         logger.warning("The answer was cut off by max_tokens or the context's end.")
     if output.outputs[0].finish_reason == "repetition":

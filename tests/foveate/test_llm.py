@@ -167,7 +167,7 @@ def test_a_bad_prompt_fails_alone_in_a_list_and_raises_by_itself(tiny_llm, expec
         ({"max_num_seqs": 0}, ValueError, "max_num_seqs"),
         ({"dtype": "int4"}, ValueError, "dtype"),
         ({"device": "cuda:99"}, ModelError, "device='cpu'"),
-        ({"limit_mm_per_prompt": {"video": 1}}, ValueError, "limit_mm_per_prompt"),
+        ({"limit_mm_per_prompt": {"audio": 1}}, ValueError, "limit_mm_per_prompt"),
         ({"mm_processor_kwargs": {"num_crops": 4}}, ValueError, "num_crops"),
         ({"max_model_len": 513}, ModelError, "context of 512"),
         ({"max_model_len": 512, "kv_cache_memory_bytes": 9000}, ModelError, "Lower max_model_len"),

@@ -17,11 +17,14 @@ from foveate.cluster.batch.sources.options import InputOptions
 from foveate.cluster.data.pages import is_document_name
 from foveate.cluster.storage import Location
 from foveate.processors.media.images import IMAGE_EXTENSIONS
+from foveate.processors.media.video_formats import VIDEO_EXTENSIONS
 
 logger = logging.getLogger(__name__)
 
 IMAGE_FILES = "images"
-_PDF_FILES = "pdfs"  # listed with the image files
+_PDF_FILES = "pdfs"
+_VIDEO_FILES = "videos"
+_WITH_IMAGES = (_PDF_FILES, _VIDEO_FILES)  # these are listed with the image files
 # A job takes the first kind that it finds. Shards often come with Parquet files of metadata.
 _ENDINGS = {
     IMAGE_FILES: tuple(sorted(IMAGE_EXTENSIONS)),
@@ -31,6 +34,7 @@ _ENDINGS = {
     "json_lines": (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz"),
     "delimited": (".csv", ".tsv", ".csv.gz", ".tsv.gz"),
     _PDF_FILES: (".pdf",),
+    _VIDEO_FILES: tuple(sorted(VIDEO_EXTENSIONS)),
     "json": (".json", ".json.gz"),
 }
 _IF_NAMED = {".json": "json_lines", ".txt": "delimited"}
@@ -52,6 +56,8 @@ class Listing:
             del self._endings["arrow"]
         if options.has_pages is False:
             del self._endings[_PDF_FILES]
+        if options.prefers_documents or not options.detects_videos:
+            del self._endings[_VIDEO_FILES]
         self.documents = 0  # PDF and TIFF files
         self._database = sqlite3.connect("", check_same_thread=False)
         self._database.execute("CREATE TABLE files (kind, root, path)")
@@ -75,11 +81,12 @@ class Listing:
         if kind is None:
             raise ValueError(
                 f"{', '.join(inputs[:3])} holds no images: none of its {self.counts.total()} files "
-                f"ends in {' '.join(_ENDINGS[IMAGE_FILES])}, or is PDF, Parquet, Arrow, tar, "
-                "CSV or JSON that is not hidden. A spreadsheet can be saved as CSV."
+                f"ends in {' '.join(_ENDINGS[IMAGE_FILES])}, or is PDF, video, Parquet, Arrow, "
+                "tar, CSV or JSON that is not hidden. A spreadsheet can be saved as CSV."
             )
-        self.kind = IMAGE_FILES if kind == _PDF_FILES else kind
-        self.counts[IMAGE_FILES] += self.counts.pop(_PDF_FILES, 0)
+        self.kind = IMAGE_FILES if kind in _WITH_IMAGES else kind
+        self.videos = self.counts[_VIDEO_FILES] if self.kind == IMAGE_FILES else 0  # that are rows
+        self.counts[IMAGE_FILES] += sum(self.counts.pop(other, 0) for other in _WITH_IMAGES)
         self.skipped = self.counts.total() - self.counts[self.kind]
 
     def paths(self, kind: str) -> Iterator[tuple[Location, str]]:
@@ -111,12 +118,14 @@ class Listing:
             if is_named:
                 kind = _IF_NAMED.get(Path(name).suffix, kind)
             elif name.startswith("._") or (
-                hides and kind not in (IMAGE_FILES, _PDF_FILES) and _NOT_A_TABLE.search(path, start)
+                hides
+                and kind not in (IMAGE_FILES, *_WITH_IMAGES)
+                and _NOT_A_TABLE.search(path, start)
             ):
                 kind = None
             self.counts[kind] += 1
             self.documents += kind is not None and is_document_name(name)
-            yield IMAGE_FILES if kind == _PDF_FILES else kind, path
+            yield IMAGE_FILES if kind in _WITH_IMAGES else kind, path
 
     def _walk(self, given: Location, root: Location, pattern: list[str]) -> Iterator[str]:
         start = len(root.path.rstrip("/")) + 1

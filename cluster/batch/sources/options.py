@@ -32,6 +32,8 @@ class InputOptions:
     image_limits: ImageLimits = field(default_factory=ImageLimits)
     # Off for a job that the first release began, which knew no metadata files or partitions.
     detects_data_sets: bool = True
+    # Off for a job that began before there was video, and for a model that takes none.
+    detects_videos: bool = True
     parse_openai_request: RequestParser | None = None
 
     def __post_init__(self) -> None:

@@ -43,6 +43,7 @@ from foveate.cluster.storage import Location
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.media.pages import Page, PageRanges
 from foveate.processors.prompts import ask_about
+from foveate.processors.questions import as_videos, mark_videos
 
 # The message and code of the one row that stands for a document, or for the rest of a damaged file.
 DAMAGE = "\0damage"
@@ -123,6 +124,7 @@ class Reader:
         options = self._options
         if row.error:
             return failed_request(row.error)
+        images = (as_videos if self.roles.has_videos else mark_videos)(row.images)
         if self.roles.is_openai_batch and options.parse_openai_request:
             request = options.parse_openai_request(row.settings.get("url"), row.prompt)
             parsed: Any = request.chat.messages
@@ -131,8 +133,8 @@ class Reader:
             request = replace(request, chat=replace(request.chat, messages=chat.messages))
         elif options.prompt is None and (messages := read_conversation(row.prompt)):
             _resolve_images(messages, self.image_folder(unit))
-            messages = from_training_example(messages)
-            request = self._parser.from_conversation(messages, row.images, row.settings)
+            messages = from_training_example(messages, images)
+            request = self._parser.from_conversation(messages, images, row.settings)
         elif self.roles.has_conversations and row.prompt.lstrip().startswith(("[", "{")):
             return failed_request(
                 RequestError(
@@ -140,8 +142,8 @@ class Reader:
                     'or with from and value. To send the cell as text, use --prompt "{COLUMN}".'
                 )
             )
-        elif row.images:
-            chat = ask_about(row.images, row.prompt)
+        elif images:
+            chat = ask_about(images, row.prompt)
             request = request_with(chat.messages, row.settings, options.system_prompt)
         else:
             message = "The row has no image: fill in its image column."
@@ -301,7 +303,10 @@ def _id_of(paths: list[str]) -> str:
 
 def _resolve_images(messages: Messages, folder: Location) -> None:
     for part in dict_parts(messages):
-        holder = part["image_url"] if isinstance(part.get("image_url"), dict) else part
+        nested = part.get("image_url") or part.get("video_url")
+        holder = nested if isinstance(nested, dict) else part
         for key in IMAGE_KEYS:
-            if isinstance(holder.get(key), str):
-                holder[key] = resolved(holder[key], folder)
+            if isinstance(given := holder.get(key), str):
+                holder[key] = resolved(given, folder)
+            elif key == "video" and isinstance(given, list):
+                holder[key] = [resolved(v, folder) if isinstance(v, str) else v for v in given]

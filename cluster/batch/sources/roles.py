@@ -9,7 +9,7 @@ from foveate.cluster.batch.sources.base import Format
 from foveate.cluster.batch.sources.columnar import holds_bytes
 from foveate.cluster.batch.sources.image_files import ImageFiles
 from foveate.cluster.batch.sources.options import InputOptions
-from foveate.cluster.data.columns import IMAGE_COLUMNS, find_column, plain
+from foveate.cluster.data.columns import IMAGE_COLUMNS, VIDEO_COLUMNS, find_column, plain
 from foveate.cluster.data.conversations import CONVERSATION_COLUMNS
 from foveate.cluster.data.row_settings import setting_columns
 from foveate.cluster.data.template import Template
@@ -19,7 +19,7 @@ from foveate.models.errors import suggestion
 logger = logging.getLogger(__name__)
 
 _IMAGE_NAMES = (*IMAGE_COLUMNS, "file_name", "filename", "file")
-USUAL_IMAGE_NAMES = (*_IMAGE_NAMES, "document", "pdf")
+USUAL_IMAGE_NAMES = (*_IMAGE_NAMES, "document", "pdf", *VIDEO_COLUMNS)
 _PAGE_COLUMNS = [("document", pa.string()), ("page", pa.int64()), ("pages", pa.int64())]
 _USUAL_PROMPT_NAMES = ("prompt", *CONVERSATION_COLUMNS)
 
@@ -51,6 +51,7 @@ class ColumnRoles:
             self._choose_openai(options)
         else:
             self._choose(source, options)
+        self.has_videos = bool(self.images) and all(plain(n) in VIDEO_COLUMNS for n in self.images)
         self.has_pages = bool(options.has_pages)
         self._added = _PAGE_COLUMNS if options.has_pages else []
         self._rename_clashes([*taken, *dict(self._added)])
@@ -106,7 +107,8 @@ class ColumnRoles:
         wanted = options.image_columns or source.image_columns
         self.images = [self._find(name, "--image-column") for name in wanted]
         # A conversation may have its images in its messages.
-        if not self.images and (not is_conversation or any(map(self._match, _IMAGE_NAMES))):
+        usual = (*_IMAGE_NAMES, *(VIDEO_COLUMNS if options.detects_videos else ()))
+        if not self.images and (not is_conversation or any(map(self._match, usual))):
             self.images = [self._usual(USUAL_IMAGE_NAMES, "--image-column", "images")]
         self.ids = [self._find_text(name, "--id-column") for name in options.id_columns]
         has_paths = isinstance(source, ImageFiles)

@@ -28,6 +28,7 @@ from foveate.cluster.batch.sources.base import (
 from foveate.cluster.storage import Location
 from foveate.processors.media.images import IMAGE_EXTENSIONS
 from foveate.processors.media.sources import EncodedImage, printable
+from foveate.processors.media.video_formats import VIDEO_EXTENSIONS, is_video_name
 
 _ALL_IMAGES = "image"  # whatever their extensions
 _TEXT_EXTENSIONS = ("txt", "text", "cls", "json", "caption", "url", "id")
@@ -84,17 +85,21 @@ class Shards(Format):
                     with as_damage(file, _FAULTS):
                         archive = archive or stack.enter_context(_open(file))
                         # In the file's order, since a compressed shard is slow to seek back in.
-                        for member in map(_Member._make, json.loads(cell)):
-                            if _ALL_IMAGES in columns or member.extension in columns:
-                                name = f"{member.name} in {file}"
-                                contents[member.extension] = EncodedImage(
-                                    _read(archive, member), name
-                                )
+                        for member in _chosen([*map(_Member._make, json.loads(cell))], columns):
+                            name = f"{member.name} in {file}"
+                            contents[member.extension] = EncodedImage(_read(archive, member), name)
                 except DamagedFile as error:
                     yield str(error)
                     continue
                 wanted = contents if _ALL_IMAGES in columns else columns
                 yield [contents[extension] for extension in wanted if extension in contents]
+
+
+def _chosen(members: list[_Member], columns: Sequence[str]) -> list[_Member]:
+    """Unless its extension is named, a video is used only in a sample that has no image."""
+    if _ALL_IMAGES not in columns:
+        return [member for member in members if member.extension in columns]
+    return [member for member in members if not is_video_name(member.name)] or members
 
 
 def _first_columns(unit: Unit) -> pa.Schema | str:
@@ -116,7 +121,7 @@ def _samples(file: Location) -> Iterator[_Sample]:
             sample = _Sample({"key": key}, [])
             for member in members:
                 ending = member.extension.rpartition(".")[2]
-                if f".{ending}" in IMAGE_EXTENSIONS:
+                if f".{ending}" in IMAGE_EXTENSIONS or f".{ending}" in VIDEO_EXTENSIONS:
                     sample.images.append(member)
                 elif ending in _TEXT_EXTENSIONS:
                     if member.size > MAX_CELL_LENGTH:

@@ -11,6 +11,7 @@ from aiohttp.abc import AbstractResolver
 from foveate.deploy.config import ServerConfig
 from foveate.deploy.gateway.media import MediaLoader
 from foveate.deploy.protocol.errors import ApiError
+from foveate.deploy.protocol.requests import MediaUrls
 from foveate.processors.media.fetch_policy import FetchPolicy
 from tests.support.web import WebServer
 
@@ -39,10 +40,12 @@ def fetch(*urls, names=None, charge=lambda size: None, **settings):
     model = {"model": "any", "max_image_bytes": 100_000}
     config = ServerConfig.parse({"models": [model], "allowed_media_networks": OPEN} | settings)
 
+    given = MediaUrls(urls)
+
     async def run():
         media = MediaLoader(config, Resolver(names or {}))
         try:
-            return list((await media.gather(urls, config.models[0].options, charge)).values())
+            return list((await media.gather(given, config.models[0].options, charge)).values())
         finally:
             await media.fetcher.aclose()
 

@@ -195,8 +195,7 @@ def _from_encoded(encoded: EncodedImage, name: str, directory: int | None = None
             if sorted(image.size) != sorted(geometry.upright_size):
                 raise RequestError(f"{name} changed while it was read: try it again.")
             if least:
-                wanted = (_REDUCING_GAP * least[0], _REDUCING_GAP * least[1])
-                image.draft(None, wanted[::-1] if geometry.orientation >= 5 else wanted)
+                _reduce(image, least[::-1] if geometry.orientation >= 5 else least)
             image = _upright_rgb(load(image), geometry)  # this frees the stored pixels
             return _with_square_pixels(image, geometry)
 
@@ -209,6 +208,15 @@ def _from_encoded(encoded: EncodedImage, name: str, directory: int | None = None
         content_key=partial(_file_key, encoded, *([] if directory is None else [directory])),
         decode_reduced=decode if can_reduce else None,
     )
+
+
+def _reduce(jpeg: Image.Image, least: Size) -> None:
+    """Only by a factor that divides both sides: a part of a pixel would shift the picture."""
+    for factor in (8, 4, 2):
+        sides = zip(jpeg.size, least, strict=True)
+        if all(side % factor == 0 and side >= factor * _REDUCING_GAP * n for side, n in sides):
+            jpeg.draft(None, (jpeg.width // factor, jpeg.height // factor))
+            return
 
 
 def _open(

@@ -100,7 +100,7 @@ def test_only_w8a8_decodes_a_jpeg_smaller(make_processor, tiny, tmp_path, orient
     folder = qwen_vl.save_tiny_checkpoint(tmp_path) if is_qwen else tiny
     exif = Image.Exif()
     exif[0x0112] = orientation
-    jpeg = encoded(photograph("chelsea.png"), "JPEG", exif=exif)  # 451 by 300
+    jpeg = encoded(photograph("chelsea.png").crop((0, 0, 448, 300)), "JPEG", exif=exif)
     processed = {}
     sizes = {}
     for quantization in (None, "int8", "w8a8"):
@@ -108,7 +108,7 @@ def test_only_w8a8_decodes_a_jpeg_smaller(make_processor, tiny, tmp_path, orient
         made = spy_on(processor)
         processed[quantization] = processor(ask_about([jpeg], "Why?"))
         sizes[quantization] = made.call_args.args[0].size[:: 1 if orientation == 1 else -1]
-    assert sizes == {None: (451, 300), "int8": (451, 300), "w8a8": (226, 150)}
+    assert sizes == {None: (448, 300), "int8": (448, 300), "w8a8": (224, 150)}
     assert processed["w8a8"].token_ids == processed[None].token_ids
     for reduced, whole in zip(processed["w8a8"].items, processed[None].items, strict=True):
         assert np.abs(reduced.pixels.astype(int) - whole.pixels).mean() < 2

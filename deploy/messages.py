@@ -46,3 +46,4 @@ class OutputDelta:
     outputs: list[CompletionOutput] = field(default_factory=list)
     prompts: dict[int, PromptUsage] = field(default_factory=dict)
     token_bytes: dict[int, bytes] = field(default_factory=dict)  # for every token in the logprobs
+    number: int = 0  # counts the deltas of one call of a replica, from a random start

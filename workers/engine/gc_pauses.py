@@ -34,7 +34,7 @@ class FullCollectionPostponer:
         self._threshold: int | None = None  # the program's own, while it is replaced
         self._deadline = 0.0
 
-    def postpone(self) -> None:
+    def apply(self) -> None:
         """Call before each step."""
         if self._threshold is None:
             young, middle, oldest = gc.get_threshold()
@@ -45,9 +45,9 @@ class FullCollectionPostponer:
         elif time.monotonic() > self._deadline:
             if gc.isenabled() and gc.get_count()[2] > self._threshold:
                 gc.collect()
-            self.resume()
+            self.restore()
 
-    def resume(self) -> None:
+    def restore(self) -> None:
         young, middle, oldest = gc.get_threshold()
         if self._threshold is not None and oldest == _NEVER:  # or the program has set its own
             gc.set_threshold(young, middle, self._threshold)

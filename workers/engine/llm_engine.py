@@ -18,6 +18,7 @@ from foveate.processors.prompts import PromptInput
 from foveate.workers.config.sampling_params import SamplingParams
 from foveate.workers.engine.core import EngineCore
 from foveate.workers.engine.gc_pauses import FullCollectionPostponer
+from foveate.workers.engine.gil import QuickGilSwitch
 from foveate.workers.engine.input_processor import EngineCoreRequest, InputProcessor
 from foveate.workers.engine.input_threads import InputThreads
 from foveate.workers.engine.request_handle import RequestHandle
@@ -144,13 +145,13 @@ class LLMEngine:
 
     def _run(self) -> None:
         """The engine thread."""
-        postponer = FullCollectionPostponer()
+        settings = (FullCollectionPostponer(), QuickGilSwitch())
         try:
             while True:
-                if not self.core.has_work:
-                    postponer.resume()
-                elif self.core.async_scheduling:  # a GPU would idle during a collection
-                    postponer.postpone()
+                # These affect the whole program, so they apply only while a GPU has work.
+                is_gpu_busy = self.core.async_scheduling and self.core.has_work
+                for setting in settings:
+                    (setting.apply if is_gpu_busy else setting.restore)()
                 if self.core.has_work and self._inbox.empty():
                     self.core.step()
                     while self._queued and not self.core.is_queued(self._queued[0]):
@@ -167,7 +168,8 @@ class LLMEngine:
             self._stop(EngineStopped(f"The engine stopped ({type(error).__name__}: {error})."))
         finally:
             with self.on_close:
-                postponer.resume()
+                for setting in settings:
+                    setting.restore()
                 self.core.close()
 
     def _on_finished(self, handle: RequestHandle) -> None:

@@ -17,6 +17,7 @@ import psutil
 from PIL import Image
 
 from benchmarks.client import data_url
+from benchmarks.cpu_profile import cpu_profile
 from benchmarks.engines import MODEL, Endpoint, Foveate
 from benchmarks.worker import measure, warm_up
 from benchmarks.workloads import WORKLOADS
@@ -40,6 +41,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=9)
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--format", choices=("JPEG", "PNG"), default="JPEG")
+    parser.add_argument("--profile", action="store_true", help="The server's CPU time by thread.")
     arguments = parser.parse_args()
 
     offline = Offline(arguments.threads, arguments.format)
@@ -57,6 +59,10 @@ def main() -> None:
             for way, served in ways.items():
                 seeds = [f"{way}:{run}" for run in range(arguments.runs)]
                 print(f"| `{workload}` | {way} | {_compare(offline, served, workload, seeds)} |")
+                if arguments.profile:
+                    work = WORKLOADS[workload], WORKLOADS[workload].images(f"{way}:{workload}")
+                    with cpu_profile(title=f"{workload}, {way}."):
+                        measure(served, *work)
 
 
 def _compare(offline: Foveate, served: Endpoint, workload: str, seeds: list[str]) -> str:

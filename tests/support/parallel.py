@@ -17,6 +17,7 @@ GROUPS = [
         "tests/cluster/parallel/test_tensor_parallel.py",
         "tests/cluster/test_built_families.py",
         "tests/cluster/test_serving.py",
+        "tests/cluster/test_transformers_tower.py",
     ),
     # the `cpu_node` fixture
     (

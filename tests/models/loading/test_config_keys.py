@@ -166,23 +166,28 @@ PROPORTIONAL = {"rope_type": "proportional", "factor": 4.0}
 
 
 @pytest.mark.parametrize(
-    ("config", "processor", "key"),
+    ("config", "processor", "key", "has_our_decoder"),
     [
-        ({"vision_feature_layer": [-2]}, {}, "vision_feature_layer"),
-        ({"text_config": {"rope_parameters": PROPORTIONAL}}, {}, "rope_type"),
-        ({}, {"image_processor": {"size": {"shortest_edge": 70}}}, "size"),
+        ({"vision_feature_layer": [-2]}, {}, "vision_feature_layer", True),
+        ({"text_config": {"rope_parameters": PROPORTIONAL}}, {}, "rope_type", False),
+        ({}, {"image_processor": {"size": {"shortest_edge": 70}}}, "size", True),
     ],
 )
-def test_a_variant_runs_through_transformers(llava_copy, caplog, config, processor, key):
+def test_a_variant_runs_through_transformers(
+    llava_copy, caplog, config, processor, key, has_our_decoder
+):
     edit(llava_copy / "config.json", config)
     edit(llava_copy / "processor_config.json", processor)
     with LLM(llava_copy, dtype="float32") as llm:
         check_alone(llm, [Reference(llava_copy).answer(CASE)])
-    assert any(key in line and "transformers backend is used" in line for line in caplog.messages)
+    used = "processor and tower are used" if has_our_decoder else "transformers backend is used"
+    assert any(key in line and used in line for line in caplog.messages)
     with pytest.raises(ModelError, match=f"{key} .* Try model_impl='transformers'"):
         LLM(llava_copy, model_impl="native")
     options = EngineOptions.parse({"model": str(llava_copy)})
-    assert not PlanReport(options, Hardware.assuming_idle(options)).estimator.is_paged
+    assert (
+        PlanReport(options, Hardware.assuming_idle(options)).estimator.is_paged == has_our_decoder
+    )
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from foveate import LLM, ModelError, RequestError, SamplingParams
+from foveate.workers.hf_backend.model_runner import GenerateRunner
 from tests.support.answers import check_alone, check_together, greedy
 from tests.support.idefics3 import TEMPLATE, Case, Reference, few_cases
 from tests.support.pictures import picture
@@ -79,8 +80,12 @@ def test_an_architecture_that_only_transformers_has(tmp_path, tiny):
     )
     torch.manual_seed(0)
     transformers.LlavaForConditionalGeneration(config).save_pretrained(tmp_path)
-    with LLM(tmp_path, dtype="float32") as llm:
-        check_together(llm, map(Reference(tmp_path).answer, few_cases()))
+    expected = list(map(Reference(tmp_path).answer, few_cases()))
+    for model_impl in ("auto", "transformers"):
+        with LLM(tmp_path, dtype="float32", model_impl=model_impl) as llm:
+            is_whole_model = isinstance(llm._engine.core.executor, GenerateRunner)
+            assert is_whole_model == (model_impl == "transformers")
+            check_together(llm, expected)
     with pytest.raises(ModelError, match=r"LlavaForConditionalGeneration.*model_impl='native'"):
         LLM(tmp_path, model_impl="native")
 

@@ -33,6 +33,7 @@ from foveate.deploy.metrics.reports import (
 )
 from foveate.deploy.protocol.errors import ApiError, unknown_model
 from foveate.deploy.protocol.requests import Body, Conversation, Sampling, TokenizeRequest
+from foveate.deploy.relay import DeltaReceiver, Deltas
 
 
 class Gateway:
@@ -60,6 +61,7 @@ class Gateway:
         self._reports: dict[str, tuple[float, Report]] = {}  # expiry and report, by replica id
         self._replica_id: str = serve.get_replica_context().replica_id.unique_id
         self._unfinished: set[RequestId] = set()
+        self._relayed = DeltaReceiver()
         self._request_numbers = itertools.count()
         self._report_task = asyncio.ensure_future(report_forever(self._make_report))
 
@@ -99,7 +101,10 @@ class Gateway:
         message.affinity_key = affinity_key(cache_key) if cache_key else None
         self._unfinished.add(message.id)
         scope.callback(self._unfinished.discard, message.id)
-        replies = await scope.enter_async_context(contextlib.aclosing(model.call(method, message)))
+        replies = model.call(method, message)
+        if message.stream:
+            replies = self._relayed.merged(message.id, replies)
+        await scope.enter_async_context(contextlib.aclosing(replies))
         return body, body.model or model.name, replies
 
     def find_model(self, name: str | None) -> ServedModel:
@@ -122,6 +127,10 @@ class Gateway:
             for request_id in (report.unfinished if isinstance(report, EngineReport) else [])
             if request_id.gateway == self._replica_id and request_id not in self._unfinished
         ]
+
+    async def receive_deltas(self, deltas: Deltas) -> tuple[str, int]:
+        """Returns this gateway's id, and its number of open streams."""
+        return self._replica_id, self._relayed.receive(deltas)
 
     def reports(self) -> dict[str, Report]:
         """The latest report by replica id. Drops the replicas that have stopped reporting."""

@@ -12,7 +12,7 @@ from ray.util.client import ray as ray_client
 from foveate.cluster.embedded import shared_ray
 from foveate.cluster.node.client import NodeClient
 from foveate.cluster.node.devices import own_cores, own_gpu
-from foveate.cluster.node.resolution import absolute_model_path, resolve_on_local_node
+from foveate.cluster.node.resolution import resolve_for_engine, with_absolute_models
 from foveate.cluster.parallel.ray_executor import RayExecutor
 from foveate.cluster.ray_compat import in_worker
 from foveate.models.errors import ModelError
@@ -29,7 +29,7 @@ _RESOURCE_PRECISION = 1e-4  # Ray rounds resource amounts to this
 
 
 def start_on_ray(options: EngineOptions) -> LLMEngine:
-    options = replace(options, model=absolute_model_path(options.model))
+    options = with_absolute_models(options)
     if ray_client.is_connected():  # over ray://, this process is not on a node
         if options.tensor_parallel_size == 1:
             return start_local_engine(options)
@@ -44,14 +44,14 @@ def start_on_ray(options: EngineOptions) -> LLMEngine:
         # Before loading, so that the weights go to the memory of these cores.
         if in_worker() and (cores := own_cores(options.num_threads or usable_cores())):
             claims.callback(cores.release)
-        engine = start_local_engine(options, partial(resolve_on_local_node, nodes), on_ray=True)
+        engine = start_local_engine(options, partial(resolve_for_engine, nodes), on_ray=True)
         engine.on_close.push(claims.pop_all())
     return engine
 
 
 def make_builder_on_ray(options: EngineOptions) -> EngineBuilder:
     with NodeClient() as nodes:
-        return make_builder(options, partial(resolve_on_local_node, nodes))
+        return make_builder(options, partial(resolve_for_engine, nodes))
 
 
 def _start_tensor_parallel(options: EngineOptions) -> LLMEngine:
@@ -66,7 +66,7 @@ def _start_tensor_parallel(options: EngineOptions) -> LLMEngine:
         local = fetch_if_it_fits(options, resolve_files) if shared_ray.would_embed() else None
         stack.enter_context(shared_ray.use())
         nodes = stack.enter_context(NodeClient())
-        builder = local or make_builder(options, partial(resolve_on_local_node, nodes))
+        builder = local or make_builder(options, partial(resolve_for_engine, nodes))
         executor = RayExecutor(nodes, builder)
         engine = builder.build(executor, executor.loaded)
         executor.on_close.push(stack.pop_all())  # closing the engine now releases Ray and the nodes

@@ -150,6 +150,11 @@ class ServedModelConfig(_ReplicaKeys, _Section):
         return list(self.served_model_name) or [self.model]
 
     @property
+    def all_names(self) -> list[str]:
+        """Also those of its LoRA adapters."""
+        return [*self.names, *(self.options.lora_modules or ())]
+
+    @property
     def min_replicas(self) -> int:
         return self.autoscaling.min_replicas if self.autoscaling else self.replicas or 1
 
@@ -182,7 +187,9 @@ class ServerConfig(_ServerKeys, _Section):
 
     @model_validator(mode="after")
     def _check_distinct_names(self) -> Self:
-        for name, count in Counter(name for model in self.models for name in model.names).items():
+        for name, count in Counter(
+            name for model in self.models for name in model.all_names
+        ).items():
             if count > 1:
                 raise ValueError(f"two models are named {name!r}: give each a served_model_name.")
         return self

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from foveate.cluster.node.resolution import absolute_model_path
+from foveate.cluster.node.resolution import with_absolute_models
 from foveate.deploy.app import uses_gpus
 from foveate.deploy.config import ServedModelConfig, ServerConfig
 from foveate.models.errors import ModelError
@@ -22,8 +22,10 @@ def _with_absolute_paths(model: ServedModelConfig) -> ServedModelConfig:
         for name in ("download_dir", "allowed_local_media_path")
         if (path := getattr(model.options, name))
     }
+    options = with_absolute_models(model.options)
     return model.with_options(
-        model=absolute_model_path(model.options.model),
+        model=options.model,
+        lora_modules=options.lora_modules,
         chat_template=given_template(model.options.chat_template),
         **folders,
     )

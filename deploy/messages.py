@@ -28,6 +28,7 @@ class ReplicaRequest:
     return_token_ids: bool = False
     return_previews: bool = False
     arrival_time: float = field(default_factory=time.time)
+    lora: str | None = None  # a name in the model's `lora_modules`
     affinity_key: str | None = None  # requests with the same key prefer the same replica
 
 

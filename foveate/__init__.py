@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from foveate.llm import LLM
     from foveate.models.errors import ModelError
     from foveate.processors.errors import RequestError
+    from foveate.workers.config.lora import LoRARequest
     from foveate.workers.config.repetition import RepetitionDetectionParams
     from foveate.workers.config.sampling_params import SamplingParams
     from foveate.workers.config.structured_outputs import StructuredOutputsParams
@@ -24,6 +25,7 @@ __all__ = [
     "LLM",
     "CompletionOutput",
     "LLMImagePredictor",
+    "LoRARequest",
     "Logprob",
     "ModelError",
     "RepetitionDetectionParams",
@@ -40,6 +42,7 @@ _MODULES = {
     "LLM": "llm",
     "CompletionOutput": "workers.outputs",
     "LLMImagePredictor": "cluster.data.predictor",
+    "LoRARequest": "workers.config.lora",
     "Logprob": "workers.outputs",
     "ModelError": "models.errors",
     "RepetitionDetectionParams": "workers.config.repetition",

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from foveate.cluster.launch import start_engine
 from foveate.processors.chat import given_template
 from foveate.processors.prompts import Chat, Detail, PromptInput
+from foveate.workers.config.lora import LoRARequest
 from foveate.workers.config.options import DEFAULT_MODEL, EngineOptions
 from foveate.workers.config.sampling_params import SamplingParams
 from foveate.workers.engine.request_handle import RequestHandle
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 Prompt = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -37,6 +39,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Returns one output for each prompt, in order.
@@ -47,13 +50,14 @@ class LLM:
         listed: list[Any] = [prompts] if is_single else list(prompts)
         if mm_processor_kwargs:
             listed = [_with_processor_kwargs(prompt, mm_processor_kwargs) for prompt in listed]
-        return self._run(listed, sampling_params, use_tqdm, is_single)
+        return self._run(listed, sampling_params, lora_request, use_tqdm, is_single)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
         *,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
@@ -80,7 +84,7 @@ class LLM:
             )
             for conversation in conversations
         ]
-        return self._run(chats, sampling_params, use_tqdm, is_single=not is_batch)
+        return self._run(chats, sampling_params, lora_request, use_tqdm, is_single=not is_batch)
 
     def get_tokenizer(self) -> Any:
         """Returns the checkpoint's transformers tokenizer."""
@@ -101,14 +105,23 @@ class LLM:
         self.close()
 
     def _run(
-        self, prompts: Sequence[PromptInput], params: Params, use_tqdm: bool, is_single: bool
+        self,
+        prompts: Sequence[PromptInput],
+        params: Params,
+        adapters: Adapters,
+        use_tqdm: bool,
+        is_single: bool,
     ) -> list[RequestOutput]:
         handles: list[RequestHandle] = []
         try:
-            for prompt, sampling in zip(
-                prompts, self._params_for(len(prompts), params), strict=True
+            count = len(prompts)
+            for prompt, sampling, lora in zip(
+                prompts,
+                self._params_for(count, params),
+                _adapters_for(count, adapters),
+                strict=True,
             ):
-                handles.append(self._engine.submit(prompt, sampling))
+                handles.append(self._engine.submit(prompt, sampling, lora=lora))
             finished = as_completed([handle.future for handle in handles])
             for _ in tqdm(finished, "Answers", len(handles), disable=not use_tqdm, unit="prompt"):
                 pass
@@ -134,6 +147,17 @@ class LLM:
                 f"{len(params)} sampling_params for {count} prompts: give one, or one for each."
             )
         return params
+
+
+def _adapters_for(count: int, adapters: Adapters) -> Sequence[LoRARequest | None]:
+    listed: Sequence[Any] = adapters if isinstance(adapters, list | tuple) else [adapters] * count
+    if not all(isinstance(item, LoRARequest | None) for item in listed):
+        raise TypeError("lora_request must be a foveate.LoRARequest, or a list of them and None.")
+    if len(listed) != count:
+        raise ValueError(
+            f"{len(listed)} lora_request for {count} prompts: give one, or one for each."
+        )
+    return listed
 
 
 def _with_processor_kwargs(prompt: Any, defaults: Mapping[str, Any]) -> Any:

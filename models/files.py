@@ -3,18 +3,25 @@
 import contextlib
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from foveate.models.errors import ModelError
 from foveate.models.families.registry import native_family
 from foveate.models.loading import remote_code
-from foveate.models.loading.checkpoint import Checkpoint, read_json
+from foveate.models.loading.adapter import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    base_model,
+    read_adapter_config,
+    warn_of_unused_files,
+)
+from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.code_references import CONFIG_FILES, CodeReference, code_files
-from foveate.models.loading.config import Config
+from foveate.models.loading.config import matches
 from foveate.models.loading.fingerprint import digest
-from foveate.models.loading.formats import ADAPTER_CONFIG, adapter_error, other_format_error
+from foveate.models.loading.formats import other_format_error
 from foveate.models.loading.hub import HubRepository
 
 logger = logging.getLogger(__name__)
@@ -54,6 +61,8 @@ class FileRequest:
     trust_remote_code: bool = False
     model_impl: str = "auto"
     weights: bool = True
+    # `adapter` is a LoRA adapter alone, and `base` a model without any adapter in its folder.
+    part: Literal["all", "adapter", "base"] = "all"
     ahead_of_time: bool = False  # also fetch code that may be trusted only later
     commits: Mapping[str, str] = field(default_factory=dict)  # already pinned, by repository
 
@@ -71,6 +80,7 @@ class ModelFiles:
     digests: Mapping[str, str] = field(default_factory=dict)  # by file, to compare between nodes
     weight_bytes: int = 0
     has_weights: bool = False
+    adapter: Path | None = None  # if the name was a LoRA adapter's. `folder` is then its base.
 
 
 def is_folder(model: str) -> bool:
@@ -81,6 +91,23 @@ def is_folder(model: str) -> bool:
 
 def resolve_files(request: FileRequest) -> ModelFiles:
     """Safe to run in many processes at once: each file is downloaded and installed by one."""
+    files = _resolve_one(request)
+    if files.adapter is None or request.part == "adapter":
+        return files
+    name = request.model
+    revision = request.revision
+    if not files.weight_bytes:
+        name, revision = base_model(files.adapter)
+    base = _resolve_one(replace(request, model=name, revision=revision, part="base"))
+    warn_of_unused_files(files.adapter, base.folder, _SMALL_FILES)
+    digests = {**base.digests, **files.digests}
+    if commit := base.commits.get(name):
+        digests["the base model's commit"] = commit
+    commits = {**base.commits, **files.commits}
+    return replace(base, adapter=files.adapter, commits=commits, digests=digests)
+
+
+def _resolve_one(request: FileRequest) -> ModelFiles:
     if is_folder(request.model):
         folder = Path(request.model).expanduser()
         if not folder.is_dir():
@@ -112,6 +139,9 @@ class _Resolver:
     used: dict[str, Path] = field(default_factory=dict)
 
     def run(self) -> ModelFiles:
+        part = self.request.part
+        if part == "adapter" or (part == "all" and self._find(ADAPTER_CONFIG)):
+            return self._adapter_files()
         self._check_is_whole_model()
         self._fetch(_SMALL_FILES)
         checkpoint = Checkpoint(self.folder, self.request.hf_overrides)
@@ -157,12 +187,30 @@ class _Resolver:
     def _names(self) -> list[str]:
         return list(self.hub.sizes) if self.hub else [path.name for path in self.folder.glob("*")]
 
+    def _adapter_files(self) -> ModelFiles:
+        """`weight_bytes` counts those of a base model in the same folder."""
+        for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+            if self._find(name) is None:
+                fix = "give a PEFT LoRA adapter that was saved as safetensors"
+                error = ModelError(f"{self.request.model} has no {name}: {fix}.")
+                raise self.hub.missing(name, fix) if self.hub else error
+            read_adapter_config(self.folder)  # so that a refusal comes before the download
+        digests = {} if self.hub else {name: digest(path) for name, path in self.used.items()}
+        if self.request.part == "all":
+            self._fetch(_SMALL_FILES)
+        has_base = "config.json" in self.used
+        base_files = [n for n in self._names() if has_base and matches(n, ["model*.safetensors"])]
+        return ModelFiles(
+            folder=self.folder,
+            adapter=self.folder,
+            commits={name: repo.commit for name, repo in self.repositories.items()},
+            digests=digests,
+            weight_bytes=sum(map(self._size, base_files)),
+            has_weights=True,
+        )
+
     def _check_is_whole_model(self) -> None:
-        has_config = self._find("config.json") is not None
-        if path := self._find(ADAPTER_CONFIG):
-            adapter = Config(read_json(path) or {}, str(path))
-            raise adapter_error(self.request.model, adapter, has_config)
-        if has_config:
+        if self._find("config.json") is not None:
             return
         foreign = [
             name for name in self._names() if name.endswith(".gguf") or name.startswith("adapter_")

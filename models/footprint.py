@@ -14,7 +14,9 @@ from foveate.models.errors import ModelError
 from foveate.models.families.base import ModelConfig
 from foveate.models.kernels.quantized import QuantizedWeight, Scheme
 from foveate.models.kernels.reference import Kernels, PackedMatrix
+from foveate.models.loading.adapter import LoraConfig
 from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.lora_slots import LoraSlots
 from foveate.models.loading.quantization.registry import DECODER_SECTIONS
 from foveate.models.loading.weights import SafetensorsFiles, Weights
 from foveate.models.parallel import TPGroup
@@ -48,13 +50,17 @@ def estimate_footprint(
     arithmetic: torch.dtype,
     kept: torch.dtype,
     quantization: str | None,
+    lora: LoraConfig | None = None,
 ) -> Footprint:
     """For one rank. `kept` is the dtype in which its kernels hold a float matrix."""
     kernels = _MetaKernels(arithmetic, kept)
     source = SafetensorsFiles([])
     if config.quant_format is not None:
         source.shapes = dict.fromkeys(config.quant_format.tensor_names, ())
-    weights = _MetaWeights(source, kernels, tp_group, quantization=quantization, dtype=stored)
+    slots = lora and LoraSlots(lora, _META)
+    weights = _MetaWeights(
+        source, kernels, tp_group, quantization=quantization, lora=slots, dtype=stored
+    )
     with _MetaConcatenation():
         model = config.build(weights)
     loading = 2 * kernels.largest * stored.itemsize

@@ -32,6 +32,7 @@ def check_kernels(
     block_size: int,
     schemes: Collection[Scheme] = (),
     int8: bool = False,
+    lora_rank: int = 0,
 ) -> None:
     """Call before the weights load. Does nothing for CPU or reference kernels."""
     if kernels.capturable:
@@ -39,6 +40,7 @@ def check_kernels(
             sizes_of(config, tp_group),
             block_size=block_size,
             schemes=frozenset([INT8] if int8 else schemes),
+            lora_rank=lora_rank,
             fp8_cache=kernels.kv_dtype == FP8,
         )
         replace_faulty(kernels, sizes, kernel_cases(sizes))

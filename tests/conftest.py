@@ -13,6 +13,7 @@ from foveate.models.files import FileRequest, resolve_files
 from foveate.models.loading.remote_code import use_modules_cache
 from tests.support.built import build
 from tests.support.idefics3 import SMOLVLM, Reference, few_cases, save_tiny_checkpoint
+from tests.support.lora import two_adapters
 from tests.support.recipes import CARRIED, materialize
 from tests.support.remote import save_toy, toy_answers
 
@@ -50,6 +51,12 @@ def tiny_llm(tiny):
 @pytest.fixture(scope="session")
 def tiny_cases(tiny_reference):
     return [tiny_reference.answer(case) for case in few_cases()]
+
+
+@pytest.fixture(scope="session")
+def adapters(tiny, tmp_path_factory):
+    """Two LoRA adapters for `tiny` by name, with PEFT's answers."""
+    return two_adapters(lambda: Reference(tiny), tmp_path_factory.mktemp("adapters"))
 
 
 @pytest.fixture(scope="session")

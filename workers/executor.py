@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from foveate.processors.layout import Pixels, Positions
+from foveate.models.loading.adapter import NO_LORA, Adapter
+from foveate.processors.layout import SEPARATOR, Pixels, Positions
 from foveate.workers.sampling.metadata import SamplerOutput, SamplingMetadata
 
 
@@ -16,8 +17,13 @@ class ImageRows(NamedTuple):
     """The chunk's token `offsets[i]` takes embedding `rows[i]` of the item in slot `slots[i]`."""
 
     offsets: NDArray[np.int64]
-    slots: NDArray[np.int64]  # or SEPARATOR
+    slots: NDArray[np.int64]  # or a `separator_slot`
     rows: NDArray[np.int64]
+
+
+def separator_slot(lora_slot: int) -> int:
+    """Where the runner keeps the separators' rows for an adapter. SEPARATOR without one."""
+    return SEPARATOR + NO_LORA - lora_slot
 
 
 class StateSlots(NamedTuple):
@@ -45,6 +51,7 @@ class Chunk:
     num_drafts: int = 0  # how many of the last tokens are guesses, which the step verifies
     states: StateSlots | None = None  # without it, recurrent layers start empty and keep nothing
     seq_index: int = 0  # under which ranks keep the sequence's block tables; 0 is for padding
+    lora_slot: int = NO_LORA
 
     def __reduce__(self) -> tuple[type["Chunk"], tuple[Any, ...]]:
         return Chunk, _chunk_fields(self)  # several times quicker than the default for slots
@@ -74,6 +81,8 @@ class Step:
     item_rows: dict[int, int] = field(default_factory=dict)  # embeddings per item, for all ranks
     evict: list[int] = field(default_factory=list)  # encoder cache slots to free
     block_updates: list[BlockUpdate] = field(default_factory=list)
+    load_adapters: dict[int, Adapter] = field(default_factory=dict)  # by LoRA slot
+    item_lora_slots: dict[int, int] = field(default_factory=dict)  # of items with an adapter
 
     def for_rank(self, rank: int, size: int) -> Self:
         """The step with only the pixels that this rank encodes. The ranks get similar loads."""

@@ -80,14 +80,15 @@ def load_runner(
         return runner, LoadedModel(device.type, dtype, "transformers'", plan)
 
     config = estimator.config
+    lora = options.lora_config
     kernels = select_kernels(device, dtype, threads, options.quantization)
     if options.kv_cache_dtype != "auto":
         kernels.kv_dtype = hardware.kv_dtype(options)
     source = SafetensorsFiles(estimator.checkpoint.weight_paths())
     schemes = estimator.estimate(options, hardware, tp_group).footprint.schemes
-    check_kernels(kernels, config, tp_group, options.kv_block_size, schemes)
+    check_kernels(kernels, config, tp_group, options.kv_block_size, schemes, lora.max_rank if lora else 0)
     with current_device(device):
-        native = load_model(config, source, kernels, tp_group, options.quantization)
+        native = load_model(config, source, kernels, tp_group, options.quantization, lora)
     if hardware.shares_host:
         plan = _plan_again(estimator, options, rank_info, plan)
     if hardware.is_gpu:
@@ -102,7 +103,8 @@ def load_runner(
             max_tokens=plan.graph_step.tokens,
             max_tiles=plan.graph_step.tiles,
         )
-    return executor, LoadedModel(device.type, kernels.dtype, kernels.name, plan, repr(config))
+    targets = native.decoder.lora and native.decoder.lora.targets
+    return executor, LoadedModel(device.type, kernels.dtype, kernels.name, plan, repr(config), targets)
 
 
 def _plan_again(

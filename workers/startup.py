@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from foveate.models.errors import ModelError, UnsupportedVariantError
 from foveate.models.files import FileRequest, ModelFiles, resolve_files
+from foveate.models.loading.adapter import largest_rank
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import EngineBuilder, NativeEngineBuilder
 from foveate.workers.engine.llm_engine import LLMEngine
@@ -31,6 +32,7 @@ def with_backend(
     transformers' whole model. `make` gets options that name the backend, unless it is native.
     """
     files = resolve(replace(options.file_request, weights=False))
+    options = _with_room_for_adapters(options, files, resolve)
     lacks = ""  # what the native family lacks, if there is one
     if files.native or options.model_impl != "auto":
         try:
@@ -57,6 +59,24 @@ def with_backend(
     return made
 
 
+def _with_room_for_adapters(
+    options: EngineOptions, files: ModelFiles, resolve: Resolve
+) -> EngineOptions:
+    """Fetches the adapters that are known at the start. The default rank covers them."""
+    paths = (options.lora_modules or {}).values()
+    folders = [resolve(options.adapter_request(path)).folder for path in paths]
+    ranks = [largest_rank(folder) for folder in (*folders, files.adapter) if folder]
+    if not ranks:
+        return options
+    config = options.lora_config
+    return replace(
+        options,
+        enable_lora=True,
+        max_loras=config.slots if config else options.max_loras or 1,
+        max_lora_rank=options.max_lora_rank or max(config.max_rank if config else 1, *ranks),
+    )
+
+
 @contextlib.contextmanager
 def _explained_by(native_error: str) -> Iterator[None]:
     try:
@@ -69,7 +89,9 @@ def _explained_by(native_error: str) -> Iterator[None]:
 
 def make_builder(options: EngineOptions, resolve: Resolve) -> EngineBuilder:
     """Fetches everything but the weights, so that bad options fail before a long download."""
-    return with_backend(options, resolve, _builder_for)
+    builder = with_backend(options, resolve, _builder_for)
+    builder.resolve = resolve
+    return builder
 
 
 def _builder_for(options: EngineOptions, files: ModelFiles) -> EngineBuilder:
@@ -95,7 +117,7 @@ def start_local_engine(
     """An engine whose model runs in this process."""
     choose_device(options)
     builder = fetch_if_it_fits(options, resolve)
-    runner, loaded = load_runner(options, builder.files, RankInfo(on_ray=on_ray))
+    runner, loaded = load_runner(builder.options, builder.files, RankInfo(on_ray=on_ray))
     logger.info(
         "%s runs on %s in %s, with %s kernels.",
         options.model,

@@ -204,7 +204,7 @@ class BatchJob(contextlib.ExitStack):
 
             self._progress.phase("Fetching the model")
             files = fetch_if_it_fits(options, resolve_files).files
-        return replace(options, model=str(files.folder), revision=None)
+        return replace(options, model=str(files.adapter or files.folder), revision=None)
 
     @contextlib.contextmanager
     def _watching_start(self, job: JobContext) -> Iterator[None]:

@@ -21,7 +21,7 @@ RECORDED_OPTIONS = (
 _COMPARED = (
     *RECORDED_OPTIONS,
     *("chat_template", "prompt", "prompt_column", "system_prompt", "image_columns", "id_columns"),
-    *("number_rows", "dpi", "json_schema", "choices", "sampling_params"),
+    *("number_rows", "dpi", "json_schema", "choices", "sampling_params", "adapters"),
 )
 _SOMETIMES_UNRECORDED = ("chat_template",)
 _LONGEST_VALUE = 200

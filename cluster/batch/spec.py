@@ -9,8 +9,10 @@ from foveate.cluster.batch import record
 from foveate.cluster.batch.output import RECORD
 from foveate.cluster.batch.sources.options import InputOptions
 from foveate.cluster.data.stages import AnswerOptions
+from foveate.cluster.node.resolution import with_absolute_models
 from foveate.cluster.storage import Location
 from foveate.models.files import ModelFiles, resolve_files
+from foveate.models.loading.adapter import read_adapter
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.chat import given_template
 from foveate.processors.errors import ErrorCode, RequestError
@@ -88,6 +90,10 @@ class JobModel:
             request = replace(request, commits={options.model: stored["commit"]})
         self.files: ModelFiles = resolve_files(request)
         self._commit = self.files.commits.get(options.model)
+        self._adapters = {
+            name: read_adapter(resolve_files(options.adapter_request(path)).folder).digest
+            for name, path in (options.lora_modules or {}).items()
+        }
         checkpoint = Checkpoint(self.files.folder)
         defaults = default_sampling_params(read_generation_config(checkpoint))
         sampling = spec.answers.sampling(defaults)
@@ -108,8 +114,8 @@ class JobModel:
         self.sampling = sampling
         # As a worker needs them, which has another working directory and may start hours later.
         self.options = replace(
-            options,
-            model=options.model if self._commit else str(self.files.folder),
+            with_absolute_models(options),
+            model=options.model if self._commit else str(self.files.adapter or self.files.folder),
             revision=self._commit,
             download_dir=options.download_dir and Location.parse(options.download_dir).path,
             chat_template=given_template(options.chat_template),
@@ -121,6 +127,7 @@ class JobModel:
             **{name: getattr(spec.options, name) for name in record.RECORDED_OPTIONS},
             "commit": self._commit,
             "model_files": self.files.digests,
+            "adapters": self._adapters,
             "chat_template": self.options.chat_template,
             "inputs": [Location.parse(text).url for text in given.inputs],
             "image_root": given.image_root and Location.parse(given.image_root).url,

@@ -44,9 +44,9 @@ class Chooser:
             return failed_output(request.error)
         prompt = request.processed or request.chat
         # The first fills the caches, so that the others compute little but their own tokens.
-        handles = [engine.submit(prompt, self._params[0])]
+        handles = [engine.submit(prompt, self._params[0], lora=request.lora)]
         if not wait_for_output(handles[0]).error:
-            handles += [engine.submit(prompt, one) for one in self._params[1:]]
+            handles += [engine.submit(prompt, one, lora=request.lora) for one in self._params[1:]]
         outputs = [wait_for_output(handle) for handle in handles]
         for handle, output in zip(handles, outputs, strict=True):
             if handle.exception:

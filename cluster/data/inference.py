@@ -45,6 +45,7 @@ class RowRequest:
     processed: ProcessedPrompt | None = None
     error: Exception | None = None  # from an earlier stage
     sampling: SamplingParams | Mapping[str, Any] | None = None  # the row's own
+    lora: str | None = None  # a name in `lora_modules`
     wants_digest: bool = False  # only for images that are files
     digest: str | None = None  # of the images, once they are fetched
     id: str | None = None  # seeds the row's sampling
@@ -205,7 +206,7 @@ class RowPredictor:
         request = self.fetch_images(request, params.max_tokens)
         if request.error:
             return request.error
-        handle = self.engine.submit(request.processed or request.chat, params)
+        handle = self.engine.submit(request.processed or request.chat, params, lora=request.lora)
         return _Submitted(handle, request.digest, params.logprobs, request.respond)
 
     def _columns(self, row: _Submitted) -> RowOutput:

@@ -3,7 +3,6 @@
 import logging
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
@@ -65,6 +64,7 @@ class LLMImagePredictor:
             page_column=page_column,
             dpi=dpi,
             uses_sampling=not choices,
+            has_adapters=bool(options.get("lora_modules")),
         )
         answers = AnswerOptions(
             sampling_params=sampling_params,
@@ -116,7 +116,7 @@ class LLMImagePredictor:
         CPU nodes. The other arguments are the constructor's.
         """
         from foveate.cluster.data.pools import ActorPools, ScalingConfig
-        from foveate.cluster.node.resolution import absolute_model_path
+        from foveate.cluster.node.resolution import with_absolute_models
 
         def take(names: Sequence[str]) -> dict[str, Any]:
             return {name: arguments.pop(name) for name in names if name in arguments}
@@ -127,7 +127,11 @@ class LLMImagePredictor:
             sampling_params=sampling_params, has_engine_seed=has_seed, **take(_ANSWER_OPTIONS)
         )
         answers.warn_about_sampling()
-        parser = RowParser(uses_sampling=not answers.choices, **take(ROW_OPTIONS))
+        parser = RowParser(
+            uses_sampling=not answers.choices,
+            has_adapters=bool(arguments.get("lora_modules")),
+            **take(ROW_OPTIONS),
+        )
         others = [*ROW_OPTIONS, *_ANSWER_OPTIONS, "replicas", "preprocessors"]
         options = EngineOptions.parse(arguments, others)
         if has_seed and scale.replicas.max_size > 1 and not parser.id_column:
@@ -135,5 +139,5 @@ class LLMImagePredictor:
                 "With seed, all replicas draw the same random numbers: leave it out, or seed each "
                 "row by its id with id_column."
             )
-        pools = ActorPools(replace(options, model=absolute_model_path(options.model)), scale)
+        pools = ActorPools(with_absolute_models(options), scale)
         return add_stages(split_blocks(dataset, pools.batch_size), pools, answers, parser)

@@ -66,6 +66,7 @@ class RowParser:
     page_column: str | None = None
     dpi: float | None = None
     uses_sampling: bool = True
+    has_adapters: bool = False  # then a column named lora says which answers a row
     _warned: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -105,7 +106,7 @@ class RowParser:
         text_column = messages_column or self._prompt_column(names)
         template = self._template(names)
         taken = (image_column, text_column, self.id_column, *template.columns)
-        columns = setting_columns(names, taken)
+        columns = setting_columns(names, taken, self.has_adapters)
         used = (*taken, *columns.values())
         for warning in warnings_about(names, used):
             self._warn(warning)

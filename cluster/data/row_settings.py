@@ -22,7 +22,7 @@ SETTING_COLUMNS = (
 )
 
 GivenParams = SamplingParams | Mapping[str, Any] | None
-Settings = Mapping[str, Any]  # a row's non-empty cells, by their names in SETTING_COLUMNS
+Settings = Mapping[str, Any]  # a row's non-empty cells, by the settings' names
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,10 +64,13 @@ def _check_one_answer(params: SamplingParams) -> SamplingParams:
     return params
 
 
-def setting_columns(names: Sequence[str], taken: Collection[str | None]) -> dict[str, str]:
+def setting_columns(
+    names: Sequence[str], taken: Collection[str | None], has_adapters: bool = False
+) -> dict[str, str]:
     """Maps each setting to its column. `taken` are the columns that already have another use."""
     free = [name for name in names if name not in taken]
-    return {name: column for name in SETTING_COLUMNS if (column := find_column(free, name))}
+    settings = (*SETTING_COLUMNS, "lora") if has_adapters else SETTING_COLUMNS
+    return {name: column for name in settings if (column := find_column(free, name))}
 
 
 def settings_by_row(table: pa.Table, columns: Mapping[str, str]) -> list[Settings]:
@@ -94,7 +97,8 @@ def request_with(
             mm_processor_kwargs=_read_dict(settings, "mm_processor_kwargs"),
             chat_template_kwargs=_read_dict(settings, "chat_template_kwargs"),
         )
-        return RowRequest(chat, sampling=_read_sampling(settings))
+        lora = str(settings["lora"]).strip() if "lora" in settings else None
+        return RowRequest(chat, sampling=_read_sampling(settings), lora=lora)
     except RequestError as error:
         return failed_request(error)
 

@@ -23,7 +23,7 @@ _ADVICE = {
         "A row's sampling parameters go in one column, sampling_params.",
     ),
     **dict.fromkeys(
-        ("model", "lora_request", "chat_template", "detail"),
+        ("model", "chat_template", "detail"),
         "A job has one value of this for all rows: set it as an option.",
     ),
     **dict.fromkeys(
@@ -35,6 +35,9 @@ _ADVICE = {
     ),
     **dict.fromkeys(VIDEO_COLUMNS, "To use its videos, name it as the image column."),
     **dict.fromkeys(("audio", "tools", "tokenization_kwargs"), "It is not supported."),
+    **dict.fromkeys(
+        ("lora", "lora_request"), "With lora_modules, a column named lora picks a row's adapter."
+    ),
     "system": "A row's system message goes in a column named system_prompt.",
 }
 # Beside a column of image contents, these hold the names of the same images.

@@ -9,11 +9,28 @@ from foveate.cluster.node.pins import Pins
 from foveate.cluster.ray_utils import describe_node, live_nodes
 from foveate.models.errors import ModelError
 from foveate.models.files import FileRequest, ModelFiles, is_folder, resolve_files
+from foveate.workers.config.options import EngineOptions
 
 
 def absolute_model_path(model: str) -> str:
     """Makes a folder's path absolute, since a node driver has another working directory."""
     return str(Path(model).expanduser().absolute()) if is_folder(model) else model
+
+
+def with_absolute_models(options: EngineOptions) -> EngineOptions:
+    """The same for the model and its adapters."""
+    modules = {key: absolute_model_path(path) for key, path in (options.lora_modules or {}).items()}
+    return replace(options, model=absolute_model_path(options.model), lora_modules=modules or None)
+
+
+def resolve_for_engine(nodes: NodeClient, request: FileRequest) -> ModelFiles:
+    """An adapter gets a client of its own, since any thread may ask for one at any time."""
+    if request.part != "adapter":
+        return resolve_on_local_node(nodes, request)
+    with NodeClient() as own:
+        return resolve_on_local_node(
+            own, replace(request, model=absolute_model_path(request.model))
+        )
 
 
 def resolve_on_local_node(nodes: NodeClient, request: FileRequest) -> ModelFiles:

@@ -52,7 +52,9 @@ class Gateway:
             ServedModel(model, config, handle, states)
             for model, handle in zip(config.models, handles.values(), strict=True)
         ]
-        self.models_by_name = {name: model for model in self.models for name in model.config.names}
+        self.models_by_name = {
+            name: model for model in self.models for name in model.config.all_names
+        }
         self.is_draining = False
         self.http_responses: Counter[int] = Counter()  # by status
         self._uploads = AdmissionQueue("uploads", math.inf, config.max_queued_bytes)
@@ -88,6 +90,7 @@ class Gateway:
             RequestId(self._replica_id, next(self._request_numbers)),
             body.prompts(sources),
             arrival_time=arrival_time,
+            lora=None if body.model in model.config.names else body.model,
         )
         cache_key = next(iter(sources.values()), None)  # the first image
         if isinstance(body, Sampling):

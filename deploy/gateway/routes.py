@@ -156,12 +156,14 @@ def _model_card(gateway: Gateway, name: str) -> dict[str, Any]:
         for report in gateway.reports().values()
         if isinstance(report, EngineReport) and report.model == model.name
     ]
+    adapter = (model.config.options.lora_modules or {}).get(name)
     return {
         "id": name,
         "object": "model",
         "created": gateway.start_time,
         "owned_by": "foveate",
-        "root": str(model.config.options.model),
+        "root": adapter or str(model.config.options.model),
+        "parent": model.name if adapter else None,
         "detail": model.config.options.detail,
         "max_model_len": min(context_lengths, default=model.config.options.max_model_len),
     }

@@ -1,6 +1,7 @@
 """Turns a line of an OpenAI batch file into a row's request, and its output into a response."""
 
 import json
+from collections.abc import Collection
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
@@ -21,8 +22,10 @@ if TYPE_CHECKING:
 _ROUTE = "/v1/chat/completions"
 
 
-def parse_request(model: str, url: str | None, body: str) -> RowRequest:
-    """`model` is the job's, which answers whatever model the line names."""
+def parse_request(
+    model: str, url: str | None, body: str, adapters: Collection[str] = ()
+) -> RowRequest:
+    """`model` is the job's. It answers whatever model the line names, unless that is an adapter."""
     if url and not url.endswith("/chat/completions"):
         return failed_request(RequestError(f"The row's url is {url!r:.80}: only {_ROUTE} works."))
     try:
@@ -33,8 +36,9 @@ def parse_request(model: str, url: str | None, body: str) -> RowRequest:
         return failed_request(RequestError("The row's body must be a JSON object."))
     (chat,) = request.prompts({url: url for url in request.media_urls.all})
     options = request.model_copy(update={"messages": [], "stream": False})
-    respond = partial(_respond, options, model)
-    return RowRequest(cast(Chat, chat), sampling=request.sampling, respond=respond)
+    lora = request.model if request.model in adapters else None
+    respond = partial(_respond, options, lora or model)
+    return RowRequest(cast(Chat, chat), sampling=request.sampling, respond=respond, lora=lora)
 
 
 def _respond(request: ChatRequest, model: str, output: RequestOutput, engine: "LLMEngine") -> str:

@@ -89,7 +89,9 @@ class ModelReplica:
             except ValueError as error:
                 raise RequestError(str(error)) from None
             for prompt in request.prompts:
-                handles.append(self._engine.submit(prompt, params, waited, len(request.prompts)))
+                handles.append(
+                    self._engine.submit(prompt, params, waited, len(request.prompts), request.lora)
+                )
             deltas = stream_deltas(
                 handles, request, params.n, self._engine.token_bytes, self._chunk_interval
             )

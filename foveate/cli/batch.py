@@ -101,7 +101,10 @@ def batch(
             limit=limit,
             pages=pages,
             dpi=dpi,
-            parse_openai_request=partial(parse_request, options.model),
+            has_adapters=bool(options.lora_modules),
+            parse_openai_request=partial(
+                parse_request, options.model, adapters=options.lora_modules or ()
+            ),
         ),
         output=folder,
         export_to=file,

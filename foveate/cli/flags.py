@@ -56,7 +56,7 @@ def with_option_flags(command: Callable[..., None]) -> Callable[..., None]:
     def run(**values: Any) -> None:
         for group, options in groups.items():
             values[group] = {
-                option.name: _parse_json(option.name, value) if option.kind is Mapping else value
+                option.name: _parse_json(option.name, value) if _is_json(option) else value
                 for option in options
                 if (value := values.pop(option.name)) is not None
             }
@@ -82,7 +82,7 @@ def _parameter(option: Option, group: str) -> inspect.Parameter:
         help=option.help,
         hidden=not option.help,
         rich_help_panel="HTTP" if group == "http" else group.title(),
-        metavar="JSON" if option.kind is Mapping else None,
+        metavar="JSON" if _is_json(option) else None,
     )
     return inspect.Parameter(
         option.name,
@@ -96,6 +96,10 @@ def _flag_type(option: Option) -> Any:
     if option.kind is Sequence:
         return list[int] if option.annotation == Sequence[int] else list[str]
     return option.kind if option.kind in (bool, int, float) else str
+
+
+def _is_json(option: Option) -> bool:
+    return option.kind is Mapping and option.flag_type is None
 
 
 def _parse_json(name: str, text: str) -> Any:

@@ -13,7 +13,7 @@ from foveate.cli.flags import Values, with_option_flags
 from foveate.deploy.settings import HttpSettings
 from foveate.workers.config.options import DEFAULT_MODEL
 
-_LIST_FLAGS = ("--api-key", "--served-model-name", "--allowed-media-domains")
+_LIST_FLAGS = ("--api-key", "--served-model-name", "--allowed-media-domains", "--lora-modules")
 
 _PROXY_MIDDLEWARE = "foveate.deploy.gateway.pacing.proxy_middleware"
 

@@ -29,6 +29,10 @@ class Model(ABC):
     def encode(self, items: Sequence[Tensor]) -> Tensor:
         """From items of [height, width, 3] to all their rows in order, [rows, image_row_width]."""
 
+    def embed_separators(self) -> Tensor | None:
+        """Override it if they go through a linear layer, since a LoRA adapter may change that."""
+        return self.separators
+
 
 class CapturableModel(Model):
     """A model whose tower a CUDA graph can hold. Any other model's tower runs eagerly."""

@@ -67,9 +67,12 @@ class Phi3Vision(TiledModel):
             merged,
         )
         learned = [vision.load("sub_GN", 1, 1, 1, merged)[0], vision.load("glb_GN", 1, 1, merged)]
-        self.separators = self._projector(torch.cat(learned).view(2, merged))
+        self._learned = torch.cat(learned).view(2, merged)
         vision.skip("wte")  # the text embedding under a second name
         self.decoder = Decoder(weights / "model", weights / "lm_head", config.decoder)
+
+    def embed_separators(self) -> Tensor:
+        return self._projector(self._learned)
 
     def encode_tiles(self, embedded: Tensor) -> Tensor:
         cells = merge_patches(self._tower(embedded), self.config.tower.side, self.config.shuffle)

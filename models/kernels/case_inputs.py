@@ -50,6 +50,7 @@ class Sizes:
     routing: Routing | None = None
     schemes: frozenset[Scheme] = frozenset()  # of the quantized matrices
     fp8_cache: bool = False
+    lora_rank: int = 0  # the largest, if there is LoRA
     # Inputs and outputs. Larger ones use the same kernels, if a row is a multiple of 16 bytes too.
     matrix: tuple[int, int] = (544, 1040)
     split_matrix: tuple[int, int] = (1568, 48)  # so narrow that its inputs are split

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from foveate.models.kernels.cache_cases import cache_cases, paged_attention
 from foveate.models.kernels.case_inputs import TOLERANCES, Case, CaseInputs, Sizes
+from foveate.models.kernels.datatypes import LoraMatrices
 from foveate.models.kernels.delta_cases import delta_cases
 from foveate.models.kernels.matmul_cases import matmul_cases
 from foveate.models.kernels.reference import Kernels, Routing
@@ -54,6 +55,8 @@ def kernel_cases(sizes: Sizes) -> Iterator[Case]:
         yield Case("segment_attention", "", _segment_attention)
     if routing := sizes.routing:
         yield Case("route", "", partial(_route, routing))
+    for rows in (sizes.rows[0], sizes.rows[-1]) if sizes.lora_rank else ():
+        yield Case("add_lora", f"{rows} rows", partial(_add_lora, rows))
     yield Case("add_gumbel_noise", "", _gumbel_noise)
     yield Case("nucleus_argmax", "", _nucleus_argmax)
 
@@ -99,6 +102,29 @@ def _route(routing: Routing, make: CaseInputs, sizes: Sizes, tokens: int = 21) -
     routes = (make.kernels.route(logits[1:], bias, routing) for bias in (None, logits[0] / 10))
     zeros = torch.zeros(tokens, sizes.experts)
     return [zeros.scatter_add(1, chosen.cpu(), weights.cpu()) for chosen, weights in routes]
+
+
+def _add_lora(rows: int, make: CaseInputs, sizes: Sizes) -> list[Tensor]:
+    """Uneven parts and ranks. Slots come in runs, as in prefill, and then there is one for all."""
+    inputs = sizes.stacked_matrix[0]
+    outputs = 2 * sizes.stacked_matrix[1]
+    rank = sizes.lora_rank
+    slots = torch.tensor([1, -1, 0, *[1] * 6, *[0] * 5], device=_CPU).repeat(rows)
+    results = []
+    for gated, row_slots in ((True, slots), (False, slots[:1])):
+        lora = LoraMatrices(
+            a=make.to_device(make.random(2, 3, rank, inputs, std=inputs**-0.5)),
+            b=make.to_device(make.random(2, rank, outputs, std=rank**-0.5)),
+            ranks=make.to_device(torch.tensor([[rank, 0, 1], [rank // 2, rank, rank - 1]])),
+            part_starts=make.to_device(torch.tensor([0, outputs - 7, outputs - 2, outputs])),
+            row_slots=make.to_device(row_slots),
+            gated=gated,
+        )
+        x = make.normal(rows, inputs)
+        product = make.normal(rows, outputs)
+        ending = (sizes.activation, None) if gated else (None, make.normal(rows, outputs))
+        results.append(make.kernels.add_lora(x, product, lora, *ending))
+    return results
 
 
 def _gumbel_noise(make: CaseInputs, _sizes: Sizes) -> list[Tensor]:

@@ -28,6 +28,22 @@ class PackedMatrix:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class LoraMatrices:
+    """A linear layer's adapters, by slot. Each fused part, such as the keys, has its own pair."""
+
+    a: Tensor  # [slots, parts, max rank, inputs]
+    b: Tensor  # [slots, max rank, outputs], times the adapter's scale
+    ranks: Tensor  # int64 [slots, parts]: how many rows of `a` and `b` count
+    part_starts: Tensor  # int64 [parts + 1]: the parts' bounds among the outputs
+    row_slots: Tensor  # int64: a slot, or -1, for each row of a call, or one for all rows
+    gated: bool
+
+    @property
+    def slot_stride(self) -> int:
+        return int(len(self.row_slots) > 1)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Routing:
     """How router scores become a token's experts and their weights."""
 

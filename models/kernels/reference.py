@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from foveate.models.kernels.datatypes import (
     HeadNorm,
     LatentHeads,
     LayerCache,
+    LoraMatrices,
     PackedMatrix,
     PagedBatch,
     Replayer,
@@ -104,12 +106,28 @@ class Kernels:
         else:
             groups = x.tensor_split(group_ends[:-1].tolist())
             out = torch.cat([_matmul(rows, matrix, n) for n, rows in enumerate(groups)])
-        out, up = out.chunk(2, dim=-1) if matrix.gated else (out, None)
-        if activation is not None:
-            out = _ACTIVATIONS[activation](out)
-        if up is not None:
-            out = out * up
-        return out if residual is None else out + residual
+        return _activate(out, activation, matrix.gated, residual)
+
+    def add_lora(
+        self,
+        x: Tensor,
+        product: Tensor,
+        lora: LoraMatrices,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """Adds each row's x @ a.T @ b to `product`, and ends as `linear` does. May overwrite it."""
+        slots, _, max_rank, _ = lora.a.shape
+        arange = partial(torch.arange, device=x.device)
+        in_slot = lora.row_slots[: len(x), None] == arange(slots)  # [rows, slots]
+        in_rank = arange(max_rank) < lora.ranks[..., None]  # [slots, parts, max rank]
+        reduced = torch.einsum("ti,spri->tspr", x, lora.a)
+        reduced = reduced.where(in_slot[:, :, None, None] & in_rank, 0)
+        columns = arange(product.shape[1])
+        for part, (start, end) in enumerate(pairwise(lora.part_starts)):
+            added = reduced[:, :, part].flatten(1) @ lora.b.flatten(0, 1)
+            product = product + added.where((start <= columns) & (columns < end), 0)
+        return _activate(product, activation, lora.gated, residual)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _rms_norm(x, weight, eps)
@@ -280,6 +298,17 @@ class Kernels:
     def argmax(self, logits: Tensor) -> Tensor:
         """Each row's first largest entry. NaN counts as the largest."""
         return logits.argmax(dim=-1)
+
+
+def _activate(
+    product: Tensor, activation: Activation | None, gated: bool, residual: Tensor | None
+) -> Tensor:
+    out, up = product.chunk(2, dim=-1) if gated else (product, None)
+    if activation is not None:
+        out = _ACTIVATIONS[activation](out)
+    if up is not None:
+        out = out * up
+    return out if residual is None else out + residual
 
 
 def _matmul(x: Tensor, matrix: PackedMatrix, index: int) -> Tensor:

@@ -36,6 +36,7 @@ class Decoder:
         self._kernels = body.kernels
         self._tp_group = body.tp_group
         self.config = config
+        self.lora = body.lora
         self._vocab_shard = body.tp_group.shard(config.vocab_size)
         shape = (config.vocab_size, config.hidden)
         # Kept in the stored dtype. `embed` converts only the rows that it looks up.
@@ -163,7 +164,7 @@ def _run_layers(
     for index, ((layer, group, rope), cache) in enumerate(zip(layers, caches, strict=True)):
         x = layer.attend(x, cache, steps[group, rope])
         if output_rows is not None and index == len(layers) - 1:
-            x = x.index_select(0, output_rows)  # other tokens are needed only for the KV cache
+            x = layer.select(x, output_rows)  # other tokens are needed only for the KV cache
             deepstack = [features.index_select(0, output_rows) for features in deepstack]
             if not len(x):
                 break

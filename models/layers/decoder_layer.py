@@ -21,6 +21,7 @@ class DecoderLayer:
 
         self._kernels = weights.kernels
         self._tp_group = weights.tp_group
+        self._lora = weights.lora
         spec = config.attention[index]
         names = config.norms
         self._attention = spec.build(weights / spec.module, config.hidden)
@@ -40,6 +41,12 @@ class DecoderLayer:
         residual = self._fused_residual(x, self._after_attention)
         part = self._attention(self._attention_norm(x), residual, cache, step)
         return self._finish(x, part, self._after_attention)
+
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        """The tokens with which `feed_forward` goes on."""
+        if self._lora:
+            self._lora.select_tokens(rows)
+        return x.index_select(0, rows)
 
     def feed_forward(self, x: Tensor) -> Tensor:
         part = self._mlp(self._mlp_norm(x), self._fused_residual(x, self._after_mlp))

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
+from foveate.models.kernels.datatypes import LoraMatrices
 from foveate.models.kernels.quantized import QuantizedWeight, quantize
 from foveate.models.kernels.reference import Activation
 from foveate.models.loading.matrices import MatrixSpec, load_bias, load_matrix
@@ -20,13 +21,19 @@ class Linear:
         bias: Tensor | None = None,
         gated: bool = False,
         input_order: Tensor | None = None,
+        spec: MatrixSpec | None = None,
     ) -> None:
-        """For a matrix, or a stack, that the caller has rearranged. Others come from `load`."""
+        """For a matrix, or a stack, that the caller has rearranged. Others come from `load`.
+
+        Only a layer with a `spec` can take LoRA.
+        """
         self._kernels = weights.kernels
         device = self._kernels.device
         if isinstance(weight, Tensor) and weights.scheme and weights.role != "tower":
             weight = quantize(weight, weights.scheme, device)  # a tower's is its patch embedding
-        self.matrix = self._kernels.pack(weight, bias, gated)
+        self._lora = spec and _lora_matrices(weights, spec, gated)
+        # LoRA is added before the gate is applied.
+        self.matrix = self._kernels.pack(weight, bias, gated and not self._lora)
         self._input_order = None if input_order is None else input_order.to(device)
 
     @classmethod
@@ -38,7 +45,7 @@ class Linear:
         bias_vector = load_bias(weights, spec) if bias else None
         if spec.columns is not ALL and weights.tp_group.rank != 0:
             bias_vector = None  # the ranks' outputs are summed
-        return cls(weights, weight, bias_vector, gated, input_order)
+        return cls(weights, weight, bias_vector, gated, input_order, spec)
 
     @classmethod
     def load(
@@ -72,7 +79,7 @@ class Linear:
         """`tied` is this rank's embeddings, if they serve where no head is stored."""
         weights = weights.for_role("head")
         if tied is not None and not find_module(weights, "").exists:
-            return cls(weights, tied)
+            return cls(weights, tied, spec=MatrixSpec({"": vocab_size}, hidden, rows=[rows]))
         return cls.load(weights, {"": vocab_size}, hidden, rows=[rows])
 
     def __call__(
@@ -82,6 +89,23 @@ class Linear:
         residual: Tensor | None = None,
         group_ends: Tensor | None = None,
     ) -> Tensor:
-        if self._input_order is not None:
-            x = x.index_select(-1, self._input_order)
-        return self._kernels.linear(x, self.matrix, activation, residual, group_ends)
+        ordered = x if self._input_order is None else x.index_select(-1, self._input_order)
+        if self._lora is None:
+            return self._kernels.linear(ordered, self.matrix, activation, residual, group_ends)
+        product = self._kernels.linear(ordered, self.matrix)
+        return self._kernels.add_lora(x, product, self._lora, activation, residual)
+
+
+def _lora_matrices(weights: Weights, spec: MatrixSpec, gated: bool) -> LoraMatrices | None:
+    if weights.lora is None:
+        return None
+    return weights.lora.add_layer(
+        {weights.prefix + name: size for name, size in spec.outputs.items()},
+        spec.inputs,
+        fused=spec.fused and weights.prefix + spec.fused,
+        rows=spec.rows or [ALL] * len(spec.outputs),
+        columns=spec.columns,
+        role=weights.role,
+        dtype=weights.kernels.dtype,
+        gated=gated,
+    )

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from foveate.models.errors import ModelError, suggestion
 from foveate.models.loading import remote_code
@@ -21,9 +21,9 @@ from foveate.models.loading.config import (
     without_nulls,
 )
 from foveate.models.loading.harmless_keys import HARMLESS_KEYS, NEUTRAL_VALUES
-from foveate.models.loading.quantization.base import QuantFormat
-from foveate.models.loading.quantization.registry import find_quant_format
-from foveate.models.loading.weights import SafetensorsFiles
+
+if TYPE_CHECKING:
+    from foveate.models.loading.quantization.base import QuantFormat
 
 logger = logging.getLogger(__name__)
 
@@ -120,7 +120,7 @@ class Checkpoint:
                 raise self.missing(name)
             yield self.folder / name
 
-    def quant_format(self, has_experts: bool = False) -> QuantFormat | None:
+    def quant_format(self, has_experts: bool = False) -> "QuantFormat | None":
         """None unless the checkpoint is quantized. Refuses a method or variant that cannot run."""
         found = find_quant_format(self.config, has_experts)
         return found and replace(found, tensor_names=self._tensor_names())

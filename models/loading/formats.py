@@ -3,13 +3,13 @@
 from collections.abc import Collection
 
 from foveate.models.errors import ModelError
-from foveate.models.loading.config import Config, matches
+from foveate.models.loading.adapter import ADAPTER_CONFIG
+from foveate.models.loading.config import matches
 
-ADAPTER_CONFIG = "adapter_config.json"
 _RESAVE = "load it in transformers, and write it to a new folder with `save_pretrained`"
 # By file name, what such files are and the fix. The first match is reported.
 _OTHER_FORMATS = {
-    "adapter_model.*": f"an adapter without its {ADAPTER_CONFIG}: merge it into its base model",
+    "adapter_model.*": f"an adapter without its {ADAPTER_CONFIG}: copy that too",
     "model-*-of-*.safetensors": "shards without their model.safetensors.index.json: copy that too",
     "pytorch_model*.bin": f"pickled weights: {_RESAVE}",
     "*.gguf": "weights for llama.cpp: use the checkpoint that they were converted from",
@@ -20,17 +20,6 @@ _OTHER_FORMATS = {
         "weights in another format: use a safetensors checkpoint of this model",
     ),
 }
-
-
-def adapter_error(model: str, adapter: Config, has_config: bool) -> ModelError:
-    base = adapter.get("base_model_name_or_path", "") or "its base model"
-    problem = "which Foveate cannot apply" if has_config else "and no model of its own"
-    other = f" To run the base model alone, use a folder without {ADAPTER_CONFIG}."
-    return ModelError(
-        f"{model} holds a PEFT adapter for {base} ({ADAPTER_CONFIG}), {problem}: merge it into "
-        "the base model with PEFT's `merge_and_unload`, and save the result and its processor to "
-        f"a new folder.{other if has_config else ''}"
-    )
 
 
 def other_format_error(model: str, missing: str, names: Collection[str]) -> ModelError | None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from foveate.models.errors import ModelError
 from foveate.models.kernels.quantized import Scheme
 from foveate.models.kernels.reference import Kernels
+from foveate.models.loading.lora_slots import LoraSlots
 from foveate.models.loading.quantization.base import UNUSED_TENSORS, QuantFormat
 from foveate.models.loading.quantization.modes import WEIGHT_ONLY, Role, scheme_for
 from foveate.models.parallel import TPGroup
@@ -75,6 +76,7 @@ class Weights:
     quantization: str | None = None  # as the user asked for it
     quant_format: QuantFormat | None = None  # of a quantized checkpoint
     role: Role = "tower"  # of the matrices under this prefix
+    lora: LoraSlots | None = None
     is_meta: ClassVar[bool] = False  # whether tensors are made up, for their sizes alone
     _used: set[str] = field(default_factory=set)
 
@@ -158,6 +160,8 @@ class Weights:
         """Marks tensors as used that a checkpoint may store but the model never needs."""
         starts = tuple(f"{self.prefix}{scope}." for scope in scopes)
         self._used.update(name for name in self.source.shapes if f"{name}.".startswith(starts))
+        if self.lora:
+            self.lora.mark_unused(starts)
 
     def mark_used(self, *names: str) -> None:
         """Like `skip`, for single tensors."""
@@ -169,5 +173,5 @@ class Weights:
             raise ModelError(
                 f"The checkpoint has tensors that the model has no place for: "
                 f"{', '.join(unused[:3])}{more}. Check that config.json and any hf_overrides "
-                "belong to these weights, and merge adapters first."
+                "belong to these weights."
             )

@@ -28,7 +28,7 @@ def media_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def server(request, tmp_path_factory, long_context, checkpoint_of, media_folder):
+def server(request, tmp_path_factory, long_context, checkpoint_of, media_folder, adapters):
     """The shared server. It also serves SmolVLM, if available, for tests that use `smolvlm`."""
     models = [
         {
@@ -37,6 +37,7 @@ def server(request, tmp_path_factory, long_context, checkpoint_of, media_folder)
             "allowed_local_media_path": str(media_folder),
             "kv_cache_memory_bytes": 2**25,
             "mm_processor_cache_gb": 0.001,
+            "lora_modules": [f"{name}={one.folder}" for name, one in adapters.items()],
             "num_threads": 1,
         },
         {

@@ -9,9 +9,11 @@ from typing import Any, Literal, Self
 
 from foveate.models.errors import suggestion
 from foveate.models.files import FileRequest
+from foveate.models.loading.adapter import LoraConfig
 from foveate.processors.media.sources import ImageLimits
 from foveate.workers.config.checks import check_choice, check_int, invalid, unchecked
 from foveate.workers.config.declaration import check_options, option
+from foveate.workers.config.lora import check_lora_modules
 from foveate.workers.config.speculative import (
     VERIFY_ROWS,
     SpeculativeConfig,
@@ -29,6 +31,10 @@ Quantization = Literal[
 
 _ALL_COMMANDS = ("ask", "batch", "serve", "plan", "download", "doctor")
 _INFERENCE_COMMANDS = ("ask", "batch", "serve")
+_LORA_COMMANDS = ("batch", "serve", "plan")
+_DEFAULT_LORAS = 4
+_DEFAULT_LORA_RANK = 16
+_MOST_DEFAULT_TOKENS = 2**16  # more than any plan gives a step
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
 _SUFFIXES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
@@ -124,6 +130,25 @@ class EngineOptions:
         None,
         "A Jinja template, or its file, in place of the checkpoint's.",
         commands=_INFERENCE_COMMANDS,
+    )
+
+    # LoRA
+    enable_lora: bool = option(False, "Let requests bring LoRA adapters.", commands=_LORA_COMMANDS)
+    lora_modules: Mapping[str, str] | None = option(
+        None,
+        "NAME=PATH of a LoRA adapter, which requests or rows then name. Repeat it for several.",
+        check=check_lora_modules,
+        commands=_LORA_COMMANDS,
+        flag_type=list[str],
+    )
+    max_loras: int | None = option(
+        None, "The most adapters in one step.", min=1, max=256, commands=_LORA_COMMANDS
+    )
+    max_lora_rank: int | None = option(
+        None, "The largest rank of an adapter.", min=1, max=512, commands=_LORA_COMMANDS
+    )
+    max_cpu_loras: int | None = option(
+        None, "The most requests' adapters to keep in host memory.", min=1, commands=("serve",)
     )
 
     # Images
@@ -264,6 +289,18 @@ class EngineOptions:
         return not self.enforce_eager
 
     @property
+    def lora_config(self) -> LoraConfig | None:
+        if not (self.enable_lora or self.lora_modules):
+            return None
+        named = len(self.lora_modules or ())
+        return LoraConfig(
+            slots=self.max_loras or min(named or _DEFAULT_LORAS, _DEFAULT_LORAS),
+            max_rank=self.max_lora_rank or _DEFAULT_LORA_RANK,
+            # A bidirectional span may exceed a step's budget.
+            max_tokens=2 * max(self.max_num_batched_tokens or 0, _MOST_DEFAULT_TOKENS),
+        )
+
+    @property
     def speculative(self) -> SpeculativeConfig:
         return SpeculativeConfig.parse(self.speculative_config)
 
@@ -286,6 +323,11 @@ class EngineOptions:
             hf_overrides=self.hf_overrides,
             trust_remote_code=self.trust_remote_code,
             model_impl=self.model_impl,
+        )
+
+    def adapter_request(self, path: str) -> FileRequest:
+        return FileRequest(
+            model=path, download_dir=self.download_dir, token=self.hf_token, part="adapter"
         )
 
     @property

@@ -24,6 +24,9 @@ VLLM_OPTIONS = {
         bool, "prefill is always chunked, by max_num_batched_tokens"
     ),
     "disable_custom_all_reduce": VllmOption(bool, "there is no custom all-reduce"),
+    "enable_tower_connector_lora": VllmOption(bool, "an adapter always applies to the tower too"),
+    "fully_sharded_loras": VllmOption(bool, "an adapter is sharded as its layers are"),
+    "lora_dtype": VllmOption(str, accepted=("auto",)),
     "disable_log_stats": VllmOption(bool, "no statistics are logged"),
     "chat_template_content_format": VllmOption(str, accepted=("auto",)),
     "generation_config": VllmOption(str, accepted=("auto",)),

@@ -2,13 +2,16 @@
 
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
-from foveate.models.files import ModelFiles
+from foveate.models.files import FileRequest, ModelFiles, resolve_files
 from foveate.models.loading import remote_code
 from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.lora_slots import LoraTargets
 from foveate.models.loading.quantization.registry import check_quantization
 from foveate.processors.chat import given_template
 from foveate.processors.families.base import load_family_processor
@@ -23,6 +26,7 @@ from foveate.workers.config.generation_config import (
 )
 from foveate.workers.config.options import GIB, EngineOptions
 from foveate.workers.drafts.policy import policy_for
+from foveate.workers.engine.adapters import AdapterStore
 from foveate.workers.engine.core import EngineCore
 from foveate.workers.engine.detokenizer import TokenDecoder
 from foveate.workers.engine.input_processor import InputProcessor
@@ -53,6 +57,7 @@ class LoadedModel:
     kernels: str
     plan: MemoryPlan
     config: str = ""  # as that rank read it
+    lora_targets: LoraTargets | None = None
 
 
 def open_checkpoint(options: EngineOptions, files: ModelFiles) -> Checkpoint:
@@ -72,6 +77,7 @@ class EngineBuilder(ABC):
     def __init__(self, options: EngineOptions, files: ModelFiles) -> None:
         self.options = options
         self.files = files
+        self.resolve: Callable[[FileRequest], ModelFiles] = resolve_files  # for adapters
         self.checkpoint = open_checkpoint(options, files)
         generation = read_generation_config(self.checkpoint)
         self.default_params = default_sampling_params(generation)
@@ -92,6 +98,8 @@ class EngineBuilder(ABC):
     def build(self, executor: Executor, loaded: list[LoadedModel]) -> LLMEngine:
         """`loaded` has an entry for each rank."""
         plan = self._shared_plan(loaded)
+        targets = loaded[0].lora_targets
+        adapters = targets and AdapterStore(self.options, self.files, targets, self._find_adapter)
         self.processor.settings = replace(
             self.processor.settings,
             max_model_len=plan.max_model_len,
@@ -116,6 +124,7 @@ class EngineBuilder(ABC):
             self.options.max_logprobs,
             self._rules,
             speculative,
+            adapters,
         )
         count = max(2, min(usable_cores(), 16))
         threads = InputThreads(
@@ -125,6 +134,9 @@ class EngineBuilder(ABC):
 
     @abstractmethod
     def _make_scheduler(self, plan: MemoryPlan, model: LoadedModel) -> SchedulerInterface: ...
+
+    def _find_adapter(self, path: str) -> Path:
+        return self.resolve(self.options.adapter_request(path)).folder
 
     def _shared_plan(self, loaded: list[LoadedModel]) -> MemoryPlan:
         plan = smallest_plan([rank.plan for rank in loaded])
@@ -187,6 +199,7 @@ class PagedEngineBuilder(EngineBuilder):
             windows=layout.windows,
             state_slots=layout.state_slots(plan.blocks * self.options.kv_block_size),
             bytes_per_row=self.estimator.config.decoder.image_row_width * model.dtype.itemsize,
+            max_loras=lora.slots if (lora := self.options.lora_config) else 0,
             draft_policy=policy_for(model.device_type, self.options.max_sampled_rows),
         )
         return Scheduler(config)

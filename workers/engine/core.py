@@ -85,6 +85,7 @@ class EngineCore:
                 request.params, request.seed, index, request.constraint, self.eos_ids
             )
             sequence = Sequence(request.prompt, sampling, self._max_model_len)
+            sequence.adapter = request.adapter
             sequence.drafter = request.drafter.copy() if request.drafter else None
             self._sequences.setdefault(request.handle, []).append(sequence)
             self._outputs[sequence] = OutputProcessor(

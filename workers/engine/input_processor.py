@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from foveate.models.loading.adapter import Adapter
 from foveate.processors import cost
 from foveate.processors.errors import RequestError
 from foveate.processors.layout import ProcessedPrompt
 from foveate.processors.processor import PromptProcessor
 from foveate.processors.prompts import PromptInput
+from foveate.workers.config.lora import LoRARequest
 from foveate.workers.config.sampling_params import SamplingParams
 from foveate.workers.config.speculative import SpeculativeConfig
 from foveate.workers.drafts.drafter import Drafter
 from foveate.workers.drafts.sources import as_prose
+from foveate.workers.engine.adapters import AdapterStore
 from foveate.workers.engine.detokenizer import TokenDecoder
 from foveate.workers.engine.request_handle import RequestHandle
 from foveate.workers.sampling.constraint import Constraint, bitmask_of
@@ -28,6 +31,7 @@ class EngineCoreRequest:
     constraint: Constraint = field(default_factory=Constraint)
     prediction: list[int] | None = None  # its tokens
     drafter: Drafter | None = None
+    adapter: Adapter | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,23 +44,36 @@ class InputProcessor:
     max_logprobs: int
     rules: GenerationRules | None = None
     speculative: SpeculativeConfig | None = None  # None if the backend verifies no drafts
+    adapters: AdapterStore | None = None
 
     def __call__(
-        self, handle: RequestHandle, prompt: PromptInput, params: SamplingParams, seed: int
+        self,
+        handle: RequestHandle,
+        prompt: PromptInput,
+        params: SamplingParams,
+        seed: int,
+        lora: LoRARequest | str | None = None,
     ) -> EngineCoreRequest:
+        if lora is not None and self.adapters is None:
+            raise RequestError("This engine has no room for adapters: set enable_lora=True.")
+        adapter = self.adapters and self.adapters.get(lora)
         self._check_params(params)
         constraint = self._make_constraint(params)
         if isinstance(prompt, ProcessedPrompt):
             processed = prompt
         else:
             processed = self.processor(prompt, params.max_tokens)
+        if self.adapters and adapter:
+            processed = self.adapters.with_own_keys(processed, adapter)
         handle.output.prompt = processed.text
         handle.output.prompt_token_ids = processed.token_ids
         handle.output.num_image_tokens = len(processed.image_indices)
         handle.output.detail_reduced = processed.detail_reduced
         prediction = self._draft_tokens(str(params.prediction)) if params.prediction else None
         drafter = self._make_drafter(processed, prediction or ())
-        return EngineCoreRequest(handle, processed, params, seed, constraint, prediction, drafter)
+        return EngineCoreRequest(
+            handle, processed, params, seed, constraint, prediction, drafter, adapter
+        )
 
     def _make_drafter(self, prompt: ProcessedPrompt, prediction: Sequence[int]) -> Drafter | None:
         config = self.speculative

@@ -15,6 +15,7 @@ from typing import Any
 from foveate.processors.errors import preprocessing_failure
 from foveate.processors.processor import Processor
 from foveate.processors.prompts import PromptInput
+from foveate.workers.config.lora import LoRARequest
 from foveate.workers.config.sampling_params import SamplingParams
 from foveate.workers.engine.core import EngineCore
 from foveate.workers.engine.gc_pauses import FullCollectionPostponer
@@ -64,13 +65,19 @@ class LLMEngine:
         return self.processor.load_tokenizer()
 
     def submit(
-        self, prompt: PromptInput, params: SamplingParams, waited: float = 0, group_size: int = 1
+        self,
+        prompt: PromptInput,
+        params: SamplingParams,
+        waited: float = 0,
+        group_size: int = 1,
+        lora: LoRARequest | str | None = None,
     ) -> RequestHandle:
         """Returns at once. A bad prompt fails its own handle and nothing else.
 
         `waited` is the time that the request spent on its way here, for the statistics.
         `group_size` is the number of prompts that came in the same HTTP request. They share
         `params`, which the caller may not change: checking a copy for each could take seconds.
+        `lora` is an adapter, or a name in `lora_modules`.
         """
         params = params.clone() if group_size == 1 else params
         with self._lock:
@@ -79,7 +86,7 @@ class LLMEngine:
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
             self._unfinished.add(handle)
         handle.future.add_done_callback(lambda _: self._on_finished(handle))
-        preprocess = partial(self._preprocess, handle, prompt, params, seed)
+        preprocess = partial(self._preprocess, handle, prompt, params, seed, lora)
         self._input_threads.add(handle.future, preprocess, group_size)
         return handle
 
@@ -124,12 +131,17 @@ class LLMEngine:
             self._thread.join()
 
     def _preprocess(
-        self, handle: RequestHandle, prompt: PromptInput, params: SamplingParams, seed: int
+        self,
+        handle: RequestHandle,
+        prompt: PromptInput,
+        params: SamplingParams,
+        seed: int,
+        lora: LoRARequest | str | None,
     ) -> None:
         """Runs in an input thread."""
         began = time.monotonic()
         try:
-            request = self._input_processor(handle, prompt, params, seed)
+            request = self._input_processor(handle, prompt, params, seed, lora)
         except Exception as error:
             logger.debug("Request %s failed", handle.output.request_id, exc_info=error)
             handle.abort(preprocessing_failure(error))

@@ -96,6 +96,7 @@ def _check_options(options: EngineOptions) -> None:
         **{name: getattr(options, name) for name in _NATIVE_ONLY},
         "detail='low'": options.detail == "low",
         f"kv_cache_dtype={options.kv_cache_dtype!r}": options.kv_cache_dtype != "auto",
+        "LoRA adapters": options.lora_config,
         "enforce_eager=False": options.enforce_eager is False,
         f"quantization={options.quantization!r}": options.quantization not in (None, "int8"),
         "quantization with several ranks": options.quantization and is_sharded,

@@ -111,6 +111,7 @@ class NativeMemoryEstimator(MemoryEstimator):
             arithmetic=hardware.activation_dtype(options),
             kept=self._stored if keeps_stored else dtype,
             quantization=options.quantization,
+            lora=options.lora_config,
         )
         specs = self.config.decoder.attention
         layout = self.cache_layout

@@ -19,7 +19,12 @@ from foveate.workers.runner.block_tables import BlockTables
 from foveate.workers.runner.cuda_graphs import CudaGraphCapturer, Graphs, Inputs
 from foveate.workers.runner.padding import Example, Padding, decode_sizes, token_sizes
 from foveate.workers.runner.state_inputs import state_inputs
-from foveate.workers.runner.step_inputs import image_inputs, sampled_tokens, token_inputs
+from foveate.workers.runner.step_inputs import (
+    image_inputs,
+    lora_inputs,
+    sampled_tokens,
+    token_inputs,
+)
 from foveate.workers.runner.tower_runner import TowerRunner
 from foveate.workers.sampling.metadata import SamplerOutput, SamplingMetadata
 from foveate.workers.sampling.sampler import PendingSamples, Sampler
@@ -105,6 +110,8 @@ class ModelRunner(Executor):
         if self._ran_out_of_memory:  # only now are the failed step's tensors freed
             self._ran_out_of_memory = False
             torch.cuda.empty_cache()
+        if step.load_adapters:
+            self._load_adapters(step)
         tower_timer = self._run_tower(step)
         with self._translate_errors():
             self._tables.update(step.block_updates)
@@ -163,6 +170,14 @@ class ModelRunner(Executor):
                 raise OutOfMemory(str(error).partition("\n")[0], in_tower) from error
             raise
 
+    def _load_adapters(self, step: Step) -> None:
+        lora = self._model.decoder.lora
+        assert lora is not None
+        with self._translate_errors():
+            for slot, adapter in step.load_adapters.items():
+                lora.load(slot, adapter)
+                self.tower.embed_separators(slot)
+
     def _run_tower(self, step: Step) -> Stopwatch | None:
         for slot in step.evict:
             self.tower.rows.pop(slot, None)
@@ -208,7 +223,11 @@ class ModelRunner(Executor):
             arrays |= state_inputs(padded, arrays["starts"])
         arrays["sampled"] = sampled_tokens(chunks, sampled_chunks)
         encoded, image_arrays = image_inputs(chunks, arrays["starts"], self.tower.rows)
+        if lora := self._model.decoder.lora:
+            arrays |= lora_inputs(padded, arrays)
         inputs = upload(arrays | image_arrays, self._device)
+        if lora:
+            lora.set_slots(inputs.pop("lora_slots"), inputs.pop("sampled_lora_slots"))
         length = length or int(arrays["lengths"].max())
         inputs |= self._tables.gather(inputs.pop("seq_indices"), length)
         return inputs, encoded

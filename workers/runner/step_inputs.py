@@ -52,6 +52,13 @@ def sampled_tokens(chunks: Sequence[Chunk], sampled_chunks: list[int]) -> NDArra
     return np.asarray(ends[chunk_of] - rows_to_end)
 
 
+def lora_inputs(chunks: Sequence[Chunk], arrays: Arrays) -> Arrays:
+    """The LoRA slot of each token, and of each row of the logits."""
+    by_chunk = np.array([chunk.lora_slot for chunk in chunks], np.int64)
+    slots = by_chunk.repeat(np.diff(arrays["starts"]))
+    return {"lora_slots": slots, "sampled_lora_slots": slots[arrays["sampled"]]}
+
+
 def image_inputs(
     chunks: Sequence[Chunk], starts: NDArray[Any], rows: Mapping[int, Tensor]
 ) -> tuple[list[Tensor], Arrays]:

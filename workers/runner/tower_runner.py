@@ -1,5 +1,6 @@
 """Runs a step's items through the vision tower, and keeps their rows by encoder cache slot."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -9,9 +10,9 @@ from torch import Tensor
 
 from foveate.models.families.base import CapturableModel, Model
 from foveate.models.kernels.reference import Kernels
+from foveate.models.loading.adapter import NO_LORA
 from foveate.models.parallel import TPGroup
-from foveate.processors.layout import SEPARATOR
-from foveate.workers.executor import Step
+from foveate.workers.executor import Step, separator_slot
 from foveate.workers.runner.cuda_graphs import CudaGraphCapturer, Graphs, Inputs
 from foveate.workers.runner.padding import next_size, tile_sizes
 from foveate.workers.transfers import upload_joined
@@ -23,9 +24,13 @@ class TowerRunner:
         self._kernels = kernels
         self._tp_group = tp_group
         self.rows: dict[int, Tensor] = {}  # each [rows, row width]
-        if model.separators is not None:
-            self.rows[SEPARATOR] = model.separators
+        self.embed_separators(NO_LORA)
         self.graphs = Graphs("encoder rows", partial(_run, model), kernels, tp_group)
+
+    def embed_separators(self, lora_slot: int) -> None:
+        self._use_adapter(lora_slot)
+        if (separators := self._model.embed_separators()) is not None:
+            self.rows[separator_slot(lora_slot)] = separators
 
     def capture_graphs(self, capturer: CudaGraphCapturer, max_tiles: int) -> bool:
         """Returns False if they failed."""
@@ -35,15 +40,24 @@ class TowerRunner:
         return self.graphs.capture(capturer, sizes, self._examples)
 
     def encode(self, step: Step) -> None:
-        """All of a step's items go through the tower as one packed batch, across requests."""
-        if step.encode:
-            self._keep(*self._encode_own(step))
+        """A step's items go through the tower across requests: one packed batch an adapter."""
+        batches: defaultdict[int, list[int]] = defaultdict(list)
+        for slot in step.encode:
+            batches[step.item_lora_slots.get(slot, NO_LORA)].append(slot)
+        for lora_slot, slots in batches.items():
+            self._use_adapter(lora_slot)
+            self._keep(*self._encode_own(step, slots))
         if self._tp_group.size > 1:
             self._share(step)
 
-    def _encode_own(self, step: Step) -> tuple[dict[int, int], Tensor]:
+    def _use_adapter(self, lora_slot: int) -> None:
+        if lora := self._model.decoder.lora:
+            lora.tower_slot.fill_(lora_slot)
+
+    def _encode_own(self, step: Step, slots: list[int]) -> tuple[dict[int, int], Tensor]:
         # Sorted, since neighbours of one type and shape share their launches.
-        ordered = sorted(step.encode.items(), key=lambda item: (item[1].dtype.str, item[1].shape))
+        own = [(slot, step.encode[slot]) for slot in slots]
+        ordered = sorted(own, key=lambda item: (item[1].dtype.str, item[1].shape))
         # Keeps the dtype: 8-bit pixels are a quarter of the traffic of normalised ones.
         sent = upload_joined({str(slot): pixels for slot, pixels in ordered}, self._kernels.device)
         items = list(sent.values())

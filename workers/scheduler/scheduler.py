@@ -10,6 +10,7 @@ from foveate.workers.scheduler.draft_scheduler import DraftScheduler
 from foveate.workers.scheduler.encoder_cache import EncoderCache
 from foveate.workers.scheduler.interface import SchedulerInterface, SchedulerOutput
 from foveate.workers.scheduler.kv_cache_manager import KVCacheManager
+from foveate.workers.scheduler.lora_slots import LoraSlotAllocator
 from foveate.workers.scheduler.sequence import Sequence
 from foveate.workers.scheduler.state_manager import StateManager
 from foveate.workers.scheduler.step_builder import make_output
@@ -31,6 +32,7 @@ class SchedulerConfig:
     rope_switch: int | None = None  # longer sequences use the long rope table
     windows: tuple[int | None, ...] = (None,)  # of each KV cache group
     state_slots: int = 0  # for a model with recurrent layers
+    max_loras: int = 0
     draft_policy: DraftPolicy = field(default_factory=DraftPolicy)
 
 
@@ -98,6 +100,7 @@ class Scheduler(SchedulerInterface):
         self.encoder_limit.record_success()
         self._counters["encoder_tiles"] += len(scheduled.step.encode)
         self.encoder_cache.confirm_evicted(len(scheduled.step.evict))
+        self._lora_slots.confirm_loaded(scheduled.step)
         for sequence, count in scheduled.num_tokens.items():
             if sequence not in self.running:
                 continue
@@ -192,11 +195,13 @@ class Scheduler(SchedulerInterface):
             self._states,
         )
         self.encoder_cache = EncoderCache(config.tile_cache_bytes)
+        self._lora_slots = LoraSlotAllocator(config.max_loras)
 
     def _make_output(
         self, num_tokens: dict[Sequence, int], drafts: dict[Sequence, list[int]]
     ) -> SchedulerOutput:
         output = make_output(num_tokens, drafts, self.encoder_cache.evict())
+        self._lora_slots.add_loads(output.step)
         if self._states:
             for chunk, (sequence, count) in zip(
                 output.step.chunks, num_tokens.items(), strict=True
@@ -225,6 +230,8 @@ class Scheduler(SchedulerInterface):
 
     def _admit(self, sequence: Sequence, budget: _Budget) -> bool:
         """Moves a waiting sequence to `running`, if the step and the KV cache have room."""
+        if not self._lora_slots.assign(sequence, self.running):
+            return False
         sequence.set_long_rope(self._needs_long_rope(sequence))
         prefix = (
             self.kv_cache.find_prefix(sequence, budget.pending_hashes)

@@ -7,9 +7,10 @@ from array import array
 import numpy as np
 from numpy.typing import NDArray
 
+from foveate.models.loading.adapter import NO_LORA, Adapter
 from foveate.processors.layout import KEY_BYTES, SEPARATOR, ProcessedPrompt, Span, text_positions
 from foveate.workers.drafts.drafter import Drafter
-from foveate.workers.executor import Chunk, ImageRows
+from foveate.workers.executor import Chunk, ImageRows, separator_slot
 from foveate.workers.sampling.metadata import SamplingState
 from foveate.workers.scheduler.encoder_cache import EncoderCacheEntry
 
@@ -21,6 +22,8 @@ class Sequence:
         self.prompt = prompt  # kept with its pixels, which are needed again after a preemption
         self.sampling = sampling
         self.drafter: Drafter | None = None
+        self.adapter: Adapter | None = None
+        self.lora_slot = NO_LORA  # the adapter's, while the sequence runs
         self.token_ids = list(prompt.token_ids)  # the last may be a placeholder: see `Chunk`
         self.prompt_length = len(prompt.token_ids)
         max_tokens = sampling.params.max_tokens or max_model_len
@@ -80,7 +83,8 @@ class Sequence:
         entries = self._layout_entries(start, end)
         if entries is None:
             return None
-        slots = np.full(len(self.prompt.items) + 1, SEPARATOR)  # SEPARATOR indexes the last entry
+        # The layout's SEPARATOR indexes the last entry.
+        slots = np.full(len(self.prompt.items) + 1, separator_slot(self.lora_slot))
         for use, entry in self.pins.items():
             slots[self.prompt.item_uses[use].item] = entry.slot
         items, rows = self.prompt.layout[entries].T
@@ -93,7 +97,10 @@ class Sequence:
         return key_ends
 
     def _root_hash(self) -> bytes:
-        return hashlib.sha256(f"{self.long_rope}:{self.prompt.cache_salt}".encode()).digest()
+        digest = self.adapter.digest if self.adapter else ""
+        return hashlib.sha256(
+            f"{self.long_rope}:{digest}:{self.prompt.cache_salt}".encode()
+        ).digest()
 
     def _image_bytes(self, start: int, end: int) -> bytes:
         """Text positions follow from those of the image tokens, so only those are hashed."""

@@ -23,6 +23,7 @@ def make_output(
             _add_items_to_encode(sequence, step)
         else:
             chunk = Chunk(token_ids[start:end], start, sequence.long_rope, sequence.position_offset)
+        chunk.lora_slot = sequence.lora_slot
         if end == len(token_ids):
             step.sampled_chunks.append(len(chunks))
             sampled.append(sequence)
@@ -49,3 +50,5 @@ def _add_items_to_encode(sequence: Sequence, step: Step) -> None:
             item = sequence.prompt.items[sequence.prompt.item_uses[use].item]
             step.encode[entry.slot] = item.pixels
             step.item_rows[entry.slot] = item.rows
+            if sequence.adapter:
+                step.item_lora_slots[entry.slot] = sequence.lora_slot

@@ -34,6 +34,7 @@ class InputOptions:
     detects_data_sets: bool = True
     # Off for a job that began before there was video, and for a model that takes none.
     detects_videos: bool = True
+    has_adapters: bool = False
     parse_openai_request: RequestParser | None = None
 
     def __post_init__(self) -> None:

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 # The numbers of the kernels in csrc/calls.h.
-LINEAR, NORM, ROTARY, ATTENTION, RESAMPLE, PACKED_ROTARY, PACK, CONV, DELTA_RULE, GATE = range(10)
+LINEAR, NORM, ROTARY, ATTENTION, RESAMPLE, PACKED_ROTARY, PACK, CONV, DELTA_RULE, GATE, LORA = (
+    range(11)
+)
 # Those of `Activation` in csrc/ops.h.
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "quick_gelu": 4}
 

@@ -15,6 +15,7 @@ from foveate.models.kernels.cpu.addresses import (
     ACTIVATIONS,
     ATTENTION,
     LINEAR,
+    LORA,
     NORM,
     PACKED_ROTARY,
     RESAMPLE,
@@ -26,6 +27,7 @@ from foveate.models.kernels.cpu.delta import DeltaKernels
 from foveate.models.kernels.cpu.memory import TensorPool
 from foveate.models.kernels.cpu.packing import LAYOUTS, CpuMatrix, InstructionSet, Packer
 from foveate.models.kernels.cpu.replay import CpuReplayer, Recording
+from foveate.models.kernels.datatypes import LoraMatrices
 from foveate.models.kernels.quantized import QuantizedWeight
 from foveate.models.kernels.reference import (
     Activation,
@@ -40,6 +42,7 @@ _MIN_POOLED_ROWS = 128
 # bodies. A kernel that is not listed prevents replay.
 _REPLAYABLE = (
     "linear",
+    "add_lora",
     "layer_norm",
     "rotate_and_cache",
     "paged_attention",
@@ -146,6 +149,33 @@ class CpuKernels(DeltaKernels):
             0 if group_ends is None else address(group_ends, (groups,), torch.int64),
             groups, rows, matrix.inputs, panels, matrix.outputs,
             matrix.layout, ACTIVATIONS[activation], matrix.gated, *quantization,
+        )  # fmt: skip
+        return out
+
+    def add_lora(
+        self,
+        x: Tensor,
+        product: Tensor,
+        lora: LoraMatrices,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        x = x.contiguous()
+        rows, columns = product.shape
+        slots, parts, max_rank, inputs = lora.a.shape
+        out = self._empty(rows, columns // 2) if lora.gated else product
+        slot_count = max(len(lora.row_slots), rows * lora.slot_stride)
+        self._call(
+            LORA, address(x, (rows, inputs)),
+            address(lora.a, (slots, parts, max_rank, inputs)),
+            address(lora.b, (slots, max_rank, columns)),
+            address(lora.ranks, (slots, parts), torch.int64),
+            address(lora.part_starts, (parts + 1,), torch.int64),
+            address(lora.row_slots, (slot_count,), torch.int64),
+            0 if residual is None else address(residual, (rows, out.shape[1])),
+            address(product, (rows, columns)), out.data_ptr(),
+            rows, inputs, columns, slots, parts, max_rank, lora.slot_stride,
+            ACTIVATIONS[activation], lora.gated,
         )  # fmt: skip
         return out
 

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from foveate.models.kernels.datatypes import PartialAttention
+from foveate.models.kernels.datatypes import LoraMatrices, PartialAttention
 from foveate.models.kernels.fp8 import FP8, takes_fp8_inputs
 from foveate.models.kernels.gpu import attention, delta, experts, latent, nucleus, rotary, rowwise
 from foveate.models.kernels.gpu.launch import GpuProperties
+from foveate.models.kernels.gpu.lora import add_lora
 from foveate.models.kernels.gpu.matmul import Groups, matmul
 from foveate.models.kernels.gpu.segment_attention import segment_attention
 from foveate.models.kernels.reference import (
@@ -73,6 +74,20 @@ class CudaKernels(Kernels):
         if is_plain:
             return product if residual is None else product.add_(residual)
         return rowwise.activate(product, activation, matrix.gated, residual)
+
+    def add_lora(
+        self,
+        x: Tensor,
+        product: Tensor,
+        lora: LoraMatrices,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        add_lora(x, product, lora)
+        if activation is None and not lora.gated:
+            return product if residual is None else product.add_(residual)
+        residual = None if residual is None else residual.contiguous()
+        return rowwise.activate(product, activation, lora.gated, residual)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return rowwise.norm(x, weight, None, eps)

@@ -13,6 +13,7 @@ from tests.support.answers import assert_same_answer, check_together, check_with
 from tests.support.clusters import pids_of, worker_group_of
 from tests.support.gpu import overlapping_llm
 from tests.support.idefics3 import Case
+from tests.support.lora import check_interleaved
 from tests.support.pictures import photograph
 from tests.support.recipes import CARRIED, NAMES, load_cases
 
@@ -37,6 +38,13 @@ def test_the_reference_cases(checkpoint_of, name, size):
     with LLM(checkpoint_of(name), dtype="float32", tensor_parallel_size=size) as llm:
         check_together(llm, load_cases(CARRIED / name))
         check_with_drafts(llm, load_cases(CARRIED / name)[:1])
+
+
+def test_lora_adapters_on_two_ranks_and_after_they_restart(tiny, tiny_cases, adapters):
+    with LLM(tiny, dtype="float32", tensor_parallel_size=2, enable_lora=True) as llm:
+        check_interleaved(llm, tiny_cases, adapters)
+        os.kill(pids_of(worker_group_of(llm))[1], signal.SIGKILL)
+        check_interleaved(llm, tiny_cases, adapters)
 
 
 @pytest.mark.slow

@@ -50,7 +50,7 @@ ROUTING = Routing(active=2, sigmoid=True, normalised=True, scale=2.5)
 ODD = {"hidden": 100, "tower_width": 72, "matrix": (270, 37), "stacked_matrix": (70, 37)}
 GROUPED = Sizes(heads=6, kv_heads=2, head_size=96, block_size=7, context=300, **ODD)
 GROUPED = replace(GROUPED, head_norm=True, tower_rope=True, schemes={INT8}, split_matrix=(1030, 9))
-GROUPED = replace(GROUPED, delta=DeltaSizes(4, 2, 12, 35, 3))
+GROUPED = replace(GROUPED, delta=DeltaSizes(4, 2, 12, 35, 3), lora_rank=5)
 LATENT = Sizes(
     heads=3, kv_heads=1, head_size=576, latent_size=512, context=150, rows=(3, 70), **ODD
 )

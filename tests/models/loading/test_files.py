@@ -10,7 +10,7 @@ import transformers
 from huggingface_hub import constants
 from safetensors.torch import load_file
 
-from foveate import LLM, ModelError
+from foveate import LLM, LoRARequest, ModelError
 from foveate.models.files import FileRequest, resolve_files
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.chat import stored_template
@@ -18,8 +18,6 @@ from tests.models.loading.test_config_keys import CASE, edit
 from tests.support.answers import check_alone
 from tests.support.hub import StandInHub
 from tests.support.idefics3 import Reference, _pillow_processor
-
-ADAPTER = {"peft_type": "LORA", "base_model_name_or_path": "acme/base", "r": 8}
 
 
 @pytest.fixture
@@ -62,15 +60,28 @@ def test_the_weights_are_those_that_transformers_picks(model, tiny_copy, old_sha
         check_alone(llm, [Reference(tiny_copy).answer(CASE)])
 
 
-@pytest.mark.parametrize("impl", ["auto", "transformers"])
-def test_an_adapter_is_refused(model, tiny_copy, impl):
-    edit(tiny_copy / "adapter_config.json", ADAPTER)
-    with pytest.raises(ModelError, match=r"adapter for acme/base .* cannot apply.*merge_and"):
-        LLM(model, model_impl=impl)
-    (tiny_copy / "config.json").unlink()
-    (tiny_copy / "model.safetensors").rename(tiny_copy / "adapter_model.safetensors")
-    with pytest.raises(ModelError, match=r"adapter for acme/base .* no model of its own: merge"):
-        LLM(model, model_impl=impl)
+def test_an_adapter_beside_its_base_model_is_applied(model, tiny_copy, adapters):
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        shutil.copy(adapters["everywhere"].folder / name, tiny_copy)
+    edit(tiny_copy / "adapter_config.json", {"base_model_name_or_path": "acme/gone"})
+    with LLM(model, dtype="float32") as llm:
+        check_alone(llm, adapters["everywhere"].cases[:1])
+    with pytest.raises(ModelError, match="cannot honour LoRA adapters"):
+        LLM(model, model_impl="transformers")
+
+
+def test_adapters_and_their_base_come_from_the_hub(hub, adapters, tmp_path):
+    own = shutil.copytree(adapters["everywhere"].folder, tmp_path / "adapter")
+    edit(own / "adapter_config.json", {"base_model_name_or_path": "acme/tiny"})
+    hub.publish("acme/tuned", own)
+    hub.publish("acme/other", adapters["decoder"].folder)
+    with LLM("acme/tuned", dtype="float32", enable_lora=True) as llm:
+        check_alone(llm, adapters["everywhere"].cases[:1])
+        case = adapters["decoder"].cases[0]
+        for _ in range(2):
+            request = LoRARequest("other", 1, "acme/other")
+            case.check(llm.generate(case.prompt, case.params, lora_request=request)[0])
+    assert hub.downloads["acme/other", "adapter_model.safetensors"] == 1
 
 
 @pytest.mark.parametrize(

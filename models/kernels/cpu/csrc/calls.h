@@ -34,6 +34,9 @@ inline void read(Reader& r, LinearArgs& args) {
   args = {r, r, r, r, r, r, r, r, r, r, r, r, r, r, r, {r, r, r, r, r}, {r, r, r}};
 }
 inline void read(Reader& r, PackArgs& args) { args = {r, r, r, r, r, r, r, r, r, r, r, r}; }
+inline void read(Reader& r, LoraArgs& args) {
+  args = {r, r, r, r, r, r, r, r, r, r, r, r, r, r, r, r, r, r};
+}
 inline void read(Reader& r, NormArgs& args) { args = {r, r, r, r, r, r, r}; }
 inline void read(Reader& r, RotaryArgs& args) {
   args = {r, r, r, r, r, r, r, r, r, r, r, r, r, r, r, r, r, r};
@@ -92,6 +95,7 @@ constexpr const char* (*kKernels[])(Reader&, const InstructionSet&, Call&) = {
     prepare<ConvArgs, &InstructionSet::causal_conv>,
     prepare<DeltaArgs, &InstructionSet::delta_rule>,
     prepare<GateArgs, &InstructionSet::gate>,
+    prepare<LoraArgs, &InstructionSet::add_lora>,
 };
 
 // `fields` are a kernel's number, and then its arguments. Returns an error message or null.

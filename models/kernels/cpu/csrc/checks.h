@@ -60,6 +60,19 @@ inline const char* fault(const PackArgs& args, const InstructionSet& set) {
   return nullptr;
 }
 
+inline const char* fault(const LoraArgs& args, const InstructionSet&) {
+  if (args.rows < 0 || args.parts < 1 || (args.gated && args.columns % 2))
+    return "LoRA needs parts, and as many gate columns as up columns";
+  if (args.part_starts[0] != 0 || args.part_starts[args.parts] != args.columns ||
+      !std::is_sorted(args.part_starts, args.part_starts + args.parts + 1))
+    return "LoRA's parts must cover the columns in order";
+  for (int64_t i = 0; i < args.slots * args.parts; ++i)
+    if (args.ranks[i] < 0 || args.ranks[i] > args.max_rank) return "a LoRA rank is out of range";
+  for (int64_t row = 0; row < args.rows; ++row)
+    if (args.row_slots[row * args.slot_stride] >= args.slots) return "no such LoRA slot";
+  return nullptr;
+}
+
 inline const char* fault(const NormArgs& args, const InstructionSet&) {
   return args.rows < 0 || args.width < 1 ? "a norm needs rows that are not empty" : nullptr;
 }

@@ -13,12 +13,13 @@ namespace {
 #include "resample.h"
 #include "pack.h"
 #include "delta.h"
+#include "lora.h"
 // clang-format on
 
 InstructionSet instruction_set(const char* name) {
   return with_integer_kernels(name, {
       name, kLanes, kPanel, linear, norm, rotate_and_cache, attention, resample, rotate_packed,
-      pack, causal_conv, delta_rule, gate,
+      pack, causal_conv, delta_rule, gate, add_lora,
   });
 }
 

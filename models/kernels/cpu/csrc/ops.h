@@ -82,6 +82,22 @@ struct PackArgs {
   int64_t gated;
 };
 
+// out = activation(product + x a^T b) + residual, where each row has its own slot's a and b.
+struct LoraArgs {
+  const float* x;              // [rows, depth]
+  const float* a;              // [slots, parts, max_rank, depth]
+  const float* b;              // [slots, max_rank, columns]
+  const int64_t* ranks;        // [slots, parts]
+  const int64_t* part_starts;  // [parts + 1]: each part's columns
+  const int64_t* row_slots;    // `slot_stride` between rows. -1 for no adapter.
+  const float* residual;       // as `out`, or null
+  float* product;              // [rows, columns], overwritten
+  float* out;                  // [rows, columns / 2] if gated. Otherwise it may be `product`.
+  int64_t rows, depth, columns, slots, parts, max_rank, slot_stride;
+  Activation activation;
+  int64_t gated;  // the columns are the gate's, and then the up projection's
+};
+
 struct NormArgs {
   const float* x;  // [rows, width]
   const float* weight;
@@ -160,6 +176,7 @@ struct InstructionSet {
   void (*causal_conv)(const ConvArgs&, int threads);
   void (*delta_rule)(const DeltaArgs&, int threads);
   void (*gate)(const GateArgs&, int threads);
+  void (*add_lora)(const LoraArgs&, int threads);
   // An extension of a set, such as VNNI, replaces only the fields from here on.
   bool has_short_sums = false;  // see dot.h
   void (*integer_linear)(const LinearArgs&, int threads) = nullptr;

@@ -1,0 +1,198 @@
+"""Reads a PEFT LoRA adapter, and refuses by name whatever else PEFT can save."""
+
+import filecmp
+import hashlib
+import json
+import logging
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from foveate.models.errors import ModelError
+from foveate.models.loading.checkpoint import read_json
+from foveate.models.loading.config import Config
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+NO_LORA = -1  # the slot of a token that has no adapter
+MERGE_ADVICE = "merge it into its base model with PEFT's `merge_and_unload`, and run the result"
+
+_TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+# The tensors show which modules are adapted, and training leaves no other trace.
+_HARMLESS_KEYS = (
+    *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type"),
+    *("target_modules", "exclude_modules", "layers_pattern", "layers_to_transform"),
+    *("inference_mode", "lora_dropout", "runtime_config", "ensure_weight_tying"),
+    *("eva_config", "megatron_core", "qalora_group_size"),
+)
+# The other initializations, such as PiSSA, change the base model's weights too.
+_PLAIN_INITIALIZATIONS = (None, True, False, "gaussian", "eva", "orthogonal")
+_FEATURES = {"use_dora": "DoRA", "alora_invocation_tokens": "activated LoRA"}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LoraConfig:
+    """The room that a model keeps for adapters."""
+
+    slots: int
+    max_rank: int
+    max_tokens: int  # in a step
+
+
+class AdapterModule(NamedTuple):
+    """Adds x @ a.T @ b.T * scale to a linear layer's output."""
+
+    name: str  # as in the adapter's file, without PEFT's prefix
+    rank: int
+    inputs: int
+    outputs: int
+    scale: float
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    """Plain data. It has the weights, so that all ranks compute with the bytes that were hashed."""
+
+    digest: str
+    modules: Mapping[str, AdapterModule] = field(repr=False)  # by `module_key`
+    data: bytes = field(repr=False)  # the safetensors file
+
+    @property
+    def max_rank(self) -> int:
+        return max(module.rank for module in self.modules.values())
+
+    def matrices(self) -> "dict[tuple[str, str], Tensor]":
+        """By `module_key`, and "A" or "B"."""
+        from safetensors.torch import load
+
+        tensors = load(self.data)
+        return {(module_key(name), kind): tensors[key] for key, name, kind in _names(tensors)}
+
+
+def module_key(name: str) -> str:
+    """A module's name without the wrappers that differ between releases of transformers."""
+    parts = [part for part in name.split(".") if part not in ("", "model", "language_model")]
+    return ".".join(parts[:1] + [part for part in parts[1:] if part != "vision_model"])
+
+
+def read_adapter_config(folder: Path) -> Config:
+    """Raises unless the adapter is a plain LoRA."""
+    config = Config(read_json(folder / ADAPTER_CONFIG) or {}, str(folder / ADAPTER_CONFIG))
+    config.ignore(*_HARMLESS_KEYS, "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
+    for key, supported in (
+        ("peft_type", ("LORA",)),
+        ("bias", (None, "none")),
+        ("init_lora_weights", _PLAIN_INITIALIZATIONS),
+    ):
+        if (value := config.optional(key, object)) not in supported:
+            raise config.error(key, f"is {value!r}, which Foveate cannot apply: {MERGE_ADVICE}")
+    for key in dict.fromkeys(path[0] for path, value in config.unread() if value):
+        feature = _FEATURES.get(key, "that")
+        raise config.error(key, f"is set, and Foveate cannot apply {feature}: {MERGE_ADVICE}")
+    return config
+
+
+def base_model(folder: Path) -> tuple[str, str | None]:
+    """The name and revision of the model that an adapter was trained on."""
+    config = read_adapter_config(folder)
+    if not (name := config.optional("base_model_name_or_path", str)):
+        raise config.error("base_model_name_or_path", "is missing: set it to a hub id or a folder")
+    return name, config.optional("revision", str)
+
+
+def warn_of_unused_files(folder: Path, base: Path, names: Iterable[str]) -> None:
+    """Trainers often save the processor beside an adapter, and may have changed it."""
+    differing = [
+        name
+        for name in names
+        if (folder / name).is_file()
+        and not ((base / name).is_file() and filecmp.cmp(folder / name, base / name))
+    ]
+    if differing:
+        logger.warning(
+            "%s has its own %s, but the base model's files are used. If training changed the "
+            "prompt format or the tiling, pass chat_template or mm_processor_kwargs.",
+            folder,
+            ", ".join(differing),
+        )
+
+
+def largest_rank(folder: Path) -> int:
+    """From the config alone."""
+    config = read_adapter_config(folder)
+    ranks = (config.optional("rank_pattern", dict) or {}).values()
+    return max([config.size("r", 8), *(rank for rank in ranks if isinstance(rank, int))])
+
+
+def read_adapter(folder: Path) -> Adapter:
+    from safetensors import SafetensorError
+    from safetensors.torch import load
+
+    config = read_adapter_config(folder)
+    path = folder / ADAPTER_WEIGHTS
+    try:
+        data = path.read_bytes()
+        tensors = load(data)
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"Cannot read {path} ({error}): copy or download it again.") from None
+    if other := sorted(name for name in tensors if not _TENSOR_NAME.fullmatch(name)):
+        raise ModelError(
+            f"{path} has {other[0]}, which is not a LoRA matrix of a linear layer. If that is a "
+            "copy of an unchanged layer, save the adapter with save_embedding_layers=False. "
+            f"Otherwise {MERGE_ADVICE}."
+        )
+    if bad := [name for name, tensor in tensors.items() if not tensor.float().isfinite().all()]:
+        raise ModelError(f"{path} has NaN or infinity in {bad[0]}: its training diverged.")
+    by_name = {(name, kind): tuple(tensors[key].shape) for key, name, kind in _names(tensors)}
+    modules = {
+        module_key(name): _read_module(
+            config, name, by_name.get((name, "A")), by_name.get((name, "B"))
+        )
+        for name, _ in by_name
+    }
+    if not modules:
+        raise ModelError(f"{path} is empty: save the adapter again.")
+    digest = hashlib.sha256(data)
+    digest.update(json.dumps(sorted(modules.values())).encode())
+    return Adapter(digest.hexdigest(), modules, data)
+
+
+def _names(tensors: Mapping[str, object]) -> Iterator[tuple[str, str, str]]:
+    """Each tensor's key, its module's name, and "A" or "B"."""
+    return ((key, match[1], match[2]) for key in tensors if (match := _TENSOR_NAME.fullmatch(key)))
+
+
+def _read_module(
+    config: Config, name: str, a: tuple[int, ...] | None, b: tuple[int, ...] | None
+) -> AdapterModule:
+    if not (a and b and len(a) == len(b) == 2):
+        raise ModelError(
+            f"The adapter's {name} is not a linear layer with both LoRA matrices: {MERGE_ADVICE}."
+        )
+    rank = _by_pattern(config, "rank_pattern", name, config.size("r", 8))
+    if not rank == a[0] == b[1]:
+        raise config.error("r", f"and rank_pattern give {name} rank {rank}, but it has {a[0]}")
+    alpha = _by_pattern(config, "alpha_pattern", name, config.get("lora_alpha", 8.0))
+    scale = alpha / (math.sqrt(rank) if config.get("use_rslora", False) else rank)
+    return AdapterModule(name, a[0], a[1], b[0], scale)
+
+
+def _by_pattern(config: Config, key: str, name: str, default: float) -> float:
+    """As in PEFT, the first pattern that matches the end of the module's name gives the value."""
+    for pattern, value in (config.optional(key, dict) or {}).items():
+        try:
+            if re.fullmatch(rf"(.*\.)?({pattern})", name):
+                return float(value)
+        except (re.error, TypeError, ValueError):
+            raise config.error(
+                key, f"must map regular expressions to numbers: {pattern!r}"
+            ) from None
+    return default

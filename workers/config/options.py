@@ -53,8 +53,9 @@ def _check_model_impl(name: str, value: object) -> Any:
 
 def _check_image_limit(name: str, value: object) -> object:
     # vLLM scripts turn other modalities off with a 0, and here they are always off.
-    if not isinstance(value, Mapping) or any(value[key] != 0 for key in value if key != "image"):
-        raise invalid(name, "a dict like {'image': 4}", value)
+    known = ("image", "video")
+    if not isinstance(value, Mapping) or any(value[key] != 0 for key in value if key not in known):
+        raise invalid(name, "a dict like {'image': 4, 'video': 1}", value)
     for limit in value.values():
         check_int(name, limit, 0)
     return value
@@ -158,7 +159,7 @@ class EngineOptions:
     mm_processor_kwargs: Mapping[str, Any] | None = option(None, "The model's own tiling options.")
     limit_mm_per_prompt: Mapping[str, int] | None = option(
         None,
-        'The most images in a prompt, as {"image": 4}.',
+        'The most images and videos in a prompt, as {"image": 4, "video": 1}.',
         check=_check_image_limit,
         commands=_INFERENCE_COMMANDS,
     )
@@ -177,6 +178,32 @@ class EngineOptions:
         "A PDF page that takes more CPU time is refused.",
         min=0.1,
         max=3600,
+        commands=_INFERENCE_COMMANDS,
+    )
+    max_video_bytes: int = option(
+        ImageLimits().video_bytes,
+        "Larger video files are refused.",
+        min=1,
+        commands=_INFERENCE_COMMANDS,
+    )
+    max_video_pixels: int = option(
+        ImageLimits().video_pixels,
+        "A video with larger frames is refused.",
+        min=1,
+        commands=_INFERENCE_COMMANDS,
+    )
+    max_video_seconds: float = option(
+        ImageLimits().video_seconds,
+        "Longer video files are refused.",
+        min=0,
+        min_open=True,
+        commands=_INFERENCE_COMMANDS,
+    )
+    max_video_decode_seconds: float = option(
+        ImageLimits().video_decode_seconds,
+        "A video file that takes more CPU time is refused.",
+        min=0,
+        min_open=True,
         commands=_INFERENCE_COMMANDS,
     )
 
@@ -342,4 +369,11 @@ class EngineOptions:
             max_bytes=self.max_image_bytes,
             page_seconds=self.max_page_seconds,
             local_root=Path(root).expanduser().resolve() if root else None,
+            caches=self.mm_processor_cache_gb != 0,
+            reduces_jpegs=self.quantization == "w8a8",
+            max_videos=(self.limit_mm_per_prompt or {}).get("video"),
+            video_bytes=self.max_video_bytes,
+            video_pixels=self.max_video_pixels,
+            video_seconds=self.max_video_seconds,
+            video_decode_seconds=self.max_video_decode_seconds,
         )

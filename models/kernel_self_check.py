@@ -31,7 +31,6 @@ def check_kernels(
     tp_group: TPGroup,
     block_size: int,
     schemes: Collection[Scheme] = (),
-    int8: bool = False,
     lora_rank: int = 0,
 ) -> None:
     """Call before the weights load. Does nothing for CPU or reference kernels."""
@@ -39,7 +38,7 @@ def check_kernels(
         sizes = replace(
             sizes_of(config, tp_group),
             block_size=block_size,
-            schemes=frozenset([INT8] if int8 else schemes),
+            schemes=frozenset(schemes),
             lora_rank=lora_rank,
             fp8_cache=kernels.kv_dtype == FP8,
         )

@@ -86,7 +86,9 @@ def load_runner(
         kernels.kv_dtype = hardware.kv_dtype(options)
     source = SafetensorsFiles(estimator.checkpoint.weight_paths())
     schemes = estimator.estimate(options, hardware, tp_group).footprint.schemes
-    check_kernels(kernels, config, tp_group, options.kv_block_size, schemes, lora.max_rank if lora else 0)
+    check_kernels(
+        kernels, config, tp_group, options.kv_block_size, schemes, lora.max_rank if lora else 0
+    )
     with current_device(device):
         native = load_model(config, source, kernels, tp_group, options.quantization, lora)
     if hardware.shares_host:
@@ -104,7 +106,9 @@ def load_runner(
             max_tiles=plan.graph_step.tiles,
         )
     targets = native.decoder.lora and native.decoder.lora.targets
-    return executor, LoadedModel(device.type, kernels.dtype, kernels.name, plan, repr(config), targets)
+    return executor, LoadedModel(
+        device.type, kernels.dtype, kernels.name, plan, repr(config), targets
+    )
 
 
 def _plan_again(

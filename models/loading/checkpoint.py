@@ -122,11 +122,16 @@ class Checkpoint:
 
     def quant_format(self, has_experts: bool = False) -> "QuantFormat | None":
         """None unless the checkpoint is quantized. Refuses a method or variant that cannot run."""
+        # These import torch, which the gateway and `--help` must not.
+        from foveate.models.loading.quantization.registry import find_quant_format
+
         found = find_quant_format(self.config, has_experts)
         return found and replace(found, tensor_names=self._tensor_names())
 
     def _tensor_names(self) -> frozenset[str]:
         """Empty if there is no index, and the weights are not downloaded yet."""
+        from foveate.models.loading.weights import SafetensorsFiles
+
         with contextlib.suppress(ModelError):  # loading reports it
             entry = self.weights_entry()
             if entry.endswith(".json"):

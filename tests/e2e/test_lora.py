@@ -22,7 +22,6 @@ from tests.support.gpu import (
     needs_triton,
     overlapping_llm,
     runner_of,
-    slow_without_gpu,
 )
 from tests.support.idefics3 import Case, Reference
 from tests.support.lora import check_interleaved, save_adapter, two_adapters
@@ -91,7 +90,7 @@ def test_under_graphs_and_with_drafts(tiny, tiny_cases, adapters):
 
 
 @needs_triton
-@slow_without_gpu
+@pytest.mark.slow
 def test_on_the_gpu_kernels(tiny, tiny_cases, adapters):
     with gpu_llm(tiny, enable_lora=True) as llm:
         check_interleaved(llm, tiny_cases[:1], adapters)

@@ -11,7 +11,9 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import qwen_vl
 from tests.support.built import Built, questions
+from tests.support.idefics3 import Case, Reference
 from tests.support.packers import Awq, CompressedTensors, Fp8, Gptq
+from tests.support.pictures import photograph
 
 _TOWER = {"hidden_size": 32, "intermediate_size": 64, "depth": 2}
 # Two ranks get three and two of the MLP's groups of 32, and their heads cut a group in half.
@@ -106,6 +108,16 @@ def save_quantized(source, folder, recipe):
     config["quantization_config"] = recipe.packer.config(list(recipe.unquantized))
     (folder / "packed/config.json").write_text(json.dumps(config))
     return folder / "packed", folder / "unpacked"
+
+
+def pack_smolvlm(source, folder):
+    """The real weights as W4A16, the tower's too, and transformers' answer for them unpacked."""
+    recipe = Recipe(_int4(group_size=64, symmetric=False), ("lm_head",))
+    packed, unpacked = save_quantized(source, folder, recipe)
+    case = Case(
+        "Describe this image.", [photograph("astronaut.png")], {"do_image_splitting": False}
+    )
+    return packed, Reference(unpacked).answer(case, 24)
 
 
 def save_source(folder, experts):

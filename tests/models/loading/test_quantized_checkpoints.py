@@ -22,10 +22,14 @@ from foveate.workers.config.options import GIB, EngineOptions
 from foveate.workers.memory.estimate import NativeMemoryEstimator
 from foveate.workers.memory.hardware import Hardware
 from tests.support.answers import assert_same_answer, check_together, greedy
-from tests.support.idefics3 import Case, Reference
 from tests.support.packers import CompressedTensors
-from tests.support.pictures import photograph
-from tests.support.quantized import RECIPES, QuantizedCheckpoints, Recipe, save_quantized
+from tests.support.quantized import (
+    RECIPES,
+    QuantizedCheckpoints,
+    Recipe,
+    pack_smolvlm,
+    save_quantized,
+)
 from tests.support.recipes import CARRIED, load_cases
 
 CPU = torch.device("cpu")
@@ -176,10 +180,6 @@ def test_latent_attention_and_shared_experts(checkpoint_of, tmp_path, monkeypatc
 
 @pytest.mark.slow
 def test_real_smolvlm(smolvlm, tmp_path):
-    packer = CompressedTensors("pack-quantized", num_bits=4, group_size=64, symmetric=False)
-    packed, unpacked = save_quantized(smolvlm, tmp_path, Recipe(packer, ("lm_head",)))
-    image = photograph("astronaut.png")
-    case = Case("Describe this image.", [image], {"do_image_splitting": False})
-    expected = Reference(unpacked).answer(case, 24)
+    packed, expected = pack_smolvlm(smolvlm, tmp_path)
     with LLM(packed, dtype="float32") as llm:
         check_together(llm, [expected])

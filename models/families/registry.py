@@ -103,6 +103,27 @@ FAMILIES = [
         config_class="Qwen3VlMoeConfig",
         processor_class="Qwen3VlProcessor",
     ),
+    Family(
+        model_type="qwen3_5",
+        architecture="Qwen3_5ForConditionalGeneration",
+        module="qwen3_5",
+        config_class="Qwen35Config",
+        processor_class="Qwen35Processor",
+    ),
+    Family(
+        model_type="qwen3_5_moe",
+        architecture="Qwen3_5MoeForConditionalGeneration",
+        module="qwen3_5",
+        config_class="Qwen35MoeConfig",
+        processor_class="Qwen35Processor",
+    ),
+    Family(
+        model_type="gemma3",
+        architecture="Gemma3ForConditionalGeneration",
+        module="gemma3",
+        config_class="Gemma3Config",
+        processor_class="Gemma3Processor",
+    ),
 ]
 
 

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from foveate import LLM
 from foveate.cli import app
+from tests.support import gemma3
 from tests.support.answers import assert_same_answer, check_alone, check_together, greedy
 from tests.support.built import BUILDERS
 from tests.support.gpu import (
@@ -26,6 +27,11 @@ from tests.support.pictures import picture
 @pytest.fixture(params=BUILDERS)
 def family(request, built):
     return built(request.param)
+
+
+def plan_of(family, *arguments):
+    command = ["plan", str(family.folder), *arguments, "--json"]
+    return json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)
 
 
 def test_alone_together_and_on_warm_caches(family, caplog):
@@ -52,12 +58,14 @@ def test_an_image_is_encoded_once_and_prefilled_in_chunks(family):
 def test_preemption_with_overlapped_steps_and_graphs(family):
     case = family.expected[1]
     longest = len(case.prompt_token_ids) + len(case.token_ids)
-    with LLM(family.folder, dtype="float32") as llm:
-        per_token = sum(
-            cache.keys[0].nbytes * 2 // cache.keys.shape[2] for cache in runner_of(llm)._caches
-        )
+    plan = plan_of(family, "--dtype", "float32")
     # Both prompts fit, but not both answers.
-    options = {"kv_cache_memory_bytes": (2 * longest - 6) * per_token, "block_size": 1}
+    tokens = 2 * longest - 6
+    options = {"block_size": 1}
+    if family.name == "gemma3":  # two of its three groups keep a window of 7, and a chunk
+        tokens = (tokens + 4 * 7) // 3
+        options["max_num_batched_tokens"] = 9
+    options["kv_cache_memory_bytes"] = tokens * plan["kv_bytes_per_token"]
     with overlapping_llm(
         family.folder, dtype="float32", enable_prefix_caching=False, **options
     ) as llm:
@@ -89,21 +97,26 @@ def test_detail_and_a_bad_image(family):
         messages[0]["content"][0]["detail"] = detail
         return llm.chat(messages, greedy(1))[0]
 
-    with LLM(family.folder, dtype="float32") as llm:
+    # Without crops, Gemma 3 has only one size.
+    crops = gemma3.PAN_AND_SCAN if family.name == "gemma3" else {}
+    options = {"dtype": "float32", "mm_processor_kwargs": crops}
+    with LLM(family.folder, **options) as llm:
         low, high = (tokens(llm, detail) for detail in ("low", "high"))
-        good = family.expected[1]
-        bad = {**good.prompt, "multi_modal_data": {"image": b"\x89PNG\r\n\x1a\n cut short"}}
+        good = family.expected[0 if crops else 1]
+        bad = {
+            **family.expected[1].prompt,
+            "multi_modal_data": {"image": b"\x89PNG\r\n\x1a\n cut short"},
+        }
         failed, answered = llm.generate([bad, good.prompt], good.params)
     assert failed.error and low.num_image_tokens < high.num_image_tokens
     good.check(answered)
-    with LLM(family.folder, dtype="float32", max_model_len=len(high.prompt_token_ids)) as llm:
+    with LLM(family.folder, max_model_len=len(high.prompt_token_ids), **options) as llm:
         reduced = tokens(llm, "auto")
     assert reduced.detail_reduced and reduced.num_image_tokens < high.num_image_tokens
 
 
 def test_the_plan_counts_an_images_tokens_as_transformers_does(family):
-    command = ["plan", str(family.folder), "--image", "90x50", "--json"]
-    plan = json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)
+    plan = plan_of(family, "--image", "90x50")
     with_image, without = (len(family.expected[n].prompt_token_ids) for n in (1, 0))
     text = len(family.cases[1].question) - len(family.cases[0].question)  # a token is a byte
     assert plan["fits"]

@@ -158,6 +158,28 @@ def test_llava_next(printed_by, checkpoint_of):
     )
 
 
+def test_gemma3(printed_by, built):
+    folder = built("gemma3").folder
+    lines = []
+    with LLM(folder) as llm:
+        for crops in (False, True):
+            content = [
+                {"type": "image", "image": EXAMPLES / "images/receipt.webp"},
+                "What is the total?",
+            ]
+            options = {"do_pan_and_scan": crops, "pan_and_scan_min_crop_size": 128}
+            (output,) = llm.chat(
+                [{"role": "user", "content": content}],
+                SamplingParams(temperature=0, max_tokens=64),
+                mm_processor_kwargs=options,
+            )
+            lines.append(
+                f"{output.num_image_tokens} image tokens: {output.outputs[0].text.strip()}"
+            )
+    assert lines[0].startswith("9 ") and not lines[1].startswith("9 ")
+    assert printed_by("gemma3.py", folder) == "".join(f"{line}\n" for line in lines)
+
+
 def test_qwen_vl(printed_by, built):
     folder = built("qwen3_vl").folder
     with LLM(folder, mm_processor_kwargs={"max_pixels": 49152}) as llm:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from tests.support import internvl, internvl_original, qwen_vl, smolvlm2
+from tests.support import gemma3, internvl, internvl_original, qwen_vl, smolvlm2
 from tests.support.idefics3 import Case
 from tests.support.parity import answers_of
 from tests.support.pictures import picture
@@ -13,8 +13,9 @@ from tests.support.pictures import picture
 BUILDERS = {
     **{
         kind: (partial(qwen_vl.save_tiny_checkpoint, kind=kind), qwen_vl.reference)
-        for kind in qwen_vl.KINDS
+        for kind in qwen_vl.KINDS | qwen_vl.RECURRENT_KINDS
     },
+    "gemma3": (gemma3.save_tiny_checkpoint, gemma3.reference),
     "internvl_hf": (partial(internvl.save_tiny_checkpoint, model_type="qwen3"), internvl.reference),
     "internvl": (internvl_original.save_tiny_checkpoint, internvl_original.reference),
     "smolvlm2": (smolvlm2.save_tiny_checkpoint, smolvlm2.reference),
@@ -38,10 +39,11 @@ class Built:
     folder: Path
     cases: list
     expected: list
+    name: str = ""
 
 
 def build(name, folder):
     save, open_reference = BUILDERS[name]
     save(folder)
     cases = questions()
-    return Built(folder, cases, answers_of(open_reference(folder), cases))
+    return Built(folder, cases, answers_of(open_reference(folder), cases), name)

@@ -39,6 +39,12 @@ KINDS = {
     "qwen3_vl": ("Qwen3VL", _QWEN3_TOWER),
     "qwen3_vl_moe": ("Qwen3VLMoe", _QWEN3_TOWER),
 }
+_QWEN3_5_TOWER = _QWEN3_TOWER | {"deepstack_visual_indexes": []}
+RECURRENT_KINDS = {
+    "qwen3_5": ("Qwen3_5", _QWEN3_5_TOWER),
+    "qwen3_5_moe": ("Qwen3_5Moe", _QWEN3_5_TOWER),
+}
+_ALL_KINDS = KINDS | RECURRENT_KINDS
 # Two ranks get uneven shares of these heads and of an expert's width.
 _QWEN3_DECODER = {
     "head_dim": 16,
@@ -54,12 +60,26 @@ _EXPERTS = {
 }
 
 
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 10,
+    "partial_rotary_factor": 0.5,
+}
+
+
 def model_class(kind):
-    return getattr(transformers, f"{KINDS[kind][0]}ForConditionalGeneration")
+    return getattr(transformers, f"{_ALL_KINDS[kind][0]}ForConditionalGeneration")
 
 
 def _processor_name(kind):
-    return KINDS[kind][0].removesuffix("Moe") + "Processor"
+    return (
+        "Qwen3VLProcessor"
+        if kind in RECURRENT_KINDS
+        else KINDS[kind][0].removesuffix("Moe") + "Processor"
+    )
 
 
 def save_tiny_checkpoint(
@@ -73,10 +93,17 @@ def save_tiny_checkpoint(
     save_processor(folder, _processor_name(kind), images, tokenizer, TEMPLATE)
     token_id = tokenizer.convert_tokens_to_ids
     sections = [4, 2, 2] if kind.startswith("qwen3") else [2, 3, 3]
+    recurrent = {}
+    if kind in RECURRENT_KINDS:
+        sections = [2, 1, 1]
+        recurrent = _DELTA_NET
+        if kind.endswith("moe"):
+            recurrent = recurrent | {"mlp_only_layers": [], "shared_expert_intermediate_size": 27}
     text_config = {
         **DECODER_SIZES,
         **(_QWEN3_DECODER if kind.startswith("qwen3") else {}),
         **(_EXPERTS if kind.endswith("moe") else {}),
+        **recurrent,
         "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": sections},
         "bos_token_id": token_id("<|endoftext|>"),
         "eos_token_id": tokenizer.eos_token_id,
@@ -90,7 +117,7 @@ def save_tiny_checkpoint(
             "num_heads": 2,
             "patch_size": 4,
             output_width: text_config["hidden_size"],
-            **KINDS[kind][1],
+            **_ALL_KINDS[kind][1],
             **(vision_config or {}),
         },
         image_token_id=token_id("<|image_pad|>"),

@@ -49,6 +49,7 @@ def save_random_model(folder, model_class, config):
     for name, weight in model.named_parameters():
         is_scale = ("norm" in name or "ln_q" in name) and name.endswith("weight")
         mean = 1.0 if is_scale or "lambda" in name else 0.0
+        mean = -3.0 if name.endswith("A_log") else mean  # a recurrent state then fades slowly
         weight.data = mean + 0.2 * torch.randn(weight.shape, generator=generator)
     model.to(torch.bfloat16).save_pretrained(folder)
 
@@ -79,13 +80,17 @@ class PillowReference(Reference):
             )
             patches.enter_context(mock.patch.object(processing_smolvlm, "num2words", str))
             self.processor = processor_class(
-                images_class.from_pretrained(folder),
-                transformers.AutoTokenizer.from_pretrained(folder),
-                None,
+                *self._parts(
+                    images_class.from_pretrained(folder),
+                    transformers.AutoTokenizer.from_pretrained(folder),
+                ),
                 **settings,
             )
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
         self.model.generation_config.eos_token_id = None
+
+    def _parts(self, images, tokenizer):
+        return images, tokenizer, None
 
     def prompt(self, case):
         text = self.processor.tokenizer.apply_chat_template(

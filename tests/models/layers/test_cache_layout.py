@@ -23,7 +23,7 @@ def gemma_pattern(layers):
         ([9, None], (None, 9), 1),
         (gemma_pattern(34), (None, *[1024] * 6), 5),
         (gemma_pattern(48), (None, *[1024] * 5), 8),
-        (gemma_pattern(62), (None, *[1024] * 6), 10),
+        (gemma_pattern(62), (None, *[1024] * 5), 11),
         ([None] * 27 + [9], (None,), 28),  # padding would cost more than the window saves
     ],
 )

@@ -10,7 +10,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from importlib.metadata import version
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import torch
@@ -24,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     began = time.monotonic()
     arguments = _parse(argv)
     if arguments.rehearse:
-        os.environ["TRITON_INTERPRET"] = "1"
+        os.environ.update(TRITON_INTERPRET="1", OMP_NUM_THREADS="1")
     elif arguments.only != ["peer"] and not torch.cuda.is_available():
         sys.exit("torch sees no GPU. Without one, --rehearse runs all this at tiny sizes.")
     tasks = [
@@ -37,7 +38,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     results = Results(arguments.output.resolve())
     on_gpu = torch.cuda.is_available() and not arguments.rehearse
     machine = {"Device": torch.cuda.get_device_name(0) if on_gpu else "No GPU"}
-    machine |= {name: version(name) for name in ("torch", "triton", "transformers")}
+    for name in ("torch", "triton", "transformers"):
+        with suppress(PackageNotFoundError):
+            machine[name] = version(name)
     results.add("", "Machine", machine)
     print(*(f"{name}: {value}" for name, value in machine.items()), sep=", ", flush=True)
 

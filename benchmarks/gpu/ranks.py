@@ -5,6 +5,7 @@ NCCL, also inside CUDA graphs. A rehearsal runs two ranks over gloo.
 """
 
 import logging
+import multiprocessing
 from contextlib import closing
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -73,12 +74,13 @@ def check_ranks(context: Context) -> None:
         }
     )
     store = context.scratch / "ranks-store"
+    processes = multiprocessing.get_context("fork" if context.rehearsal else "spawn")
     pipes = []
     others = []
     for rank in range(1, size):
-        ours, theirs = context.processes.Pipe()
+        ours, theirs = processes.Pipe()
         arguments = (context, options, store, rank, theirs)
-        others.append(context.processes.Process(target=_serve, args=arguments, daemon=True))
+        others.append(processes.Process(target=_serve, args=arguments, daemon=True))
         others[-1].start()
         theirs.close()
         pipes.append(ours)

@@ -25,13 +25,13 @@ _MAX_PARALLEL = 12
 _LOG_TAIL_LINES = 25
 # A rehearsal forks its tasks from a process that has imported these, which saves seconds on each.
 # CUDA does not survive a fork.
-_PRELOADED = ["benchmarks.gpu.parity", "benchmarks.gpu.profile", "benchmarks.gpu.tiles"]
+_PRELOADED = [f"benchmarks.gpu.{name}" for name in ("baselines", "parity", "profile", "tiles")]
 
 
 class Task(NamedTuple):
     stage: str
     name: str
-    function: str  # "module:name" in this package. It takes a `Context`, and the arguments.
+    function: str  # "module:name". It takes a `Context`, and the arguments.
     arguments: tuple[Any, ...] = ()
     is_timed: bool = True  # so nothing may run beside it
     seconds: float = 300  # after which it counts as hung
@@ -47,10 +47,6 @@ class Context:
     @property
     def device(self) -> torch.device:
         return torch.device("cpu" if self.rehearsal else "cuda:0")
-
-    @property
-    def processes(self) -> Any:
-        return multiprocessing.get_context("forkserver" if self.rehearsal else "spawn")
 
     def report(self, table: str, row: dict[str, Any]) -> None:
         print(table, row, flush=True)
@@ -110,7 +106,8 @@ def _start(task: Task, context: Context) -> _Running:
     log.parent.mkdir(exist_ok=True)
     log.write_text("")
     arguments = (task, replace(context, task=task.name), log)
-    process = context.processes.Process(target=_run_here, args=arguments)
+    processes = multiprocessing.get_context("forkserver" if context.rehearsal else "spawn")
+    process = processes.Process(target=_run_here, args=arguments)
     process.start()
     return _Running(task, process, time.monotonic())
 
@@ -119,7 +116,9 @@ def _run_here(task: Task, context: Context, log: Path) -> None:
     with log.open("a") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
-    function = pkgutil.resolve_name(task.function.replace(".", f"{__package__}.", 1))
+    if not task.is_timed:
+        torch.set_num_threads(1)  # the other cores have tasks of their own
+    function = pkgutil.resolve_name(task.function)
     fallbacks = FallbackRecorder()
     if task.stage != "tests":  # some of which provoke a fallback
         logging.getLogger("foveate").addHandler(fallbacks)

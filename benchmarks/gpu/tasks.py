@@ -50,12 +50,9 @@ SWEEPS = [
         for kernel in ("gated matmul", "matmul")
     ),
     Sweep("decode attention", "qwen3_vl_2b", 64, "fp8"),
-    *(
-        Sweep(kernel, model, rows)
-        for model in ("phi35_vision", "deepseek_vl2_small")
-        for kernel, rows in (("decode attention", 64), ("prefill attention", 2048))
-        if (kernel, model) != ("prefill attention", "deepseek_vl2_small")
-    ),
+    Sweep("decode attention", "phi35_vision", 64),
+    Sweep("prefill attention", "phi35_vision", 2048),
+    Sweep("decode attention", "deepseek_vl2_small", 64),
     Sweep("expanded attention", "deepseek_vl2_small", 2048),
     *(Sweep("experts", "deepseek_vl2_tiny", rows) for rows in (8, 1024, 8192)),
 ]
@@ -63,33 +60,37 @@ SWEEPS = [
 
 def all_tasks(model: str | None, peer: str | None, peer_model: str | None) -> Iterator[Task]:
     for name, arguments in SUITES.items():
-        yield Task("tests", f"tests: {name}", ".tasks:run_suite", (arguments,), False, 480)
+        yield Task(
+            "tests", f"tests: {name}", "benchmarks.gpu.tasks:run_suite", (arguments,), False, 480
+        )
     for family in FAMILIES:
-        yield Task("parity", f"parity: {family.model_type}", ".parity:tiny", (family,), False)
+        yield Task(
+            "parity", f"parity: {family.model_type}", "benchmarks.gpu.parity:tiny", (family,), False
+        )
     if peer:
-        yield Task("peer", f"peer: {peer}", ".speed:time_peer", (peer, peer_model))
+        yield Task("peer", f"peer: {peer}", "benchmarks.gpu.speed:time_peer", (peer, peer_model))
     if model:
         yield _speed(model)
     yield _speed(QWEN)
-    yield Task("speed", f"speed: {QWEN} in transformers", ".baselines:time_qwen")
-    yield Task("profile", f"profile: {QWEN}", ".profile:profile", (QWEN,))
-    yield Task("parity", f"parity: {QWEN}", ".parity:real_size")
-    yield Task("nccl", "nccl", ".ranks:check_ranks")
+    yield Task("speed", f"speed: {QWEN} in transformers", "benchmarks.gpu.baselines:time_qwen")
+    yield Task("profile", f"profile: {QWEN}", "benchmarks.gpu.profile:profile", (QWEN,))
+    yield Task("parity", f"parity: {QWEN}", "benchmarks.gpu.parity:real_size")
+    yield Task("nccl", "nccl", "benchmarks.gpu.ranks:check_ranks")
     yield _speed(QWEN, quantization="fp8", kv_cache_dtype="fp8")
     yield _speed(PHI)
-    yield Task("speed", f"speed: {PHI} in transformers", ".baselines:time_phi")
+    yield Task("speed", f"speed: {PHI} in transformers", "benchmarks.gpu.baselines:time_phi")
     yield _speed(QWEN, quantization="int4")
     yield _speed(DEEPSEEK)
     yield _speed(PHI, quantization="int8")
     yield _speed(DEEPSEEK, quantization="int8")
     for sweep in SWEEPS:
         name = ", ".join(map(str, filter(None, sweep)))
-        yield Task("tiles", f"tiles: {name}", ".tiles:tune", (sweep,))
+        yield Task("tiles", f"tiles: {name}", "benchmarks.gpu.tiles:tune", (sweep,))
 
 
 def _speed(model: str, **options: str) -> Task:
     name = ", ".join([f"speed: {model} in Foveate", *map("=".join, options.items())])
-    return Task("speed", name, ".speed:time_foveate", (model, options))
+    return Task("speed", name, "benchmarks.gpu.speed:time_foveate", (model, options))
 
 
 def run_suite(context: Context, arguments: list[str]) -> None:

@@ -85,11 +85,12 @@ def _search(
                 except Exception as error:  # too large for the shared memory, or for the compiler
                     print(f"{key} {name}={choice}: {type(error).__name__}")
                     break
-                if seconds * _LEAST_GAIN > fastest:
+                if seconds * _LEAST_GAIN <= fastest:
+                    fastest = seconds
+                    best[name] = choice
+                    _save(context, key, best)
+                elif name != "stages":  # attention gains a buffer only with every second stage
                     break
-                fastest = seconds
-                best[name] = choice
-                _save(context, key, best)
     changes = ", ".join(f"{name}={value}" for name, value in best.items())
     row = {"Launch": key, "Default, µs": before * 1e6, "Tuned, µs": fastest * 1e6}
     context.report("Tile sizes", row | {"Changes": changes})

@@ -94,14 +94,15 @@ def overlapping_llm(folder, **options):
 
 
 @contextlib.contextmanager
-def gpu_llm(folder, dtype="float32", **options):
+def gpu_llm(folder, dtype="float32", capability=80, **options):
+    """`capability` is that of the interpreted GPU."""
     with contextlib.ExitStack() as stack:
         if HAS_GPU:
             llm = LLM(folder, dtype=dtype, kv_cache_memory_bytes=2**28, max_num_seqs=16, **options)
         else:
             stack.enter_context(_large_tiles())
             stack.enter_context(_lean_interpreter())
-            kernels = gpu_kernels(getattr(torch, dtype), processors=1)
+            kernels = gpu_kernels(getattr(torch, dtype), processors=1, capability=capability)
             changes = {"select_kernels": lambda *_: kernels, "check_kernels": mock.DEFAULT}
             if options.pop("kv_cache_dtype", None):  # which a CPU would refuse
                 kernels.kv_dtype = torch.float8_e4m3fn

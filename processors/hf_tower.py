@@ -19,7 +19,7 @@ from foveate.models.hf_backend.tower import TransformersTowerConfig
 from foveate.models.hf_backend.tower_inputs import image_token_ids, pack_inputs
 from foveate.processors.cost import check_aborted
 from foveate.processors.errors import ErrorCode, RequestError
-from foveate.processors.hf_backend import Inputs, TransformersProcessor
+from foveate.processors.hf_backend import Inputs, TransformersProcessor, load_processor
 from foveate.processors.layout import (
     ImagePlan,
     ItemCollector,
@@ -32,7 +32,18 @@ from foveate.processors.layout import (
 from foveate.processors.settings import ProcessorSettings
 
 _SAMPLE_SIZES = ((112, 84), (56, 140))
+_LARGE_SIZES = [(4096, 4096), (3072, 4096), (2048, 4096), (1024, 4096)]
 _PER_TOKEN = re.compile(r"input_ids|attention_mask|\w*token_type_ids")
+
+
+def largest_image_tokens(files: ModelFiles, options: Mapping[str, Any]) -> int | None:
+    """About the most tokens that an image takes. None if the processor cannot count by size."""
+    processor = load_processor(files)
+    try:
+        counts = processor._get_num_multimodal_tokens(image_sizes=_LARGE_SIZES, **options)
+        return int(max(counts["num_image_tokens"]))
+    except Exception:  # not every processor has this method, and invalid options fail later
+        return None
 
 
 class TowerProcessor(TransformersProcessor):

@@ -73,11 +73,13 @@ def _compare(
     token_ids, expected = _generate(reference, prompt.inputs)
 
     decoder = read_decoder(narrow_config, "the miniature", max_model_len=1)
+    decoder = replace(decoder, deepstack_layers=config.decoder.deepstack_layers)
     miniature = replace(
         config, hf_class=hf_class, hf_config=hf_config, decoder=decoder, quant_format=None
     )
     model = miniature.build(Weights(_InMemory(stored), Kernels(_CPU, torch.float32), TPGroup()))
-    rows = model.encode(prompt.items)[:, : decoder.hidden]
+    wide_rows = model.encode(prompt.items).unflatten(1, (-1, config.decoder.hidden))
+    rows = wide_rows[:, :, : decoder.hidden].flatten(1)
     logits = _decode(model.decoder, token_ids % _VOCAB_SIZE, rows, prompt)
     return float((logits - expected).abs().max().nan_to_num(torch.inf))
 
@@ -86,7 +88,7 @@ def _cut_layers(text_config: Any, decoder: DecoderConfig) -> None:
     """Keeps the layers up to the first of each kind, and shortens a window so that it is passed."""
     with_experts = decoder.experts.layers if decoder.experts else ()
     kinds = [(spec, layer in with_experts) for layer, spec in enumerate(decoder.attention)]
-    layers = min(max(2, 1 + max(map(kinds.index, kinds))), len(kinds))
+    layers = min(max(2, 1 + decoder.deepstack_layers, 1 + max(map(kinds.index, kinds))), len(kinds))
     for key, value in list(vars(text_config).items()):
         if key.endswith("layer_types") and value:
             setattr(text_config, key, value[:layers])
@@ -148,6 +150,8 @@ def _narrow_text_model(model: Any, decoder: DecoderConfig) -> Any:
     width = config.hidden_size
 
     def narrowed(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if deepstack := kwargs.get("deepstack_visual_embeds"):
+            kwargs = kwargs | {"deepstack_visual_embeds": [own[:, :width] for own in deepstack]}
         return args, kwargs | {"inputs_embeds": kwargs["inputs_embeds"][..., :width]}
 
     body = on_meta_device(type(wide), config)
@@ -197,7 +201,7 @@ def _decode(decoder: Decoder, token_ids: Tensor, rows: Tensor, prompt: SamplePro
     positions = torch.cat([prompt.positions, later[:, None].expand(-1, prompt.positions.shape[1])])
     is_long = count > (decoder.config.rope.switch or count)
     x = decoder.embed(token_ids)
-    decoder.merge_image_rows(x, prompt.image_indices, rows)
+    deepstack = decoder.merge_image_rows(x, prompt.image_indices, rows)
     inputs = {
         "positions": positions,
         "long_rope": torch.full([count], int(is_long)),
@@ -211,7 +215,8 @@ def _decode(decoder: Decoder, token_ids: Tensor, rows: Tensor, prompt: SamplePro
     for group in range(groups):
         inputs[group_key("slots", group)] = torch.arange(count) + group * count
         inputs[group_key("tables", group)] = torch.tensor([[group]])
-    logits = decoder.logits(decoder(x, inputs, decoder.allocate_cache(groups, count, 1)))
+    caches = decoder.allocate_cache(groups, count, state_slots=1)
+    logits = decoder.logits(decoder(x, inputs, caches, deepstack=deepstack))
     assert logits is not None, "there is one rank"
     return logits
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from foveate.models.errors import UnsupportedVariantError
+from foveate.models.families.qwen3_vl import Qwen3VlConfig, Qwen3VlMoeConfig
 from foveate.models.layers.decoder_config import (
     MISTRAL,
     QWEN2,
@@ -19,7 +20,8 @@ from foveate.models.loading.config import Config
 class _TextModel(NamedTuple):
     kind: DecoderType | None = None  # None for a type that the native families know
     mrope_section: list[int] | None = None  # the default, if positions have three axes
-    interleaved_rope: bool = False
+    interleaved_axes: bool = False  # the axes take turns among the frequencies
+    interleaved_rope: bool = False  # adjacent dimensions rotate as pairs
 
 
 def _deepseek_ocr_experts(config: Config, layers: int) -> ExpertsConfig | None:
@@ -49,6 +51,8 @@ _TEXT_MODELS = {
     "paddleocr_vl_text": _TextModel(DecoderType(), [16, 24, 24]),
     "qwen2_5_vl_text": _TextModel(QWEN2, [16, 24, 24]),
     "qwen2_vl_text": _TextModel(QWEN2, [16, 24, 24]),
+    "qwen3_vl_text": _TextModel(Qwen3VlConfig.decoder_type, [24, 20, 20], True),
+    "qwen3_vl_moe_text": _TextModel(Qwen3VlMoeConfig.decoder_type, [24, 20, 20], True),
 }
 
 
@@ -80,5 +84,6 @@ def read_decoder(text_config: Any, source: str, max_model_len: int | None) -> De
         decoder = replace(decoder, attention=specs)
     if model.mrope_section is None:
         return decoder
-    axes = mrope_axes(parameters, len(decoder.rope.frequencies), model.mrope_section, False)
+    frequencies = len(decoder.rope.frequencies)
+    axes = mrope_axes(parameters, frequencies, model.mrope_section, model.interleaved_axes)
     return replace(decoder, rope=replace(decoder.rope, axes=axes))

@@ -8,7 +8,7 @@ import contextlib
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -24,16 +24,19 @@ from foveate.models.hf_backend.structure import (
 )
 from foveate.models.hf_backend.text_models import read_decoder
 from foveate.models.hf_backend.tower_inputs import image_token_ids, on_device, unpack_inputs
-from foveate.models.kernels.reference import Kernels
+from foveate.models.hf_backend.tower_modules import (
+    KernelLinear,
+    NoEmbeddings,
+    ReachedTextModel,
+    stop_at_text_model,
+)
 from foveate.models.layers.decoder import Decoder
-from foveate.models.layers.linear import Linear
 from foveate.models.layers.tower import HALF_SCALE, TowerConfig
 from foveate.models.loading import remote_code
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.weights import Weights
 
 _CELLS_PER_TILE_SIDE = 16  # so `max_num_batched_tiles` counts 256 image tokens as a tile
-_MAX_IMAGE_TOKENS = 16384
 _MERGE_KEYS = ("spatial_merge_size", "scale_factor", "hidden_stride")  # patches along a row's side
 
 
@@ -41,6 +44,7 @@ _MERGE_KEYS = ("spatial_merge_size", "scale_factor", "hidden_stride")  # patches
 class TransformersTowerConfig(ModelConfig):
     hf_class: Any
     hf_config: Any = field(repr=False)
+    max_image_tokens: int = 16384  # for the memory plan, unless the processor can tell
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
@@ -66,10 +70,13 @@ class TransformersTowerConfig(ModelConfig):
             raise UnsupportedVariantError(f"{hf_class.__name__} has tokens beyond its vocab_size.")
         vision = getattr(hf_config, "vision_config", None)
         shuffle = _first_size((vision, hf_config), _MERGE_KEYS, 1)
+        deepstack = getattr(vision, "deepstack_visual_indexes", None) or ()
         tower = _approximate_tower(vision, shuffle)
         return cls(
             model_class=TransformersTower,
-            decoder=replace(decoder, tied_head=head.weight is embeddings),
+            decoder=replace(
+                decoder, tied_head=head.weight is embeddings, deepstack_layers=len(deepstack)
+            ),
             tower=tower,
             tower_blocks=tower.layers,
             pixel_scale=HALF_SCALE,  # unused: the processor normalises
@@ -81,7 +88,7 @@ class TransformersTowerConfig(ModelConfig):
 
     @property
     def max_item_rows(self) -> int:
-        return min(_MAX_IMAGE_TOKENS, self.decoder.max_positions)
+        return min(self.max_image_tokens, self.decoder.max_positions)
 
 
 def _first_size(sections: Sequence[Any], keys: Sequence[str], default: int) -> int:
@@ -106,53 +113,6 @@ def _approximate_tower(vision: Any, shuffle: int) -> TowerConfig:
     )
 
 
-class _ReachedTextModel(BaseException):
-    """Unwinds the forward pass. Not an Exception, which the model's code might catch."""
-
-    def __init__(self, embeddings: Tensor) -> None:
-        self.embeddings = embeddings
-
-
-def _stop_at_text_model(*args: Any, inputs_embeds: Tensor, **kwargs: Any) -> NoReturn:
-    raise _ReachedTextModel(inputs_embeds)
-
-
-def _placeholder(kernels: Kernels) -> Tensor:
-    """Model code reads a layer's dtype and device from its `weight`."""
-    tensor = torch.empty(0, dtype=kernels.dtype, device=kernels.device)
-    vars(tensor)["_is_hf_initialized"] = True
-    return tensor
-
-
-class _NoEmbeddings(nn.Module):
-    """Our decoder embeds the text tokens."""
-
-    def __init__(self, hidden: int, kernels: Kernels) -> None:
-        super().__init__()
-        self.embedding_dim = hidden
-        self.weight = _placeholder(kernels)
-
-    def forward(self, token_ids: Tensor) -> Tensor:
-        return self.weight.new_zeros(*token_ids.shape, self.embedding_dim)
-
-
-class _KernelLinear(nn.Module):
-    """A tower's `nn.Linear`, with our kernels and weight formats."""
-
-    def __init__(self, layer: nn.Linear, weights: Weights) -> None:
-        super().__init__()
-        self.out_features = layer.out_features
-        self.in_features = layer.in_features
-        self.weight = _placeholder(weights.kernels)
-        self.bias = None if layer.bias is None else self.weight
-        outputs = {"": layer.out_features}
-        self._linear = Linear.load(weights, outputs, layer.in_features, layer.bias is not None)
-
-    def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, self.in_features).to(self.weight.dtype).contiguous()
-        return self._linear(rows).view(*x.shape[:-1], self.out_features).to(x.dtype)
-
-
 class TransformersTower(Model):
     def __init__(self, weights: Weights, config: TransformersTowerConfig) -> None:
         self._kernels = weights.kernels
@@ -161,7 +121,7 @@ class TransformersTower(Model):
         parts = TextParts.of(whole)
         scopes = _stored_scopes(whole, weights)
         linears = {
-            name: _KernelLinear(layer, scopes[name])
+            name: KernelLinear(layer, scopes[name])
             for name, layer in whole.named_modules()
             if type(layer) is nn.Linear
             and name in scopes
@@ -182,10 +142,10 @@ class TransformersTower(Model):
         inputs = {name: on_device(value, device, dtype) for name, value in inputs.items()}
         try:
             self._tower(**inputs)
-        except _ReachedTextModel as call:
+        except ReachedTextModel as call:
             token_ids = inputs["input_ids"][0]
             is_image = torch.isin(token_ids, token_ids.new_tensor(self._image_token_ids))
-            return call.embeddings[0, is_image].to(dtype)
+            return torch.cat([call.embeddings[0, is_image], *call.deepstack], dim=1).to(dtype)
         raise RuntimeError("its forward pass never calls the text model")
 
 
@@ -230,10 +190,10 @@ def _load_tower(
 
     def strip(model: Any) -> None:
         body = model.get_submodule(parts.body)
-        body.embed_tokens = _NoEmbeddings(body.embed_tokens.embedding_dim, kernels)
+        body.embed_tokens = NoEmbeddings(body.embed_tokens.embedding_dim, kernels)
         body.layers = nn.ModuleList()
         body.norm = nn.LayerNorm(1, bias=False)  # a model's dtype is that of its parameters
-        body.forward = _stop_at_text_model
+        body.forward = stop_at_text_model
         model.set_submodule(parts.head, nn.Identity())
         for name, layer in pending.items():
             model.set_submodule(name, layer)

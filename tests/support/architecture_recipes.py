@@ -8,6 +8,7 @@ from tests.support.tiny_configs import TEXT_WIDTH
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     cannot_build: str = ""  # the reason
+    needs_torchvision: bool = False  # the processor's constructor reads its video part
     model_type: str | None = None  # if it is not the recipe's name
     start_from: dict = field(default_factory=dict)  # arguments of the full-size config
     config: dict = field(default_factory=dict)  # merged into the tiny config
@@ -63,6 +64,7 @@ _GEMMA3 = Recipe(
 )
 _NO_VOCABULARY = Recipe(cannot_build="it needs a vocabulary of image codes")
 _NO_IMAGES = Recipe(cannot_build="it takes no still images")
+_NEEDS_VIDEO = Recipe(needs_torchvision=True)
 _NEEDS_TIMM = Recipe(cannot_build="its tower needs timm")
 
 RECIPES = {
@@ -73,6 +75,7 @@ RECIPES = {
         token_keys={"image_token": "img_patch_token"},
     ),
     "blip-2": Recipe(images={"size": _square(224)}, settings={"num_query_tokens": 32}, tag=""),
+    "blip": Recipe(cannot_build="its `generate` drops the prompt's last token"),
     "chameleon": _NO_VOCABULARY,
     "cosmos3_omni": _QWEN3_VL,
     "deepseek_ocr2": Recipe(
@@ -87,17 +90,23 @@ RECIPES = {
     "emu3": _NO_VOCABULARY,
     "evolla": _NO_IMAGES,
     "fast_vlm": _NEEDS_TIMM,
+    "fuyu": Recipe(tokens={"speaker_token": "|SPEAKER|", "newline_token": "|NEWLINE|"}),
     "gemma3": _GEMMA3,
     "gemma3n": _NEEDS_TIMM,
-    "gemma4": Recipe(start_from={"vision_config": {}}, audio="Gemma4AudioFeatureExtractor"),
+    "gemma4": Recipe(
+        start_from={"vision_config": {}},
+        audio="Gemma4AudioFeatureExtractor",
+        tokens={name: f"<{name}>" for name in ("audio_token", "boa_token", "eoa_token")},
+    ),
     "glm46v": _GLM_4V,
     "glm4v": _GLM_4V,
-    "glm4v_moe": _GLM_OCR,
+    "glm4v_moe": replace(_GLM_OCR, start_from=_text(head_dim=128)),
     "glm_ocr": _GLM_OCR,
     "glmga": replace(_GLM_4V, images_of=None),
     "got_ocr2": Recipe(config=_vision(global_attn_indexes=[]), images={"size": _square(1024)}),
     "hunyuan_vl": Recipe(
-        start_from=_text(head_dim=32, rope_parameters={"mrope_section": [4, 4, 4, 4]})
+        start_from=_text(head_dim=32, rope_parameters={"mrope_section": [4, 4, 4, 4]}),
+        tag="<image_start_token><image_token><image_end_token>",
     ),
     "idefics3": _IDEFICS3,
     "instructblipvideo": _NO_IMAGES,
@@ -124,6 +133,8 @@ RECIPES = {
         _MISTRAL3, model_type="mistral3", start_from=_text(model_type="ministral3")
     ),
     "mistral3": _MISTRAL3,
+    "minicpmv4_6": _NEEDS_VIDEO,
+    "minicpmv4_7": _NEEDS_VIDEO,
     "mistral4": _NO_IMAGES,
     "mistral_large4": _MISTRAL3,
     "mllama": Recipe(
@@ -142,7 +153,7 @@ RECIPES = {
         config=_text(vocab_size=2048) | {"vocab_size": 2048},
         images={"size": _square(224), "image_seq_length": 256},
     ),
-    "pix2struct": Recipe(config=_vision(hidden_size=TEXT_WIDTH), tag=""),
+    "pix2struct": Recipe(cannot_build="its processor gives no prompt tokens"),
     "pixtral": Recipe(
         model_type="llava",
         start_from=_vision(model_type="pixtral") | _text(model_type="mistral"),

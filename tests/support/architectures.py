@@ -63,6 +63,8 @@ def build(name, folder, **changes):
     recipe = RECIPES.get(name, Recipe())
     if recipe.cannot_build:
         raise CannotBuild(recipe.cannot_build)
+    if recipe.needs_torchvision and not is_torchvision_available():
+        raise CannotBuild("its processor needs torchvision")
     model_type = recipe.model_type or name
     processor = save_processor(name, folder)
     tokenizer = processor.tokenizer

@@ -68,6 +68,7 @@ def open_checkpoint(options: EngineOptions, files: ModelFiles) -> Checkpoint:
 
 class EngineBuilder(ABC):
     config_summary = ""  # every rank's `LoadedModel.config` must equal it
+    _large_images = "With detail='auto', larger images are scaled down."
     # Each backend's constructor sets these.
     estimator: MemoryEstimator
     processor: PromptProcessor  # until `build`, for the longest context that the options allow
@@ -151,9 +152,10 @@ class EngineBuilder(ABC):
         if plan.max_item_rows and plan.max_item_rows < self.estimator.max_item_rows:
             logger.warning(
                 "An image may take at most %d tokens, the most that there is memory to encode; "
-                "the model allows %d. With detail='auto', larger images are scaled down.",
+                "the model allows %d. %s",
                 plan.max_item_rows,
                 self.estimator.max_item_rows,
+                self._large_images,
             )
         wanted = self.estimator.is_paged and self.options.wants_graphs
         if loaded[0].device_type == "cuda" and wanted and not plan.graph_bytes:

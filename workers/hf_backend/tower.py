@@ -1,6 +1,7 @@
 """The memory estimator and the engine builder for transformers' tower with our decoder."""
 
 import logging
+from dataclasses import replace
 
 from foveate.models.errors import ModelError, UnsupportedVariantError
 from foveate.models.families.registry import architecture_name
@@ -10,7 +11,7 @@ from foveate.models.hf_backend.model import model_class, read_config
 from foveate.models.hf_backend.tower import TransformersTowerConfig
 from foveate.models.loading.code_references import MODEL_CLASSES
 from foveate.models.parallel import TPGroup
-from foveate.processors.hf_tower import TowerProcessor
+from foveate.processors.hf_tower import TowerProcessor, largest_image_tokens
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import LoadedModel, PagedEngineBuilder, open_checkpoint
 from foveate.workers.hf_backend.builder import stop_token_ids
@@ -35,6 +36,8 @@ class TowerMemoryEstimator(NativeMemoryEstimator):
             raise UnsupportedVariantError("The weights are pickled.")
         hf_class = model_class(files, hf_config)
         config = TransformersTowerConfig.of(checkpoint, hf_class, hf_config, options.max_model_len)
+        if tokens := largest_image_tokens(files, options.mm_processor_kwargs or {}):
+            config = replace(config, max_image_tokens=tokens)
         super().__init__(checkpoint, config)
 
     def prefill_graph_bytes(
@@ -49,6 +52,7 @@ class TowerEngineBuilder(PagedEngineBuilder):
 
     estimator: TowerMemoryEstimator
     processor: TowerProcessor
+    _large_images = "A larger image is refused."
 
     def __init__(self, options: EngineOptions, files: ModelFiles) -> None:
         super().__init__(options, files)
@@ -75,6 +79,12 @@ class TowerEngineBuilder(PagedEngineBuilder):
             raise UnsupportedVariantError(
                 f"{subject} differs from transformers' own forward pass, by {error:.2g} in a logit."
             )
+
+    def _shared_plan(self, loaded: list[LoadedModel]) -> MemoryPlan:
+        """A request's options may ask for more tokens than planned, unless memory is short."""
+        plan = super()._shared_plan(loaded)
+        is_short = (plan.max_item_rows or 0) < self.estimator.max_item_rows
+        return plan if is_short else replace(plan, max_item_rows=None)
 
     def _make_scheduler(self, plan: MemoryPlan, model: LoadedModel) -> Scheduler:
         logger.info(

@@ -29,6 +29,7 @@ QUICK = ["llava_onevision", "mistral3", "paddleocr_vl"]
 SLOW = [
     *("deepseek_ocr2", "deepseek_vl", "glm4v", "glm_ocr", "idefics2", "janus", "lighton_ocr"),
     *("llava", "llava_onevision1_5", "ovis2", "ovis2_5", "pixtral", "qianfan_ocr", "vipllava"),
+    "cosmos3_omni",
 ]
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
@@ -165,6 +166,16 @@ def test_an_image_that_memory_cannot_encode_is_refused(onevision, monkeypatch):
         llm.generate(reference.prompt(Case("What?", [picture(90, 60)])))
 
 
+@pytest.mark.slow
+def test_a_request_may_ask_for_a_larger_image_than_planned(tiny_of):
+    folder, reference = tiny_of("mistral3")
+    small, large = ({"size": {"longest_edge": edge}} for edge in (500, 700))
+    expected = answers_of(reference, [Case("What?", [picture(700, 700)], large)])
+    assert plan_of(folder, mm_processor_kwargs=small).estimator.max_item_rows == 18 * 18
+    with LLM(folder, dtype="float32", mm_processor_kwargs=small) as llm:
+        assert check_alone(llm, expected)[0].num_image_tokens == 25 * 25
+
+
 def test_pages_and_token_counts(onevision):
     llm, _ = onevision
     messages = Case("Read.", [text_pdf("one", "two")]).messages
@@ -182,6 +193,7 @@ def test_the_plan_counts_what_is_loaded(tiny_of, onevision):
     token_ids = reference.inputs(Case("", [picture(90, 60)]))["input_ids"]
     assert report.image.tokens == (token_ids == reference.processor.image_token_id).sum()
     assert report.estimator.is_paged
+    assert report.estimator.max_item_rows < 100  # three tiles of 16 tokens, and their row ends
     # The checkpoint is in 16 bits. A second copy of the decoder would double this.
     assert report.plan.weight_bytes < 1.2 * (folder / "model.safetensors").stat().st_size
     held = sum(weight.numel() for weight in model_of(llm)._tower.parameters())

@@ -4,7 +4,8 @@ It does so only where the result is transformers' own. Anything unusual is left 
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import tokenizers
@@ -29,6 +30,14 @@ _QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Combining marks count as letters.
+_QWEN35_WORDS = _QWEN2_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(
+    r"\s\p{L}", r"\s\p{L}\p{M}"
+)
+_BPE_OPTIONS = (
+    *("byte_fallback", "continuing_subword_prefix", "dropout", "end_of_word_suffix"),
+    *("fuse_unk", "ignore_merges", "unk_token"),
+)
 
 
 def _use_gpt2_pipeline(backend: Any, add_prefix_space: bool) -> None:
@@ -37,12 +46,19 @@ def _use_gpt2_pipeline(backend: Any, add_prefix_space: bool) -> None:
     backend.decoder = decoders.ByteLevel()
 
 
-def _use_qwen2_pipeline(backend: Any, add_prefix_space: bool) -> None:
-    words = pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated")
+def _use_qwen_pipeline(words: str, backend: Any, add_prefix_space: bool) -> None:
+    to_words = pre_tokenizers.Split(Regex(words), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space, use_regex=False)
     backend.normalizer = normalizers.NFC()
-    backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
+    backend.pre_tokenizer = pre_tokenizers.Sequence([to_words, to_bytes])
     backend.decoder = decoders.ByteLevel()
+
+
+def _use_gemma_pipeline(backend: Any, add_prefix_space: bool) -> None:
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    backend.decoder = decoders.Sequence(steps)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,21 +66,39 @@ class _TokenizerClass:
     """What one of transformers' classes does to tokenizer.json."""
 
     replace_pipeline: Callable[[Any, bool], None] | None = None
-    end_of_text_names: tuple[str, ...] = ()  # the named tokens that are <|endoftext|> by default
+    default_tokens: Mapping[str, str] = field(default_factory=dict)
+    falls_back_to_bytes: bool = False  # its BPE model's only option
+    resets_special_tokens: bool = False
 
 
 _AS_STORED = _TokenizerClass()
-_GPT2 = _TokenizerClass(_use_gpt2_pipeline, ("bos_token", "eos_token", "unk_token"))
-_QWEN2 = _TokenizerClass(_use_qwen2_pipeline, ("eos_token", "pad_token", "unk_token"))
+_GPT2 = _TokenizerClass(
+    _use_gpt2_pipeline, dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT)
+)
+_QWEN_TOKENS = dict.fromkeys(("eos_token", "pad_token", "unk_token"), _END_OF_TEXT)
+_QWEN2 = _TokenizerClass(
+    partial(_use_qwen_pipeline, _QWEN2_WORDS), _QWEN_TOKENS, resets_special_tokens=True
+)
+_QWEN35 = _TokenizerClass(partial(_use_qwen_pipeline, _QWEN35_WORDS), _QWEN_TOKENS)
+_GEMMA = _TokenizerClass(
+    _use_gemma_pipeline,
+    {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "mask", "pad", "unk")},
+    falls_back_to_bytes=True,
+)
 _GENERIC = {"TokenizersBackend": _AS_STORED, "PreTrainedTokenizer": _AS_STORED}
 # AutoTokenizer's choice, by model type and then by the class that tokenizer_config.json names.
 _AUTO_CLASSES: dict[str, dict[str, _TokenizerClass]] = {
+    "gemma3": {**_GENERIC, "GemmaTokenizer": _GEMMA},
     "idefics3": {**_GENERIC, "GPT2Tokenizer": _GPT2},
     "llava_next": {**_GENERIC, "LlamaTokenizer": _AS_STORED},
     "smolvlm": {**_GENERIC, "GPT2Tokenizer": _AS_STORED},
     **{
         model_type: {**_GENERIC, "Qwen2Tokenizer": _QWEN2}
         for model_type in ("internvl", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+    },
+    **{
+        model_type: dict.fromkeys((*_GENERIC, "Qwen2Tokenizer", "Qwen3_5Tokenizer"), _QWEN35)
+        for model_type in ("qwen3_5", "qwen3_5_moe")
     },
 }
 
@@ -118,7 +152,7 @@ def load_stored_tokenizer(checkpoint: Checkpoint, as_stored: bool) -> StoredToke
     if backend.padding or not _has_tokens(backend, settings, [*named.values(), *extra], chosen):
         return None
     if chosen.replace_pipeline:
-        if not _is_plain_bpe(backend.model):
+        if not _has_same_model(backend.model, chosen, named.get("unk_token")):
             return None
         chosen.replace_pipeline(backend, bool(settings.get("add_prefix_space")))
     backend.no_truncation()
@@ -148,7 +182,7 @@ def _special_tokens(
     settings: Mapping[str, Any], chosen: _TokenizerClass
 ) -> tuple[dict[str, str], list[str]]:
     """The named special tokens, and the others."""
-    named: dict[str, Any] = dict.fromkeys(chosen.end_of_text_names, _END_OF_TEXT)
+    named: dict[str, Any] = dict(chosen.default_tokens)
     for key, value in settings.items():
         if key in _STANDARD_NAMES or (key.endswith("_token") and isinstance(value, str | dict)):
             named[key] = value
@@ -176,19 +210,16 @@ def _has_tokens(
     by_content = {token["content"]: token for token in added.values()}
     if not all(isinstance(token, str) and token in by_content for token in special):
         return False
-    # A class with a pipeline of its own adds its special tokens anew.
-    return chosen is _AS_STORED or all(
-        by_content[token] == AddedToken(token, special=True).__getstate__() for token in special
+    return not chosen.resets_special_tokens or all(
+        by_content[token] == AddedToken(str(token), special=True).__getstate__()
+        for token in special
     )
 
 
-def _is_plain_bpe(model: Any) -> bool:
-    options = (
-        "byte_fallback",
-        "continuing_subword_prefix",
-        "dropout",
-        "end_of_word_suffix",
-        "ignore_merges",
-        "unk_token",
-    )
-    return isinstance(model, models.BPE) and not any(getattr(model, name) for name in options)
+def _has_same_model(model: Any, chosen: _TokenizerClass, unk_token: str | None) -> bool:
+    """Whether the class, which keeps only the vocabulary and the merges, builds this model."""
+    if not isinstance(model, models.BPE):
+        return False
+    options = {name: value for name in _BPE_OPTIONS if (value := getattr(model, name))}
+    with_bytes = {"byte_fallback": True, "fuse_unk": True, "unk_token": unk_token}
+    return options == (with_bytes if chosen.falls_back_to_bytes else {})

@@ -90,7 +90,10 @@ class Tokenizer:
         longest_first = sorted(self.control_tokens.values(), key=len, reverse=True)
         patterns = [re.escape(token) for token in longest_first if len(token) > 1]
         self._image_tag = image_tag
-        self._candidates = re.compile(f"(?=({'|'.join([image_tag.pattern, *patterns])}))")
+        # Some tokenizers have thousands of these, which must not be tried at every character.
+        firsts = re.escape("".join(sorted({token[0] for token in longest_first if len(token) > 1})))
+        tokens = [f"(?=[{firsts}])(?:{'|'.join(patterns)})"] if patterns else []
+        self._candidates = re.compile(f"(?=({'|'.join([image_tag.pattern, *tokens])}))")
         # A tokenizer that is written in Python has no pipeline to modify.
         self.removes_escapes = hasattr(tokenizer, "backend_tokenizer")
         if self.removes_escapes:

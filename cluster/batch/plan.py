@@ -70,11 +70,12 @@ class Plan:
         outputs = [spec.output, *([spec.export_to] if spec.export_to else [])]
         self._listing = Listing(self.options, outputs)
         if self._listing.videos and (refusal := video_refusal(spec.options)):
-            if self._listing.videos == self._listing.counts[self._listing.kind]:
-                raise ValueError(refusal)
-            logger.warning("The input's video files are skipped. %s", refusal)
             self.options = replace(self.options, detects_videos=False)
-            self._listing = Listing(self.options, outputs)
+            try:
+                self._listing = Listing(self.options, outputs)
+            except ValueError:  # it holds nothing else
+                raise ValueError(refusal) from None
+            logger.warning("The input's video files are skipped. %s", refusal)
         self._is_local = not all(root.scheme for root in self._listing.roots)
         if not (may_defer and self._is_small()):
             connect()

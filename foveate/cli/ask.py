@@ -1,7 +1,9 @@
 """`foveate ask`"""
 
 import contextlib
+import gc
 import logging
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
@@ -11,6 +13,17 @@ from foveate.workers.config.options import EngineOptions
 from foveate.workers.config.sampling_params import SamplingParams, with_overrides
 
 logger = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Importing torch makes many objects that never die, and each collection scans them all."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @with_option_flags
@@ -50,7 +63,8 @@ def ask(
         for image in expand_documents([document], options.image_limits, max_images=None)[0]:
             open_image(image.source, options.image_limits)
 
-    from foveate.cluster.launch import start_engine
+    with _without_garbage_collection():
+        from foveate.cluster.launch import start_engine
 
     with contextlib.closing(start_engine(options)) as llm_engine:
         params = with_overrides(llm_engine.default_params, sampling)

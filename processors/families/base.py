@@ -59,13 +59,17 @@ class FamilyProcessor(ABC, Generic[FamilyConfig]):
     def all_option_names(self) -> tuple[str, ...]:
         return (*self.option_names, *(self.video_class.option_names if self.video_class else ()))
 
+    @property
+    def any_tag(self) -> re.Pattern[str]:
+        """Matches an image's tag, or a video's."""
+        tags = [self.image_tag, *([self.video_class.tag] if self.video_class else [])]
+        return re.compile("|".join(tag.pattern for tag in tags))
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """Loaded on first use, because planning an image's tiles needs only the configs."""
         stored = load_stored_tokenizer(self._checkpoint, self.tokenizer_as_stored)
-        tags = [self.image_tag, *([self.video_class.tag] if self.video_class else [])]
-        any_tag = re.compile("|".join(tag.pattern for tag in tags))
-        return Tokenizer(self.load_tokenizer() if stored is None else stored, any_tag)
+        return Tokenizer(self.load_tokenizer() if stored is None else stored, self.any_tag)
 
     @cached_property
     def markers(self) -> Markers:

@@ -1,13 +1,13 @@
 """Opens an image from any source: reads its size from the header, and decodes it on demand."""
 
 import contextlib
+import functools
 import hashlib
 import math
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import BinaryIO
 from weakref import WeakValueDictionary
 
@@ -110,20 +110,29 @@ def open_image(source: object, limits: ImageLimits, sizer: PageSizer | None = No
 def _keyed_by_pixels(opened: OpenedImage) -> OpenedImage:
     """The caller may have changed an image in place, so only its pixels identify it."""
 
+    @functools.cache
     def content_key() -> Hashable:
-        cost.charge(math.prod(opened.size) * cost.SECONDS_PER_PIXEL / 4)
+        cost.charge(4 * math.prod(opened.size) * cost.SECONDS_PER_HASHED_BYTE)
         return opened.size, hashlib.sha256(opened.decode().tobytes()).digest()
 
     is_small = math.prod(opened.size) <= _MAX_HASHED_PIXELS
     return replace(opened, content_key=content_key) if is_small else opened
 
 
-def _file_key(file: EncodedImage, *part: object) -> Hashable:
-    """A document is not hashed again for each of its pages."""
-    if part:
-        return file.version(), *part
-    cost.charge(file.size() * cost.SECONDS_PER_HASHED_BYTE)
-    return file.digest()
+def _keyed_by_file(file: EncodedImage) -> Callable[[], Hashable]:
+    """The key changes if a file on disk does, and is hashed only once while it does not."""
+
+    @functools.cache
+    def digest_of(_version: Hashable) -> bytes:
+        cost.charge(file.size() * cost.SECONDS_PER_HASHED_BYTE)
+        return file.digest()
+
+    return lambda: digest_of(None if isinstance(file.content, bytes) else file.version())
+
+
+def _keyed_by_page(file: EncodedImage, *page: object) -> Callable[[], Hashable]:
+    """A document is not hashed for each of its pages."""
+    return lambda: (file.version(), *page)
 
 
 def _from_pil(image: Image.Image) -> OpenedImage:
@@ -177,7 +186,7 @@ def _from_page(page: Page, limits: ImageLimits, sizer: PageSizer | None) -> Open
         lambda: document.render(number, size),
         memory,
         lambda: document.text(number),
-        partial(_file_key, file, number, size),
+        _keyed_by_page(file, number, size),
     )
 
 
@@ -205,7 +214,7 @@ def _from_encoded(encoded: EncodedImage, name: str, directory: int | None = None
         geometry.shown_size,
         decode,
         memory,
-        content_key=partial(_file_key, encoded, *([] if directory is None else [directory])),
+        content_key=_keyed_by_page(encoded, directory) if directory else _keyed_by_file(encoded),
         decode_reduced=decode if can_reduce else None,
     )
 

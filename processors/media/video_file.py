@@ -5,7 +5,6 @@ Memory does not grow with the video's length, beyond a few numbers for each fram
 
 import contextlib
 import math
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from foveate.processors import cost
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.layout import Pixels
+from foveate.processors.media.admission import VideoDeadline
 from foveate.processors.media.sources import EncodedImage, ImageLimits
 from foveate.processors.media.video_formats import SIGNATURE_BYTES, demuxer_for
 from foveate.processors.media.video_index import (
@@ -46,7 +46,7 @@ class VideoFile:
     def __init__(self, file: EncodedImage, limits: ImageLimits) -> None:
         self._file = file
         self._limits = limits
-        self._deadline = time.thread_time() + limits.video_decode_seconds
+        self._deadline = VideoDeadline(file.name, limits)
 
     def read_index(self) -> VideoIndex:
         """Reads every packet, and decodes only the first frame."""
@@ -61,7 +61,7 @@ class VideoFile:
                 raise self._damaged("it has no frame that can be decoded")
             fps = scan.frame_rate(stream, len(packets), times)
             self._check_length(float(len(packets) / fps))
-            tolerance = max(0.25, 3 / fps, 0.05 * stated)
+            tolerance = max(0.25, 3 / float(fps), 0.05 * stated)
             if demuxer in _STATE_DURATION and scan.end < stated - tolerance:
                 raise self._damaged(f"it ends after {scan.end:.1f} of its {stated:.1f} seconds")
             frame = scan.first_frame
@@ -157,6 +157,7 @@ class VideoFile:
         scan = PacketScan()
         max_packets = max(1, self._limits.video_seconds) * _MAX_FRAME_RATE
         for packet in self._packets(container, ()):
+            cost.charge(cost.SECONDS_PER_PACKET)
             scan.note_end(packet)  # the stated duration may be that of the sound
             if packet.stream_index != stream.index:
                 continue
@@ -175,8 +176,7 @@ class VideoFile:
     def _packets(self, container: Any, streams: Any) -> Iterator[Any]:
         """No streams means all. Leaves out the empty packets that mark the end."""
         for packet in container.demux(streams):
-            cost.check_aborted()
-            self._check_time()
+            self._deadline.check()
             if packet.size:
                 yield packet
 
@@ -235,13 +235,6 @@ class VideoFile:
             raise self._too_large(
                 f"it is longer than the limit of {self._limits.video_seconds:g} seconds. Cut it, "
                 "or raise max_video_seconds."
-            )
-
-    def _check_time(self) -> None:
-        if time.thread_time() > self._deadline:
-            raise self._too_large(
-                f"decoding it takes over {self._limits.video_decode_seconds:g} seconds of CPU "
-                "time. Ask for fewer frames, shrink it, or raise max_video_decode_seconds."
             )
 
     @contextlib.contextmanager

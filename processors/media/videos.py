@@ -14,7 +14,7 @@ from foveate.models.errors import suggestion
 from foveate.processors import cost
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.layout import Pixels, Size
-from foveate.processors.media.admission import charge_opening
+from foveate.processors.media.admission import VideoDeadline, charge_opening
 from foveate.processors.media.cache import MediaCache
 from foveate.processors.media.images import OpenedImage, open_image
 from foveate.processors.media.sources import (
@@ -189,9 +189,10 @@ def _from_frames(sources: Any, limits: ImageLimits) -> OpenedVideo:
         raise RequestError(f"A video must have 1 to {MAX_FRAMES:,} frames, not {len(sources):,}.")
     cost.charge(len(sources) * cost.SECONDS_PER_FRAME)
     charge_opening(sources)
+    deadline = VideoDeadline("the video", limits)
     images: list[OpenedImage] = []
     for source in sources:
-        cost.check_aborted()
+        deadline.check()
         images.append(open_image(source, limits))
     width, height = size = images[0].size
     if other := next((image.size for image in images if image.size != size), None):
@@ -205,6 +206,12 @@ def _from_frames(sources: Any, limits: ImageLimits) -> OpenedVideo:
             "pixels: shrink them, or raise max_video_pixels.",
             code=ErrorCode.VIDEO_TOO_LARGE,
         )
+
+    def frames(numbers: Sequence[int]) -> Iterator[Pixels]:
+        for number in numbers:
+            deadline.check()
+            yield np.asarray(images[number].decode())
+
     return OpenedVideo(
         size=size,
         count=len(images),
@@ -214,7 +221,7 @@ def _from_frames(sources: Any, limits: ImageLimits) -> OpenedVideo:
         indices=range(len(images)),
         has_rate=False,
         is_sampled=True,
-        frames=lambda numbers: (np.asarray(images[number].decode()) for number in numbers),
+        frames=frames,
         decode_bytes=max(image.decode_bytes for image in images),
         decode_seconds=lambda numbers: len(numbers) * width * height * cost.SECONDS_PER_PIXEL,
         content_key=lambda: None,

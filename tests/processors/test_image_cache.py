@@ -62,7 +62,7 @@ def test_a_file_that_changes_while_it_is_read_is_not_kept(make_processor, tiny, 
     hold = processor.pixel_budget.hold
 
     def change_first(size):
-        path.write_bytes(encoded(picture(90, 50, 1)))
+        path.write_bytes(encoded(picture(90, 50, 1)) + b"longer")
         return hold(size)
 
     with mock.patch.object(processor.pixel_budget, "hold", change_first):

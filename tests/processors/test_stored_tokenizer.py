@@ -1,5 +1,6 @@
 """Without transformers, a tokenizer and a chat template give what they give with it."""
 
+import itertools
 import json
 import re
 import shutil
@@ -8,6 +9,8 @@ import sys
 
 import numpy as np
 import pytest
+import transformers
+from tokenizers import pre_tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from foveate.models.families.loader import read_model_config
@@ -16,7 +19,7 @@ from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors import jinja
 from foveate.processors.families.base import load_family_processor
 from foveate.processors.stored_tokenizer import load_stored_tokenizer
-from foveate.processors.tokenizer import Tokenizer
+from foveate.processors.tokenizer import Tokenizer, load_tokenizer
 from tests.support import built, recipes
 from tests.support.idefics3 import SMOLVLM
 from tests.support.smolvlm2 import SMOLVLM2
@@ -24,7 +27,7 @@ from tests.support.smolvlm2 import SMOLVLM2
 TEXTS = [
     "",
     " What's  12,345.6 +   7?\r\n\n\tI'LL see ",
-    "Cafe\u0301 café ｶ 你好 🙂\u200d \x00",
+    "Cafe\u0301 हिन्दी café ｶ 你好 🙂\u200d \x00",
     "<s>a</s> <image>\n<|im_end|> b <IMG_CONTEXT><|image_pad|><end_of_utterance>\nc<|end|> d",
 ]
 
@@ -41,8 +44,10 @@ def is_stored(folder):
 
 def assert_same_as_transformers(folder):
     family = family_of(folder)
-    ours = family.tokenizer
-    theirs = Tokenizer(family.load_tokenizer(), family.image_tag)
+    assert_same(family.tokenizer, Tokenizer(family.load_tokenizer(), family.any_tag))
+
+
+def assert_same(ours, theirs):
     facts = ("special_ids", "named_tokens", "bos_id", "eos_id", "pad_id", "longest_token")
     for name in (*facts, "control_tokens", "skipped_ids"):
         assert getattr(ours, name) == getattr(theirs, name), name
@@ -66,7 +71,43 @@ def test_reference_checkpoints(name):
 def test_built_checkpoints(name, tmp_path):
     built.BUILDERS[name][0](tmp_path)
     assert_same_as_transformers(tmp_path)
-    assert is_stored(tmp_path) or not re.match("qwen[23]_(5_)?vl|internvl|smolvlm", name)
+    assert is_stored(tmp_path) or not re.match("qwen|internvl|smolvlm", name)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "class_name"),
+    [
+        ("gemma3", "GemmaTokenizer"),
+        ("idefics3", "GPT2Tokenizer"),
+        ("qwen2_5_vl", "Qwen2Tokenizer"),
+        ("qwen3_5", "Qwen2Tokenizer"),
+        ("qwen3_5_moe", "Qwen3_5Tokenizer"),
+    ],
+)
+def test_classes_that_replace_the_pipeline(model_type, class_name, tmp_path):
+    """The vocabulary merges across spaces, digits and marks, so that any other split shows."""
+    tokenizer_class = getattr(transformers, class_name)
+    if model_type == "gemma3":
+        special = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"]
+        letters = sorted(set("▁".join(TEXTS)) - set(" 好"))
+        alphabet = [*letters, *(f"<0x{n:02X}>" for n in range(200))]
+        pieces = ["▁".join(TEXTS).replace(" ", "▁").replace("好", "")]
+    else:
+        special = ["<|endoftext|>"]
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+        whole = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        pieces = [piece for text in TEXTS for piece, _ in whole.pre_tokenize_str(text)]
+    merges = [*dict.fromkeys(pair for piece in pieces for pair in itertools.pairwise(piece))]
+    vocab = {token: n for n, token in enumerate([*special, *alphabet, *map("".join, merges)])}
+    tokenizer_class(vocab=vocab, merges=merges).save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    stored = json.loads((tmp_path / "tokenizer.json").read_text())
+    stored |= dict.fromkeys(("normalizer", "pre_tokenizer", "decoder"))
+    (tmp_path / "tokenizer.json").write_text(json.dumps(stored))
+    checkpoint = Checkpoint(tmp_path)
+    tag = re.compile("<image>")
+    ours = Tokenizer(load_stored_tokenizer(checkpoint, as_stored=False), tag)
+    assert_same(ours, Tokenizer(load_tokenizer(checkpoint), tag))
 
 
 @pytest.mark.parametrize(

@@ -146,6 +146,12 @@ def test_limits(clip, limits, option):
     assert raised.value.code is ErrorCode.VIDEO_TOO_LARGE
 
 
+@pytest.mark.parametrize("limits", [{"video_pixels": 100}, {"video_decode_seconds": 1e-9}])
+def test_limits_hold_for_a_list_of_frames(limits):
+    with pytest.raises(RequestError, match=f"max_{next(iter(limits))}"):
+        read_all(FRAMES, **limits)
+
+
 def test_limits_hold_for_a_file_that_states_nothing_or_grows():
     small = encode(FRAMES, container="mpegts")
     large = encode(moving_frames(2, 640, 480), container="mpegts")

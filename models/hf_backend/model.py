@@ -51,10 +51,18 @@ def decoder_value(config: Any, key: str) -> Any:
     """Reads a key of the decoder's config, which remote-code models nest under various names."""
     nested = (getattr(config, name, None) for name in ("llm_config", "language_config"))
     for section in (config.get_text_config(decoder=True), *nested, config):
-        value = section.get(key) if isinstance(section, dict) else getattr(section, key, None)
+        value = section.get(key) if isinstance(section, dict) else _attribute(section, key)
         if value is not None:
             return value
     return None
+
+
+def _attribute(config: Any, key: str) -> Any:
+    """The largest of the layers' values, where they differ, as Gemma 4's head sizes do."""
+    try:
+        return getattr(config, key, None)
+    except RuntimeError:
+        return max(getattr(layer, key) for layer in config.per_layer_config)
 
 
 def _check_is_runnable(files: ModelFiles) -> None:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from foveate.models.errors import UnsupportedVariantError
+from foveate.models.families.qwen3_5 import Qwen35Config, Qwen35MoeConfig
 from foveate.models.families.qwen3_vl import Qwen3VlConfig, Qwen3VlMoeConfig
 from foveate.models.layers.decoder_config import (
     MISTRAL,
@@ -51,6 +52,8 @@ _TEXT_MODELS = {
     "paddleocr_vl_text": _TextModel(DecoderType(), [16, 24, 24]),
     "qwen2_5_vl_text": _TextModel(QWEN2, [16, 24, 24]),
     "qwen2_vl_text": _TextModel(QWEN2, [16, 24, 24]),
+    "qwen3_5_text": _TextModel(Qwen35Config.decoder_type, [11, 11, 10], True),
+    "qwen3_5_moe_text": _TextModel(Qwen35MoeConfig.decoder_type, [11, 11, 10], True),
     "qwen3_vl_text": _TextModel(Qwen3VlConfig.decoder_type, [24, 20, 20], True),
     "qwen3_vl_moe_text": _TextModel(Qwen3VlMoeConfig.decoder_type, [24, 20, 20], True),
 }

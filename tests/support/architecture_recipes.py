@@ -64,7 +64,7 @@ _GEMMA3 = Recipe(
 )
 _NO_VOCABULARY = Recipe(cannot_build="it needs a vocabulary of image codes")
 _NO_IMAGES = Recipe(cannot_build="it takes no still images")
-_NEEDS_VIDEO = Recipe(needs_torchvision=True)
+_MINICPM_V = Recipe(needs_torchvision=True, config=_vision(patch_size=14) | {"insert_layer_id": 0})
 _NEEDS_TIMM = Recipe(cannot_build="its tower needs timm")
 
 RECIPES = {
@@ -75,8 +75,9 @@ RECIPES = {
         token_keys={"image_token": "img_patch_token"},
     ),
     "blip-2": Recipe(images={"size": _square(224)}, settings={"num_query_tokens": 32}, tag=""),
-    "blip": Recipe(cannot_build="its `generate` drops the prompt's last token"),
+    "blip": Recipe(tag=""),
     "chameleon": _NO_VOCABULARY,
+    "cohere_compass": Recipe(cannot_build="its default config has no rope parameters"),
     "cosmos3_omni": _QWEN3_VL,
     "deepseek_ocr2": Recipe(
         config=_text(num_experts_per_tok=2, mlp_layer_types=["dense", "sparse"])
@@ -90,7 +91,10 @@ RECIPES = {
     "emu3": _NO_VOCABULARY,
     "evolla": _NO_IMAGES,
     "fast_vlm": _NEEDS_TIMM,
-    "fuyu": Recipe(tokens={"speaker_token": "|SPEAKER|", "newline_token": "|NEWLINE|"}),
+    "florence2": Recipe(
+        images={"size": _square(224), "image_seq_length": 50},
+        tag="",
+    ),
     "gemma3": _GEMMA3,
     "gemma3n": _NEEDS_TIMM,
     "gemma4": Recipe(
@@ -119,7 +123,12 @@ RECIPES = {
         },
     ),
     "kosmos-2": Recipe(processor="Kosmos2Processor", tag=""),
-    "kosmos-2.5": Recipe(processor="Kosmos2_5Processor", tag=""),
+    "kosmos-2.5": Recipe(
+        processor="Kosmos2_5Processor",
+        tag="",
+        config={"latent_query_num": 8},
+        settings={"num_image_tokens": 8},
+    ),
     "lighton_ocr": Recipe(images={"patch_size": 28, "size": {"longest_edge": 1540}}),
     "llava": _CLIP,
     "llava_next": _ANYRES,
@@ -133,8 +142,9 @@ RECIPES = {
         _MISTRAL3, model_type="mistral3", start_from=_text(model_type="ministral3")
     ),
     "mistral3": _MISTRAL3,
-    "minicpmv4_6": _NEEDS_VIDEO,
-    "minicpmv4_7": _NEEDS_VIDEO,
+    "minicpm_ocr": _MINICPM_V,
+    "minicpmv4_6": _MINICPM_V,
+    "minicpmv4_7": _MINICPM_V,
     "mistral4": _NO_IMAGES,
     "mistral_large4": _MISTRAL3,
     "mllama": Recipe(
@@ -153,6 +163,7 @@ RECIPES = {
         config=_text(vocab_size=2048) | {"vocab_size": 2048},
         images={"size": _square(224), "image_seq_length": 256},
     ),
+    "perception_lm": _NEEDS_TIMM,
     "pix2struct": Recipe(cannot_build="its processor gives no prompt tokens"),
     "pixtral": Recipe(
         model_type="llava",

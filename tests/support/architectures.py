@@ -18,6 +18,7 @@ from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPI
 from transformers.models.smolvlm import processing_smolvlm
 from transformers.utils import is_torchvision_available
 
+from foveate.models.families.registry import FAMILIES
 from tests.support.architecture_recipes import RECIPES, Recipe
 from tests.support.built import Built
 from tests.support.idefics3 import Case, Reference
@@ -127,7 +128,10 @@ def _class_named(name):
 def _make_processor(model_type, recipe):
     name = recipe.processor or PROCESSOR_MAPPING_NAMES.get(model_type)
     backends = IMAGE_PROCESSOR_MAPPING_NAMES.get(recipe.images_of or model_type) or {}
-    images_name = backends.get("torchvision" if is_torchvision_available() else "pil")
+    # The native families follow the Pillow processors.
+    is_native = any(family.model_type == model_type for family in FAMILIES)
+    backend = "torchvision" if is_torchvision_available() and not is_native else "pil"
+    images_name = backends.get(backend)
     images_name = images_name or backends.get("pil")
     if images_name is None and backends:
         raise CannotBuild("its image processor needs torchvision")

@@ -129,7 +129,7 @@ class Reference:
             **generation,
         )
         prompt_ids = inputs["input_ids"][0].tolist()
-        token_ids = result.sequences[0, len(prompt_ids) :].tolist()
+        token_ids = result.sequences[0, -len(result.logits) :].tolist()
         rows = torch.cat(result.logits).log_softmax(-1)
         logprobs = [row[token].item() for row, token in zip(rows, token_ids, strict=True)]
         return Expected(self.prompt(case), prompt_ids, token_ids, logprobs)

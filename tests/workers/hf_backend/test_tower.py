@@ -310,6 +310,23 @@ def test_variants(tmp_path, name, changes):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"])
+def test_a_built_in_family_on_request(tmp_path, name):
+    tiny = architectures.built(name, tmp_path)
+    options = {"model_impl": "transformers_tower", "max_num_batched_tokens": 13}
+    with LLM(tmp_path, dtype="float32", **options) as llm:
+        model_of(llm)
+        check_together(llm, tiny.expected)
+
+
+@pytest.mark.slow
+def test_layers_of_different_sizes_run_on_the_whole_model(tmp_path):
+    tiny = architectures.built("gemma4", tmp_path)
+    with LLM(tmp_path, dtype="float32") as llm:
+        check_together(llm, tiny.expected)
+
+
+@pytest.mark.slow
 def test_ministral_3_needs_a_context_without_its_attention_scaling(tmp_path, caplog):
     tiny = architectures.built("ministral3", tmp_path)
     assert not plan_of(tmp_path).estimator.is_paged

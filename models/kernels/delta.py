@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-NO_SLOT = -1  # read: start from zeros. Write: keep nothing.
-PREVIOUS_TOKEN = -2  # read: go on from the token before, in this step
+from foveate.models.kernels.delta_slots import NO_SLOT, PREVIOUS_TOKEN
+
 L2_EPS = 1e-6
 
 GateActivation = Literal["sigmoid", "silu"]
@@ -84,7 +84,7 @@ def delta_rule(
             outputs.append((queries[t] @ memory).flatten())
             if writes[t] != NO_SLOT:
                 cache.memory[writes[t]] = memory
-    return (torch.stack(outputs) * key_size**-0.5).to(qkv.dtype)
+    return torch.stack(outputs).mul_(key_size**-0.5).to(qkv.dtype)
 
 
 def gate(

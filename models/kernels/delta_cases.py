@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from foveate.models.kernels.case_inputs import Case, CaseInputs, DeltaSizes, Sizes
-from foveate.models.kernels.delta import NO_SLOT, PREVIOUS_TOKEN, Decay, RecurrentCache, StateBatch
+from foveate.models.kernels.delta import Decay, RecurrentCache, StateBatch
+from foveate.models.kernels.delta_slots import NO_SLOT, PREVIOUS_TOKEN
 
 _SLOTS = 10
 # Each chunk's tokens, the slot that it reads, and by token the slots that it writes.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from foveate.models.kernels.delta import NO_SLOT, PREVIOUS_TOKEN
+from foveate.models.kernels.delta_slots import NO_SLOT, PREVIOUS_TOKEN
 from foveate.workers.executor import Chunk, StateSlots
 from foveate.workers.transfers import Arrays
 

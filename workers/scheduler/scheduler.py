@@ -13,6 +13,7 @@ from foveate.workers.scheduler.kv_cache_manager import KVCacheManager
 from foveate.workers.scheduler.lora_slots import LoraSlotAllocator
 from foveate.workers.scheduler.sequence import Sequence
 from foveate.workers.scheduler.state_manager import StateManager
+from foveate.workers.scheduler.step_budget import StepBudget
 from foveate.workers.scheduler.step_builder import make_output
 from foveate.workers.scheduler.step_limits import StepLimit
 
@@ -34,18 +35,6 @@ class SchedulerConfig:
     state_slots: int = 0  # for a model with recurrent layers
     max_loras: int = 0
     draft_policy: DraftPolicy = field(default_factory=DraftPolicy)
-
-
-@dataclass(slots=True)
-class _Budget:
-    """The tokens and encoder rows that a step has left, and what has been scheduled so far."""
-
-    tokens: int
-    encoder_rows: int
-    may_exceed_rows: bool = True  # only the first sequence that encodes may
-    has_long_span: bool = False  # one that is longer than its share of the tokens
-    scheduled: dict[Sequence, int] = field(default_factory=dict)
-    pending_hashes: set[bytes] = field(default_factory=set)  # of blocks that are being prefilled
 
 
 class Scheduler(SchedulerInterface):
@@ -82,7 +71,7 @@ class Scheduler(SchedulerInterface):
         while self._retries:
             if retry := {s: count for s, count in self._retries.popleft() if s in self.running}:
                 return self._make_output(retry, {})
-        budget = _Budget(self.token_limit.value, self.encoder_limit.value)
+        budget = StepBudget(self.token_limit.value, self.encoder_limit.value)
         self._schedule_running(budget)
         max_seqs = min(self.config.max_seqs, self.token_limit.value)
         while self.waiting and budget.tokens and len(self.running) < max_seqs:
@@ -209,7 +198,7 @@ class Scheduler(SchedulerInterface):
                 chunk.states = self._states.plan(sequence, chunk.start + count, chunk.num_drafts)
         return output
 
-    def _schedule_running(self, budget: _Budget) -> None:
+    def _schedule_running(self, budget: StepBudget) -> None:
         size = self.config.block_size
         if self.config.rope_switch is not None:
             for sequence in reversed(list(self.running)):
@@ -228,7 +217,7 @@ class Scheduler(SchedulerInterface):
             spare = budget.tokens - (len(self.running) - index - 1)
             self._schedule_tokens(sequence, max(spare, min(budget.tokens, 1)), budget)
 
-    def _admit(self, sequence: Sequence, budget: _Budget) -> bool:
+    def _admit(self, sequence: Sequence, budget: StepBudget) -> bool:
         """Moves a waiting sequence to `running`, if the step and the KV cache have room."""
         if not self._lora_slots.assign(sequence, self.running):
             return False
@@ -270,11 +259,11 @@ class Scheduler(SchedulerInterface):
                 return False
         return True
 
-    def _schedule_tokens(self, sequence: Sequence, max_tokens: int, budget: _Budget) -> None:
+    def _schedule_tokens(self, sequence: Sequence, max_tokens: int, budget: StepBudget) -> None:
         start = sequence.num_computed
         end = min(len(sequence.token_ids), start + max_tokens)
         if start < sequence.prompt_length:
-            end = self._prompt_chunk_end(sequence, end, budget)
+            end = budget.prompt_chunk_end(sequence, end, self.encoder_cache)
             self._pin_items(sequence, end, budget)
             if self.config.prefix_caching and self.waiting:
                 size = self.config.block_size
@@ -290,34 +279,7 @@ class Scheduler(SchedulerInterface):
             budget.has_long_span |= end - start > max_tokens
             budget.scheduled[sequence] = end - start
 
-    def _prompt_chunk_end(self, sequence: Sequence, end: int, budget: _Budget) -> int:
-        """Moves a chunk's end to where the encoder's budget reaches, and out of any span.
-
-        What cannot be split still runs. So a step may exceed its tokens by one bidirectional span,
-        and its encoder rows by the items that one sequence needs to advance at all: a large image,
-        or a row of stitched tiles in which a cached prefix ends.
-        """
-        start = sequence.num_computed
-        first_span = sequence.span_across(start + 1)
-        shortest = first_span.end if first_span else start + 1
-        if end == start or (end < shortest and budget.has_long_span):
-            return start
-        end = max(end, shortest)
-        new_rows: dict[bytes, int] = {}
-        for use in sequence.prompt.item_uses:
-            item = sequence.prompt.items[use.item]
-            if use.start >= end:
-                break
-            if use.end <= start or item.key in self.encoder_cache or item.key in new_rows:
-                continue
-            must_run = budget.may_exceed_rows and (use.start < shortest or not new_rows)
-            new_rows[item.key] = item.rows
-            if sum(new_rows.values()) > budget.encoder_rows and not must_run:
-                end = use.start
-        span = sequence.span_across(end)
-        return max(start, span.start if span else end)
-
-    def _pin_items(self, sequence: Sequence, end: int, budget: _Budget) -> None:
+    def _pin_items(self, sequence: Sequence, end: int, budget: StepBudget) -> None:
         """Pins the items of the tokens up to `end`, and charges the new ones to the budget."""
         for index, use in enumerate(sequence.prompt.item_uses):
             if use.start >= end or end == sequence.num_computed:

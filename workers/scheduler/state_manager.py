@@ -7,7 +7,7 @@ rollback, and a snapshot needs no copy.
 
 from dataclasses import dataclass
 
-from foveate.models.kernels.delta import NO_SLOT
+from foveate.models.kernels.delta_slots import NO_SLOT
 from foveate.workers.executor import StateSlots
 from foveate.workers.scheduler.block_pool import BlockPool
 from foveate.workers.scheduler.sequence import Sequence

@@ -20,7 +20,8 @@ from foveate.workers.config.options import EngineOptions
 from foveate.workers.memory.estimate import NativeMemoryEstimator
 from foveate.workers.memory.hardware import Hardware
 from foveate.workers.memory.plan import plan_memory
-from tests.support import qwen_vl
+from tests.e2e.test_video import check_family
+from tests.support import qwen_vl, video_cases
 from tests.support.answers import check_alone, check_together, check_with_drafts, predicting
 from tests.support.built import questions
 from tests.support.gpu import EagerCapturer, overlapping_llm, runner_of
@@ -133,6 +134,16 @@ def test_a_step_that_fails_after_its_layers_leaves_no_state_advanced(family, err
         runner._run_decoder = fail_late
         check_together(llm, family.expected)
     assert len(sizes) >= 3
+
+
+@pytest.mark.slow
+def test_video_as_in_qwen3_vl(tmp_path):
+    """transformers has one processor for both, so Qwen3-VL's recorded prompts and pixels apply."""
+    video_cases.save_checkpoint("qwen3_vl", tmp_path)
+    qwen_vl.save_tiny_checkpoint(tmp_path, "qwen3_5")
+    reference = qwen_vl.reference(tmp_path)
+    assert reference.model.config.model_type == "qwen3_5"
+    check_family("qwen3_vl", tmp_path, reference, 4, max_num_batched_tokens=100)
 
 
 def test_the_plan_counts_the_states_that_the_runner_allocates(family):

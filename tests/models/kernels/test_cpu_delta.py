@@ -8,8 +8,9 @@ from foveate.models.kernels import delta
 from foveate.models.kernels.case_inputs import DeltaSizes, Sizes
 from foveate.models.kernels.cases import error_of
 from foveate.models.kernels.cpu.ops import CpuKernels, instruction_sets
-from foveate.models.kernels.delta import NO_SLOT, PREVIOUS_TOKEN, Decay, RecurrentCache, StateBatch
+from foveate.models.kernels.delta import Decay, RecurrentCache, StateBatch
 from foveate.models.kernels.delta_cases import delta_cases
+from foveate.models.kernels.delta_slots import NO_SLOT, PREVIOUS_TOKEN
 
 
 def one_run(tokens, read, write):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from foveate import SamplingParams
-from foveate.models.kernels.delta import NO_SLOT
+from foveate.models.kernels.delta_slots import NO_SLOT
 from foveate.processors.layout import (
     SEPARATOR,
     ImagePlan,

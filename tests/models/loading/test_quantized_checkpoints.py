@@ -22,6 +22,7 @@ from foveate.workers.config.options import GIB, EngineOptions
 from foveate.workers.memory.estimate import NativeMemoryEstimator
 from foveate.workers.memory.hardware import Hardware
 from tests.support.answers import assert_same_answer, check_together, greedy
+from tests.support.built import questions
 from tests.support.packers import CompressedTensors
 from tests.support.quantized import (
     RECIPES,
@@ -101,6 +102,17 @@ def test_quantizing_while_loading_gives_the_same_weights_on_any_ranks(checkpoint
     for ranks in (2, 3, 6):
         sharded = ranks_outputs(checkpoints.source(), ranks, x, mode)
         torch.testing.assert_close(sharded, single, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["int4", "fp8"])
+def test_a_mode_gives_the_same_answer_with_the_reference_kernels(checkpoints, mode, monkeypatch):
+    def answer():
+        with LLM(checkpoints.source(experts=True), dtype="float32", quantization=mode) as llm:
+            return llm.chat(questions()[1].messages, greedy(4, logprobs=2))[0]
+
+    tuned = answer()
+    monkeypatch.setitem(sys.modules, "foveate.models.kernels.cpu.ops", None)
+    assert_same_answer(tuned, answer())
 
 
 @pytest.mark.parametrize("name", RECIPES)

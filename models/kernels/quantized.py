@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 WeightType = Literal["int8", "int4", "fp8"]
-ActivationType = Literal["int8", "fp8"]
+ActivationType = Literal["int8", "int16", "fp8"]  # int16 is two 8-bit parts, multiplied in turn
 
 _DTYPES = {"int8": torch.int8, "int4": torch.uint8, "fp8": torch.float8_e4m3fn}
 _LARGEST = {"int8": 127, "fp8": 448}
@@ -101,7 +101,8 @@ def quantize(weight: Tensor, scheme: Scheme, device: torch.device) -> QuantizedW
     flat = weight.reshape(-1, inputs)
     stored = -(-inputs // 2) if is_int4 else inputs
     values = torch.empty(len(flat), stored, dtype=_DTYPES[scheme.weights], device=device)
-    scale_dtype = torch.bfloat16 if is_int4 else torch.float32
+    has_many_scales = is_int4 or (scheme.weights == "int8" and scheme.group_size)
+    scale_dtype = torch.bfloat16 if has_many_scales else torch.float32
     scales = torch.empty(len(flat), groups, dtype=scale_dtype, device=device)
     zeros = torch.empty_like(scales, dtype=torch.uint8) if is_int4 else None
     step = max(1, _QUANTIZE_CHUNK // inputs)

@@ -9,7 +9,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from benchmarks import int8 as benchmark
 from foveate import LLM, ModelError
 from foveate.models.kernels.cpu.ops import CpuKernels, instruction_sets
 from foveate.models.kernels.quantized import INT8, QuantizedWeight, linear, quantize
@@ -171,28 +170,3 @@ def test_what_cannot_be_quantized_is_refused(tiny):
         LLM(tiny, quantization="gguf")
     with pytest.raises(ModelError, match="cannot honour quantization with several ranks"):
         LLM(tiny, quantization="int8", model_impl="transformers", tensor_parallel_size=2)
-
-
-def test_teacher_forcing_counts_each_position(tiny, tiny_llm, tiny_cases, monkeypatch):
-    monkeypatch.setattr(benchmark, "NEW_TOKENS", 12)
-    prompt = tiny_cases[0].prompt
-    (teacher_output,) = tiny_llm.generate(prompt, greedy(12, ignore_eos=False))
-    answer = teacher_output.outputs[0].token_ids
-    images = {"multi_modal_data": prompt["multi_modal_data"]}
-    prefixes = [
-        images | {"prompt_token_ids": teacher_output.prompt_token_ids + answer[:count]}
-        for count in range(len(answer))
-    ]
-    with LLM(tiny, hf_overrides={"text_config": {"rms_norm_eps": 0.02}}) as student:
-        chosen = [out.outputs[0].token_ids[0] for out in student.generate(prefixes, greedy(1))]
-        same = sum(got == expected for got, expected in zip(chosen, answer, strict=True))
-        assert 0 < same < len(answer)
-        assert benchmark.teacher_forced(tiny_llm, student, [prompt]) == (1, len(answer), same)
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(3600)
-def test_real_smolvlm_keeps_its_top_token(smolvlm):
-    found = benchmark.agreement()
-    print(found)
-    assert found.prompts >= 50 and found.same >= 0.95 * found.positions

@@ -140,7 +140,7 @@ def test_only_the_option_narrows_the_arithmetic_or_the_head(checkpoints):
     w8a8, _ = checkpoints.folders("w8a8")
     fp8, _ = checkpoints.folders("fp8-block")
     assert schemes(w8a8, None) == schemes(w8a8, "compressed-tensors") == {INT8}
-    assert schemes(w8a8, "w8a8") == {Scheme("int8", None, "int8")}
+    assert schemes(w8a8, "w8a8") == {Scheme("int8", None, "int16")}
     assert schemes(fp8, None) == {Scheme("fp8", 32)}
     assert schemes(fp8, "fp8") == {Scheme("fp8", 32, "fp8")}
     assert schemes(checkpoints.folders("w4a16-asymmetric")[0], "int4") == {Scheme("int4", 32), INT8}

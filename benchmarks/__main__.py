@@ -9,7 +9,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from benchmarks.limit import Limit
-from benchmarks.results import OURS, Results
+from benchmarks.results import LABELS, OURS, Results
 from benchmarks.worker import Worker
 from benchmarks.workloads import WORKLOADS
 from foveate.workers.memory.machine import usable_cores
@@ -18,6 +18,7 @@ from foveate.workers.memory.machine import usable_cores
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--modes", nargs="+", choices=LABELS, default=["float32", "w8a8"])
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument(
@@ -35,7 +36,8 @@ def main() -> None:
 
     threads = arguments.threads
     limits = []
-    engines = OURS | {peer.partition("=")[0]: peer.split("=", 1)[-1] for peer in arguments.peers}
+    engines = {LABELS[mode]: OURS[LABELS[mode]] for mode in arguments.modes}
+    engines |= {peer.partition("=")[0]: peer.split("=", 1)[-1] for peer in arguments.peers}
     results = Results(list(engines), arguments.workloads)
     with contextlib.ExitStack() as stack:
         workers = {}
@@ -57,8 +59,9 @@ def main() -> None:
 
     limit = Limit.best_of(limits)
     print(
-        f"{threads} threads reach {limit.flop_rate / 1e9:.0f} GFLOP/s and "
-        f"{limit.byte_rate / 1e9:.1f} GB/s. Seconds: best (worst) of {arguments.runs} runs.\n"
+        f"{threads} threads reach {limit.flop_rate / 1e9:.0f} GFLOP/s, "
+        f"{limit.int8_rate / 1e9:.0f} GOP/s in int8 and {limit.byte_rate / 1e9:.1f} GB/s. "
+        f"Seconds: best (worst) of {arguments.runs} runs.\n"
     )
     print(*results.table(limit, peaks), "", *results.rates(limit), sep="\n")
     if arguments.plot:

@@ -8,6 +8,14 @@ from typing import Any, Protocol
 from PIL import Image
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+# Foveate's engine options in each mode that a CPU has.
+MODES: dict[str, dict[str, str]] = {
+    "float32": {},
+    "w8a8": {"quantization": "w8a8"},
+    "int8": {"quantization": "int8"},
+    "int4": {"quantization": "int4"},
+    "bfloat16": {"dtype": "bfloat16"},
+}
 _ONE_TILE_AT_MOST = 127  # prompt tokens
 
 
@@ -41,11 +49,11 @@ def _check_tiling(prompt_tokens: int, split: bool) -> None:
 
 
 class Foveate(Engine):
-    def __init__(self, threads: int, quantization: str | None = None) -> None:
+    def __init__(self, threads: int, mode: str = "float32") -> None:
         from foveate import LLM
 
-        options = {"device": "cpu", "dtype": "float32", "quantization": quantization}
-        self._llm = LLM(MODEL, num_threads=threads, **options)
+        options = {"dtype": "float32"} | MODES[mode]
+        self._llm = LLM(MODEL, device="cpu", num_threads=threads, **options)
 
     def tower_seconds(self) -> float:
         return self._llm._engine.stats().values["encoder_seconds"]
@@ -142,6 +150,6 @@ def start_engine(name: str, threads: int) -> Engine:
     """Takes an engine's name, the URL of a server, or the folder of an OpenVINO export."""
     if name == "transformers":
         return Transformers(threads)
-    if name in ("foveate", "foveate-int8"):
-        return Foveate(threads, name.partition("-")[2] or None)
+    if (mode := name.removeprefix("foveate-")) in MODES:
+        return Foveate(threads, mode)
     return Endpoint(name) if "://" in name else OpenVino(threads, name)

@@ -1,9 +1,20 @@
-// This machine's float32 FMA peak and read bandwidth. Usage: limit THREADS. Prints both, per second.
+// This machine's float32 FMA peak, read bandwidth and 8-bit integer peak, each per second.
+// Usage: limit THREADS
+#define _GNU_SOURCE
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+#if defined(__AMX_INT8__) && defined(__linux__)
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 #if defined(__AVX512F__)
 #define LANES 16
@@ -31,6 +42,66 @@ static void* multiply(void* unused) {
   return (void)kept, unused;
 }
 
+// The fastest instructions that add four 8-bit products to each 32-bit lane. Without dot products,
+// x86 keeps two 16-bit sums in a lane, as the kernels do. That is twice the rate of 32-bit sums.
+#if defined(__x86_64__) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
+typedef short Words __attribute__((vector_size(4 * LANES)));
+#else
+typedef int Words __attribute__((vector_size(4 * LANES)));
+#endif
+#if defined(__AVX512VNNI__)
+#define ADD_PRODUCTS(sum, a, b) _mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b)
+#elif defined(__AVX512BW__)
+#define ADD_PRODUCTS(sum, a, b) \
+  (sum + (Words)_mm512_maddubs_epi16((__m512i)a, (__m512i)b))
+#elif defined(__AVXVNNI__) && LANES == 8
+#define ADD_PRODUCTS(sum, a, b) _mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b)
+#elif defined(__AVX2__) && LANES == 8
+#define ADD_PRODUCTS(sum, a, b) \
+  (sum + (Words)_mm256_maddubs_epi16((__m256i)a, (__m256i)b))
+#elif defined(__ARM_FEATURE_DOTPROD)
+#define ADD_PRODUCTS(sum, a, b) vdotq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)b)
+#endif
+// Hides a vector's value, so that the compiler cannot reuse a product.
+#if defined(__aarch64__)
+#define FORGET(vector) __asm__ volatile("" : "+w"(vector))
+#else
+#define FORGET(vector) __asm__ volatile("" : "+v"(vector))
+#endif
+
+#if defined(ADD_PRODUCTS)
+static void* multiply_bytes(void* unused) {
+  Words sums[CHAINS] = {0}, a = {1}, b = {2};
+  for (long step = 0; step < STEPS / 4; ++step)
+    _Pragma("GCC unroll 12") for (int i = 0; i < CHAINS; ++i) {
+      FORGET(a);
+      Words sum = (Words)ADD_PRODUCTS(sums[i], a, b);
+      FORGET(sum);
+      sums[i] = sum;
+    }
+  return unused;
+}
+#endif
+
+#if defined(__AMX_INT8__) && defined(__linux__)
+#define TILE_STEPS (STEPS / 40)
+static void* multiply_tiles(void* unused) {
+  static const _Alignas(64) unsigned char config[64] = {
+      1, [16] = 64, 0, 64, 0, 64, 0, 64, 0, 64, 0, 64, [48] = 16, 16, 16, 16, 16, 16};
+  __asm__ volatile("ldtilecfg %0" : : "m"(config));
+  _tile_loadd(4, memory, 64);
+  _tile_loadd(5, memory, 64);
+  for (long step = 0; step < TILE_STEPS; ++step) {
+    _tile_dpbsud(0, 4, 5);
+    _tile_dpbsud(1, 4, 5);
+    _tile_dpbsud(2, 4, 5);
+    _tile_dpbsud(3, 4, 5);
+  }
+  _tile_release();
+  return unused;
+}
+#endif
+
 static void* stream(void* thread) {
   const long quarter = BYTES / sizeof(Vec) / threads / 4;
   const Vec* own = memory + (long)thread * quarter * 4;
@@ -56,10 +127,23 @@ static double best_seconds(void* (*work)(void*)) {
   return best;
 }
 
+// 0 if the processor has no instruction for it.
+static double integer_peak(void) {
+#if defined(__AMX_INT8__) && defined(__linux__)
+  if (!syscall(SYS_arch_prctl, 0x1023L, 18L))  // the permission to use the tiles
+    return 2.0 * 16 * 16 * 64 * 4 * TILE_STEPS * threads / best_seconds(multiply_tiles);
+#endif
+#if defined(ADD_PRODUCTS)
+  return 2.0 * 4 * LANES * CHAINS * (STEPS / 4) * threads / best_seconds(multiply_bytes);
+#else
+  return 0;
+#endif
+}
+
 int main(int count, char** arguments) {
   threads = count > 1 ? atol(arguments[1]) : 1;
   if (!(memory = aligned_alloc(4096, BYTES))) return 1;
   memset(memory, unknown > 0 ? 0x3c : 0, BYTES);
-  printf("%g %g\n", 2.0 * LANES * CHAINS * STEPS * threads / best_seconds(multiply),
-         BYTES / best_seconds(stream));
+  printf("%g %g %g\n", 2.0 * LANES * CHAINS * STEPS * threads / best_seconds(multiply),
+         BYTES / best_seconds(stream), integer_peak());
 }

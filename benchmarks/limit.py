@@ -1,11 +1,11 @@
-"""The least time that float32 arithmetic on 16-bit weights can take on this machine."""
+"""The least time on this machine: for float32 arithmetic on 16-bit weights, and for 8 bits."""
 
 import os
 import platform
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from benchmarks.workloads import Workload
@@ -21,6 +21,7 @@ BYTES_PER_STEP = 269e6  # two per weight
 class Limit:
     flop_rate: float
     byte_rate: float
+    int8_rate: float = 0  # operations a second, or 0 without instructions for them
 
     @classmethod
     def measure(cls, threads: int) -> "Limit":
@@ -36,11 +37,16 @@ class Limit:
     @classmethod
     def best_of(cls, limits: Sequence["Limit"]) -> "Limit":
         """Other load on the machine can only lower a measurement."""
-        return cls(max(own.flop_rate for own in limits), max(own.byte_rate for own in limits))
+        return cls(*map(max, zip(*map(astuple, limits), strict=True)))
 
-    def seconds(self, workload: Workload) -> float:
+    def rate(self, int8: bool) -> float:
+        return max(self.flop_rate, self.int8_rate if int8 else 0)
+
+    def seconds(self, workload: Workload, int8: bool = False) -> float:
+        rate = self.rate(int8)
+        step_bytes = BYTES_PER_STEP / 2 if int8 else BYTES_PER_STEP
         prefill = workload.tiles * FLOP_PER_TILE + workload.prompt_tokens * FLOP_PER_PROMPT_TOKEN
         together = len(workload.questions) if workload.together else 1
-        step = max(BYTES_PER_STEP / self.byte_rate, together * FLOP_PER_NEW_TOKEN / self.flop_rate)
+        step = max(step_bytes / self.byte_rate, together * FLOP_PER_NEW_TOKEN / rate)
         steps = len(workload.questions) // together * (workload.new_tokens - 1)
-        return prefill / self.flop_rate + steps * step
+        return prefill / rate + steps * step

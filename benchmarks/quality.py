@@ -24,14 +24,7 @@ from foveate.models.layers.decoder import Decoder
 from foveate.processors.prompts import Chat
 
 # Engine options. The two fp8 modes simulate a GPU's rounding with the reference kernels.
-MODES: dict[str, dict[str, str]] = {
-    "int8": {"quantization": "int8"},
-    "int4": {"quantization": "int4"},
-    "w8a8": {"quantization": "w8a8"},
-    "bfloat16": {"dtype": "bfloat16"},
-    "fp8": {"quantization": "fp8"},
-    "fp8-kv": {},
-}
+MODES = engines.MODES | {"fp8": {"quantization": "fp8"}, "fp8-kv": {}}
 _PAGE = Path(__file__).parents[1] / "examples/documents/harvest.pdf"
 # Photographs, scans, drawings and textures that come with scikit-image.
 _IMAGES = (
@@ -77,9 +70,9 @@ def first_pages(documents: Sequence[Path], longest_edge: int) -> list[Chat]:
 
 
 @contextlib.contextmanager
-def load(model: str | Path, mode: str | None = None, **options: Any) -> Iterator[LLM]:
+def load(model: str | Path, mode: str = "float32", **options: Any) -> Iterator[LLM]:
     """Without drafts, so that a step has one row of logits."""
-    options |= {"device": "cpu", "dtype": "float32", **MODES.get(mode or "", {})}
+    options |= {"device": "cpu", "dtype": "float32", **MODES[mode]}
     with contextlib.ExitStack() as stack:
         if mode in ("fp8", "fp8-kv"):
             stack.enter_context(simulated_fp8(kv_cache=mode == "fp8-kv"))
@@ -130,7 +123,7 @@ def measure(
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES)[1:])
     parser.add_argument("--photographs", type=int, default=len(_IMAGES), help="how many")
     parser.add_argument("--photograph-tokens", type=int, default=64)
     parser.add_argument("--pages", nargs="*", type=Path, default=[_PAGE], metavar="PDF")

@@ -1,14 +1,18 @@
 """The runs of each engine on each workload, and the table that they make."""
 
 from collections.abc import Iterator, Mapping
+from itertools import product
 
+from benchmarks.engines import MODES
 from benchmarks.limit import BYTES_PER_STEP, FLOP_PER_TILE, Limit
 from benchmarks.worker import Run
 from benchmarks.workloads import WORKLOADS
 
 FOVEATE = "Foveate"
 ORACLE = "transformers"
-OURS = {FOVEATE: "foveate", f"{FOVEATE}, int8": "foveate-int8"}
+# Each mode's label in the table.
+LABELS = {mode: FOVEATE if mode == "float32" else f"{FOVEATE}, {mode}" for mode in MODES}
+OURS = {label: f"foveate-{mode}" for mode, label in LABELS.items()}
 
 
 class Results:
@@ -36,32 +40,41 @@ class Results:
             peak = f"{peaks[engine] / 1e9:.2f}" if engine in peaks else ""
             spreads = [_spread(self.seconds(engine, name)) for name in names]
             yield row(engine, spreads, self._agreement(engine), peak)
-        yield row("Roofline limit", [f"{limit.seconds(WORKLOADS[name]):.2f}" for name in names])
+        compared = [mode for mode in ("float32", "w8a8") if LABELS[mode] in self.engines]
+        for mode in compared:
+            least = (limit.seconds(WORKLOADS[name], mode == "w8a8") for name in names)
+            yield row(f"Roofline limit, {mode}", [f"{seconds:.2f}" for seconds in least])
         peers = [engine for engine in self.engines if engine not in OURS]
-        if ORACLE in peers:
-            yield row(f"Speedup over {ORACLE}", [self._lead([ORACLE], name) for name in names])
+        rivals = {ORACLE: [ORACLE]} if ORACLE in peers else {}
         if set(peers) - {ORACLE}:
-            yield row(
-                "Speedup over the fastest other engine", [self._lead(peers, name) for name in names]
-            )
+            rivals["the fastest other engine"] = peers
+        for mode, (title, theirs) in product(compared, rivals.items()):
+            leads = [self._lead(LABELS[mode], theirs, name) for name in names]
+            yield row(f"Speedup of {mode} over {title}", leads)
 
     def rates(self, limit: Limit) -> Iterator[str]:
+        for mode in ("float32", "w8a8"):
+            if (label := LABELS[mode]) in self.engines:
+                yield from self._rates_of(label, mode == "w8a8", limit)
+
+    def _rates_of(self, label: str, int8: bool, limit: Limit) -> Iterator[str]:
         tile_seconds = [
             run.tower_seconds / WORKLOADS[name].tiles
             for name in self.workloads
-            for run in self._runs[FOVEATE, name]
+            for run in self._runs[label, name]
             if run.tower_seconds
         ]
         if tile_seconds:
-            least = FLOP_PER_TILE / limit.flop_rate
-            yield f"The tower: {_shares(least, tile_seconds)} of the peak."
+            shares = _shares(FLOP_PER_TILE / limit.rate(int8), tile_seconds)
+            yield f"{label}: a tile takes {min(tile_seconds):.2f} s, at {shares} of the peak."
         if "decode" in self.workloads:
-            least = WORKLOADS["decode"].new_tokens * BYTES_PER_STEP / limit.byte_rate
-            yield f"`decode`: {_shares(least, self.seconds(FOVEATE, 'decode'))} of the bandwidth."
+            read = WORKLOADS["decode"].new_tokens * BYTES_PER_STEP / (2 if int8 else 1)
+            shares = _shares(read / limit.byte_rate, self.seconds(label, "decode"))
+            yield f"{label}: `decode` runs at {shares} of the bandwidth."
 
-    def _lead(self, peers: list[str], workload: str) -> str:
+    def _lead(self, label: str, peers: list[str], workload: str) -> str:
         theirs = [seconds for peer in peers for seconds in self.seconds(peer, workload)]
-        return f"{min(theirs) / min(self.seconds(FOVEATE, workload)):.2f}" if theirs else ""
+        return f"{min(theirs) / min(self.seconds(label, workload)):.2f}" if theirs else ""
 
     def _agreement(self, engine: str) -> str:
         """Counts the answers whose tokens all equal transformers'."""

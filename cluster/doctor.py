@@ -128,6 +128,8 @@ def _check_model(
     files_by_node[node] = files
     check_same(options.model, node, files, *next(iter(files_by_node.items())))
     backend = "natively" if files.native else "through transformers"
+    if files.transformers_tower:
+        backend = "with transformers' tower and Foveate's decoder"
     commits = "".join(f", {name} at {commit[:12]}" for name, commit in files.commits.items())
     code = "".join(f", with {name}" for name in files.classes.values())
     weights = "its weights are here" if files.has_weights else "its weights are not here"

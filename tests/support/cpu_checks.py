@@ -98,9 +98,14 @@ def stacks_with_empty_groups(instruction_set):
 @check
 def rounded_inputs_cost_little(instruction_set):
     kernels = CpuKernels(3, instruction_set)
-    for scheme in (W8A8, Scheme("int8", 64, "int8"), Scheme("int4", 32, "int8")):
+    for scheme, allowed in (
+        (W8A8, 0.02),
+        (Scheme("int8", 64, "int8"), 0.02),
+        (Scheme("int4", 32, "int8"), 0.02),
+        (Scheme("int8", 32, "int16"), 2e-4),
+    ):
         for result, expected in products(kernels, in_scheme(scheme)):
-            assert relative_error(result, expected) < 0.02
+            assert relative_error(result, expected) < allowed
 
 
 @check
@@ -111,9 +116,9 @@ def sums_do_not_saturate_at_the_extremes(instruction_set):
     wrapped around or saturated would stand out.
     """
     kernels = CpuKernels(1, instruction_set)
-    signs = torch.randn(24, 64).sign()
+    signs = torch.randn(24, 32).sign().repeat(1, 2)
     signs[:2] = torch.tensor([[1.0], [-1.0]])
-    patterns = [signs, signs * (torch.arange(64) % 4 < 2), signs * (torch.arange(64) < 2)]
+    patterns = [signs, signs * (torch.arange(64) % 4 < 2), signs * (torch.arange(64) % 32 < 2)]
     for x, largest in itertools.product(patterns, [127, 40, 3]):
         values = torch.where(x < 0, -largest - 1, x * largest).to(torch.int8)
         nibbles = pack_int4(torch.where(x < 0, 0, 15).to(torch.uint8))
@@ -121,7 +126,8 @@ def sums_do_not_saturate_at_the_extremes(instruction_set):
         zeros = (torch.arange(len(x)) % 16).to(torch.uint8)[:, None]
         for weight in (
             QuantizedWeight(W8A8, 64, values, ones),
-            QuantizedWeight(Scheme("int4", None, "int8"), 64, nibbles, ones, zeros),
+            QuantizedWeight(Scheme("int8", None, "int16"), 64, values, ones),
+            QuantizedWeight(Scheme("int4"), 64, nibbles, ones, zeros),
         ):
             result = kernels.linear(x, kernels.pack(weight))
             expected = x @ weight.dequantize().T

@@ -48,9 +48,12 @@ _INPUTS_PER_WORD = {Layout.INT4_WORDS: 8, Layout.INT8_WORDS: 4, Layout.BFLOAT16_
 _DTYPES = {own: dtype for dtype, own in LAYOUTS.items()} | dict.fromkeys(
     _INPUTS_PER_WORD, torch.int32
 )
+_MIN_SPAN = 16
 _MAX_SPAN = 64
 _BFLOAT16_SPAN = 32
-_EXACT_PARTS = 3  # 8-bit parts of an input, which together are as precise as float32
+# An input is a sum of 8-bit parts, by the scheme's `activations`. Three are as precise as float32.
+_PARTS: dict[str | None, int] = {"int8": 1, "int16": 2}
+_EXACT_PARTS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,9 +110,9 @@ class Packer:
         scheme = weight.scheme
         layout = Layout.FLOAT8 if scheme.weights == "fp8" else Layout.INT8
         span = 1
-        if scheme.weights == "int4" or (scheme.weights, scheme.activations) == ("int8", "int8"):
+        if scheme.weights == "int4" or (scheme.weights == "int8" and scheme.activations in _PARTS):
             layout = Layout.INT4_WORDS if scheme.weights == "int4" else Layout.INT8_WORDS
-            span = _span(scheme, inputs)
+            span = self._span(scheme, inputs)
         group_size = scheme.group_size or 0
         if not group_size and scheme.weights != "int8":
             group_size = -(-inputs // span) * span
@@ -125,7 +128,7 @@ class Packer:
         values = self._panels(weight.values, gated, layout, depth, norms)
         return CpuMatrix(
             values, *common, scheme, scales, zeros, layout=layout, group_size=group_size,
-            span=span, parts=self._parts(scheme) if span > 1 else 0,
+            span=span, parts=_PARTS.get(scheme.activations, _EXACT_PARTS),
             norms=None if norms is None else norms.amax((0, 1)),
         )  # fmt: skip
 
@@ -145,10 +148,16 @@ class Packer:
         values = self._panels(weight, gated, layout, _depth(inputs, layout, span))
         return CpuMatrix(values, *common, layout=layout, span=span)
 
-    def _parts(self, scheme: Scheme) -> int:
-        if scheme.activations != "int8":
-            return _EXACT_PARTS
-        return 2 if scheme.group_size else 1
+    def _span(self, scheme: Scheme, inputs: int) -> int:
+        """Inputs that share a scale. Fewer where padding would add more than a sixteenth."""
+        # A 16-bit sum of half as many products leaves an input about one more bit.
+        is_tight = self.instruction_set.has_short_sums and scheme.activations == "int8"
+        span = math.gcd(scheme.group_size or _MAX_SPAN, _MAX_SPAN // 2 if is_tight else _MAX_SPAN)
+        if span < _MIN_SPAN:
+            raise ValueError(f"a group size must be a multiple of 16, not {scheme.group_size}")
+        while span > _MIN_SPAN and -inputs % span > inputs // 16:
+            span //= 2
+        return span
 
     def _panels(
         self,
@@ -177,16 +186,6 @@ class Packer:
         )  # fmt: skip
         self.run([call])
         return out
-
-
-def _span(scheme: Scheme, inputs: int) -> int:
-    """Inputs that share a scale. It is shorter where padding would add more than a sixteenth."""
-    span = math.gcd(scheme.group_size or _MAX_SPAN, _MAX_SPAN)
-    if span < 16:
-        raise ValueError(f"a group size must be a multiple of 16, not {scheme.group_size}")
-    while span > 16 and -inputs % span > inputs // 16:
-        span //= 2
-    return span
 
 
 def _depth(inputs: int, layout: Layout, span: int) -> int:

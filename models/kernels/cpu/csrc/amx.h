@@ -45,7 +45,7 @@ class TileProducts {
                 {span / 4, 64}, {span / 4, 64}, {span / 4, 64}, {span / 4, 64}},
                rows >= kAmxRows) {}
 
-  void add(ByteRows a, int64_t rows, const WordColumns& b, float* c) {
+  void add(const ByteRows& a, int64_t rows, const WordColumns& b, float* c) {
     const int64_t whole = rows / kAmxRows * kAmxRows;
     if (whole) {
       order_memory(b.data);
@@ -90,7 +90,7 @@ class TileProducts {
       const Vec zero = b.zeros ? load(b.zeros + i) : Vec{};
       for (int r = 0; r < kAmxRows; ++r) {
         const RowScale row = rows[r];
-        Vec sum = sums_as_floats(load<Bits>(sums + r * kPanel + i) + row.start);
+        Vec sum = sums_as_floats((Sums)(load<Bits>(sums + r * kPanel + i) + row.start));
         if (b.zeros) sum -= zero * row.total;
         if (b.scales) sum *= scale;
         store(c + r * kPanel + i, load(c + r * kPanel + i) + sum * row.scale);

@@ -23,44 +23,51 @@ constexpr int kNibbleOffset = 8;
 
 typedef uint16_t Shorts __attribute__((vector_size(4 * kLanes)));
 
-// Adds the products of each lane's four bytes.
-FOVEATE_INLINE Bits add_products(Bits sums, Bits columns, Bits row) {
+// The instruction's own type. With casts around each step, GCC copies the sums between registers.
 #if FOVEATE_SHORT_SUMS
-#if FOVEATE_LANES == 16
-  const Shorts pairs = (Shorts)_mm512_maddubs_epi16((__m512i)columns, (__m512i)row);
+typedef Shorts Sums;
 #else
-  const Shorts pairs = (Shorts)_mm256_maddubs_epi16((__m256i)columns, (__m256i)row);
+typedef Ints Sums;
 #endif
-  sums = (Bits)((Shorts)sums + pairs);
-  FOVEATE_KEEP_IN_REGISTER(sums);
+
+// Adds the products of each lane's four bytes.
+FOVEATE_INLINE Sums add_products(Sums sums, Bits columns, Bits row) {
+#if FOVEATE_SHORT_SUMS && FOVEATE_LANES == 16
+  return sums + (Sums)_mm512_maddubs_epi16((__m512i)columns, (__m512i)row);
+#elif FOVEATE_SHORT_SUMS
+  // A tile needs all 16 registers, and with intrinsics GCC runs out of them.
+  Sums pairs;
+  asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(sums), "=&x"(pairs) : "x"(columns), "x"(row));
   return sums;
 #elif FOVEATE_LANES == 16
-  return (Bits)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)columns, (__m512i)row);
+  return (Sums)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)columns, (__m512i)row);
 #elif FOVEATE_LANES == 8
-  return (Bits)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)columns, (__m256i)row);
+  return (Sums)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)columns, (__m256i)row);
 #elif defined(FOVEATE_DOT_PRODUCTS)
-  return (Bits)vdotq_s32((int32x4_t)sums, (int8x16_t)columns, (int8x16_t)row);
+  return (Sums)vdotq_s32((int32x4_t)sums, (int8x16_t)columns, (int8x16_t)row);
 #elif defined(__aarch64__)
   const int8x16_t a = (int8x16_t)columns, b = (int8x16_t)row;  // two products fit in 16 bits
   const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
-  return (Bits)vpadalq_s16((int32x4_t)sums, pairs);
+  return (Sums)vpadalq_s16((int32x4_t)sums, pairs);
 #else
   typedef int16_t Signed __attribute__((vector_size(4 * kLanes)));
   const Shorts a = (Shorts)columns, b = (Shorts)row;
   const Bits even = (Bits)((a & 255) * (Shorts)((Signed)(b << 8) >> 8));
   const Bits odd = (Bits)((a >> 8) * (Shorts)((Signed)b >> 8));
   const Ints low = ((Ints)(even << 16) >> 16) + ((Ints)(odd << 16) >> 16);
-  return sums + (Bits)(low + ((Ints)even >> 16) + ((Ints)odd >> 16));
+  return sums + low + ((Ints)even >> 16) + ((Ints)odd >> 16);
 #endif
 }
 
-FOVEATE_INLINE Vec sums_as_floats(Bits sums) {
+FOVEATE_INLINE Vec sums_as_floats(Sums sums) {
 #if FOVEATE_SHORT_SUMS && FOVEATE_LANES == 16
-  sums = (Bits)_mm512_madd_epi16((__m512i)sums, (__m512i)(Shorts{} + 1));
+  const Ints whole = (Ints)_mm512_madd_epi16((__m512i)sums, (__m512i)(Shorts{} + 1));
 #elif FOVEATE_SHORT_SUMS
-  sums = (Bits)_mm256_madd_epi16((__m256i)sums, (__m256i)(Shorts{} + 1));
+  const Ints whole = (Ints)_mm256_madd_epi16((__m256i)sums, (__m256i)(Shorts{} + 1));
+#else
+  const Ints whole = sums;
 #endif
-  return __builtin_convertvector((Ints)sums, Vec);
+  return __builtin_convertvector(whole, Vec);
 }
 
 // What goes with a row's bytes in one span.
@@ -99,11 +106,11 @@ constexpr uint32_t kLowNibbles = 0x0f0f0f0f;
 // step, and the high four bits of the next.
 template <int kRows, bool kNibbles>
 FOVEATE_INLINE void dot_tile(ByteRows a, WordColumns b, float* c) {
-  Bits sums[kRows][kPanelVectors];
+  Sums sums[kRows][kPanelVectors];
   FOVEATE_UNROLL
   for (int r = 0; r < kRows; ++r) {
     FOVEATE_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = Bits{} + a.scales[r].start;
+    for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = (Sums)(Bits{} + a.scales[r].start);
   }
   const int8_t* inputs = a.data;
   const uint32_t* words = b.data;
@@ -124,8 +131,11 @@ FOVEATE_INLINE void dot_tile(ByteRows a, WordColumns b, float* c) {
       for (int r = 0; r < kRows; ++r) {
         const Bits row = Bits{} + load<uint32_t>(inputs + r * a.row);
         FOVEATE_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v)
-          sums[r][v] = add_products(sums[r][v], columns[v], row);
+        for (int v = 0; v < kPanelVectors; ++v) {
+          Sums sum = add_products(sums[r][v], columns[v], row);
+          FOVEATE_KEEP_IN_REGISTER(sum);
+          sums[r][v] = sum;
+        }
       }
     }
   }
@@ -133,7 +143,9 @@ FOVEATE_INLINE void dot_tile(ByteRows a, WordColumns b, float* c) {
   FOVEATE_UNROLL for (int r = 0; r < kRows; ++r) {           \
     const RowScale row = a.scales[r];                        \
     FOVEATE_UNROLL for (int v = 0; v < kPanelVectors; ++v) { \
-      const Vec sum = sums_as_floats(sums[r][v]);            \
+      Sums whole = sums[r][v];                               \
+      FOVEATE_KEEP_IN_REGISTER(whole);                       \
+      const Vec sum = sums_as_floats(whole);                 \
       float* to = c + r * kPanel + v * kLanes;               \
       store(to, load(to) + (expression)*row.scale);          \
     }                                                        \
@@ -148,11 +160,25 @@ FOVEATE_INLINE void dot_tile(ByteRows a, WordColumns b, float* c) {
 #undef FOVEATE_ADD_SUMS
 }
 
+// Whole tiles. Each size is a function of its own, so that it has all the registers.
+template <int kRows, bool kNibbles>
+__attribute__((noinline)) void dot_tiles(const ByteRows& a, int64_t first, int64_t end,
+                                         const WordColumns& b, float* c) {
+  ByteRows rows = a.after(first);
+  const WordColumns columns{b.data, b.words, b.scales, b.zeros};
+  do {
+    dot_tile<kRows, kNibbles>(rows, columns, c + first * kPanel);
+    rows = rows.after(kRows);
+  } while (kRows == kTileRows && (first += kRows) < end);
+}
+
 // The same for any number of rows.
-template <bool kNibbles, int kRows = kTileRows>
-void dot_panel(ByteRows a, int64_t rows, const WordColumns& b, float* c) {
-  for (; rows >= kRows; rows -= kRows, a = a.after(kRows), c += kRows * kPanel)
-    dot_tile<kRows, kNibbles>(a, b, c);
-  if constexpr (kRows > 1)
-    if (rows) dot_panel<kNibbles, kRows - 1>(a, rows, b, c);
+template <bool kNibbles>
+FOVEATE_INLINE void dot_panel(const ByteRows& a, int64_t rows, const WordColumns& b, float* c) {
+  static constexpr decltype(&dot_tiles<1, kNibbles>) kSmaller[kTileRows - 1] = {
+      dot_tiles<1, kNibbles>, dot_tiles<2, kNibbles>, dot_tiles<3, kNibbles>,
+      dot_tiles<4, kNibbles>, dot_tiles<5, kNibbles>};
+  const int64_t whole = rows / kTileRows * kTileRows;
+  if (whole) dot_tiles<kTileRows, kNibbles>(a, 0, whole, b, c);
+  if (rows > whole) kSmaller[rows - whole - 1](a, whole, rows, b, c);
 }

@@ -55,7 +55,7 @@ void narrow_task(const void* context, int64_t index) {
 // Multiplies a span of bytes in vector registers. AMX has a class like it, which lives for a task.
 struct VectorProducts {
   VectorProducts(int64_t /*span*/, int64_t /*rows*/) {}
-  FOVEATE_INLINE void add(ByteRows a, int64_t rows, const WordColumns& b, float* c) {
+  FOVEATE_INLINE void add(const ByteRows& a, int64_t rows, const WordColumns& b, float* c) {
     dot_panel<false>(a, rows, b, c);
   }
 };

@@ -13,8 +13,14 @@
 #define FOVEATE_TARGET(features) FOVEATE_PRAGMA(GCC target(features))
 #define FOVEATE_END_TARGET
 #endif
-// Stops the compiler from regrouping a chain of integer sums, which would need more registers.
-#define FOVEATE_KEEP_IN_REGISTER(vector) asm("" : "+v"(vector))
+// Stops the compiler from reordering a tile's steps, which would need more registers than there are.
+#if defined(__x86_64__)
+#define FOVEATE_KEEP_IN_REGISTER(vector) asm volatile("" : "+v"(vector))
+#elif defined(__aarch64__)
+#define FOVEATE_KEEP_IN_REGISTER(vector) asm volatile("" : "+w"(vector))
+#else
+#define FOVEATE_KEEP_IN_REGISTER(vector) (void)0
+#endif
 #endif
 
 // AVX-VNNI, AVX-512 BF16 and AMX.

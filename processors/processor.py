@@ -70,9 +70,11 @@ class PromptProcessor(Protocol):
         """Loads a new transformers tokenizer, which the caller may modify."""
 
 
-def _no_video() -> NoReturn:
+def refuse_video(name: str = "it") -> NoReturn:
+    """`load_video` for transformers' processor. `name` is the model's."""
     raise RequestError(
-        f"This model runs on transformers' processor, and so takes no video: {NO_VIDEO_ADVICE}.",
+        f"This model takes no video, since {name} runs on transformers' processor: "
+        f"{NO_VIDEO_ADVICE}.",
         code=ErrorCode.NO_VIDEO,
     )
 
@@ -82,7 +84,7 @@ def render_chat(
     template: str,
     markers: Markers,
     settings: ProcessorSettings,
-    load_video: Callable[[], VideoProcessor] = _no_video,
+    load_video: Callable[[], VideoProcessor] = refuse_video,
 ) -> Prompt:
     """Applies the chat template. Markers in the messages' text are escaped first."""
     tokenizer = markers.tokenizer
@@ -119,7 +121,9 @@ def render_chat(
 
 
 def read_prompt(
-    given: object, settings: ProcessorSettings, load_video: Callable[[], VideoProcessor] = _no_video
+    given: object,
+    settings: ProcessorSettings,
+    load_video: Callable[[], VideoProcessor] = refuse_video,
 ) -> Prompt:
     """Parses a prompt that is not a chat. Its text has one image tag for each page."""
     prompt = parse_prompt(given)

@@ -11,10 +11,13 @@ import torch
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
+from foveate.models.files import resolve_files
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.families.smolvlm_video import in_words
 from foveate.processors.media.video_file import VideoFile
 from foveate.processors.prompts import Chat
+from foveate.workers.config.options import EngineOptions
+from foveate.workers.startup import make_builder
 from tests.support.pictures import encoded, picture
 from tests.support.video_cases import save_checkpoint
 from tests.support.videos import LOSSLESS, encode, moving_frames
@@ -213,6 +216,14 @@ def test_bad_options_fail_at_the_start(make_processor, folder_of):
 def test_a_model_without_video_refuses_it_by_name(processor, prompt):
     with pytest.raises(RequestError, match="Idefics3ForConditionalGeneration, takes no video"):
         processor(prompt)
+
+
+def test_transformers_processor_refuses_video(tiny):
+    options = EngineOptions.parse({"model": tiny, "model_impl": "transformers"})
+    processor = make_builder(options, resolve_files).processor
+    for prompt in (raw(CLIP), chat(part())):
+        with pytest.raises(RequestError, match="takes no video"):
+            processor(prompt)
 
 
 def test_video_settings_that_cannot_run_leave_images_working(make_processor, tmp_path):

@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foveate.models.kernels import delta, fp8, nucleus, quantized, reference_latent
+from foveate.models.kernels import (
+    delta,
+    fp8,
+    nucleus,
+    quantized,
+    reference_attention,
+    reference_latent,
+)
 from foveate.models.kernels.datatypes import (
     Activation,
     HeadNorm,
@@ -23,6 +30,7 @@ from foveate.models.kernels.datatypes import (
     Routing,
 )
 from foveate.models.kernels.quantized import QuantizedWeight
+from foveate.models.kernels.reference_attention import attend_segments, rotate
 
 __all__ = [
     "Activation", "HeadNorm", "Kernels", "LatentHeads", "LayerCache", "PackedMatrix", "PagedBatch",
@@ -51,6 +59,7 @@ class Kernels:
 
     delta_rule = staticmethod(delta.delta_rule)
     gate = staticmethod(delta.gate)
+    paged_attention = staticmethod(reference_attention.paged_attention)
     prefix_attention = staticmethod(reference_latent.prefix_attention)
     expanded_attention = staticmethod(reference_latent.expanded_attention)
 
@@ -175,44 +184,6 @@ class Kernels:
         joined = torch.cat([key.latent, rotate(key.rotary, cos, sin)], dim=-1)
         fp8.write(cache.keys.flatten(0, 2), slots, joined[:, 0])
         return torch.cat([queries.latent, rotate(queries.rotary, cos, sin)], dim=-1)
-
-    def paged_attention(
-        self,
-        queries: Tensor,
-        cache: LayerCache,
-        batch: PagedBatch,
-        scale: float,
-        window: int | None = None,
-    ) -> Tensor:
-        """Attention of [tokens, heads, size]. Returns [tokens, heads * value size].
-
-        With a sliding `window`, query i sees no key before i - window + 1. Blocks that no query
-        sees are not read: they may belong to another sequence by now.
-        """
-        block_size = cache.keys.shape[2]
-        outputs = []
-        for table, (start, end, length) in zip(batch.block_tables, batch.spans, strict=True):
-            first = max(0, length - (end - start) - window + 1) if window else 0
-            blocks = table[first // block_size : -(-length // block_size)]
-            seen = slice(first % block_size, first % block_size + length - first)
-            keys, values = (
-                fp8.read(pages, blocks, queries.dtype).transpose(0, 1).flatten(1, 2)[None, :, seen]
-                for pages in (cache.keys, cache.values)
-            )
-            indices = torch.arange(first, length, device=queries.device)
-            mask = indices < batch.key_ends[start:end, None]
-            if window:
-                mask &= indices > indices[start - end :, None] - window
-            attended = functional.scaled_dot_product_attention(
-                queries[None, start:end].transpose(1, 2),
-                keys,
-                values,
-                attn_mask=mask,
-                scale=scale,
-                enable_gqa=True,
-            )
-            outputs.append(attended[0].transpose(0, 1).flatten(1))
-        return torch.cat(outputs)
 
     def causal_conv(
         self,
@@ -341,18 +312,3 @@ def _philox(key: Tensor, counter: Tensor) -> Tensor:
         c = (first >> 32 & mask) ^ d ^ high
         d = first & mask
     return a
-
-
-def attend_segments(qkv: Tensor, segments: int, heads: int) -> Tensor:
-    """`packed_attention` for segments of one length. Without a mask, torch works block by block."""
-    split = qkv.view(segments, len(qkv) // segments, 3, heads, -1).permute(2, 0, 3, 1, 4)
-    attended = functional.scaled_dot_product_attention(split[0], split[1], split[2])
-    return attended.transpose(1, 2).reshape(len(qkv), -1)
-
-
-def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary embedding of [tokens, heads, size]. Dimension i pairs with i + cos.shape[1]."""
-    first, second, rest = heads.tensor_split([cos.shape[1], 2 * cos.shape[1]], dim=-1)
-    cos = cos[:, None]
-    sin = sin[:, None]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)

@@ -22,6 +22,7 @@ KERNELS = set(re.findall(r"^def (\w+_kernel)\(", SOURCES, re.MULTILINE))
 NEED_FP8 = {"quantize_kernel"}  # runs only from sm_89 on
 PRODUCTS = {"attention_kernel", "expanded_kernel", "matmul_kernel"}
 DELTA_NET = {"model": "qwen3_5_4b", "wanted": ["causal", "delta", "gate"]}
+LORA = {"model": "h2ovl_2b", "wanted": ["add_lora"], "rows": [3]}
 
 
 def compile_and_check(cache, targets, jobs):
@@ -53,6 +54,7 @@ def test_every_kernel_for_sm_80_and_sm_90(tmp_path):
         {"model": "deepseek_vl2_small", "wanted": [*deepseek, "expanded"], "rows": [70]},
         {"model": "qwen3_vl_2b", "wanted": ["rotate", "segment"]},
         DELTA_NET,
+        LORA,
     ]
     assert_all_compile(tmp_path, [(80, "bfloat16"), (90, "bfloat16")], jobs)
 
@@ -114,6 +116,7 @@ def test_the_self_check_for_other_cards_and_types(tmp_path, target):
         {"model": "qwen3_vl_2b", "wanted": ["rotate", "paged", "segment"], "windows": [4096]},
         {"model": "qwen3_5_4b", "wanted": ["rotate", "paged"], "fp8_cache": True},
         DELTA_NET,
+        LORA,
     ]
     assert_all_compile(tmp_path, [target], jobs)
 
@@ -127,4 +130,4 @@ def test_whole_steps_of_every_published_model(tmp_path, capability):
     for name in ("phi35_vision", "deepseek_vl2_small"):
         jobs.append({"folder": str(SHARED / name / "published"), "quantization": "int8"})
     jobs.append({"model": "qwen3_vl_2b", "wanted": ["rotate_packed", "segment"]})
-    assert_all_compile(tmp_path, [(capability, "bfloat16")], [*jobs, DELTA_NET])
+    assert_all_compile(tmp_path, [(capability, "bfloat16")], [*jobs, DELTA_NET, LORA])

@@ -37,7 +37,7 @@ REAL_SIZES = {
     ),
     "deepseek_vl2_small": Sizes(hidden=2048, heads=16, **_LATENT, **_SIGLIP, **_SOFTMAX),
     "deepseek_vl2": Sizes(hidden=2560, heads=32, **_LATENT, **_SIGLIP, **_SIGMOID),
-    "h2ovl_2b": Sizes(hidden=2560, heads=32, kv_heads=8, head_size=80, lora_rank=64, **_INTERN),
+    "h2ovl_2b": Sizes(hidden=2560, heads=32, kv_heads=8, head_size=80, **_INTERN),
     "h2ovl_800m": Sizes(hidden=1536, heads=16, kv_heads=8, head_size=96, **_INTERN),
     "mistral-7b": Sizes(hidden=4096, heads=32, kv_heads=8, head_size=128, **_CLIP),
     "34b": Sizes(hidden=7168, heads=56, kv_heads=8, head_size=128, **_CLIP),

@@ -22,7 +22,7 @@ KERNELS = set(re.findall(r"^def (\w+_kernel)\(", SOURCES, re.MULTILINE))
 NEED_FP8 = {"quantize_kernel"}  # runs only from sm_89 on
 PRODUCTS = {"attention_kernel", "expanded_kernel", "matmul_kernel"}
 DELTA_NET = {"model": "qwen3_5_4b", "wanted": ["causal", "delta", "gate"]}
-LORA = {"model": "h2ovl_2b", "wanted": ["add_lora"], "rows": [3]}
+LORA = {"model": "h2ovl_2b", "wanted": ["add_lora"], "rows": [3], "lora_rank": 64}
 
 
 def compile_and_check(cache, targets, jobs):

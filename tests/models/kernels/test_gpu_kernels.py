@@ -86,6 +86,7 @@ def test_no_kernel_goes_without_a_case():
 @pytest.mark.parametrize("name", [pytest.param(n, marks=slow_without_gpu) for n in REAL_SIZES])
 def test_attention_and_norms_at_the_real_sizes(name):
     sizes = replace(REAL_SIZES[name], context=3000 if HAS_GPU else 300)
+    sizes = replace(sizes, lora_rank=64 if name == "h2ovl_2b" else 0)
     chosen = [t for t in kernel_cases(sizes) if t.kernel not in ("linear", "mix_experts")]
     assert_agrees(gpu_kernels(HALF, processors=32), sizes, chosen)
 

@@ -35,6 +35,15 @@ LOW_OVERHEAD_ENV = {
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
 }
+_PROXY_GRPC_ENV = "RAY_SERVE_PROXY_USE_GRPC"
+# For an embedded Ray's proxy and replicas: a streamed chunk then takes a fraction of the CPU time.
+# Set these after importing Serve, since a caller with no event loop needs its router's thread.
+SERVE_WORKER_ENV = {
+    _PROXY_GRPC_ENV: "1",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),  # logprobs can exceed 4 MiB
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+}
 # By default Serve kills a proxy that is not ready after three checks of 5 s.
 SERVE_CONTROLLER_ENV = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
 # Names a function that returns the proxy's middleware. Serve runs without it if it is renamed.
@@ -53,6 +62,11 @@ _KV_PURPOSE = "share state between replicas"
 _BACKPRESSURE = "ray.data._internal.execution.backpressure_policy"
 # Ray sends a task's results to its owner if they are under 100 KB. This keeps them in the store.
 _NO_INLINE_RESULTS = {"env_vars": {"RAY_max_direct_call_object_size": "0"}}
+
+
+def serve_proxy_uses_grpc() -> bool:
+    """Assumes that the proxy has this process's environment."""
+    return os.environ.get(_PROXY_GRPC_ENV) == "1"
 
 
 def unsupported_ray(problem: str) -> ModelError:

@@ -19,7 +19,7 @@ from ray.serve.handle import DeploymentHandle
 from foveate.cluster.embedded import check_embedded_gpus, shared_ray
 from foveate.cluster.node.env_vars import ForwardedEnv
 from foveate.cluster.parallel.channel import listen
-from foveate.cluster.ray_compat import SERVE_CONTROLLER_ENV, serve_http_options
+from foveate.cluster.ray_compat import SERVE_CONTROLLER_ENV, SERVE_WORKER_ENV, serve_http_options
 from foveate.cluster.ray_utils import error_message
 from foveate.deploy.app import assemble, deployment_names
 from foveate.deploy.config import ServerConfig
@@ -48,6 +48,8 @@ def run_server(
     if is_embedded := shared_ray.would_embed(address):
         _check_can_listen(http)
         config = fitted_to_this_machine(config)
+        for name, value in SERVE_WORKER_ENV.items():
+            os.environ.setdefault(name, value)
     cpus = max(1, math.ceil(sum(model.num_cpus * model.max_replicas for model in config.models)))
     with shared_ray.use(address, show_logs=True, num_cpus=cpus), _stop_signal() as stop:
         if is_embedded:

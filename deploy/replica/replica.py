@@ -21,8 +21,9 @@ from foveate.deploy.messages import (
 )
 from foveate.deploy.metrics.reports import EngineReport, report_forever
 from foveate.deploy.protocol.errors import ApiError
+from foveate.deploy.relay import DeltaSender, broadcast_to_gateways
 from foveate.deploy.replica.orphans import abort_orphans_forever
-from foveate.deploy.replica.streaming import stream_deltas
+from foveate.deploy.replica.streaming import StreamPacer, stream_deltas
 from foveate.processors.errors import ErrorCode, RequestError, preprocessing_failure
 from foveate.processors.layout import PromptSize
 from foveate.processors.prompts import Chat
@@ -31,15 +32,8 @@ from foveate.workers.config.sampling_params import with_overrides
 from foveate.workers.engine.input_threads import InputThreads
 from foveate.workers.engine.request_handle import RequestHandle
 from foveate.workers.executor import EngineStopped
-from foveate.workers.memory.machine import usable_cores
 
 logger = logging.getLogger(__name__)
-
-# Ray spends a few milliseconds of CPU on each chunk, so tokens are sent in batches. On a small
-# machine the model needs that CPU time, so the batches are larger.
-_CHUNK_SECONDS = 0.1 if usable_cores() <= 4 else 0.025
-# Over all streams. Chunks that the gateway and the proxy cannot keep up with delay every response.
-_MAX_CHUNKS_PER_SECOND = min(400, 50 * usable_cores())
 
 
 class ModelReplica:
@@ -65,7 +59,7 @@ class ModelReplica:
         self._engine = start_engine(options)
         self._allows_mm_kwargs = trusts_mm_kwargs or self._engine.is_native
         self._measure_threads = InputThreads(1)  # not the engine's, which wait while it is full
-        self._num_streams = 0
+        self._pacer = StreamPacer(DeltaSender(broadcast_to_gateways()))
         self._handles: dict[RequestId, list[RequestHandle]] = {}
         self._report_task = asyncio.ensure_future(report_forever(self._make_report, self._abort))
         self._orphan_task = asyncio.ensure_future(abort_orphans_forever(self._handles, self._abort))
@@ -81,7 +75,7 @@ class ModelReplica:
         waited = max(0.0, time.time() - request.arrival_time)
         handles: list[RequestHandle] = []
         self._handles[request.id] = handles
-        self._num_streams += request.stream
+        self._pacer.num_streams += request.stream
         try:
             self._check_mm_kwargs(request)
             try:
@@ -93,7 +87,7 @@ class ModelReplica:
                     self._engine.submit(prompt, params, waited, len(request.prompts), request.lora)
                 )
             deltas = stream_deltas(
-                handles, request, params.n, self._engine.token_bytes, self._chunk_interval
+                handles, request, params.n, self._engine.token_bytes, self._pacer
             )
             async with contextlib.aclosing(deltas):
                 async for delta in deltas:
@@ -101,7 +95,7 @@ class ModelReplica:
         except (RequestError, RuntimeError) as error:
             yield _to_api_error(error)
         finally:  # also when the client disconnects
-            self._num_streams -= request.stream
+            self._pacer.num_streams -= request.stream
             self._abort(request.id)
 
     async def measure(
@@ -141,9 +135,6 @@ class ModelReplica:
                 "This model's own processor sets no limits on mm_processor_kwargs: leave them "
                 "out, or start the server with --trust-request-mm-kwargs."
             )
-
-    def _chunk_interval(self) -> float:
-        return max(_CHUNK_SECONDS, self._num_streams / _MAX_CHUNKS_PER_SECOND)
 
     def _make_report(self) -> EngineReport:
         return EngineReport(

@@ -6,6 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+_NEGLIGIBLE = -60  # a CPU is slow to take exponentials that underflow
+
 
 def nucleus_argmax(
     scores: Tensor, noisy: Tensor, top_p: Tensor, argmax: Callable[[Tensor], Tensor]
@@ -16,7 +18,7 @@ def nucleus_argmax(
     If the best token is not, then no token behind it is, and the search goes on among those ahead.
     With Gumbel noise that takes 1 - ln(top_p) rounds on average.
     """
-    weights = scores.exp()
+    weights = scores.clamp(min=_NEGLIGIBLE).exp_()
     wanted = (top_p * weights.sum(1)).masked_fill_(top_p >= 1, math.inf)
     ids = torch.arange(scores.shape[1], dtype=torch.int32, device=scores.device)
     rows = torch.arange(len(scores), device=scores.device)

@@ -164,7 +164,8 @@ def test_the_installed_ray_reads_the_variables():
     sources = ["serve/_private/constants.py", "dashboard/modules/reporter/reporter_consts.py"]
     python = "".join((RAY / name).read_text() for name in sources)
     raylet = (RAY / "core/src/ray/raylet/raylet").read_bytes()
-    for name in ray_compat.LOW_OVERHEAD_ENV | ray_compat.SERVE_CONTROLLER_ENV:
+    serve_env = ray_compat.SERVE_CONTROLLER_ENV | ray_compat.SERVE_WORKER_ENV
+    for name in ray_compat.LOW_OVERHEAD_ENV | serve_env:
         is_python = name.isupper()
         assert name in python if is_python else name.removeprefix("RAY_").encode() in raylet, name
 

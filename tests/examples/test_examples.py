@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import re
 import runpy
 import shutil
 import subprocess
@@ -16,7 +17,7 @@ from PIL import Image
 
 from foveate import LLM, SamplingParams
 from foveate.processors.prompts import ask_about
-from tests.support import internvl
+from tests.support import internvl, smolvlm2
 from tests.support.doctags import SAMPLE_PDF
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -185,3 +186,10 @@ def test_qwen_vl(printed_by, built):
     with LLM(folder, mm_processor_kwargs={"max_pixels": 49152}) as llm:
         text = answer(llm, ["receipt.webp"], "Transcribe this receipt.")
     assert printed_by("qwen_vl.py", folder) == f"{text}\n"
+
+
+def test_video(printed_by, tmp_path):
+    printed = printed_by("video.py", smolvlm2.save_tiny_checkpoint(tmp_path / "model"))
+    assert "What happens in this video? (0 cached tokens)" in printed
+    cached = re.search(r"What colour is the ball\? \((\d+) cached tokens\)", printed)
+    assert int(cached[1]) > 4 * len("Frame from 00:00:")

@@ -8,6 +8,7 @@ from functools import cached_property
 from PIL import Image
 
 from foveate.models.families.gemma3 import Gemma3Config
+from foveate.models.loading.config import Config
 from foveate.processors.errors import RequestError
 from foveate.processors.families.base import (
     MAX_TILES,
@@ -59,6 +60,12 @@ class Gemma3Processor(FamilyProcessor[Gemma3Config]):
         self._filter = resampling_filter(stored, Image.Resampling.BILINEAR)
         processor = self._checkpoint.read("processor_config.json", required=False)
         processor.assume(image_seq_length=self._config.rows_per_tile)
+        tokenizer = self._checkpoint.read("tokenizer_config.json", required=False)
+        names = {"boi_token": _START, "eoi_token": _END, "image_token": self.image_token}
+        for key in ("extra_special_tokens", "model_specific_special_tokens"):
+            if isinstance(tokenizer.values.get(key), dict):
+                Config(tokenizer.values[key], tokenizer.source).expect(**names)
+        tokenizer.expect(**names)
 
     def candidate_plans(
         self, size: Size, image_count: int, options: Options

@@ -9,7 +9,7 @@ from tests.support.built import BUILDERS
 from tests.support.jobs import Job, column_by_id
 from tests.support.server import Server, about
 
-QUICK = ("qwen3_vl_moe", "qwen3_5")  # their heads, experts and recurrent states split unevenly
+QUICK = "qwen3_5_moe"  # its heads, experts and recurrent states split unevenly
 
 
 def text_of(family, expected):
@@ -19,7 +19,7 @@ def text_of(family, expected):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in BUILDERS],
+    [pytest.param(name, marks=[pytest.mark.slow] * (name != QUICK)) for name in BUILDERS],
 )
 def test_two_ranks(nodes, built, name):
     family = built(name)

@@ -24,7 +24,10 @@ from tests.support.idefics3 import Case
 from tests.support.pictures import picture
 
 
-@pytest.fixture(params=BUILDERS)
+# Qwen3.5's experts have their own tests, and run on two ranks in the default tier.
+@pytest.fixture(
+    params=[pytest.param(n, marks=[pytest.mark.slow] * (n == "qwen3_5_moe")) for n in BUILDERS]
+)
 def family(request, built):
     return built(request.param)
 

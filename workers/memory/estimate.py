@@ -129,7 +129,7 @@ class NativeMemoryEstimator(MemoryEstimator):
     ) -> int:
         """The tower, the layers and the sampler run in turn, so only the largest counts.
 
-        The CPU's tuned kernels keep the tower's buffers for replay, so there the tower adds up.
+        The CPU's tuned kernels keep the tower's buffers for replay, so there those add up.
         """
         itemsize = hardware.activation_dtype(options).itemsize
         fused = hardware.uses_cpp_kernels(options)
@@ -137,7 +137,9 @@ class NativeMemoryEstimator(MemoryEstimator):
         logit_bytes = samples * _LOGIT_COPIES * _FLOAT32 + min(samples, _SORTED_ROWS) * _SORT_BYTES
         hidden_states = step.tokens * self.config.decoder.image_row_width * itemsize
         scratch = _ATTENTION_SCRATCH_BYTES if hardware.is_gpu else 0
-        tower = max(step.tiles, step.item_tiles) * self._tile_bytes(itemsize, fused)
+        tiles = max(step.tiles, step.item_tiles)
+        tower = tiles * self._tile_bytes(itemsize, fused)
+        kept = tower - tiles * self._pixel_bytes() if fused else 0
         rest = max(
             step.tokens * self._token_bytes(itemsize, fused, tp_group) + scratch,
             2 * hidden_states + logit_bytes * self.config.decoder.vocab_size,
@@ -148,7 +150,7 @@ class NativeMemoryEstimator(MemoryEstimator):
         # So does the previous one. The tuned kernels also keep its parts, and their concatenation.
         copies = 4 if fused else 2
         held = copies * held_rows * self.config.decoder.image_row_width * itemsize
-        return hidden_states + held + (tower + rest if fused else max(tower, rest))
+        return hidden_states + held + max(tower, kept + rest)
 
     def graph_bytes(self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup) -> int:
         """Graphs share one pool, which permanently holds the largest graph's activations."""
@@ -182,8 +184,10 @@ class NativeMemoryEstimator(MemoryEstimator):
         tower = self.config.tower
         # A block's MLP runs beside five copies of the hidden states, and q, k and v.
         patch = 8 * tower.width + (1 if fused else 3 + tower.gated_mlp) * tower.mlp_width
-        pixels = 2 * 3 * tower.tile_size**2 * _FLOAT32
-        return (tower.side**2 + 1) * patch * itemsize + pixels
+        return (tower.side**2 + 1) * patch * itemsize + self._pixel_bytes()
+
+    def _pixel_bytes(self) -> int:
+        return 2 * 3 * self.config.tower.tile_size**2 * _FLOAT32
 
     def _token_bytes(self, itemsize: int, fused: bool, tp_group: TPGroup) -> int:
         """Returns one token's activation bytes at the widest point of a layer."""

@@ -224,6 +224,14 @@ def test_an_encoder_is_left_to_transformers(family):
         read_model_config(checkpoint)
 
 
+def test_other_image_tokens_are_left_to_transformers(copy):
+    path = copy / "tokenizer_config.json"
+    path.write_text(path.read_text().replace("<end_of_image>", "<eoi>"))
+    checkpoint = Checkpoint(copy)
+    with pytest.raises(UnsupportedVariantError, match="eoi_token"):
+        load_family_processor(checkpoint, read_model_config(checkpoint))
+
+
 @pytest.mark.parametrize("name", ["4b", slow("27b")])
 def test_every_tensor_of_a_real_size_is_used(tmp_path, name):
     save_published_configs(name, tmp_path)

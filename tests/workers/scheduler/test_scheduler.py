@@ -314,7 +314,9 @@ def run_randomly(seed, is_async=False, drafts=False, hybrid=False):
     return core, requests, aborted
 
 
-@pytest.mark.parametrize("seed", range(700))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (540 <= n < 680)) for n in range(700)]
+)
 def test_every_request_ends_rightly_and_every_block_comes_back(seed):
     core, requests, aborted = run_randomly(
         seed, is_async=bool(seed % 2), drafts=300 <= seed < 620, hybrid=seed >= 500

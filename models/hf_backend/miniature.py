@@ -21,7 +21,7 @@ from foveate.models.hf_backend.structure import TextParts, edited, on_meta_devic
 from foveate.models.hf_backend.text_models import read_decoder
 from foveate.models.hf_backend.tower import TransformersTowerConfig
 from foveate.models.hf_backend.tower_inputs import on_device
-from foveate.models.kernels.delta import NO_SLOT, PREVIOUS_TOKEN
+from foveate.models.kernels.delta_slots import NO_SLOT, PREVIOUS_TOKEN
 from foveate.models.kernels.reference import Kernels
 from foveate.models.layers.cache_layout import group_key
 from foveate.models.layers.decoder import Decoder

@@ -20,10 +20,10 @@ from foveate.workers.memory.hardware import Hardware
 from foveate.workers.plan_report import PlanReport
 from tests.support import architectures, quantized
 from tests.support.answers import check_alone, check_together, check_with_drafts, greedy
-from tests.support.idefics3 import Case
+from tests.support.idefics3 import Case, Reference
 from tests.support.parity import answers_of
 from tests.support.pdfs import text_pdf
-from tests.support.pictures import picture
+from tests.support.pictures import photograph, picture
 
 QUICK = ["llava_onevision", "mistral3", "paddleocr_vl"]
 SLOW = [
@@ -317,6 +317,14 @@ def test_a_built_in_family_on_request(tmp_path, name):
     with LLM(tmp_path, dtype="float32", **options) as llm:
         model_of(llm)
         check_together(llm, tiny.expected)
+
+
+@pytest.mark.slow
+def test_the_real_smolvlm(smolvlm):
+    case = Case("What is this?", [photograph("chelsea.png")], {"do_image_splitting": False})
+    with LLM(smolvlm, dtype="float32", model_impl="transformers_tower") as llm:
+        model_of(llm)
+        check_alone(llm, [Reference(smolvlm).answer(case)])
 
 
 @pytest.mark.slow

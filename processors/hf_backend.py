@@ -40,6 +40,7 @@ from foveate.processors.media.sources import ImageLimits
 from foveate.processors.processor import (
     check_token_ids,
     read_prompt,
+    refuse_video,
     render_chat,
 )
 from foveate.processors.prompts import Chat, Message, Prompt, PromptInput, RawPrompt
@@ -88,6 +89,7 @@ class TransformersProcessor:
     def __init__(self, files: ModelFiles, config: Any, settings: ProcessorSettings) -> None:
         self.settings = settings
         self._files = files
+        self._refuse_video = partial(refuse_video, config.model_type)
         self._processor = load_processor(files)
         self._image_id: int | None = getattr(config, "image_token_id", None)
         tag = getattr(self._processor, "image_token", None)
@@ -150,7 +152,9 @@ class TransformersProcessor:
 
     def _process(self, given: PromptInput, split: bool) -> tuple[ProcessedPrompt, _Processed]:
         prompt = (
-            self._render(given) if isinstance(given, Chat) else read_prompt(given, self.settings)
+            self._render(given)
+            if isinstance(given, Chat)
+            else read_prompt(given, self.settings, self._refuse_video)
         )
         for image in prompt.images:
             image.check_options()
@@ -190,7 +194,7 @@ class TransformersProcessor:
                 "This checkpoint has no chat template: give a chat_template, or write the prompt "
                 "yourself and use `generate`."
             )
-        prompt = render_chat(chat, template, self._markers, self.settings)
+        prompt = render_chat(chat, template, self._markers, self.settings, self._refuse_video)
         if not self.tokenizer.removes_escapes and unescape(str(prompt.content)) != prompt.content:
             raise RequestError(
                 "The text holds one of the model's own markers, which its tokenizer cannot take "

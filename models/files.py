@@ -81,6 +81,7 @@ class ModelFiles:
     weight_bytes: int = 0
     has_weights: bool = False
     adapter: Path | None = None  # if the name was a LoRA adapter's. `folder` is then its base.
+    base_model: tuple[str, str | None] | None = None  # the name and revision of that base
 
 
 def is_folder(model: str) -> bool:
@@ -92,19 +93,18 @@ def is_folder(model: str) -> bool:
 def resolve_files(request: FileRequest) -> ModelFiles:
     """Safe to run in many processes at once: each file is downloaded and installed by one."""
     files = _resolve_one(request)
-    if files.adapter is None or request.part == "adapter":
+    if files.base_model is None:
         return files
-    name = request.model
-    revision = request.revision
-    if not files.weight_bytes:
-        name, revision = base_model(files.adapter)
+    name, revision = files.base_model
     base = _resolve_one(replace(request, model=name, revision=revision, part="base"))
-    warn_of_unused_files(files.adapter, base.folder, _SMALL_FILES)
+    warn_of_unused_files(files.folder, base.folder, _SMALL_FILES)
     digests = {**base.digests, **files.digests}
     if commit := base.commits.get(name):
         digests["the base model's commit"] = commit
     commits = {**base.commits, **files.commits}
-    return replace(base, adapter=files.adapter, commits=commits, digests=digests)
+    return replace(
+        base, adapter=files.folder, base_model=files.base_model, commits=commits, digests=digests
+    )
 
 
 def _resolve_one(request: FileRequest) -> ModelFiles:
@@ -188,7 +188,6 @@ class _Resolver:
         return list(self.hub.sizes) if self.hub else [path.name for path in self.folder.glob("*")]
 
     def _adapter_files(self) -> ModelFiles:
-        """`weight_bytes` counts those of a base model in the same folder."""
         for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
             if self._find(name) is None:
                 fix = "give a PEFT LoRA adapter that was saved as safetensors"
@@ -196,18 +195,21 @@ class _Resolver:
                 raise self.hub.missing(name, fix) if self.hub else error
             read_adapter_config(self.folder)  # so that a refusal comes before the download
         digests = {} if self.hub else {name: digest(path) for name, path in self.used.items()}
-        if self.request.part == "all":
-            self._fetch(_SMALL_FILES)
-        has_base = "config.json" in self.used
-        base_files = [n for n in self._names() if has_base and matches(n, ["model*.safetensors"])]
         return ModelFiles(
             folder=self.folder,
-            adapter=self.folder,
             commits={name: repo.commit for name, repo in self.repositories.items()},
             digests=digests,
-            weight_bytes=sum(map(self._size, base_files)),
             has_weights=True,
+            base_model=self._base_model() if self.request.part == "all" else None,
         )
+
+    def _base_model(self) -> tuple[str, str | None]:
+        """As in transformers, a whole model in the adapter's folder is its base."""
+        self._fetch(_SMALL_FILES)
+        has_weights = any(matches(name, ["model*.safetensors"]) for name in self._names())
+        if has_weights and "config.json" in self.used:
+            return self.request.model, self.request.revision
+        return base_model(self.folder)
 
     def _check_is_whole_model(self) -> None:
         if self._find("config.json") is not None:

@@ -13,11 +13,12 @@ from foveate.models.footprint import bytes_held
 from foveate.models.kernels.cases import Sizes, error_of, kernel_cases
 from foveate.models.kernels.cpu.ops import CpuKernels, instruction_sets
 from foveate.workers.config.options import EngineOptions
+from foveate.workers.memory.hardware import Hardware
+from foveate.workers.plan_report import PlanReport
 from tests.support import qwen_vl
 from tests.support.answers import assert_same_answer, check_alone, greedy, predicting
 from tests.support.built import BUILDERS, questions
 from tests.support.gpu import (
-    EagerCapturer,
     gpu_llm,
     needs_triton,
     overlapping_llm,
@@ -28,6 +29,7 @@ from tests.support.lora import check_interleaved, save_adapter, two_adapters
 from tests.support.pictures import photograph
 from tests.support.quantized import QuantizedCheckpoints
 from tests.support.recipes import CARRIED, draw_weights, load_cases, materialize
+from tests.workers.runner.test_step_graphs import kinds_of, llm_with_graphs
 
 
 @pytest.fixture(scope="module")
@@ -70,13 +72,8 @@ def test_one_slot_small_steps_and_preemption(tiny, tiny_cases, adapters):
 
 
 def test_under_graphs_and_with_drafts(tiny, tiny_cases, adapters):
-    with overlapping_llm(
-        tiny, dtype="float32", enable_lora=True, kv_cache_memory_bytes=2**20
-    ) as llm:
-        runner = runner_of(llm)
-        runner._kernels.capturable = True
-        runner.capture_graphs(16, 512, EagerCapturer(), max_tokens=512, max_tiles=4)
-        kinds = (runner.graphs, runner.prefill_graphs, runner.tower.graphs)
+    with llm_with_graphs(tiny, enable_lora=True) as llm:
+        kinds = kinds_of(runner_of(llm)).values()
         for graphs in kinds:
             graphs.replay = mock.Mock(wraps=graphs.replay)
         check_interleaved(llm, tiny_cases, adapters)
@@ -168,7 +165,7 @@ def test_real_smolvlm(smolvlm, tmp_path):
             check_interleaved(llm, base, tuned)
 
 
-def test_an_adapter_as_the_model_and_its_place_in_the_plan(tiny, adapters, tmp_path, caplog):
+def test_an_adapter_as_the_model(adapters, tmp_path, caplog):
     own = shutil.copytree(adapters["everywhere"].folder, tmp_path / "own")
     (own / "chat_template.jinja").write_text("{{ messages }}")
     with LLM(own, dtype="float32") as llm:
@@ -178,10 +175,7 @@ def test_an_adapter_as_the_model_and_its_place_in_the_plan(tiny, adapters, tmp_p
     assert "has its own chat_template.jinja" in caplog.text
 
 
-def test_the_plan_counts_the_slots(tiny, llm, tiny_llm):
-    from foveate.workers.memory.hardware import Hardware
-    from foveate.workers.plan_report import PlanReport
-
+def test_the_plan_counts_the_slots(tiny, llm):
     def planned(**values):
         options = EngineOptions.parse({"model": tiny, "dtype": "float32", **values})
         return PlanReport(options, Hardware.assuming_idle(options)).plan.weight_bytes

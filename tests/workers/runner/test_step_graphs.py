@@ -37,8 +37,8 @@ def reference_kernels(*_):
 
 
 @contextmanager
-def llm_with_graphs(folder, capturer=None):
-    options = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 200}
+def llm_with_graphs(folder, capturer=None, **options):
+    options |= {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 200}
     changes = {"select_kernels": reference_kernels, "check_kernels": mock.DEFAULT}
     with mock.patch.multiple(loading, **changes):
         llm = overlapping_llm(folder, max_num_batched_tiles=2, **options)

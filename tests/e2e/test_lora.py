@@ -55,8 +55,9 @@ def edit_config(folder, **values):
 def test_two_adapters_and_the_base_in_one_batch_with_cold_and_warm_caches(
     llm, tiny_cases, adapters
 ):
-    cold = check_interleaved(llm, tiny_cases, adapters)
-    assert [output.num_cached_tokens for output in cold[:3]] == [0, 0, 0]
+    first = check_interleaved(llm, tiny_cases[:1], adapters)
+    assert [output.num_cached_tokens for output in first] == [0, 0, 0]
+    check_interleaved(llm, tiny_cases, adapters)
     # An adapter that leaves the tower alone shares the base model's tiles.
     items = [llm._engine.processor(case.prompt, 1).items for case in tiny_cases]
     tiles = len({item.key for own in items for item in own})
@@ -72,7 +73,8 @@ def test_one_slot_small_steps_and_preemption(tiny, tiny_cases, adapters):
 
 
 def test_under_graphs_and_with_drafts(tiny, tiny_cases, adapters):
-    with llm_with_graphs(tiny, enable_lora=True) as llm:
+    drafts = {"num_speculative_tokens": 3}  # the graphs have four rows
+    with llm_with_graphs(tiny, enable_lora=True, speculative_config=drafts) as llm:
         kinds = kinds_of(runner_of(llm)).values()
         for graphs in kinds:
             graphs.replay = mock.Mock(wraps=graphs.replay)

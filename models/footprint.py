@@ -14,11 +14,11 @@ from foveate.models.errors import ModelError
 from foveate.models.families.base import ModelConfig
 from foveate.models.kernels.quantized import QuantizedWeight, Scheme
 from foveate.models.kernels.reference import Kernels, PackedMatrix
-from foveate.models.loading.adapter import LoraConfig
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.lora_slots import LoraSlots
 from foveate.models.loading.quantization.registry import DECODER_SECTIONS
 from foveate.models.loading.weights import SafetensorsFiles, Weights
+from foveate.models.lora import LoraConfig
 from foveate.models.parallel import TPGroup
 
 _META = torch.device("meta")
@@ -57,7 +57,7 @@ def estimate_footprint(
     source = SafetensorsFiles([])
     if config.quant_format is not None:
         source.shapes = dict.fromkeys(config.quant_format.tensor_names, ())
-    slots = lora and LoraSlots(lora, _META)
+    slots = LoraSlots(lora, _META) if lora else None
     weights = _MetaWeights(
         source, kernels, tp_group, quantization=quantization, lora=slots, dtype=stored
     )

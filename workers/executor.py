@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from foveate.models.loading.adapter import NO_LORA, Adapter
+from foveate.models.lora import NO_LORA, Adapter
 from foveate.processors.layout import SEPARATOR, Pixels, Positions
 from foveate.workers.sampling.metadata import SamplerOutput, SamplingMetadata
 

@@ -105,7 +105,7 @@ def load_runner(
             max_tokens=plan.graph_step.tokens,
             max_tiles=plan.graph_step.tiles,
         )
-    targets = native.decoder.lora and native.decoder.lora.targets
+    targets = native.decoder.lora.targets if native.decoder.lora else None
     return executor, LoadedModel(
         device.type, kernels.dtype, kernels.name, plan, repr(config), targets
     )

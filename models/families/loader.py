@@ -7,10 +7,10 @@ from foveate.models.errors import ModelError
 from foveate.models.families.base import Model, ModelConfig
 from foveate.models.families.registry import FAMILIES, architecture_name, native_family
 from foveate.models.kernels.reference import Kernels
-from foveate.models.loading.adapter import LoraConfig
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.lora_slots import LoraSlots
 from foveate.models.loading.weights import SafetensorsFiles, Weights
+from foveate.models.lora import LoraConfig
 from foveate.models.parallel import TPGroup
 
 
@@ -40,7 +40,7 @@ def load_model(
     quantization: str | None = None,
     lora: LoraConfig | None = None,
 ) -> Model:
-    slots = lora and LoraSlots(lora, kernels.device)
+    slots = LoraSlots(lora, kernels.device) if lora else None
     weights = Weights(source, kernels, tp_group, quantization=quantization, lora=slots)
     model = config.build(weights)
     weights.check_all_used()

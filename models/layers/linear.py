@@ -31,7 +31,7 @@ class Linear:
         device = self._kernels.device
         if isinstance(weight, Tensor) and weights.scheme and weights.role != "tower":
             weight = quantize(weight, weights.scheme, device)  # a tower's is its patch embedding
-        self._lora = spec and _lora_matrices(weights, spec, gated)
+        self._lora = _lora_matrices(weights, spec, gated) if spec else None
         # LoRA is added before the gate is applied.
         self.matrix = self._kernels.pack(weight, bias, gated and not self._lora)
         self._input_order = None if input_order is None else input_order.to(device)

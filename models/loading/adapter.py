@@ -6,26 +6,18 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
 from foveate.models.errors import ModelError
 from foveate.models.loading.checkpoint import read_json
 from foveate.models.loading.config import Config
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from foveate.models.lora import MERGE_ADVICE, Adapter, AdapterModule, lora_tensors, module_key
 
 logger = logging.getLogger(__name__)
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-NO_LORA = -1  # the slot of a token that has no adapter
-MERGE_ADVICE = "merge it into its base model with PEFT's `merge_and_unload`, and run the result"
-
-_TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 # The tensors show which modules are adapted, and training leaves no other trace.
 _HARMLESS_KEYS = (
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type"),
@@ -36,51 +28,6 @@ _HARMLESS_KEYS = (
 # The other initializations, such as PiSSA, change the base model's weights too.
 _PLAIN_INITIALIZATIONS = (None, True, False, "gaussian", "eva", "orthogonal")
 _FEATURES = {"use_dora": "DoRA", "alora_invocation_tokens": "activated LoRA"}
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class LoraConfig:
-    """The room that a model keeps for adapters."""
-
-    slots: int
-    max_rank: int
-    max_tokens: int  # in a step
-
-
-class AdapterModule(NamedTuple):
-    """Adds x @ a.T @ b.T * scale to a linear layer's output."""
-
-    name: str  # as in the adapter's file, without PEFT's prefix
-    rank: int
-    inputs: int
-    outputs: int
-    scale: float
-
-
-@dataclass(frozen=True, slots=True)
-class Adapter:
-    """Plain data. It has the weights, so that all ranks compute with the bytes that were hashed."""
-
-    digest: str
-    modules: Mapping[str, AdapterModule] = field(repr=False)  # by `module_key`
-    data: bytes = field(repr=False)  # the safetensors file
-
-    @property
-    def max_rank(self) -> int:
-        return max(module.rank for module in self.modules.values())
-
-    def matrices(self) -> "dict[tuple[str, str], Tensor]":
-        """By `module_key`, and "A" or "B"."""
-        from safetensors.torch import load
-
-        tensors = load(self.data)
-        return {(module_key(name), kind): tensors[key] for key, name, kind in _names(tensors)}
-
-
-def module_key(name: str) -> str:
-    """A module's name without the wrappers that differ between releases of transformers."""
-    parts = [part for part in name.split(".") if part not in ("", "model", "language_model")]
-    return ".".join(parts[:1] + [part for part in parts[1:] if part != "vision_model"])
 
 
 def read_adapter_config(folder: Path) -> Config:
@@ -143,7 +90,7 @@ def read_adapter(folder: Path) -> Adapter:
         tensors = load(data)
     except (OSError, SafetensorError) as error:
         raise ModelError(f"Cannot read {path} ({error}): copy or download it again.") from None
-    if other := sorted(name for name in tensors if not _TENSOR_NAME.fullmatch(name)):
+    if other := sorted(tensors.keys() - {key for key, _, _ in lora_tensors(tensors)}):
         raise ModelError(
             f"{path} has {other[0]}, which is not a LoRA matrix of a linear layer. If that is a "
             "copy of an unchanged layer, save the adapter with save_embedding_layers=False. "
@@ -151,7 +98,7 @@ def read_adapter(folder: Path) -> Adapter:
         )
     if bad := [name for name, tensor in tensors.items() if not tensor.float().isfinite().all()]:
         raise ModelError(f"{path} has NaN or infinity in {bad[0]}: its training diverged.")
-    by_name = {(name, kind): tuple(tensors[key].shape) for key, name, kind in _names(tensors)}
+    by_name = {(name, kind): tuple(tensors[key].shape) for key, name, kind in lora_tensors(tensors)}
     modules = {
         module_key(name): _read_module(
             config, name, by_name.get((name, "A")), by_name.get((name, "B"))
@@ -163,11 +110,6 @@ def read_adapter(folder: Path) -> Adapter:
     digest = hashlib.sha256(data)
     digest.update(json.dumps(sorted(modules.values())).encode())
     return Adapter(digest.hexdigest(), modules, data)
-
-
-def _names(tensors: Mapping[str, object]) -> Iterator[tuple[str, str, str]]:
-    """Each tensor's key, its module's name, and "A" or "B"."""
-    return ((key, match[1], match[2]) for key in tensors if (match := _TENSOR_NAME.fullmatch(key)))
 
 
 def _read_module(

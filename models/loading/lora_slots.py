@@ -1,48 +1,24 @@
 """A rank's LoRA memory: every linear layer has room for one adapter in each slot."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+import safetensors.torch
 import torch
 
-from foveate.models.errors import ModelError
 from foveate.models.kernels.datatypes import LoraMatrices
-from foveate.models.loading.adapter import MERGE_ADVICE, NO_LORA, Adapter, LoraConfig, module_key
 from foveate.models.loading.quantization.modes import Role
 from foveate.models.loading.quantization.stored import ALL, Index, take
-
-
-class LoraTarget(NamedTuple):
-    outputs: int
-    inputs: int
-    in_tower: bool  # or in the projector
-
-
-@dataclass(slots=True)
-class LoraTargets:
-    """The modules that an adapter may name, by `module_key`. Plain data."""
-
-    modules: dict[str, LoraTarget] = field(default_factory=dict)
-    unused: list[str] = field(default_factory=list)  # prefixes of those that affect no answer
-
-    def check(self, adapter: Adapter) -> None:
-        for key, module in adapter.modules.items():
-            target = self.modules.get(key)
-            if target is None and not f"{key}.".startswith(tuple(self.unused)):
-                raise ModelError(
-                    f"It adapts {module.name}, which is not a layer of this model that takes LoRA. "
-                    f"Check that this is its base model. If it is, {MERGE_ADVICE}."
-                )
-            if target and (target.outputs, target.inputs) != (module.outputs, module.inputs):
-                raise ModelError(
-                    f"Its {module.name} is {module.outputs} x {module.inputs}, and this model's is "
-                    f"{target.outputs} x {target.inputs}: use the base model it was trained on."
-                )
-
-    def touches_tower(self, adapter: Adapter) -> bool:
-        return any(self.modules[key].in_tower for key in adapter.modules.keys() & self.modules)
+from foveate.models.lora import (
+    NO_LORA,
+    Adapter,
+    LoraConfig,
+    LoraTarget,
+    LoraTargets,
+    lora_tensors,
+    module_key,
+)
 
 
 class _Part(NamedTuple):
@@ -134,7 +110,10 @@ class LoraSlots:
 
     def load(self, slot: int, adapter: Adapter) -> None:
         """Replaces the slot's adapter with one that `targets.check` has accepted."""
-        tensors = adapter.matrices()
+        stored = safetensors.torch.load(adapter.data)
+        tensors = {
+            (module_key(name), kind): stored[key] for key, name, kind in lora_tensors(stored)
+        }
         for layer in self._layers:
             _load_layer(layer, slot, adapter, tensors)
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 from foveate.models.errors import suggestion
 from foveate.models.files import FileRequest
-from foveate.models.loading.adapter import LoraConfig
+from foveate.models.lora import LoraConfig
 from foveate.processors.media.sources import ImageLimits
 from foveate.workers.config.checks import check_choice, check_int, invalid, unchecked
 from foveate.workers.config.declaration import check_options, option

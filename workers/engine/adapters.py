@@ -9,8 +9,8 @@ from pathlib import Path
 
 from foveate.models.errors import ModelError
 from foveate.models.files import ModelFiles, is_folder
-from foveate.models.loading.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, read_adapter
-from foveate.models.loading.lora_slots import LoraTargets
+from foveate.models.loading.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter
+from foveate.models.lora import Adapter, LoraTargets
 from foveate.processors import cost
 from foveate.processors.errors import RequestError
 from foveate.processors.layout import KEY_BYTES, ProcessedPrompt
@@ -44,7 +44,7 @@ class AdapterStore:
         self._loading: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)  # by path
         self._hub_folders: dict[str, Path] = {}  # so that a hub id stays at one commit
         self._cached: OrderedDict[tuple[object, ...], Adapter] = OrderedDict()
-        self._default = files.adapter and self._read(options.model, files.adapter)
+        self._default = self._read(options.model, files.adapter) if files.adapter else None
         self._named = {
             name: self._read(name, resolve(path))
             for name, path in (options.lora_modules or {}).items()

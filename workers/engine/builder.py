@@ -11,8 +11,8 @@ import torch
 from foveate.models.files import FileRequest, ModelFiles, resolve_files
 from foveate.models.loading import remote_code
 from foveate.models.loading.checkpoint import Checkpoint
-from foveate.models.loading.lora_slots import LoraTargets
 from foveate.models.loading.quantization.registry import check_quantization
+from foveate.models.lora import LoraTargets
 from foveate.processors.chat import given_template
 from foveate.processors.families.base import load_family_processor
 from foveate.processors.media.pixel_budget import PixelBudget
@@ -99,8 +99,9 @@ class EngineBuilder(ABC):
     def build(self, executor: Executor, loaded: list[LoadedModel]) -> LLMEngine:
         """`loaded` has an entry for each rank."""
         plan = self._shared_plan(loaded)
-        targets = loaded[0].lora_targets
-        adapters = targets and AdapterStore(self.options, self.files, targets, self._find_adapter)
+        adapters = None
+        if targets := loaded[0].lora_targets:
+            adapters = AdapterStore(self.options, self.files, targets, self._find_adapter)
         self.processor.settings = replace(
             self.processor.settings,
             max_model_len=plan.max_model_len,

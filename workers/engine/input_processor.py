@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from foveate.models.loading.adapter import Adapter
+from foveate.models.lora import Adapter
 from foveate.processors import cost
 from foveate.processors.errors import RequestError
 from foveate.processors.layout import ProcessedPrompt
@@ -56,7 +56,7 @@ class InputProcessor:
     ) -> EngineCoreRequest:
         if lora is not None and self.adapters is None:
             raise RequestError("This engine has no room for adapters: set enable_lora=True.")
-        adapter = self.adapters and self.adapters.get(lora)
+        adapter = self.adapters.get(lora) if self.adapters else None
         self._check_params(params)
         constraint = self._make_constraint(params)
         if isinstance(prompt, ProcessedPrompt):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from foveate.models.families.base import CapturableModel, Model
 from foveate.models.kernels.reference import Kernels
-from foveate.models.loading.adapter import NO_LORA
+from foveate.models.lora import NO_LORA
 from foveate.models.parallel import TPGroup
 from foveate.workers.executor import Step, separator_slot
 from foveate.workers.runner.cuda_graphs import CudaGraphCapturer, Graphs, Inputs

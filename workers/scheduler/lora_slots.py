@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from foveate.models.loading.adapter import Adapter
+from foveate.models.lora import Adapter
 from foveate.workers.executor import Step
 from foveate.workers.scheduler.sequence import Sequence
 

@@ -7,7 +7,7 @@ from array import array
 import numpy as np
 from numpy.typing import NDArray
 
-from foveate.models.loading.adapter import NO_LORA, Adapter
+from foveate.models.lora import NO_LORA, Adapter
 from foveate.processors.layout import KEY_BYTES, SEPARATOR, ProcessedPrompt, Span, text_positions
 from foveate.workers.drafts.drafter import Drafter
 from foveate.workers.executor import Chunk, ImageRows, separator_slot

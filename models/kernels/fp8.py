@@ -39,7 +39,8 @@ def as_bytes(x: Tensor) -> Tensor:
 
 def write(pages: Tensor, index: Any, values: Tensor) -> None:
     """`pages[index] = values`, for a KV cache of any type."""
-    as_bytes(pages)[index] = as_bytes(saturate(values)) if pages.dtype == FP8 else values
+    stored = saturate(values) if pages.dtype == FP8 else values.to(pages.dtype)
+    as_bytes(pages)[index] = as_bytes(stored)
 
 
 def read(pages: Tensor, index: Any, dtype: torch.dtype) -> Tensor:

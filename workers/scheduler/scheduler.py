@@ -224,7 +224,7 @@ class Scheduler(SchedulerInterface):
         sequence.set_long_rope(self._needs_long_rope(sequence))
         prefix = (
             self.kv_cache.find_prefix(sequence, budget.pending_hashes)
-            if self.config.prefix_caching
+            if self.config.prefix_caching and not sequence.needs_prompt_logprobs
             else self.kv_cache.no_prefix()
         )
         if prefix is None:

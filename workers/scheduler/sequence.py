@@ -28,6 +28,7 @@ class Sequence:
         self.prompt_length = len(prompt.token_ids)
         max_tokens = sampling.params.max_tokens or max_model_len
         self.max_length = min(self.prompt_length + max_tokens, max_model_len)
+        self.needs_prompt_logprobs = False  # it then takes nothing from the prefix cache
         self.num_computed = 0  # tokens whose keys and values are in the KV cache
         self.num_cached = 0  # prefix cache hits on first admission
         self.admitted_at = 0.0  # on the monotonic clock; 0 until the first admission

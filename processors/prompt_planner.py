@@ -200,7 +200,9 @@ class PromptPlanner:
 
 def _check_tags(prompt: Prompt, kind: str, count: int, tag: re.Pattern[str], example: str) -> None:
     if (tags := len(tag.findall(str(prompt.content)))) != count:
-        fix = f"write one tag for each {'image or page' if kind == 'image' else kind}, as {example}"
+        is_image = kind == "image"
+        fix = f"write one tag for each {'image or page' if is_image else kind}, as {example}"
         if prompt.from_chat:
             fix = f"the chat template must place each {kind}, so give them in user messages"
-        raise RequestError(f"The prompt has {tags} {kind} tags for {count} {kind}s: {fix}.")
+        counted = f"image tags for {count} images" if is_image else f"video tags for {count} videos"
+        raise RequestError(f"The prompt has {tags} {counted}: {fix}.")

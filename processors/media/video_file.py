@@ -65,8 +65,10 @@ class VideoFile:
             if demuxer in _STATE_DURATION and scan.end < stated - tolerance:
                 raise self._damaged(f"it ends after {scan.end:.1f} of its {stated:.1f} seconds")
             frame = scan.first_frame
+            self._check_size(frame.width, frame.height)
             turn = turn_of(frame)
-            width, height = square_pixel_size(frame, stream.sample_aspect_ratio)
+            aspect = stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio
+            width, height = square_pixel_size(frame, aspect)
             planes = sum(plane.buffer_size for plane in frame.planes)
             return VideoIndex(
                 size=(height, width) if turn.transposes else (width, height),
@@ -190,28 +192,26 @@ class VideoFile:
                     "Playlists are never followed. Give one video file, or a list of frames."
                 )
             file.seek(0)
-            # A decoder pads a frame to whole blocks before it applies its limit.
-            decoding = {
-                "codec_whitelist": ",".join(_DECODERS),
-                "max_pixels": str(min(self._limits.video_pixels * 5 // 4 + 2**16, 2**31 - 1)),
-                "threads": "1",  # so that this thread's CPU time is all of it
-            }
             demuxing = {
                 "format_whitelist": demuxer,
                 "protocol_whitelist": "none",
+                # Opening would decode a frame of each stream, with no limit on its size.
+                "codec_whitelist": "none",
                 "max_streams": str(_MAX_STREAMS),
             }
             with av.open(
                 file,
                 "r",
                 format=demuxer,
-                options=decoding,
                 container_options=demuxing,
                 metadata_errors="ignore",
                 buffer_size=_BUFFER_BYTES,
             ) as container:
                 stream = self._video_stream(container)
-                stream.codec_context.options = decoding
+                # A decoder pads a frame to whole blocks before it applies its limit.
+                max_pixels = min(self._limits.video_pixels * 5 // 4 + 2**16, 2**31 - 1)
+                stream.codec_context.options = {"max_pixels": str(max_pixels)}
+                stream.codec_context.thread_count = 1  # so that this thread's CPU time is all of it
                 yield container, stream, demuxer
 
     def _video_stream(self, container: Any) -> Any:
@@ -221,14 +221,15 @@ class VideoFile:
             raise self._invalid("it has no video track. Give a file with pictures.")
         if stream.codec_context is None or stream.codec.name not in _DECODERS:
             raise self._invalid("its codec is not supported. Convert it to H.264.")
-        width = stream.codec_context.width
-        height = stream.codec_context.height
+        self._check_size(stream.codec_context.width, stream.codec_context.height)  # if it is stated
+        return stream
+
+    def _check_size(self, width: int, height: int) -> None:
         if width * height > self._limits.video_pixels:
             raise self._too_large(
                 f"{width}x{height} is over the limit of {self._limits.video_pixels:,} pixels. "
                 "Shrink it, or raise max_video_pixels."
             )
-        return stream
 
     def _check_length(self, seconds: float) -> None:
         if seconds > self._limits.video_seconds:

@@ -125,8 +125,10 @@ def test_a_phone_video_is_turned_upright(degrees, mirrors):
     assert np.array_equal(read_all(content), expected)
 
 
-def test_pixels_that_are_not_square_are_stretched():
-    assert opened(encode(FRAMES[:2], options={"x264-params": "sar=3/2"})).size == (96, 48)
+@pytest.mark.parametrize("container", ["mp4", "mpegts"])
+def test_pixels_that_are_not_square_are_stretched(container):
+    content = encode(FRAMES[:5], container=container, options={"x264-params": "sar=3/2"})
+    assert opened(content).size == (96, 48)
 
 
 @pytest.mark.parametrize(

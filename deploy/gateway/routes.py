@@ -10,7 +10,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic_core import to_json
 
 from foveate.deploy.gateway.gateway import Gateway
-from foveate.deploy.gateway.playground import playground_page
+from foveate.deploy.gateway.playground import content_security_policy, playground_page
 from foveate.deploy.messages import OutputDelta
 from foveate.deploy.metrics.prometheus import exposition
 from foveate.deploy.metrics.reports import EngineReport
@@ -19,10 +19,6 @@ from foveate.deploy.protocol.requests import ChatRequest, CompletionRequest, Tok
 from foveate.deploy.protocol.responses import ChatReply, CompletionReply, Reply, token_count
 
 REQUEST_BODIES = (ChatRequest, CompletionRequest, TokenizeRequest)  # listed in /openapi.json
-_PLAYGROUND_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
-    "connect-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action 'none'"
-)
 
 
 async def _request_scope() -> AsyncIterator[contextlib.AsyncExitStack]:
@@ -89,11 +85,12 @@ def api_routes(gateway: Gateway) -> APIRouter:
 
 def public_routes(gateway: Gateway) -> APIRouter:
     router = APIRouter()
-    playground = playground_page().encode()
+    playground = playground_page()
+    playground_headers = {"Content-Security-Policy": content_security_policy(playground)}
 
     @router.get("/", response_class=HTMLResponse)
     async def show_playground() -> Response:
-        return HTMLResponse(playground, headers={"Content-Security-Policy": _PLAYGROUND_POLICY})
+        return HTMLResponse(playground, headers=playground_headers)
 
     @router.get("/health")
     async def health(request: Request, model: str | None = None) -> Response:

@@ -1,5 +1,6 @@
 """Times steps for `overhead.py`. It runs on this checkout and on dc6f1cd, whose modules differ."""
 
+import gc
 import importlib.util
 import json
 import pickle
@@ -252,6 +253,7 @@ def main() -> None:
             with gpu:
                 for _ in range(3):
                     loop.step()
+            gc.collect()  # an answer's list of tokens is old by the time that it is long
         print(json.dumps(take_turn(loop, gpu)), flush=True)
 
 

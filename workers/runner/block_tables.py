@@ -1,7 +1,6 @@
 """The block tables of all sequences. They stay on the device, and a step sends only new blocks."""
 
 from collections.abc import Sequence
-from itertools import chain
 
 import numpy as np
 import torch
@@ -33,17 +32,21 @@ class BlockTables:
     def update(self, updates: Sequence[BlockUpdate]) -> None:
         if not updates:
             return
-        seq_indices, groups, firsts, blocks = zip(*updates, strict=True)
-        counts = np.array(list(map(len, blocks)), np.int64)
-        ends = counts + firsts
-        self._reserve(max(seq_indices) + 1, int(ends.max()))
+        self._reserve(
+            max(update.seq_index for update in updates) + 1,
+            max(update.first + len(update.blocks) for update in updates),
+        )
         _, rows, width = self._host.shape
-        ends += (np.array(groups) * rows + seq_indices) * width
-        indices = np.arange(counts.sum()) + np.repeat(ends - counts.cumsum(), counts)
-        values = np.fromiter(chain.from_iterable(blocks), np.int64, len(indices))
-        self._host.put(indices, values)
-        sent = upload({"indices": indices, "values": values}, self._tables.device)
-        self._tables.view(-1).index_copy_(0, sent["indices"], sent["values"])
+        indices: list[int] = []
+        blocks: list[int] = []
+        for seq_index, group, first, new in updates:
+            start = (group * rows + seq_index) * width + first
+            indices += range(start, start + len(new))
+            blocks += new
+        changes = np.array([indices, blocks], np.int64)
+        self._host.put(changes[0], changes[1])
+        sent = upload({"changes": changes}, self._tables.device)["changes"]
+        self._tables.view(-1).index_copy_(0, *sent.unbind())
 
     def slots(self, seq_indices: NDArray[np.int64], indices: NDArray[np.int64]) -> Arrays:
         """In each group, the KV slots of the tokens at these indices of these sequences."""

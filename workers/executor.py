@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from foveate.models.lora import NO_LORA, Adapter
 from foveate.processors.layout import SEPARATOR, Pixels, Positions
-from foveate.workers.sampling.metadata import SamplerOutput, SamplingMetadata
+from foveate.workers.sampling.metadata import SamplerOutput, SamplingMetadata, TokenLogprob
 
 
 class ImageRows(NamedTuple):
@@ -69,6 +69,15 @@ class BlockUpdate(NamedTuple):
     blocks: Sequence[int]
 
 
+class PromptTargets(NamedTuple):
+    """The prompt tokens that follow a chunk's first tokens, whose logprobs are wanted."""
+
+    chunk: int  # its index in the step
+    first: int  # the first target's index in the prompt
+    token_ids: list[int]
+    num_logprobs: int
+
+
 @dataclass(slots=True)
 class Step:
     chunks: list[Chunk]
@@ -83,6 +92,7 @@ class Step:
     block_updates: list[BlockUpdate] = field(default_factory=list)
     load_adapters: dict[int, Adapter] = field(default_factory=dict)  # by LoRA slot
     item_lora_slots: dict[int, int] = field(default_factory=dict)  # of items with an adapter
+    prompt_targets: list[PromptTargets] = field(default_factory=list)
 
     def for_rank(self, rank: int, size: int) -> Self:
         """The step with only the pixels that this rank encodes. The ranks get similar loads."""
@@ -101,6 +111,7 @@ class Step:
 class StepOutput(NamedTuple):
     samples: SamplerOutput  # empty on ranks other than 0
     encoder_seconds: float = 0.0  # spent in the vision tower
+    prompt_logprobs: Sequence[list[TokenLogprob]] = ()  # for each token of `prompt_targets`
 
 
 class OutOfMemory(RuntimeError):

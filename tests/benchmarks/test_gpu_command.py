@@ -108,7 +108,7 @@ def test_a_task_of_every_stage(tmp_path, peer):
 
 @pytest.mark.slow
 def test_every_task_without_the_extension_or_llguidance(tmp_path, tiny):
-    absent = ["llguidance", "foveate.models.kernels._cpu"]
+    absent = ["aiohttp", "av", "llguidance", "pypdfium2", "foveate.models.kernels._cpu"]
     tables = rehearse(tmp_path, "--model", tiny, "--deadline", "850", absent=absent)
     assert len(tables["Tasks"]) == len(list(all_tasks(tiny, None, None)))
     compared = {row["Family"] for row in tables["Mean error of a logprob in torch.bfloat16"]}

@@ -34,7 +34,9 @@ def test_int4(checkpoint_of, name):
     with gpu_llm(checkpoint_of(name), quantization="int4") as llm:
         (output,) = llm.generate(prompt, PARAMS)
     expected = reference_answer(checkpoint_of(name), prompt, quantization="int4")
-    assert distance(output, expected) < 1e-4
+    # A GPU divides by a constant in another way, so it may round a few weights differently.
+    cost = distance(expected, reference_answer(checkpoint_of(name), prompt))
+    assert distance(output, expected) < (cost / 10 if HAS_GPU else 1e-4)
 
 
 @pytest.mark.parametrize("name", NAMES)

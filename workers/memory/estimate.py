@@ -150,6 +150,9 @@ class NativeMemoryEstimator(MemoryEstimator):
         # So does the previous one. The tuned kernels also keep its parts, and their concatenation.
         copies = 4 if fused else 2
         held = copies * held_rows * self.config.decoder.image_row_width * itemsize
+        if hardware.is_gpu:
+            specs = self.config.decoder.attention
+            held += sum(_expansion_size(spec, tp_group) for spec in specs) * itemsize
         return hidden_states + held + max(tower, kept + rest)
 
     def graph_bytes(self, options: EngineOptions, hardware: Hardware, tp_group: TPGroup) -> int:
@@ -202,6 +205,14 @@ class NativeMemoryEstimator(MemoryEstimator):
                 experts.routing.active * (copies * experts.width // tp_group.size + io_width)
             )
         return (5 * decoder.hidden + max(widths)) * itemsize
+
+
+def _expansion_size(attention: AttentionConfig, tp_group: TPGroup) -> int:
+    """The elements of the matrix with which a GPU expands a layer's latents for prefill."""
+    if not isinstance(attention, LatentAttentionConfig):
+        return 0
+    heads = length(attention.shard(tp_group).heads)
+    return heads * (attention.nope_size + attention.value_size) * attention.latent_size
 
 
 def _attention_width(attention: AttentionConfig, tp_group: TPGroup) -> int:

@@ -12,7 +12,8 @@ from torch.testing import assert_close
 
 from foveate import LLM, ModelError
 from foveate.models import kernel_self_check
-from foveate.models.families.loader import read_model_config
+from foveate.models.families.loader import load_model, read_model_config
+from foveate.models.footprint import bytes_held
 from foveate.models.kernels import cache_cases, fp8
 from foveate.models.kernels.cases import (
     TOLERANCES,
@@ -27,9 +28,11 @@ from foveate.models.kernels.datatypes import LayerCache, PagedBatch, Routing
 from foveate.models.kernels.quantized import INT8, QuantizedWeight, Scheme, quantize
 from foveate.models.kernels.reference import Kernels
 from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.weights import SafetensorsFiles
 from foveate.models.parallel import TPGroup
 from foveate.workers.config.options import GIB, EngineOptions
-from foveate.workers.memory.estimate import NativeMemoryEstimator
+from foveate.workers.memory import estimate
+from foveate.workers.memory.estimate import NativeMemoryEstimator, StepSize
 from foveate.workers.memory.hardware import Hardware
 from foveate.workers.memory.plan import plan_memory
 from tests.support.gpu import DEVICE, HAS_GPU, gpu_kernels, needs_triton, slow_without_gpu
@@ -261,6 +264,21 @@ def test_the_plan_counts_one_byte_for_each_cached_number(name):
     storages = {part.untyped_storage() for cache in caches for part in (cache.keys, cache.values)}
     assert halved.kv_bytes_per_token == sum(storage.nbytes() for storage in storages)
     assert halved.blocks == pytest.approx(2 * plain.blocks, rel=1e-3)
+
+
+def test_the_plan_counts_the_matrix_that_expands_latents(checkpoint_of):
+    estimator = NativeMemoryEstimator(Checkpoint(checkpoint_of("deepseek_vl2")))
+    source = SafetensorsFiles(estimator.checkpoint.weight_paths())
+    held = []
+    for expands in (False, True):
+        kernels = Kernels(CPU, torch.bfloat16, expands_latents=expands)
+        held.append(bytes_held(load_model(estimator.config, source, kernels, TPGroup())))
+    planned = partial(
+        estimator.step_bytes, EngineOptions(), Hardware.gpu(GIB), TPGroup(), StepSize(1, 1)
+    )
+    with mock.patch.object(estimate, "_expansion_size", return_value=0):
+        without = planned()
+    assert planned() - without == held[1] - held[0] > 0
 
 
 def test_a_cpu_refuses_an_fp8_cache(checkpoint_of):

@@ -120,6 +120,7 @@ class Reference:
 
     def answer(self, case, tokens=12, **generation):
         inputs = self.inputs(case)
+        prompt_ids = inputs["input_ids"][0].tolist()  # BLIP's `generate` overwrites the first
         result = self.model.generate(
             **inputs,
             do_sample=False,
@@ -128,7 +129,6 @@ class Reference:
             return_dict_in_generate=True,
             **generation,
         )
-        prompt_ids = inputs["input_ids"][0].tolist()
         token_ids = result.sequences[0, -len(result.logits) :].tolist()
         rows = torch.cat(result.logits).log_softmax(-1)
         logprobs = [row[token].item() for row, token in zip(rows, token_ids, strict=True)]

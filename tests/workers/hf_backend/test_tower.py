@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from foveate import LLM, ModelError, RequestError
+from foveate import LLM, LoRARequest, ModelError, RequestError
 from foveate.models.hf_backend.tower import TransformersTower
 from foveate.processors.prompts import Chat
 from foveate.workers.config.options import EngineOptions
@@ -21,6 +21,8 @@ from foveate.workers.plan_report import PlanReport
 from tests.support import architectures, quantized
 from tests.support.answers import check_alone, check_together, check_with_drafts, greedy
 from tests.support.idefics3 import Case, Reference
+from tests.support.lora import CONFIGS as LORA_CONFIGS
+from tests.support.lora import save_adapter
 from tests.support.parity import answers_of
 from tests.support.pdfs import text_pdf
 from tests.support.pictures import photograph, picture
@@ -325,6 +327,20 @@ def test_the_real_smolvlm(smolvlm):
     with LLM(smolvlm, dtype="float32", model_impl="transformers_tower") as llm:
         model_of(llm)
         check_alone(llm, [Reference(smolvlm).answer(case)])
+
+
+@pytest.mark.slow
+def test_a_lora_adapter_of_the_decoder(tmp_path):
+    reference = architectures.build("llava_onevision", tmp_path / "model")
+    cases = architectures.questions()[:1]
+    (plain,) = answers_of(reference, cases)
+    reference.model = save_adapter(reference.model, tmp_path / "lora", **LORA_CONFIGS["decoder"])
+    (tuned,) = answers_of(reference, cases)
+    assert tuned.token_ids != plain.token_ids
+    with LLM(tmp_path / "model", dtype="float32", enable_lora=True) as llm:
+        request = LoRARequest("lora", 1, tmp_path / "lora")
+        tuned.check(llm.generate(tuned.prompt, tuned.params, lora_request=request)[0])
+        check_alone(llm, [plain])
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import os
 import re
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from foveate.models.errors import ModelError
 from foveate.models.loading.checkpoint import Checkpoint
@@ -16,6 +17,9 @@ from foveate.models.loading.retries import (
     response_of,
     with_retries,
 )
+
+if TYPE_CHECKING:
+    from huggingface_hub import ModelInfo
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +43,7 @@ class HubRepository:
         token: str | bool | None,
     ) -> None:
         """`commit` is the resolved `revision`, if the cluster has already pinned it."""
-        from huggingface_hub import HfApi, constants
+        from huggingface_hub import constants
 
         self.name = name
         self._revision = revision or "main"
@@ -48,13 +52,7 @@ class HubRepository:
         self._root = self._cache / f"models--{name.replace('/', '--')}"
         self.unreachable: ModelError | None = None
         self.commit = commit or self._cached_commit()
-        list_files = partial(
-            HfApi(token=token).model_info,
-            name,
-            revision=commit or revision,
-            files_metadata=True,
-            timeout=_LISTING_TIMEOUT_SECONDS,
-        )
+        list_files = partial(self._list_files, commit or revision)
         try:
             patience = _RETRY_SECONDS_IF_CACHED if self._has_weights() else _RETRY_SECONDS
             info = with_retries(list_files, patience)
@@ -79,12 +77,12 @@ class HubRepository:
 
     def find(self, name: str) -> Path | None:
         """Downloads a file if needed. huggingface_hub resumes, shows progress, and is atomic."""
-        from huggingface_hub import hf_hub_download
-
         path = self.folder / name
         if name not in self.sizes:
             return None
         if not path.is_file():
+            from huggingface_hub import hf_hub_download
+
             download = partial(
                 hf_hub_download,
                 self.name,
@@ -115,6 +113,17 @@ class HubRepository:
                 temporary = ref.with_name(f".{ref.name}.{os.getpid()}")
                 temporary.write_text(self.commit)
                 temporary.replace(ref)
+
+    def _list_files(self, revision: str | None) -> "ModelInfo":
+        from huggingface_hub import constants, errors
+
+        if constants.HF_HUB_OFFLINE and self.commit:  # the client is slow to import
+            raise errors.OfflineModeIsEnabled
+        from huggingface_hub import HfApi
+
+        return HfApi(token=self._token).model_info(
+            self.name, revision=revision, files_metadata=True, timeout=_LISTING_TIMEOUT_SECONDS
+        )
 
     def _has_weights(self) -> bool:
         try:

@@ -67,7 +67,8 @@ MODEL __m512i maddubs(__m512i first, __m512i second) {
   const Lanes<int8_t, __m512i> b(second);
   Lanes<int16_t, __m512i> out;
   for (int i = 0; i < 32; ++i)
-    out.at[i] = std::clamp(a.at[2 * i] * b.at[2 * i] + a.at[2 * i + 1] * b.at[2 * i + 1], -32768, 32767);
+    out.at[i] =
+        std::clamp(a.at[2 * i] * b.at[2 * i] + a.at[2 * i + 1] * b.at[2 * i + 1], -32768, 32767);
   return out.vector();
 }
 
@@ -91,7 +92,9 @@ MODEL Vector dpbusd(Vector sums, Vector first, Vector second) {
 inline float flushed(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? x * 0 : x; }
 
 inline float add_product(float sum, uint16_t a, uint16_t b) {
-  const auto widen = [](uint32_t half) { return flushed(Lanes<float, uint32_t>(half << 16).at[0]); };
+  const auto widen = [](uint32_t half) {
+    return flushed(Lanes<float, uint32_t>(half << 16).at[0]);
+  };
   return flushed(std::fma(widen(a), widen(b), flushed(sum)));
 }
 
@@ -127,10 +130,12 @@ MODEL void load_config(const void* from) {
   const auto* config = static_cast<const uint8_t*>(from);
   require(config[0] == 1 && config[1] == 0, "the palette or the start row is wrong");
   for (int at = 2; at < 64; ++at)
-    require((at >= 16 && at < 32) || (at >= 48 && at < 56) || !config[at], "a reserved byte is set");
+    require((at >= 16 && at < 32) || (at >= 48 && at < 56) || !config[at],
+            "a reserved byte is set");
   for (int i = 0; i < 8; ++i) {
     Tile& own = tiles[i] = {config[48 + i], config[16 + 2 * i] | config[17 + 2 * i] << 8};
-    require(own.rows <= 16 && own.bytes <= 64 && !own.rows == !own.bytes, "a tile's shape is wrong");
+    require(own.rows <= 16 && own.bytes <= 64 && !own.rows == !own.bytes,
+            "a tile's shape is wrong");
   }
 }
 
@@ -156,7 +161,8 @@ template <class Sum, class Cell>
 void multiply(int result, int first, int second, Cell cell) {
   require(result != first && result != second && first != second, "the tiles are not distinct");
   Tile &c = tile(result), &a = tile(first), &b = tile(second);
-  require(c.rows == a.rows && c.bytes == b.bytes && a.bytes == 4 * b.rows, "the shapes do not match");
+  require(c.rows == a.rows && c.bytes == b.bytes && a.bytes == 4 * b.rows,
+          "the shapes do not match");
   for (int m = 0; m < c.rows; ++m)
     for (int n = 0; n < c.bytes / 4; ++n) {
       const Sum sum = cell(c.get<Sum>(m, n), a, m, b, n);
@@ -166,7 +172,8 @@ void multiply(int result, int first, int second, Cell cell) {
 
 MODEL void dpbsud(int c, int a, int b) {
   multiply<uint32_t>(c, a, b, [](uint32_t sum, const Tile& a, int m, const Tile& b, int n) {
-    for (int k = 0; k < a.bytes; ++k) sum += a.get<int8_t>(m, k) * b.get<uint8_t>(k / 4, 4 * n + k % 4);
+    for (int k = 0; k < a.bytes; ++k)
+      sum += a.get<int8_t>(m, k) * b.get<uint8_t>(k / 4, 4 * n + k % 4);
     return sum;
   });
 }
@@ -181,7 +188,7 @@ MODEL void dpbf16ps(int c, int a, int b) {
   });
 }
 
-// A processor with every feature. The bits have the names that the compiler's own header gives them.
+// A processor with every feature. The bits come from the header of the compiler.
 inline int cpuid(unsigned leaf, unsigned part, unsigned* a, unsigned* b, unsigned* c, unsigned* d) {
   *a = *b = *c = *d = 0;
   if (leaf == 7 && part == 0) *a = 1, *d = bit_AMX_TILE | bit_AMX_INT8 | bit_AMX_BF16;

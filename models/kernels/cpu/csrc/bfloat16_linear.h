@@ -34,7 +34,8 @@ void multiply_pairs(PairRows a, int64_t rows, const uint32_t* b, int64_t words, 
         const Bits row = Bits{} + load<uint32_t>(a.data + r * a.stride + 4 * word);
         FOVEATE_UNROLL
         for (int v = 0; v < kPanelVectors; ++v)
-          sums[r][v] = (Vec)_mm512_dpbf16_ps((__m512)sums[r][v], (__m512bh)row, (__m512bh)columns[v]);
+          sums[r][v] =
+              (Vec)_mm512_dpbf16_ps((__m512)sums[r][v], (__m512bh)row, (__m512bh)columns[v]);
       }
     }
     FOVEATE_UNROLL
@@ -55,11 +56,11 @@ void bfloat16_task(const void* context, int64_t index) {
   const LinearArgs& args = job.args;
   const RowBlock block = job.blocks[index / args.panels];
   const int64_t panel = index % args.panels, words = round_up(args.depth, kBfloat16Span) / 2;
-  const auto* weight =
-      static_cast<const uint32_t*>(args.weight) + (block.group * args.panels + panel) * words * kPanel;
+  const auto* weight = static_cast<const uint32_t*>(args.weight) +
+                       (block.group * args.panels + panel) * words * kPanel;
   float* sums = scratch(kBfloat16BlockRows * kPanel);
   kMultiply({job.of(block), job.row_bytes}, block.rows, weight, words, sums);
-  kFinishers[int(args.activation)](args, block, panel, sums);
+  finish_block(args, block, panel, sums);
 }
 
 template <PairProduct kMultiply>

@@ -99,7 +99,8 @@ constexpr const char* (*kKernels[])(Reader&, const InstructionSet&, Call&) = {
 };
 
 // `fields` are a kernel's number, and then its arguments. Returns an error message or null.
-inline const char* prepare(const std::vector<Field>& fields, const InstructionSet& set, Call& call) {
+inline const char* prepare(const std::vector<Field>& fields, const InstructionSet& set,
+                           Call& call) {
   Reader reader{fields};
   const size_t kernel = reader;
   if (reader.problem) return reader.problem;

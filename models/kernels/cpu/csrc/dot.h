@@ -5,7 +5,7 @@
 //
 // Without VNNI, x86 is fastest with sums of 16 bits: two in a lane, one for the first two of every
 // four inputs and one for the others. These are a span's "halves". Such a sum may wrap around on
-// the way, so it is right if its final value fits. `narrow_span` makes sure of that.
+// the way, so it is right if its final value fits. `narrow_spans` makes sure of that.
 
 #if defined(__x86_64__) && FOVEATE_LANES > 4 && !defined(FOVEATE_DOT_PRODUCTS)
 #define FOVEATE_SHORT_SUMS 1
@@ -19,6 +19,7 @@ constexpr int kByteOffset = 0;
 #else
 constexpr int kByteOffset = 128;
 #endif
+constexpr uint32_t kOffsetBytes = kByteOffset * 0x01010101u;  // to add with an exclusive or
 constexpr int kNibbleOffset = 8;
 
 typedef uint16_t Shorts __attribute__((vector_size(4 * kLanes)));
@@ -37,7 +38,9 @@ FOVEATE_INLINE Sums add_products(Sums sums, Bits columns, Bits row) {
 #elif FOVEATE_SHORT_SUMS
   // A tile needs all 16 registers, and with intrinsics GCC runs out of them.
   Sums pairs;
-  asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(sums), "=&x"(pairs) : "x"(columns), "x"(row));
+  asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+      : "+x"(sums), "=&x"(pairs)
+      : "x"(columns), "x"(row));
   return sums;
 #elif FOVEATE_LANES == 16
   return (Sums)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)columns, (__m512i)row);

@@ -84,16 +84,6 @@ float* centred_rows(const Paged& from, const Segment& segment, int64_t head,
   return rows;
 }
 
-FOVEATE_INLINE Vec square_roots(Vec x) {
-#if FOVEATE_LANES == 16
-  return (Vec)_mm512_maskz_sqrt_ps(0xffff, (__m512)x);
-#elif FOVEATE_LANES == 8
-  return (Vec)_mm256_sqrt_ps((__m256)x);
-#else
-  return Vec{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])};
-#endif
-}
-
 // The size of each lane's values across a span of keys, which decides that lane's scale.
 struct Extent {
   Vec halves[2] = {};
@@ -127,11 +117,13 @@ void narrow_values(const float* rows, const NarrowedHead& to) {
         Bits word{};
         FOVEATE_UNROLL
         for (int key = 0; key < 4; ++key) {
-          const Bits bits = (Bits)(load(rows + (first + key) * size + i) * inverse + kIntegerRounder);
+          const Bits bits =
+              (Bits)(load(rows + (first + key) * size + i) * inverse + kIntegerRounder);
           word |= (bits & 255) << 8 * key;
           totals += (Ints)(bits << 24) >> 24;
         }
-        __builtin_memcpy(to.values + (span * kKeysPerSpan + first) / 4 * size + i, &word, sizeof word);
+        __builtin_memcpy(to.values + (span * kKeysPerSpan + first) / 4 * size + i, &word,
+                         sizeof word);
       }
       static_assert(!kShortSums || !kWeightOffset, "the halves' totals would be needed");
       for (int lane = 0; lane < kLanes; ++lane)
@@ -141,6 +133,13 @@ void narrow_values(const float* rows, const NarrowedHead& to) {
   std::memcpy(to.mean, rows, size * sizeof(float));
 }
 
+// Queries or keys. Each is one span.
+void narrow_heads(float* rows, int64_t count, int64_t size, NarrowedSpans to) {
+  float limits[kSpansAtOnce];
+  std::fill_n(limits, count, before_rounding(kScoreNorm, size / 2));
+  narrow_spans(rows, count, size, limits, kByteOffset, to);
+}
+
 void narrow_head_task(const void* context, int64_t index) {
   const auto& job = *static_cast<const IntegerAttentionJob*>(context);
   const Segment& segment = job.segments[index / 2 / job.args.heads];
@@ -148,10 +147,9 @@ void narrow_head_task(const void* context, int64_t index) {
   const NarrowedHead to = job.head(segment, head);
   if (index % 2) return narrow_values(centred_rows(job.args.values, segment, head, to), to);
   float* rows = centred_rows(job.args.keys, segment, head, to);
-  const float limit = before_rounding(kScoreNorm, to.size / 2);
-  for (int64_t key = 0; key < to.length; ++key)
-    to.key_scales[key] =
-        narrow_span(rows + key * to.size, to.size, limit, kByteOffset, to.keys + key * to.size);
+  for (int64_t key = 0; key < to.length; key += kSpansAtOnce)
+    narrow_heads(rows + key * to.size, std::min(kSpansAtOnce, to.length - key), to.size,
+                 {to.keys + key * to.size, to.key_scales + key, 1});
 }
 
 // 2^x within 0.2%, for x of at most 0. It stops at 2^-40, so that its square is a normal number.
@@ -215,25 +213,26 @@ struct RoundingSoftmax {
 void attend_in_int8(const AttentionArgs& args, const NarrowedHead& head, const float* queries,
                     int64_t count, float* out) {
   const int64_t size = head.size, real_size = args.keys.size;
-  float* scores = scratch((kKeysPerSpan + size + size / 4) * kPanel + 2 * size);
-  float* sums = scores + kKeysPerSpan * kPanel;
-  float* query = sums + size * kPanel;
-  auto* bytes = reinterpret_cast<int8_t*>(query + size);
-  auto* words = reinterpret_cast<uint32_t*>(query + 2 * size);
-  alignas(kCacheLine) float scales[kPanel];
-  RoundingSoftmax softmax;
-  std::memset(scores, 0, (kKeysPerSpan + size) * kPanel * sizeof(float));
-  const float limit = before_rounding(kScoreNorm, size / 2), factor = args.scale * kLog2E;
+  float* scores = scratch((kKeysPerSpan + size + size / 2) * kPanel);
+  float* sums = scores + kKeysPerSpan * kPanel;  // holds the queries until they are rounded
+  auto* bytes = reinterpret_cast<int8_t*>(sums + size * kPanel);
+  auto* words = reinterpret_cast<uint32_t*>(bytes + size * kPanel);
   for (int64_t lane = 0; lane < kPanel; ++lane) {
     const float* from = queries + std::min(lane, count - 1) * args.query_stride;
     prefetch(from, kPanel * args.query_stride, real_size);
     prefetch(out, lane * args.heads * real_size, real_size);
-    for (int64_t i = 0; i < size; i += kLanes) store(query + i, load_padded(from, i, real_size));
-    scales[lane] = narrow_span(query, size, limit, 0, bytes).scale * factor;
-    for (int64_t i = 0; i < size / 4; ++i) {
-      const uint32_t word = load<uint32_t>(bytes + 4 * i) ^ kByteOffset * 0x01010101u;
-      std::memcpy(words + i * kPanel + lane, &word, sizeof word);
-    }
+    for (int64_t i = 0; i < size; i += kLanes)
+      store(sums + lane * size + i, load_padded(from, i, real_size));
+  }
+  RowScale query_scales[kPanel];
+  narrow_heads(sums, kPanel, size, {bytes, query_scales, 1});
+  std::memset(scores, 0, (kKeysPerSpan + size) * kPanel * sizeof(float));
+  alignas(kCacheLine) float scales[kPanel];
+  RoundingSoftmax softmax;
+  for (int64_t lane = 0; lane < kPanel; ++lane) {
+    scales[lane] = query_scales[lane].scale * float(args.scale * kLog2E);
+    for (int64_t i = 0; i < size / 4; ++i)
+      words[i * kPanel + lane] = load<uint32_t>(bytes + lane * size + 4 * i) ^ kOffsetBytes;
     softmax.peak[lane] = -1e30f;
     softmax.total[lane] = 0;
   }
@@ -252,7 +251,8 @@ void attend_in_int8(const AttentionArgs& args, const NarrowedHead& head, const f
 
   for (int64_t lane = 0; lane < count; ++lane, out += args.heads * real_size) {
     const float inverse = 1 / softmax.total[lane];
-    for (int64_t i = 0; i < real_size; ++i) out[i] = sums[i * kPanel + lane] * inverse + head.mean[i];
+    for (int64_t i = 0; i < real_size; ++i)
+      out[i] = sums[i * kPanel + lane] * inverse + head.mean[i];
   }
 }
 
@@ -265,7 +265,8 @@ void integer_attention_task(const void* context, int64_t index) {
   const int64_t end = std::min(range.first + kQueriesPerRange, segment.length);
   for (int64_t first = range.first; first < end; first += kPanel) {
     const int64_t token = segment.first_token + first;
-    attend_in_int8(args, head, args.queries + token * args.query_stride + range.head * args.keys.size,
+    attend_in_int8(args, head,
+                   args.queries + token * args.query_stride + range.head * args.keys.size,
                    std::min<int64_t>(kPanel, end - first),
                    args.out + (token * args.heads + range.head) * args.keys.size);
   }

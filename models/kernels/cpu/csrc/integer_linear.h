@@ -1,11 +1,11 @@
 // Linear layers in integer arithmetic, on weights of 4 or 8 bits.
 //
 // Inputs are rounded span by span, each with its own scale. Where 8 bits are too few, the rounding
-// error is rounded in turn, and each such part is multiplied as a row of its own. A row's result has
-// the same bits whichever rows share its batch.
+// error is rounded in turn, and each such part is multiplied as a row of its own. A row's result
+// has the same bits whichever rows share its batch.
 
 constexpr int64_t kBlockParts = 96;  // their sums stay in the L1 cache
-constexpr int64_t kSpansPerTask = 64;
+constexpr int64_t kBlockBytes = kLanes << 15;  // of inputs: about half of the L2 cache
 constexpr int64_t kPartsWorthUnpacking = 3 * kTileRows;
 
 // A block's narrowed rows: bytes of [spans, parts, span], and then scales of [spans, parts].
@@ -26,13 +26,13 @@ void narrow_task(const void* context, int64_t index) {
   const auto& job = *static_cast<const NarrowedJob*>(context);
   const LinearArgs& args = job.args;
   const auto [span, parts, norms] = args.narrowing;
-  const int64_t tasks = ceil_div(args.depth, span * kSpansPerTask);
-  const int64_t row = job.blocks->first + index / tasks, first = index % tasks * kSpansPerTask;
+  const int64_t tasks = ceil_div(args.depth, span * kSpansAtOnce);
+  const int64_t row = job.blocks->first + index / tasks, first = index % tasks * kSpansAtOnce;
   const RowBlock& block = job.block_with(row);
   const NarrowedBlock to(job, block);
-  const int64_t count = std::min(to.spans - first, kSpansPerTask);
+  const int64_t count = std::min(to.spans - first, kSpansAtOnce);
   const int64_t inputs = std::min(count * span, args.depth - first * span);
-  alignas(kCacheLine) float x[kSpansPerTask * kMaxSpan];
+  alignas(kCacheLine) float x[kSpansAtOnce * kMaxSpan];
   std::memcpy(x, args.x + row * args.depth + first * span, inputs * sizeof(float));
   std::memset(x + inputs, 0, (count * span - inputs) * sizeof(float));
   const bool is_int4 = args.type == WeightType::kInt4Words;
@@ -42,14 +42,15 @@ void narrow_task(const void* context, int64_t index) {
     const Quad sorted[] = {{low[0], low[2], high[0], high[2]}, {low[1], low[3], high[1], high[3]}};
     std::memcpy(at, sorted, sizeof sorted);
   }
+  float limits[kSpansAtOnce];
   const float margin = -before_rounding(0, span / 2);
-  for (int64_t part = 0; part < parts; ++part)
-    for (int64_t i = 0; i < count; ++i) {
-      const float limit = is_int4 ? 0 : kLargestShort / std::max(norms[first + i], 1.f) - margin;
-      const int64_t at = (first + i) * to.parts + (row - block.first) * parts + part;
-      to.scales[at] = narrow_span(x + i * span, span, limit, is_int4 ? kNibbleOffset : kByteOffset,
-                                  to.bytes + at * span);
-    }
+  for (int64_t i = 0; !is_int4 && i < count; ++i)
+    limits[i] = kLargestShort / std::max(norms[first + i], 1.f) - margin;
+  for (int64_t part = 0; part < parts; ++part) {
+    const int64_t at = first * to.parts + (row - block.first) * parts + part;
+    narrow_spans(x, count, span, is_int4 ? nullptr : limits, is_int4 ? kNibbleOffset : kByteOffset,
+                 {to.bytes + at * span, to.scales + at, to.parts});
+  }
 }
 
 // Multiplies a span of bytes in vector registers. AMX has a class like it, which lives for a task.
@@ -102,7 +103,8 @@ void integer_task(const void* context, int64_t index) {
   const bool is_int4 = args.type == WeightType::kInt4Words;
   const int64_t words = x.span / (is_int4 ? 8 : 4), rows_ahead = ceil_div(block.rows, x.spans);
   const int64_t spans_per_group = grouped.size / x.span;
-  const auto* weight = static_cast<const uint32_t*>(args.weight) + stacked * x.spans * words * kPanel;
+  const auto* weight =
+      static_cast<const uint32_t*>(args.weight) + stacked * x.spans * words * kPanel;
   alignas(kCacheLine) float sums[kBlockParts * kPanel], scales[kPanel], zeros[kPanel];
   alignas(kCacheLine) uint32_t unpacked[kMaxSpan / 4 * kPanel];
   std::memset(sums, 0, x.parts * kPanel * sizeof(float));
@@ -138,7 +140,7 @@ void integer_task(const void* context, int64_t index) {
     products.add(rows, x.parts, columns, sums);
   }
   join_parts(sums, block.rows, args.narrowing.parts);
-  kFinishers[int(args.activation)](args, block, panel, sums);
+  finish_block(args, block, panel, sums);
 }
 
 template <class Products>
@@ -146,8 +148,9 @@ void integer_linear(const LinearArgs& args, int threads) {
   const int64_t span = args.narrowing.span, parts = args.narrowing.parts;
   const int64_t spans = ceil_div(args.depth, span);
   const int64_t row_bytes = round_up(parts * spans * (span + sizeof(RowScale)), kCacheLine);
-  // Half a block is whole tiles, of 6 rows and of AMX's 16.
-  const NarrowedPlan plan{row_bytes,   kBlockParts / parts,   kBlockParts / parts / 2,
-                          ceil_div(spans, kSpansPerTask), narrow_task, integer_task<Products>};
+  const int64_t half = kBlockParts / parts / 2;  // whole tiles, of 6 rows and of AMX's 16
+  const int64_t rows = 2 * half * row_bytes <= kBlockBytes ? 2 * half : half;
+  const int64_t tasks = ceil_div(spans, kSpansAtOnce);
+  const NarrowedPlan plan{row_bytes, rows, half, tasks, narrow_task, integer_task<Products>};
   narrow_and_multiply(args, plan, threads);
 }

@@ -33,7 +33,8 @@ foveate::InstructionSet foveate::avx512_bf16() {
 }
 
 FOVEATE_TARGET(
-    "amx-tile,amx-int8,amx-bf16,avx512bf16,avx512vnni,avx512f,avx512dq,avx512bw,avx512vl,avx2,fma,f16c")
+    "amx-tile,amx-int8,amx-bf16,avx512bf16,avx512vnni,avx512f,avx512dq,avx512bw,avx512vl,avx2,fma,"
+    "f16c")
 namespace foveate {
 namespace {
 #include "amx.h"

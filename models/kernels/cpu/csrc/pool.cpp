@@ -54,7 +54,7 @@ class Pool {
     used_slices_.store(used, std::memory_order_relaxed);
     for (int64_t i = 0; i < used; ++i) {
       slices_[i].end = count * (i + 1) / used;
-      // Publishes the fields above. A stronger order would wait for each slice's cache line in turn.
+      // Publishes the fields above. A stronger order would wait for each cache line in turn.
       slices_[i].untaken.store(slices_[i].end - count * i / used, std::memory_order_release);
     }
     ++loops_;

@@ -69,6 +69,15 @@ constexpr decltype(&finish_as<Activation::kNone>) kFinishers[] = {
     finish_as<Activation::kQuickGelu>,
 };
 
+// A few rows at a time, since the outputs of many would evict each other from the cache.
+inline void finish_block(const LinearArgs& args, RowBlock block, int64_t panel, const float* sums) {
+  for (int64_t row = 0; row < block.rows; row += kTileRows) {
+    const RowBlock tile{block.group, block.first + row,
+                        std::min<int64_t>(kTileRows, block.rows - row)};
+    kFinishers[int(args.activation)](args, tile, panel, sums + row * kPanel);
+  }
+}
+
 // Products on narrowed inputs take two steps: the rows are narrowed once, into memory that the
 // threads share, and then multiplied by every panel.
 struct NarrowedJob {

@@ -74,7 +74,8 @@ void rotate_token(const RotaryArgs& args, int64_t token) {
   const int64_t size = args.head_size;
   const float* head = args.qkv + token * (args.heads + 2 * args.kv_heads) * size;
   for (int64_t h = 0; h < args.heads; ++h, head += size)
-    prepare_head(args, token, args.query_norm, head, args.queries + (token * args.heads + h) * size);
+    prepare_head(args, token, args.query_norm, head,
+                 args.queries + (token * args.heads + h) * size);
   const int64_t block = args.slots[token] / args.block_size;
   const int64_t offset = args.slots[token] % args.block_size;
   float* key = scratch(size);

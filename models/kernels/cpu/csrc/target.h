@@ -13,7 +13,7 @@
 #define FOVEATE_TARGET(features) FOVEATE_PRAGMA(GCC target(features))
 #define FOVEATE_END_TARGET
 #endif
-// Stops the compiler from reordering a tile's steps, which would need more registers than there are.
+// Stops the compiler from reordering a tile's steps, which makes it spill registers.
 #if defined(__x86_64__)
 #define FOVEATE_KEEP_IN_REGISTER(vector) asm volatile("" : "+v"(vector))
 #elif defined(__aarch64__)

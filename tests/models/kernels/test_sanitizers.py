@@ -17,6 +17,7 @@ pytestmark = [
 ]
 SUITES = [
     "models/kernels/test_cpu_kernels.py",
+    "models/kernels/test_cpu_quantized.py",
     "models/kernels/test_int8.py",
     "processors/media/test_resize.py",
 ]

@@ -59,7 +59,11 @@ _IDEFICS3 = Recipe(
 _GEMMA3 = Recipe(
     config={"mm_tokens_per_image": 49},
     settings={"image_seq_length": 49},
-    tokens={"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"},
+    tokens={
+        "boi_token": "<start_of_image>",
+        "eoi_token": "<end_of_image>",
+        "image_token": "<image_soft_token>",
+    },
     token_keys={"image_token": "<image_soft_token>"},
 )
 _NO_VOCABULARY = Recipe(cannot_build="it needs a vocabulary of image codes")

@@ -29,7 +29,7 @@ GROUPS = [
     ),
     # the `server` fixture
     (
-        "tests/deploy/gateway/test_playground.py",
+        "tests/deploy/gateway/playground/",
         "tests/deploy/kubernetes/test_monitoring.py",
         "tests/deploy/metrics/",
         "tests/deploy/protocol/",

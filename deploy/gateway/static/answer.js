@@ -1,91 +1,51 @@
-// Streams the answer, and marks one that is incomplete or no longer fits the page's inputs.
+// Streams one answer, and times it. The times are the browser's, so they include the upload.
 
-let chatController = null; // the AbortController of the request in flight
-let answeredInputs = null; // those of the answer that is shown
-let endingNote = ""; // why that answer is incomplete
+const MIN_RATE_MS = 100; // chunks that arrive together would give a meaningless rate
 
-function currentInputs() {
+function newAnswer() {
   return {
-    "the images": usableImages().map(({ id }) => id).join(),
-    "the question": $("question").value,
-    "the model": $("model").value,
-    "the settings": ["detail", "max-tokens", "temperature"].map((id) => $(id).value).join(),
+    model: $("model").value,
+    isJson: Boolean(fieldValue($("schema"))),
+    inputs: null, // what it was asked with, once the request is sent
+    text: "",
+    reasoning: "",
+    usage: null,
+    first: null, // the time in ms and the tokens so far, at the first token
+    last: null, // the same, at the latest token
+    isFinished: false,
+    note: "", // why it is incomplete
   };
 }
 
-function markAnswer() {
-  const current = currentInputs();
-  const changed = Object.keys(answeredInputs ?? {}).filter((name) => answeredInputs[name] !== current[name]);
-  const outdated = changed.length
-    ? `Out of date: ${new Intl.ListFormat("en").format(changed)} changed after this was asked.`
-    : "";
-  $("answer").classList.toggle("outdated", Boolean(outdated));
-  showMessage("answer-status", `${endingNote} ${outdated}`.trim());
-}
-
-// The key, the server's models and the files may all have changed since the last call.
-async function prepare(signal) {
-  for (const field of [$("max-tokens"), $("temperature")]) {
-    if (field.validity.badInput) throw new Error(`${field.labels[0].textContent.trim()} must be a number.`);
-  }
-  await listModels(signal);
-  const stopped = new Promise((_, reject) => (signal.onabort = () => reject(signal.reason)));
-  await Promise.race([checkImages(), stopped]);
-  if (images.length && !usableImages().length) {
-    throw new Error("No attached file can be used. Attach another, or remove them to ask without an image.");
-  }
-  if (!$("cost").textContent) recount().catch(() => {}); // the answer reports the same errors
-}
-
-async function streamAnswer(signal) {
+async function streamAnswer(answer, request, signal, onChunk) {
   const start = performance.now();
-  const seconds = () => `${((performance.now() - start) / 1000).toFixed(1)} s`;
-  let text = "";
-  let firstTokenTime = null;
+  const body = { ...request, stream: true, stream_options: { include_usage: true, continuous_usage_stats: true } };
   let reason = null;
-  let summary = "";
-  answeredInputs = currentInputs();
-  const body = { ...request(), stream: true, stream_options: { include_usage: true } };
   for await (const { choices: [choice], usage } of chunks(await call("/v1/chat/completions", body, signal))) {
-    firstTokenTime ??= seconds();
-    text += choice?.delta.content ?? "";
+    answer.text += choice?.delta.content ?? "";
+    answer.reasoning += choice?.delta.reasoning ?? "";
+    answer.usage = usage;
     reason = choice?.finish_reason ?? reason;
-    $("answer").textContent = text.trimStart();
-    $("timing").textContent = `First token after ${firstTokenTime}`;
-    if (!usage) continue;
-    summary =
-      `First token after ${firstTokenTime} · ${pluralize(usage.completion_tokens, "token")} in ${seconds()}` +
-      ` · ${pluralize(usage.prompt_tokens_details.cached_tokens, "cached prompt token")}`;
+    if (usage.completion_tokens > (answer.last?.tokens ?? 0)) {
+      answer.last = { ms: performance.now() - start, tokens: usage.completion_tokens };
+      answer.first ??= answer.last;
+    }
+    onChunk();
   }
-  $("timing").textContent = summary;
-  if (reason === "length") endingNote = "Cut off at the token limit: this answer is incomplete.";
-  else if (!text.trim()) endingNote = "The model's answer is empty.";
+  if (reason === "length") answer.note = "Cut off at the token limit: this answer is incomplete.";
+  else if (!answer.text.trim()) answer.note = "The model's answer is empty.";
 }
 
-async function ask() {
-  chatController = new AbortController();
-  answeredInputs = null;
-  endingNote = "";
-  markAnswer();
-  $("send").textContent = "Stop";
-  $("answer").textContent = "";
-  $("timing").textContent = "Waiting for the first token…";
-  try {
-    await prepare(chatController.signal);
-    await streamAnswer(chatController.signal);
-  } catch (error) {
-    const isStopped = chatController.signal.aborted;
-    if ($("answer").textContent) {
-      endingNote = `${isStopped ? "Stopped" : "Interrupted"}: this answer is incomplete.`;
-    } else {
-      endingNote = isStopped ? "Stopped before the answer began." : "";
-      answeredInputs = null;
-    }
-    $("timing").textContent = "";
-    throw error;
-  } finally {
-    chatController = null;
-    $("send").textContent = "Ask";
-    markAnswer();
-  }
+// The rate counts only the tokens after the first chunk, so it does not include the prompt's time.
+function describeTiming({ model, first, last, usage, isFinished }) {
+  if (!first) return isFinished ? model : "Waiting for the first token…";
+  const decodeMs = last.ms - first.ms;
+  const rate = (1000 * (last.tokens - first.tokens)) / decodeMs;
+  return [
+    model,
+    `first token after ${(first.ms / 1000).toFixed(2)} s`,
+    ...(decodeMs >= MIN_RATE_MS ? [`${rate.toFixed(1)} tokens/s`] : []),
+    pluralize(last.tokens, "token"),
+    `prompt of ${formatNumber(usage.prompt_tokens)}, ${formatNumber(usage.prompt_tokens_details.cached_tokens)} cached`,
+  ].join(" · ");
 }

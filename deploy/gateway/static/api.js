@@ -1,8 +1,6 @@
 // Calls to the server, with every failure in plain words.
 
-const base = location.origin + location.pathname.replace(/\/$/, "");
-let models = new Map(); // the cards from /v1/models, by name
-let isDetailChosen = false; // until the user chooses one, the model's default is shown
+const base = location.origin + location.pathname.replace(/\/+$/, "");
 
 // An error with an HTTP status.
 class ServerError extends Error {
@@ -34,7 +32,7 @@ async function call(path, body, signal) {
   // A reply without our error body comes from a proxy.
   const fallback =
     response.status === 413
-      ? "The request is too large for the server: send smaller or fewer images."
+      ? "The request is too large for the server: send smaller or fewer files."
       : `The server is not available (status ${response.status}). Check that it is running, and try again.`;
   throw new ServerError(response.status, failure?.error?.message ?? fallback);
 }
@@ -68,37 +66,4 @@ async function* chunks(response) {
     }
   }
   throw noReply(cause);
-}
-
-async function listModels(signal) {
-  const { data } = await callForJson("/v1/models", undefined, signal);
-  const names = data.map(({ id }) => id);
-  if (JSON.stringify(names) !== JSON.stringify([...models.keys()])) {
-    const chosen = $("model").value;
-    $("model").replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
-  }
-  models = new Map(data.map((card) => [card.id, card]));
-  showDefaultDetail();
-}
-
-function showDefaultDetail() {
-  if (!isDetailChosen) $("detail").value = models.get($("model").value).detail;
-}
-
-// The request. Whatever the user has not set is left to the server.
-
-function messages(attached, text, detail) {
-  const parts = attached.map(({ url }) => ({ type: "image_url", image_url: { url, detail } }));
-  return [{ role: "user", content: [...parts, { type: "text", text }] }];
-}
-
-function request() {
-  const optional = (id) => ($(id).value === "" ? undefined : Number($(id).value));
-  const detail = isDetailChosen ? $("detail").value : undefined;
-  return {
-    model: $("model").value,
-    messages: messages(usableImages(), $("question").value, detail),
-    max_tokens: optional("max-tokens"),
-    temperature: optional("temperature"),
-  };
 }

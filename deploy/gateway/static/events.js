@@ -1,4 +1,4 @@
-// Connects the page's controls, and pasting and dropping.
+// Connects the page's controls.
 
 const KEY_PAUSE_MS = 700; // a key is tried once the typing pauses
 let keyTimer = null;
@@ -9,42 +9,18 @@ async function connect() {
   await recount();
 }
 
-function attach(files) {
-  addImages(files);
+$("key").onchange = () => withErrorDisplay(connect);
+$("key").oninput = () => {
+  clearTimeout(keyTimer);
+  keyTimer = setTimeout(() => withErrorDisplay(connect), KEY_PAUSE_MS);
+};
+$("model").onchange = () => {
+  showDefaultDetail();
   withErrorDisplay(measure);
-}
+};
 
-function insertText(text) {
-  const question = $("question");
-  if (document.activeElement === question) {
-    question.setRangeText(text, question.selectionStart, question.selectionEnd, "end");
-  } else {
-    const isUntouched = [question.defaultValue, ""].includes(question.value);
-    question.value = isUntouched ? text : `${question.value}\n${text}`;
-  }
-}
-
-// A file manager adds the files' names or paths as text, and a browser adds an image's address.
-function textBesideFiles(transfer) {
-  const text = transfer.getData("text/plain");
-  const names = [...transfer.files].map(({ name }) => name);
-  const addresses = transfer.getData("text/uri-list").split(/\r?\n/);
-  const isLabel = (line) =>
-    !line || addresses.includes(line) || names.includes(line.replace(/^(file:|\/|[A-Z]:\\)(.*[/\\])?/, ""));
-  return text.split(/[\r\n]+/).every((line) => isLabel(line.trim())) ? "" : text;
-}
-
-function receive(event, transfer) {
-  const hasFiles = transfer.files.length > 0;
-  if (!hasFiles && event.target.closest?.("input, textarea")) return; // the browser inserts the text
-  event.preventDefault(); // or a dropped link would replace the page
-  const text = textBesideFiles(transfer);
-  if (text) insertText(text);
-  if (hasFiles) attach([...transfer.files]);
-  else if (text) withErrorDisplay(recount);
-  else showMessage("error", "That holds no image file. Save the image, then attach the file.");
-}
-
+// Files
+$("files").accept = ["image/*,video/*,.avif,.heic,.heif,.pdf,.tif,.tiff", ...VIDEO_ENDINGS].join();
 $("drop").onclick = () => $("files").click();
 $("files").onchange = () => {
   attach([...$("files").files]);
@@ -59,25 +35,40 @@ document.addEventListener("dragover", (event) => {
 for (const name of ["dragleave", "drop"]) {
   document.addEventListener(name, () => document.body.classList.remove("dragging"));
 }
-document.addEventListener("input", markAnswer);
-$("model").onchange = () => {
-  showDefaultDetail();
-  withErrorDisplay(measure);
-};
+
+// An error goes at the first keystroke. If it went when the field lost the focus, it would move the
+// button that is being clicked.
+document.addEventListener("input", () => showMessage("error", ""));
+
+// Settings
+$("settings").oninput = markOutdated;
+$("schema").oninput = showSchemaNote;
 $("detail").onchange = () => {
   isDetailChosen = true;
   withErrorDisplay(measure);
 };
-for (const id of ["question", "max-tokens"]) $(id).onchange = () => withErrorDisplay(recount);
-$("key").onchange = () => withErrorDisplay(connect);
-$("key").oninput = () => {
-  clearTimeout(keyTimer);
-  keyTimer = setTimeout(() => withErrorDisplay(connect), KEY_PAUSE_MS);
-};
+for (const id of ["question", "max-tokens", "system"]) $(id).onchange = () => withErrorDisplay(recount);
+
+// The conversation
 $("send").onclick = () => (chatController ? chatController.abort() : withErrorDisplay(ask));
-$("question").onkeydown = (event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey) && !chatController) withErrorDisplay(ask);
-};
-$("curl").onclick = () => withErrorDisplay(() => copy(asCurl));
-$("python").onclick = () => withErrorDisplay(() => copy(asPython));
+$("retry").onclick = () => withErrorDisplay(answerLastTurn);
+$("edit").onclick = () => withErrorDisplay(() => editFrom(turns.length - 1));
+$("restart").onclick = () => withErrorDisplay(() => editFrom(0));
+$("is-formatted").onchange = () => turns.forEach(drawTurn);
+document.addEventListener("keydown", (event) => {
+  if (event.isComposing) return; // an input method uses these keys too
+  if (event.key === "Escape") chatController?.abort();
+  if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey) || chatController) return;
+  event.preventDefault();
+  event.target.blur(); // a file's option is read when its field loses the focus
+  event.target.focus();
+  withErrorDisplay(turns.length && !hasNewInput() ? answerLastTurn : ask);
+});
+
+// Code
+for (const [id, makeSnippet] of Object.entries({ curl: asCurl, python: asPython, batch: asBatch })) {
+  $(id).onclick = () => withErrorDisplay(() => copy(makeSnippet));
+}
+
+showSchemaNote();
 withErrorDisplay(connect);

@@ -48,7 +48,7 @@ function drawGrid(grid, size, index) {
 }
 
 // `size` is null until the image is counted, and always on the transformers backend.
-function drawPicture({ name, preview, size }) {
+function drawPicture(name, preview, size) {
   const { width, height, grids = [] } = size ?? preview;
   const extent = (side) => Math.max(1, ...grids.map((grid) => grid[side]));
   const canvas = centred(width * extent("width"), height * extent("height"));

@@ -3,11 +3,18 @@
 const $ = (id) => document.getElementById(id);
 const formatNumber = (value) => value.toLocaleString("en");
 const pluralize = (count, noun) => `${formatNumber(count)} ${noun}${count === 1 ? "" : "s"}`;
+const formatList = (items) => new Intl.ListFormat("en").format(items);
 
 function element(name, properties = {}, ...children) {
   const made = Object.assign(document.createElement(name), properties);
   made.append(...children);
   return made;
+}
+
+// Undefined if the field is empty, so that JSON.stringify leaves it out.
+function fieldValue(field) {
+  if (!field.value.trim()) return undefined;
+  return field.type === "number" ? Number(field.value) : field.value;
 }
 
 function showMessage(id, text) {
@@ -20,6 +27,8 @@ async function withErrorDisplay(work) {
   try {
     await work();
   } catch (error) {
-    if (error.name !== "AbortError") showMessage("error", error.message);
+    if (error.name === "AbortError") return;
+    showMessage("error", error.message);
+    $("error").scrollIntoView({ block: "nearest" });
   }
 }

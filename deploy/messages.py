@@ -2,10 +2,10 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from foveate.processors.prompts import PromptInput
-from foveate.workers.outputs import CompletionOutput
+from foveate.workers.outputs import CompletionOutput, PromptLogprobs, RequestOutput
 
 GATEWAY = "gateway"  # the name of the gateway's deployment
 # For both processes. While a thread runs Python for a large request, a small one waits this long
@@ -38,6 +38,20 @@ class PromptUsage(NamedTuple):
     image_tokens: int
     detail_reduced: bool
     token_ids: list[int] | None  # only if requested, and only in the prompt's first delta
+    logprobs: PromptLogprobs | None = None
+    tools_ignored: bool = False
+
+    @classmethod
+    def of(cls, output: RequestOutput, with_token_ids: bool) -> Self:
+        return cls(
+            len(output.prompt_token_ids),
+            output.num_cached_tokens,
+            output.num_image_tokens,
+            output.detail_reduced,
+            output.prompt_token_ids if with_token_ids else None,
+            output.prompt_logprobs,
+            output.tools_ignored,
+        )
 
 
 @dataclass(slots=True, repr=False)

@@ -5,6 +5,7 @@ import os
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import as_completed
+from dataclasses import asdict
 from typing import Any, Self
 
 from tqdm.auto import tqdm
@@ -12,6 +13,7 @@ from tqdm.auto import tqdm
 from foveate.cluster.launch import start_engine
 from foveate.processors.chat import given_template
 from foveate.processors.prompts import Chat, Detail, PromptInput
+from foveate.workers.config.engine_args import EngineArgs
 from foveate.workers.config.lora import LoRARequest
 from foveate.workers.config.options import DEFAULT_MODEL, EngineOptions
 from foveate.workers.config.sampling_params import SamplingParams
@@ -32,6 +34,10 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         self._engine = start_engine(EngineOptions.parse({"model": model, **options}))
         self._close = weakref.finalize(self, self._engine.close)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**asdict(engine_args))
 
     def generate(
         self,
@@ -62,6 +68,9 @@ class LLM:
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         detail: Detail | None = None,
@@ -81,6 +90,10 @@ class LLM:
                 chat_template_kwargs=chat_template_kwargs,
                 mm_processor_kwargs=mm_processor_kwargs,
                 detail=detail,
+                tools=tools,
+                tool_choice=tool_choice,
+                parallel_tool_calls=parallel_tool_calls,
+                separates_reasoning=True,
             )
             for conversation in conversations
         ]

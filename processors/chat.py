@@ -105,7 +105,7 @@ def apply_template(
         *parts, text = final.parts
         if not isinstance(text, str):
             raise RequestError("continue_final_message needs a last message that ends in text.")
-        messages = [*earlier, Message(final.role, [*parts, text + _END_OF_FINAL_MESSAGE])]
+        messages = [*earlier, replace(final, parts=[*parts, text + _END_OF_FINAL_MESSAGE])]
     variables: dict[str, Any] = {
         **named_tokens,
         **as_mapping(chat.chat_template_kwargs, "chat_template_kwargs"),
@@ -113,7 +113,7 @@ def apply_template(
     try:
         rendered = jinja.render(
             template,
-            messages=format_messages(messages),
+            messages=_with_extra_fields(format_messages(messages), messages),
             add_generation_prompt=chat.add_generation_prompt,
             **variables,
         )
@@ -128,6 +128,21 @@ def apply_template(
             "give a chat_template."
         ) from None
     return rendered.partition(_END_OF_FINAL_MESSAGE)[0]
+
+
+def _with_extra_fields(
+    formatted: TemplateMessages, messages: Sequence[Message]
+) -> TemplateMessages:
+    if not any(message.extra_fields for message in messages):
+        return formatted
+    names = {call.id: call.name for message in messages for call in message.tool_calls}
+    for fields, message in zip(formatted, messages, strict=True):
+        fields |= message.extra_fields
+        if message.tool_call_id in names:
+            fields["name"] = names[message.tool_call_id]
+        if message.as_text:
+            fields["content"] = "".join(map(str, message.parts))
+    return formatted
 
 
 def _is_empty_system_message(message: Message) -> bool:

@@ -183,6 +183,7 @@ class TransformersProcessor:
             layout=np.empty((0, 2), np.int64),
             item_uses=[],
             cache_salt=prompt.cache_salt,
+            reply=prompt.reply,
             model_inputs=inputs,
         )
         return processed, made

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from foveate.processors.reply_format import ReplyFormat
+
 Size = tuple[int, int]  # width, height
 Pixels = NDArray[Any]  # [height, width, 3]: 8-bit, or float32 where already normalised
 # An item of a tower that takes several frames of a video at once is [frames, height, width, 3].
@@ -131,6 +133,7 @@ class ProcessedPrompt:
     detail_reduced: bool = False
     cache_salt: str = ""
     text_layer: str = ""  # of the prompt's PDF pages, in order. It is in no cache key.
+    reply: ReplyFormat | None = None  # None if the answer is only text
     # For the transformers backend, in place of items: the output of the model's processor.
     model_inputs: Mapping[str, Any] = field(default_factory=dict)
 

@@ -12,7 +12,9 @@ from typing import Any
 from foveate.processors.chat import MessageFormatter, apply_template
 from foveate.processors.errors import RequestError
 from foveate.processors.prompts import Chat, ImageInput, Message
+from foveate.processors.reply_format import ToolFormat
 from foveate.processors.tokenizer import Tokenizer
+from foveate.processors.tool_probe import derive_tool_format
 
 SAMPLE_IMAGE_SIZE = (1200, 900)  # large enough to be split into tiles
 
@@ -55,6 +57,7 @@ class Markers:
         self._template = template
         self._sample_image_ids = sample_image_ids
         self._written_by = functools.lru_cache(_MAX_CACHED_TEMPLATES)(self._find_in_template)
+        self.tool_format = functools.lru_cache(_MAX_CACHED_TEMPLATES)(self._find_tool_format)
 
     def escape(self, texts: Sequence[str], template: str) -> list[str]:
         """Escapes the checkpoint's markers, and those of the `template` in use."""
@@ -90,6 +93,17 @@ class Markers:
         if _SAMPLE_ANSWER not in written:  # the template is for a single turn
             written = self._render_samples(template, add_generation_prompt=True) or template
         return {token for token in self.tokenizer.control_tokens.values() if token in written}
+
+    def _find_tool_format(self, template: str) -> ToolFormat | None:
+        format_messages = self.formatter_for(template)
+        named_tokens = self.tokenizer.named_tokens
+
+        def render(messages: Sequence[Message], tools: list[dict[str, Any]]) -> str:
+            variables = {"tools": tools}
+            chat = Chat(messages=(), add_generation_prompt=False, chat_template_kwargs=variables)
+            return apply_template(template, messages, format_messages, chat, named_tokens)
+
+        return derive_tool_format(render)
 
     def _render_samples(self, template: str, add_generation_prompt: bool) -> str:
         chat = Chat(messages=(), add_generation_prompt=add_generation_prompt)

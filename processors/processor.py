@@ -48,6 +48,7 @@ from foveate.processors.prompts import (
 )
 from foveate.processors.settings import ProcessorSettings
 from foveate.processors.tokenizer import unescape
+from foveate.processors.tool_chat import ToolChat
 
 _VIDEO_TYPE = re.compile(r"""['"]video['"]""")  # in a template that places videos itself
 
@@ -110,13 +111,18 @@ def render_chat(
             else:
                 expanded += [next(texts)] if isinstance(part, str) else next(pages)
         message.parts[:] = expanded
+    prepared = ToolChat.prepare(chat, messages, template, markers)
+    content = apply_template(
+        template, prepared.messages, format_messages, prepared.chat, tokenizer.named_tokens
+    )
     return Prompt(
-        content=apply_template(template, messages, format_messages, chat, tokenizer.named_tokens),
+        content=content,
         images=[image for group in groups for image in group],
         videos=videos,
         mm_processor_kwargs=as_mapping(chat.mm_processor_kwargs, "mm_processor_kwargs"),
         cache_salt=chat.cache_salt or "",
         from_chat=True,
+        reply=prepared.reply_format(template, content),
     )
 
 
@@ -188,6 +194,7 @@ class Processor:
             spans=collector.spans,
             detail_reduced=planned.detail_reduced,
             cache_salt=prompt.cache_salt,
+            reply=prompt.reply,
             text_layer=text_layer(image.source for image in planned.images),
         )
 

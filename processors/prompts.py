@@ -9,6 +9,8 @@ from foveate.models.errors import suggestion
 from foveate.processors.errors import RequestError
 from foveate.processors.labels import Level, is_ignorable
 from foveate.processors.layout import ProcessedPrompt
+from foveate.processors.reply_format import ReplyFormat
+from foveate.processors.tools import PastCall, parse_calls, short_call_id
 
 Detail = Literal["auto", "low", "high"]
 
@@ -31,16 +33,14 @@ _KEY_HINTS = {
     "video": "Write 'multi_modal_data': {'video': ...}.",
 }
 _MESSAGE_HINTS = {
-    **dict.fromkeys(
-        ("tool_calls", "tool_call_id", "function_call"),
-        "Foveate does not support tool calls: leave out their messages.",
-    ),
+    "function_call": "Write it as tool_calls.",
     **dict.fromkeys(("image", "images"), "Give each image as a part of 'content'."),
     **dict.fromkeys(("video", "videos"), "Give each video as a part of 'content'."),
 }
 # For each type of text part, the key that holds the text.
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ROLES = {"developer": "system"} | {role: role for role in ("system", "user", "assistant", "tool")}
+_KEYS_BY_ROLE = {"assistant": ("tool_calls",), "tool": ("tool_call_id",)}
 # For each type of image part, the keys that may hold the image.
 _IMAGE_PARTS = {
     "image_url": ("image_url",),
@@ -50,6 +50,7 @@ _IMAGE_PARTS = {
     "file": ("file",),
 }
 _VIDEO_PARTS = {"video_url": ("video_url",), "video": ("video", "url", "path")}
+REASONING_KEYS = ("reasoning", "reasoning_content")  # vLLM's name, and its earlier one
 PAGE_OPTIONS = ("pages", "dpi")  # of a part that holds a document
 FILE_ID_ADVICE = "Foveate stores no files, so it cannot take a file_id: send the file as file_data."
 IMAGE_OPTIONS = ("min_pixels", "max_pixels")  # mm_processor_kwargs that an image part may set
@@ -68,6 +69,10 @@ class Chat:
     mm_processor_kwargs: Mapping[str, Any] | None = None
     detail: Detail | None = None
     cache_salt: str | None = None
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    separates_reasoning: bool = False  # otherwise it is part of the text, and a grammar covers it
 
 
 RawPrompt = str | Mapping[str, Any] | Chat
@@ -108,6 +113,21 @@ Part = str | ImageInput | VideoInput
 class Message:
     role: str
     parts: list[Part]
+    tool_calls: tuple[PastCall, ...] = ()
+    tool_call_id: str | None = None  # of the call that a tool's message answers
+    reasoning: str | None = None
+    as_text: bool = False  # the template gets the content as one string
+
+    @property
+    def extra_fields(self) -> dict[str, Any]:
+        """All but the role and the content, as transformers passes it to a template."""
+        calls = [
+            {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+            for id_, name, arguments in self.tool_calls
+        ]
+        fields = {"tool_calls": calls, "tool_call_id": self.tool_call_id}
+        fields |= dict.fromkeys(REASONING_KEYS, self.reasoning)
+        return {key: value for key, value in fields.items() if value}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -120,6 +140,7 @@ class Prompt:
     cache_salt: str = ""
     add_special_tokens: bool = True
     from_chat: bool = False
+    reply: ReplyFormat | None = None
 
 
 def file_url(data: str) -> str:
@@ -202,8 +223,9 @@ def as_mapping(value: object, name: str) -> Mapping[str, Any]:
 
 
 def _parse_message(fields: Mapping[str, Any], detail: Detail | None) -> Message:
-    _check_keys(fields, ("role", "content", "refusal"), "a message", _MESSAGE_HINTS)
     role = fields.get("role")
+    known = ("role", "content", "refusal", *_KEYS_BY_ROLE.get(str(role), ()))
+    _check_keys(fields, known, "a message", _MESSAGE_HINTS)
     content = fields.get("content")
     if not isinstance(role, str) or role not in _ROLES:
         raise RequestError(f"A message's role cannot be {role!r}. {suggestion(role, _ROLES)}")
@@ -213,7 +235,15 @@ def _parse_message(fields: Mapping[str, Any], detail: Detail | None) -> Message:
         raise RequestError("A message's content must be a string, or a list of text and images.")
     if refusal := fields.get("refusal"):  # what the assistant said in place of an answer
         parts = [*parts, _check_text(refusal, "A message's 'refusal'")]
-    return Message(_ROLES[role], [_parse_part(part, detail) for part in parts] or [""])
+    echoed = (fields.get(key) for key in REASONING_KEYS)
+    reasoning = next((text for text in echoed if text and isinstance(text, str)), None)
+    return Message(
+        _ROLES[role],
+        [_parse_part(part, detail) for part in parts] or [""],
+        parse_calls(fields.get("tool_calls") or None),
+        short_call_id(fields.get("tool_call_id") or "") if role == "tool" else None,
+        reasoning and _check_text(reasoning, "A message's reasoning"),
+    )
 
 
 def _parse_part(part: object, detail: Detail | None) -> Part:

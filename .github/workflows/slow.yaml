@@ -52,4 +52,5 @@ jobs:
         run: |
           # shellcheck disable=SC1091
           source .ci/install
+          uv pip install --quiet --group clients
           sudo --preserve-env env "PATH=$PATH" pytest -m slow --durations=20 ${{ matrix.tests }}

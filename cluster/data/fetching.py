@@ -137,6 +137,7 @@ def with_fetched_images(chat: Chat, limits: ImageLimits, fetch: Fetch = fetch) -
 
     messages = [
         {"role": message.role, "content": [fetch_part(part) for part in message.parts]}
+        | message.extra_fields
         for message in parse_messages(chat)
     ]
     return replace(chat, messages=messages)

@@ -59,6 +59,8 @@ class JobSampling:
 
 
 def _check_one_answer(params: SamplingParams) -> SamplingParams:
+    if params.prompt_logprobs is not None:
+        raise ValueError("The output has no column for prompt_logprobs: use LLM, or the server.")
     if params.n != 1:
         raise ValueError("A row has one answer: leave out n.")
     return params

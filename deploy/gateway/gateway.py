@@ -78,9 +78,10 @@ class Gateway:
             raise ApiError(503, "The server is shutting down: try again.", code="shutting_down")
         arrival_time = time.time()
         with self._uploads.admit() as charge:
-            body, size = await read_body(
+            parsed, size = await read_body(
                 request, kind, self.config.max_request_bytes, charge, self._parser
             )
+        body = parsed.resolved
         model = self.find_model(body.model)
         self._check_limits(body)
         charge = scope.enter_context(model.queue.admit())
@@ -108,7 +109,7 @@ class Gateway:
         if message.stream:
             replies = self._relayed.merged(message.id, replies)
         await scope.enter_async_context(contextlib.aclosing(replies))
-        return body, body.model or model.name, replies
+        return parsed, body.model or model.name, replies
 
     def find_model(self, name: str | None) -> ServedModel:
         if name is None and len(self.models) > 1:

@@ -15,10 +15,24 @@ from foveate.deploy.messages import OutputDelta
 from foveate.deploy.metrics.prometheus import exposition
 from foveate.deploy.metrics.reports import EngineReport
 from foveate.deploy.protocol.errors import ApiError
-from foveate.deploy.protocol.requests import ChatRequest, CompletionRequest, TokenizeRequest
+from foveate.deploy.protocol.requests import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeRequest,
+)
 from foveate.deploy.protocol.responses import ChatReply, CompletionReply, Reply, token_count
+from foveate.deploy.protocol.responses_reply import ResponsesReply
+from foveate.deploy.protocol.responses_request import ResponsesRequest
 
-REQUEST_BODIES = (ChatRequest, CompletionRequest, TokenizeRequest)  # listed in /openapi.json
+# Listed in /openapi.json.
+REQUEST_BODIES = (
+    ChatRequest,
+    CompletionRequest,
+    ResponsesRequest,
+    TokenizeRequest,
+    DetokenizeRequest,
+)
 
 
 async def _request_scope() -> AsyncIterator[contextlib.AsyncExitStack]:
@@ -45,7 +59,9 @@ def api_routes(gateway: Gateway) -> APIRouter:
         gateway.http_responses[200] += 1
         return response
 
-    async def respond(reply: Reply, deltas: AsyncIterator[OutputDelta], stream: bool) -> Response:
+    async def respond(
+        reply: Reply | ResponsesReply, deltas: AsyncIterator[OutputDelta], stream: bool
+    ) -> Response:
         first = await anext(deltas)  # so that a refused request gets an error status, not a stream
         if not stream:
             await anext(deltas, None)
@@ -64,6 +80,23 @@ def api_routes(gateway: Gateway) -> APIRouter:
     async def complete(request: Request, scope: RequestScope) -> Response:
         body, model, deltas = await gateway.submit(request, CompletionRequest, "generate", scope)
         return await respond(CompletionReply(body, model), deltas, body.stream)
+
+    @router.post("/v1/responses", openapi_extra=_body_schema(ResponsesRequest))
+    async def create_response(request: Request, scope: RequestScope) -> Response:
+        body, model, deltas = await gateway.submit(request, ResponsesRequest, "generate", scope)
+        return await respond(ResponsesReply(body, model), deltas, body.stream)
+
+    @router.api_route(
+        "/v1/responses/{_:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False
+    )
+    async def stored_response() -> Response:
+        raise ApiError(404, "Foveate stores no responses: it has only POST /v1/responses.")
+
+    @router.post("/detokenize", openapi_extra=_body_schema(DetokenizeRequest))
+    async def detokenize(request: Request, scope: RequestScope) -> Response:
+        _, _, replies = await gateway.submit(request, DetokenizeRequest, "detokenize", scope)
+        (text,) = [reply async for reply in replies]
+        return success(json_response({"prompt": text}))
 
     @router.post("/tokenize", openapi_extra=_body_schema(TokenizeRequest))
     async def tokenize(request: Request, scope: RequestScope) -> Response:
@@ -125,7 +158,7 @@ def json_response(
 
 
 async def _sse_events(
-    reply: Reply, first: OutputDelta, rest: AsyncIterator[OutputDelta]
+    reply: Reply | ResponsesReply, first: OutputDelta, rest: AsyncIterator[OutputDelta]
 ) -> AsyncIterator[bytes]:
     try:
         yield b"".join(map(_sse_event, reply.chunks(first)))
@@ -133,7 +166,7 @@ async def _sse_events(
             yield b"".join(map(_sse_event, reply.chunks(delta)))
         last = list(reply.last_chunks())
     except ApiError as error:
-        last = [error.body]
+        last = [reply.error_chunk(error)]
     yield sse_ending(last)
 
 
@@ -143,7 +176,8 @@ def sse_ending(last_chunks: list[dict[str, Any]]) -> bytes:
 
 def _sse_event(chunk: dict[str, Any]) -> bytes:
     # ASCII only, since some clients treat characters such as U+2028 as the end of a line.
-    return b"data: " + to_json(chunk, ensure_ascii=True) + b"\n\n"
+    name = f"event: {chunk['type']}\n".encode() if "type" in chunk else b""
+    return name + b"data: " + to_json(chunk, ensure_ascii=True) + b"\n\n"
 
 
 def _model_card(gateway: Gateway, name: str) -> dict[str, Any]:

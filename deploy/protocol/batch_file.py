@@ -42,13 +42,7 @@ def parse_request(
 
 
 def _respond(request: ChatRequest, model: str, output: RequestOutput, engine: "LLMEngine") -> str:
-    usage = PromptUsage(
-        len(output.prompt_token_ids),
-        output.num_cached_tokens,
-        output.num_image_tokens,
-        output.detail_reduced,
-        output.prompt_token_ids if request.return_token_ids else None,
-    )
+    usage = PromptUsage.of(output, request.return_token_ids)
     token_ids = {token for one in output.outputs for step in one.logprobs or () for token in step}
     delta = OutputDelta(output.outputs, {0: usage}, engine.token_bytes(token_ids))
     return json.dumps(ChatReply(request, model).whole(delta), ensure_ascii=False)

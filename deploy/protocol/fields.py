@@ -14,7 +14,7 @@ class Fields(BaseModel):
     # OpenAI's or vLLM's fields that are rejected, except with these values, which have no effect.
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
     level: ClassVar[Level] = "request"  # decides which other fields are only labels
-    # Fields that vLLM has replaced, each with an error message that names its replacement.
+    # Fields that are rejected with a message of their own, which says what to send instead.
     replaced: ClassVar[dict[str, str]] = {}
 
     @model_validator(mode="before")
@@ -30,10 +30,10 @@ class Fields(BaseModel):
                     kept[name] = value
             elif is_ignorable(name, value, cls.level) or value in cls.unsupported.get(name, ()):
                 continue
-            elif name in cls.unsupported:
-                raise ValueError(f"Foveate does not support {name!r}: leave it out.")
             elif name in cls.replaced:
                 raise ValueError(cls.replaced[name])
+            elif name in cls.unsupported:
+                raise ValueError(f"Foveate does not support {name!r}: leave it out.")
             else:
                 raise ValueError(f"Unknown field {name[:80]!r}. {suggestion(name[:80], known)}")
         return kept

@@ -127,24 +127,21 @@ def _as_parts(given: Any) -> Any:
 
 
 class Message(MessageFields):
-    unsupported: ClassVar = dict.fromkeys(
-        ("tool_calls", "tool_call_id", "function_call", "audio"), ()
-    )
+    unsupported: ClassVar = {"audio": ()}
+    replaced: ClassVar = {"function_call": "For function_call, write tool_calls."}
 
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
         list[Annotated[Part, AfterValidator(_file_as_image)]],
         Field(max_length=_MAX_PARTS, fail_fast=True, default_factory=list),
         BeforeValidator(_as_parts, json_schema_input_type=str | list[Part | str]),
     ]
     refusal: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _reject_tool_roles(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("role") in ("tool", "function"):
-            raise ValueError("Foveate does not support tools: leave out their messages.")
-        return given
+    tool_calls: Annotated[list[dict[str, Any]] | None, Field(max_length=_MAX_PARTS)] = None
+    tool_call_id: str | None = None
+    # The chat template gets either as text. Other providers' objects are not read.
+    reasoning: Any = None
+    reasoning_content: Any = None
 
     @model_validator(mode="after")
     def _check_content(self) -> Self:
@@ -154,4 +151,4 @@ class Message(MessageFields):
 
     def for_engine(self, sources: dict[str, str | bytes]) -> dict[str, Any]:
         parts = [part.for_engine(sources) for part in self.content]
-        return {"role": self.role, "content": parts, "refusal": self.refusal}
+        return {name: getattr(self, name) for name in self.model_fields_set} | {"content": parts}

@@ -2,20 +2,29 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, create_model, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
 from foveate.deploy.protocol.fields import Fields
 from foveate.deploy.protocol.messages import Message
-from foveate.deploy.protocol.tools import ToolOffer
+from foveate.deploy.protocol.tools import ToolFields
 from foveate.processors.prompts import Chat, PromptInput
 from foveate.workers.config.declaration import declared_options
 from foveate.workers.config.sampling_params import SamplingParams
 
 Sources = dict[str, str | bytes]  # the engine's source for each URL
 
-_MAX_MESSAGES = 4096
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+MAX_MESSAGES = 4096
 # The JSON form of each container type that SamplingParams declares.
 _JSON_TYPES: dict[Any, Any] = {
     Sequence[str]: list[Annotated[str, Field(max_length=256)]],  # each costs time at every token
@@ -24,7 +33,7 @@ _JSON_TYPES: dict[Any, Any] = {
     Mapping[str, Any]: dict[str, Any],
 }
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "logits_processors"), ()),
+    **dict.fromkeys(("truncate_prompt_tokens", "logits_processors"), ()),
     **dict.fromkeys(("return_tokens_as_token_ids", "return_token_offsets"), (False,)),
     "best_of": (1,),
     "length_penalty": (1,),
@@ -36,9 +45,7 @@ _UNSUPPORTED_IN_CHAT: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("audio", "web_search_options", "moderation"), ()),
     **dict.fromkeys(("store", "echo", "add_special_tokens"), (False,)),
     "documents": ([],),
-    "include_reasoning": (True,),
     "modalities": (["text"],),
-    "reasoning_effort": ("none",),
     "verbosity": ("medium",),
 }
 
@@ -60,21 +67,25 @@ class Body(Fields):
     def media_urls(self) -> MediaUrls:
         return MediaUrls()
 
+    @property
+    def resolved(self) -> "Body":
+        """The request that the gateway runs for this one."""
+        return self
+
     @abstractmethod
     def prompts(self, sources: Sources) -> list[PromptInput]:
         """The engine's prompts, with each URL replaced by its source."""
 
 
-class Conversation(Body, ToolOffer):
-    messages: Annotated[
-        list[Message], Field(min_length=1, max_length=_MAX_MESSAGES, fail_fast=True)
-    ]
+class Conversation(Body, ToolFields):
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
     cache_salt: str | None = None
+    reasoning_effort: Effort | None = None
 
     @property
     def media_urls(self) -> MediaUrls:
@@ -89,14 +100,24 @@ class Conversation(Body, ToolOffer):
         add_generation_prompt = self.add_generation_prompt
         if add_generation_prompt is None:
             add_generation_prompt = not self.continue_final_message
+        variables = self.chat_template_kwargs or {}
+        if effort := self.reasoning_effort:
+            variables = {
+                "reasoning_effort": effort,
+                "enable_thinking": effort != "none",
+            } | variables
         chat = Chat(
             messages=[message.for_engine(sources) for message in self.messages],
             chat_template=self.chat_template,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=self.continue_final_message,
-            chat_template_kwargs=self.chat_template_kwargs,
+            chat_template_kwargs=variables,
             mm_processor_kwargs=self.mm_processor_kwargs,
             cache_salt=self.cache_salt,
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            separates_reasoning=True,
         )
         return [chat]
 
@@ -133,6 +154,7 @@ class Sampling(_sampling_fields(), Body):  # type: ignore[misc]
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
     prompt_cache_key: str | None = None
+    request_id: Annotated[str | int | None, AfterValidator(lambda given: str(given)[:256])] = None
     n: int = 1  # never None, because the gateway counts the answers
     # `SamplingParams` checks these. A union type would give two messages for one mistake.
     prediction: Any = None
@@ -146,7 +168,8 @@ class Sampling(_sampling_fields(), Body):  # type: ignore[misc]
 
     @model_validator(mode="after")
     def _check_ranges(self) -> Self:
-        SamplingParams(**self.sampling)
+        if SamplingParams(**self.sampling).prompt_logprobs is not None and self.stream:
+            raise ValueError("prompt_logprobs are not streamed: leave out one of the two.")
         return self
 
     @property
@@ -174,6 +197,7 @@ class ChatRequest(Conversation, Sampling):
     max_completion_tokens: Annotated[int | None, Field(ge=1)] = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0)] = 0
+    include_reasoning: bool = True
 
     @property
     def num_top_logprobs(self) -> int | None:
@@ -246,7 +270,7 @@ class TokenizeRequest(Conversation):
     unsupported: ClassVar = {"return_token_strs": (False,)}
 
     messages: Annotated[
-        list[Message], Field(max_length=_MAX_MESSAGES, fail_fast=True, default_factory=list)
+        list[Message], Field(max_length=MAX_MESSAGES, fail_fast=True, default_factory=list)
     ]
     prompt: str | None = None
     add_special_tokens: bool | None = None
@@ -269,3 +293,10 @@ class TokenizeRequest(Conversation):
         if self.prompt is None:
             return super().prompts(sources)
         return [{"prompt": self.prompt, "add_special_tokens": self.add_special_tokens}]
+
+
+class DetokenizeRequest(Body):
+    tokens: list[Annotated[int, Field(ge=0)]] = Field(fail_fast=True)
+
+    def prompts(self, sources: Sources) -> list[PromptInput]:
+        return [{"prompt_token_ids": self.tokens}]

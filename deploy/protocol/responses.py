@@ -1,22 +1,19 @@
 """Builds OpenAI's responses and stream chunks from a replica's outputs."""
 
-import functools
 import itertools
-import logging
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from foveate.deploy.messages import OutputDelta, PromptUsage
+from foveate.deploy.protocol.errors import ApiError
 from foveate.deploy.protocol.requests import ChatRequest, CompletionRequest, Sampling, StreamOptions
 from foveate.processors.layout import PromptSize
-from foveate.workers.outputs import CompletionOutput, Logprob
-
-logger = logging.getLogger(__name__)
+from foveate.workers.outputs import CompletionOutput, Logprob, ToolCall
 
 Json = dict[str, Any]
 _LOWEST_LOGPROB = -9999.0  # OpenAI's value for -inf, which JSON lacks
@@ -33,7 +30,7 @@ class Reply(ABC):
         self._request = request
         self._options = request.stream_options or StreamOptions()
         self._common_fields = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{self.id_prefix}-{request.request_id or uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": model,
         }
@@ -42,25 +39,29 @@ class Reply(ABC):
         self._generated: Counter[int] = Counter()  # tokens, by answer
         self._accepted = 0  # tokens of the prediction, in all finished answers
         self._rejected = 0
+        self._reasoning_tokens = 0
 
     def whole(self, delta: OutputDelta) -> Json:
         self._record(delta)
         choices = [self._choice(output) for output in delta.outputs]
-        return self._body(self.response_object, choices) | {"usage": self._usage()}
+        return self._body(self.response_object, choices) | {"usage": self.usage()}
 
     def chunks(self, delta: OutputDelta) -> Iterator[Json]:
         self._record(delta)
         for output in delta.outputs:
             chunk = self._body(self.chunk_object, [self._choice(output)])
             if self._options.continuous_usage_stats:
-                chunk["usage"] = self._usage()
+                chunk["usage"] = self.usage()
             elif self._options.include_usage:
                 chunk["usage"] = None
             yield chunk
 
     def last_chunks(self) -> Iterator[Json]:
         if self._options.include_usage:
-            yield self._body(self.chunk_object, []) | {"usage": self._usage()}
+            yield self._body(self.chunk_object, []) | {"usage": self.usage()}
+
+    def error_chunk(self, error: ApiError) -> Json:
+        return error.body
 
     @abstractmethod
     def _content(self, output: CompletionOutput, is_first: bool) -> Json: ...
@@ -76,17 +77,18 @@ class Reply(ABC):
     def _choice(self, output: CompletionOutput) -> Json:
         choice = {
             "index": output.index,
-            **self._content(output, output.index not in self._generated),
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
+            **self._content(output, output.index not in self._generated),
         }
         self._generated[output.index] += len(output.token_ids)
+        self._reasoning_tokens += output.num_reasoning_tokens
         if output.finished():
             self._accepted += output.accepted_prediction_tokens or 0
             self._rejected += output.rejected_prediction_tokens or 0
         return choice | ({"token_ids": output.token_ids} if self._request.return_token_ids else {})
 
-    def _usage(self) -> Json:
+    def usage(self) -> Json:
         prompts = self._prompts.values()
         generated = self._generated.total()
         prompt_tokens = sum(prompt.tokens for prompt in prompts)
@@ -99,12 +101,11 @@ class Reply(ABC):
                 "image_tokens": sum(prompt.image_tokens for prompt in prompts),
             },
         }
+        details = {"reasoning_tokens": self._reasoning_tokens} if self._reasoning_tokens else {}
         if self._request.prediction is not None:
-            usage["completion_tokens_details"] = {
-                "accepted_prediction_tokens": self._accepted,
-                "rejected_prediction_tokens": self._rejected,
-            }
-        return usage
+            details["accepted_prediction_tokens"] = self._accepted
+            details["rejected_prediction_tokens"] = self._rejected
+        return usage | ({"completion_tokens_details": details} if details else {})
 
     def _top_token_ids(self, step: dict[int, Logprob]) -> list[int]:
         ranked = sorted(step, key=lambda token_id: step[token_id].rank)
@@ -118,9 +119,9 @@ class ChatReply(Reply):
 
     def __init__(self, request: ChatRequest, model: str) -> None:
         super().__init__(request, model)
-        if request.ignores_tools:
-            self._common_fields["tools_ignored"] = True
-            _warn_once_about_tools(model)
+        self._ignores_functions = request.ignores_functions
+        self._includes_reasoning = request.include_reasoning
+        self._with_calls: set[int] = set()  # answers
 
     def chunks(self, delta: OutputDelta) -> Iterator[Json]:
         """Clients read a role with no text as no token, so such a token gets its own chunk."""
@@ -132,6 +133,9 @@ class ChatReply(Reply):
                     replace(
                         output,
                         token_ids=[],
+                        reasoning=None,
+                        tool_calls=[],
+                        num_reasoning_tokens=0,
                         logprobs=logprobs,
                         finish_reason=None,
                         stop_reason=None,
@@ -141,13 +145,31 @@ class ChatReply(Reply):
         return super().chunks(replace(delta, outputs=outputs))
 
     def _body(self, kind: str, choices: list[Json]) -> Json:
-        token_ids = self._prompts[0].token_ids if choices else None
-        return super()._body(kind, choices) | ({"prompt_token_ids": token_ids} if token_ids else {})
+        prompt = self._prompts[0]
+        body = super()._body(kind, choices) | _prompt_logprobs(prompt)
+        if prompt.tools_ignored or self._ignores_functions:
+            body["tools_ignored"] = True
+        if choices and prompt.token_ids:
+            body["prompt_token_ids"] = prompt.token_ids
+        return body
 
     def _content(self, output: CompletionOutput, is_first: bool) -> Json:
-        message = {"role": "assistant", "refusal": None} if is_first else {}
-        key = "delta" if self._request.stream else "message"
-        return {key: message | {"content": output.text}, "logprobs": self._logprobs(output)}
+        stream = self._request.stream
+        message: Json = {"role": "assistant", "refusal": None} if is_first else {}
+        message["content"] = output.text
+        if output.reasoning and self._includes_reasoning:
+            message["reasoning"] = output.reasoning
+        if output.tool_calls:
+            self._with_calls.add(output.index)
+            message["content"] = output.text or None
+            message["tool_calls"] = [_tool_call(call, stream) for call in output.tool_calls]
+        content: Json = {
+            "delta" if stream else "message": message,
+            "logprobs": self._logprobs(output),
+        }
+        if output.finish_reason == "stop" and output.index in self._with_calls:
+            content["finish_reason"] = "tool_calls"
+        return content
 
     def _logprobs(self, output: CompletionOutput) -> Json | None:
         if output.logprobs is None:
@@ -181,6 +203,7 @@ class CompletionReply(Reply):
         prompt_index = output.index // self._request.n
         echo = self._echoed[prompt_index] if self._echoed and is_first else ""
         content = {"text": echo + output.text, "logprobs": self._logprobs(output)}
+        content |= _prompt_logprobs(self._prompts[prompt_index])
         token_ids = self._prompts[prompt_index].token_ids
         return content | ({"prompt_token_ids": token_ids} if token_ids else {})
 
@@ -221,13 +244,27 @@ def token_count(size: PromptSize, max_model_len: int) -> Json:
     }
 
 
-@functools.cache
-def _warn_once_about_tools(model: str) -> None:
-    logger.warning(
-        "A request to %s offers tools. Foveate does not support tool calls, so the model answers "
-        "without seeing them. Such responses have tools_ignored=true.",
-        model,
-    )
+def _tool_call(call: ToolCall, is_delta: bool) -> Json:
+    """Only the first piece of a streamed call has its id and name."""
+    place = {"index": call.index} if is_delta else {}
+    if not call.id:
+        return place | {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return place | {"id": call.id, "type": "function", "function": function}
+
+
+def _prompt_logprobs(prompt: PromptUsage) -> Json:
+    if prompt.logprobs is None:
+        return {}
+    steps = [
+        None if step is None else {str(n): _logprob(entry) for n, entry in step.items()}
+        for step in prompt.logprobs
+    ]
+    return {"prompt_logprobs": steps}
+
+
+def _logprob(entry: Logprob) -> Json:
+    return asdict(entry) | {"logprob": _finite(entry)}
 
 
 def _finite(entry: Logprob) -> float:

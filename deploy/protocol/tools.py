@@ -1,34 +1,33 @@
-"""The tool fields of a chat request. Tools may be offered, but the model never calls one."""
+"""The tool fields of a chat request. `processors/tools.py` checks their contents."""
 
-from typing import Any
+from typing import Any, Self
 
-from pydantic import field_validator
+from pydantic import field_validator, model_validator
 
 from foveate.deploy.protocol.fields import Fields
+from foveate.processors.tools import parse_offer
 
 
-class ToolOffer(Fields):
+class ToolFields(Fields):
     tools: list[dict[str, Any]] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
-    # OpenAI's older names for tools and tool_choice.
+    # OpenAI's older names for tools and tool_choice. The model does not see these.
     functions: list[dict[str, Any]] | None = None
     function_call: Any = None
 
-    @field_validator("tool_choice", "function_call")
+    @field_validator("function_call")
     @classmethod
-    def _reject_required_calls(cls, choice: Any) -> Any:
-        allowed = choice.get("allowed_tools") if isinstance(choice, dict) else None
-        mode = allowed.get("mode") if isinstance(allowed, dict) else choice
-        if mode not in ("none", "auto"):
-            raise ValueError(
-                "Foveate does not support tool calls, so it cannot require one: send 'auto' or "
-                "'none'. For an answer in JSON, use response_format."
-            )
+    def _reject_required_functions(cls, choice: Any) -> Any:
+        if choice not in ("none", "auto"):
+            raise ValueError("For functions and function_call, write tools and tool_choice.")
         return choice
 
+    @model_validator(mode="after")
+    def _check_tools(self) -> Self:
+        parse_offer(self.tools, self.tool_choice, self.parallel_tool_calls)
+        return self
+
     @property
-    def ignores_tools(self) -> bool:
-        """Whether the client allows a tool call, which it will not get."""
-        offers = ((self.tools, self.tool_choice), (self.functions, self.function_call))
-        return any(tools and choice != "none" for tools, choice in offers)
+    def ignores_functions(self) -> bool:
+        return bool(self.functions) and self.function_call != "none"

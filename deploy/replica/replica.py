@@ -10,6 +10,7 @@ import time
 from collections.abc import AsyncIterator
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import replace
+from typing import cast
 
 from foveate.cluster.node.env_vars import ForwardedEnv
 from foveate.deploy.messages import (
@@ -122,6 +123,13 @@ class ModelReplica:
             yield _to_api_error(error)
         finally:
             size.cancel()
+
+    async def detokenize(self, request: ReplicaRequest) -> AsyncIterator[str | ApiError]:
+        token_ids = cast(dict[str, list[int]], request.prompts[0])["prompt_token_ids"]
+        try:
+            yield await asyncio.to_thread(self._engine.detokenize, token_ids)
+        except RequestError as error:
+            yield _to_api_error(error)
 
     def _abort(self, request_id: RequestId) -> None:
         for handle in self._handles.pop(request_id, ()):

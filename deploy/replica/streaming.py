@@ -92,13 +92,7 @@ async def stream_deltas(
                 if unread:
                     offset = index * outputs_per_prompt
                     delta.outputs += [replace(new, index=offset + new.index) for new in unread]
-                    delta.prompts[index] = PromptUsage(
-                        len(output.prompt_token_ids),
-                        output.num_cached_tokens,
-                        output.num_image_tokens,
-                        output.detail_reduced,
-                        output.prompt_token_ids if index in needs_token_ids else None,
-                    )
+                    delta.prompts[index] = PromptUsage.of(output, index in needs_token_ids)
                     needs_token_ids.discard(index)
             if delta.outputs:
                 deadline = pacer.next_chunk_time(loop.time())

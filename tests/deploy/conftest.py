@@ -6,6 +6,7 @@ from foveate import LLM
 from tests.support.doctags import GRANITE_DOCLING, TINY_PAGE, save_reciting_checkpoint
 from tests.support.idefics3 import SMOLVLM, save_tiny_checkpoint
 from tests.support.server import Server
+from tests.support.tool_templates import save_agent_checkpoint
 
 
 @pytest.fixture(scope="package")
@@ -48,6 +49,12 @@ def server(request, tmp_path_factory, long_context, checkpoint_of, media_folder,
         {
             "model": str(save_reciting_checkpoint(tmp_path_factory.mktemp("doctags"), TINY_PAGE)),
             "served_model_name": GRANITE_DOCLING,
+            "kv_cache_memory_bytes": 2**22,
+            "num_threads": 1,
+        },
+        {
+            "model": str(save_agent_checkpoint(tmp_path_factory.mktemp("agent"))),
+            "served_model_name": "agent",
             "kv_cache_memory_bytes": 2**22,
             "num_threads": 1,
         },

@@ -94,6 +94,7 @@ def test_a_command_line_of_vllm(caplog):
         --gpu-memory-utilization 0.8 --limit-mm-per-prompt {"image":2} --load-format auto
         --no-enable-prefix-caching --enable-prompt-tokens-details --max-num-queued-reqs 50
         --allowed-origins ["https://a.example"] --allowed-media-domains a.example
+        --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3
         --disable-log-stats"""
     config, http = parsed(*line.split())
     (model,) = config.models

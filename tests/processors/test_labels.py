@@ -76,7 +76,7 @@ def test_an_image_with_labels(tokens_of, tiny_reference):
 @pytest.mark.parametrize(
     ("message", "named"),
     [
-        (REPLY | {"tool_calls": [CALL]}, "tool_calls"),
+        (USER | {"tool_calls": [CALL]}, "tool_calls"),
         (REPLY | {"audio": {"id": "1"}}, "audio"),
         (REPLY | {"prefix": True}, "prefix"),
         ({"role": "assistant", "contnet": "Yes"}, "Did you mean 'content'"),

@@ -124,7 +124,7 @@ def test_chat_template_options(processor):
         (image_prompt(IMAGE, mm_processor_kwargs={"size": 512}), "longest_edge"),
         (image_prompt(IMAGE, mm_processor_kwargs={"do_image_splitting": "no"}), "True or False"),
         (Chat(messages=[]), "must be a list"),
-        (Chat(messages=[{"role": "tool", "content": "x"}]), "role cannot be 'tool'"),
+        (Chat(messages=[{"role": "function", "content": "x"}]), "role cannot be 'function'"),
         (user({"type": "input_audio"}), "'input_audio' are not supported"),
         (user("a", chat_template="{{ raise_exception('no') }}"), r"rejects this .*\(no\)"),
         (ask_about([None], "?"), "missing or null"),

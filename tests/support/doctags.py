@@ -48,12 +48,12 @@ def docling_markdown(answers):
     return DoclingDocument.load_from_doctags(pages).export_to_markdown()
 
 
-def save_reciting_checkpoint(folder, answer):
+def save_reciting_checkpoint(folder, answer, **text_config):
     """A model that gives `answer` to any chat. Each tag in it is a special token.
 
     Its layers add nothing, so a token alone decides the next: none may occur twice.
     """
-    save_tiny_checkpoint(folder)
+    save_tiny_checkpoint(folder, **text_config)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(re.findall("<.+?>", answer), special_tokens=True)
     tokenizer.save_pretrained(folder)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
 from typing import Any, Self
 
 from foveate.models.errors import suggestion
@@ -17,6 +18,22 @@ _REPLACED = {
     "guided_decoding": "Use structured_outputs.",
     "max_new_tokens": "Use max_tokens.",
 }
+
+
+class RequestOutputKind(Enum):
+    """What `AsyncLLM.generate` yields: all so far, only what is new, or only the last output."""
+
+    CUMULATIVE = "cumulative"
+    DELTA = "delta"
+    FINAL_ONLY = "final_only"
+
+
+def _check_output_kind(name: str, value: object) -> str:
+    """The kind's value is kept, since a batch job records its parameters as JSON."""
+    for kind in RequestOutputKind:
+        if value in (kind, kind.value):
+            return kind.value
+    raise invalid(name, "a RequestOutputKind", value)
 
 
 def _check_seed(name: str, value: object) -> int | None:
@@ -115,6 +132,12 @@ class SamplingParams:
         commands=(),
         http=False,  # its form differs between OpenAI's two endpoints
     )
+    prompt_logprobs: int | None = option(
+        None,
+        "Return the logprobs of each prompt token and of this many most likely tokens.",
+        min=0,
+        commands=(),
+    )
     logit_bias: Mapping[int, float] | None = option(
         None,
         "What to add to the logits, by token id.",
@@ -152,6 +175,13 @@ class SamplingParams:
         check=check_prediction,
         commands=("ask",),
         http=False,  # it has two JSON types
+    )
+    output_kind: RequestOutputKind | str = option(
+        "cumulative",
+        "What AsyncLLM.generate yields.",
+        check=_check_output_kind,
+        commands=(),
+        http=False,
     )
 
     def __new__(cls, *_: object, **given: object) -> Self:

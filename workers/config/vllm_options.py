@@ -27,6 +27,11 @@ VLLM_OPTIONS = {
     "enable_tower_connector_lora": VllmOption(bool, "an adapter always applies to the tower too"),
     "fully_sharded_loras": VllmOption(bool, "an adapter is sharded as its layers are"),
     "lora_dtype": VllmOption(str, accepted=("auto",)),
+    "enable_auto_tool_choice": VllmOption(bool, "tool_choice='auto' is always allowed"),
+    "tool_call_parser": VllmOption(str, "the format is read from the chat template"),
+    "reasoning_parser": VllmOption(str, "the tags are read from the chat template"),
+    "exclude_tools_when_tool_choice_none": VllmOption(bool, "they are always left out"),
+    "enable_log_requests": VllmOption(bool, "no requests are logged"),
     "disable_log_stats": VllmOption(bool, "no statistics are logged"),
     "chat_template_content_format": VllmOption(str, accepted=("auto",)),
     "generation_config": VllmOption(str, accepted=("auto",)),
@@ -39,7 +44,9 @@ VLLM_OPTIONS = {
 
 def check_vllm_option(name: str, value: object) -> None:
     option = VLLM_OPTIONS[name]
+    if value is None:
+        return
     if option.ignored_because:
         logger.warning("%s is not needed: %s.", name, option.ignored_because)
-    elif value is not None and value not in option.accepted:
+    elif value not in option.accepted:
         raise ValueError(f"Foveate has only {name}={option.accepted[0]!r}: leave it out.")

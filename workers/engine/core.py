@@ -13,6 +13,7 @@ from foveate.processors.errors import ModelExecutionError, RequestError
 from foveate.workers.engine.detokenizer import TokenDecoder
 from foveate.workers.engine.input_processor import EngineCoreRequest
 from foveate.workers.engine.output_processor import OutputProcessor
+from foveate.workers.engine.prompt_logprobs import deliver_prompt_logprobs, prompt_targets
 from foveate.workers.engine.rank_state import RankState
 from foveate.workers.engine.request_handle import RequestHandle
 from foveate.workers.engine.stats import StatsRecorder
@@ -86,6 +87,8 @@ class EngineCore:
             )
             sequence = Sequence(request.prompt, sampling, self._max_model_len)
             sequence.adapter = request.adapter
+            if not index and request.params.prompt_logprobs is not None:
+                sequence.needs_prompt_logprobs = sequence.prompt_length > 1
             sequence.drafter = request.drafter.copy() if request.drafter else None
             self._sequences.setdefault(request.handle, []).append(sequence)
             self._outputs[sequence] = OutputProcessor(
@@ -138,6 +141,7 @@ class EngineCore:
         step = scheduled.step
         if isinstance(step, Step):
             self._rank_state.add_block_tables(step, scheduled.num_tokens)
+            step.prompt_targets = prompt_targets(scheduled)
         if self._in_flight and any(map(_needs_last_token, scheduled.sampled)):
             step.sampling = None
         else:
@@ -211,6 +215,8 @@ class EngineCore:
             self._record_crash(list(in_flight.scheduled.num_tokens), error)
             raise
         self.recorder.stats.values["encoder_seconds"] += output.encoder_seconds
+        if output.prompt_logprobs:
+            deliver_prompt_logprobs(in_flight.scheduled, output.prompt_logprobs, self._outputs)
         if drafts := in_flight.scheduled.drafts:
             self._deliver_with_drafts(in_flight.outputs, output.samples, drafts)
         else:

@@ -3,7 +3,7 @@
 import bisect
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from foveate.processors.tokenizer import Tokenizer
 
@@ -25,18 +25,24 @@ class TokenDecoder:
         self._prefix_length = len(tokenizer.decode(self._prefix))
         self.decode = functools.lru_cache(_CACHE_SIZE)(self._decode)  # mostly single characters
         self.decode_token = functools.cache(self._decode)
+        self.added_tokens_in = functools.lru_cache(_STOP_CACHE_SIZE)(self._added_tokens_in)
         self.special_tokens_in = functools.lru_cache(_STOP_CACHE_SIZE)(self._special_tokens_in)
 
     def _decode(self, *token_ids: int) -> str:
         return self._tokenizer.decode([*self._prefix, *token_ids])[self._prefix_length :]
 
-    def _special_tokens_in(self, *texts: str) -> dict[str, int]:
+    def _added_tokens_in(self, *texts: str) -> dict[str, int]:
         joined = "\n".join(texts)
+        return {token: n for n, token in self._tokenizer.control_tokens.items() if token in joined}
+
+    def _special_tokens_in(self, *texts: str) -> dict[str, int]:
         return {
-            token: token_id
-            for token_id, token in self._tokenizer.control_tokens.items()
-            if token_id in self.skipped_ids and token in joined
+            token: n for token, n in self._added_tokens_in(*texts).items() if n in self.skipped_ids
         }
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        """As a whole text, with its special tokens."""
+        return self._tokenizer.decode(token_ids)
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)
@@ -50,9 +56,13 @@ class TokenDecoder:
 class Detokenizer:
     """The cost per token does not depend on the length of the output."""
 
-    def __init__(self, decoder: TokenDecoder, skip_special_tokens: bool) -> None:
+    def __init__(
+        self, decoder: TokenDecoder, skip_special_tokens: bool, kept_ids: Collection[int] = ()
+    ) -> None:
         self.decoder = decoder
         self._skipped = decoder.skipped_ids if skip_special_tokens else frozenset()
+        if kept_ids:
+            self._skipped = self._skipped.difference(kept_ids)
         self._pending: list[int] = []  # tokens since the last complete character
         self._emitted = 0  # characters of those tokens that were already returned
 

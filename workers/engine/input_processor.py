@@ -1,14 +1,15 @@
 """Checks and preprocesses a request, so that nothing can be wrong with it once it is scheduled."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from foveate.models.lora import Adapter
 from foveate.processors import cost
 from foveate.processors.errors import RequestError
 from foveate.processors.layout import ProcessedPrompt
-from foveate.processors.processor import PromptProcessor
+from foveate.processors.processor import PromptProcessor, check_token_ids
 from foveate.processors.prompts import PromptInput
+from foveate.processors.reply_format import ReplyFormat
 from foveate.workers.config.lora import LoRARequest
 from foveate.workers.config.sampling_params import SamplingParams
 from foveate.workers.config.speculative import SpeculativeConfig
@@ -43,7 +44,7 @@ class InputProcessor:
     grammars: GrammarCompiler
     max_logprobs: int
     rules: GenerationRules | None = None
-    speculative: SpeculativeConfig | None = None  # None if the backend verifies no drafts
+    speculative: SpeculativeConfig | None = None  # None on the transformers backend
     adapters: AdapterStore | None = None
 
     def __call__(
@@ -58,11 +59,18 @@ class InputProcessor:
             raise RequestError("This engine has no room for adapters: set enable_lora=True.")
         adapter = self.adapters.get(lora) if self.adapters else None
         self._check_params(params)
-        constraint = self._make_constraint(params)
         if isinstance(prompt, ProcessedPrompt):
             processed = prompt
         else:
             processed = self.processor(prompt, params.max_tokens)
+        reply = processed.reply and self._resolve_reply(processed.reply, params)
+        constraint = self._make_constraint(params, reply)
+        if reply:
+            processed = replace(processed, reply=reply)
+            handle.output.tools_ignored = reply.tools_ignored
+        if params.prompt_logprobs is not None:
+            check_token_ids(processed.token_ids, self.processor.settings.vocab_size)
+            handle.output.prompt_logprobs = [None] * len(processed.token_ids)
         if self.adapters and adapter:
             processed = self.adapters.with_own_keys(processed, adapter)
         handle.output.prompt = processed.text
@@ -96,14 +104,32 @@ class InputProcessor:
         for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
             if (largest := max(getattr(params, name) or (0,))) >= size:
                 raise RequestError(f"{name} has token id {largest}; ids run to {size - 1}.")
-        if (params.logprobs or 0) > self.max_logprobs:
-            raise RequestError(
-                f"logprobs={params.logprobs} is over the limit of {self.max_logprobs}: "
-                "ask for fewer, or raise max_logprobs."
-            )
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(params, name) or 0) > self.max_logprobs:
+                raise RequestError(
+                    f"{name}={count} is over the limit of {self.max_logprobs}: "
+                    "ask for fewer, or raise max_logprobs."
+                )
+        if params.prompt_logprobs is not None and self.speculative is None:
+            raise RequestError("The transformers backend has no prompt_logprobs: leave it out.")
 
-    def _make_constraint(self, params: SamplingParams) -> Constraint:
-        if structure := params.structure:
+    def _resolve_reply(self, reply: ReplyFormat, params: SamplingParams) -> ReplyFormat:
+        if reply.offer and (params.allowed_token_ids or params.bad_words):
+            raise RequestError("tools cannot be used with allowed_token_ids or bad_words.")
+        is_constrained = bool(params.structure or (reply.offer and reply.offer.required))
+        # A grammar can make an exception only for one token that opens the reasoning.
+        added_tokens = self.token_decoder.added_tokens_in(*reply.literals)
+        may_reason = reply.starts_in_reasoning or reply.reasoning_id(added_tokens) is not None
+        reasoning = reply.reasoning if may_reason or not is_constrained else None
+        return replace(reply, is_constrained=is_constrained, reasoning=reasoning)
+
+    def _make_constraint(self, params: SamplingParams, reply: ReplyFormat | None) -> Constraint:
+        structure = params.structure
+        if reply and (reply.offer or structure):
+            added_tokens = self.token_decoder.added_tokens_in(*reply.literals)
+            grammar = self.grammars.compile_reply(reply, structure, added_tokens)
+            return Constraint(grammar=grammar, bitmask=grammar.next_bitmask())
+        if structure:
             grammar = self.grammars.compile(structure)
             return Constraint(grammar=grammar, bitmask=grammar.next_bitmask())
         if params.allowed_token_ids:

@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from foveate.processors.errors import preprocessing_failure
-from foveate.processors.processor import Processor
+from foveate.processors.processor import Processor, check_token_ids
 from foveate.processors.prompts import PromptInput
 from foveate.workers.config.lora import LoRARequest
 from foveate.workers.config.sampling_params import SamplingParams
@@ -94,6 +94,11 @@ class LLMEngine:
         """Ends a request in any state, and frees what it holds."""
         handle.abort()
         self._inbox.put(partial(self.core.remove_request, handle))
+
+    def detokenize(self, token_ids: list[int]) -> str:
+        if token_ids:
+            check_token_ids(token_ids, self.processor.settings.vocab_size)
+        return self.core.token_decoder.detokenize(token_ids)
 
     def token_bytes(self, token_ids: set[int]) -> dict[int, bytes]:
         """A token that is part of a character decodes to U+FFFD, so its bytes are looked up."""

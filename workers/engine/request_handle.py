@@ -8,7 +8,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
-from foveate.workers.outputs import CompletionOutput, FinishReason, Logprob, RequestOutput
+from foveate.workers.engine.reply_parser import ReplyDelta
+from foveate.workers.outputs import (
+    CompletionOutput,
+    FinishReason,
+    Logprob,
+    RequestOutput,
+    join_tool_calls,
+)
 
 
 @dataclass(slots=True)
@@ -39,9 +46,11 @@ class RequestHandle:
         self.future: Future[RequestOutput] = Future()  # never holds an exception
         self.future.set_running_or_notify_cancel()  # so that only `LLMEngine.abort` cancels it
         self.exception: BaseException | None = None
+        self.num_completions = n
         self._completions = [CompletionOutput(index=index) for index in range(n)]
         # One string per token of each unfinished completion, joined when it finishes.
         self._texts: dict[int, list[str]] = {index: [] for index in range(n)}
+        self._replies: dict[int, list[ReplyDelta]] = {}  # by token, if a completion is parsed
         self._readers: tuple[Callable[[], object], ...] = ()
         self._lock = threading.Lock()
 
@@ -94,6 +103,7 @@ class RequestHandle:
         logprobs: dict[int, Logprob] | None = None,
         finish_reason: FinishReason | None = None,
         stop_reason: int | str | None = None,
+        reply: ReplyDelta | None = None,
     ) -> None:
         """Adds a token to a completion. After an abort or a failure, it is ignored."""
         completion = self._completions[index]
@@ -102,6 +112,8 @@ class RequestHandle:
                 return
             completion.token_ids.append(token_id)
             self._texts[index].append(text)
+            if reply:
+                self._replies.setdefault(index, []).append(reply)
             if logprobs:
                 completion.logprobs = completion.logprobs or []
                 completion.logprobs.append(logprobs)
@@ -139,6 +151,7 @@ class RequestHandle:
     ) -> bool:
         """Returns True if that was the request's last unfinished completion."""
         completion.text = "".join(self._texts.pop(completion.index))
+        self._set_reply(completion, 0)
         completion.finish_reason = reason
         completion.stop_reason = stop_reason
         if not self._texts:
@@ -158,10 +171,20 @@ class RequestHandle:
         cursor.characters += len(text)
         cursor.finished = completion.finished()
         logprobs = (completion.logprobs or [])[start:]
-        return replace(
+        delta = replace(
             completion,
             text=text,
             token_ids=completion.token_ids[start:],
             logprobs=logprobs or None,
             cumulative_logprob=completion.cumulative_logprob if logprobs else None,
         )
+        self._set_reply(delta, start)
+        return delta
+
+    def _set_reply(self, completion: CompletionOutput, start: int) -> None:
+        """Sets the reasoning and the tool calls of the tokens from `start` on."""
+        if completion.index in self._replies:
+            new = self._replies[completion.index][start:]
+            completion.reasoning = "".join(delta.reasoning for delta in new) or None
+            completion.tool_calls = join_tool_calls(c for delta in new for c in delta.tool_calls)
+            completion.num_reasoning_tokens = sum(delta.is_reasoning_token for delta in new)

@@ -18,6 +18,7 @@ from foveate.workers.executor import Chunk, EngineStopped, Executor, OutOfMemory
 from foveate.workers.runner.block_tables import BlockTables
 from foveate.workers.runner.cuda_graphs import CudaGraphCapturer, Graphs, Inputs
 from foveate.workers.runner.padding import Example, Padding, decode_sizes, token_sizes
+from foveate.workers.runner.prompt_logprobs import score_prompts, target_inputs
 from foveate.workers.runner.state_inputs import state_inputs
 from foveate.workers.runner.step_inputs import (
     image_inputs,
@@ -42,11 +43,13 @@ class _Forward(NamedTuple):
     logits: Tensor | None
     rows: int
     tower_timer: Stopwatch | None
+    prompt_scores: Sequence[PendingSamples]
 
 
 class _Launched(NamedTuple):
     samples: PendingSamples | None  # None if no row is sampled, and on ranks other than 0
     tower_timer: Stopwatch | None
+    prompt_scores: Sequence[PendingSamples]
 
 
 class ModelRunner(Executor):
@@ -118,15 +121,19 @@ class ModelRunner(Executor):
             previous_token_ids = None
             if any(chunk.token_ids[-1] < 0 for chunk in step.chunks):
                 previous_token_ids = self._tp_group.all_reduce(self._last_token_ids)
-            logits = self._run_decoder(step, previous_token_ids)
-        self._forward = _Forward(logits, len(step.sampled_chunks), tower_timer)
+            prompt_scores: Sequence[PendingSamples] = ()
+            if step.prompt_targets:
+                logits, prompt_scores = self._run_and_score(step, previous_token_ids)
+            else:
+                logits = self._run_decoder(step, previous_token_ids)
+        self._forward = _Forward(logits, len(step.sampled_chunks), tower_timer, prompt_scores)
         if step.sampling is not None:
             self.sample(step.sampling)
 
     @torch.inference_mode()
     def sample(self, metadata: SamplingMetadata) -> None:
         assert self._forward is not None
-        logits, rows, tower_timer = self._forward
+        logits, rows, tower_timer, prompt_scores = self._forward
         self._forward = None
         samples = None
         with self._translate_errors():
@@ -135,14 +142,15 @@ class ModelRunner(Executor):
             else:
                 samples = self._sampler.sample(logits, metadata)
                 self._last_token_ids = samples.token_ids
-        self._launched.append(_Launched(samples, tower_timer))
+        self._launched.append(_Launched(samples, tower_timer, prompt_scores))
 
     def collect(self) -> StepOutput:
-        samples, tower_timer = self._launched.popleft()
+        samples, tower_timer, prompt_scores = self._launched.popleft()
         with self._translate_errors():
             return StepOutput(
                 samples.wait() if samples else SamplerOutput(),
                 tower_timer.seconds() if tower_timer else 0.0,
+                [row for part in prompt_scores for row in part.wait().logprobs.values()],
             )
 
     def close(self) -> None:
@@ -210,6 +218,20 @@ class ModelRunner(Executor):
             output_rows = None if rows == len(x) else inputs["sampled"]
             hidden = decoder(x, inputs, self._caches, output_rows, deepstack)
         return decoder.logits(hidden) if rows else None
+
+    def _run_and_score(
+        self, step: Step, previous_token_ids: Tensor | None
+    ) -> tuple[Tensor | None, list[PendingSamples]]:
+        """As `_run_decoder`, with prompt logprobs. No graph has all the rows that those need."""
+        decoder = self._model.decoder
+        inputs, encoded = self._decoder_inputs(step.chunks, step.chunks, step.sampled_chunks)
+        inputs["token_ids"] = fill_placeholders(inputs["token_ids"], previous_token_ids)
+        targets = upload(target_inputs(step), self._device)
+        x, deepstack = self._embed(inputs, encoded)
+        rows = torch.cat([targets["rows"], inputs["sampled"]])
+        hidden = decoder(x, inputs, self._caches, rows, deepstack)
+        hidden, scores = score_prompts(decoder, step, hidden, targets["token_ids"])
+        return decoder.logits(hidden) if step.sampled_chunks else None, scores
 
     def _decoder_inputs(
         self, padded: list[Chunk], chunks: list[Chunk], sampled_chunks: list[int], length: int = 0

@@ -3,14 +3,17 @@
 import json
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from foveate.processors import cost
 from foveate.processors.errors import RequestError
+from foveate.processors.reply_format import ReplyFormat
 from foveate.workers.config.structured_outputs import StructuredOutputsParams
 from foveate.workers.sampling.grammar_check import convert_gbnf, is_tractable
+from foveate.workers.sampling.schemas import forbid_additional_properties
+from foveate.workers.sampling.tool_grammar import ToolGrammar
 
 # Without a bound on whitespace, a model can write blank lines until its context is full.
 _WHITESPACE = r"[ \t]?|\n[ \t]{0,20}"
@@ -28,9 +31,16 @@ class _TimeBudget:
 
 @dataclass(slots=True)
 class Grammar:
-    """One sequence's position in a grammar."""
+    """One sequence's position in a grammar.
+
+    It may wait, while the model reasons or has not begun a tool call. `start` ends that.
+    """
 
     _matcher: Any
+    _vocabulary: Any = None
+    is_waiting: bool = False
+    _waiting_bitmask: bytes | None = None  # excludes the stop tokens, if the grammar must follow
+    _reasoning_id: int | None = None  # allowed as the first token, after which the grammar waits
     _budget: _TimeBudget = field(default_factory=_TimeBudget)
 
     def copy(self) -> Self:
@@ -39,14 +49,30 @@ class Grammar:
 
     @property
     def may_end(self) -> bool:
+        if self.is_waiting:
+            return self._waiting_bitmask is None
         return bool(self._matcher.is_accepting())
 
     @property
     def must_end(self) -> bool:
-        return bool(self._matcher.is_stopped())
+        return not self.is_waiting and bool(self._matcher.is_stopped())
 
-    def advance(self, token_id: int) -> bytes:
+    def start(self, text: str) -> bool:
+        """`text` is the end of the last token. Returns False if the grammar cannot begin so."""
+        if not self.is_waiting:
+            return True
+        self.is_waiting = False
+        token_ids = self._vocabulary.greedy_tokenize(text) if text else []
+        if self._matcher.validate_tokens(token_ids) < len(token_ids):
+            return False
+        return bool(self._matcher.consume_tokens(token_ids))
+
+    def advance(self, token_id: int) -> bytes | None:
         """Consumes a token, and returns the next bitmask."""
+        self.is_waiting |= token_id == self._reasoning_id
+        self._reasoning_id = None
+        if self.is_waiting:
+            return self._waiting_bitmask
         began = time.thread_time()
         self._matcher.consume_token(token_id)
         bitmask = self.next_bitmask()
@@ -60,6 +86,8 @@ class Grammar:
 
         Drafts must not fail a request, so their time has a limit of its own.
         """
+        if self.is_waiting or self._reasoning_id is not None:  # a draft might end the wait
+            return []
         deadline = time.thread_time() + _SECONDS_PER_TOKEN
         matcher = self._matcher.deep_copy()
         bitmasks = []
@@ -72,13 +100,16 @@ class Grammar:
             bitmasks.append(bitmask)
         return bitmasks
 
-    def next_bitmask(self) -> bytes:
+    def next_bitmask(self) -> bytes | None:
         mask: bytes = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             raise _cannot_follow(
                 " ".join(self._matcher.get_error().partition("<state>")[0].split())
             )
-        return mask
+        if self._reasoning_id is not None:
+            allowed = int.from_bytes(mask, "little") | 1 << self._reasoning_id
+            return allowed.to_bytes(len(mask), "little")
+        return self._waiting_bitmask if self.is_waiting else mask
 
 
 def _cannot_follow(reason: str) -> RequestError:
@@ -98,23 +129,53 @@ class GrammarCompiler:
         self._lock = threading.Lock()
 
     def compile(self, params: StructuredOutputsParams) -> Grammar:
+        return Grammar(self._matcher(_checked_source(params)))
+
+    def compile_reply(
+        self,
+        reply: ReplyFormat,
+        params: StructuredOutputsParams | None,
+        added_tokens: Mapping[str, int],
+    ) -> Grammar:
+        """The grammar of a chat's calls, its structured answer, or either of them.
+
+        `added_tokens` has those that occur in `reply.literals`.
+        """
+        vocabulary = self._required_vocabulary()
+        source = _checked_source(params) if params else None
+        if offer := reply.offer:
+            special = {t: n for t, n in added_tokens.items() if vocabulary.is_special_token(n)}
+            writer = ToolGrammar(reply.tool_format, special, self._eos_ids)
+            answer = None if offer.required else source
+            try:
+                source = writer.source(offer, not reply.is_constrained, answer)
+            except (ValueError, RecursionError) as error:
+                raise RequestError(f"A tool's parameters cannot be followed: {error}.") from None
+        matcher = self._matcher(source)
+        if not reply.is_constrained:
+            return Grammar(matcher, vocabulary, is_waiting=True)
+        allowed = ((1 << vocabulary.vocab_size) - 1) & ~sum(1 << n for n in self._eos_ids)
+        no_stop = allowed.to_bytes(-(-vocabulary.vocab_size // 8), "little")
+        reasoning_id = None if reply.starts_in_reasoning else reply.reasoning_id(added_tokens)
+        return Grammar(matcher, vocabulary, reply.starts_in_reasoning, no_stop, reasoning_id)
+
+    def _matcher(self, source: str | None) -> Any:
         from llguidance import LLMatcher
 
-        vocabulary = self._vocabulary()
-        if vocabulary is None:
-            raise RequestError(
-                "Structured output needs a tokenizer.json and a stop token, and this checkpoint "
-                "lacks one of them: ask for plain text."
-            )
-        try:
-            source = _grammar_source(params)
-        except ValueError as error:
-            raise RequestError(f"The structured output is malformed ({error}).") from None
+        vocabulary = self._required_vocabulary()
         cost.charge(len(source or "") * _COMPILE_SECONDS_PER_CHARACTER)
         if source is None or not is_tractable(source):
             raise _cannot_follow("it is too deep or too large to compile")
         cost.check_aborted()
-        return Grammar(LLMatcher(vocabulary, source, log_level=0))
+        return LLMatcher(vocabulary, source, log_level=0)
+
+    def _required_vocabulary(self) -> Any:
+        if (vocabulary := self._vocabulary()) is None:
+            raise RequestError(
+                "Structured output needs a tokenizer.json and a stop token, and this checkpoint "
+                "lacks one of them: ask for plain text."
+            )
+        return vocabulary
 
     def token_bytes(self, token_id: int) -> bytes | None:
         """A token's bytes, also if they are part of a character. None if they are unknown."""
@@ -136,6 +197,16 @@ class GrammarCompiler:
             return self._loaded or None
 
 
+def _checked_source(params: StructuredOutputsParams) -> str:
+    try:
+        source = _grammar_source(params)
+    except ValueError as error:
+        raise RequestError(f"The structured output is malformed ({error}).") from None
+    if source is None:
+        raise _cannot_follow("it is too deep or too large to compile")
+    return source
+
+
 def _grammar_source(params: StructuredOutputsParams) -> str | None:
     """None if the grammar takes too long to convert."""
     from llguidance import LLMatcher, grammar_from
@@ -152,7 +223,7 @@ def _grammar_source(params: StructuredOutputsParams) -> str | None:
         return convert_gbnf(params.grammar)
     schema = {"type": "object"} if params.json_object else json.loads(params.json)
     if params.disable_additional_properties:
-        _forbid_additional_properties(schema)
+        forbid_additional_properties(schema)
     # llguidance's settings in the schema could lift the whitespace bound.
     schema.pop("x-guidance", None)
     if params.disable_any_whitespace:
@@ -160,19 +231,3 @@ def _grammar_source(params: StructuredOutputsParams) -> str | None:
     return LLMatcher.grammar_from_json_schema(
         schema, {"whitespace_pattern": params.whitespace_pattern or _WHITESPACE}
     )
-
-
-def _forbid_additional_properties(schema: Any) -> None:
-    if isinstance(schema, dict):
-        for name, child in schema.items():
-            if name in ("properties", "patternProperties", "$defs", "definitions"):
-                _forbid_additional_properties(
-                    list(child.values()) if isinstance(child, dict) else None
-                )
-            elif name not in ("const", "enum", "default", "examples"):
-                _forbid_additional_properties(child)
-        if "properties" in schema:
-            schema.setdefault("additionalProperties", False)
-    elif isinstance(schema, list):
-        for child in schema:
-            _forbid_additional_properties(child)

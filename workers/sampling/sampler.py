@@ -113,6 +113,14 @@ class Sampler:
                 self._num_logprobs[seq_index] = settings.num_logprobs
 
 
+def score_tokens(logits: Tensor, token_ids: Tensor, count: int) -> PendingSamples:
+    """The logprobs of given tokens, one for each row, as if they had been sampled."""
+    table = _logprob_table(logits.log_softmax(-1), token_ids, min(count, logits.shape[1]))
+    results = torch.cat([token_ids.double(), table.flatten()])
+    counts = dict.fromkeys(range(len(token_ids)), count)
+    return PendingSamples(token_ids, DeviceToHostCopy(results), counts)
+
+
 def _by_row(kept: dict[int, _T], metadata: SamplingMetadata) -> dict[int, _T]:
     if not kept:
         return {}

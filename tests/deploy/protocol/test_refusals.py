@@ -36,12 +36,12 @@ def refusal(response, status=400):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"tools": [TOOL], "tool_choice": "required"}, "cannot require one"),
-        ({"tools": [TOOL], "tool_choice": TOOL}, "cannot require one"),
-        ({"functions": [TOOL["function"]], "function_call": {"name": "f"}}, "cannot require one"),
+        ({"tool_choice": "required"}, "there are no tools"),
+        ({"tools": [{"type": "custom"}]}, "only 'function'"),
+        ({"functions": [TOOL["function"]], "function_call": {"name": "f"}}, "write tools"),
         ({"modalities": ["text", "audio"]}, "does not support 'modalities'"),
         ({"messages": [{"role": "user", "content": [AUDIO]}]}, "parts of type 'input_audio'"),
-        ({"messages": [{"role": "tool", "content": "", "tool_call_id": "1"}]}, "not support tool"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "A tool call must"),
         ({"messages": [{"role": "user"}]}, r"messages\[0\]: .*needs content"),
         ({"messages": []}, "messages: .*at least 1"),
         ({"model": None}, "Name a model"),
@@ -193,12 +193,15 @@ def test_prompts_images_and_the_key_stay_out_of_the_logs(server):
     assert not [text for text in (secret, url[100:140], KEY) if text in everything]
 
 
-@pytest.mark.parametrize("path", [CHAT, "/v1/completions", "/tokenize"])
+@pytest.mark.parametrize(
+    "path", [CHAT, "/v1/completions", "/v1/responses", "/tokenize", "/detokenize"]
+)
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode)
 @pytest.mark.parametrize("examples", [40, pytest.param(1000, marks=pytest.mark.slow)])
 def test_schemathesis_finds_no_server_error(server, path, mode, examples):
     schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
     operation, statuses = schema[path]["POST"], set()
+    limit = "max_output_tokens" if path == "/v1/responses" else "max_tokens"
 
     @settings(
         max_examples=examples,
@@ -210,7 +213,7 @@ def test_schemathesis_finds_no_server_error(server, path, mode, examples):
     @given(operation.as_strategy(generation_mode=mode))
     def send(case):
         if isinstance(case.body, dict):  # or nearly all would fail on the model name
-            case.body |= {"model": "tiny"} | ({"max_tokens": 4} if "v1" in path else {})
+            case.body |= {"model": "tiny"} | ({limit: 4} if "v1" in path else {})
             case.body = json.loads(re.sub("(?i)http", "", json.dumps(case.body)))  # no fetches
             if path == "/tokenize" and not mode.is_negative:  # takes a prompt or messages
                 case.body |= {"prompt": None, "messages": case.body.get("messages") or HELLO}

@@ -1,13 +1,14 @@
 """Adapts the server's config to the machine that runs `foveate serve`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from foveate.cluster.node.resolution import with_absolute_models
 from foveate.deploy.app import uses_gpus
 from foveate.deploy.config import ServedModelConfig, ServerConfig
-from foveate.models.errors import ModelError
 from foveate.models.files import resolve_files
 from foveate.processors.chat import given_template
+from foveate.workers.config.options import EngineOptions
 from foveate.workers.memory.machine import usable_cores
 
 
@@ -36,8 +37,8 @@ def fitted_to_this_machine(config: ServerConfig) -> ServerConfig:
     models = []
     for model in config.models:
         try:
-            resolve_files(model.options.file_request)
-        except ModelError:
+            _download(model.options)
+        except ValueError:
             if len(config.models) == 1:
                 raise  # with several models, only this one's replica fails, and the rest serve
         if model.max_replicas > 1 and model.options.num_threads is None:
@@ -45,6 +46,18 @@ def fitted_to_this_machine(config: ServerConfig) -> ServerConfig:
             model = model.with_options(num_threads=max(1, usable_cores() // processes))
         models.append(model)
     return config.model_copy(update={"models": models})
+
+
+def _download(options: EngineOptions) -> None:
+    """Checks the configs first, so that a model that cannot run costs no long download."""
+    files = resolve_files(replace(options.file_request, weights=False))
+    if files.has_weights:
+        return
+    if files.commits:  # something comes from the hub
+        from foveate.workers.startup import make_builder  # slow: it imports torch
+
+        options = make_builder(options, resolve_files).options
+    resolve_files(replace(options.file_request, commits=files.commits))
 
 
 def gpus_needed(config: ServerConfig) -> float:

@@ -14,6 +14,7 @@ from foveate.models.loading.adapter import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     base_model,
+    base_model_errors,
     read_adapter_config,
     warn_of_unused_files,
 )
@@ -96,7 +97,8 @@ def resolve_files(request: FileRequest) -> ModelFiles:
     if files.base_model is None:
         return files
     name, revision = files.base_model
-    base = _resolve_one(replace(request, model=name, revision=revision, part="base"))
+    with base_model_errors(request.model, name):
+        base = _resolve_one(replace(request, model=name, revision=revision, part="base"))
     warn_of_unused_files(files.folder, base.folder, _SMALL_FILES)
     digests = {**base.digests, **files.digests}
     if commit := base.commits.get(name):

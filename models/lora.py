@@ -15,7 +15,7 @@ _TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LoraConfig:
-    """The room that a model keeps for adapters."""
+    """The size of the memory that is preallocated for adapters."""
 
     slots: int
     max_rank: int
@@ -62,7 +62,7 @@ class LoraTargets:
     """The modules that an adapter may name, by `module_key`. Plain data."""
 
     modules: dict[str, LoraTarget] = field(default_factory=dict)
-    unused: list[str] = field(default_factory=list)  # prefixes of those that affect no answer
+    unused: list[str] = field(default_factory=list)  # prefixes of modules that never run
 
     def check(self, adapter: Adapter) -> None:
         for key, module in adapter.modules.items():

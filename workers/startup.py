@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from foveate.models.errors import ModelError, UnsupportedVariantError
 from foveate.models.files import FileRequest, ModelFiles, resolve_files
-from foveate.models.loading.adapter import largest_rank
+from foveate.models.loading.adapter import base_model_errors, largest_rank
 from foveate.workers.config.options import EngineOptions
-from foveate.workers.engine.builder import EngineBuilder, NativeEngineBuilder
+from foveate.workers.engine.builder import EngineBuilder, NativeEngineBuilder, open_checkpoint
 from foveate.workers.engine.llm_engine import LLMEngine
 from foveate.workers.hf_backend.builder import TransformersEngineBuilder
 from foveate.workers.hf_backend.tower import TowerEngineBuilder
@@ -32,7 +32,10 @@ def with_backend(
     transformers' whole model. `make` gets options that name the backend, unless it is native.
     """
     files = resolve(replace(options.file_request, weights=False))
-    options = _with_room_for_adapters(options, files, resolve)
+    if files.base_model:
+        with base_model_errors(options.model, files.base_model[0]):
+            open_checkpoint(options, files).quant_format()  # QLoRA's is often bitsandbytes
+    options = _with_lora_slots(options, files, resolve)
     lacks = ""  # what the native family lacks, if there is one
     if files.native or options.model_impl != "auto":
         try:
@@ -59,9 +62,7 @@ def with_backend(
     return made
 
 
-def _with_room_for_adapters(
-    options: EngineOptions, files: ModelFiles, resolve: Resolve
-) -> EngineOptions:
+def _with_lora_slots(options: EngineOptions, files: ModelFiles, resolve: Resolve) -> EngineOptions:
     """Fetches the adapters that are known at the start. The default rank covers them."""
     paths = (options.lora_modules or {}).values()
     folders = [resolve(options.adapter_request(path)).folder for path in paths]
@@ -69,10 +70,11 @@ def _with_room_for_adapters(
     if not ranks:
         return options
     config = options.lora_config
+    slots = (config.slots if config else 0) + (files.adapter is not None)
     return replace(
         options,
         enable_lora=True,
-        max_loras=config.slots if config else options.max_loras or 1,
+        max_loras=options.max_loras or slots,
         max_lora_rank=options.max_lora_rank or max(config.max_rank if config else 1, *ranks),
     )
 

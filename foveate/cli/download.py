@@ -21,4 +21,4 @@ def download(model: Annotated[str, typer.Argument(help="A hub id.")], *, source:
     files = resolve_files(replace(request, ahead_of_time=True))
     if not files.has_weights:
         raise ValueError(f"{files.folder} lacks its weights: copy the whole model.")
-    print(files.folder)
+    print(files.adapter or files.folder)

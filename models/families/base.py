@@ -80,6 +80,7 @@ class ModelConfig(ABC):
     tower_blocks: int  # how many run; a projector may take an earlier block's output
     pixel_scale: PixelScale
     shuffle: int = 1  # a cell of shuffle x shuffle patches becomes one embedding row
+    overflows_float16: bool = False  # the published weights' activations exceed its range
     quant_format: QuantFormat | None = None  # of a quantized checkpoint. The loader sets it.
 
     @classmethod

@@ -58,6 +58,7 @@ class Gemma3Config(ModelConfig):
             tower_blocks=tower.layers,
             pixel_scale=HALF_SCALE.updated(checkpoint.image_processor_config()),
             shuffle=tower.side // side,
+            overflows_float16=True,
         )
 
     @property

@@ -85,7 +85,10 @@ class Qwen3Vl(CapturableModel):
     def __init__(self, weights: Weights, config: Qwen3VlConfig) -> None:
         self.config = config
         tower = config.tower
-        vision = weights / "model.visual"
+        # Some releases of transformers 5 saved Qwen3.5 with further `language_model` scopes.
+        vision = weights.find_prefix(
+            "pos_embed.weight", "model.visual", "model.language_model.visual"
+        )
         self._patches = PatchEmbedding(
             vision / "patch_embed.proj", tower, config.pixel_scale, True, config.frames
         )
@@ -108,9 +111,9 @@ class Qwen3Vl(CapturableModel):
             merger(vision / "deepstack_merger_list" / number, norms_cells=True)
             for number in range(len(config.deepstack_blocks))
         ]
-        self.decoder = Decoder(
-            weights / "model.language_model", weights / "lm_head", config.decoder
-        )
+        scopes = ("model" + ".language_model" * depth for depth in (1, 2, 3))
+        body = weights.find_prefix("norm.weight", *scopes)
+        self.decoder = Decoder(body, weights / "lm_head", config.decoder)
 
     def tower_inputs(self, items: Sequence[Tensor]) -> dict[str, Tensor]:
         return {

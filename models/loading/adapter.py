@@ -1,12 +1,13 @@
 """Reads a PEFT LoRA adapter, and refuses by name whatever else PEFT can save."""
 
+import contextlib
 import filecmp
 import hashlib
 import json
 import logging
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from foveate.models.errors import ModelError
@@ -27,7 +28,12 @@ _HARMLESS_KEYS = (
 )
 # The other initializations, such as PiSSA, change the base model's weights too.
 _PLAIN_INITIALIZATIONS = (None, True, False, "gaussian", "eva", "orthogonal")
-_FEATURES = {"use_dora": "DoRA", "alora_invocation_tokens": "activated LoRA"}
+_FEATURES = {
+    "use_dora": "DoRA",
+    "alora_invocation_tokens": "activated LoRA",
+    "modules_to_save": "fully trained modules",
+    "target_parameters": "LoRA on routed experts or routers",
+}
 
 
 def read_adapter_config(folder: Path) -> Config:
@@ -53,6 +59,19 @@ def base_model(folder: Path) -> tuple[str, str | None]:
     if not (name := config.optional("base_model_name_or_path", str)):
         raise config.error("base_model_name_or_path", "is missing: set it to a hub id or a folder")
     return name, config.optional("revision", str)
+
+
+@contextlib.contextmanager
+def base_model_errors(adapter: str, base: str) -> Iterator[None]:
+    """Trainers record their own copy of the base, which the user never named."""
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(
+            f"{adapter} is a LoRA adapter, and its base model {base} cannot be used. {error} To "
+            "use another copy of the base, give that as the model and the adapter in lora_modules, "
+            f"or set base_model_name_or_path in {ADAPTER_CONFIG} to a hub id or an absolute path."
+        ) from error
 
 
 def warn_of_unused_files(folder: Path, base: Path, names: Iterable[str]) -> None:

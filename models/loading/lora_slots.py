@@ -1,4 +1,4 @@
-"""A rank's LoRA memory: every linear layer has room for one adapter in each slot."""
+"""A rank's LoRA memory: every linear layer preallocates an A and a B matrix for each slot."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise

@@ -36,7 +36,7 @@ class MatrixSpec:
 
 def load_matrix(weights: Weights, spec: MatrixSpec) -> Matrix:
     """Every matrix that a checkpoint names is loaded here. A float one may be a file's view."""
-    parts = _alike(_read_rows(weights, spec))
+    parts = _in_one_scheme(_read_rows(weights, spec))
     stored = [part for part in parts if isinstance(part, StoredMatrix)]
     if stored:
         whole = concatenate([part.weight for part in stored])
@@ -136,7 +136,7 @@ def _take_rows(matrix: Tensor | StoredMatrix, rows: Index) -> Tensor | StoredMat
     return take(matrix, 0, rows) if isinstance(matrix, Tensor) else matrix.rows(rows)
 
 
-def _alike(parts: Sequence[Tensor | StoredMatrix]) -> Sequence[Tensor | StoredMatrix]:
+def _in_one_scheme(parts: Sequence[Tensor | StoredMatrix]) -> Sequence[Tensor | StoredMatrix]:
     """One product has one scheme, so parts that are quantized differently are unpacked."""
     stored = [part for part in parts if isinstance(part, StoredMatrix)]
     if len(stored) == len(parts) and all(part.is_grouped_like(stored[0]) for part in stored):

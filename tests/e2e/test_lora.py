@@ -9,12 +9,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from foveate import LLM, LoRARequest, ModelError, RequestError
+from foveate.models.files import resolve_files
 from foveate.models.footprint import bytes_held
 from foveate.models.kernels.cases import Sizes, error_of, kernel_cases
 from foveate.models.kernels.cpu.ops import CpuKernels, instruction_sets
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.memory.hardware import Hardware
 from foveate.workers.plan_report import PlanReport
+from foveate.workers.startup import with_backend
 from tests.support import qwen_vl
 from tests.support.answers import assert_same_answer, check_alone, greedy, predicting
 from tests.support.built import BUILDERS, questions
@@ -175,6 +177,12 @@ def test_an_adapter_as_the_model(adapters, tmp_path, caplog):
         config = runner_of(llm)._model.decoder.lora.config
     assert (config.slots, config.max_rank) == (1, 11)
     assert "has its own chat_template.jinja" in caplog.text
+
+
+def test_the_models_own_adapter_has_a_slot_beside_the_named_ones(adapters):
+    modules = {"other": adapters["everywhere"].folder}
+    options = EngineOptions.parse({"model": adapters["decoder"].folder, "lora_modules": modules})
+    assert with_backend(options, resolve_files, lambda chosen, _: chosen).lora_config.slots == 2
 
 
 def test_the_plan_counts_the_slots(tiny, llm):

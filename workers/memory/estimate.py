@@ -4,6 +4,8 @@ import functools
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+import torch
+
 from foveate.models.errors import ModelError
 from foveate.models.families.base import ModelConfig
 from foveate.models.families.loader import read_model_config
@@ -104,6 +106,11 @@ class NativeMemoryEstimator(MemoryEstimator):
     ) -> MemoryEstimate:
         check_quantization(options.quantization, self.config.quant_format, hardware.is_gpu)
         dtype = hardware.dtype(options)
+        if dtype == torch.float16 and self.config.overflows_float16:
+            raise ModelError(
+                "This model's activations overflow in float16. Set dtype='bfloat16', or on a GPU "
+                "without it dtype='float32', with quantization='int4' if memory is short."
+            )
         keeps_stored = hardware.uses_cpp_kernels(options) and dtype.itemsize == _FLOAT32
         footprint = self._footprint(
             TPGroup(tp_group.rank, tp_group.size),  # without the collectives

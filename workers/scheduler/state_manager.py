@@ -14,7 +14,7 @@ from foveate.workers.scheduler.sequence import Sequence
 
 
 @dataclass(slots=True)
-class _Held:
+class _SequenceSlots:
     own: tuple[int, int]  # the steps write to these in turn, so decoding never runs out of slots
     current: int  # has the state after the computed tokens. It may be a snapshot or a draft's.
     snapshot_at: set[int]  # lengths at which another prompt is likely to branch off
@@ -31,7 +31,7 @@ class StateManager:
         self.pool = BlockPool(slots)
         self._size = block_size
         self._prefix_caching = prefix_caching
-        self._held: dict[Sequence, _Held] = {}
+        self._held: dict[Sequence, _SequenceSlots] = {}
         # Of the latest step: the slot for the state after each of these numbers of tokens.
         self._writes: dict[Sequence, dict[int, int]] = {}
 
@@ -48,7 +48,7 @@ class StateManager:
         # The same prompt again or its next turn, and another question about the same images.
         branches = [seen_length, sequence.prompt_length - 1]
         branches += (sequence.prompt.image_indices[-1:] + 1).tolist()
-        self._held[sequence] = _Held(
+        self._held[sequence] = _SequenceSlots(
             own=(self.pool.allocate(), self.pool.allocate()),
             current=NO_SLOT if snapshot is None else snapshot,
             snapshot_at={length - length % self._size for length in branches},
@@ -127,7 +127,7 @@ class StateManager:
         if (slot := self.pool.find(block_hash)) is not None:
             self.pool.uncache(slot)
 
-    def _release(self, held: _Held, slots: list[int]) -> None:
+    def _release(self, held: _SequenceSlots, slots: list[int]) -> None:
         self.pool.free([slot for slot in slots if slot != NO_SLOT and slot not in held.own])
 
     def _hash(self, sequence: Sequence, length: int) -> bytes:

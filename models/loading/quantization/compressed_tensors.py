@@ -20,12 +20,7 @@ from foveate.models.loading.quantization.base import (
     refusal,
 )
 from foveate.models.loading.quantization.modes import Role
-from foveate.models.loading.quantization.names import (
-    check_regex,
-    matches_regex,
-    plain_name,
-    read_names,
-)
+from foveate.models.loading.quantization.names import check_regex, matches_regex, read_names
 from foveate.models.loading.quantization.stored import StoredMatrix, in_groups
 from foveate.models.loading.quantization.tensors import (
     as_bytes,
@@ -35,6 +30,7 @@ from foveate.models.loading.quantization.tensors import (
     read_scales,
     words_for,
 )
+from foveate.models.lora import module_key
 
 _PACKED = "pack-quantized"
 _FORMATS = (_PACKED, "int-quantized", "float-quantized", "naive-quantized")
@@ -148,7 +144,7 @@ def _read_zeros(module: Module, layout: Layout, outputs: int, inputs: int) -> Te
 def _matches(name: str, pattern: str) -> bool:
     if pattern.startswith("re:"):
         return matches_regex(name, pattern.removeprefix("re:"))
-    return pattern == _ANY_LINEAR or plain_name(pattern) == plain_name(name)
+    return pattern == _ANY_LINEAR or module_key(pattern) == module_key(name)
 
 
 def _read_patterns(config: Config, key: str) -> tuple[str, ...]:

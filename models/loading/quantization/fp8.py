@@ -36,6 +36,7 @@ class Fp8(QuantFormat):
         one_of(config, "activation_scheme", "dynamic", "static")
         one_of(config, "modules_to_convert")  # embeddings
         config.ignore("activation_scale_ub", "dequantize", "kv_cache_scheme")
+        config.ignore("act_per_tensor", "weight_per_tensor")  # the scales' shapes tell
         block = read_block(config, "weight_block_size")
         layout = Layout(
             scheme=Scheme("fp8", block.columns if block else None),

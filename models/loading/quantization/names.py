@@ -13,15 +13,15 @@ _WRAPPERS = ("model", "language_model")
 _PREFIXES = ("", "model.", "language_model.", "model.language_model.", "language_model.model.")
 
 
-def plain_name(name: str) -> str:
+def _plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def is_within(names: Iterable[str], scopes: Iterable[str]) -> bool:
     """Whether a scope is a run of whole parts of a name. `*` and `.*` match any text."""
-    plain = [f".{plain_name(name)}." for name in names]
+    plain = [f".{_plain_name(name)}." for name in names]
     for scope in scopes:
-        pieces = map(re.escape, re.split(r"\.?\*", f".{plain_name(scope).strip('.')}."))
+        pieces = map(re.escape, re.split(r"\.?\*", f".{_plain_name(scope).strip('.')}."))
         pattern = ".*".join(pieces)
         if any(re.search(pattern, name) for name in plain):
             return True
@@ -30,7 +30,7 @@ def is_within(names: Iterable[str], scopes: Iterable[str]) -> bool:
 
 def matches_regex(name: str, pattern: str) -> bool:
     """From the name's start, under any of the prefixes that it may have had."""
-    plain = plain_name(name)
+    plain = _plain_name(name)
     return any(re.match(pattern, form) for form in (name, *(p + plain for p in _PREFIXES)))
 
 

@@ -6,11 +6,12 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 from foveate import LLM
-from foveate.models.errors import UnsupportedVariantError
+from foveate.models.errors import ModelError, UnsupportedVariantError
 from foveate.models.families.loader import read_model_config
 from foveate.models.layers import decoder
 from foveate.models.loading.checkpoint import Checkpoint
@@ -254,3 +255,11 @@ def test_the_whole_context_of_4b_takes_a_fifth_of_the_cache(tmp_path):
     plan = plan_memory(NativeMemoryEstimator(Checkpoint(tmp_path)), options, hardware, TPGroup())
     layer = 131072 * 2 * 4 * 256 * 2  # keys and values, heads, size, bytes
     assert plan.fits and 5 * layer < plan.kv_cache_bytes < 34 * layer / 5
+
+
+def test_float16_is_refused_also_where_it_is_the_default(family):
+    estimator = NativeMemoryEstimator(Checkpoint(family.folder))
+    card = Hardware.gpu(16 * GIB, torch.float16)
+    with pytest.raises(ModelError, match="overflow in float16"):
+        plan_memory(estimator, EngineOptions(), card, TPGroup())
+    assert plan_memory(estimator, EngineOptions(dtype="float32"), card, TPGroup()).fits

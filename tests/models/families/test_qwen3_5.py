@@ -240,3 +240,13 @@ def test_every_tensor_of_a_real_size_is_used(tmp_path, name):
     load_family_processor(checkpoint, read_model_config(checkpoint))
     assert not unread_tensors(tmp_path, dict(oracle.named_parameters()))
     assert checkpoint.unknown_keys() == {}
+
+
+def test_the_nested_names_that_fine_tuning_tools_saved(family, tmp_path):
+    folder = shutil.copytree(family.folder, tmp_path / "model")
+    tensors = {}
+    for name, tensor in load_file(family.folder / "model.safetensors").items():
+        nested = name.replace("language_model.", "language_model." * 3)
+        tensors[nested.replace("model.visual.", "model.language_model.visual.")] = tensor
+    save_file(tensors, folder / "model.safetensors")
+    check(folder, family.expected[1:2])

@@ -11,6 +11,9 @@ from huggingface_hub import constants
 from safetensors.torch import load_file
 
 from foveate import LLM, LoRARequest, ModelError
+from foveate.cli.download import download
+from foveate.deploy.config import ServerConfig
+from foveate.deploy.local import fitted_to_this_machine
 from foveate.models.files import FileRequest, resolve_files
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.chat import stored_template
@@ -82,6 +85,32 @@ def test_adapters_and_their_base_come_from_the_hub(hub, adapters, tmp_path):
             request = LoRARequest("other", 1, "acme/other")
             case.check(llm.generate(case.prompt, case.params, lora_request=request)[0])
     assert hub.downloads["acme/other", "adapter_model.safetensors"] == 1
+
+
+def test_download_prints_the_adapters_folder_and_not_its_bases(adapters, capsys):
+    folder = adapters["decoder"].folder
+    download.__wrapped__(str(folder), source={})
+    assert capsys.readouterr().out == f"{folder}\n"
+
+
+@pytest.mark.parametrize(("name", "cause"), [("gone", "not a folder"), ("", "bitsandbytes")])
+def test_an_unusable_base_is_traced_to_its_adapter(tiny_copy, adapters, tmp_path, name, cause):
+    own = shutil.copytree(adapters["decoder"].folder, tmp_path / "adapter")
+    edit(own / "adapter_config.json", {"base_model_name_or_path": str(tiny_copy / name)})
+    edit(tiny_copy / "config.json", {"quantization_config": {"quant_method": "bitsandbytes"}})
+    with pytest.raises(ModelError, match=f"is a LoRA adapter.*{cause}.*in lora_modules"):
+        LLM(own)
+
+
+def test_the_server_downloads_only_weights_that_can_run(hub, tiny_copy, tmp_path):
+    packed = shutil.copytree(tiny_copy, tmp_path / "packed")
+    edit(packed / "config.json", {"quantization_config": {"quant_method": "bitsandbytes"}})
+    hub.publish("acme/packed", packed)
+    fitted_to_this_machine(ServerConfig(models=[{"model": "acme/tiny"}]))
+    with pytest.raises(ModelError, match="bitsandbytes"):
+        fitted_to_this_machine(ServerConfig(models=[{"model": "acme/packed"}]))
+    assert hub.downloads["acme/tiny", "model.safetensors"] == 1
+    assert hub.downloads["acme/packed", "model.safetensors"] == 0
 
 
 @pytest.mark.parametrize(

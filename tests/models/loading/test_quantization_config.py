@@ -107,12 +107,20 @@ def test_what_experts_cannot_run(change):
         (compressed(ignore=["model.visual.fc"]), "visual.fc", "tower", False),
         (compressed(ignore=["re:visual.*"]), "model.visual.fc", "tower", False),
         (compressed(ignore=["language_model.lm_head"]), "lm_head", "head", False),
+        (compressed(ignore=["model.tower.fc"]), "tower.vision_model.fc", "tower", False),
         (compressed(), "lm_head", "head", True),
         (compressed(targets=["re:.*mlp.*"]), "layers.0.self_attn.o_proj", "decoder", False),
     ],
 )
 def test_the_lists_of_modules(settings, name, role, is_quantized):
     assert read(settings).lists([name], role) == is_quantized
+
+
+def test_every_key_of_qwen3_5s_fp8_config_is_known():
+    settings = FP8 | {"weight_per_tensor": False, "act_per_tensor": False}
+    config = Config({"quantization_config": settings}, "config.json")
+    assert find_quant_format(config, has_experts=True)
+    assert not list(config.unread())
 
 
 def test_modules_may_differ_in_their_schemes():

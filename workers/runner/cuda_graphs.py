@@ -34,6 +34,9 @@ class CudaGraphCapturer:
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
         self._pool = torch.cuda.graph_pool_handle()
+        # Freeing any graph frees its stream's cuBLAS workspace, to which the others still write
+        # (pytorch#193402). So all stay, failed ones too, until none can be replayed.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def warm_up(self, work: Work) -> None:
         """Runs the work once, so that kernels are compiled and collectives connected."""
@@ -45,6 +48,7 @@ class CudaGraphCapturer:
         """Captures the work, and returns the function that replays it."""
         # Not `torch.cuda.graph`, which leaves the thread on the wrong stream if a capture fails.
         graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
         torch.cuda.empty_cache()  # the allocator cannot free its cache during a capture
         with self._on_side_stream(), _gc_disabled():
             # Other threads may still call CUDA: NCCL's watchdog, or another engine.
@@ -53,7 +57,11 @@ class CudaGraphCapturer:
                 work()
             finally:
                 self._end(graph)
-        return graph.replay
+        return partial(self._replay, graph)
+
+    def _replay(self, graph: torch.cuda.CUDAGraph) -> None:
+        """A method, so that whoever can replay a graph keeps them all alive."""
+        graph.replay()
 
     def _end(self, graph: torch.cuda.CUDAGraph) -> None:
         try:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from foveate.models.families.base import CapturableModel, Model
 from foveate.models.kernels.reference import Kernels
+from foveate.models.kernels.selection import current_device
 from foveate.models.lora import NO_LORA
 from foveate.models.parallel import TPGroup
 from foveate.workers.executor import Step, separator_slot
@@ -29,7 +30,9 @@ class TowerRunner:
 
     def embed_separators(self, lora_slot: int) -> None:
         self._use_adapter(lora_slot)
-        if (separators := self._model.embed_separators()) is not None:
+        with current_device(self._kernels.device):
+            separators = self._model.embed_separators()
+        if separators is not None:
             self.rows[separator_slot(lora_slot)] = separators
 
     def capture_graphs(self, capturer: CudaGraphCapturer, max_tiles: int) -> bool:

@@ -2,7 +2,9 @@
 
 import gc
 import logging
+import weakref
 from collections import defaultdict
+from contextlib import nullcontext, suppress
 from unittest import mock
 
 import pytest
@@ -152,3 +154,28 @@ def test_a_capture_that_fails_is_ended_and_leaves_the_thread_as_it_was(monkeypat
     assert graph.capture_end.called and gc.isenabled()
     assert streams.stream.return_value.__exit__.called
     streams.current_stream.return_value.wait_stream.assert_called_with(streams.Stream.return_value)
+
+
+def test_no_graph_is_freed_while_another_of_its_stream_can_be_replayed(monkeypatch):
+    """torch would then free the cuBLAS workspace that the other one writes to."""
+    alive = weakref.WeakSet()
+
+    class Graph:
+        def __init__(self):
+            alive.add(self)
+
+        capture_begin = capture_end = replay = lambda self, **options: None
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    for name in ("Stream", "current_stream", "graph_pool_handle"):
+        monkeypatch.setattr(torch.cuda, name, mock.Mock())
+    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    capturer = graphs.CudaGraphCapturer()
+    replay = capturer.record(lambda: None)
+    capturer.record(lambda: None)  # dropped, as after a failed self-check
+    with suppress(ZeroDivisionError):
+        capturer.record(lambda: 1 / 0)
+    del capturer
+    assert len(alive) == 3
+    del replay
+    assert not alive  # with no collection: NCCL cannot shut down while a graph holds it

@@ -84,7 +84,7 @@ def test_answers_survive_running_out_of_memory(tiny, tiny_llm, tiny_cases, caplo
     with start(tiny, dtype="float32", max_num_batched_tiles=16) as llm:
         model = runner_of(llm)._model
         model.encode = within(2, model.encode)
-        layer = model.decoder._layers[-2]  # the last MLP gets only the tokens that are sampled
+        layer = model.decoder._layers[-2].layer  # the last MLP gets only the sampled tokens
         layer._mlp = within(20, layer._mlp)
         outputs = llm.generate(prompts, params)
     for output, expected in zip(outputs, tiny_llm.generate(prompts, params), strict=True):

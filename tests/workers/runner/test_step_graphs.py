@@ -18,13 +18,17 @@ from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.weights import SafetensorsFiles
 from foveate.models.parallel import TPGroup
 from foveate.workers import loading
+from foveate.workers.config.speculative import VERIFY_ROWS
+from foveate.workers.drafts.policy import policy_for
+from foveate.workers.engine import builder
 from foveate.workers.executor import BlockUpdate, Chunk, ImageRows, Step
 from foveate.workers.runner import model_runner, padding, tower_runner
 from foveate.workers.runner.cuda_graphs import Graphs
 from foveate.workers.runner.model_runner import ModelRunner
-from tests.support.answers import check_together
+from tests.support.answers import check_together, check_with_drafts
 from tests.support.built import BUILDERS
 from tests.support.gpu import EagerCapturer, gpu_llm, needs_triton, overlapping_llm, runner_of
+from tests.support.lora import check_interleaved
 from tests.support.recipes import CARRIED, NAMES, load_cases
 
 CPU = torch.device("cpu")
@@ -37,7 +41,7 @@ def reference_kernels(*_):
 
 
 @contextmanager
-def llm_with_graphs(folder, capturer=None, **options):
+def llm_with_graphs(folder, capturer=None, rows=4, **options):
     options |= {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 200}
     changes = {"select_kernels": reference_kernels, "check_kernels": mock.DEFAULT}
     with mock.patch.multiple(loading, **changes):
@@ -48,7 +52,7 @@ def llm_with_graphs(folder, capturer=None, **options):
         mock.patch.object(tower_runner, "tile_sizes", lambda most: [1, most]),
     ):
         length = llm._engine.max_model_len
-        runner_of(llm).capture_graphs(4, length, capturer or EagerCapturer(), 200, 3)
+        runner_of(llm).capture_graphs(rows, length, capturer or EagerCapturer(), 200, 3)
         yield llm
 
 
@@ -76,6 +80,21 @@ def test_every_step_is_a_replay_and_gives_the_reference_answers(checkpoint_of, b
     assert min(replays.values()) > 0
     assert replays["prefill"] + replays["decode"] == len(steps)
     assert replays["tower"] == sum(bool(step.encode) for step in steps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5", "gemma3"])
+def test_a_gpu_s_drafts_with_every_kind_of_cache(built, name, monkeypatch):
+    monkeypatch.setattr(builder, "policy_for", lambda _, rows: policy_for("cuda", rows))
+    with llm_with_graphs(built(name).folder, rows=VERIFY_ROWS) as llm:
+        llm._engine.core.async_scheduling = False  # or so few tokens would all be overlapped
+        check_with_drafts(llm, built(name).expected[:2])
+
+
+def test_lora_adapters_through_all_graphs(tiny, tiny_cases, adapters):
+    with llm_with_graphs(tiny, enable_lora=True) as llm:
+        assert all(graphs.sizes for graphs in kinds_of(runner_of(llm)).values())
+        check_interleaved(llm, tiny_cases[:2], adapters)
 
 
 @needs_triton
@@ -228,3 +247,21 @@ def test_a_clip_s_patches_are_those_of_the_convolution_over_time(built):
     expected = torch.conv3d(frames, weight, bias, stride=weight.shape[2:])
     embedded = model.tower_inputs([clip, clip[0]])["embedded"]
     assert_close(embedded, expected.flatten(2).transpose(1, 2).flatten(0, 1))
+
+
+def test_separators_are_computed_with_the_model_s_gpu_as_the_current_one(monkeypatch):
+    """Phi-3's go through its projector, and Triton launches on the current GPU."""
+    current = [torch.device("cuda:0")]
+
+    @contextmanager
+    def make_current(device):
+        current.append(device)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", make_current)
+    model = mock.Mock(embed_separators=lambda: current[-1])
+    kernels = Kernels(torch.device("cuda:1"), torch.float32)
+    assert list(tower_runner.TowerRunner(model, kernels, TPGroup()).rows.values()) == [
+        kernels.device
+    ]

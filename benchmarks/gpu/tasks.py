@@ -26,7 +26,9 @@ SUITES = {
     "FP8 kernels": [_QUANTIZED, "-k", "fp8"],
     "sampler": ["tests/workers/sampling/test_sampler.py"],
     "DeepSeek's reference cases": [_WHOLE_PATH, "-k", "deepseek"],
-    "the other reference cases": [_WHOLE_PATH, "-k", "not deepseek"],
+    "the other reference cases": [_WHOLE_PATH, "-k", "not deepseek and not built_family"],
+    "Qwen's families": [_WHOLE_PATH, "-k", "built_family and qwen"],
+    "the other built families": [_WHOLE_PATH, "-k", "built_family and not qwen"],
     "quantized models": ["tests/e2e/test_gpu_quantized_models.py"],
 }
 

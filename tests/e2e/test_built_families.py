@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import replace
 
 import pytest
 from typer.testing import CliRunner
@@ -13,10 +12,7 @@ from tests.support import gemma3
 from tests.support.answers import assert_same_answer, check_alone, check_together, greedy
 from tests.support.built import BUILDERS
 from tests.support.gpu import (
-    HAS_GPU,
     EagerCapturer,
-    gpu_llm,
-    needs_triton,
     overlapping_llm,
     runner_of,
 )
@@ -125,19 +121,3 @@ def test_the_plan_counts_an_images_tokens_as_transformers_does(family):
     assert plan["fits"]
     # The chat template may add two markers and a line break.
     assert 0 <= with_image - without - text - plan["image"]["tokens"] <= 3
-
-
-@needs_triton
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(n, marks=[pytest.mark.slow] * (n != "qwen3_vl" and not HAS_GPU))
-        for n in BUILDERS
-    ],
-)
-def test_the_gpu_kernels(built, name):
-    family = built(name)
-    case = family.expected[1]
-    start = replace(case, token_ids=case.token_ids[:2], logprobs=case.logprobs[:2])
-    with gpu_llm(family.folder) as llm:
-        check_together(llm, family.expected if HAS_GPU else [start])

@@ -11,6 +11,7 @@ import pytest
 
 from foveate import LLM
 from tests.support.answers import assert_same_answer, check_together, check_with_drafts, greedy
+from tests.support.built import BUILDERS
 from tests.support.gpu import (
     HAS_GPU,
     EagerCapturer,
@@ -19,6 +20,7 @@ from tests.support.gpu import (
     runner_of,
     slow_without_gpu,
 )
+from tests.support.lora import check_interleaved
 from tests.support.recipes import CARRIED, NAMES, load_cases
 
 pytestmark = needs_triton
@@ -65,6 +67,19 @@ def test_float16_stays_near_the_reference(checkpoint_of, name):
         )
 
 
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=slow_without_gpu * (n != "qwen3_vl")) for n in BUILDERS]
+)
+def test_a_built_family(built, name):
+    """They have the KV cache groups, the recurrent layers and the towers for whole images."""
+    family = built(name)
+    with gpu_llm(family.folder) as llm:
+        check_together(llm, family.expected if HAS_GPU else [first_tokens(family.expected[1], 2)])
+        if HAS_GPU:
+            llm._engine.core.async_scheduling = False  # or so few tokens would all be overlapped
+            check_with_drafts(llm, family.expected[:2])
+
+
 def test_idefics3_through_graphs(tiny, tiny_cases):
     with gpu_llm(tiny) as llm:
         if not HAS_GPU:
@@ -84,6 +99,12 @@ def test_drafts_are_verified_through_graphs(tiny, tiny_cases):
         with mock.patch.object(graphs, "replay", wraps=graphs.replay) as replay:
             check_with_drafts(llm, [case if HAS_GPU else first_tokens(case, 5)])
         assert max(len(call.args[1]["lengths"]) for call in replay.call_args_list) > 1
+
+
+@pytest.mark.parametrize("slots", [pytest.param(2, marks=slow_without_gpu)])
+def test_lora_adapters_in_one_batch(tiny, tiny_cases, adapters, slots):
+    with gpu_llm(tiny, enable_lora=True, max_loras=slots) as llm:
+        check_interleaved(llm, tiny_cases if HAS_GPU else tiny_cases[:1], adapters)
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,6 @@ from tests.support import qwen_vl
 from tests.support.answers import assert_same_answer, check_alone, greedy, predicting
 from tests.support.built import BUILDERS, questions
 from tests.support.gpu import (
-    gpu_llm,
-    needs_triton,
     overlapping_llm,
     runner_of,
 )
@@ -88,13 +86,6 @@ def test_under_graphs_and_with_drafts(tiny, tiny_cases, adapters):
         with predicting(llm, case.token_ids):
             case.check(llm.generate(case.prompt, params, lora_request=tuned.request)[0])
         assert llm._engine.stats().values["spec_decode_num_accepted_tokens"]
-
-
-@needs_triton
-@pytest.mark.slow
-def test_on_the_gpu_kernels(tiny, tiny_cases, adapters):
-    with gpu_llm(tiny, enable_lora=True) as llm:
-        check_interleaved(llm, tiny_cases[:1], adapters)
 
 
 @pytest.mark.parametrize("instruction_set", instruction_sets())

@@ -3,12 +3,14 @@
 import itertools
 import os
 import pickle
+import re
 import shutil
 import signal
+from unittest import mock
 
 import pytest
 
-from foveate import LLM, ModelError
+from foveate import LLM, ModelError, SamplingParams
 from tests.support.answers import assert_same_answer, check_together, check_with_drafts, greedy
 from tests.support.clusters import pids_of, worker_group_of
 from tests.support.gpu import overlapping_llm
@@ -84,6 +86,25 @@ def test_ranks_share_the_tiles_and_a_decode_step_is_small(tiny, tiny_cases):
     assert sorted(sum(encoded, [])) == list(range(7))  # noqa: RUF017
     assert sorted(map(len, encoded)) == [2, 2, 3]
     assert max(len(log[-1]) for log in sent) < 1000
+
+
+@pytest.mark.slow
+def test_sampling_that_follows_an_overlapped_launch_across_ranks(tiny, tiny_llm, tiny_cases):
+    pattern = "([a-c][0-3]){6}"
+    prompts = [tiny_cases[0].prompt] * 3
+    params = [
+        SamplingParams(temperature=0, max_tokens=20, structured_outputs={"regex": pattern}),
+        greedy(16, frequency_penalty=1.0),
+        greedy(24),
+    ]
+    with overlapping_llm(tiny, dtype="float32", tensor_parallel_size=2) as llm:
+        executor = llm._engine.core.executor
+        with mock.patch.object(executor, "sample", wraps=executor.sample) as deferred:
+            answers = [output.outputs[0] for output in llm.generate(prompts, params)]
+    assert deferred.call_count >= 10
+    assert re.fullmatch(pattern, answers[0].text)
+    expected = [output.outputs[0].token_ids for output in tiny_llm.generate(prompts, params)]
+    assert [answer.token_ids for answer in answers] == expected
 
 
 @pytest.mark.slow

@@ -20,9 +20,8 @@ from foveate.workers.config.options import GIB, EngineOptions
 from foveate.workers.memory.hardware import Hardware
 
 _FLOAT32 = 4
-_LOGIT_COPIES = 3  # in float32: as computed, as logprobs, and adjusted for sampling
-_SORTED_ROWS = 32  # that top_p sorts at once
-_SORT_BYTES = 48  # for each sorted logit
+# The sampler's peak, rounded up: a logit and its logprob, and a bool and an int64 to count ranks.
+SAMPLER_BYTES_PER_LOGIT = 18
 _ATTENTION_SCRATCH_BYTES = GIB // 32  # on a GPU, for partial attention over a long context
 _GRAPH_BYTES = GIB // 4  # the driver's records, block tables and cuBLAS's second workspace
 _PREFILL_GRAPH_BYTES = GIB // 8  # the driver's records of the prefill and tower graphs
@@ -141,7 +140,7 @@ class NativeMemoryEstimator(MemoryEstimator):
         itemsize = hardware.activation_dtype(options).itemsize
         fused = hardware.uses_cpp_kernels(options)
         samples = min(options.max_sampled_rows, step.tokens)
-        logit_bytes = samples * _LOGIT_COPIES * _FLOAT32 + min(samples, _SORTED_ROWS) * _SORT_BYTES
+        logit_bytes = samples * SAMPLER_BYTES_PER_LOGIT
         hidden_states = step.tokens * self.config.decoder.image_row_width * itemsize
         scratch = _ATTENTION_SCRATCH_BYTES if hardware.is_gpu else 0
         tiles = max(step.tiles, step.item_tiles)

@@ -1,5 +1,6 @@
 """Consistency between the manifests, the image and Foveate that no schema checks."""
 
+import pkgutil
 import shlex
 
 import pytest
@@ -12,7 +13,9 @@ from ray.serve.schema import ServeDeploySchema
 from foveate import build_app
 from foveate.cli import app
 from foveate.cluster.data.pools import PoolSize
+from foveate.cluster.ray_compat import SERVE_PROXY_CALLBACK_ENV, SERVE_WORKER_ENV
 from foveate.deploy.config import ServerConfig
+from foveate.deploy.gateway.pacing import proxy_middleware
 from foveate.deploy.messages import GATEWAY
 from foveate.processors.media.pixel_budget import total_bytes
 from tests.support.dockerfile import build_arguments, texts_of
@@ -131,6 +134,16 @@ def test_the_service_has_its_key_and_time_to_finish(hardware):
         variables, pod = variables_of(group), group["template"]["spec"]
         assert seconds < int(variables[DRAIN]) < pod["terminationGracePeriodSeconds"]
         assert "optional" not in variables["FOVEATE_API_KEY"]["secretKeyRef"]
+
+
+@pytest.mark.parametrize("hardware", HARDWARE)
+def test_the_service_has_the_transport_and_the_pacing_of_an_embedded_ray(hardware):
+    workload = Workload.of(f"{hardware}/service")
+    transport = {name: value for name, value in SERVE_WORKER_ENV.items() if "GRPC" in name}
+    for group in (workload.head, workload.workers):
+        variables = variables_of(group)
+        assert transport and transport.items() <= variables.items()
+        assert pkgutil.resolve_name(variables[SERVE_PROXY_CALLBACK_ENV]) is proxy_middleware
 
 
 @pytest.mark.parametrize("hardware", HARDWARE)

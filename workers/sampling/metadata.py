@@ -8,13 +8,14 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from foveate.workers.config.sampling_params import SamplingParams
 from foveate.workers.sampling.constraint import Constraint, allows_other_than, bitmask_of
 
 NO_TOKEN = -1  # sampled for a row that has no finite logit
 _GREEDY_BELOW = 1e-5  # checkpoints write temperatures such as 1e-6 to mean greedy
+_T = TypeVar("_T")
 
 
 class Penalties(NamedTuple):
@@ -64,6 +65,12 @@ class SamplingMetadata:
     boosts: dict[int, Boost] = field(default_factory=dict)
     banned: dict[int, list[int]] = field(default_factory=dict)
     allowed: dict[int, bytes] = field(default_factory=dict)  # token bitmasks
+
+    def by_row(self, kept: Mapping[int, _T]) -> dict[int, _T]:
+        """What is kept by sequence index, for the rows that have it."""
+        if not kept:
+            return {}
+        return {row: kept[n] for row, n in self.seq_indices.items() if n in kept}
 
 
 class TokenLogprob(NamedTuple):

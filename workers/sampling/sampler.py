@@ -1,13 +1,12 @@
 """Samples a token for every row of a step's logits, on a CPU or a GPU.
 
 A row's token depends on its own logits and settings, never on the rest of the batch. On a GPU there
-is one upload, one download, and no wait between them.
+is one upload beside new sequences' limits, one download, and no wait between them.
 """
 
 import math
 from dataclasses import dataclass
 from itertools import islice
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -26,7 +25,6 @@ from foveate.workers.sampling.random_sampling import RandomSampler
 from foveate.workers.transfers import DeviceToHostCopy, upload
 
 _ROWS_PER_TOP_K = 32
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,21 +59,18 @@ class Sampler:
         self._kernels = kernels
         self._counts = TokenCounts(kernels.device)
         self._random = RandomSampler(kernels)
-        # By sequence index.
-        self._biases: dict[int, logits_processors.Bias] = {}
-        self._bitmasks: dict[int, bytes] = {}
-        self._num_logprobs: dict[int, int] = {}
+        self._limits = logits_processors.KeptLimits(kernels.device)
+        self._num_logprobs: dict[int, int] = {}  # by sequence index
 
     @torch.inference_mode()
     def sample(self, logits: Tensor, metadata: SamplingMetadata) -> PendingSamples:
         """`logits` is float32 [rows, vocabulary], and is overwritten."""
         logits = logits.contiguous()
         vocab_size = logits.shape[1]
-        self._add_sequences(metadata, vocab_size)
-        num_logprobs = _by_row(self._num_logprobs, metadata)
-        arrays = logits_processors.make_inputs(
-            metadata, _by_row(self._biases, metadata), _by_row(self._bitmasks, metadata), vocab_size
-        )
+        self._add_sequences(metadata)
+        num_logprobs = metadata.by_row(self._num_logprobs)
+        arrays = logits_processors.make_inputs(metadata, vocab_size)
+        arrays |= self._limits.make_inputs(metadata, vocab_size)
         arrays |= self._counts.make_inputs(metadata, vocab_size)
         arrays |= self._random.make_inputs(metadata, vocab_size)
         if num_logprobs:
@@ -85,9 +80,11 @@ class Sampler:
         # As in vLLM, logprobs are the model's own, before any penalty or temperature.
         if num_logprobs:
             logprobs = logits.index_select(0, inputs["logprob_rows"]).log_softmax(-1)
+        self._limits.apply_biases(logits, inputs)
         logits_processors.apply_biases(logits, inputs)
         self._counts.apply(logits, inputs)
         logits_processors.apply_boosts_and_masks(logits, inputs)
+        self._limits.apply_masks(logits, inputs)
         token_ids = self._kernels.argmax(logits)
         best = logits.gather(1, token_ids[:, None]).view(-1)
         self._random.apply(logits, inputs, token_ids)
@@ -100,15 +97,9 @@ class Sampler:
             results = torch.cat([results.double(), table.flatten()])
         return PendingSamples(token_ids, DeviceToHostCopy(results), num_logprobs)
 
-    def _add_sequences(self, metadata: SamplingMetadata, vocab_size: int) -> None:
+    def _add_sequences(self, metadata: SamplingMetadata) -> None:
         for seq_index, settings in metadata.added.items():
-            for kept in (self._biases, self._bitmasks, self._num_logprobs):
-                kept.pop(seq_index, None)
-            if settings.logit_bias:
-                bias = logits_processors.make_bias(settings.logit_bias, vocab_size)
-                self._biases[seq_index] = bias
-            if settings.allowed:
-                self._bitmasks[seq_index] = settings.allowed
+            self._num_logprobs.pop(seq_index, None)
             if settings.num_logprobs is not None:
                 self._num_logprobs[seq_index] = settings.num_logprobs
 
@@ -121,19 +112,13 @@ def score_tokens(logits: Tensor, token_ids: Tensor, count: int) -> PendingSample
     return PendingSamples(token_ids, DeviceToHostCopy(results), counts)
 
 
-def _by_row(kept: dict[int, _T], metadata: SamplingMetadata) -> dict[int, _T]:
-    if not kept:
-        return {}
-    return {row: kept[n] for row, n in metadata.seq_indices.items() if n in kept}
-
-
 def _logprob_table(logprobs: Tensor, token_ids: Tensor, count: int) -> Tensor:
     """Each row has the sampled token's logprob and rank, then the top logprobs, then their ids.
 
     It is float64, which holds the ids exactly, so that one copy brings everything to the host.
     """
     sampled = logprobs.gather(1, token_ids[:, None])
-    parts = logprobs.split(_ROWS_PER_TOP_K)  # the memory plan counts that many
+    parts = logprobs.split(_ROWS_PER_TOP_K)  # so that their copies stay small
     top_ids = torch.cat([_top_ids(part, count) for part in parts])
     rank = (logprobs > sampled).sum(1, keepdim=True) + 1
     columns = [sampled, rank, logprobs.gather(1, top_ids), top_ids]

@@ -4,6 +4,7 @@ import math
 import random
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 import pytest
 import torch
@@ -16,9 +17,17 @@ from transformers import (
 
 from foveate import SamplingParams
 from foveate.models.kernels.reference import Kernels
+from foveate.workers import transfers
+from foveate.workers.memory.estimate import SAMPLER_BYTES_PER_LOGIT
 from foveate.workers.sampling import random_sampling
 from foveate.workers.sampling.constraint import Constraint, bitmask_of
-from foveate.workers.sampling.metadata import NO_TOKEN, SamplingMetadata, SamplingState
+from foveate.workers.sampling.metadata import (
+    NO_TOKEN,
+    SamplingMetadata,
+    SamplingState,
+    SequenceSettings,
+    worst_case,
+)
 from foveate.workers.sampling.sampler import Sampler
 from tests.support.gpu import DEVICE, HAS_GPU, gpu_kernels
 
@@ -304,3 +313,46 @@ def test_tied_logprobs_have_one_order_in_any_batch(sample):
         assert sample(logits[None], [row]).logprobs[0] == together[index]
         found = [(entry.rank, entry.token_id) for entry in together[index]]
         assert found == list(enumerate(ranked[: row.params.logprobs], 1))
+
+
+def test_biases_and_allowed_tokens_are_uploaded_once(sample, monkeypatch):
+    sent = []
+
+    def upload(arrays, device):
+        sent.append(sum(array.nbytes for array in arrays.values()))
+        return transfers.upload_joined(arrays, device)
+
+    for module in ("sampler", "logits_processors"):
+        monkeypatch.setattr(f"foveate.workers.sampling.{module}.upload", upload)
+    logits = torch.arange(4000.0).repeat(3, 1) / 4000
+    added = {
+        1: SequenceSettings(logit_bias=dict.fromkeys(range(300), 5.0)),
+        2: SequenceSettings(logit_bias={7: 5.0, 3000: 9.0}, allowed=bitmask_of(range(2000))),
+        3: SequenceSettings(allowed=bitmask_of(range(50))),
+    }
+    first = SamplingMetadata(added=added, seq_indices={0: 1, 1: 2, 2: 3})
+    assert sample(logits, first).token_ids == [299, 7, 49]
+    sent.clear()
+    assert sample(logits, SamplingMetadata(seq_indices={0: 3, 1: 1, 2: 2})).token_ids == [
+        49,
+        299,
+        7,
+    ]
+    assert sum(sent) < 100
+    # A forced token replaces the kept mask, and a new sequence replaces all that its index had.
+    last = SamplingMetadata(
+        added={2: SequenceSettings()}, seq_indices={0: 2, 1: 3}, allowed={1: bitmask_of([60])}
+    )
+    assert sample(logits, last).token_ids == [3999, 60, 3999]
+
+
+def test_the_memory_plan_has_the_samplers_peak():
+    rows = 64
+    vocab_size = 20_000
+    metadata = worst_case(rows, max_logprobs=5)
+    with torch.profiler.profile(profile_memory=True) as trace:
+        Sampler(CPU_KERNELS).sample(torch.randn(rows, vocab_size), metadata)
+    events = trace.profiler.kineto_results.events()
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    peak = max(accumulate(changes)) / (rows * vocab_size)
+    assert 0.8 * SAMPLER_BYTES_PER_LOGIT < peak <= SAMPLER_BYTES_PER_LOGIT

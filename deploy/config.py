@@ -34,7 +34,7 @@ from foveate.models.errors import suggestion
 from foveate.workers.config.declaration import Option, declared_options
 from foveate.workers.config.options import EngineOptions
 
-_DEFAULT_MEDIA_LIMITS = {"image": 64, "video": 4}
+_DEFAULT_IMAGE_LIMIT = 64
 _QUEUE_DEPTH = 1024
 
 _OneOrMore = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
@@ -136,7 +136,7 @@ class ServedModelConfig(_ReplicaKeys, _Section):
     def options(self) -> EngineOptions:
         given = dict(self.model_extra or {})
         if isinstance(limits := given.get("limit_mm_per_prompt") or {}, Mapping):
-            given["limit_mm_per_prompt"] = {**_DEFAULT_MEDIA_LIMITS, **limits}
+            given["limit_mm_per_prompt"] = {"image": _DEFAULT_IMAGE_LIMIT, **limits}
         return EngineOptions.parse({"model": self.model, **given}, type(self).model_fields)
 
     def with_options(self, **changes: Any) -> Self:

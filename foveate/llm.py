@@ -71,6 +71,7 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
+        separate_reasoning: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         detail: Detail | None = None,
@@ -93,7 +94,7 @@ class LLM:
                 tools=tools,
                 tool_choice=tool_choice,
                 parallel_tool_calls=parallel_tool_calls,
-                separates_reasoning=True,
+                separates_reasoning=separate_reasoning or bool(tools),
             )
             for conversation in conversations
         ]

@@ -53,4 +53,5 @@ jobs:
           # shellcheck disable=SC1091
           source .ci/install
           uv pip install --quiet --group clients
+          install_packages qemu-aarch64:qemu-user aarch64-linux-gnu-g++:g++-aarch64-linux-gnu
           sudo --preserve-env env "PATH=$PATH" pytest -m slow --durations=20 ${{ matrix.tests }}

@@ -14,6 +14,7 @@ from foveate.processors.media.sources import MediaKind, redact_url, scheme_of
 from foveate.workers.config.options import EngineOptions
 
 _MAX_URL_LENGTH = 2**14
+_DEFAULT_VIDEO_LIMIT = 4
 _DOWNLOADS_AT_ONCE = 64  # for one request
 
 
@@ -74,7 +75,8 @@ class MediaLoader:
 
 
 def _check_count(kind: MediaKind, count: int, options: EngineOptions) -> None:
-    if count > (limit := (options.limit_mm_per_prompt or {}).get(kind, count)):
+    limits = {"video": _DEFAULT_VIDEO_LIMIT, **(options.limit_mm_per_prompt or {})}
+    if count > (limit := limits.get(kind, count)):
         message = f"The request has {count} {kind}s, and the limit is {limit}: send fewer"
         raise ApiError(400, f"{message}, or raise --limit-mm-per-prompt.", "messages")
 

@@ -115,7 +115,7 @@ def test_a_command_line_of_vllm(caplog):
         seed=5,
         enforce_eager=True,
         gpu_memory_utilization=0.8,
-        limit_mm_per_prompt={"image": 2, "video": 4},
+        limit_mm_per_prompt={"image": 2},
         enable_prefix_caching=False,
     )
     assert "disable_log_stats is not needed" in caplog.text

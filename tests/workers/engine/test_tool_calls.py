@@ -74,6 +74,7 @@ def written(llm, style, message):
 
 
 def answer(llm, script, params=GREEDY, style="hermes", **options):
+    options.setdefault("separate_reasoning", True)
     with scripted(llm, script):
         return llm.chat([USER], params, False, chat_template=TEMPLATES[style], **options)[
             0
@@ -141,6 +142,11 @@ def test_a_grammar_starts_after_the_reasoning(llm):
     short = SamplingParams(temperature=0, max_tokens=9, structured_outputs={"choice": ["a"]})
     output = answer(llm, "Hm", short, **options)
     assert (len(output.token_ids), output.finish_reason) == (9, "length")
+
+
+def test_a_plain_chat_keeps_the_reasoning_in_its_text(llm):
+    output = answer(llm, "<think>Oh</think>Yes", separate_reasoning=False)
+    assert (output.reasoning, output.text) == (None, "<think>Oh</think>Yes")
 
 
 def test_the_model_opens_its_reasoning(llm):

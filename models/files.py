@@ -99,7 +99,8 @@ def resolve_files(request: FileRequest) -> ModelFiles:
     name, revision = files.base_model
     with base_model_errors(request.model, name):
         base = _resolve_one(replace(request, model=name, revision=revision, part="base"))
-    warn_of_unused_files(files.folder, base.folder, _SMALL_FILES)
+    if not request.commits:  # or an earlier call has warned
+        warn_of_unused_files(files.folder, base.folder, _SMALL_FILES)
     digests = {**base.digests, **files.digests}
     if commit := base.commits.get(name):
         digests["the base model's commit"] = commit

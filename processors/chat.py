@@ -10,7 +10,8 @@ from foveate.models.errors import ModelError
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors import jinja
 from foveate.processors.errors import RequestError
-from foveate.processors.prompts import Chat, Message, VideoInput, as_mapping
+from foveate.processors.prompt_parsing import as_mapping
+from foveate.processors.prompts import Chat, Message, VideoInput
 
 TemplateMessages = list[dict[str, Any]]
 MessageFormatter = Callable[[Sequence[Message]], TemplateMessages]

@@ -33,6 +33,7 @@ from foveate.processors.media.pdf import one_prompt
 from foveate.processors.media.pixel_budget import PixelBudget
 from foveate.processors.media.preview import preview_url
 from foveate.processors.media.videos import split_videos
+from foveate.processors.prompt_parsing import as_mapping, parse_messages, parse_prompt
 from foveate.processors.prompt_planner import Media, PlannedPrompt, PromptImage, PromptPlanner
 from foveate.processors.prompts import (
     Chat,
@@ -42,9 +43,6 @@ from foveate.processors.prompts import (
     PromptInput,
     RawPrompt,
     VideoInput,
-    as_mapping,
-    parse_messages,
-    parse_prompt,
 )
 from foveate.processors.settings import ProcessorSettings
 from foveate.processors.tokenizer import unescape

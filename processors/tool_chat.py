@@ -10,7 +10,8 @@ from typing import Any, Self
 from foveate.processors import cost
 from foveate.processors.errors import RequestError
 from foveate.processors.markers import Markers
-from foveate.processors.prompts import Chat, Message, Part, as_mapping
+from foveate.processors.prompt_parsing import as_mapping
+from foveate.processors.prompts import Chat, Message, Part
 from foveate.processors.reply_format import (
     PLAIN_TOOL_FORMAT,
     ReplyFormat,

@@ -20,7 +20,8 @@ from foveate.processors.media.sources import (
 )
 from foveate.processors.media.video_formats import is_video
 from foveate.processors.media.videos import frame_files, with_frame_files
-from foveate.processors.prompts import Chat, Part, VideoInput, as_part, parse_messages
+from foveate.processors.prompt_parsing import parse_messages
+from foveate.processors.prompts import Chat, Part, VideoInput, as_part
 
 Fetch = Callable[[str, int], EncodedImage]
 

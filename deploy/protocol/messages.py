@@ -5,11 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from foveate.deploy.protocol.fields import Fields
+from foveate.processors.prompt_parsing import TEXT_PARTS
 from foveate.processors.prompts import (
     FILE_ID_ADVICE,
     IMAGE_OPTIONS,
     PAGE_OPTIONS,
-    TEXT_PARTS,
     VIDEO_OPTIONS,
     file_url,
 )

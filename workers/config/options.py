@@ -1,7 +1,6 @@
 """The engine options, which `LLM`, Ray Data, the commands and the server all take."""
 
 import os
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +10,19 @@ from foveate.models.errors import suggestion
 from foveate.models.files import FileRequest
 from foveate.models.lora import LoraConfig
 from foveate.processors.media.sources import ImageLimits
-from foveate.workers.config.checks import check_choice, check_int, invalid, unchecked
+from foveate.workers.config.checks import invalid, unchecked
 from foveate.workers.config.declaration import check_options, option
 from foveate.workers.config.lora import check_lora_modules
+from foveate.workers.config.option_checks import (
+    check_context_length,
+    check_device,
+    check_dtype,
+    check_folder,
+    check_image_limit,
+    check_kv_cache_dtype,
+    check_model,
+    check_model_impl,
+)
 from foveate.workers.config.speculative import (
     VERIFY_ROWS,
     SpeculativeConfig,
@@ -35,58 +44,6 @@ _LORA_COMMANDS = ("batch", "serve", "plan")
 _DEFAULT_LORAS = 4
 _DEFAULT_LORA_RANK = 16
 _MOST_DEFAULT_TOKENS = 2**16  # more than any plan gives a step
-_DTYPES = ("auto", "float32", "bfloat16", "float16")
-_DTYPE_ALIASES = {"float": "float32", "half": "float16"}
-_SUFFIXES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
-
-
-def _check_model(name: str, value: object) -> str:
-    if not (isinstance(value, str) and value):
-        raise invalid(name, "a hub id or a folder", value)
-    return value
-
-
-def _check_model_impl(name: str, value: object) -> Any:
-    impl = "native" if value == "vllm" else value
-    return check_choice(name, impl, ("auto", "native", "transformers_tower", "transformers"))
-
-
-def _check_image_limit(name: str, value: object) -> object:
-    # vLLM scripts turn other modalities off with a 0, and here they are always off.
-    known = ("image", "video")
-    if not isinstance(value, Mapping) or any(value[key] != 0 for key in value if key not in known):
-        raise invalid(name, "a dict like {'image': 4, 'video': 1}", value)
-    for limit in value.values():
-        check_int(name, limit, 0)
-    return value
-
-
-def _check_device(name: str, value: object) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(value)):
-        raise invalid(name, "auto, cpu, cuda or cuda:N", str(value))
-    return str(value)
-
-
-def _check_dtype(name: str, value: object) -> Any:
-    dtype = str(value).removeprefix("torch.")
-    return check_choice(name, _DTYPE_ALIASES.get(dtype, dtype), _DTYPES)
-
-
-def _check_kv_cache_dtype(name: str, value: object) -> Any:
-    return check_choice(name, "fp8" if value == "fp8_e4m3" else value, ("auto", "fp8"))
-
-
-def _check_context_length(name: str, value: object) -> int | None:
-    if value in ("auto", -1, "-1"):
-        return None
-    match = re.fullmatch(r"(\d+)([kKmM]?)", str(value))
-    return check_int(name, int(match[1]) * _SUFFIXES[match[2]] if match else value, 1)
-
-
-def _check_folder(name: str, value: object) -> str:
-    if not isinstance(value, str) or not Path(value).expanduser().is_dir():
-        raise invalid(name, "a folder", value)
-    return value
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -97,7 +54,7 @@ class EngineOptions:
     model: str = option(
         DEFAULT_MODEL,
         "A hub id or a folder.",
-        check=_check_model,
+        check=check_model,
         commands=("ask", "batch"),  # the other commands take it as an argument
         flag_has_default=True,
     )
@@ -124,7 +81,7 @@ class EngineOptions:
         "auto",
         "auto, native, transformers_tower or transformers. Each is slower than the one before, "
         "and runs more models.",
-        check=_check_model_impl,
+        check=check_model_impl,
         commands=_ALL_COMMANDS,
     )
     chat_template: str | None = option(
@@ -160,7 +117,7 @@ class EngineOptions:
     limit_mm_per_prompt: Mapping[str, int] | None = option(
         None,
         'The most images and videos in a prompt, as {"image": 4, "video": 1}.',
-        check=_check_image_limit,
+        check=check_image_limit,
         commands=_INFERENCE_COMMANDS,
     )
     max_image_pixels: int = option(ImageLimits().max_pixels, "Larger images are refused.", min=1)
@@ -208,8 +165,8 @@ class EngineOptions:
     )
 
     # Devices
-    device: str = option("auto", "auto, cpu, cuda or cuda:N.", check=_check_device)
-    dtype: str = option("auto", "auto, float32, bfloat16 or float16.", check=_check_dtype)
+    device: str = option("auto", "auto, cpu, cuda or cuda:N.", check=check_device)
+    dtype: str = option("auto", "auto, float32, bfloat16 or float16.", check=check_dtype)
     quantization: Quantization | None = option(
         None,
         "int8 or int4: smaller decoder weights. w8a8 (CPU) or fp8: 8-bit arithmetic too. "
@@ -231,7 +188,7 @@ class EngineOptions:
     max_model_len: int | None = option(
         None,
         "The most tokens in a prompt and its answer, such as 8192 or 8K.",
-        check=_check_context_length,
+        check=check_context_length,
         flag_type=str,
     )
     max_num_seqs: int = option(256, "The most answers in progress.", min=1)
@@ -257,7 +214,7 @@ class EngineOptions:
     )
     kv_cache_memory_bytes: int | None = option(None, "The size of the KV cache.", min=1)
     kv_cache_dtype: Literal["auto", "fp8"] = option(
-        "auto", "auto: the model's dtype. fp8: half of that, on a GPU.", check=_check_kv_cache_dtype
+        "auto", "auto: the model's dtype. fp8: half of that, on a GPU.", check=check_kv_cache_dtype
     )
     block_size: int | None = option(None, "Tokens in a block of the KV cache.", min=1)
     enable_prefix_caching: bool | None = option(
@@ -272,7 +229,7 @@ class EngineOptions:
     allowed_local_media_path: str | None = option(
         None,
         "A folder from which file:// URLs may be read.",
-        check=_check_folder,
+        check=check_folder,
         commands=("serve",),
     )
     seed: int = option(

@@ -13,7 +13,8 @@ from foveate.deploy.config import ServerConfig
 from foveate.deploy.gateway.media import MediaLoader
 from foveate.deploy.protocol.errors import ApiError
 from foveate.deploy.protocol.requests import ChatRequest
-from foveate.processors.prompts import VideoInput, parse_messages
+from foveate.processors.prompt_parsing import parse_messages
+from foveate.processors.prompts import VideoInput
 from tests.support.pictures import encoded
 from tests.support.server import Server
 from tests.support.video_cases import save_checkpoint

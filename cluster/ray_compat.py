@@ -52,6 +52,7 @@ SERVE_PROXY_CALLBACK_ENV = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"
 # the model shows as starting until Serve gives up or the request times out.
 SERVE_START_FAILED = "failed to start"
 SERVE_UNSCHEDULABLE = "to be scheduled"
+NODE_RESOURCES_ENV = "RAY_OVERRIDE_RESOURCES"  # JSON, for a node that starts
 HEAD_RESOURCE = "node:__internal_head__"  # only the head node has it
 
 _CONNECT = "ray._private.worker.connect"

@@ -18,6 +18,7 @@ from benchmarks.client import question
 from benchmarks.cpu_profile import cpu_profile
 from benchmarks.served import running_server
 from benchmarks.workloads import DESCRIBE
+from foveate.cluster.ray_compat import NODE_RESOURCES_ENV
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def batch(job: Job) -> list[Gap]:
     output = job.images.with_name("answers")
     flags = ["--model", job.model, "--max-num-seqs", job.answers, "--max-tokens", job.tokens]
     # With a logical GPU, the job sizes its batches as for a real one.
-    gpu = {"RAY_OVERRIDE_RESOURCES": '{"GPU": 1}'}
+    gpu = {NODE_RESOURCES_ENV: '{"GPU": 1}'}
     _run("foveate", "batch", job.images, output, "--prompt", DESCRIBE, *flags, **gpu)
     return []
 

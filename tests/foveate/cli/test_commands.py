@@ -58,6 +58,8 @@ def test_help_imports_nothing_heavy():
 def test_every_option_has_a_flag():
     # A token on a command line would show in `ps`, and these commands read the user's files.
     without = {"hf_token", "allowed_local_media_path", "seed", "max_logprobs"}
+    # `ask` has one request, and takes its adapter as the model.
+    without |= {"enable_lora", "lora_modules", "max_loras", "max_lora_rank", "max_cpu_loras"}
     flags = inspect.signature(ask).parameters.keys() - {"seed"}  # that is the sampling seed
     assert {option.name for option in fields(EngineOptions)} - flags == without
 

@@ -118,7 +118,7 @@ def test_a_message_does_not_grow_with_the_answer(llm, monkeypatch):
         assert max(own[-8:]) <= max(own[2:10]) + 8  # larger numbers take a byte more
 
 
-def test_the_interpreters_settings_change_only_while_a_gpu_has_work(llm, monkeypatch):
+def test_the_interpreters_settings_change_only_while_a_gpu_has_work(llm, monkeypatch, request):
     class Cycle:
         pass
 
@@ -133,6 +133,10 @@ def test_the_interpreters_settings_change_only_while_a_gpu_has_work(llm, monkeyp
         gc.collect(0)
         seen.append((*settings(), reference()))
 
+    # The tests' sitecustomize has a callback that sets the thresholds too.
+    callbacks = gc.callbacks.copy()
+    gc.callbacks.clear()
+    request.addfinalizer(lambda: gc.callbacks.extend(callbacks))
     wait_until(lambda: gc.get_threshold()[2] < 2**20 and sys.getswitchinterval() > 2e-4)
     before = settings()
     seen = []

@@ -90,7 +90,11 @@ def test_a_step_stays_on_the_device(checker, tiny, built, name, quantization):
         sent.append([(tensor.dtype, tensor.ndim) for tensor in checker.uploads])
     joined = (torch.uint8, 1)  # the step's pixels, its indices, or the sampler's settings
     places = [(torch.int32, 2)] * runner._model.config.tower.rope  # of a packed tower's patches
-    assert sent == [[joined, *places, joined], [joined] * 2, [joined]]
+    # A new sequence's logit_bias and allowed tokens go once, and stay.
+    limits = sum(
+        bool(own.logit_bias) + bool(own.allowed) for own in steps[1].sampling.added.values()
+    )
+    assert sent == [[joined, *places, joined], [joined] * (2 + limits), [joined]]
     assert checker.launches > 30
 
 

@@ -18,6 +18,8 @@ from foveate.workers.memory.plan import MemoryPlan, check_context
 logger = logging.getLogger(__name__)
 
 _PROMPT_TOKENS_PER_BATCH = {"cpu": 4096, "cuda": 16384}
+# Their positions count images across the batch, so an answer would depend on the other requests.
+_UNBATCHED_MODEL_TYPES = ("hunyuan_vl",)
 
 
 def stop_token_ids(generation: frozenset[int], config: Any, tokenizer: Tokenizer) -> frozenset[int]:
@@ -36,6 +38,7 @@ class TransformersEngineBuilder(EngineBuilder):
         self.processor = TransformersProcessor(files, config, settings)
         self._tokenizer = self.processor.tokenizer
 
+        self._max_rows = 1 if config.model_type in _UNBATCHED_MODEL_TYPES else options.max_num_seqs
         self._eos_ids = stop_token_ids(self._generation_eos_ids, config, self._tokenizer)
         accepted = inspect.signature(model_class(files, config).forward)
         can_pad = {"attention_mask", "position_ids"} <= accepted.parameters.keys()
@@ -50,5 +53,5 @@ class TransformersEngineBuilder(EngineBuilder):
         if self.options.speculative.ngram:
             logger.warning("speculative_config has no effect: this backend verifies no drafts.")
         return StaticBatchScheduler(
-            self.options.max_num_seqs, _PROMPT_TOKENS_PER_BATCH[model.device_type], self._pad_id
+            self._max_rows, _PROMPT_TOKENS_PER_BATCH[model.device_type], self._pad_id
         )

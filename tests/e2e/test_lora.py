@@ -152,8 +152,9 @@ def test_fused_modules_a_skipped_block_and_separators_behind_the_projector(check
 
 @pytest.mark.slow
 def test_real_smolvlm(smolvlm, tmp_path):
-    cases = [Case("What is this?", [photograph("chelsea.png")], {"do_image_splitting": False})]
-    tuned = two_adapters(lambda: Reference(smolvlm), tmp_path, cases, 12, std=0.03)
+    question = "Describe this image in detail."
+    cases = [Case(question, [photograph("chelsea.png")], {"do_image_splitting": False})]
+    tuned = two_adapters(lambda: Reference(smolvlm), tmp_path, cases, 12, std=0.05)
     base = [Reference(smolvlm).answer(cases[0])]
     with LLM(smolvlm, dtype="float32", enable_lora=True) as llm:
         for _ in ("cold", "warm"):

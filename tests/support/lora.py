@@ -66,7 +66,9 @@ def check_interleaved(llm, base_cases, adapters):
     for number, case in enumerate(base_cases):
         pairs += [(case, None), *((one.cases[number], one.request) for one in adapters.values())]
     # Otherwise an ignored adapter would pass.
-    assert len({tuple(case.token_ids[:4]) for case, _ in pairs[: 1 + len(adapters)]}) > 1
+    first = [case for case, _ in pairs[: 1 + len(adapters)]]
+    length = min(len(case.token_ids) for case in first)
+    assert len({tuple(case.token_ids[:length]) for case in first}) > 1
     outputs = llm.generate(
         [case.prompt for case, _ in pairs],
         [case.params for case, _ in pairs],

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from benchmarks.limit import Limit
-from benchmarks.results import LABELS, OURS, Results
-from benchmarks.worker import Worker
-from benchmarks.workloads import WORKLOADS
+from benchmarks.support.limit import Limit
+from benchmarks.support.results import LABELS, OURS, Results
+from benchmarks.support.worker import Worker
+from benchmarks.support.workloads import WORKLOADS
 from foveate.workers.memory.machine import usable_cores
 
 
@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="an image to write; it needs matplotlib")
     arguments = parser.parse_args()
     if arguments.plot:
-        from benchmarks.plot import plot
+        from benchmarks.support.plot import plot
 
     threads = arguments.threads
     limits = []

@@ -26,7 +26,7 @@ from foveate import LLM, ModelError
 from foveate.models.hf_backend.tower import TransformersTower
 from foveate.workers.hf_backend.model_runner import GenerateRunner
 from tests.support import architectures
-from tests.support.architecture_recipes import RECIPES
+from tests.support.checkpoints.architecture_recipes import RECIPES
 
 NATIVE = "native"
 OUR_DECODER = "our decoder"

@@ -18,8 +18,8 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.engines import MODEL
-from benchmarks.workloads import DESCRIBE, photograph
+from benchmarks.support.engines import MODEL
+from benchmarks.support.workloads import DESCRIBE, photograph
 from foveate import LLM, SamplingParams
 from foveate.processors.prompts import ask_about
 
@@ -104,7 +104,7 @@ def _resume(folder: Path, counts: list[int]) -> None:
 
 
 def _tiny_job(folder: Path) -> tuple[list[object], list[str]]:
-    from tests.support.idefics3 import save_tiny_checkpoint
+    from tests.support.checkpoints.idefics3 import save_tiny_checkpoint
 
     names = [f"{n}.jpg" for n in range(100)]
     for name in names:

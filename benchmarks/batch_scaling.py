@@ -13,7 +13,7 @@ from typing import NamedTuple
 import psutil
 import pyarrow.parquet as pq
 
-from benchmarks.workloads import photograph
+from benchmarks.support.workloads import photograph
 
 _ROWS_PER_SECOND = 40  # of one replica
 _SECONDS = 30
@@ -26,7 +26,7 @@ class Cost(NamedTuple):
 
 
 def main() -> None:
-    from tests.support.idefics3 import save_tiny_checkpoint
+    from tests.support.checkpoints.idefics3 import save_tiny_checkpoint
     from tests.support.stand_in import stand_in_cluster
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks.batch_scaling", description=__doc__)

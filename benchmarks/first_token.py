@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from benchmarks.limit import Limit
-from benchmarks.random_models import QWEN, bytes_per_token, save_weights
-from benchmarks.workloads import photograph
+from benchmarks.support.limit import Limit
+from benchmarks.support.random_models import QWEN, bytes_per_token, save_weights
+from benchmarks.support.workloads import photograph
 from foveate import LLM, SamplingParams
 from foveate.workers.memory.machine import usable_cores
 
@@ -48,7 +48,7 @@ def _run_foveate(folder: Path, size: tuple[int, int], seed: str) -> Run:
 
 @functools.cache
 def _peer(folder: Path, dtype: str) -> Any:
-    from tests.support import qwen_vl
+    from tests.support.checkpoints import qwen_vl
 
     return qwen_vl.reference(folder, getattr(torch, dtype))
 

@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 from transformers import AutoProcessor
 
-from benchmarks.engines import MODEL
-from benchmarks.workloads import photograph
+from benchmarks.support.engines import MODEL
+from benchmarks.support.workloads import photograph
 from foveate.models.files import resolve_files
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.startup import make_builder

@@ -22,9 +22,9 @@ from statistics import median
 
 import psutil
 
-from benchmarks.costly_requests import CHAT, KINDS, Kind, about, blank_png
 from benchmarks.served import running_server
-from tests.support.idefics3 import save_tiny_checkpoint
+from benchmarks.support.costly_requests import CHAT, KINDS, Kind, about, blank_png
+from tests.support.checkpoints.idefics3 import save_tiny_checkpoint
 
 _MAX_RATIO = 3
 _MAX_HEALTH_SECONDS = 1

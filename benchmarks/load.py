@@ -8,8 +8,8 @@ import uuid
 
 import numpy as np
 
-from benchmarks.client import Client, Timing, data_url, question
-from benchmarks.workloads import DESCRIBE, photograph
+from benchmarks.support.client import Client, Timing, data_url, question
+from benchmarks.support.workloads import DESCRIBE, photograph
 
 _COLUMNS = (
     *("Image", "Clients", "Prompt tokens", "First token, s", "A token, ms"),

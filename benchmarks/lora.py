@@ -12,7 +12,7 @@ import peft
 import torch
 import transformers
 
-from benchmarks.workloads import DESCRIBE, photograph
+from benchmarks.support.workloads import DESCRIBE, photograph
 from foveate import LLM, LoRARequest, SamplingParams
 from foveate.workers.config.options import DEFAULT_MODEL
 

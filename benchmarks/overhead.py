@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
 
-from benchmarks.engines import MODEL
-from benchmarks.step_timer import REQUESTS, RUNNING
+from benchmarks.support.engines import MODEL
+from benchmarks.support.step_timer import REQUESTS, RUNNING
 
 Timer = Callable[[str, int], dict[str, float]]
 
@@ -23,7 +23,7 @@ Timer = Callable[[str, int], dict[str, float]]
 @contextlib.contextmanager
 def step_timer(checkout: Path, model: str) -> Iterator[Timer]:
     """A process that times the engine of that checkout."""
-    command = [sys.executable, "-P", str(Path(__file__).with_name("step_timer.py")), model]
+    command = [sys.executable, "-P", str(Path(__file__).parent / "support/step_timer.py"), model]
     env = os.environ | {"PYTHONPATH": str(checkout.resolve()), "OMP_NUM_THREADS": "1"}
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env, text=True) as process:

@@ -17,8 +17,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from benchmarks import engines, pages
-from benchmarks.simulated_fp8 import simulated_fp8
+from benchmarks import pages
+from benchmarks.support import engines
+from benchmarks.support.simulated_fp8 import simulated_fp8
 from foveate import LLM, SamplingParams
 from foveate.models.layers.decoder import Decoder
 from foveate.processors.prompts import Chat

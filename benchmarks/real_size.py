@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from benchmarks.limit import Limit
-from benchmarks.random_models import (
+from benchmarks.support.limit import Limit
+from benchmarks.support.random_models import (
     DEEPSEEK,
     PHI,
     QWEN,
@@ -23,8 +23,8 @@ from benchmarks.random_models import (
     bytes_per_token,
     save_weights,
 )
-from benchmarks.worker import peak_memory
-from benchmarks.workloads import photograph
+from benchmarks.support.worker import peak_memory
+from benchmarks.support.workloads import photograph
 from foveate import LLM, SamplingParams
 from foveate.models.families.loader import read_model_config
 from foveate.models.footprint import bytes_held

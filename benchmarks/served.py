@@ -16,11 +16,11 @@ from statistics import median
 import psutil
 from PIL import Image
 
-from benchmarks.client import data_url
-from benchmarks.cpu_profile import cpu_profile
-from benchmarks.engines import MODEL, Endpoint, Foveate
-from benchmarks.worker import measure, warm_up
-from benchmarks.workloads import WORKLOADS
+from benchmarks.support.client import data_url
+from benchmarks.support.cpu_profile import cpu_profile
+from benchmarks.support.engines import MODEL, Endpoint, Foveate
+from benchmarks.support.worker import measure, warm_up
+from benchmarks.support.workloads import WORKLOADS
 from foveate.workers.memory.machine import usable_cores
 
 

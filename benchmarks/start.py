@@ -7,8 +7,8 @@ import sys
 import time
 from statistics import median
 
-from benchmarks.engines import MODEL
-from benchmarks.workloads import DESCRIBE
+from benchmarks.support.engines import MODEL
+from benchmarks.support.workloads import DESCRIBE
 
 _IMAGE = "examples/images/stop_sign.jpg"
 _SCRIPT = f"""

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from benchmarks.worker import peak_memory
-from benchmarks.workloads import photograph
+from benchmarks.support.worker import peak_memory
+from benchmarks.support.workloads import photograph
 from foveate import LLM, SamplingParams
 from tests.support import architectures
 

@@ -7,7 +7,7 @@ from foveate.cluster.node.resolution import with_absolute_models
 from foveate.deploy.app import uses_gpus
 from foveate.deploy.config import ServedModelConfig, ServerConfig
 from foveate.models.files import resolve_files
-from foveate.processors.chat import given_template
+from foveate.processors.chat.template import given_template
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.memory.machine import usable_cores
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 from tqdm.auto import tqdm
 
 from foveate.cluster.launch import start_engine
-from foveate.processors.chat import given_template
+from foveate.processors.chat.template import given_template
 from foveate.processors.prompts import Chat, Detail, PromptInput
 from foveate.workers.config.engine_args import EngineArgs
 from foveate.workers.config.lora import LoRARequest

@@ -6,8 +6,8 @@ from dataclasses import replace
 from inspect import getattr_static
 
 from foveate.models.families.base import ModelConfig
-from foveate.models.kernels.case_inputs import DeltaSizes
-from foveate.models.kernels.cases import Case, Sizes, error_of, kernel_cases
+from foveate.models.kernels.cases.inputs import DeltaSizes
+from foveate.models.kernels.cases.suite import Case, Sizes, error_of, kernel_cases
 from foveate.models.kernels.fp8 import FP8
 from foveate.models.kernels.quantized import INT8, Scheme
 from foveate.models.kernels.reference import Kernels

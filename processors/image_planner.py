@@ -13,7 +13,7 @@ from foveate.processors.layout import (
     ImagePlan,
     Size,
 )
-from foveate.processors.media.videos import OpenedVideo
+from foveate.processors.media.video.videos import OpenedVideo
 from foveate.processors.prompts import (
     Detail,
 )

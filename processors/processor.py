@@ -12,7 +12,9 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 
 from foveate.processors import cost
-from foveate.processors.chat import AsText, apply_template
+from foveate.processors.chat.markers import Markers
+from foveate.processors.chat.template import AsText, apply_template
+from foveate.processors.chat.tool_chat import ToolChat
 from foveate.processors.documents import expand_documents
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.families.base import FamilyProcessor
@@ -26,13 +28,12 @@ from foveate.processors.layout import (
     PromptSize,
     VideoSize,
 )
-from foveate.processors.markers import Markers
 from foveate.processors.media.admission import charge_decoding, text_layer
 from foveate.processors.media.cache import MediaCache
-from foveate.processors.media.pdf import one_prompt
+from foveate.processors.media.pdf.reader import one_prompt
 from foveate.processors.media.pixel_budget import PixelBudget
 from foveate.processors.media.preview import preview_url
-from foveate.processors.media.videos import split_videos
+from foveate.processors.media.video.videos import split_videos
 from foveate.processors.prompt_parsing import as_mapping, parse_messages, parse_prompt
 from foveate.processors.prompt_planner import Media, PlannedPrompt, PromptImage, PromptPlanner
 from foveate.processors.prompts import (
@@ -46,7 +47,6 @@ from foveate.processors.prompts import (
 )
 from foveate.processors.settings import ProcessorSettings
 from foveate.processors.tokenizer import unescape
-from foveate.processors.tool_chat import ToolChat
 
 _VIDEO_TYPE = re.compile(r"""['"]video['"]""")  # in a template that places videos itself
 

@@ -15,7 +15,7 @@ from foveate.processors.layout import ImagePlan
 from foveate.processors.media.admission import open_images
 from foveate.processors.media.cache import MediaCache
 from foveate.processors.media.images import OpenedImage
-from foveate.processors.media.videos import OpenedVideo, open_video
+from foveate.processors.media.video.videos import OpenedVideo, open_video
 from foveate.processors.prompts import Prompt, VideoInput
 from foveate.processors.settings import ProcessorSettings
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from foveate.processors.media.video.videos import split_videos
 from foveate.processors.media.video_formats import is_video
-from foveate.processors.media.videos import split_videos
 from foveate.processors.prompts import VideoInput
 
 

@@ -11,10 +11,10 @@ import pytest
 from foveate import LLM, ModelError
 from foveate.models.files import FileRequest, resolve_files
 from foveate.models.loading.remote_code import use_modules_cache
-from tests.support.built import build
-from tests.support.idefics3 import SMOLVLM, Reference, few_cases, save_tiny_checkpoint
-from tests.support.lora import two_adapters
-from tests.support.recipes import CARRIED, materialize
+from tests.support.checkpoints.built import build
+from tests.support.checkpoints.idefics3 import SMOLVLM, Reference, few_cases, save_tiny_checkpoint
+from tests.support.checkpoints.lora import two_adapters
+from tests.support.checkpoints.recipes import CARRIED, materialize
 from tests.support.remote import save_toy, toy_answers
 
 

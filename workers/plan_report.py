@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from foveate.models.errors import ModelError
 from foveate.models.files import ModelFiles, resolve_files
 from foveate.processors.families.base import load_family_processor
-from foveate.processors.hf_tower import TowerProcessor
+from foveate.processors.hf_backend.tower import TowerProcessor
 from foveate.processors.image_planner import ImagePlanner
 from foveate.processors.layout import Size
 from foveate.processors.settings import ProcessorSettings

@@ -17,8 +17,8 @@ from PIL import Image
 
 from benchmarks.card import ways
 from benchmarks.card.device import LOG_VARIABLE, STEP_VARIABLE
-from benchmarks.engines import MODEL
-from benchmarks.workloads import photograph
+from benchmarks.support.engines import MODEL
+from benchmarks.support.workloads import photograph
 from foveate.models.files import resolve_files
 from foveate.processors.prompts import Chat
 from foveate.workers.config.options import EngineOptions

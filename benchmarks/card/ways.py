@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import aiohttp
 
-from benchmarks.client import question
-from benchmarks.cpu_profile import cpu_profile
 from benchmarks.served import running_server
-from benchmarks.workloads import DESCRIBE
+from benchmarks.support.client import question
+from benchmarks.support.cpu_profile import cpu_profile
+from benchmarks.support.workloads import DESCRIBE
 from foveate.cluster.ray_compat import NODE_RESOURCES_ENV
 
 

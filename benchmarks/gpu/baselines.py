@@ -25,8 +25,8 @@ from foveate.models.families.base import ModelConfig
 from foveate.processors.prompts import Chat
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.memory.devices import default_dtype
-from tests.support import qwen_vl
-from tests.support.idefics3 import Case
+from tests.support.checkpoints import qwen_vl
+from tests.support.checkpoints.idefics3 import Case
 
 
 class _Qwen:

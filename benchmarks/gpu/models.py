@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.gpu.runner import Context
-from benchmarks.random_models import DEEPSEEK, PHI, QWEN, save_weights
-from tests.support import qwen_vl
+from benchmarks.support.random_models import DEEPSEEK, PHI, QWEN, save_weights
+from tests.support.checkpoints import qwen_vl
 
 RANDOM_MODELS = {model.name: model for model in (QWEN, PHI, DEEPSEEK)}
 

@@ -25,11 +25,11 @@ from foveate.models.kernels.reference import Kernels
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.workers import loading
 from foveate.workers.memory.devices import default_dtype
-from tests.support import idefics3, qwen_vl
 from tests.support.answers import Expected, greedy
-from tests.support.built import BUILDERS, questions
+from tests.support.checkpoints import idefics3, qwen_vl
+from tests.support.checkpoints.built import BUILDERS, questions
+from tests.support.checkpoints.recipes import CARRIED, NAMES, load_cases, materialize
 from tests.support.pictures import picture
-from tests.support.recipes import CARRIED, NAMES, load_cases, materialize
 
 _ALLOWED_RATIO = 3  # of the mean errors
 _TOP = 5  # logprobs that are compared at each step
@@ -56,7 +56,9 @@ def tiny(context: Context, family: Family) -> None:
             cases = questions()[1 : 3 if context.rehearsal else None]
             _with_transformers(context, family.model_type, folder, open_reference(folder), cases)
             return
-    raise LookupError(f"tests/support/built.py builds no checkpoint of {family.architecture}")
+    raise LookupError(
+        f"tests/support/checkpoints/built.py builds no checkpoint of {family.architecture}"
+    )
 
 
 def real_size(context: Context) -> None:

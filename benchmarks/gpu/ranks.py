@@ -25,7 +25,7 @@ from foveate.workers.executor import Executor, Step, StepOutput
 from foveate.workers.loading import RankInfo, load_runner
 from foveate.workers.sampling.metadata import SamplingMetadata
 from foveate.workers.startup import make_builder
-from tests.support.built import build
+from tests.support.checkpoints.built import build
 
 _ALL_REDUCE_ROUNDS = 100
 _ALL_REDUCE_ROWS = (1, 256)  # of 4,096 numbers, as in a decode step of a 7B model

@@ -14,7 +14,7 @@ from PIL import Image
 
 from benchmarks.gpu.models import RANDOM_MODELS, checkpoint
 from benchmarks.gpu.runner import Context
-from benchmarks.random_models import bytes_per_token
+from benchmarks.support.random_models import bytes_per_token
 from foveate import LLM, ModelError, SamplingParams
 from foveate.models.families.loader import read_model_config
 from foveate.models.loading.checkpoint import Checkpoint
@@ -98,13 +98,13 @@ class LocalEngine(NamedTuple):
 
 class PeerEngine:
     def __init__(self, url: str, model: str | None) -> None:
-        from benchmarks import client  # it needs aiohttp
+        from benchmarks.support import client
 
         self._client = client.Client(url, model)
         self.model = self._client.model
 
     def answer(self, requests: list[Request], tokens: int, kind: str = "greedy") -> Answered:
-        from benchmarks.client import data_url, question
+        from benchmarks.support.client import data_url, question
 
         bodies = [
             question(image and data_url(image, "JPEG"), text, tokens, stream=False) | KINDS[kind]

@@ -15,8 +15,8 @@ from torch import Tensor
 from benchmarks.gpu.runner import Context
 from benchmarks.gpu.speed import seconds_of
 from benchmarks.gpu.tasks import Sweep
-from foveate.models.kernels import cache_cases
-from foveate.models.kernels.cases import TOLERANCES, CaseInputs, relative_error
+from foveate.models.kernels.cases import cache as cache_cases
+from foveate.models.kernels.cases.suite import TOLERANCES, CaseInputs, relative_error
 from foveate.models.kernels.datatypes import PartialAttention
 from foveate.models.kernels.fp8 import takes_fp8_inputs
 from foveate.models.kernels.gpu.launch import TUNED_TILES, AnyTile, GpuProperties

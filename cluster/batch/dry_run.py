@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from foveate.cluster.batch.plan import Plan
+from foveate.cluster.batch.planning.plan import Plan
 from foveate.cluster.batch.spec import JobSpec
 from foveate.cluster.batch.tasks import Tasks, load
 from foveate.cluster.data.fetching import has_remote_images, has_videos, with_fetched_images

@@ -13,16 +13,16 @@ from typing import Self
 import ray
 from ray.exceptions import RayError
 
-from foveate.cluster.batch.committer import Committer
-from foveate.cluster.batch.export import export
+from foveate.cluster.batch.export.table import export
 from foveate.cluster.batch.first_rows import Blocks, FirstRows
-from foveate.cluster.batch.lease import exclusive
-from foveate.cluster.batch.plan import Plan
+from foveate.cluster.batch.output.committer import Committer
+from foveate.cluster.batch.output.lease import exclusive
+from foveate.cluster.batch.output.writer import sole_writer
+from foveate.cluster.batch.planning.plan import Plan
 from foveate.cluster.batch.progress import Progress
 from foveate.cluster.batch.spec import JobSpec
 from foveate.cluster.batch.summary import Summary
 from foveate.cluster.batch.tasks import TableRef, Tasks, unwrapping_errors
-from foveate.cluster.batch.writer import sole_writer
 from foveate.cluster.data.pools import ActorPools, ScalingConfig
 from foveate.cluster.data.stages import JobContext
 from foveate.cluster.embedded import check_embedded_gpus, reduce_background_load, shared_ray

@@ -13,11 +13,11 @@ import ray.data
 from numpy.typing import NDArray
 from ray.data.block import BlockAccessor
 
-from foveate.cluster.batch.committer import ROWS_PER_PART
-from foveate.cluster.batch.lease import exclusive
-from foveate.cluster.batch.output import OutputFolder, read_part
+from foveate.cluster.batch.output.committer import ROWS_PER_PART
+from foveate.cluster.batch.output.folder import OutputFolder, read_part
+from foveate.cluster.batch.output.lease import exclusive
+from foveate.cluster.batch.output.writer import PartWriter, sole_writer
 from foveate.cluster.batch.tasks import Tasks, groups, load
-from foveate.cluster.batch.writer import PartWriter, sole_writer
 from foveate.cluster.data.columns import choose_column
 from foveate.cluster.storage import Location, adopt_storage_settings, storage_settings
 from foveate.workers.config.checks import check_int

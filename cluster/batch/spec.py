@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from foveate.cluster.batch import record
-from foveate.cluster.batch.output import RECORD
+from foveate.cluster.batch.output import record
+from foveate.cluster.batch.output.folder import RECORD
 from foveate.cluster.batch.sources.options import InputOptions
 from foveate.cluster.data.stages import AnswerOptions
 from foveate.cluster.node.resolution import with_absolute_models
@@ -14,7 +14,7 @@ from foveate.cluster.storage import Location
 from foveate.models.files import ModelFiles, resolve_files
 from foveate.models.loading.adapter import read_adapter
 from foveate.models.loading.checkpoint import Checkpoint
-from foveate.processors.chat import given_template
+from foveate.processors.chat.template import given_template
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.prompts import VideoInput, ask_about
 from foveate.workers.config.checks import check_float

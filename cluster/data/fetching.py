@@ -18,8 +18,8 @@ from foveate.processors.media.sources import (
     resolve_source,
     scheme_of,
 )
+from foveate.processors.media.video.videos import frame_files, with_frame_files
 from foveate.processors.media.video_formats import is_video
-from foveate.processors.media.videos import frame_files, with_frame_files
 from foveate.processors.prompt_parsing import parse_messages
 from foveate.processors.prompts import Chat, Part, VideoInput, as_part
 

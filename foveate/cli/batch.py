@@ -76,7 +76,7 @@ def batch(
     sampling: Values,
 ) -> None:
     """Answer a question about each image or row. Run it again to resume."""
-    from foveate.cluster.batch.export import output_locations
+    from foveate.cluster.batch.export.table import output_locations
     from foveate.cluster.batch.job import BatchJob
     from foveate.cluster.batch.sources.options import InputOptions
     from foveate.cluster.batch.spec import JobSpec

@@ -43,7 +43,7 @@ def convert(
     sampling: Values,
 ) -> None:
     """Turn each document into one Markdown file. Run it again to resume."""
-    from foveate.cluster.batch import documents, markdown
+    from foveate.cluster.batch.export import documents, markdown
     from foveate.cluster.batch.job import BatchJob
     from foveate.cluster.batch.sources.options import InputOptions
     from foveate.cluster.batch.spec import JobSpec

@@ -12,8 +12,8 @@ def export(
     file: Annotated[str, typer.Argument(help="The .jsonl or .csv file to write or replace.")],
 ) -> None:
     """Write a batch job's rows as one JSON Lines or CSV file."""
-    from foveate.cluster.batch import export
+    from foveate.cluster.batch.export import table
     from foveate.cluster.storage import Location
 
-    rows = export.export(export.output_locations(folder)[0], Location.parse(file))
+    rows = table.export(table.output_locations(folder)[0], Location.parse(file))
     print(f"Wrote {rows:,} rows to {one_line(file)}.")

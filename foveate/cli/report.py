@@ -18,9 +18,9 @@ def report(
     ] = 200,
 ) -> None:
     """Write one HTML page of a batch job's thumbnails, answers and errors."""
-    from foveate.cluster.batch.export import output_locations
-    from foveate.cluster.batch.output import REPORT
-    from foveate.cluster.batch.report import render
+    from foveate.cluster.batch.export.report import render
+    from foveate.cluster.batch.export.table import output_locations
+    from foveate.cluster.batch.output.folder import REPORT
     from foveate.cluster.storage import Location
     from foveate.deploy.protocol.batch_file import parse_request
 

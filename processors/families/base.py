@@ -14,10 +14,10 @@ from foveate.models.families.base import ModelConfig
 from foveate.models.families.registry import native_family
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.config import Config
-from foveate.processors.chat import AsText, MessageFormatter, as_parts, stored_template
+from foveate.processors.chat.markers import SAMPLE_IMAGE_SIZE, Markers
+from foveate.processors.chat.template import AsText, MessageFormatter, as_parts, stored_template
 from foveate.processors.errors import RequestError
 from foveate.processors.layout import ImagePlan, Pixels, Size, TileGrid, tiles_in_order
-from foveate.processors.markers import SAMPLE_IMAGE_SIZE, Markers
 from foveate.processors.media.pages import scaled
 from foveate.processors.stored_tokenizer import load_stored_tokenizer
 from foveate.processors.tokenizer import Tokenizer, load_tokenizer

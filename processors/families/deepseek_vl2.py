@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from foveate.models.families.deepseek_vl2 import AFTER_OVERVIEW, ROW_END, DeepseekVl2Config
-from foveate.processors.chat import AsText
+from foveate.processors.chat.template import AsText
 from foveate.processors.families.base import FamilyProcessor, Options, coarser_canvases, padded_grid
 from foveate.processors.layout import (
     ImagePlan,

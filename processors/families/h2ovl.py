@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from foveate.processors.chat import AsText
+from foveate.processors.chat.template import AsText
 from foveate.processors.families.base import (
     MAX_TILES,
     Options,

@@ -7,7 +7,7 @@ from functools import cached_property
 from PIL import Image
 
 from foveate.models.families.internvl import InternVlConfig
-from foveate.processors.chat import AsText, stored_template
+from foveate.processors.chat.template import AsText, stored_template
 from foveate.processors.errors import RequestError
 from foveate.processors.families.base import (
     MAX_TILES,

@@ -11,7 +11,7 @@ from foveate.processors.families.base import FamilyProcessor, Options
 from foveate.processors.families.video import VideoProcessor, stored_sampling
 from foveate.processors.layout import Pixels, Size
 from foveate.processors.media.resize import resize
-from foveate.processors.media.videos import OpenedVideo
+from foveate.processors.media.video.videos import OpenedVideo
 
 _DEFAULT_SAMPLING = {"num_frames": 8}  # the configs state none, and the publisher's example has 8
 

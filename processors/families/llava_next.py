@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from foveate.models.families.llava_next import PINPOINTS, ROW_END, LlavaNextConfig
-from foveate.processors.chat import stored_template
+from foveate.processors.chat.template import stored_template
 from foveate.processors.families.base import (
     FamilyProcessor,
     Options,

@@ -10,7 +10,7 @@ from PIL import Image
 from torch.nn import functional
 
 from foveate.models.families.phi3_vision import BEFORE_OVERVIEW, ROW_END, Phi3VisionConfig
-from foveate.processors.chat import AsText
+from foveate.processors.chat.template import AsText
 from foveate.processors.errors import RequestError
 from foveate.processors.families.base import (
     MAX_TILES,

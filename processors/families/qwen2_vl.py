@@ -7,7 +7,7 @@ from typing import Any
 from PIL import Image
 
 from foveate.models.families.qwen2_vl import Qwen25VlConfig, QwenVlConfig
-from foveate.processors.chat import AsText, MessageFormatter, as_parts
+from foveate.processors.chat.template import AsText, MessageFormatter, as_parts
 from foveate.processors.families.base import (
     FamilyProcessor,
     Options,

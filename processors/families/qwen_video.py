@@ -24,7 +24,7 @@ from foveate.processors.families.video import (
     stored_sampling,
 )
 from foveate.processors.layout import ImagePlan, Size, TileGrid
-from foveate.processors.media.videos import OpenedVideo
+from foveate.processors.media.video.videos import OpenedVideo
 
 _PAD = "<|video_pad|>"
 _WRAPPED_PAD = f"<|vision_start|>{_PAD}<|vision_end|>"

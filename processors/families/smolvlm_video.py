@@ -12,7 +12,7 @@ from foveate.processors.errors import RequestError
 from foveate.processors.families.base import FamilyProcessor, Options, count_option
 from foveate.processors.families.video import VideoProcessor
 from foveate.processors.layout import Size
-from foveate.processors.media.videos import OpenedVideo
+from foveate.processors.media.video.videos import OpenedVideo
 
 _LONGEST_EDGE_CAP = 4096
 _SKIPPED_SECONDS = 1  # at each end of a long video

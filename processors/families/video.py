@@ -20,7 +20,7 @@ from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.families.base import FamilyProcessor, Options, count_option, flag_option
 from foveate.processors.layout import ImagePlan, Pixels, Size, tiles_in_order
 from foveate.processors.media.resize import resize_frame
-from foveate.processors.media.videos import MAX_FRAMES, OpenedVideo
+from foveate.processors.media.video.videos import MAX_FRAMES, OpenedVideo
 
 NO_VIDEO_ADVICE = "use SmolVLM2, a Qwen-VL or InternVL on its native code, or send frames as images"
 _LOW_DETAIL_FRAMES = 8

@@ -19,11 +19,17 @@ from PIL.TiffImagePlugin import PREFIXES
 from foveate.processors import cost
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.layout import Size
-from foveate.processors.media import pdf, tiff
-from foveate.processors.media.colour import SampleFormat, array_to_rgb, channels_last, to_rgb
-from foveate.processors.media.decode_memory import decode_bytes, resize_bytes
-from foveate.processors.media.formats import load, open_file
-from foveate.processors.media.geometry import Geometry, read_geometry
+from foveate.processors.media.decoding import tiff
+from foveate.processors.media.decoding.colour import (
+    SampleFormat,
+    array_to_rgb,
+    channels_last,
+    to_rgb,
+)
+from foveate.processors.media.decoding.formats import load, open_file
+from foveate.processors.media.decoding.geometry import Geometry, read_geometry
+from foveate.processors.media.decoding.memory import decode_bytes, resize_bytes
+from foveate.processors.media.decoding.tiff_pages import page_offsets
 from foveate.processors.media.pages import (
     Page,
     PageSizer,
@@ -31,6 +37,7 @@ from foveate.processors.media.pages import (
     document_format,
     render_size,
 )
+from foveate.processors.media.pdf import reader as pdf_reader
 from foveate.processors.media.sources import (
     BASE64_ADVICE,
     EncodedImage,
@@ -40,7 +47,6 @@ from foveate.processors.media.sources import (
     resolve_source,
     unwrap,
 )
-from foveate.processors.media.tiff_pages import page_offsets
 from foveate.processors.media.video_formats import SIGNATURE_BYTES, has_video_signature
 
 IMAGE_EXTENSIONS = frozenset(
@@ -165,11 +171,11 @@ def _from_page(page: Page, limits: ImageLimits, sizer: PageSizer | None) -> Open
     file = resolve_source(page.document, limits)
     number = int(page.number)
     kind = document_format(file)
-    document = pdf.Pdf(file, limits) if kind == "PDF" else None
+    document = pdf_reader.Pdf(file, limits) if kind == "PDF" else None
     count = document.count_pages() if document else count_pages(file, limits)
     if number > count:
         raise RequestError(f"There is no page {number} in {file.name}, whose last is {count}.")
-    name = pdf.page_name(file, number)
+    name = pdf_reader.page_name(file, number)
     if document is None:
         offsets = page_offsets(file) if kind == "TIFF" else []
         directory = offsets[number - 1] if offsets else None
@@ -179,7 +185,7 @@ def _from_page(page: Page, limits: ImageLimits, sizer: PageSizer | None) -> Open
         raise _invalid_image(name, "its size is damaged. Export the PDF again.")
     size = render_size(points, page.dpi, sizer)
     # The subprocess's bitmap, its copy here, and the image.
-    memory = max(3 * pdf.BITMAP_BYTES * math.prod(size), resize_bytes(size))
+    memory = max(3 * pdf_reader.BITMAP_BYTES * math.prod(size), resize_bytes(size))
     return OpenedImage(
         name,
         size,

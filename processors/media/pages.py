@@ -11,10 +11,10 @@ from PIL.TiffImagePlugin import PREFIXES
 
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.layout import Size
-from foveate.processors.media.formats import has_image_signature
-from foveate.processors.media.pdf import Pdf
+from foveate.processors.media.decoding.formats import has_image_signature
+from foveate.processors.media.decoding.tiff_pages import page_offsets
+from foveate.processors.media.pdf.reader import Pdf
 from foveate.processors.media.sources import EncodedImage, ImageLimits, ImageSource, resolve_source
-from foveate.processors.media.tiff_pages import page_offsets
 
 MAX_PAGES = 100_000  # a PDF of 1 kB can claim a million
 MAX_DPI = 2400

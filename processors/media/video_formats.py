@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from foveate.processors.media.formats import has_image_signature
+from foveate.processors.media.decoding.formats import has_image_signature
 from foveate.processors.media.sources import EncodedImage, scheme_of, unwrap
 
 VIDEO_EXTENSIONS = frozenset(

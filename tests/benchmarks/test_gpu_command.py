@@ -20,14 +20,14 @@ from benchmarks.gpu import parity, speed, tiles
 from benchmarks.gpu.results import Results
 from benchmarks.gpu.runner import Context, FallbackRecorder
 from benchmarks.gpu.tasks import STAGES, Sweep, all_tasks
-from benchmarks.random_models import DEEPSEEK, PHI, bytes_per_token, tensor_shapes
+from benchmarks.support.random_models import DEEPSEEK, PHI, bytes_per_token, tensor_shapes
 from foveate.models.families.loader import read_model_config
 from foveate.models.families.registry import FAMILIES
 from foveate.models.kernels.gpu import launch
 from foveate.models.kernels.reference import Kernels
 from foveate.models.loading.checkpoint import Checkpoint
+from tests.support.checkpoints.recipes import SHARED, needs_shared
 from tests.support.gpu import needs_triton
-from tests.support.recipes import SHARED, needs_shared
 
 pytestmark = needs_triton
 ROOT = Path(__file__).parents[2]

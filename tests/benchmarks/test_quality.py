@@ -3,12 +3,13 @@
 import pytest
 import torch
 
-from benchmarks import engines, quality
+from benchmarks import quality
+from benchmarks.support import engines
 from foveate import LLM
 from foveate.models.kernels.cpu.ops import CpuKernels
 from tests.support.answers import greedy
+from tests.support.checkpoints.recipes import CARRIED, NAMES, load_cases
 from tests.support.gpu import runner_of
-from tests.support.recipes import CARRIED, NAMES, load_cases
 
 
 def test_teacher_forcing_counts_each_position(tiny, tiny_cases):

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks import real_size
-from benchmarks.random_models import PHI, QWEN_AWQ
+from benchmarks.support.random_models import PHI, QWEN_AWQ
 
 
 @pytest.mark.slow

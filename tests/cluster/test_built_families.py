@@ -5,7 +5,7 @@ import transformers
 
 from foveate import LLM
 from tests.support.answers import check_together
-from tests.support.built import BUILDERS
+from tests.support.checkpoints.built import BUILDERS
 from tests.support.jobs import Job, column_by_id
 from tests.support.server import Server, about
 

@@ -10,8 +10,8 @@ import yaml
 from tests.compatibility import surface
 from tests.compatibility.make_batch_folders import write_batch_folders
 from tests.compatibility.releases import HERE, RECIPE
+from tests.support.checkpoints.recipes import CARRIED, materialize
 from tests.support.clusters import Nodes
-from tests.support.recipes import CARRIED, materialize
 
 
 def write_surface(release, checkpoint):

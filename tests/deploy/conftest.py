@@ -3,8 +3,8 @@ import contextlib
 import pytest
 
 from foveate import LLM
+from tests.support.checkpoints.idefics3 import SMOLVLM, save_tiny_checkpoint
 from tests.support.doctags import GRANITE_DOCLING, TINY_PAGE, save_reciting_checkpoint
-from tests.support.idefics3 import SMOLVLM, save_tiny_checkpoint
 from tests.support.server import Server
 from tests.support.tool_templates import save_agent_checkpoint
 

@@ -3,8 +3,8 @@
 import subprocess
 import sys
 
-from benchmarks.engines import Endpoint
-from benchmarks.workloads import DESCRIBE
+from benchmarks.support.engines import Endpoint
+from benchmarks.support.workloads import DESCRIBE
 from tests.support.pictures import picture
 from tests.support.server import KEY, about
 

@@ -8,15 +8,15 @@ from typer.testing import CliRunner
 
 from foveate import LLM
 from foveate.cli import app
-from tests.support import gemma3
 from tests.support.answers import assert_same_answer, check_alone, check_together, greedy
-from tests.support.built import BUILDERS
+from tests.support.checkpoints import gemma3
+from tests.support.checkpoints.built import BUILDERS
+from tests.support.checkpoints.idefics3 import Case
 from tests.support.gpu import (
     EagerCapturer,
     overlapping_llm,
     runner_of,
 )
-from tests.support.idefics3 import Case
 from tests.support.pictures import picture
 
 

@@ -5,11 +5,12 @@ import torch
 from safetensors.torch import save_file
 
 from foveate import LLM, LoRARequest, RequestError
-from tests.support import architectures, gemma3, qwen_vl
+from tests.support import architectures
 from tests.support.answers import check_together, greedy
-from tests.support.built import BUILDERS, questions
-from tests.support.lora import CONFIGS, Tuned, check_interleaved, save_adapter
-from tests.support.quantized import RECIPES, Recipe, save_quantized
+from tests.support.checkpoints import gemma3, qwen_vl
+from tests.support.checkpoints.built import BUILDERS, questions
+from tests.support.checkpoints.lora import CONFIGS, Tuned, check_interleaved, save_adapter
+from tests.support.checkpoints.quantized import RECIPES, Recipe, save_quantized
 
 slow = pytest.mark.slow
 _WIDTHS = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}

@@ -7,8 +7,8 @@ import transformers
 from foveate import LLM, SamplingParams
 from foveate.processors.prompts import ask_about
 from tests.support.answers import assert_same_answer, check_alone, greedy
+from tests.support.checkpoints.recipes import CARRIED, draw_weights, load_cases, read
 from tests.support.pictures import picture
-from tests.support.recipes import CARRIED, draw_weights, load_cases, read
 
 PARAMS = greedy(8, logprobs=2)
 

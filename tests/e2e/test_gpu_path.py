@@ -11,7 +11,9 @@ import pytest
 
 from foveate import LLM
 from tests.support.answers import assert_same_answer, check_together, check_with_drafts, greedy
-from tests.support.built import BUILDERS
+from tests.support.checkpoints.built import BUILDERS
+from tests.support.checkpoints.lora import check_interleaved
+from tests.support.checkpoints.recipes import CARRIED, NAMES, load_cases
 from tests.support.gpu import (
     HAS_GPU,
     EagerCapturer,
@@ -20,8 +22,6 @@ from tests.support.gpu import (
     runner_of,
     slow_without_gpu,
 )
-from tests.support.lora import check_interleaved
-from tests.support.recipes import CARRIED, NAMES, load_cases
 
 pytestmark = needs_triton
 QUICK = ["deepseek_vl2_tiny", "h2ovl_800m", "llava_next", "phi35_vision"]  # one of each family

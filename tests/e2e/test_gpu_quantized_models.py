@@ -2,11 +2,11 @@
 
 import pytest
 
-from benchmarks.simulated_fp8 import simulated_fp8
+from benchmarks.support.simulated_fp8 import simulated_fp8
 from foveate import LLM
 from tests.support.answers import greedy
+from tests.support.checkpoints.recipes import CARRIED, load_cases
 from tests.support.gpu import HAS_GPU, gpu_llm, needs_triton, slow_without_gpu
-from tests.support.recipes import CARRIED, load_cases
 
 pytestmark = needs_triton
 PARAMS = greedy(3, logprobs=20)

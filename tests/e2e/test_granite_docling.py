@@ -3,7 +3,7 @@
 import pytest
 
 from foveate import LLM, ModelError
-from foveate.cluster.batch.markdown import PageAnswer, default_prompt, to_markdown
+from foveate.cluster.batch.export.markdown import PageAnswer, default_prompt, to_markdown
 from foveate.models.files import FileRequest, resolve_files
 from foveate.processors.media.pages import Page
 from foveate.processors.prompts import ask_about

@@ -17,9 +17,9 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.support import internvl, qwen_vl, smolvlm2
+from tests.support.checkpoints import internvl, qwen_vl, smolvlm2
+from tests.support.checkpoints.idefics3 import Case
 from tests.support.clusters import ROOT
-from tests.support.idefics3 import Case
 from tests.support.jobs import PROMPT, column_by_id
 from tests.support.pictures import picture
 from tests.support.server import Server, about

@@ -11,24 +11,24 @@ from safetensors.torch import load_file, save_file
 from foveate import LLM, LoRARequest, ModelError, RequestError
 from foveate.models.files import resolve_files
 from foveate.models.footprint import bytes_held
-from foveate.models.kernels.cases import Sizes, error_of, kernel_cases
+from foveate.models.kernels.cases.suite import Sizes, error_of, kernel_cases
 from foveate.models.kernels.cpu.ops import CpuKernels, instruction_sets
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.memory.hardware import Hardware
 from foveate.workers.plan_report import PlanReport
 from foveate.workers.startup import with_backend
-from tests.support import qwen_vl
 from tests.support.answers import assert_same_answer, check_alone, greedy, predicting
-from tests.support.built import BUILDERS, questions
+from tests.support.checkpoints import qwen_vl
+from tests.support.checkpoints.built import BUILDERS, questions
+from tests.support.checkpoints.idefics3 import Case, Reference
+from tests.support.checkpoints.lora import check_interleaved, save_adapter, two_adapters
+from tests.support.checkpoints.quantized import QuantizedCheckpoints
+from tests.support.checkpoints.recipes import CARRIED, draw_weights, load_cases, materialize
 from tests.support.gpu import (
     overlapping_llm,
     runner_of,
 )
-from tests.support.idefics3 import Case, Reference
-from tests.support.lora import check_interleaved, save_adapter, two_adapters
 from tests.support.pictures import photograph
-from tests.support.quantized import QuantizedCheckpoints
-from tests.support.recipes import CARRIED, draw_weights, load_cases, materialize
 from tests.workers.runner.test_step_graphs import kinds_of, llm_with_graphs
 
 

@@ -10,9 +10,9 @@ from foveate import LLM, LoRARequest, RequestError
 from foveate.models.kernels.reference import Kernels
 from foveate.workers import loading
 from tests.support.answers import greedy
+from tests.support.checkpoints.idefics3 import Reference, few_cases
+from tests.support.checkpoints.lora import CONFIGS, save_adapter
 from tests.support.gpu import EagerCapturer, overlapping_llm, runner_of
-from tests.support.idefics3 import Reference, few_cases
-from tests.support.lora import CONFIGS, save_adapter
 
 
 def test_with_a_warm_prefix_cache_and_several_answers(tiny_llm, tiny_reference, tiny_cases):

@@ -7,7 +7,7 @@ import pytest
 
 from foveate import LLM
 from tests.support.answers import check_alone, check_together
-from tests.support.recipes import CARRIED, NAMES, SHARED, load_cases, needs_shared
+from tests.support.checkpoints.recipes import CARRIED, NAMES, SHARED, load_cases, needs_shared
 
 
 def runs(way):

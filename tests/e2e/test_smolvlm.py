@@ -6,9 +6,9 @@ import pytest
 
 from foveate import LLM
 from tests.support.answers import Expected, check_alone, check_together
-from tests.support.idefics3 import Case, Reference
+from tests.support.checkpoints.idefics3 import Case, Reference
+from tests.support.checkpoints.recipes import read
 from tests.support.pictures import photograph
-from tests.support.recipes import read
 
 ONE_TILE = {"do_image_splitting": False}
 KV_BYTES_A_TOKEN = 30 * 2 * 3 * 64 * 4

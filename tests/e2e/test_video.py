@@ -10,9 +10,9 @@ from PIL import Image
 
 from foveate import LLM
 from foveate.models.files import FileRequest, resolve_files
-from tests.support import internvl, internvl_original, qwen_vl, smolvlm2
 from tests.support.answers import Expected, check_together, greedy
-from tests.support.idefics3 import Case
+from tests.support.checkpoints import internvl, internvl_original, qwen_vl, smolvlm2
+from tests.support.checkpoints.idefics3 import Case
 from tests.support.video_cases import CASES, RECORD, digest, expand_runs, save_checkpoint
 from tests.support.videos import LOSSLESS, encode, moving_frames
 

@@ -17,7 +17,7 @@ from PIL import Image
 
 from foveate import LLM, SamplingParams
 from foveate.processors.prompts import ask_about
-from tests.support import internvl, smolvlm2
+from tests.support.checkpoints import internvl, smolvlm2
 from tests.support.doctags import SAMPLE_PDF
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

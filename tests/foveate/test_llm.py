@@ -11,7 +11,7 @@ import torch
 
 from foveate import LLM, ModelError, RequestError, SamplingParams
 from tests.support.answers import check_alone, check_together, greedy
-from tests.support.idefics3 import Case
+from tests.support.checkpoints.idefics3 import Case
 from tests.support.pictures import picture
 
 CASES = [

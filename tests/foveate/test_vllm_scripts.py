@@ -16,8 +16,8 @@ from foveate import (
     fetch_image,
 )
 from tests.support.answers import greedy
+from tests.support.checkpoints.idefics3 import few_cases
 from tests.support.clusters import wait_until
-from tests.support.idefics3 import few_cases
 from tests.support.pictures import encoded
 from tests.support.server import data_url
 from tests.support.web import WebServer

@@ -7,21 +7,21 @@ import numpy as np
 import pytest
 import transformers
 
-from benchmarks.costly_requests import slow_pdf
+from benchmarks.support.costly_requests import slow_pdf
 from foveate import RequestError
 from foveate.deploy.protocol.batch_file import parse_request
 from foveate.models.files import ModelFiles
-from foveate.processors.hf_backend import TransformersProcessor
-from foveate.processors.hf_page_size import page_size
+from foveate.processors.hf_backend.page_size import page_size
+from foveate.processors.hf_backend.processor import TransformersProcessor
 from foveate.processors.media.pages import Page
 from foveate.processors.prompts import Chat, ask_about
 from foveate.processors.settings import ProcessorSettings
-from tests.support import qwen_vl
 from tests.support.answers import greedy
-from tests.support.idefics3 import Case
+from tests.support.checkpoints import qwen_vl
+from tests.support.checkpoints.idefics3 import Case
+from tests.support.checkpoints.recipes import CARRIED, NAMES
 from tests.support.pdfs import encrypted_pdf, pdf, rendered, text_pdf
 from tests.support.pictures import encoded, picture
-from tests.support.recipes import CARRIED, NAMES
 from tests.support.server import data_url
 
 THREE = text_pdf("One", "Two", "Three")

@@ -11,7 +11,7 @@ from PIL import Image
 
 from foveate.processors.media.cache import MediaCache
 from foveate.processors.prompts import ask_about
-from tests.support import qwen_vl
+from tests.support.checkpoints import qwen_vl
 from tests.support.pictures import encoded, photograph, picture
 
 IMAGE = picture(90, 50)

@@ -10,9 +10,9 @@ from openai.types.chat import ChatCompletionMessage, ParsedChatCompletionMessage
 from foveate.cluster.data.row_parser import RowParser
 from foveate.deploy.protocol.requests import ChatRequest
 from foveate.processors.prompts import Chat
-from tests.support.idefics3 import Case
+from tests.support.checkpoints.idefics3 import Case
+from tests.support.checkpoints.recipes import CARRIED
 from tests.support.pictures import picture
-from tests.support.recipes import CARRIED
 from tests.support.server import data_url
 
 IMAGE = picture(40, 30)

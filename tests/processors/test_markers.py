@@ -10,16 +10,16 @@ from tokenizers import AddedToken
 
 from foveate import LLM, ModelError, SamplingParams
 from foveate.models.files import FileRequest, ModelFiles, resolve_files
-from foveate.processors.chat import as_parts
-from foveate.processors.hf_backend import TransformersProcessor
-from foveate.processors.markers import Markers
+from foveate.processors.chat.markers import Markers
+from foveate.processors.chat.template import as_parts
+from foveate.processors.hf_backend.processor import TransformersProcessor
 from foveate.processors.prompts import Chat, ask_about
 from foveate.processors.settings import ProcessorSettings
 from foveate.processors.tokenizer import Tokenizer
-from tests.support import internvl, qwen_vl, smolvlm2
-from tests.support.idefics3 import Case, Reference
+from tests.support.checkpoints import internvl, qwen_vl, smolvlm2
+from tests.support.checkpoints.idefics3 import Case, Reference
+from tests.support.checkpoints.recipes import CARRIED
 from tests.support.pictures import picture
-from tests.support.recipes import CARRIED
 
 # It builds its markers from the roles, and opens an answer with a task token.
 TEMPLATE = (

@@ -16,13 +16,13 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from foveate.models.families.loader import read_model_config
 from foveate.models.files import FileRequest, resolve_files
 from foveate.models.loading.checkpoint import Checkpoint
-from foveate.processors import jinja
+from foveate.processors.chat import jinja
 from foveate.processors.families.base import load_family_processor
 from foveate.processors.stored_tokenizer import load_stored_tokenizer
 from foveate.processors.tokenizer import Tokenizer, load_tokenizer
-from tests.support import built, recipes
-from tests.support.idefics3 import SMOLVLM
-from tests.support.smolvlm2 import SMOLVLM2
+from tests.support.checkpoints import built, recipes
+from tests.support.checkpoints.idefics3 import SMOLVLM
+from tests.support.checkpoints.smolvlm2 import SMOLVLM2
 
 TEXTS = [
     "",

@@ -14,7 +14,7 @@ from transformers.video_utils import VideoMetadata
 from foveate.models.files import resolve_files
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.families.smolvlm_video import in_words
-from foveate.processors.media.video_file import VideoFile
+from foveate.processors.media.video.container import VideoFile
 from foveate.processors.prompts import Chat
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.startup import make_builder

@@ -19,12 +19,12 @@ from transformers.models.smolvlm import processing_smolvlm
 from transformers.utils import is_torchvision_available
 
 from foveate.models.families.registry import FAMILIES
-from tests.support.architecture_recipes import RECIPES, Recipe
-from tests.support.built import Built
-from tests.support.idefics3 import Case, Reference
+from tests.support.checkpoints.architecture_recipes import RECIPES, Recipe
+from tests.support.checkpoints.built import Built
+from tests.support.checkpoints.idefics3 import Case, Reference
+from tests.support.checkpoints.tiny_configs import VOCAB_SIZE, merged, tiny_config
 from tests.support.parity import answers_of
 from tests.support.pictures import picture
-from tests.support.tiny_configs import VOCAB_SIZE, merged, tiny_config
 
 _ENDS = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
 

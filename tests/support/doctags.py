@@ -8,7 +8,7 @@ import pypdfium2
 import torch
 import transformers
 
-from tests.support.idefics3 import save_tiny_checkpoint
+from tests.support.checkpoints.idefics3 import save_tiny_checkpoint
 from tests.support.server import about
 
 GRANITE_DOCLING = "ibm-granite/granite-docling-258M"

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from foveate import LLM
-from foveate.models.kernels.case_inputs import DeltaSizes
-from foveate.models.kernels.cases import Sizes
+from foveate.models.kernels.cases.inputs import DeltaSizes
+from foveate.models.kernels.cases.suite import Sizes
 from foveate.models.kernels.gpu.launch import GpuProperties
 from foveate.models.kernels.reference import Routing
 from foveate.workers import loading

@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from foveate.cluster.batch.export import output_locations
+from foveate.cluster.batch.export.table import output_locations
 from foveate.cluster.batch.job import BatchJob
 from foveate.cluster.batch.pipeline import reads_of
 from foveate.cluster.batch.sources.listing import Listing

@@ -13,7 +13,7 @@ from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.parallel import TPGroup
 from foveate.processors.prompts import Chat
 from tests.support.answers import check_alone, check_together
-from tests.support.idefics3 import Case
+from tests.support.checkpoints.idefics3 import Case
 from tests.support.pictures import picture
 
 

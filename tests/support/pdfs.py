@@ -2,7 +2,7 @@
 
 import pypdfium2
 
-from benchmarks.costly_requests import pdf_of, pdf_stream
+from benchmarks.support.costly_requests import pdf_of, pdf_stream
 
 FONT = b"<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>>>"
 

@@ -8,8 +8,8 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests.support.idefics3 import Reference, few_cases
-from tests.support.recipes import read
+from tests.support.checkpoints.idefics3 import Reference, few_cases
+from tests.support.checkpoints.recipes import read
 
 CODE = Path(__file__).with_name("toy_vlm")
 TOKENIZER = {"AutoTokenizer": [None, "tokenization_toy.ToyTokenizer"]}

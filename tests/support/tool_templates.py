@@ -6,8 +6,8 @@ from unittest import mock
 import transformers
 
 from foveate.workers.sampling.sampler import Sampler
+from tests.support.checkpoints.idefics3 import save_tiny_checkpoint
 from tests.support.doctags import save_reciting_checkpoint
-from tests.support.idefics3 import save_tiny_checkpoint
 
 TAGS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>"),

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import transformers
 
-from tests.support import internvl, qwen_vl, smolvlm2
+from tests.support.checkpoints import internvl, qwen_vl, smolvlm2
 from tests.support.pictures import picture
 from tests.support.videos import LOSSLESS, encode, moving_frames
 

@@ -13,7 +13,7 @@ from foveate.models.loading import remote_code
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.quantization.registry import check_quantization
 from foveate.models.lora import LoraTargets
-from foveate.processors.chat import given_template
+from foveate.processors.chat.template import given_template
 from foveate.processors.families.base import load_family_processor
 from foveate.processors.media.pixel_budget import PixelBudget
 from foveate.processors.processor import Processor, PromptProcessor

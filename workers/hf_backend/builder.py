@@ -7,7 +7,7 @@ from typing import Any
 from foveate.models.families.registry import architecture_name
 from foveate.models.files import ModelFiles
 from foveate.models.hf_backend.model import decoder_value, model_class
-from foveate.processors.hf_backend import TransformersProcessor
+from foveate.processors.hf_backend.processor import TransformersProcessor
 from foveate.processors.tokenizer import Tokenizer
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import EngineBuilder, LoadedModel

@@ -11,7 +11,7 @@ from foveate.models.hf_backend.model import model_class, read_config
 from foveate.models.hf_backend.tower import TransformersTowerConfig
 from foveate.models.loading.code_references import MODEL_CLASSES
 from foveate.models.parallel import TPGroup
-from foveate.processors.hf_tower import TowerProcessor, largest_image_tokens
+from foveate.processors.hf_backend.tower import TowerProcessor, largest_image_tokens
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import LoadedModel, PagedEngineBuilder, open_checkpoint
 from foveate.workers.hf_backend.builder import stop_token_ids

@@ -14,7 +14,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from foveate.models.kernels.cases import TOLERANCES, relative_error
+from foveate.models.kernels.cases.suite import TOLERANCES, relative_error
 from foveate.models.kernels.reference import Kernels
 from foveate.models.parallel import TPGroup
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from foveate.cluster.storage import Location
-from tests.support.idefics3 import Case
+from tests.support.checkpoints.idefics3 import Case
 from tests.support.jobs import PROMPT
 from tests.support.pictures import encoded, picture
 from tests.support.stores import s3_server

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.cluster.batch.test_row_settings import write_lines
-from tests.support.idefics3 import few_cases
+from tests.support.checkpoints.idefics3 import few_cases
 from tests.support.jobs import Job, column_by_id, run, run_in_process, spec_of
 
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from foveate.cli.report import report
 from foveate.cluster.batch.dry_run import estimate
-from foveate.cluster.batch.output import OutputFolder, encode_part, read_part
+from foveate.cluster.batch.output.folder import OutputFolder, encode_part, read_part
 from foveate.cluster.batch.summary import Summary
 from foveate.cluster.data import fetching
 from foveate.cluster.data.answer_columns import AnswerColumns
@@ -26,7 +26,7 @@ from foveate.processors.media.fetch_policy import FetchPolicy
 from foveate.processors.prompts import ask_about
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.config.sampling_params import SamplingParams
-from tests.support.idefics3 import Case
+from tests.support.checkpoints.idefics3 import Case
 from tests.support.jobs import PROMPT, spec_of, write_manifest
 from tests.support.pictures import encoded, picture
 

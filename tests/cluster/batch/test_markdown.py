@@ -5,7 +5,12 @@ import sys
 
 import pytest
 
-from foveate.cluster.batch.markdown import PageAnswer, check_converter, default_prompt, to_markdown
+from foveate.cluster.batch.export.markdown import (
+    PageAnswer,
+    check_converter,
+    default_prompt,
+    to_markdown,
+)
 from tests.support.doctags import blocks_of
 
 BOX = "<loc_10><loc_20><loc_400><loc_60>"

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from foveate.cluster.batch.report import render
+from foveate.cluster.batch.export.report import render
 from foveate.cluster.storage import Location
 from tests.cluster.batch.test_inputs import write_shard
 from tests.support.jobs import column_by_id, run_in_process, spec_of, write_manifest

@@ -10,8 +10,9 @@ import pytest
 import ray
 
 from foveate import LLMImagePredictor, ResumableSink, split_pages
-from foveate.cluster.batch import documents, plan
-from foveate.cluster.batch.report import render
+from foveate.cluster.batch.export import documents
+from foveate.cluster.batch.export.report import render
+from foveate.cluster.batch.planning import plan
 from foveate.cluster.batch.tasks import Tasks
 from foveate.cluster.data.pages import split_table
 from foveate.cluster.storage import Location
@@ -19,7 +20,8 @@ from foveate.processors.media.pages import PageRanges
 from foveate.processors.media.sources import ImageLimits
 from tests.cluster.batch.conftest import IMAGES
 from tests.compatibility.surface import run_command
-from tests.support.idefics3 import Case
+from tests.support.checkpoints.idefics3 import Case
+from tests.support.checkpoints.recipes import SHARED, needs_shared
 from tests.support.jobs import (
     PROMPT,
     column_by_id,
@@ -29,7 +31,6 @@ from tests.support.jobs import (
     spec_of,
     write_manifest,
 )
-from tests.support.recipes import SHARED, needs_shared
 
 FOUR_TOKENS = {"max_tokens": 4, "ignore_eos": True}
 

@@ -9,10 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from foveate import SamplingParams
-from foveate.cluster.batch import committer, plan, report
+from foveate.cluster.batch.export import report
 from foveate.cluster.batch.job import BatchJob
+from foveate.cluster.batch.output import committer
+from foveate.cluster.batch.output.writer import sole_writer
+from foveate.cluster.batch.planning import plan
 from foveate.cluster.batch.summary import Summary
-from foveate.cluster.batch.writer import sole_writer
 from foveate.cluster.data.columns import OUTPUT_SCHEMA, append_columns
 from foveate.cluster.storage import Location
 from tests.support.clusters import wait_until

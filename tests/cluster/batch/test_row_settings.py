@@ -8,7 +8,7 @@ import pytest
 
 from foveate.cluster.batch.dry_run import estimate
 from tests.cluster.batch.conftest import IMAGES
-from tests.support.idefics3 import Case
+from tests.support.checkpoints.idefics3 import Case
 from tests.support.jobs import PROMPT, Job, column_by_id, run, spec_of
 
 

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from foveate.cluster.batch import lease as leases
-from foveate.cluster.batch.lease import exclusive
-from foveate.cluster.batch.report import render
-from foveate.cluster.batch.writer import sole_writer
+from foveate.cluster.batch.export.report import render
+from foveate.cluster.batch.output import lease as leases
+from foveate.cluster.batch.output.lease import exclusive
+from foveate.cluster.batch.output.writer import sole_writer
 from foveate.cluster.data.fetching import fetch
 from foveate.cluster.storage import Location
 from foveate.processors.errors import RequestError

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from foveate.cluster.batch.record import check_same, with_defaults
+from foveate.cluster.batch.output.record import check_same, with_defaults
 from foveate.cluster.batch.spec import JobModel
 from tests.support.clusters import ROOT
 from tests.support.jobs import spec_of

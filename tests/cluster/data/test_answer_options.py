@@ -11,8 +11,8 @@ import ray
 
 from foveate import LLMImagePredictor, ResumableSink
 from foveate.cluster.data.columns import OUTPUT_SCHEMA
+from tests.support.checkpoints.idefics3 import Case
 from tests.support.clusters import live_actors
-from tests.support.idefics3 import Case
 from tests.support.pictures import encoded, picture
 from tests.support.web import WebServer
 

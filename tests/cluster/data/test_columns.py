@@ -13,7 +13,7 @@ import ray
 from ray.data.block import BlockAccessor
 
 from foveate import LLMImagePredictor, SamplingParams
-from tests.support.idefics3 import Case
+from tests.support.checkpoints.idefics3 import Case
 from tests.support.pictures import encoded, picture
 
 IMAGE = picture(90, 50)

@@ -11,7 +11,7 @@ import ray
 
 from foveate import LLMImagePredictor
 from foveate.cluster.data.columns import OUTPUT_SCHEMA
-from tests.support.idefics3 import Case
+from tests.support.checkpoints.idefics3 import Case
 from tests.support.pictures import encoded, picture
 from tests.support.web import WebServer
 

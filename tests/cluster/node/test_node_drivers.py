@@ -18,6 +18,7 @@ from foveate.cluster.ray_utils import pinned_to
 from foveate.models.files import FileRequest, resolve_files
 from foveate.models.loading import remote_code
 from tests.support.answers import check_together
+from tests.support.checkpoints.idefics3 import few_cases, save_tiny_checkpoint
 from tests.support.clusters import (
     assert_nothing_is_left,
     drivers,
@@ -27,7 +28,6 @@ from tests.support.clusters import (
     without_hub_settings,
     worker_group_of,
 )
-from tests.support.idefics3 import few_cases, save_tiny_checkpoint
 from tests.support.pictures import encoded
 from tests.support.remote import edit, save_witnessed
 

@@ -4,7 +4,7 @@ import pytest
 
 from foveate import LLM
 from tests.support.answers import check_together
-from tests.support.quantized import QuantizedCheckpoints, pack_smolvlm
+from tests.support.checkpoints.quantized import QuantizedCheckpoints, pack_smolvlm
 
 NAMES = (
     *("awq-experts", "gptq-act-order", "gptq-8-asymmetric", "w4a16", "w8a8", "ct-fp8"),

@@ -12,12 +12,12 @@ import pytest
 
 from foveate import LLM, ModelError, SamplingParams
 from tests.support.answers import assert_same_answer, check_together, check_with_drafts, greedy
+from tests.support.checkpoints.idefics3 import Case
+from tests.support.checkpoints.lora import check_interleaved
+from tests.support.checkpoints.recipes import CARRIED, NAMES, load_cases
 from tests.support.clusters import pids_of, worker_group_of
 from tests.support.gpu import overlapping_llm
-from tests.support.idefics3 import Case
-from tests.support.lora import check_interleaved
 from tests.support.pictures import photograph
-from tests.support.recipes import CARRIED, NAMES, load_cases
 
 QUICK = {"deepseek_vl2_small": 3, "deepseek_vl2_tiny": 2, "h2ovl_2b": 3, "phi35_vision": 2}
 

@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from tests.support.clusters import ROOT, wait_until
-from tests.support.control_plane import ControlPlane
-from tests.support.manifests import MANIFESTS, OVERLAYS, Workload, container_of
+from tests.support.kubernetes.control_plane import ControlPlane
+from tests.support.kubernetes.manifests import MANIFESTS, OVERLAYS, Workload, container_of
 
 DRY_RUN = ("apply", "--namespace=foveate", "--dry-run=server", "--validate=strict")
 

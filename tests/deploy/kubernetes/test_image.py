@@ -12,7 +12,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests.support.clusters import ROOT
-from tests.support.dockerfile import build_arguments, copy_context, stages
+from tests.support.kubernetes.dockerfile import build_arguments, copy_context, stages
 from tests.support.programs import need_programs
 
 

@@ -13,9 +13,9 @@ from foveate import SamplingParams
 from tests.support.clusters import wait_until
 from tests.support.hosts import need_namespaces
 from tests.support.hub import StandInHub
-from tests.support.manifests import Workload
+from tests.support.kubernetes.manifests import Workload
+from tests.support.kubernetes.pods import HEAD, Pods
 from tests.support.pictures import picture
-from tests.support.pods import HEAD, Pods
 from tests.support.server import KEY, Endpoint, about
 
 pytestmark = pytest.mark.slow

@@ -18,8 +18,8 @@ from foveate.deploy.config import ServerConfig
 from foveate.deploy.gateway.pacing import proxy_middleware
 from foveate.deploy.messages import GATEWAY
 from foveate.processors.media.pixel_budget import total_bytes
-from tests.support.dockerfile import build_arguments, texts_of
-from tests.support.manifests import (
+from tests.support.kubernetes.dockerfile import build_arguments, texts_of
+from tests.support.kubernetes.manifests import (
     HARDWARE,
     OVERLAYS,
     Workload,

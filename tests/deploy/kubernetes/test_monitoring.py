@@ -13,7 +13,7 @@ from foveate.deploy.metrics.prometheus import exposition
 from foveate.deploy.metrics.reports import EngineReport, GatewayReport
 from foveate.workers.engine.stats import Stats
 from tests.support.clusters import wait_until
-from tests.support.manifests import MANIFESTS, Workload, container_of, selects
+from tests.support.kubernetes.manifests import MANIFESTS, Workload, container_of, selects
 from tests.support.programs import need_programs, running
 from tests.support.server import about, free_port
 from tests.support.web import WebServer

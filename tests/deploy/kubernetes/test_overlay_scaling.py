@@ -22,7 +22,7 @@ from foveate.deploy.config import ServerConfig
 from foveate.workers.config.options import EngineOptions
 from tests.support.autoscaler import AutoscalingNodes
 from tests.support.clusters import Nodes
-from tests.support.manifests import HARDWARE, Workload
+from tests.support.kubernetes.manifests import HARDWARE, Workload
 
 pytestmark = pytest.mark.slow
 

@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support.idefics3 import few_cases
+from tests.support.checkpoints.idefics3 import few_cases
 from tests.support.server import about
 
 

@@ -5,7 +5,7 @@ import base64
 import openai
 import pytest
 
-from benchmarks.costly_requests import slow_pdf
+from benchmarks.support.costly_requests import slow_pdf
 from tests.support.pdfs import encrypted_pdf, rendered, text_pdf
 from tests.support.server import about
 

@@ -17,7 +17,7 @@ from pydantic import BaseModel, Field
 from foveate import LLM, SamplingParams
 from foveate.deploy.protocol.requests import ChatRequest, CompletionRequest
 from foveate.processors.labels import is_ignorable
-from tests.support.idefics3 import SMOLVLM, Case, Reference
+from tests.support.checkpoints.idefics3 import SMOLVLM, Case, Reference
 from tests.support.pictures import photograph, picture
 from tests.support.server import KEY, about, data_url
 

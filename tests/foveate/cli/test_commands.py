@@ -13,8 +13,8 @@ import pytest
 
 from foveate.cli import ask
 from foveate.workers.config.options import EngineOptions
+from tests.support.checkpoints.idefics3 import Case
 from tests.support.hosts import need_namespaces
-from tests.support.idefics3 import Case
 from tests.support.pdfs import rendered, text_pdf
 from tests.support.pictures import encoded, picture
 from tests.support.server import free_port

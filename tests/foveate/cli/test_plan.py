@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 from foveate import LLM
 from foveate.cli import app
 from tests.support.answers import greedy
+from tests.support.checkpoints.recipes import CARRIED, SHARED, load_cases, needs_shared, read
 from tests.support.pictures import picture
-from tests.support.recipes import CARRIED, SHARED, load_cases, needs_shared, read
 
 PHI3 = SHARED / "phi3_vision/published"
 

@@ -23,11 +23,11 @@ from foveate.workers.config.options import GIB, EngineOptions
 from foveate.workers.memory.estimate import NativeMemoryEstimator
 from foveate.workers.memory.hardware import Hardware
 from foveate.workers.memory.plan import plan_memory
-from tests.support import gemma3
 from tests.support.answers import check_alone, check_together, check_with_drafts, greedy
-from tests.support.built import questions
+from tests.support.checkpoints import gemma3
+from tests.support.checkpoints.built import questions
+from tests.support.checkpoints.idefics3 import Case
 from tests.support.gpu import runner_of
-from tests.support.idefics3 import Case
 from tests.support.parity import answers_of, check_tiles, meta_tensors, unread_tensors
 from tests.support.pictures import picture
 

@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save_file
 from foveate import LLM, ModelError
 from foveate.models.errors import UnsupportedVariantError
 from tests.models.loading.test_config_keys import edit, unknown_keys
-from tests.support import internvl, internvl_original
 from tests.support.answers import check_alone
-from tests.support.idefics3 import Case
-from tests.support.internvl import DYNAMIC_ROPE, TOWER_6B
+from tests.support.checkpoints import internvl, internvl_original
+from tests.support.checkpoints.idefics3 import Case
+from tests.support.checkpoints.internvl import DYNAMIC_ROPE, TOWER_6B
 from tests.support.parity import (
     answers_of,
     check_native,

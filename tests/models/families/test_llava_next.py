@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 
 from foveate import LLM
 from tests.support.answers import check_alone, check_together, check_with_drafts
-from tests.support.idefics3 import Case, Reference
+from tests.support.checkpoints.idefics3 import Case, Reference
+from tests.support.checkpoints.recipes import CARRIED
 from tests.support.pictures import picture
-from tests.support.recipes import CARRIED
 
 PINPOINTS = [[56, 112], [112, 56], [112, 112], [56, 168]]
 TEMPLATE = (

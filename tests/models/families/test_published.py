@@ -12,7 +12,7 @@ from foveate.models.families.loader import load_model, read_model_config
 from foveate.models.kernels.reference import Kernels
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.parallel import TPGroup
-from tests.support.recipes import NAMES, SHARED, needs_shared, read
+from tests.support.checkpoints.recipes import NAMES, SHARED, needs_shared, read
 
 pytestmark = needs_shared
 FOLDERS = [

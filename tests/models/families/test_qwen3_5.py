@@ -21,9 +21,10 @@ from foveate.workers.memory.estimate import NativeMemoryEstimator
 from foveate.workers.memory.hardware import Hardware
 from foveate.workers.memory.plan import plan_memory
 from tests.e2e.test_video import check_family
-from tests.support import qwen_vl, video_cases
+from tests.support import video_cases
 from tests.support.answers import check_alone, check_together, check_with_drafts, predicting
-from tests.support.built import questions
+from tests.support.checkpoints import qwen_vl
+from tests.support.checkpoints.built import questions
 from tests.support.gpu import EagerCapturer, overlapping_llm, runner_of
 from tests.support.parity import unread_tensors
 

@@ -25,12 +25,12 @@ from foveate.workers.config.options import EngineOptions
 from foveate.workers.executor import Step
 from foveate.workers.memory.estimate import NativeMemoryEstimator, StepSize
 from foveate.workers.memory.hardware import Hardware
-from tests.support import qwen_vl
 from tests.support.answers import check_together
-from tests.support.built import questions
+from tests.support.checkpoints import qwen_vl
+from tests.support.checkpoints.built import questions
+from tests.support.checkpoints.qwen_sizes import PUBLISHED, save_published_configs
 from tests.support.gpu import runner_of
 from tests.support.parity import answers_of, unread_tensors
-from tests.support.qwen_sizes import PUBLISHED, save_published_configs
 
 
 def check(folder, expected):

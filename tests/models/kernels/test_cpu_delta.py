@@ -5,11 +5,11 @@ import torch
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from foveate.models.kernels import delta
-from foveate.models.kernels.case_inputs import DeltaSizes, Sizes
-from foveate.models.kernels.cases import error_of
+from foveate.models.kernels.cases.delta import delta_cases
+from foveate.models.kernels.cases.inputs import DeltaSizes, Sizes
+from foveate.models.kernels.cases.suite import error_of
 from foveate.models.kernels.cpu.ops import CpuKernels, instruction_sets
 from foveate.models.kernels.delta import Decay, RecurrentCache, StateBatch
-from foveate.models.kernels.delta_cases import delta_cases
 from foveate.models.kernels.delta_slots import NO_SLOT, PREVIOUS_TOKEN
 
 

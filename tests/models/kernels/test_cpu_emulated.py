@@ -7,7 +7,8 @@ import torch
 
 from foveate.models.kernels.cpu import self_check
 from foveate.models.kernels.cpu.ops import instruction_sets
-from tests.support import cpu_checks, emulation
+from tests.support import emulation
+from tests.support.kernels import cpu_checks
 
 pytestmark = pytest.mark.slow
 X86 = ["amx", "avx512-bf16", "avx512-vnni", "avx512", "avx2-vnni", "avx2", "generic"]

@@ -8,7 +8,7 @@ from foveate.models.footprint import bytes_held
 from foveate.models.kernels.cpu import self_check
 from foveate.models.kernels.cpu.ops import CpuKernels, instruction_sets
 from foveate.models.kernels.quantized import Scheme, quantize
-from tests.support import cpu_checks
+from tests.support.kernels import cpu_checks
 
 
 @pytest.mark.parametrize("check", cpu_checks.CHECKS, ids=lambda check: check.__name__)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.checkpoints.recipes import SHARED, needs_shared
 from tests.support.gpu import needs_triton
-from tests.support.recipes import SHARED, needs_shared
 
 pytestmark = needs_triton
 ROOT = Path(__file__).parents[3]
@@ -28,7 +28,12 @@ LORA = {"model": "h2ovl_2b", "wanted": ["add_lora"], "rows": [3], "lora_rank": 6
 def compile_and_check(cache, targets, jobs):
     """Returns each target's binaries."""
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
-    command = [sys.executable, "-m", "tests.support.ahead_of_time", json.dumps([targets, jobs])]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.support.kernels.ahead_of_time",
+        json.dumps([targets, jobs]),
+    ]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     results = json.loads(done.stdout)

@@ -19,9 +19,10 @@ from foveate.models.kernel_self_check import (
     replace_faulty,
     sizes_of,
 )
-from foveate.models.kernels import cases, selection
-from foveate.models.kernels.case_inputs import DeltaSizes
-from foveate.models.kernels.cases import (
+from foveate.models.kernels import selection
+from foveate.models.kernels.cases import cache as cache_cases
+from foveate.models.kernels.cases.inputs import DeltaSizes
+from foveate.models.kernels.cases.suite import (
     TOLERANCES,
     Case,
     Sizes,
@@ -33,6 +34,7 @@ from foveate.models.kernels.quantized import INT8, QuantizedWeight
 from foveate.models.kernels.reference import Kernels, LayerCache, PagedBatch, Routing
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.parallel import TPGroup
+from tests.support.checkpoints.recipes import CARRIED, SHARED, needs_shared
 from tests.support.gpu import (
     DEVICE,
     HAS_GPU,
@@ -41,7 +43,6 @@ from tests.support.gpu import (
     needs_triton,
     slow_without_gpu,
 )
-from tests.support.recipes import CARRIED, SHARED, needs_shared
 
 pytestmark = [needs_triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -121,7 +122,7 @@ def test_a_card_before_ampere():
 )
 def test_attention_at_its_edges(heads, kv_heads, size, latent, spans):
     sizes = Sizes(hidden=1, heads=heads, kv_heads=kv_heads, head_size=size, latent_size=latent)
-    case = Case("paged_attention", "", partial(cases.paged_attention, spans))
+    case = Case("paged_attention", "", partial(cache_cases.paged_attention, spans))
     assert_agrees(gpu_kernels(torch.float16, processors=12), sizes, [case])
 
 
@@ -130,7 +131,7 @@ def test_attention_in_a_window(window):
     """Windows that start inside a block, cover several splits, and are longer than a sequence."""
     sizes = Sizes(hidden=1, heads=2, kv_heads=1, head_size=24)
     spans = [(1, 400), (1, 3), (45, 330), (30, 30)]
-    case = Case("paged_attention", "", partial(cases.paged_attention, spans, window=window))
+    case = Case("paged_attention", "", partial(cache_cases.paged_attention, spans, window=window))
     assert_agrees(gpu_kernels(torch.float16, processors=12), sizes, [case])
 
 

@@ -14,8 +14,9 @@ from foveate import LLM, ModelError
 from foveate.models import kernel_self_check
 from foveate.models.families.loader import load_model, read_model_config
 from foveate.models.footprint import bytes_held
-from foveate.models.kernels import cache_cases, fp8
-from foveate.models.kernels.cases import (
+from foveate.models.kernels import fp8
+from foveate.models.kernels.cases import cache as cache_cases
+from foveate.models.kernels.cases.suite import (
     TOLERANCES,
     Case,
     CaseInputs,
@@ -35,8 +36,8 @@ from foveate.workers.memory import estimate
 from foveate.workers.memory.estimate import NativeMemoryEstimator, StepSize
 from foveate.workers.memory.hardware import Hardware
 from foveate.workers.memory.plan import plan_memory
+from tests.support.checkpoints.recipes import CARRIED
 from tests.support.gpu import DEVICE, HAS_GPU, gpu_kernels, needs_triton, slow_without_gpu
-from tests.support.recipes import CARRIED
 
 pytestmark = [needs_triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 

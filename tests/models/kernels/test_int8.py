@@ -18,8 +18,15 @@ from foveate.models.loading.matrices import MatrixSpec, load_stack
 from foveate.models.loading.weights import Weights
 from foveate.models.parallel import TPGroup
 from tests.support.answers import assert_same_answer, check_together, greedy
-from tests.support.idefics3 import Reference, few_cases
-from tests.support.recipes import CARRIED, NAMES, draw_weights, load_cases, materialize, read
+from tests.support.checkpoints.idefics3 import Reference, few_cases
+from tests.support.checkpoints.recipes import (
+    CARRIED,
+    NAMES,
+    draw_weights,
+    load_cases,
+    materialize,
+    read,
+)
 
 CPU = torch.device("cpu")
 REFERENCE = Kernels(CPU, torch.float32)

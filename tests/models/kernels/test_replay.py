@@ -18,7 +18,7 @@ from foveate.models.kernels.cpu.replay import CpuReplayer
 from foveate.models.kernels.reference import Kernels
 from foveate.models.layers.decoder import DecoderLayer
 from tests.support.answers import check_alone
-from tests.support.recipes import CARRIED, NAMES, load_cases
+from tests.support.checkpoints.recipes import CARRIED, NAMES, load_cases
 
 REFERENCE = Kernels(torch.device("cpu"), torch.float32)
 WIDTH = 8

@@ -22,10 +22,10 @@ from foveate.workers.memory.hardware import Hardware
 from foveate.workers.plan_report import PlanReport
 from tests.models.families.test_llava_next import save_checkpoint
 from tests.support.answers import check_alone
-from tests.support.idefics3 import SMOLVLM, Case, Reference
+from tests.support.checkpoints.idefics3 import SMOLVLM, Case, Reference
+from tests.support.checkpoints.recipes import CARRIED, NAMES, SHARED
+from tests.support.checkpoints.smolvlm2 import SMOLVLM2
 from tests.support.pictures import picture
-from tests.support.recipes import CARRIED, NAMES, SHARED
-from tests.support.smolvlm2 import SMOLVLM2
 
 CASE = Case("What is this?", [picture(70, 50)])
 FOLDERS = sorted(

@@ -16,11 +16,11 @@ from foveate.deploy.config import ServerConfig
 from foveate.deploy.local import fitted_to_this_machine
 from foveate.models.files import FileRequest, resolve_files
 from foveate.models.loading.checkpoint import Checkpoint
-from foveate.processors.chat import stored_template
+from foveate.processors.chat.template import stored_template
 from tests.models.loading.test_config_keys import CASE, edit
 from tests.support.answers import check_alone
+from tests.support.checkpoints.idefics3 import Reference, _pillow_processor
 from tests.support.hub import StandInHub
-from tests.support.idefics3 import Reference, _pillow_processor
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import pytest
 
 from foveate import ModelError
 from foveate.models.files import FileRequest, resolve_files
+from tests.support.checkpoints.idefics3 import save_tiny_checkpoint
 from tests.support.hub import StandInHub
-from tests.support.idefics3 import save_tiny_checkpoint
 
 SCRIPT = """
 import sys

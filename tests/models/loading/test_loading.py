@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from foveate import LLM, ModelError
 from tests.support.answers import check_alone
-from tests.support.idefics3 import Case, Reference, save_tiny_checkpoint
+from tests.support.checkpoints.idefics3 import Case, Reference, save_tiny_checkpoint
 from tests.support.pictures import picture
 
 CASE = Case("What is this?", [picture(70, 50)])

@@ -22,16 +22,16 @@ from foveate.workers.config.options import GIB, EngineOptions
 from foveate.workers.memory.estimate import NativeMemoryEstimator
 from foveate.workers.memory.hardware import Hardware
 from tests.support.answers import assert_same_answer, check_together, greedy
-from tests.support.built import questions
-from tests.support.packers import CompressedTensors
-from tests.support.quantized import (
+from tests.support.checkpoints.built import questions
+from tests.support.checkpoints.packers import CompressedTensors
+from tests.support.checkpoints.quantized import (
     RECIPES,
     QuantizedCheckpoints,
     Recipe,
     pack_smolvlm,
     save_quantized,
 )
-from tests.support.recipes import CARRIED, load_cases
+from tests.support.checkpoints.recipes import CARRIED, load_cases
 
 CPU = torch.device("cpu")
 QUICK = ("awq", "gptq-act-order", "w4a16-experts", "ct-fp8", "fp8-stacked-experts")

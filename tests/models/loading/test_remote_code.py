@@ -12,8 +12,8 @@ from foveate.models.files import FileRequest, resolve_files
 from foveate.models.loading.remote_code import use_modules_cache
 from foveate.processors.prompts import ask_about
 from tests.support.answers import check_alone, check_together, greedy
+from tests.support.checkpoints.recipes import CARRIED, load_cases
 from tests.support.pictures import picture
-from tests.support.recipes import CARRIED, load_cases
 from tests.support.remote import add_code, edit, save_witnessed
 
 SLOW_TOKENIZER = """

@@ -10,7 +10,7 @@ from foveate.models.kernels.reference import Kernels
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.weights import SafetensorsFiles
 from foveate.models.parallel import TPGroup
-from tests.support.recipes import NAMES
+from tests.support.checkpoints.recipes import NAMES
 
 
 def bytes_held(root):

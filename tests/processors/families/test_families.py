@@ -10,8 +10,15 @@ import pytest
 from foveate import RequestError
 from foveate.processors.layout import SEPARATOR
 from foveate.processors.prompts import Chat, ask_about
+from tests.support.checkpoints.recipes import (
+    CARRIED,
+    NAMES,
+    SHARED,
+    expand_runs,
+    needs_shared,
+    read,
+)
 from tests.support.pictures import picture
-from tests.support.recipes import CARRIED, NAMES, SHARED, expand_runs, needs_shared, read
 
 ONE_OF_EACH = ["phi35_vision", "deepseek_vl2_tiny", "h2ovl_2b", "llava_next"]
 ROOTS = [pytest.param(CARRIED, id="carried"), pytest.param(SHARED, id="shared", marks=needs_shared)]

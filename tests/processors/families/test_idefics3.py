@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoProcessor
 
 from foveate.processors.prompts import Chat
-from tests.support.idefics3 import Case
+from tests.support.checkpoints.idefics3 import Case
 from tests.support.pictures import photograph, picture
 
 

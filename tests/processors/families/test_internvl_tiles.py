@@ -7,8 +7,8 @@ import pytest
 
 from foveate import RequestError
 from foveate.processors.prompts import Chat
-from tests.support import internvl, internvl_original
-from tests.support.idefics3 import Case
+from tests.support.checkpoints import internvl, internvl_original
+from tests.support.checkpoints.idefics3 import Case
 from tests.support.parity import check_tiles
 from tests.support.pictures import picture
 

@@ -22,10 +22,10 @@ from foveate.workers.memory.hardware import Hardware
 from foveate.workers.plan_report import PlanReport
 from tests.foveate.cli.test_plan import figures, run
 from tests.support.answers import greedy
-from tests.support.idefics3 import Case
+from tests.support.checkpoints.idefics3 import Case
+from tests.support.checkpoints.qwen_sizes import save_published_configs
 from tests.support.jobs import spec_of, write_manifest
 from tests.support.pictures import encoded, picture
-from tests.support.qwen_sizes import save_published_configs
 
 OPTIONS = [
     {},

@@ -6,8 +6,8 @@ import pytest
 
 from foveate import ModelError
 from foveate.models.files import FileRequest, resolve_files
-from tests.support import smolvlm2
-from tests.support.idefics3 import Case
+from tests.support.checkpoints import smolvlm2
+from tests.support.checkpoints.idefics3 import Case
 from tests.support.parity import check_tiles
 from tests.support.pictures import picture
 

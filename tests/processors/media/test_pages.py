@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 from PIL import Image, TiffImagePlugin
 
-from benchmarks.costly_requests import pdf_of, pdf_stream
+from benchmarks.support.costly_requests import pdf_of, pdf_stream
 from foveate import RequestError
 from foveate.processors.errors import ErrorCode
 from foveate.processors.media.images import open_image
 from foveate.processors.media.pages import Page, PageRanges, count_pages
 from foveate.processors.media.sources import ImageLimits
+from tests.support.checkpoints.recipes import SHARED
 from tests.support.pdfs import FONT, encrypted_pdf, pdf, rendered, text_at, text_pdf
 from tests.support.pictures import encoded, picture
-from tests.support.recipes import SHARED
 from tests.support.server import data_url
 
 LIMITS = ImageLimits()

@@ -11,14 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from benchmarks.costly_requests import slow_pdf
+from benchmarks.support.costly_requests import slow_pdf
 from foveate import RequestError
 from foveate.processors.cost import CostMeter, Interrupted
 from foveate.processors.errors import ErrorCode
 from foveate.processors.media.images import open_image
 from foveate.processors.media.pages import Page
-from foveate.processors.media.pdf import one_prompt
-from foveate.processors.media.pdfium_pool import POOL
+from foveate.processors.media.pdf.pdfium_pool import POOL
+from foveate.processors.media.pdf.reader import one_prompt
 from foveate.processors.media.sources import ImageLimits
 from tests.support.clusters import wait_until
 from tests.support.pdfs import pdf, text_at, text_pdf

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 from foveate.models.kernels.cpu import ops as cpu
 from foveate.processors.media import resize as resizing
 from foveate.processors.media.resize import resize
-from tests.support.recipes import CARRIED
+from tests.support.checkpoints.recipes import CARRIED
 
 FILTERS = [Image.Resampling.BILINEAR, Image.Resampling.BICUBIC, Image.Resampling.LANCZOS]
 

@@ -15,8 +15,8 @@ from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.media.cache import MediaCache
 from foveate.processors.media.resize import resize_frame
 from foveate.processors.media.sources import ImageLimits
-from foveate.processors.media.video_file import VideoFile
-from foveate.processors.media.videos import open_video
+from foveate.processors.media.video.container import VideoFile
+from foveate.processors.media.video.videos import open_video
 from tests.support.pictures import encoded, picture
 from tests.support.videos import LOSSLESS, decode_all, encode, moving_frames, write_repeated
 from tests.support.web import WebServer
@@ -242,7 +242,7 @@ _PEAK = """
 import sys
 from foveate.processors.media.cache import MediaCache
 from foveate.processors.media.sources import ImageLimits
-from foveate.processors.media.videos import open_video
+from foveate.processors.media.video.videos import open_video
 
 video = open_video(sys.argv[1], ImageLimits(), MediaCache(0))
 frames = sum(1 for _ in video.frames(range(3, video.count, video.count // int(sys.argv[2]))))

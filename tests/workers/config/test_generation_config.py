@@ -17,11 +17,11 @@ from foveate.workers.config.generation_config import (
 )
 from foveate.workers.config.sampling_params import with_overrides
 from tests.support.answers import predicting
+from tests.support.checkpoints.idefics3 import few_cases
+from tests.support.checkpoints.tiny_checkpoints import byte_tokenizer, save_random_model
 from tests.support.gpu import overlapping_llm
-from tests.support.idefics3 import few_cases
 from tests.support.pictures import picture
 from tests.support.remote import edit
-from tests.support.tiny_checkpoints import byte_tokenizer, save_random_model
 
 TOKENS = 14
 BACKENDS = {

@@ -8,9 +8,9 @@ from foveate import LLM, SamplingParams
 from foveate.processors.media.pages import Page
 from foveate.workers.config.options import EngineOptions
 from tests.support.answers import check_together, check_with_drafts, greedy, predicting
+from tests.support.checkpoints.recipes import CARRIED, load_cases
 from tests.support.gpu import EagerCapturer, overlapping_llm, runner_of
 from tests.support.pdfs import text_pdf
-from tests.support.recipes import CARRIED, load_cases
 
 PROMPT = "Tell a story."
 SCHEMA = {"type": "array", "items": {"type": "integer", "maximum": 999}, "minItems": 12}

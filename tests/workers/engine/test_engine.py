@@ -14,7 +14,7 @@ from foveate import SamplingParams
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.startup import start_local_engine
 from tests.support.answers import greedy
-from tests.support.idefics3 import Case
+from tests.support.checkpoints.idefics3 import Case
 from tests.support.pictures import picture
 
 

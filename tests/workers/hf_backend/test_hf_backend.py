@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 from foveate import LLM, ModelError, RequestError, SamplingParams
 from foveate.workers.hf_backend.model_runner import GenerateRunner
 from tests.support.answers import check_alone, check_together, greedy
-from tests.support.idefics3 import TEMPLATE, Case, Reference, few_cases
+from tests.support.checkpoints.idefics3 import TEMPLATE, Case, Reference, few_cases
+from tests.support.checkpoints.recipes import CARRIED
 from tests.support.pictures import picture
-from tests.support.recipes import CARRIED
 from tests.support.remote import edit
 
 

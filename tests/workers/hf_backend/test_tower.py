@@ -18,11 +18,12 @@ from foveate.workers.config.options import EngineOptions
 from foveate.workers.hf_backend.model_runner import GenerateRunner
 from foveate.workers.memory.hardware import Hardware
 from foveate.workers.plan_report import PlanReport
-from tests.support import architectures, quantized
+from tests.support import architectures
 from tests.support.answers import check_alone, check_together, check_with_drafts, greedy
-from tests.support.idefics3 import Case, Reference
-from tests.support.lora import CONFIGS as LORA_CONFIGS
-from tests.support.lora import save_adapter
+from tests.support.checkpoints import quantized
+from tests.support.checkpoints.idefics3 import Case, Reference
+from tests.support.checkpoints.lora import CONFIGS as LORA_CONFIGS
+from tests.support.checkpoints.lora import save_adapter
 from tests.support.parity import answers_of
 from tests.support.pdfs import text_pdf
 from tests.support.pictures import photograph, picture

@@ -4,9 +4,9 @@ import pytest
 
 from foveate import LLM, ModelError
 from foveate.models.files import FileRequest, resolve_files
-from tests.support import internvl, qwen_vl, smolvlm2
 from tests.support.answers import check_alone, check_together, greedy
-from tests.support.idefics3 import Case, few_cases
+from tests.support.checkpoints import internvl, qwen_vl, smolvlm2
+from tests.support.checkpoints.idefics3 import Case, few_cases
 from tests.support.pictures import picture
 from tests.support.remote import edit
 

@@ -35,8 +35,8 @@ from foveate.workers.memory.hardware import Hardware
 from foveate.workers.memory.plan import smallest_plan
 from foveate.workers.plan_report import PlanReport
 from tests.support.answers import greedy
+from tests.support.checkpoints.recipes import CARRIED, NAMES, SHARED, load_cases, needs_shared, read
 from tests.support.hub import StandInHub
-from tests.support.recipes import CARRIED, NAMES, SHARED, load_cases, needs_shared, read
 from tests.support.remote import edit
 
 ROOMY = Hardware.container(64 * GIB)

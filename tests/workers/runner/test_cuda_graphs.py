@@ -13,9 +13,9 @@ import torch
 from foveate import LLM
 from foveate.workers.runner import cuda_graphs as graphs
 from tests.support.answers import check_together, greedy
+from tests.support.checkpoints.idefics3 import Case
+from tests.support.checkpoints.recipes import CARRIED, load_cases
 from tests.support.gpu import EagerCapturer, overlapping_llm, runner_of
-from tests.support.idefics3 import Case
-from tests.support.recipes import CARRIED, load_cases
 
 
 def capture(llm, max_seqs, capturer=None):

@@ -10,10 +10,10 @@ from torch.utils._pytree import tree_leaves
 from foveate.models.families.loader import read_model_config
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.workers.sampling import sampler
-from tests.support.built import BUILDERS
+from tests.support.checkpoints.built import BUILDERS
+from tests.support.checkpoints.recipes import CARRIED, NAMES
 from tests.support.dry_run import META, meta_runner, typical_steps
 from tests.support.gpu import gpu_kernels, needs_triton
-from tests.support.recipes import CARRIED, NAMES
 
 pytestmark = needs_triton
 QUICK = ["deepseek_vl2", "deepseek_vl2_tiny", "h2ovl_800m", "llava_next", "phi35_vision"]

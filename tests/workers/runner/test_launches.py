@@ -21,10 +21,10 @@ from foveate.workers.runner import model_runner, tower_runner
 from foveate.workers.runner.cuda_graphs import Graphs
 from foveate.workers.runner.model_runner import ModelRunner
 from foveate.workers.sampling import sampler
-from tests.support.built import BUILDERS
+from tests.support.checkpoints.built import BUILDERS
+from tests.support.checkpoints.recipes import CARRIED
 from tests.support.dry_run import META, _AnyWeights
 from tests.support.gpu import gpu_kernels, needs_triton
-from tests.support.recipes import CARRIED
 
 pytestmark = needs_triton
 _ALLOCATIONS = ("empty", "new_empty", "empty_like", "_unsafe_view")

@@ -26,10 +26,10 @@ from foveate.workers.runner import model_runner, padding, tower_runner
 from foveate.workers.runner.cuda_graphs import Graphs
 from foveate.workers.runner.model_runner import ModelRunner
 from tests.support.answers import check_together, check_with_drafts
-from tests.support.built import BUILDERS
+from tests.support.checkpoints.built import BUILDERS
+from tests.support.checkpoints.lora import check_interleaved
+from tests.support.checkpoints.recipes import CARRIED, NAMES, load_cases
 from tests.support.gpu import EagerCapturer, gpu_llm, needs_triton, overlapping_llm, runner_of
-from tests.support.lora import check_interleaved
-from tests.support.recipes import CARRIED, NAMES, load_cases
 
 CPU = torch.device("cpu")
 QUICK = ("phi35_vision", "qwen2_5_vl", "qwen3_vl")

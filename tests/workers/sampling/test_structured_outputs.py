@@ -9,8 +9,8 @@ from pydantic import BaseModel
 
 from foveate import LLM, LLMImagePredictor, RequestError, SamplingParams, StructuredOutputsParams
 from tests.support.answers import greedy
+from tests.support.checkpoints.recipes import CARRIED
 from tests.support.pictures import encoded, picture
-from tests.support.recipes import CARRIED
 
 SCHEMA = {
     "type": "object",

@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from tests.support import smolvlm2
+from tests.support.checkpoints import smolvlm2
 from tests.support.pictures import encoded, picture
 from tests.support.playground import (
     ask,

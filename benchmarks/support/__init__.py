@@ -1,0 +1,1 @@
+"""What the benchmark commands share. None of these modules is a command."""

@@ -1,0 +1,1 @@
+"""Finds the input rows that an output folder lacks."""

@@ -1,0 +1,147 @@
+"""The tasks that compare the input's ids with the output's, in partitions by a hash of the id."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from foveate.cluster.batch import summary
+from foveate.cluster.batch.output.folder import read_part
+from foveate.cluster.batch.sources.base import Unit
+from foveate.cluster.batch.sources.roles import ColumnRoles
+from foveate.cluster.batch.tasks import TableRef, load
+from foveate.cluster.data.pages import PAGE_SUFFIX
+from foveate.cluster.data.row_settings import settings_by_row
+from foveate.cluster.storage import Location
+
+SAMPLES = 16
+
+
+class Chunk(NamedTuple):
+    """Consecutive rows of a unit, without the contents of their images."""
+
+    unit: Unit
+    table: TableRef
+    first: int  # the first row's number in the whole input
+    size: int
+
+
+class Match(NamedTuple):
+    id: str
+    row: int
+    part: int
+
+
+class Joined(NamedTuple):
+    finished_rows: NDArray[np.int64]  # of the input
+    matches: int  # rows of the output that belong to this input
+    repeated: Match | None
+    changed: str | None  # an id whose prompt or settings differ from its answer's
+    samples: list[Match]
+    retried: pa.Table  # the `part` and `id` of the errors to replace
+
+
+def input_keys(
+    roles: ColumnRoles, chunks: Sequence[Chunk], partitions: int
+) -> Iterator[tuple[None, pa.Table]]:
+    tables = [
+        _keys(roles, load(chunk.table)[: chunk.size]).append_column(
+            "row", pa.array(np.arange(chunk.first, chunk.first + chunk.size))
+        )
+        for chunk in chunks
+    ]
+    return ((None, part) for part in _by_document(pa.concat_tables(tables), partitions))
+
+
+def output_keys(
+    roles: ColumnRoles, folder: Location, numbers: Sequence[int], partitions: int
+) -> Iterator[tuple[summary.Summary, pa.Table]]:
+    """Each partition comes with the summary of all these parts."""
+    names = [
+        "id",
+        *summary.COLUMNS,
+        *roles.template.columns,
+        *roles.settings.values(),
+        *(["pages"] if roles.has_pages else []),
+    ]
+    parts = [read_part(folder, number, [*dict.fromkeys(names)]) for number in numbers]
+    table = pa.concat_tables(parts)
+    keys = _keys(roles, table).append_column("failed", table["error"].is_valid())
+    keys = keys.append_column("part", pa.array(np.repeat(numbers, [*map(len, parts)])))
+    totals = summary.Summary.of(table)
+    return ((totals, part) for part in _by_document(keys, partitions))
+
+
+def join(
+    inputs: Sequence[TableRef],
+    outputs: Sequence[TableRef],
+    whole_files: pa.Array,
+    retry_errors: bool,
+    sampled: Sequence[str],
+) -> Joined:
+    """`whole_files` are the ids that a file's error row had, if the file has since been mended.
+
+    The samples are of finished rows whose ids start with one of `sampled`.
+    """
+    rows = pa.concat_tables(map(load, inputs))
+    first_seen = pc.index_in(rows["id"], rows["id"]).to_numpy()
+    repeats = rows.take(np.flatnonzero(first_seen != np.arange(len(rows)))[:1]).to_pylist()
+    repeated = next((Match(row["id"], row["row"], -1) for row in repeats), None)
+    if not outputs:
+        return Joined(np.empty(0, np.int64), 0, repeated, None, [], pa.table({}))
+    answers = pa.concat_tables(map(load, outputs))
+    index = pc.index_in(answers["id"], rows["id"])
+    answers = answers.append_column("row", rows["row"].take(index))
+    is_retried = pc.and_(answers["failed"], pa.scalar(retry_errors))
+    is_known = pc.or_(index.is_valid(), pc.is_in(answers["id"], whole_files))
+    if retry_errors:
+        is_known = pc.or_(is_known, pc.is_in(answers["id"], _documents(rows["id"])))
+    is_good = pc.and_(index.is_valid(), pc.invert(answers["failed"]))
+    is_changed = pc.and_(is_good, pc.not_equal(answers["asked"], rows["asked"].take(index)))
+    starts = [pc.starts_with(answers["id"], start).to_numpy() for start in sampled]
+    good = np.flatnonzero(is_good.to_numpy() & np.any(starts, axis=0))
+    samples = answers.take(good[:: max(1, len(good) // SAMPLES)][:SAMPLES]).to_pylist()
+    return Joined(
+        finished_rows=answers["row"].filter(pc.invert(is_retried)).drop_null().to_numpy(),
+        matches=len(index) - index.null_count,
+        repeated=repeated,
+        changed=next(iter(answers["id"].filter(is_changed)[:1].to_pylist()), None),
+        samples=[Match(row["id"], row["row"], row["part"]) for row in samples],
+        retried=answers.select(["part", "id"]).filter(pc.and_(is_retried, is_known)),
+    )
+
+
+def _keys(roles: ColumnRoles, table: pa.Table) -> pa.Table:
+    """The ids, and a checksum of what each row asks."""
+    asked = np.zeros(len(table), np.uint32)
+    if roles.template.columns or roles.settings:
+        pairs = zip(
+            roles.template.render(table), settings_by_row(table, roles.settings), strict=True
+        )
+        asked[:] = [zlib.crc32(repr(pair).encode(errors="surrogatepass")) for pair in pairs]
+    if roles.has_pages:  # a document with another number of pages is another document
+        asked ^= table["pages"].fill_null(0).to_numpy().astype(np.uint32)
+    return pa.table({"id": table["id"].cast(pa.large_string()), "asked": asked})
+
+
+def _by_document(keys: pa.Table, count: int) -> list[pa.Table]:
+    """A document's pages meet the error row that it had, if it could once not be opened."""
+    return [keys] if count == 1 else partition(keys, _documents(keys["id"]), count)
+
+
+def _documents(ids: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.replace_substring_regex(ids, rf"{PAGE_SUFFIX}\d+$", "")
+
+
+def partition(table: pa.Table, keys: pa.Array, count: int) -> list[pa.Table]:
+    ids = keys.cast(pa.large_binary()).to_pylist()
+    numbers = np.fromiter(map(zlib.crc32, ids), np.uint32, len(ids)) % count
+    groups = np.split(
+        np.argsort(numbers, kind="stable"), np.bincount(numbers, minlength=count).cumsum()
+    )
+    table = table.combine_chunks()
+    return [table.take(group) for group in groups[:count]]

@@ -1,0 +1,1 @@
+"""Inputs on which a kernel must match its reference, for the self-check and the tests."""

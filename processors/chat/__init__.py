@@ -1,0 +1,1 @@
+"""Chat templates: loading and rendering them, their markers and their tool formats."""

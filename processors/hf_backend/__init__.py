@@ -1,0 +1,1 @@
+"""Processors around transformers' `AutoProcessor`, for its whole model or its tower alone."""

@@ -1,0 +1,1 @@
+"""Image file formats: opening them with Pillow, their orientation and their colour."""

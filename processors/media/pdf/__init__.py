@@ -1,0 +1,1 @@
+"""PDF pages and their text, read by PDFium in subprocesses."""

@@ -1,0 +1,1 @@
+"""Video files, read with PyAV, and lists of frames."""

@@ -1,7 +1,6 @@
 """Measures `foveate batch`: its speed against `LLM`, and the time to resume a finished job."""
 
 import argparse
-import contextlib
 import subprocess
 import sys
 import tempfile
@@ -14,10 +13,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from benchmarks.support.command_cost import command_cost
 from benchmarks.support.engines import MODEL
 from benchmarks.support.workloads import DESCRIBE, photograph
 from foveate import LLM, SamplingParams
@@ -34,7 +33,6 @@ class Run:
     ready: float = 0.0
     first_row: float = 0.0
     last_row: float = 0.0
-    own_peak: int = 0  # bytes
 
     @property
     def working(self) -> float:
@@ -94,13 +92,10 @@ def _resume(folder: Path, counts: list[int]) -> None:
             own = pa.array(ids[start : start + _ROWS_A_PART])
             part = row.take([0] * len(own)).set_column(0, "id", own)
             pq.write_table(part, folder / f"out/part-{number:06}.parquet")
-        began = time.time()
-        run = Run()
-        with subprocess.Popen(_command(folder, flags), stdout=subprocess.PIPE, text=True) as job:
-            _watch_memory(job, run, 0.1)
-            if f"Wrote 0 rows to {folder}/out. It holds {count:,}" not in job.communicate()[0]:
-                sys.exit("The job did not find all its rows finished.")
-        print(f"| {count:,} | {time.time() - began:.1f} s | {run.own_peak / 1e6:.0f} MB |")
+        cost = command_cost(_command(folder, flags))
+        if f"Wrote 0 rows to {folder}/out. It holds {count:,}" not in cost.stdout:
+            sys.exit("The job did not find all its rows finished.")
+        print(f"| {count:,} | {cost.seconds:.1f} s | {cost.peak_bytes / 1e6:.0f} MB |")
 
 
 def _tiny_job(folder: Path) -> tuple[list[object], list[str]]:
@@ -145,13 +140,6 @@ def _run(folder: Path, names: list[str], flags: list[object]) -> Run:
         sys.exit("The first row was not answered first, so the job's start is not known.")
     run.last_row = max(part.stat().st_mtime for part in (folder / "out").glob("part-*")) - began
     return run
-
-
-def _watch_memory(job: subprocess.Popen[Any], run: Run, seconds: float) -> None:
-    while job.poll() is None:
-        with contextlib.suppress(psutil.Error):
-            run.own_peak = max(run.own_peak, psutil.Process(job.pid).memory_info().rss)
-        time.sleep(seconds)
 
 
 if __name__ == "__main__":

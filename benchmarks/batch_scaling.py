@@ -1,28 +1,18 @@
 """Measures `foveate batch` on a Ray cluster of four nodes, with a model that only sleeps."""
 
 import argparse
-import contextlib
-import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from pathlib import Path
-from typing import NamedTuple
 
-import psutil
 import pyarrow.parquet as pq
 
+from benchmarks.support.command_cost import Cost, command_cost
 from benchmarks.support.workloads import photograph
 
 _ROWS_PER_SECOND = 40  # of one replica
 _SECONDS = 30
-
-
-class Cost(NamedTuple):
-    seconds: float
-    cpu_seconds: float  # of the command's own process
-    peak_bytes: int
 
 
 def main() -> None:
@@ -81,19 +71,10 @@ def _run(folder: Path, rows: int, flags: list[object]) -> Cost:
     arguments = [folder / "list.csv", folder / "out", "--model", folder / "model", *flags]
     arguments += ["--prompt", "?", "--device", "cpu", "--overwrite"]
     command = [sys.executable, "-m", "foveate", "batch", *map(str, arguments)]
-    began = time.time()
-    cpu_seconds = 0.0
-    peak = 0
-    with psutil.Popen(command, stdout=subprocess.DEVNULL) as job:
-        while job.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                cpu_seconds = sum(job.cpu_times()[:2])
-                peak = max(peak, job.memory_info().rss)
-            time.sleep(0.2)
-    seconds = time.time() - began
-    if job.returncode or pq.read_table(folder / "out", columns=["error"])[0].null_count != rows:
-        sys.exit("The job failed.")
-    return Cost(seconds, cpu_seconds, peak)
+    cost = command_cost(command)
+    if pq.read_table(folder / "out", columns=["error"])[0].null_count != rows:
+        sys.exit("Some rows failed.")
+    return cost
 
 
 if __name__ == "__main__":

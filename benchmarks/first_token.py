@@ -16,6 +16,7 @@ import torch
 
 from benchmarks.support.limit import Limit
 from benchmarks.support.random_models import QWEN, bytes_per_token, save_weights
+from benchmarks.support.token_clock import TokenClock
 from benchmarks.support.workloads import photograph
 from foveate import LLM, SamplingParams
 from foveate.workers.memory.machine import usable_cores
@@ -56,19 +57,13 @@ def _peer(folder: Path, dtype: str) -> Any:
 def _run_transformers(dtype: str, folder: Path, size: tuple[int, int], seed: str) -> Run:
     peer = _peer(folder, dtype)
     image = photograph(size, seed)
-    times = []
-
-    def note_time(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        times.append(time.perf_counter() - began)
-        return scores
-
-    began = time.perf_counter()
+    clock = TokenClock()
     inputs = peer.processor(text=QWEN.prompt, images=[image], return_tensors="pt")
     (tokens,) = peer.model.generate(
-        **inputs, do_sample=False, max_new_tokens=NEW_TOKENS, logits_processor=[note_time]
+        **inputs, do_sample=False, max_new_tokens=NEW_TOKENS, logits_processor=[clock]
     )
     length = inputs["input_ids"].shape[1]
-    return Run(length, times, tokens[length:].tolist())
+    return Run(length, clock.times, tokens[length:].tolist())
 
 
 def main() -> None:

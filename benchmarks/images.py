@@ -12,18 +12,10 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from benchmarks.support.engines import MODEL
-from benchmarks.support.workloads import photograph
+from benchmarks.support.workloads import noisy_jpeg
 from foveate.models.files import resolve_files
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.startup import make_builder
-
-
-def jpeg(size: tuple[int, int]) -> bytes:
-    """Adds sensor noise, since an enlarged photograph would decode unrealistically fast."""
-    noise = np.random.default_rng(0).normal(0, 4, (size[1], size[0], 1))
-    pixels = (np.asarray(photograph(size, "large")) + noise).clip(0, 255).astype(np.uint8)
-    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=90)
-    return file.getvalue()
 
 
 def timed(work: Callable[[], Any]) -> float:
@@ -36,7 +28,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.images", description=__doc__)
     parser.add_argument("--runs", type=int, default=9)
     runs = parser.parse_args().runs
-    content = jpeg((4000, 3000))
+    content = noisy_jpeg((4000, 3000), 0)
     builder = make_builder(EngineOptions.parse({"model": MODEL}), resolve_files)
     ours = builder.processor
     theirs = AutoProcessor.from_pretrained(MODEL, backend="pil").image_processor

@@ -22,8 +22,8 @@ from statistics import median
 
 import psutil
 
-from benchmarks.served import running_server
 from benchmarks.support.costly_requests import CHAT, KINDS, Kind, about, blank_png
+from benchmarks.support.server import running_server
 from tests.support.checkpoints.idefics3 import save_tiny_checkpoint
 
 _MAX_RATIO = 3

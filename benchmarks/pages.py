@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from PIL import Image
 
+from benchmarks.support.token_clock import TokenClock
 from foveate import LLM, SamplingParams
 from foveate.processors.layout import ProcessedPrompt
 from foveate.processors.media.pages import Page
@@ -68,23 +69,17 @@ def _run_transformers(image: Image.Image, max_tokens: int, split: bool = True) -
     processor, model = _peer()
     processor.image_processor.do_image_splitting = split
     text = processor.apply_chat_template(_chat(None).messages, add_generation_prompt=True)
-    times = []
-
-    def note_time(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        times.append(time.perf_counter())
-        return scores
-
-    began = time.perf_counter()
+    clock = TokenClock()
     inputs = processor(text=text, images=[image], return_tensors="pt")
     (tokens,) = model.generate(
         **inputs,
         do_sample=False,
         use_cache=True,
         max_new_tokens=max_tokens,
-        logits_processor=[note_time],
+        logits_processor=[clock],
     )
     token_ids = tokens[inputs["input_ids"].shape[1] :].tolist()
-    return Run(times[0] - began, times[-1] - times[0], token_ids)
+    return Run(clock.times[0], clock.times[-1] - clock.times[0], token_ids)
 
 
 def _run_batch(engine: LLMEngine, prompts: list[ProcessedPrompt]) -> tuple[float, list[list[int]]]:

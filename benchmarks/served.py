@@ -6,9 +6,6 @@ idle Ray would slow it.
 
 import argparse
 import contextlib
-import socket
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from statistics import median
@@ -19,6 +16,7 @@ from PIL import Image
 from benchmarks.support.client import data_url
 from benchmarks.support.cpu_profile import cpu_profile
 from benchmarks.support.engines import MODEL, Endpoint, Foveate
+from benchmarks.support.server import running_server
 from benchmarks.support.worker import measure, warm_up
 from benchmarks.support.workloads import WORKLOADS
 from foveate.workers.memory.machine import usable_cores
@@ -91,23 +89,6 @@ def _suspended() -> Iterator[None]:
                 stack.callback(process.resume)
         yield
     time.sleep(1)  # for Ray's timers to catch up
-
-
-@contextlib.contextmanager
-def running_server(model: str, threads: int, *more_flags: str) -> Iterator[int]:
-    """Yields its port."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    flags = ["--port", str(port), "--device", "cpu", "--num-threads", str(threads)]
-    command = [sys.executable, "-m", "foveate", "serve", model, *flags, *more_flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            if not any(line.startswith("Serving at") for line in process.stdout or ()):
-                sys.exit("The server did not start.")
-            yield port
-        finally:
-            process.terminate()
-            process.communicate()
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """The workloads, and unique photographs that no cache can hold."""
 
+import io
 import random
 from dataclasses import dataclass
 from importlib.resources import files
 
+import numpy as np
 from PIL import Image
 
 DESCRIBE = "Describe this image in detail."
@@ -48,3 +50,11 @@ def photograph(size: tuple[int, int], seed: str) -> Image.Image:
         image = Image.open(file).convert("RGB")
     left, top, right, bottom = (rng.uniform(0, 40) for _ in range(4))
     return image.resize(size, box=(left, top, image.width - right, image.height - bottom))
+
+
+def noisy_jpeg(size: tuple[int, int], seed: int) -> bytes:
+    """Adds sensor noise, since an enlarged photograph would decode unrealistically fast."""
+    noise = np.random.default_rng(seed).normal(0, 4, (size[1], size[0], 1))
+    pixels = (np.asarray(photograph(size, str(seed))) + noise).clip(0, 255).astype(np.uint8)
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=90)
+    return file.getvalue()

@@ -15,9 +15,9 @@ def table(request, module, *flags):
     return [line.strip("| ").split(" | ") for line in done.stdout.splitlines()[4:]]
 
 
-def test_the_simulated_card(request, tiny):
+def test_the_simulated_gpu(request, tiny):
     sizes = ("--answers", 8, "--images", 40, "--tokens", 60, "--size", 64, 48)
-    rows = table(request, "benchmarks.card", "--model", tiny, *sizes)
+    rows = table(request, "benchmarks.simulated_gpu", "--model", tiny, *sizes)
     assert [row[0] for row in rows] == ["offline", "batch", "server"]
     for _, busy, answers, *_ in rows:
         assert 0 < float(busy.rstrip("%")) <= 100

@@ -23,8 +23,8 @@ from foveate.workers.sampling.metadata import SamplerOutput, SamplingMetadata
 from foveate.workers.sampling.sampler import Sampler
 from foveate.workers.transfers import upload_joined
 
-STEP_VARIABLE = "SIMULATED_CARD_STEP_SECONDS"
-LOG_VARIABLE = "SIMULATED_CARD_LOG"
+STEP_VARIABLE = "SIMULATED_GPU_STEP_SECONDS"
+LOG_VARIABLE = "SIMULATED_GPU_LOG"
 _MEMORY = 80 * GIB
 _CPU = torch.device("cpu")
 # Torch calls beside those of the inputs and the sampler. Each gives up the GIL, as a launch does.
@@ -33,7 +33,7 @@ _IMAGE_LAUNCHES = 100
 _ANSWER = "A red sign stands by the road, under a clear sky. Two people walk past it. "
 
 
-class SimulatedCard(Executor):
+class SimulatedGPU(Executor):
     """Runs steps in order, each from the end of its launch. It logs them when it runs out of work.
 
     A line of the log has a step's start on the monotonic clock, its sampled rows, and the number of
@@ -88,7 +88,7 @@ class SimulatedCard(Executor):
         pass
 
 
-def load_card(
+def load_simulated_gpu(
     options: EngineOptions, files: ModelFiles, *_: object
 ) -> tuple[Executor, LoadedModel]:
     """Takes the place of `load_runner`."""
@@ -99,5 +99,5 @@ def load_card(
     plan = plan_memory(builder.estimator, on_gpu, hardware, TPGroup())
     groups = builder.estimator.config.decoder.cache_layout.groups
     tables = BlockTables(_CPU, options.kv_block_size, plan.blocks, groups)
-    card = SimulatedCard(tables, builder.processor.family.tokenizer)
-    return card, LoadedModel("cuda", hardware.default_dtype, "simulated", plan)
+    executor = SimulatedGPU(tables, builder.processor.family.tokenizer)
+    return executor, LoadedModel("cuda", hardware.default_dtype, "simulated", plan)

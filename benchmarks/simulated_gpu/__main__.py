@@ -5,7 +5,6 @@ them. The time counts from when the batch has first been filled until the last i
 """
 
 import argparse
-import io
 import os
 import tempfile
 import time
@@ -13,31 +12,23 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from PIL import Image
 
-from benchmarks.card import ways
-from benchmarks.card.device import LOG_VARIABLE, STEP_VARIABLE
+from benchmarks.simulated_gpu.entry_points import ENTRY_POINTS, Gap, Job, chat
+from benchmarks.simulated_gpu.executor import LOG_VARIABLE, STEP_VARIABLE
 from benchmarks.support.engines import MODEL
-from benchmarks.support.workloads import photograph
+from benchmarks.support.workloads import noisy_jpeg
 from foveate.models.files import resolve_files
 from foveate.processors.prompts import Chat
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.startup import make_builder
 
-WAYS = {"offline": ways.offline, "batch": ways.batch, "server": ways.server}
 _PHOTOGRAPHS = 8
 _QUANTIZATION_TABLE = b"\xff\xdb\x00\x43\x00"
 
 
 def save_photographs(folder: Path, size: tuple[int, int], count: int) -> None:
     """Copies differ in their quantization tables, so that no cache holds their pixels."""
-    files = []
-    for seed in range(_PHOTOGRAPHS):
-        # Sensor noise, since an enlarged photograph would decode unrealistically fast.
-        noise = np.random.default_rng(seed).normal(0, 4, (size[1], size[0], 1))
-        pixels = (np.asarray(photograph(size, str(seed))) + noise).clip(0, 255).astype(np.uint8)
-        Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=90)
-        files.append(file.getvalue())
+    files = [noisy_jpeg(size, seed) for seed in range(_PHOTOGRAPHS)]
     folder.mkdir()
     for number in range(count):
         copy, original = divmod(number, _PHOTOGRAPHS)
@@ -53,12 +44,12 @@ def preparation_seconds(model: str, folder: Path) -> float:
     times = []
     for path in sorted(folder.iterdir())[: 2 * _PHOTOGRAPHS]:
         began = time.thread_time()
-        processor(Chat(messages=ways.chat(str(path))))
+        processor(Chat(messages=chat(str(path))))
         times.append(time.thread_time() - began)
     return median(times)
 
 
-def summarize(log: Path, step_seconds: float, answers: int, gaps: list[ways.Gap]) -> list[str]:
+def summarize(log: Path, step_seconds: float, answers: int, gaps: list[Gap]) -> list[str]:
     starts, rows, started = np.loadtxt(log, ndmin=2).T
     first, last = started.cumsum().searchsorted([answers, started.sum()])
     seconds = starts[last] - starts[first]
@@ -74,8 +65,10 @@ def summarize(log: Path, step_seconds: float, answers: int, gaps: list[ways.Gap]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.card", description=__doc__)
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.simulated_gpu", description=__doc__)
+    parser.add_argument(
+        "--entry-points", nargs="+", choices=ENTRY_POINTS, default=list(ENTRY_POINTS)
+    )
     parser.add_argument("--model", default=MODEL, help="Its processor runs, but not its weights.")
     parser.add_argument("--step-ms", type=float, default=10)
     parser.add_argument("--answers", type=int, default=256)
@@ -99,17 +92,18 @@ def main() -> None:
         tokens = arguments.tokens or max(round(answers * seconds / step_seconds), 2)
         print(
             f"One core prepares {1 / seconds:.1f} images a second. With {tokens} tokens in each of "
-            f"{answers} answers, the card can take {answers / tokens / step_seconds:.1f}.\n\n"
-            "| Way | Busy | Answers a step | Images/s | Longest idle, ms | "
+            f"{answers} answers, the GPU can take {answers / tokens / step_seconds:.1f}.\n\n"
+            "| Entry point | Busy | Answers a step | Images/s | Longest idle, ms | "
             "Stream gaps, ms: median, p99 |\n" + "|---" * 6 + "|",
             flush=True,
         )
-        for way in arguments.ways:
-            log = folder.with_name(f"{way}.log")
+        for entry_point in arguments.entry_points:
+            log = folder.with_name(f"{entry_point}.log")
             os.environ[LOG_VARIABLE] = str(log)
-            gaps = WAYS[way](ways.Job(arguments.model, folder, answers, tokens, arguments.profile))
+            job = Job(arguments.model, folder, answers, tokens, arguments.profile)
+            gaps = ENTRY_POINTS[entry_point](job)
             cells = summarize(log, step_seconds, answers, gaps)
-            print(f"| {way} |", " | ".join(cells), "|", flush=True)
+            print(f"| {entry_point} |", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

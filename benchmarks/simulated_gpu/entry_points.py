@@ -1,4 +1,4 @@
-"""Sends the same images to an engine in three ways: `LLM`, `foveate batch` and `foveate serve`."""
+"""Sends the same images through each entry point: `LLM`, `foveate batch` and `foveate serve`."""
 
 import asyncio
 import base64
@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import aiohttp
 
-from benchmarks.served import running_server
 from benchmarks.support.client import question
 from benchmarks.support.cpu_profile import cpu_profile
+from benchmarks.support.server import running_server
 from benchmarks.support.workloads import DESCRIBE
 from foveate.cluster.ray_compat import NODE_RESOURCES_ENV
 
@@ -42,7 +42,7 @@ def chat(url: str) -> list[dict[str, object]]:
 
 
 def offline(job: Job) -> list[Gap]:
-    _run("benchmarks.card.ways", job.model, job.images, job.answers, job.tokens)
+    _run("benchmarks.simulated_gpu.entry_points", job.model, job.images, job.answers, job.tokens)
     return []
 
 
@@ -79,6 +79,9 @@ def server(job: Job) -> list[Gap]:
     with running_server(job.model, 1, *flags) as port, cpu_profile(job.profile):
         asyncio.run(clients(f"http://127.0.0.1:{port}/v1/chat/completions"))
     return gaps
+
+
+ENTRY_POINTS = {"offline": offline, "batch": batch, "server": server}
 
 
 def _run(module: str, *arguments: object, **variables: str) -> None:

@@ -1,4 +1,4 @@
-"""Gives every engine the simulated card, in each process with this folder on its path."""
+"""Gives every engine the simulated GPU, in each process with this folder on its path."""
 
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
@@ -18,9 +18,9 @@ class _ReplaceRunner:
 
         def execute_and_replace(module: ModuleType) -> None:
             execute(module)
-            from benchmarks.card.device import load_card
+            from benchmarks.simulated_gpu.executor import load_simulated_gpu
 
-            module.load_runner = load_card
+            module.load_runner = load_simulated_gpu
 
         spec.loader.exec_module = execute_and_replace
         return spec

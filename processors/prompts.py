@@ -78,6 +78,7 @@ class Message:
     tool_call_id: str | None = None  # of the call that a tool's message answers
     reasoning: str | None = None
     as_text: bool = False  # the template gets the content as one string
+    tool_name: str | None = None  # of the call that a tool's message answers
 
     @property
     def extra_fields(self) -> dict[str, Any]:
@@ -86,7 +87,7 @@ class Message:
             {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
             for id_, name, arguments in self.tool_calls
         ]
-        fields = {"tool_calls": calls, "tool_call_id": self.tool_call_id}
+        fields = {"tool_calls": calls, "tool_call_id": self.tool_call_id, "name": self.tool_name}
         fields |= dict.fromkeys(REASONING_KEYS, self.reasoning)
         return {key: value for key, value in fields.items() if value}
 

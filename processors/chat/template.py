@@ -136,11 +136,8 @@ def _with_extra_fields(
 ) -> TemplateMessages:
     if not any(message.extra_fields for message in messages):
         return formatted
-    names = {call.id: call.name for message in messages for call in message.tool_calls}
     for fields, message in zip(formatted, messages, strict=True):
         fields |= message.extra_fields
-        if message.tool_call_id in names:
-            fields["name"] = names[message.tool_call_id]
         if message.as_text:
             fields["content"] = "".join(map(str, message.parts))
     return formatted

@@ -3,7 +3,8 @@
 import functools
 import json
 import logging
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -48,7 +49,7 @@ class ToolChat:
             raise RequestError("continue_final_message cannot be used with a required tool call.")
         tokenizer = markers.tokenizer
         tool_format = markers.tool_format(template)
-        messages = [_escape_message(message, tool_format, tokenizer) for message in messages]
+        messages = [_escape_message(m, tool_format, tokenizer) for m in _with_tool_names(messages)]
         if tool_format:
             if offer:
                 variables = as_mapping(chat.chat_template_kwargs, "chat_template_kwargs")
@@ -81,6 +82,23 @@ def _warn_once_about_tools() -> None:
         "seeing them. Such outputs have tools_ignored set. Require a call with tool_choice, or "
         "give a chat_template that has tools."
     )
+
+
+def _with_tool_names(messages: Sequence[Message]) -> Iterator[Message]:
+    """Gives each result the name of its call.
+
+    Some clients repeat ids, or send none. An id then means the latest message's calls, in order.
+    """
+    names_by_id: dict[str | None, list[str]] = {}
+    for message in messages:
+        latest: dict[str | None, list[str]] = defaultdict(list)
+        for call in reversed(message.tool_calls):
+            latest[call.id].append(call.name)
+        names_by_id.update(latest)
+        if names := names_by_id.get(message.tool_call_id):
+            yield replace(message, tool_name=names.pop() if len(names) > 1 else names[0])
+        else:
+            yield message
 
 
 def _escaped(value: Any, tokenizer: Tokenizer) -> Any:
@@ -116,19 +134,17 @@ def _escape_message(
 def _as_plain_messages(messages: Sequence[Message]) -> list[Message]:
     """Results become the user's text. They share a message, since roles may have to alternate."""
     form = PLAIN_TOOL_FORMAT
-    names: dict[str | None, str] = {}
     plain: list[Message] = []
     follows_result = False
     for message in messages:
         parts: list[Part] = list(message.parts)
         for call in message.tool_calls:
-            names[call.id] = call.name
             arguments = json.dumps(call.arguments, ensure_ascii=False)
             space = "\n" if parts != [""] else ""
             parts.append(space + form.start + call.name + form.middle + arguments + form.end)
         is_result = message.role == "tool"
         if is_result:
-            parts.insert(0, f"The result of {names.get(message.tool_call_id, 'the call')}: ")
+            parts.insert(0, f"The result of {message.tool_name or 'the call'}: ")
         role = "user" if is_result else message.role
         if follows_result and role == "user":
             plain[-1].parts.extend(["\n", *parts])

@@ -91,9 +91,10 @@ def derive_tool_format(render: Render) -> ToolFormat | None:
         argument_tags=ArgumentTags(**arguments.groupdict()) if arguments.re is _IN_TAGS else None,
         quote=arguments.groupdict().get("quote"),
     )
+    reply = Message("assistant", [""], _CALLS[:1])
+    result = Message("tool", [_RESULT], tool_call_id=_CALLS[0].id, tool_name=_CALLS[0].name)
     for as_text in (True, False):
-        result = Message("tool", [_RESULT], tool_call_id=_CALLS[0].id, as_text=as_text)
-        if _RESULT in _try(render, [_QUESTION, Message("assistant", [""], _CALLS[:1]), result]):
+        if _RESULT in _try(render, [_QUESTION, reply, replace(result, as_text=as_text)]):
             return replace(tool_format, results_as_text=as_text)
     return None
 

@@ -1,11 +1,14 @@
 """The preprocessing that all families share: prompt forms, detail, limits and chat."""
 
+import re
+
 import pytest
 from PIL import Image
 
 from foveate import RequestError
 from foveate.processors.prompts import Chat, ask_about
 from tests.support.pictures import picture
+from tests.support.tool_templates import TEMPLATES
 
 IMAGE = picture(90, 90)  # 3x3 tiles and the whole image, 4 rows each
 
@@ -103,6 +106,22 @@ def test_chat_template_options(processor):
         "Hi", chat_template="{{ greeting }}{{ eos_token }}", chat_template_kwargs={"greeting": 7}
     )
     assert processor(custom).text == "7<end_of_utterance>"
+
+
+@pytest.mark.parametrize(
+    "template",
+    [None, TEMPLATES["hermes"].replace("#{{ m.tool_call_id }}", " result of {{ m.name }}:")],
+    ids=["without tools", "with tools"],
+)
+def test_a_result_is_named_after_its_own_call_when_ids_repeat(processor, template):
+    def exchange(call_id, *names):
+        calls = [{"id": call_id, "function": {"name": name}} for name in names]
+        results = [{"role": "tool", "content": "Done", "tool_call_id": call_id}] * len(names)
+        return [{"role": "assistant", "tool_calls": calls}, *results]
+
+    history = [*exchange("call_0", "a"), *exchange("call_0", "b"), *exchange(None, "c", "d")]
+    chat = Chat(messages=[{"role": "user", "content": "Hi"}, *history], chat_template=template)
+    assert re.findall(r"result of (\w+):", processor(chat).text) == ["a", "b", "c", "d"]
 
 
 @pytest.mark.parametrize(

@@ -101,18 +101,37 @@ def apply_template(
     named_tokens: dict[str, str],
 ) -> str:
     """`format_messages` converts the messages to the form that the template expects."""
-    if chat.continue_final_message:
-        *earlier, final = messages
-        *parts, text = final.parts
-        if not isinstance(text, str):
-            raise RequestError("continue_final_message needs a last message that ends in text.")
-        messages = [*earlier, replace(final, parts=[*parts, text + _END_OF_FINAL_MESSAGE])]
+    if not chat.continue_final_message:
+        return _render(template, messages, format_messages, chat, named_tokens)
+    *earlier, final = messages
+    *parts, text = final.parts
+    if not isinstance(text, str):
+        raise RequestError("continue_final_message needs a last message that ends in text.")
+    # As in transformers, the space shows whether the template trims the message.
+    marked = replace(final, parts=[*parts, f"{text}{_END_OF_FINAL_MESSAGE} "])
+    rendered = _render(template, [*earlier, marked], format_messages, chat, named_tokens)
+    prompt, found, rest = rendered.partition(_END_OF_FINAL_MESSAGE)
+    if not found:
+        raise RequestError(
+            "continue_final_message needs a chat template that writes the end of the last "
+            "message: change that message, or give a chat_template."
+        )
+    return prompt if rest.startswith(" ") else prompt.rstrip()
+
+
+def _render(
+    template: str,
+    messages: Sequence[Message],
+    format_messages: MessageFormatter,
+    chat: Chat,
+    named_tokens: dict[str, str],
+) -> str:
     variables: dict[str, Any] = {
         **named_tokens,
         **as_mapping(chat.chat_template_kwargs, "chat_template_kwargs"),
     }
     try:
-        rendered = jinja.render(
+        return jinja.render(
             template,
             messages=_with_extra_fields(format_messages(messages), messages),
             add_generation_prompt=chat.add_generation_prompt,
@@ -122,13 +141,11 @@ def apply_template(
         # Many clients always send a system message, and some templates have no such role.
         kept = [message for message in messages if not _is_empty_system_message(message)]
         if 0 < len(kept) < len(messages):
-            chat = replace(chat, continue_final_message=False)  # its end is already marked
-            return apply_template(template, kept, format_messages, chat, named_tokens)
+            return _render(template, kept, format_messages, chat, named_tokens)
         raise RequestError(
             f"The chat template rejects this conversation ({error}): change the messages, or "
             "give a chat_template."
         ) from None
-    return rendered.partition(_END_OF_FINAL_MESSAGE)[0]
 
 
 def _with_extra_fields(

@@ -11,6 +11,7 @@ from tests.support.pictures import picture
 from tests.support.tool_templates import TEMPLATES
 
 IMAGE = picture(90, 90)  # 3x3 tiles and the whole image, 4 rows each
+CONTINUED = {"add_generation_prompt": False, "continue_final_message": True}
 
 
 def image_prompt(*images, text=None, **fields):
@@ -100,12 +101,22 @@ def test_markers_typed_in_chat_stay_text(processor, tiny_reference):
 
 def test_chat_template_options(processor):
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "It is "}]
-    continued = Chat(messages=messages, add_generation_prompt=False, continue_final_message=True)
+    continued = Chat(messages=messages, **CONTINUED)
     assert processor(continued).text.endswith("<end_of_utterance>assistant: It is ")
     custom = user(
         "Hi", chat_template="{{ greeting }}{{ eos_token }}", chat_template_kwargs={"greeting": 7}
     )
     assert processor(custom).text == "7<end_of_utterance>"
+
+
+@pytest.mark.parametrize("text", ["part.text", "part.text | trim"])
+def test_a_continued_message_ends_as_in_transformers(processor, tiny_reference, text):
+    template = "{% for part in messages[-1].content %}{{ " + text + " }}{% endfor %}."
+    messages = [{"role": "assistant", "content": [{"type": "text", "text": "It is "}]}]
+    expected = tiny_reference.processor.tokenizer.apply_chat_template(
+        messages, chat_template=template, tokenize=False, **CONTINUED
+    )
+    assert processor(Chat(messages=messages, chat_template=template, **CONTINUED)).text == expected
 
 
 @pytest.mark.parametrize(
@@ -146,6 +157,7 @@ def test_a_result_is_named_after_its_own_call_when_ids_repeat(processor, templat
         (Chat(messages=[{"role": "function", "content": "x"}]), "role cannot be 'function'"),
         (user({"type": "input_audio"}), "'input_audio' are not supported"),
         (user("a", chat_template="{{ raise_exception('no') }}"), r"rejects this .*\(no\)"),
+        (user("a", chat_template="{{ eos_token }}", **CONTINUED), "writes the end of the last"),
         (ask_about([None], "?"), "missing or null"),
     ],
 )

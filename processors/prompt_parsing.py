@@ -1,6 +1,6 @@
 """Validates the accepted forms of prompts and chat messages, and normalises them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import Any, cast, get_args
 
@@ -60,6 +60,12 @@ _IMAGE_PARTS = {
     "file": ("file",),
 }
 _VIDEO_PARTS = {"video_url": ("video_url",), "video": ("video", "url", "path")}
+# The keys that may hold one of OpenAI's objects, and the options that do not go inside it.
+_OPTIONS_BESIDE: dict[str, tuple[str, ...]] = {
+    "image_url": (*IMAGE_OPTIONS, *PAGE_OPTIONS),
+    "file": (*IMAGE_OPTIONS, *PAGE_OPTIONS),
+    "video_url": VIDEO_OPTIONS,
+}
 
 
 def parse_prompt(prompt: object) -> Prompt:
@@ -150,52 +156,57 @@ def _parse_part(part: object, detail: Detail | None) -> Part:
         return _check_text(fields.get(key), f"A text part's {key!r}")
     if isinstance(part_type, str) and part_type in _VIDEO_PARTS:
         return _parse_video(fields, part_type, detail)
-    if not isinstance(part_type, str) or part_type not in _IMAGE_PARTS:
-        raise RequestError(
-            f"Parts of type {part_type!r} are not supported: use 'text', 'image_url', "
-            "'video_url' or 'file'."
-        )
+    if isinstance(part_type, str) and part_type in _IMAGE_PARTS:
+        return _parse_image(fields, part_type, detail)
+    raise RequestError(
+        f"Parts of type {part_type!r} are not supported: use 'text', 'image_url', "
+        "'video_url' or 'file'."
+    )
+
+
+def _parse_image(fields: Mapping[str, Any], part_type: str, detail: Detail | None) -> ImageInput:
     keys = _IMAGE_PARTS[part_type]
     where = "a file part" if part_type == "file" else f"an {part_type} part"
     _check_keys(fields, ("type", "detail", *keys, *IMAGE_OPTIONS, *PAGE_OPTIONS), where)
-    options = {name: fields[name] for name in IMAGE_OPTIONS if fields.get(name) is not None}
-    sources = [fields[key] for key in keys if fields.get(key) is not None]
-    if len(sources) != 1:
-        raise RequestError(f"An image is missing or null: give one, under {keys[0]!r} in a chat.")
-    source = sources[0]
-    detail = parse_detail(fields.get("detail")) or detail
-    if keys == ("image_url",) and isinstance(source, Mapping):
-        _check_keys(source, ("url", "detail"), "image_url")
-        detail = parse_detail(source.get("detail")) or detail
-        source = source.get("url")
-    elif part_type == "file" and isinstance(source, Mapping):
-        detail = parse_detail(source.get("detail")) or detail
-        source = _parse_file(source)
-    return ImageInput(source, detail, options, *map(fields.get, PAGE_OPTIONS))
+    source, detail = _parse_source(fields, keys, detail, "An image")
+    options = _not_null(fields, IMAGE_OPTIONS)
+    return ImageInput(source, detail, options, fields.get("pages"), fields.get("dpi"))
 
 
 def _parse_video(fields: Mapping[str, Any], part_type: str, detail: Detail | None) -> VideoInput:
     keys = _VIDEO_PARTS[part_type]
     _check_keys(fields, ("type", "detail", *keys, *VIDEO_OPTIONS), f"a {part_type} part")
-    options = {name: fields[name] for name in VIDEO_OPTIONS if fields.get(name) is not None}
-    sources = [fields[key] for key in keys if fields.get(key) is not None]
-    if len(sources) != 1:
-        raise RequestError(f"A video is missing or null: give one, under {keys[0]!r} in a chat.")
-    source = sources[0]
+    source, detail = _parse_source(fields, keys, detail, "A video")
+    return VideoInput(source, detail, _not_null(fields, VIDEO_OPTIONS))
+
+
+def _parse_source(
+    fields: Mapping[str, Any], keys: Sequence[str], detail: Detail | None, name: str
+) -> tuple[object, Detail | None]:
+    """A part's image or video, which is under one of `keys`, and the most specific detail."""
+    given = _not_null(fields, keys)
+    if len(given) != 1:
+        raise RequestError(f"{name} is missing or null: give one, under {keys[0]!r} in a chat.")
+    key, source = given.popitem()
     detail = parse_detail(fields.get("detail")) or detail
-    if part_type == "video_url" and isinstance(source, Mapping):
-        hints = dict.fromkeys(VIDEO_OPTIONS, "Put it in the part, beside 'video_url'.")
-        _check_keys(source, ("url", "detail"), "video_url", hints)
-        detail = parse_detail(source.get("detail")) or detail
-        source = source.get("url")
-    return VideoInput(source, detail, options)
+    if key not in _OPTIONS_BESIDE or not isinstance(source, Mapping):
+        return source, detail
+    detail = parse_detail(source.get("detail")) or detail
+    hints = dict.fromkeys(_OPTIONS_BESIDE[key], f"Put it in the part, beside {key!r}.")
+    if key == "file":
+        return _parse_file(source, hints), detail
+    _check_keys(source, ("url", "detail"), key, hints)
+    return source.get("url"), detail
 
 
-def _parse_file(fields: Mapping[str, Any]) -> object:
+def _not_null(fields: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    return {key: fields[key] for key in keys if fields.get(key) is not None}
+
+
+def _parse_file(fields: Mapping[str, Any], hints: Mapping[str, str]) -> object:
     """OpenAI's file object. The format is read from the content, so the name has no effect."""
     if fields.get("file_id") is not None:
         raise RequestError(FILE_ID_ADVICE)
-    hints = dict.fromkeys(PAGE_OPTIONS, "Put it in the part, beside 'file'.")
     _check_keys(fields, ("file_data", "filename", "detail"), "file", hints)
     if (data := fields.get("file_data")) is None:
         raise RequestError("A file part needs file_data: data:application/pdf;base64,<the base64>.")

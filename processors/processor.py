@@ -34,7 +34,7 @@ from foveate.processors.media.pdf.reader import one_prompt
 from foveate.processors.media.pixel_budget import PixelBudget
 from foveate.processors.media.preview import preview_url
 from foveate.processors.media.video.videos import split_videos
-from foveate.processors.prompt_parsing import as_mapping, parse_messages, parse_prompt
+from foveate.processors.prompt_parsing import as_mapping, check_text, parse_messages, parse_prompt
 from foveate.processors.prompt_planner import Media, PlannedPrompt, PromptImage, PromptPlanner
 from foveate.processors.prompts import (
     Chat,
@@ -114,11 +114,11 @@ def render_chat(
         template, prepared.messages, format_messages, prepared.chat, tokenizer.named_tokens
     )
     return Prompt(
-        content=content,
+        content=check_text(content, "The chat template's output"),
         images=[image for group in groups for image in group],
         videos=videos,
         mm_processor_kwargs=as_mapping(chat.mm_processor_kwargs, "mm_processor_kwargs"),
-        cache_salt=chat.cache_salt or "",
+        cache_salt=check_text(chat.cache_salt or "", "'cache_salt'"),
         from_chat=True,
         reply=prepared.reply_format(template, content),
     )

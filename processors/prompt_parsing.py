@@ -70,7 +70,7 @@ _OPTIONS_BESIDE: dict[str, tuple[str, ...]] = {
 
 def parse_prompt(prompt: object) -> Prompt:
     if isinstance(prompt, str):
-        return Prompt(content=_check_text(prompt, "A prompt"))
+        return Prompt(content=check_text(prompt, "A prompt"))
     fields = as_mapping(prompt, "A prompt that is not a string")
     _check_keys(fields, _PROMPT_KEYS, "the prompt", _KEY_HINTS, "request")
     text = fields.get("prompt")
@@ -87,13 +87,13 @@ def parse_prompt(prompt: object) -> Prompt:
     if not isinstance(add_special_tokens, bool | None):
         raise RequestError("'add_special_tokens' must be True or False.")
     return Prompt(
-        content=_parse_token_ids(token_ids) if text is None else _check_text(text, "'prompt'"),
+        content=_parse_token_ids(token_ids) if text is None else check_text(text, "'prompt'"),
         images=[
             ImageInput(source, detail, {}, *map(fields.get, PAGE_OPTIONS)) for source in sources
         ],
         videos=[] if media.get("video") is None else [VideoInput(media["video"], detail)],
         mm_processor_kwargs=as_mapping(fields.get("mm_processor_kwargs"), "mm_processor_kwargs"),
-        cache_salt=_check_text(fields.get("cache_salt") or "", "'cache_salt'"),
+        cache_salt=check_text(fields.get("cache_salt") or "", "'cache_salt'"),
         add_special_tokens=add_special_tokens is not False,
     )
 
@@ -132,7 +132,7 @@ def _parse_message(fields: Mapping[str, Any], detail: Detail | None) -> Message:
     if not isinstance(parts, list | tuple) or (not parts and role == "user"):
         raise RequestError("A message's content must be a string, or a list of text and images.")
     if refusal := fields.get("refusal"):  # what the assistant said in place of an answer
-        parts = [*parts, _check_text(refusal, "A message's 'refusal'")]
+        parts = [*parts, check_text(refusal, "A message's 'refusal'")]
     echoed = (fields.get(key) for key in REASONING_KEYS)
     reasoning = next((text for text in echoed if text and isinstance(text, str)), None)
     return Message(
@@ -140,20 +140,20 @@ def _parse_message(fields: Mapping[str, Any], detail: Detail | None) -> Message:
         [_parse_part(part, detail) for part in parts] or [""],
         parse_calls(fields.get("tool_calls") or None),
         short_call_id(fields.get("tool_call_id") or "") if role == "tool" else None,
-        reasoning and _check_text(reasoning, "A message's reasoning"),
+        reasoning and check_text(reasoning, "A message's reasoning"),
     )
 
 
 def _parse_part(part: object, detail: Detail | None) -> Part:
     if isinstance(part, str):
-        return _check_text(part, "A message's text")
+        return check_text(part, "A message's text")
     fields = as_mapping(part, "A part of a message")
     part_type = fields.get("type") or next(
         (key for key in ("text", *_IMAGE_PARTS, *_VIDEO_PARTS) if fields.get(key) is not None), ""
     )
     if isinstance(part_type, str) and (key := TEXT_PARTS.get(part_type)):
         _check_keys(fields, ("type", key), "a text part")
-        return _check_text(fields.get(key), f"A text part's {key!r}")
+        return check_text(fields.get(key), f"A text part's {key!r}")
     if isinstance(part_type, str) and part_type in _VIDEO_PARTS:
         return _parse_video(fields, part_type, detail)
     if isinstance(part_type, str) and part_type in _IMAGE_PARTS:
@@ -213,7 +213,7 @@ def _parse_file(fields: Mapping[str, Any], hints: Mapping[str, str]) -> object:
     return file_url(data) if isinstance(data, str) else data
 
 
-def _check_text(value: object, name: str) -> str:
+def check_text(value: object, name: str) -> str:
     if not isinstance(value, str):
         raise RequestError(f"{name} must be a string, not {type(value).__name__}.")
     try:

@@ -158,6 +158,8 @@ def test_a_result_is_named_after_its_own_call_when_ids_repeat(processor, templat
         (user({"type": "input_audio"}), "'input_audio' are not supported"),
         (user("a", chat_template="{{ raise_exception('no') }}"), r"rejects this .*\(no\)"),
         (user("a", chat_template="{{ eos_token }}", **CONTINUED), "writes the end of the last"),
+        (user("a", cache_salt="\ud83d"), "'cache_salt' has half a surrogate"),
+        (user("a", chat_template="{{ b }}", chat_template_kwargs={"b": "\ud83d"}), "surrogate"),
         (ask_about([None], "?"), "missing or null"),
     ],
 )

@@ -144,7 +144,9 @@ class Qwen3VlVideoProcessor(Qwen2VlVideoProcessor):
         padded = count + -count % self.frames_per_item
         least, most = self._limits.with_size(options).with_pixels(options, padded)
         if tokens := self._token_cap(options):
-            most = count * max(min(tokens * cell**2, most // count), int(least * _CAP_MARGIN))
+            # transformers takes `shortest_edge` as one frame's here, although it is for all.
+            floor = int(options.get("min_pixels", least) * _CAP_MARGIN)
+            most = count * max(min(tokens * cell**2, most // count), floor)
         scale = max(1, cell / min(video.size))
         size = int(video.size[0] * scale), int(video.size[1] * scale)
         return (token_grid(size, PixelLimits(least, most), cell, padded).canvas(cell),)

@@ -165,6 +165,14 @@ def test_frames_shrink_to_what_the_engine_can_encode(make_processor, folder_of):
         processor(chat(part(detail="high")))
 
 
+def test_min_pixels_does_not_lift_the_cap_on_a_frame(make_processor, folder_of):
+    """A token is 8 by 8 pixels, so 12 of them hold a 64x48 frame at half its size."""
+    processor = make_processor(folder_of("qwen3_vl"))
+    options = {"min_pixels": 128, "max_pixels": 64 * 48, "max_video_tokens": 12}
+    (video,) = processor.measure(chat(part(FRAMES), mm_processor_kwargs=options)).videos
+    assert video.tokens == 20 * 12
+
+
 def test_a_second_question_decodes_nothing(make_processor, folder_of, tmp_path, monkeypatch):
     processor = make_processor(folder_of("smolvlm"))
     path = tmp_path / "clip.mp4"

@@ -67,7 +67,7 @@ def to_rgb(image: Image.Image, orientation: int, samples: SampleFormat) -> Image
         array = np.asarray(block.convert("LA") if block.mode == "La" else block)
         return array.view(samples.dtype) if samples.dtype else array
 
-    full_scale = samples.full_scale or _full_scale(map(values, _boxes(image.size)))
+    full_scale = samples.full_scale or find_full_scale(map(values, _boxes(image.size)))
 
     def convert(box: Box) -> Image.Image:
         stored = values(box)
@@ -95,8 +95,9 @@ def channels_last(array: NDArray[Any]) -> NDArray[Any]:
     return array[..., 0] if array.ndim == 3 and array.shape[2] == 1 else array
 
 
-def array_to_rgb(array: NDArray[Any]) -> Image.Image:
-    full_scale = _full_scale([array])
+def array_to_rgb(array: NDArray[Any], white: int | None = None) -> Image.Image:
+    """By default, the value of white is found from this array alone."""
+    full_scale = white or find_full_scale([array])
 
     def convert(box: Box) -> Image.Image:
         left, top, right, bottom = box
@@ -138,7 +139,7 @@ def _on_white(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _full_scale(blocks: Iterable[NDArray[Any]]) -> int:
+def find_full_scale(blocks: Iterable[NDArray[Any]]) -> int:
     """The value of white. If the dtype implies none, it is the smallest usual one that fits."""
     extremes = []
     for block in blocks:

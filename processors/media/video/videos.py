@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
@@ -16,6 +16,7 @@ from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.layout import Pixels, Size
 from foveate.processors.media.admission import VideoDeadline, charge_opening
 from foveate.processors.media.cache import MediaCache
+from foveate.processors.media.decoding.colour import array_to_rgb, channels_last, find_full_scale
 from foveate.processors.media.images import OpenedImage, open_image
 from foveate.processors.media.sources import (
     EncodedImage,
@@ -208,9 +209,14 @@ def _from_frames(sources: Any, limits: ImageLimits) -> OpenedVideo:
         )
 
     def frames(numbers: Sequence[int]) -> Iterator[Pixels]:
+        # Judged alone, a dark frame of floats up to 255 would pass for one of floats up to 1.
+        floats = _float_frames(sources)
+        white = find_full_scale(floats.values()) if floats else None
         for number in numbers:
             deadline.check()
-            yield np.asarray(images[number].decode())
+            is_float = number in floats
+            image = array_to_rgb(floats[number], white) if is_float else images[number].decode()
+            yield np.asarray(image)
 
     return OpenedVideo(
         size=size,
@@ -226,6 +232,12 @@ def _from_frames(sources: Any, limits: ImageLimits) -> OpenedVideo:
         decode_seconds=lambda numbers: len(numbers) * width * height * cost.SECONDS_PER_PIXEL,
         content_key=lambda: None,
     )
+
+
+def _float_frames(sources: Iterable[object]) -> dict[int, Pixels]:
+    """The frames that are arrays of floats, by their numbers."""
+    arrays = {n: np.asarray(one) for n, one in enumerate(sources) if hasattr(one, "__array__")}
+    return {n: channels_last(array) for n, array in arrays.items() if array.dtype.kind == "f"}
 
 
 def _with_metadata(video: OpenedVideo, given: Mapping[str, Any]) -> OpenedVideo:

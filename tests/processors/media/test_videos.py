@@ -158,6 +158,14 @@ def test_limits_hold_for_a_list_of_frames(limits):
         read_all(FRAMES, **limits)
 
 
+def test_float_frames_share_one_value_of_white():
+    """qwen-vl-utils gives floats up to 255, and a clip may fade in from black."""
+    frames = np.stack([FRAMES[0] // 128, FRAMES[0]])
+    floats = frames.astype(np.float32)
+    for given in (floats, [*floats], torch.from_numpy(floats).permute(0, 3, 1, 2), floats / 255):
+        assert np.array_equal(read_all(given), frames)
+
+
 def test_limits_hold_for_a_file_that_states_nothing_or_grows():
     small = encode(FRAMES, container="mpegts")
     large = encode(moving_frames(2, 640, 480), container="mpegts")

@@ -99,6 +99,12 @@ def test_fps_is_the_rate_of_frames_that_come_without_one(make_processor, folder_
     assert "<1.0 seconds>" in text and "<5.0 seconds>" in text
 
 
+def test_fps_and_frames_indices_give_the_duration(smolvlm2):
+    frames = (FRAMES[:3], {"frames_indices": [0, 60, 120]})
+    text = smolvlm2.family.tokenizer.decode(smolvlm2(chat(part(frames, fps=2))).token_ids)
+    assert "from a 0:01:00 [H:MM:SS] video" in text and "Frame from 01:00" in text
+
+
 def test_smolvlm2_takes_transformers_template_for_a_video(smolvlm2):
     expected = "<|im_start|>User: <video>Why?<end_of_utterance>\nAssistant:"
     assert smolvlm2(chat(part())).text == expected

@@ -66,7 +66,7 @@ class OpenedVideo:
 
     def at_rate(self, fps: float) -> "OpenedVideo":
         """For frames without metadata, whose rate the request gives."""
-        return replace(self, fps=fps, duration=(self.count - 1) / fps, has_rate=True)
+        return replace(self, fps=fps, duration=self.indices[-1] / fps, has_rate=True)
 
 
 def split_videos(given: object) -> list[object]:

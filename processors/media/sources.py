@@ -21,6 +21,8 @@ from foveate.processors.media.fetch_policy import FetchPolicy
 MediaKind = Literal["image", "video"]
 
 BASE64_ADVICE = "Put data:image/png;base64, before base64."
+_INVALID = {"image": ErrorCode.INVALID_IMAGE, "video": ErrorCode.INVALID_VIDEO}
+_TOO_LARGE = {"image": ErrorCode.IMAGE_TOO_LARGE, "video": ErrorCode.VIDEO_TOO_LARGE}
 # How each format's signature starts in base64. A manifest's folder may precede it.
 _BASE64_IMAGE = re.compile(
     r"(^|/)(iVBORw0KGgo|9j/|R0lGOD|UklGR|JVBERi0|SUk[qr]A|TU0AK|Qk\S{6}AAAA|AAAA\S{2}Z0eXB)[\w+/=\s-]{20,}$"
@@ -161,7 +163,7 @@ def _resolve_string(source: str, max_bytes: int, kind: MediaKind) -> Path | Enco
         quoted = source[len("file://") :].removeprefix("localhost")
         return Path(os.fsdecode(unquote_to_bytes(quoted)))
     if scheme == "data":
-        return EncodedImage(_decode_data_url(source), f"the data URL's {kind}")
+        return EncodedImage(_decode_data_url(source, kind), f"the data URL's {kind}")
     if scheme in ("http", "https"):
         return download(source, max_bytes, FetchPolicy())
     raise RequestError(
@@ -197,7 +199,7 @@ def _refuse_base64(name: str) -> None:
         raise RequestError(f"That is base64 text, not a path. {BASE64_ADVICE}") from None
 
 
-def _decode_data_url(url: str) -> bytes:
+def _decode_data_url(url: str, kind: MediaKind) -> bytes:
     header, _, payload = url.partition(",")
     if header.lower().endswith(";base64"):
         with contextlib.suppress(ValueError):  # fast path: standard base64, as nearly all are
@@ -205,9 +207,10 @@ def _decode_data_url(url: str) -> bytes:
         with contextlib.suppress(ValueError):  # escaped, wrapped, unpadded or URL-safe base64
             text = b"".join(_unescaped_pieces(payload)).decode("ascii")
             return base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True)
+    media_type = "video/mp4" if kind == "video" else "image/png"
     raise RequestError(
-        "The data URL is malformed: write data:image/png;base64,<the base64>.",
-        code=ErrorCode.INVALID_IMAGE,
+        f"The data URL is malformed: write data:{media_type};base64,<the base64>.",
+        code=_INVALID[kind],
     )
 
 
@@ -226,17 +229,15 @@ def _unescaped_pieces(payload: str, length: int = 2**16) -> Iterator[bytes]:
 
 
 def _check_size(size: int, name: str, limits: ImageLimits, kind: MediaKind) -> None:
-    is_video = kind == "video"
     if size == 0:
         raise RequestError(
-            f"Cannot read {name}: it is empty. Copy or send it again.",
-            code=ErrorCode.INVALID_VIDEO if is_video else ErrorCode.INVALID_IMAGE,
+            f"Cannot read {name}: it is empty. Copy or send it again.", code=_INVALID[kind]
         )
     if size > limits.bytes_for(kind):
         raise RequestError(
             f"Cannot read {name}: it is over the limit of {limits.bytes_for(kind):,} bytes. "
             f"Compress it, or raise max_{kind}_bytes.",
-            code=ErrorCode.VIDEO_TOO_LARGE if is_video else ErrorCode.IMAGE_TOO_LARGE,
+            code=_TOO_LARGE[kind],
         )
 
 

@@ -197,6 +197,7 @@ def test_damaged_files_are_refused(clip):
     middle = len(clip) // 2
     contents = {
         "empty": b"",
+        "a malformed data URL": "data:video/mp4;base64,*",
         "a header alone": clip[:40],
         "cut off": clip[: len(clip) * 3 // 4],
         "cut off before its index": encode(FRAMES)[:3000],

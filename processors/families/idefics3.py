@@ -1,26 +1,24 @@
 """Idefics3, SmolVLM and SmolVLM2: tiles, each after a position token, then an overview tile."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from PIL import Image
 
 from foveate.models.families.idefics3 import Idefics3Config
-from foveate.processors.errors import RequestError
 from foveate.processors.families.base import (
     FamilyProcessor,
     Options,
     class_names,
-    count_option,
     flag_option,
     resampling_filter,
     sequential_plan,
 )
+from foveate.processors.families.idefics3_size import requested_size, with_longest_edge
 from foveate.processors.families.smolvlm_video import SmolVlmVideoProcessor
 from foveate.processors.layout import ImagePlan, Pixels, Size, TileGrid, cut_grid
 from foveate.processors.media.resize import resize
 
-_LONGEST_EDGE_CAP = 4096  # as in the publisher's processor
 _BORDER = "<fake_token_around_image>"
 
 
@@ -55,11 +53,11 @@ class Idefics3Processor(FamilyProcessor[Idefics3Config]):
     ) -> Iterator[ImagePlan]:
         resized = size
         if self._resize or "size" in options:
-            resized = _resized(size, options.get("size", self._size))
+            resized = requested_size(size, options.get("size", self._size))
         if flag_option(options, "do_image_splitting", self._split):
             yield self._split_plan(resized)
             for tiles in range(math.ceil(max(resized) / self._tile_size) - 1, 1, -1):
-                yield self._split_plan(_with_longest_edge(size, tiles * self._tile_size))
+                yield self._split_plan(with_longest_edge(size, tiles * self._tile_size))
         yield sequential_plan([], self._config.rows_per_tile, (resized,))
 
     def page_size(self, size: Size, image_count: int, options: Options) -> Size:
@@ -100,31 +98,3 @@ class Idefics3Processor(FamilyProcessor[Idefics3Config]):
         overview = f"{_BORDER}<global-img>{tile}{_BORDER}"
         text = "\n".join([*lines, "", overview]) if lines else overview
         return self.tokenizer.encode(text, add_special_tokens=False)
-
-
-def _resized(size: Size, wanted: object) -> Size:
-    if isinstance(wanted, Mapping) and set(wanted) == {"longest_edge"}:
-        return _with_longest_edge(size, count_option(wanted, "longest_edge", 1, 2**16))
-    if isinstance(wanted, Mapping) and set(wanted) == {"width", "height"}:
-        width, height = (count_option(wanted, k, 1, _LONGEST_EDGE_CAP) for k in ("width", "height"))
-        return width, height
-    raise RequestError(
-        f"size in mm_processor_kwargs must be like {{'longest_edge': 1024}}, not {wanted!r}."
-    )
-
-
-def _with_longest_edge(size: Size, edge: int) -> Size:
-    """Scales the longer side to `edge`. The shorter is made even, unless the cap applies."""
-    width, height = _scaled(size, edge)
-    if size[0] >= size[1]:
-        height = max(height + height % 2, 1)
-    else:
-        width = max(width + width % 2, 1)
-    if max(width, height) > _LONGEST_EDGE_CAP:
-        width, height = _scaled((width, height), _LONGEST_EDGE_CAP)
-    return max(width, 1), max(height, 1)
-
-
-def _scaled(size: Size, edge: int) -> Size:
-    aspect = size[0] / size[1]
-    return (edge, int(edge / aspect)) if size[0] >= size[1] else (int(edge * aspect), edge)

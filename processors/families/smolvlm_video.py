@@ -1,6 +1,6 @@
 """SmolVLM2's video: a sentence on its length, then each frame as one tile after its time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -8,13 +8,12 @@ import numpy as np
 from PIL import Image
 
 from foveate.models.layers.tower import HALF_SCALE
-from foveate.processors.errors import RequestError
-from foveate.processors.families.base import FamilyProcessor, Options, count_option
+from foveate.processors.families.base import FamilyProcessor, Options
+from foveate.processors.families.idefics3_size import LONGEST_EDGE_CAP, requested_size
 from foveate.processors.families.video import VideoProcessor
 from foveate.processors.layout import Size
 from foveate.processors.media.video.videos import OpenedVideo
 
-_LONGEST_EDGE_CAP = 4096
 _SKIPPED_SECONDS = 1  # at each end of a long video
 _TILE = "<fake_token_around_image><global-img><image><fake_token_around_image>"
 _UNITS = (
@@ -53,18 +52,7 @@ class SmolVlmVideoProcessor(VideoProcessor):
     def frame_sizes(self, video: OpenedVideo, count: int, options: Options) -> tuple[Size, ...]:
         """Each resize rounds to 8 bits, so matching the publisher's pixels takes both."""
         wanted = options.get("size", self._size)
-        if isinstance(wanted, Mapping) and set(wanted) == {"width", "height"}:
-            width = count_option(wanted, "width", 1, _LONGEST_EDGE_CAP)
-            return (width, count_option(wanted, "height", 1, _LONGEST_EDGE_CAP)), self._one_tile
-        if not isinstance(wanted, Mapping) or set(wanted) != {"longest_edge"}:
-            raise RequestError(
-                f"size in mm_processor_kwargs must be like {{'longest_edge': 512}}, not {wanted!r}."
-            )
-        edge = min(count_option(wanted, "longest_edge", 1, 2**16), _LONGEST_EDGE_CAP)
-        aspect = video.size[0] / video.size[1]
-        other = int(edge / aspect) if aspect >= 1 else int(edge * aspect)
-        other = max(other + other % 2, 1)
-        return (edge, other) if aspect >= 1 else (other, edge), self._one_tile
+        return requested_size(video.size, wanted, LONGEST_EDGE_CAP), self._one_tile
 
     def text(self, video: OpenedVideo, frames: Sequence[int]) -> str:
         times = (divmod(int(video.seconds(number)), 60) for number in frames)

@@ -1,6 +1,7 @@
 """How a viewer turns and stretches an image's stored pixels, read from its metadata."""
 
 import contextlib
+from fractions import Fraction
 from typing import NamedTuple
 
 from PIL import Image
@@ -10,7 +11,7 @@ from foveate.processors.layout import Size
 from foveate.processors.media.decoding import png, tiff
 from foveate.processors.media.decoding.colour import ORIENTATIONS
 
-# Outside this range, the ratio of two densities is a rounding error or a wrong value.
+# Outside this range, a pixel's width over its height is a rounding error or a wrong value.
 _MIN_RATIO = 1.02
 _MAX_RATIO = 4.2
 _MIN_DPI = 50
@@ -44,9 +45,15 @@ def read_geometry(image: Image.Image) -> Geometry:
     aspect = _pixel_aspect(image)
     if swaps or was_swapped:
         aspect = 1 / aspect
-    # The coarser axis is stretched, so that no detail is lost.
-    shown = (round(width * aspect), height) if aspect > 1 else (width, round(height / aspect))
-    return Geometry(orientation, (width, height), shown)
+    return Geometry(orientation, (width, height), square_pixel_size((width, height), aspect))
+
+
+def square_pixel_size(size: Size, aspect: float | Fraction | None) -> Size:
+    """Stretches the coarser axis, to lose no detail. `aspect` is a pixel's width over height."""
+    width, height = size
+    if not aspect or not _MIN_RATIO <= max(aspect, 1 / aspect) <= _MAX_RATIO:
+        return size
+    return (round(width * aspect), height) if aspect > 1 else (width, round(height / aspect))
 
 
 def _orientation(image: Image.Image) -> int:
@@ -65,9 +72,8 @@ def _pixel_aspect(image: Image.Image) -> float:
     """A stored pixel's width over its height. It is 1 unless the metadata is credible."""
     with contextlib.suppress(ArithmeticError, TypeError, ValueError):
         if density := _credible_density(image):
-            aspect = float(density[1]) / float(density[0])
-            if _MIN_RATIO <= max(aspect, 1 / aspect) <= _MAX_RATIO:
-                return aspect
+            across, down = map(float, density)
+            return down / across or 1
     return 1
 
 

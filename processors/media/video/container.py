@@ -17,13 +17,9 @@ from foveate.processors import cost
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.layout import Pixels
 from foveate.processors.media.admission import VideoDeadline
+from foveate.processors.media.decoding.geometry import square_pixel_size
 from foveate.processors.media.sources import EncodedImage, ImageLimits
-from foveate.processors.media.video.index import (
-    PacketScan,
-    VideoIndex,
-    square_pixel_size,
-    turn_of,
-)
+from foveate.processors.media.video.index import PacketScan, VideoIndex, turn_of
 from foveate.processors.media.video_formats import SIGNATURE_BYTES, demuxer_for
 
 _BUFFER_BYTES = 2**18
@@ -68,7 +64,7 @@ class VideoFile:
             self._check_size(frame.width, frame.height)
             turn = turn_of(frame)
             aspect = stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio
-            width, height = square_pixel_size(frame, aspect)
+            width, height = square_pixel_size((frame.width, frame.height), aspect)
             planes = sum(plane.buffer_size for plane in frame.planes)
             return VideoIndex(
                 size=(height, width) if turn.transposes else (width, height),

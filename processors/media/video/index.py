@@ -14,9 +14,6 @@ from foveate.processors.layout import Pixels, Size
 Numbers = NDArray[np.int64]
 
 _DEFAULT_RATE = Fraction(25)  # FFmpeg's, for a file that has no times
-# Outside this range, a pixel's width over its height is a rounding error or a wrong value.
-_MIN_RATIO = 1.02
-_MAX_RATIO = 4.2
 
 
 class Turn(NamedTuple):
@@ -104,12 +101,3 @@ def turn_of(frame: Any) -> Turn:
         return Turn()
     a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
     return Turn(True, c < 0, b < 0) if abs(b) > abs(a) else Turn(False, a < 0, d < 0)
-
-
-def square_pixel_size(frame: Any, aspect: Fraction | None) -> Size:
-    """Stretches the coarser axis. `aspect` is a stored pixel's width over its height."""
-    if not aspect or not _MIN_RATIO <= max(aspect, 1 / aspect) <= _MAX_RATIO:
-        return frame.width, frame.height
-    if aspect > 1:
-        return round(frame.width * aspect), frame.height
-    return frame.width, round(frame.height / aspect)

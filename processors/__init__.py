@@ -1,1 +1,1 @@
-"""Turns messages and images into token ids, image tiles and a layout."""
+"""Turns messages, images and videos into token ids, encoder items and a layout."""

@@ -9,14 +9,9 @@ from foveate.processors import cost
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.families.base import FamilyProcessor, Options
 from foveate.processors.families.video import VideoPlan, VideoProcessor
-from foveate.processors.layout import (
-    ImagePlan,
-    Size,
-)
+from foveate.processors.layout import ImagePlan, Size
 from foveate.processors.media.video.videos import OpenedVideo
-from foveate.processors.prompts import (
-    Detail,
-)
+from foveate.processors.prompts import Detail
 from foveate.processors.settings import ProcessorSettings
 
 _MAX_LISTED_IMAGES = 16

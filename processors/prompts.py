@@ -106,7 +106,7 @@ class Prompt:
 
 
 def file_url(data: str) -> str:
-    """OpenAI's file_data is a data URL, or bare base64. This knows a PDF's, and a TIFF's."""
+    """OpenAI's file_data is a data URL, or bare base64. A PDF's or TIFF's base64 becomes a URL."""
     is_base64 = data.startswith(("JVBERi0", "SUkqA", "SUkrA", "TU0AK"))
     return f"data:application/octet-stream;base64,{data}" if is_base64 else data
 

@@ -1,4 +1,4 @@
-"""For a command or a table, whose files come as one list: tells its videos from its images."""
+"""Tells videos from images in a list of files, as given by a command or a table's row."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from foveate.processors.prompts import VideoInput
 
 
 def mark_videos(sources: Sequence[object], reads_files: bool = False) -> list[object]:
-    """Wraps each video for `ask_about`. `reads_files` is as for `is_video`."""
+    """Wraps each video for `ask_about`. `reads_files` is `is_video`'s `reads_file`."""
     return [VideoInput(one) if is_video(one, reads_files) else one for one in sources]
 
 

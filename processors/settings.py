@@ -8,9 +8,7 @@ from foveate.models.errors import suggestion
 from foveate.processors import cost
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.media.sources import ImageLimits
-from foveate.processors.prompts import (
-    Detail,
-)
+from foveate.processors.prompts import Detail
 from foveate.processors.tokenizer import Tokenizer
 
 _MIN_CHARACTER_LIMIT = 2**18  # shorter text is always tokenized

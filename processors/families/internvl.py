@@ -102,7 +102,7 @@ def grids_between(min_tiles: int, max_tiles: int) -> list[TileGrid]:
     ]
 
 
-class _BothLayouts(StretchedGridProcessor):
+class _InternVlBase(StretchedGridProcessor):
     """`option_names` are the switch for tiling, the fewest tiles, and the most."""
 
     end_tokens = ("<|im_end|>",)
@@ -126,7 +126,7 @@ class _BothLayouts(StretchedGridProcessor):
         return self._plans_from(size, self._closest_grid(size, grids_between(min_tiles, max_tiles)))
 
 
-class InternVlProcessor(_BothLayouts):
+class InternVlProcessor(_InternVlBase):
     option_names = ("dynamic_image_size", "min_dynamic_patch", "max_dynamic_patch")
     format_messages = AsText("<image>\n")
     fallback_template = (
@@ -156,7 +156,7 @@ class InternVlProcessor(_BothLayouts):
         return stored if stored and "You are Qwen" not in stored else self.fallback_template
 
 
-class InternVlHfProcessor(_BothLayouts):
+class InternVlHfProcessor(_InternVlBase):
     image_tag = re.compile("<IMG_CONTEXT>")
     image_tag_example = "<IMG_CONTEXT>"
     option_names = ("crop_to_patches", "min_patches", "max_patches")

@@ -16,7 +16,7 @@ from foveate.processors.media.video.videos import OpenedVideo
 _DEFAULT_SAMPLING = {"num_frames": 8}  # the configs state none, and the publisher's example has 8
 
 
-class _BothLayouts(VideoProcessor):
+class _InternVlVideoBase(VideoProcessor):
     after_tag = "\n"
     _sampling: Options = _DEFAULT_SAMPLING
 
@@ -29,7 +29,7 @@ class _BothLayouts(VideoProcessor):
         return max(1, min(count, video.count))
 
 
-class InternVlVideoProcessor(_BothLayouts):
+class InternVlVideoProcessor(_InternVlVideoBase):
     """As the model card's `load_video`, which resizes with Pillow."""
 
     def read_settings(self, family: FamilyProcessor[Any]) -> None:
@@ -44,7 +44,7 @@ class InternVlVideoProcessor(_BothLayouts):
         return resize(frame, size, self._filter)
 
 
-class InternVlHfVideoProcessor(_BothLayouts):
+class InternVlHfVideoProcessor(_InternVlVideoBase):
     def read_settings(self, family: FamilyProcessor[Any]) -> None:
         """`size` is not read: the tower takes only its tiles, whatever a config says."""
         stored = self._read_stored(CLIP_SCALE, Image.Resampling.BICUBIC)

@@ -1,4 +1,4 @@
-"""The base class for a family's video: which frames it sees, at what size, and in what words."""
+"""The base class for a family's video: which frames it sees, their size, and their prompt text."""
 
 import math
 import re
@@ -32,8 +32,8 @@ _FILTERS = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC, Image.Resamplin
 class VideoPlan:
     """A video's frames and tokens, computed from its index alone."""
 
-    frames: tuple[int, ...]  # numbers of the frames at hand, which may repeat but never descend
-    resizes: tuple[Size, ...]  # of each frame, in order
+    frames: tuple[int, ...]  # numbers of available frames, which may repeat but never descend
+    resizes: tuple[Size, ...]  # every frame is resized to each of these, in order
     item_rows: tuple[int, ...]
     text: str  # replaces the video's tag, and has one placeholder token for each segment
 
@@ -54,7 +54,7 @@ class VideoProcessor(ABC):
         "max_frames",
         "do_sample_frames",
     )
-    combines_fps_and_count: ClassVar[bool] = False  # or only one of them may be given
+    combines_fps_and_count: ClassVar[bool] = False  # if False, only one of them may be given
     frames_per_item = 1
     chat_template: str | None = None  # replaces the checkpoint's in a chat with a video
 
@@ -73,14 +73,14 @@ class VideoProcessor(ABC):
 
     @abstractmethod
     def sample(self, video: OpenedVideo, options: Options) -> Sequence[int]:
-        """The publisher's choice among the frames at hand, for `fps` or `num_frames`."""
+        """The publisher's choice among the available frames, for `fps` or `num_frames`."""
 
     @abstractmethod
     def text(self, video: OpenedVideo, frames: Sequence[int]) -> str:
-        """`VideoPlan.text`"""
+        """The text that replaces the video's tag, with one `token` for each segment."""
 
     def frame_sizes(self, video: OpenedVideo, count: int, options: Options) -> tuple[Size, ...]:
-        """`VideoPlan.resizes`, if there are `count` frames."""
+        """The sizes that each of `count` frames is resized to, one after the other."""
         return (self._one_tile,)
 
     def smaller_sizes(self, video: OpenedVideo, size: Size, max_rows: float) -> Iterator[Size]:
@@ -137,15 +137,17 @@ class VideoProcessor(ABC):
 
     @classmethod
     def merge_options(cls, *levels: Options) -> dict[str, Any]:
-        """Later levels win, and their way of sampling replaces the other. Checks the values."""
+        """Later levels win. Their `fps` replaces `num_frames`, and the reverse. Checks values."""
         merged: dict[str, Any] = {}
         for level in levels:
             given = {name: value for name, value in level.items() if value is not None}
-            ways = [] if cls.combines_fps_and_count else [*{"fps", "num_frames"} & given.keys()]
-            if len(ways) > 1:
+            exclusive = set() if cls.combines_fps_and_count else {"fps", "num_frames"}
+            chosen = exclusive & given.keys()
+            if len(chosen) > 1:
                 raise RequestError("This model takes fps or num_frames for a video: give only one.")
-            replaced = ("fps", "num_frames") if ways else ()
-            merged = {name: merged[name] for name in merged if name not in replaced} | given
+            if chosen:
+                merged = {name: merged[name] for name in merged if name not in exclusive}
+            merged |= given
         if "fps" in merged:
             merged["fps"] = _checked_fps(merged["fps"])
         for name in ("num_frames", "max_frames"):
@@ -235,13 +237,9 @@ def _video_processor_config(checkpoint: Checkpoint) -> Config:
     """Where transformers looks, in order."""
     nested = checkpoint.read("processor_config.json", required=False).section("video_processor")
     beside = checkpoint.read("video_preprocessor_config.json", required=False)
-    return (
-        nested
-        if nested.values
-        else beside
-        if beside.values
-        else checkpoint.image_processor_config()
-    )
+    if nested.values:
+        return nested
+    return beside if beside.values else checkpoint.image_processor_config()
 
 
 def _checked_fps(given: object) -> float:

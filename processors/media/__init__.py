@@ -1,1 +1,1 @@
-"""Image fetching, decoding, colour conversion and resizing."""
+"""Fetches, opens, resizes and caches images, documents and videos."""

@@ -1,7 +1,6 @@
-"""Opens a prompt's images, and accounts for what its images and videos cost."""
+"""Opens a prompt's images within its limit on pixels, and charges the cost of reading them."""
 
 import math
-import time
 from collections.abc import Iterable, Sequence
 
 from foveate.processors import cost
@@ -9,25 +8,6 @@ from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.media.images import OpenedImage, open_image
 from foveate.processors.media.pages import Page, PageSizer
 from foveate.processors.media.sources import ImageLimits, scheme_of
-
-
-class VideoDeadline:
-    """Counts this thread's CPU time from now on."""
-
-    def __init__(self, name: str, limits: ImageLimits) -> None:
-        self._name = name
-        self._seconds = limits.video_decode_seconds
-        self._end = time.thread_time() + self._seconds
-
-    def check(self) -> None:
-        """Also stops for an aborted request."""
-        cost.check_aborted()
-        if time.thread_time() > self._end:
-            raise RequestError(
-                f"Cannot read {self._name}: decoding it takes over {self._seconds:g} seconds of "
-                "CPU time. Ask for fewer frames, shrink it, or raise max_video_decode_seconds.",
-                code=ErrorCode.VIDEO_TOO_LARGE,
-            )
 
 
 def open_images(

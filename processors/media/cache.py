@@ -73,4 +73,5 @@ class MediaCache:
             self._entries[key] = entry
             self.used += entry.size
             while self.used > self.capacity:
-                self.used -= self._entries.popitem(last=False)[1].size
+                _, oldest = self._entries.popitem(last=False)
+                self.used -= oldest.size

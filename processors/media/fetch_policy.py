@@ -1,4 +1,4 @@
-"""The limits and access rules of an image download. Importing this does not import aiohttp."""
+"""The limits and access rules of a media download. Importing this does not import aiohttp."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass

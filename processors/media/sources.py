@@ -1,4 +1,4 @@
-"""Resolves a path, a URL or bytes to an encoded image, within a size limit."""
+"""Resolves a path, a URL or bytes to an image, document or video file, within a size limit."""
 
 import base64
 import binascii
@@ -51,7 +51,7 @@ class ImageLimits:
 
 @dataclass(frozen=True, slots=True)
 class EncodedImage:
-    """An image file's bytes, or its path: a local file is not read until it is decoded."""
+    """An image, document or video file, as bytes or a path. A path is read only when needed."""
 
     content: Path | bytes
     name: str  # for error messages

@@ -18,7 +18,7 @@ import sys
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 IDLE_SECONDS = 60  # the subprocess then exits
 LENGTH_BYTES = 8
@@ -30,15 +30,20 @@ _LINE = re.compile(r"\S[^\r\n\x02]*\x02?")
 Reply = tuple[dict[str, Any], Any]  # JSON fields, and a buffer
 
 
+class _OpenDocument(NamedTuple):
+    document: Any
+    content: bytes  # empty for a file on disk
+
+
 class _Documents:
     """The most recently used documents, which stay open."""
 
     def __init__(self) -> None:
-        self._open: OrderedDict[Hashable, tuple[Any, bytes]] = OrderedDict()
+        self._open: OrderedDict[Hashable, _OpenDocument] = OrderedDict()
 
     @property
     def held_bytes(self) -> int:
-        return sum(len(content) for _, content in self._open.values())
+        return sum(len(one.content) for one in self._open.values())
 
     def get(self, key: Hashable, content: str | bytes | None, max_bytes: int) -> Any:
         """`content` is a path or the file. Returns None if it is needed and was not given."""
@@ -49,10 +54,12 @@ class _Documents:
             while self._open and (
                 len(self._open) >= _MAX_DOCUMENTS or self.held_bytes + size > max_bytes
             ):
-                self._open.popitem(last=False)[1][0].close()
-            self._open[key] = _open(content), content if isinstance(content, bytes) else b""
+                _, oldest = self._open.popitem(last=False)
+                oldest.document.close()
+            held = content if isinstance(content, bytes) else b""
+            self._open[key] = _OpenDocument(_open(content), held)
         self._open.move_to_end(key)
-        return self._open[key][0]
+        return self._open[key].document
 
 
 def _open(content: str | bytes) -> Any:

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from foveate.processors import cost
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.layout import Pixels
-from foveate.processors.media.admission import VideoDeadline
 from foveate.processors.media.decoding.geometry import square_pixel_size
 from foveate.processors.media.sources import EncodedImage, ImageLimits
-from foveate.processors.media.video.index import PacketScan, VideoIndex, turn_of
+from foveate.processors.media.video.deadline import VideoDeadline
+from foveate.processors.media.video.index import PacketScan, VideoIndex, orientation_of
 from foveate.processors.media.video_formats import SIGNATURE_BYTES, demuxer_for
 
 _BUFFER_BYTES = 2**18
@@ -31,7 +31,7 @@ _DECODERS = (
     *("wmv1", "wmv2", "wmv3", "vc1", "dnxhd", "dvvideo", "ffv1", "huffyuv", "png", "rawvideo"),
 )
 _UNTIMED = ("avi", "asf", "mpeg")  # these do not store every frame's presentation time
-_STATE_DURATION = ("mov", "matroska", "flv", "avi")
+_WITH_DURATION = ("mov", "matroska", "flv", "avi")  # these store a reliable duration
 _MISSING_LAST_FRAMES = 2  # some containers have more packets than frames
 _REFERENCE_FRAMES = 8  # that a decoder holds, as a rule
 
@@ -50,7 +50,7 @@ class VideoFile:
             stated = float((stream.duration or 0) * stream.time_base) or (
                 (container.duration or 0) / av.time_base
             )
-            self._check_length(stated if demuxer in _STATE_DURATION else 0)
+            self._check_length(stated if demuxer in _WITH_DURATION else 0)
             scan = self._scan(container, stream)
             packets, key_packets, times = scan.frames(demuxer not in _UNTIMED)
             if scan.first_frame is None or not len(packets):
@@ -58,18 +58,18 @@ class VideoFile:
             fps = scan.frame_rate(stream, len(packets), times)
             self._check_length(float(len(packets) / fps))
             tolerance = max(0.25, 3 / float(fps), 0.05 * stated)
-            if demuxer in _STATE_DURATION and scan.end < stated - tolerance:
+            if demuxer in _WITH_DURATION and scan.end < stated - tolerance:
                 raise self._damaged(f"it ends after {scan.end:.1f} of its {stated:.1f} seconds")
             frame = scan.first_frame
             self._check_size(frame.width, frame.height)
-            turn = turn_of(frame)
+            orientation = orientation_of(frame)
             aspect = stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio
             width, height = square_pixel_size((frame.width, frame.height), aspect)
             planes = sum(plane.buffer_size for plane in frame.planes)
             return VideoIndex(
-                size=(height, width) if turn.transposes else (width, height),
+                size=(height, width) if orientation.transposes else (width, height),
                 fps=fps,
-                turn=turn,
+                orientation=orientation,
                 decode_bytes=_REFERENCE_FRAMES * planes + 9 * frame.width * frame.height,
                 skips_unreferenced=stream.codec.name == "h264" and not frame.interlaced_frame,
                 times=times,
@@ -83,7 +83,8 @@ class VideoFile:
 
         def to_pixels(frame: Any) -> Pixels:
             with self._decoder_errors():
-                return index.turn(reformatter.reformat(frame, format="rgb24").to_ndarray())
+                pixels = reformatter.reformat(frame, format="rgb24").to_ndarray()
+            return index.orientation.upright(pixels)
 
         done = 0
         if index.times is not None:

@@ -16,14 +16,14 @@ Numbers = NDArray[np.int64]
 _DEFAULT_RATE = Fraction(25)  # FFmpeg's, for a file that has no times
 
 
-class Turn(NamedTuple):
-    """What makes a stored frame upright, in this order."""
+class Orientation(NamedTuple):
+    """The steps that make a stored frame upright, in this order."""
 
     transposes: bool = False
     mirrors_x: bool = False
     mirrors_y: bool = False
 
-    def __call__(self, pixels: Pixels) -> Pixels:
+    def upright(self, pixels: Pixels) -> Pixels:
         pixels = pixels.swapaxes(0, 1) if self.transposes else pixels
         return pixels[:: -1 if self.mirrors_y else 1, :: -1 if self.mirrors_x else 1]
 
@@ -34,9 +34,9 @@ class VideoIndex:
 
     size: Size  # upright, and with square pixels
     fps: Fraction
-    turn: Turn
+    orientation: Orientation
     decode_bytes: int
-    skips_unreferenced: bool
+    skips_unreferenced: bool  # whether the decoder may skip frames that no other refers to
     times: Numbers | None  # None if frames can only be counted from the start
     packets: Numbers  # the number of the frame's packet
     key_packets: Numbers  # that of the keyframe from which the frame can be decoded
@@ -95,9 +95,9 @@ class PacketScan:
         return stated if abs(stated / measured - 1) < 0.02 + 1 / count else measured
 
 
-def turn_of(frame: Any) -> Turn:
+def orientation_of(frame: Any) -> Orientation:
     """From the display matrix, which maps (x, y) to (a x + c y, b x + d y)."""
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
-        return Turn()
+        return Orientation()
     a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
-    return Turn(True, c < 0, b < 0) if abs(b) > abs(a) else Turn(False, a < 0, d < 0)
+    return Orientation(True, c < 0, b < 0) if abs(b) > abs(a) else Orientation(False, a < 0, d < 0)

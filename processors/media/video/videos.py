@@ -14,7 +14,7 @@ from foveate.models.errors import suggestion
 from foveate.processors import cost
 from foveate.processors.errors import ErrorCode, RequestError
 from foveate.processors.layout import Pixels, Size
-from foveate.processors.media.admission import VideoDeadline, charge_opening
+from foveate.processors.media.admission import charge_opening
 from foveate.processors.media.cache import MediaCache
 from foveate.processors.media.decoding.colour import array_to_rgb, channels_last, find_full_scale
 from foveate.processors.media.images import OpenedImage, open_image
@@ -25,6 +25,7 @@ from foveate.processors.media.sources import (
     resolve_source,
     unwrap,
 )
+from foveate.processors.media.video.deadline import VideoDeadline
 from foveate.processors.media.video_formats import is_video
 
 MAX_FRAMES = 2**14  # that a caller may give, or ask for
@@ -38,15 +39,15 @@ _METADATA_KEYS = (
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class OpenedVideo:
-    """The frames at hand, which may be a sample of a longer original."""
+    """A video's `count` available frames, which may be a sample of a longer original."""
 
     size: Size  # upright, and with square pixels
     count: int
     fps: float  # this and the next three describe the original
     duration: float
     total_frames: int
-    indices: Sequence[int]  # of each frame at hand
-    has_rate: bool = True  # or `fps` is a default
+    indices: Sequence[int]  # of each available frame
+    has_rate: bool = True  # False if `fps` is only a default
     is_sampled: bool = False  # if so, all frames are used unless the request says otherwise
     frames: Callable[[Sequence[int]], Iterator[Pixels]]  # takes ascending, distinct numbers
     decode_bytes: int
@@ -55,7 +56,7 @@ class OpenedVideo:
 
     @property
     def rate(self) -> float:
-        """Frames at hand for each second."""
+        """Available frames per second."""
         return self.fps if self.count == self.total_frames else self.rate_of(self.count)
 
     def rate_of(self, count: int) -> float:
@@ -138,15 +139,15 @@ def _is_pair(given: object) -> bool:
 def _is_whole_video(item: object) -> bool:
     if isinstance(item, list | tuple) or getattr(item, "ndim", 0) == 4:
         return True
-    return is_video(item, reads_file=False)
+    return is_video(item)
 
 
 def _from_file(file: EncodedImage, limits: ImageLimits, cache: MediaCache) -> OpenedVideo:
     from foveate.processors.media.video.container import VideoFile  # PyAV is slow to import
 
     # A file on disk is known by its inode and time, since hashing it would read it all.
-    key = file.digest() if isinstance(file.content, bytes) else file.version()
     is_on_disk = not isinstance(file.content, bytes)
+    key = file.version() if is_on_disk else file.digest()
     reader = VideoFile(file, limits)
     read_seconds = cost.SECONDS_PER_VIDEO + file.size() * cost.SECONDS_PER_VIDEO_BYTE
     if ("index", key) not in cache:
@@ -195,7 +196,8 @@ def _from_frames(sources: Any, limits: ImageLimits) -> OpenedVideo:
     for source in sources:
         deadline.check()
         images.append(open_image(source, limits))
-    width, height = size = images[0].size
+    size = images[0].size
+    width, height = size
     if other := next((image.size for image in images if image.size != size), None):
         raise RequestError(
             f"A video's frames must have one size, not {width}x{height} and {other[0]}x{other[1]}: "

@@ -141,7 +141,7 @@ class VideoProcessor(ABC):
         merged: dict[str, Any] = {}
         for level in levels:
             given = {name: value for name, value in level.items() if value is not None}
-            exclusive = set() if cls.combines_fps_and_count else {"fps", "num_frames"}
+            exclusive: set[str] = set() if cls.combines_fps_and_count else {"fps", "num_frames"}
             chosen = exclusive & given.keys()
             if len(chosen) > 1:
                 raise RequestError("This model takes fps or num_frames for a video: give only one.")

@@ -1,6 +1,6 @@
 """Validates the accepted forms of prompts and chat messages, and normalises them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import Any, cast, get_args
 
@@ -60,11 +60,17 @@ _IMAGE_PARTS = {
     "file": ("file",),
 }
 _VIDEO_PARTS = {"video_url": ("video_url",), "video": ("video", "url", "path")}
+# The keys that may hold one of OpenAI's objects, and the options that do not go inside it.
+_OPTIONS_BESIDE: dict[str, tuple[str, ...]] = {
+    "image_url": (*IMAGE_OPTIONS, *PAGE_OPTIONS),
+    "file": (*IMAGE_OPTIONS, *PAGE_OPTIONS),
+    "video_url": VIDEO_OPTIONS,
+}
 
 
 def parse_prompt(prompt: object) -> Prompt:
     if isinstance(prompt, str):
-        return Prompt(content=_check_text(prompt, "A prompt"))
+        return Prompt(content=check_text(prompt, "A prompt"))
     fields = as_mapping(prompt, "A prompt that is not a string")
     _check_keys(fields, _PROMPT_KEYS, "the prompt", _KEY_HINTS, "request")
     text = fields.get("prompt")
@@ -81,13 +87,13 @@ def parse_prompt(prompt: object) -> Prompt:
     if not isinstance(add_special_tokens, bool | None):
         raise RequestError("'add_special_tokens' must be True or False.")
     return Prompt(
-        content=_parse_token_ids(token_ids) if text is None else _check_text(text, "'prompt'"),
+        content=_parse_token_ids(token_ids) if text is None else check_text(text, "'prompt'"),
         images=[
             ImageInput(source, detail, {}, *map(fields.get, PAGE_OPTIONS)) for source in sources
         ],
         videos=[] if media.get("video") is None else [VideoInput(media["video"], detail)],
         mm_processor_kwargs=as_mapping(fields.get("mm_processor_kwargs"), "mm_processor_kwargs"),
-        cache_salt=_check_text(fields.get("cache_salt") or "", "'cache_salt'"),
+        cache_salt=check_text(fields.get("cache_salt") or "", "'cache_salt'"),
         add_special_tokens=add_special_tokens is not False,
     )
 
@@ -126,7 +132,7 @@ def _parse_message(fields: Mapping[str, Any], detail: Detail | None) -> Message:
     if not isinstance(parts, list | tuple) or (not parts and role == "user"):
         raise RequestError("A message's content must be a string, or a list of text and images.")
     if refusal := fields.get("refusal"):  # what the assistant said in place of an answer
-        parts = [*parts, _check_text(refusal, "A message's 'refusal'")]
+        parts = [*parts, check_text(refusal, "A message's 'refusal'")]
     echoed = (fields.get(key) for key in REASONING_KEYS)
     reasoning = next((text for text in echoed if text and isinstance(text, str)), None)
     return Message(
@@ -134,75 +140,80 @@ def _parse_message(fields: Mapping[str, Any], detail: Detail | None) -> Message:
         [_parse_part(part, detail) for part in parts] or [""],
         parse_calls(fields.get("tool_calls") or None),
         short_call_id(fields.get("tool_call_id") or "") if role == "tool" else None,
-        reasoning and _check_text(reasoning, "A message's reasoning"),
+        reasoning and check_text(reasoning, "A message's reasoning"),
     )
 
 
 def _parse_part(part: object, detail: Detail | None) -> Part:
     if isinstance(part, str):
-        return _check_text(part, "A message's text")
+        return check_text(part, "A message's text")
     fields = as_mapping(part, "A part of a message")
     part_type = fields.get("type") or next(
         (key for key in ("text", *_IMAGE_PARTS, *_VIDEO_PARTS) if fields.get(key) is not None), ""
     )
     if isinstance(part_type, str) and (key := TEXT_PARTS.get(part_type)):
         _check_keys(fields, ("type", key), "a text part")
-        return _check_text(fields.get(key), f"A text part's {key!r}")
+        return check_text(fields.get(key), f"A text part's {key!r}")
     if isinstance(part_type, str) and part_type in _VIDEO_PARTS:
         return _parse_video(fields, part_type, detail)
-    if not isinstance(part_type, str) or part_type not in _IMAGE_PARTS:
-        raise RequestError(
-            f"Parts of type {part_type!r} are not supported: use 'text', 'image_url', "
-            "'video_url' or 'file'."
-        )
+    if isinstance(part_type, str) and part_type in _IMAGE_PARTS:
+        return _parse_image(fields, part_type, detail)
+    raise RequestError(
+        f"Parts of type {part_type!r} are not supported: use 'text', 'image_url', "
+        "'video_url' or 'file'."
+    )
+
+
+def _parse_image(fields: Mapping[str, Any], part_type: str, detail: Detail | None) -> ImageInput:
     keys = _IMAGE_PARTS[part_type]
     where = "a file part" if part_type == "file" else f"an {part_type} part"
     _check_keys(fields, ("type", "detail", *keys, *IMAGE_OPTIONS, *PAGE_OPTIONS), where)
-    options = {name: fields[name] for name in IMAGE_OPTIONS if fields.get(name) is not None}
-    sources = [fields[key] for key in keys if fields.get(key) is not None]
-    if len(sources) != 1:
-        raise RequestError(f"An image is missing or null: give one, under {keys[0]!r} in a chat.")
-    source = sources[0]
-    detail = parse_detail(fields.get("detail")) or detail
-    if keys == ("image_url",) and isinstance(source, Mapping):
-        _check_keys(source, ("url", "detail"), "image_url")
-        detail = parse_detail(source.get("detail")) or detail
-        source = source.get("url")
-    elif part_type == "file" and isinstance(source, Mapping):
-        detail = parse_detail(source.get("detail")) or detail
-        source = _parse_file(source)
-    return ImageInput(source, detail, options, *map(fields.get, PAGE_OPTIONS))
+    source, detail = _parse_source(fields, keys, detail, "An image")
+    options = _not_null(fields, IMAGE_OPTIONS)
+    return ImageInput(source, detail, options, fields.get("pages"), fields.get("dpi"))
 
 
 def _parse_video(fields: Mapping[str, Any], part_type: str, detail: Detail | None) -> VideoInput:
     keys = _VIDEO_PARTS[part_type]
     _check_keys(fields, ("type", "detail", *keys, *VIDEO_OPTIONS), f"a {part_type} part")
-    options = {name: fields[name] for name in VIDEO_OPTIONS if fields.get(name) is not None}
-    sources = [fields[key] for key in keys if fields.get(key) is not None]
-    if len(sources) != 1:
-        raise RequestError(f"A video is missing or null: give one, under {keys[0]!r} in a chat.")
-    source = sources[0]
+    source, detail = _parse_source(fields, keys, detail, "A video")
+    return VideoInput(source, detail, _not_null(fields, VIDEO_OPTIONS))
+
+
+def _parse_source(
+    fields: Mapping[str, Any], keys: Sequence[str], detail: Detail | None, name: str
+) -> tuple[object, Detail | None]:
+    """A part's image or video, which is under one of `keys`, and the most specific detail."""
+    given = _not_null(fields, keys)
+    if len(given) != 1:
+        raise RequestError(f"{name} is missing or null: give one, under {keys[0]!r} in a chat.")
+    key, source = given.popitem()
     detail = parse_detail(fields.get("detail")) or detail
-    if part_type == "video_url" and isinstance(source, Mapping):
-        hints = dict.fromkeys(VIDEO_OPTIONS, "Put it in the part, beside 'video_url'.")
-        _check_keys(source, ("url", "detail"), "video_url", hints)
-        detail = parse_detail(source.get("detail")) or detail
-        source = source.get("url")
-    return VideoInput(source, detail, options)
+    if key not in _OPTIONS_BESIDE or not isinstance(source, Mapping):
+        return source, detail
+    detail = parse_detail(source.get("detail")) or detail
+    hints = dict.fromkeys(_OPTIONS_BESIDE[key], f"Put it in the part, beside {key!r}.")
+    if key == "file":
+        return _parse_file(source, hints), detail
+    _check_keys(source, ("url", "detail"), key, hints)
+    return source.get("url"), detail
 
 
-def _parse_file(fields: Mapping[str, Any]) -> object:
+def _not_null(fields: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    return {key: fields[key] for key in keys if fields.get(key) is not None}
+
+
+def _parse_file(fields: Mapping[str, Any], hints: Mapping[str, str]) -> object:
     """OpenAI's file object. The format is read from the content, so the name has no effect."""
     if fields.get("file_id") is not None:
         raise RequestError(FILE_ID_ADVICE)
-    hints = dict.fromkeys(PAGE_OPTIONS, "Put it in the part, beside 'file'.")
     _check_keys(fields, ("file_data", "filename", "detail"), "file", hints)
     if (data := fields.get("file_data")) is None:
         raise RequestError("A file part needs file_data: data:application/pdf;base64,<the base64>.")
     return file_url(data) if isinstance(data, str) else data
 
 
-def _check_text(value: object, name: str) -> str:
+def check_text(value: object, name: str) -> str:
     if not isinstance(value, str):
         raise RequestError(f"{name} must be a string, not {type(value).__name__}.")
     try:

@@ -78,6 +78,7 @@ class Message:
     tool_call_id: str | None = None  # of the call that a tool's message answers
     reasoning: str | None = None
     as_text: bool = False  # the template gets the content as one string
+    tool_name: str | None = None  # of the call that a tool's message answers
 
     @property
     def extra_fields(self) -> dict[str, Any]:
@@ -86,7 +87,7 @@ class Message:
             {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
             for id_, name, arguments in self.tool_calls
         ]
-        fields = {"tool_calls": calls, "tool_call_id": self.tool_call_id}
+        fields = {"tool_calls": calls, "tool_call_id": self.tool_call_id, "name": self.tool_name}
         fields |= dict.fromkeys(REASONING_KEYS, self.reasoning)
         return {key: value for key, value in fields.items() if value}
 
@@ -105,7 +106,7 @@ class Prompt:
 
 
 def file_url(data: str) -> str:
-    """OpenAI's file_data is a data URL, or bare base64. This knows a PDF's, and a TIFF's."""
+    """OpenAI's file_data is a data URL, or bare base64. A PDF's or TIFF's base64 becomes a URL."""
     is_base64 = data.startswith(("JVBERi0", "SUkqA", "SUkrA", "TU0AK"))
     return f"data:application/octet-stream;base64,{data}" if is_base64 else data
 

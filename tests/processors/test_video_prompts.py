@@ -99,6 +99,12 @@ def test_fps_is_the_rate_of_frames_that_come_without_one(make_processor, folder_
     assert "<1.0 seconds>" in text and "<5.0 seconds>" in text
 
 
+def test_fps_and_frames_indices_give_the_duration(smolvlm2):
+    frames = (FRAMES[:3], {"frames_indices": [0, 60, 120]})
+    text = smolvlm2.family.tokenizer.decode(smolvlm2(chat(part(frames, fps=2))).token_ids)
+    assert "from a 0:01:00 [H:MM:SS] video" in text and "Frame from 01:00" in text
+
+
 def test_smolvlm2_takes_transformers_template_for_a_video(smolvlm2):
     expected = "<|im_start|>User: <video>Why?<end_of_utterance>\nAssistant:"
     assert smolvlm2(chat(part())).text == expected
@@ -163,6 +169,14 @@ def test_frames_shrink_to_what_the_engine_can_encode(make_processor, folder_of):
     assert len(processed.items) == 20 and max(item.rows for item in processed.items) <= 20
     with pytest.raises(RequestError, match="encodes at most 20"):
         processor(chat(part(detail="high")))
+
+
+def test_min_pixels_does_not_lift_the_cap_on_a_frame(make_processor, folder_of):
+    """A token is 8 by 8 pixels, so 12 of them hold a 64x48 frame at half its size."""
+    processor = make_processor(folder_of("qwen3_vl"))
+    options = {"min_pixels": 128, "max_pixels": 64 * 48, "max_video_tokens": 12}
+    (video,) = processor.measure(chat(part(FRAMES), mm_processor_kwargs=options)).videos
+    assert video.tokens == 20 * 12
 
 
 def test_a_second_question_decodes_nothing(make_processor, folder_of, tmp_path, monkeypatch):

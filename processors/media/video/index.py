@@ -14,19 +14,16 @@ from foveate.processors.layout import Pixels, Size
 Numbers = NDArray[np.int64]
 
 _DEFAULT_RATE = Fraction(25)  # FFmpeg's, for a file that has no times
-# Outside this range, a pixel's width over its height is a rounding error or a wrong value.
-_MIN_RATIO = 1.02
-_MAX_RATIO = 4.2
 
 
-class Turn(NamedTuple):
-    """What makes a stored frame upright, in this order."""
+class Orientation(NamedTuple):
+    """The steps that make a stored frame upright, in this order."""
 
     transposes: bool = False
     mirrors_x: bool = False
     mirrors_y: bool = False
 
-    def __call__(self, pixels: Pixels) -> Pixels:
+    def upright(self, pixels: Pixels) -> Pixels:
         pixels = pixels.swapaxes(0, 1) if self.transposes else pixels
         return pixels[:: -1 if self.mirrors_y else 1, :: -1 if self.mirrors_x else 1]
 
@@ -37,9 +34,9 @@ class VideoIndex:
 
     size: Size  # upright, and with square pixels
     fps: Fraction
-    turn: Turn
+    orientation: Orientation
     decode_bytes: int
-    skips_unreferenced: bool
+    skips_unreferenced: bool  # whether the decoder may skip frames that no other refers to
     times: Numbers | None  # None if frames can only be counted from the start
     packets: Numbers  # the number of the frame's packet
     key_packets: Numbers  # that of the keyframe from which the frame can be decoded
@@ -98,18 +95,9 @@ class PacketScan:
         return stated if abs(stated / measured - 1) < 0.02 + 1 / count else measured
 
 
-def turn_of(frame: Any) -> Turn:
+def orientation_of(frame: Any) -> Orientation:
     """From the display matrix, which maps (x, y) to (a x + c y, b x + d y)."""
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
-        return Turn()
+        return Orientation()
     a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
-    return Turn(True, c < 0, b < 0) if abs(b) > abs(a) else Turn(False, a < 0, d < 0)
-
-
-def square_pixel_size(frame: Any, aspect: Fraction | None) -> Size:
-    """Stretches the coarser axis. `aspect` is a stored pixel's width over its height."""
-    if not aspect or not _MIN_RATIO <= max(aspect, 1 / aspect) <= _MAX_RATIO:
-        return frame.width, frame.height
-    if aspect > 1:
-        return round(frame.width * aspect), frame.height
-    return frame.width, round(frame.height / aspect)
+    return Orientation(True, c < 0, b < 0) if abs(b) > abs(a) else Orientation(False, a < 0, d < 0)

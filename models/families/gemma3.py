@@ -11,14 +11,9 @@ from foveate.models.layers.decoder import Decoder
 from foveate.models.layers.decoder_config import DecoderConfig
 from foveate.models.layers.gemma_text import GEMMA3
 from foveate.models.layers.linear import Linear
-from foveate.models.layers.norm import LayerNorm, RmsNorm
-from foveate.models.layers.tower import (
-    HALF_SCALE,
-    TRANSFORMERS_BLOCK,
-    PatchEmbedding,
-    TowerConfig,
-    load_blocks,
-)
+from foveate.models.layers.norm import RmsNorm
+from foveate.models.layers.siglip import SiglipTower
+from foveate.models.layers.tower import HALF_SCALE, TowerConfig
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.weights import Weights
 
@@ -81,16 +76,8 @@ class Gemma3(TiledModel):
             for inner in (".vision_model", "")
         )
         vision = weights.find_prefix("post_layernorm.weight", *scopes)
-        self.patch_embedding = PatchEmbedding(
-            vision / "embeddings.patch_embedding", tower, config.pixel_scale, bias=True
-        )
-        self._positions = vision.load(
-            "embeddings.position_embedding.weight", tower.side**2, tower.width
-        )
-        self._blocks = load_blocks(
-            vision / "encoder.layers", tower, TRANSFORMERS_BLOCK, config.tower_blocks
-        )
-        self._tower_norm = LayerNorm(vision / "post_layernorm", tower.width, tower.eps)
+        self._tower = SiglipTower(vision, tower, config.pixel_scale)
+        self.patch_embedding = self._tower.patch_embedding
         vision.skip("head")
         name = "mm_input_projection_weight"
         projector = weights.find_prefix(
@@ -110,7 +97,7 @@ class Gemma3(TiledModel):
         side = config.tower.side
         cells = config.cells_per_side
         cell = config.shuffle
-        features = self._tower_norm(self._blocks(embedded + self._positions).flatten(0, 1))
+        features = self._tower(embedded)
         grid = features.view(len(embedded), side, side, -1)[:, : cells * cell, : cells * cell]
         pooled = grid.reshape(len(embedded), cells, cell, cells, cell, -1).mean((2, 4))
         return self._project(self._norm(pooled.flatten(0, 2)))

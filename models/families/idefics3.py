@@ -10,15 +10,8 @@ from foveate.models.families.base import ModelConfig, TiledModel
 from foveate.models.layers.decoder import Decoder
 from foveate.models.layers.decoder_config import DecoderConfig
 from foveate.models.layers.linear import Linear
-from foveate.models.layers.norm import LayerNorm
-from foveate.models.layers.tower import (
-    HALF_SCALE,
-    TRANSFORMERS_BLOCK,
-    PatchEmbedding,
-    TowerConfig,
-    load_blocks,
-    merge_patches,
-)
+from foveate.models.layers.siglip import SiglipTower
+from foveate.models.layers.tower import HALF_SCALE, TowerConfig, merge_patches
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.weights import Weights
 
@@ -68,15 +61,8 @@ class Idefics3(TiledModel):
         self.config = config
         tower = config.tower
         vision = weights / "model.vision_model"
-        self.patch_embedding = PatchEmbedding(
-            vision / "embeddings.patch_embedding", tower, config.pixel_scale, bias=True
-        )
-        table = vision.load("embeddings.position_embedding.weight", tower.side**2, tower.width)
-        self._positions = table.index_select(0, _position_ids(tower.side).to(table.device))
-        self._blocks = load_blocks(
-            vision / "encoder.layers", tower, TRANSFORMERS_BLOCK, config.tower_blocks
-        )
-        self._norm = LayerNorm(vision / "post_layernorm", tower.width, tower.eps)
+        self._tower = SiglipTower(vision, tower, config.pixel_scale, _position_ids(tower.side))
+        self.patch_embedding = self._tower.patch_embedding
         self._connector = Linear.load(
             weights / "model.connector.modality_projection",
             {"proj": config.decoder.hidden},
@@ -85,8 +71,7 @@ class Idefics3(TiledModel):
         self.decoder = Decoder(weights / "model.text_model", weights / "lm_head", config.decoder)
 
     def encode_tiles(self, embedded: Tensor) -> Tensor:
-        features = self._norm(self._blocks(embedded + self._positions).flatten(0, 1))
-        cells = merge_patches(features, self.config.tower.side, self.config.shuffle)
+        cells = merge_patches(self._tower(embedded), self.config.tower.side, self.config.shuffle)
         return self._connector(cells)
 
 

@@ -14,6 +14,9 @@ from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.quantization.base import QuantFormat
 from foveate.models.loading.weights import Weights
 
+# For a tower that takes whole images, `max_num_batched_tiles` counts 256 image tokens as a tile.
+CELLS_PER_TILE_SIDE = 16
+
 
 class Model(ABC):
     """A model encodes each item on its own. The processor's layout says where each row goes."""

@@ -9,19 +9,19 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from foveate.models.families.base import CapturableModel, ModelConfig
+from foveate.models.families.base import CELLS_PER_TILE_SIDE, CapturableModel, ModelConfig
 from foveate.models.layers.clip import CLIP_SCALE
 from foveate.models.layers.decoder import Decoder
 from foveate.models.layers.decoder_config import QWEN2, DecoderConfig, DecoderType
 from foveate.models.layers.mlp import ACTIVATIONS
 from foveate.models.layers.packed_tower import AxialRope, PatchMerger, Places
-from foveate.models.layers.rope import mrope_axes, rope_parameters
+from foveate.models.layers.rope import MRope, rope_parameters
 from foveate.models.layers.tower import TIMM_BLOCK, PatchEmbedding, TowerBlock, TowerConfig
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.config import Config
 from foveate.models.loading.weights import Weights
 
-_TEXT = QWEN2.with_defaults(
+QWEN2_VL = replace(QWEN2, mrope=MRope((16, 24, 24))).with_defaults(
     vocab_size=152064,
     hidden_size=8192,
     intermediate_size=29568,
@@ -33,7 +33,6 @@ _TEXT = QWEN2.with_defaults(
     rope_theta=1e6,
 )
 _GATED_BLOCK = replace(TIMM_BLOCK, mlp=("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"))
-_CELLS_PER_TILE_SIDE = 16  # so `max_num_batched_tiles` counts in 256 image tokens
 _MAX_IMAGE_TOKENS = 16384  # as published. A request may raise a lower limit to this.
 _DEFAULT_PIXELS = {"min_pixels": 56 * 56, "max_pixels": 28 * 28 * 1280}
 
@@ -57,9 +56,7 @@ class QwenVlConfig(ModelConfig):
         return max(_MAX_IMAGE_TOKENS, self.max_pixels // self.cell_size**2)
 
 
-def read_decoder(
-    config: Config, kind: DecoderType, sections: list[int], interleaved: bool
-) -> DecoderConfig:
+def read_decoder(config: Config, kind: DecoderType) -> DecoderConfig:
     """The text model's keys are in `text_config`, or in older checkpoints at the top level."""
     text = config.section("text_config")
     # hf_overrides may have put a few keys in the `text_config` of a flat config.
@@ -71,12 +68,8 @@ def read_decoder(
     for section in (config, text):
         section.ignore("image_token_id", "video_token_id", "vision_*token_id")  # the tokenizer's
     decoder = DecoderConfig.read(text, kind)
-    axes = mrope_axes(rope_parameters(text), len(decoder.rope.frequencies), sections, interleaved)
-    return replace(
-        decoder,
-        rope=replace(decoder.rope, axes=axes),
-        tied_head=decoder.tied_head or config.get("tie_word_embeddings", False),
-    )
+    tied = decoder.tied_head or config.get("tie_word_embeddings", False)
+    return replace(decoder, tied_head=tied)
 
 
 def read_vision(
@@ -104,7 +97,7 @@ def read_vision(
         width=width,
         layers=vision.size("depth", depth),
         heads=heads,
-        tile_size=patch_size * merge * _CELLS_PER_TILE_SIDE,
+        tile_size=patch_size * merge * CELLS_PER_TILE_SIDE,
         patch_size=patch_size,
         activation=vision.choice("hidden_act", activation, ACTIVATIONS),
         eps=1e-6,
@@ -141,7 +134,7 @@ class Qwen2VlConfig(QwenVlConfig):
         vision.ignore("hidden_size")  # the decoder's
         return cls(
             model_class=Qwen2Vl,
-            decoder=read_decoder(checkpoint.config, _TEXT, [16, 24, 24], interleaved=False),
+            decoder=read_decoder(checkpoint.config, QWEN2_VL),
             **read_vision(
                 checkpoint,
                 width=width,
@@ -160,7 +153,7 @@ class Qwen25VlConfig(Qwen2VlConfig):
         vision.ignore("out_hidden_size")  # the decoder's
         config = cls(
             model_class=Qwen2Vl,
-            decoder=read_decoder(checkpoint.config, _TEXT, [16, 24, 24], interleaved=False),
+            decoder=read_decoder(checkpoint.config, QWEN2_VL),
             full_blocks=tuple(vision.get("fullatt_block_indexes", [7, 15, 23, 31])),
             **read_vision(
                 checkpoint,

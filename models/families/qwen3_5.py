@@ -6,12 +6,12 @@ Three layers in four are gated delta-nets. The fourth has attention with an outp
 from dataclasses import replace
 from typing import ClassVar, Self
 
-from foveate.models.families.qwen2_vl import read_decoder, read_vision
 from foveate.models.families.qwen3_vl import Qwen3Vl, Qwen3VlConfig
 from foveate.models.layers.attention import AttentionConfig, GroupedAttentionConfig
 from foveate.models.layers.decoder_config import DecoderType, read_layer_types
 from foveate.models.layers.delta_net import DeltaNetConfig
 from foveate.models.layers.experts import ExpertsConfig
+from foveate.models.layers.rope import MRope
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.config import Config
 from foveate.models.loading.weights import Weights
@@ -36,13 +36,19 @@ def _read_experts(config: Config, layers: int) -> ExpertsConfig | None:
     dense_keys = {"decoder_sparse_step": 1, "mlp_only_layers": []}
     config.assume(**dense_keys)
     values = {key: value for key, value in config.values.items() if key not in dense_keys}
-    experts = ExpertsConfig.read_qwen(replace(config, values=values), layers, True)
+    experts = ExpertsConfig.read_qwen(
+        replace(config, values=values), layers, always_normalised=True
+    )
     width = config.size("shared_expert_intermediate_size", 512)
     return experts and replace(experts, gated_shared_width=width)
 
 
 _DENSE = DecoderType(
-    head_norm=True, norm_offset=1.0, partial_rope=True, read_layers=_read_layers
+    head_norm=True,
+    norm_offset=1.0,
+    partial_rope=True,
+    mrope=MRope((11, 11, 10), interleaved=True),
+    read_layers=_read_layers,
 ).with_defaults(
     vocab_size=248320,
     intermediate_size=12288,
@@ -68,25 +74,13 @@ class Qwen35Config(Qwen3VlConfig):
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
-        config = checkpoint.config
-        config.assume(language_model_only=False)
-        vision = config.section("vision_config")
-        vision.ignore("out_hidden_size")  # the decoder's
+        checkpoint.config.assume(language_model_only=False)
+        return replace(super().read(checkpoint), model_class=Qwen35)
+
+    @staticmethod
+    def _read_deepstack_blocks(vision: Config) -> tuple[int, ...]:
         vision.assume(deepstack_visual_indexes=[])
-        return cls(
-            model_class=Qwen35,
-            decoder=read_decoder(config, cls.decoder_type, [11, 11, 10], interleaved=True),
-            position_embeddings=vision.size("num_position_embeddings", 2304),
-            deepstack_blocks=(),
-            **read_vision(
-                checkpoint,
-                width=vision.size("hidden_size", 1152),
-                depth=27,
-                patch_size=16,
-                activation="gelu_pytorch_tanh",
-                mlp_width=vision.size("intermediate_size", 4304),
-            ),
-        )
+        return ()
 
 
 class Qwen35MoeConfig(Qwen35Config):

@@ -18,15 +18,20 @@ from foveate.models.layers.decoder import Decoder
 from foveate.models.layers.decoder_config import QWEN3, DecoderType, no_windows
 from foveate.models.layers.experts import ExpertsConfig
 from foveate.models.layers.packed_tower import AxialRope, PatchMerger, Places
+from foveate.models.layers.rope import MRope
 from foveate.models.layers.tower import TIMM_BLOCK, PatchEmbedding, TowerBlock
 from foveate.models.loading.checkpoint import Checkpoint
+from foveate.models.loading.config import Config
 from foveate.models.loading.weights import Weights
 
-_DENSE = replace(QWEN3, read_windows=no_windows).with_defaults(
+_MROPE = MRope((24, 20, 20), interleaved=True)
+_DENSE = replace(QWEN3, mrope=_MROPE, read_windows=no_windows).with_defaults(
     max_position_embeddings=128000, rope_theta=5e5
 )
 _EXPERTS = DecoderType(
-    head_norm=True, read_experts=partial(ExpertsConfig.read_qwen, always_normalised=True)
+    head_norm=True,
+    mrope=_MROPE,
+    read_experts=partial(ExpertsConfig.read_qwen, always_normalised=True),
 ).with_defaults(
     vocab_size=151936,
     hidden_size=2048,
@@ -62,8 +67,8 @@ class Qwen3VlConfig(QwenVlConfig):
             activation="gelu_pytorch_tanh",
             mlp_width=vision.size("intermediate_size", 4304),
         )
-        decoder = read_decoder(checkpoint.config, cls.decoder_type, [24, 20, 20], interleaved=True)
-        blocks = tuple(vision.get("deepstack_visual_indexes", [8, 16, 24]))
+        decoder = read_decoder(checkpoint.config, cls.decoder_type)
+        blocks = cls._read_deepstack_blocks(vision)
         # An index past the last block has weights, and no effect.
         reached = set(blocks).intersection(range(shared["tower_blocks"]))
         return cls(
@@ -73,6 +78,10 @@ class Qwen3VlConfig(QwenVlConfig):
             deepstack_blocks=blocks,
             **shared,
         )
+
+    @staticmethod
+    def _read_deepstack_blocks(vision: Config) -> tuple[int, ...]:
+        return tuple(vision.get("deepstack_visual_indexes", [8, 16, 24]))
 
 
 class Qwen3VlMoeConfig(Qwen3VlConfig):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from foveate.models.errors import ModelError, UnsupportedVariantError
-from foveate.models.families.base import Model, ModelConfig
+from foveate.models.families.base import CELLS_PER_TILE_SIDE, Model, ModelConfig
 from foveate.models.hf_backend.structure import (
     RenamedFiles,
     TextParts,
@@ -36,7 +36,6 @@ from foveate.models.loading import remote_code
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.weights import Weights
 
-_CELLS_PER_TILE_SIDE = 16  # so `max_num_batched_tiles` counts 256 image tokens as a tile
 _MERGE_KEYS = ("spatial_merge_size", "scale_factor", "hidden_stride")  # patches along a row's side
 
 
@@ -106,7 +105,7 @@ def _approximate_tower(vision: Any, shuffle: int) -> TowerConfig:
         heads=heads,
         # Three times, since torch holds the activation's input and temporaries beside its output.
         mlp_width=3 * _first_size([vision], ["intermediate_size"], 256 * heads),
-        tile_size=patch_size * shuffle * _CELLS_PER_TILE_SIDE,
+        tile_size=patch_size * shuffle * CELLS_PER_TILE_SIDE,
         patch_size=patch_size,
         activation="gelu",
         eps=1e-6,

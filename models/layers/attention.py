@@ -12,6 +12,7 @@ from foveate.models.kernels.delta import StateBatch
 from foveate.models.kernels.reference import HeadNorm, Kernels, LayerCache, PagedBatch
 from foveate.models.layers.linear import Linear
 from foveate.models.layers.norm import load_scale
+from foveate.models.layers.rope import pairs_as_halves
 from foveate.models.loading.config import Config
 from foveate.models.loading.quantization.stored import Index
 from foveate.models.loading.weights import Weights
@@ -127,11 +128,9 @@ class GroupedAttentionConfig(AttentionConfig):
         return GroupedAttention(weights, self, hidden)
 
 
-def _pairs_as_halves(config: GroupedAttentionConfig, heads: int) -> Tensor:
-    """Each head's rows in the order that our rope rotates. Scores do not depend on that order."""
-    rows = torch.arange(heads * config.head_size, device="cpu").view(heads, -1)
-    end = config.interleaved_rope
-    return torch.cat([rows[:, 0:end:2], rows[:, 1:end:2], rows[:, end:]], dim=1)
+def _rows_as_halves(config: GroupedAttentionConfig, heads: slice) -> Tensor:
+    rows = torch.arange(config.heads * config.head_size, device="cpu").view(config.heads, -1)
+    return pairs_as_halves(rows[heads], 0, config.interleaved_rope).flatten()
 
 
 class GroupedAttention:
@@ -144,8 +143,8 @@ class GroupedAttention:
         names = {"q_proj": width, "k_proj": kv_width, "v_proj": kv_width}
         rows: list[Index] = [scaled(part, self._size) for part in (heads, kv_heads, kv_heads)]
         if config.interleaved_rope:
-            rows[0] = _pairs_as_halves(config, config.heads)[heads].flatten()
-            rows[1] = _pairs_as_halves(config, config.kv_heads)[kv_heads].flatten()
+            rows[0] = _rows_as_halves(config, heads)
+            rows[1] = _rows_as_halves(config, kv_heads)
         self._gate = None
         if config.output_gate:
             names["q_proj"] = 2 * width

@@ -9,7 +9,7 @@ from foveate.models.layers.attention import AttentionConfig, GroupedAttentionCon
 from foveate.models.layers.cache_layout import CacheLayout
 from foveate.models.layers.experts import ExpertsConfig
 from foveate.models.layers.mlp import ACTIVATIONS
-from foveate.models.layers.rope import RopeConfig
+from foveate.models.layers.rope import MRope, RopeConfig, rope_parameters
 from foveate.models.loading.config import Config
 
 _FULL = "full_attention"
@@ -73,6 +73,8 @@ class DecoderType:
     head_norm: bool = False  # each query and key head has an RMSNorm
     has_yarn: bool = True  # False where the publisher's "yarn" is not transformers'
     partial_rope: bool = False  # `partial_rotary_factor` applies
+    interleaved_rope: bool = False  # neighbouring dimensions rotate as pairs
+    mrope: MRope | None = None
     norms: NormNames = field(default_factory=NormNames)
     norm_offset: float = 0.0  # added to every RMSNorm's weight
     scaled_embeddings: bool = False  # by the square root of their width
@@ -115,7 +117,7 @@ QWEN3_MOE = DecoderType(
     sliding_window=4096,
     num_experts_per_tok=8,
 )
-_TYPES = {
+DECODER_TYPES = {
     "llama": DecoderType(),
     "mistral": MISTRAL,
     "qwen2": QWEN2,
@@ -152,7 +154,7 @@ class DecoderConfig:
         attention: AttentionConfig | None = None,
     ) -> "DecoderConfig":
         """Without `kind`, the config's `model_type` chooses it."""
-        kind = kind or config.choice("model_type", "llama", _TYPES)
+        kind = kind or config.choice("model_type", "llama", DECODER_TYPES)
         config = replace(config, defaults=kind.defaults)
         config.expect(is_causal=True, per_layer_config={})
         hidden = config.size("hidden_size", 4096)
@@ -165,6 +167,12 @@ class DecoderConfig:
             rope, local_rope = kind.read_ropes(config, size)
         else:
             rope = RopeConfig.read(config, size, kind.has_yarn, may_be_partial=kind.partial_rope)
+        frequencies = len(rope.frequencies)
+        if kind.mrope:
+            rope = replace(rope, axes=kind.mrope.axes(rope_parameters(config), frequencies))
+        if kind.interleaved_rope:
+            assert isinstance(attention, GroupedAttentionConfig)
+            attention = replace(attention, interleaved_rope=2 * frequencies)
         max_positions = max(config.size("max_position_embeddings", 2048), rope.extended_length)
         layers = config.size("num_hidden_layers", 32)
         if kind.read_layers:

@@ -14,6 +14,7 @@ from foveate.models.kernels.reference import LatentHeads, LayerCache, PackedMatr
 from foveate.models.layers.attention import Attention, AttentionConfig, StepContext
 from foveate.models.layers.linear import Linear
 from foveate.models.layers.norm import RmsNorm
+from foveate.models.layers.rope import pairs_as_halves
 from foveate.models.loading.config import Config
 from foveate.models.loading.matrices import MatrixSpec, load_dense
 from foveate.models.loading.weights import Weights
@@ -61,9 +62,12 @@ class LatentAttention:
         self._scale = (nope + rotary) ** -0.5
 
         query_rows = torch.arange(config.heads * (nope + rotary), device="cpu")
-        own_rows = _pair_by_halves(query_rows.view(config.heads, -1)[shard], rotary).flatten()
+        own_heads = query_rows.view(config.heads, -1)[shard]
+        own_rows = pairs_as_halves(own_heads, nope, nope + rotary).flatten()
         self._queries = Linear.load(weights, {"q_proj": len(query_rows)}, hidden, rows=[own_rows])
-        key_rows = _pair_by_halves(torch.arange(latent + rotary, device="cpu"), rotary)
+        key_rows = pairs_as_halves(
+            torch.arange(config.head_size, device="cpu"), latent, config.head_size
+        )
         self._compress = Linear.load(
             weights, {"kv_a_proj_with_mqa": len(key_rows)}, hidden, rows=[key_rows]
         )
@@ -134,10 +138,3 @@ def _by_head(stack: Linear, x: Tensor) -> Tensor:
     ends = torch.arange(tokens, (heads + 1) * tokens, tokens, device=x.device)
     out = stack(x.transpose(0, 1).flatten(0, 1), group_ends=ends)
     return out.view(heads, tokens, -1).transpose(0, 1)
-
-
-def _pair_by_halves(rows: Tensor, rotary: int) -> Tensor:
-    """DeepSeek pairs neighbouring rotary dimensions. Reordering the last `rotary` rows of both
-    queries and keys gives the usual pairing, and the same dot products."""
-    rest, pairs = rows.tensor_split([-rotary], dim=-1)
-    return torch.cat([rest, pairs[..., 0::2], pairs[..., 1::2]], dim=-1)

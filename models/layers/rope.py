@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,7 +46,7 @@ class RopeConfig:
         # float32, as in the original code: at position 100,000 the last bit affects results.
         periods = theta ** (torch.arange(0, size, 2, dtype=torch.float32, device="cpu") / size)
         kind = scaling.get("rope_type", scaling.get("type", "default"))
-        kind = "default" if kind == "mrope" else kind  # see `mrope_axes`
+        kind = "default" if kind == "mrope" else kind  # see `MRope`
         if kind in ("su", "longrope"):
             return _long_rope(periods, config, scaling)
         if kind == "yarn" and has_yarn:
@@ -74,20 +75,34 @@ def rope_parameters(config: Config) -> Config:
     return scaling
 
 
-def mrope_axes(
-    parameters: Config, frequencies: int, default_sections: list[int], interleaved: bool
-) -> tuple[int, ...]:
-    """Each frequency's axis. `mrope_section` counts those of time, height and width in turn."""
-    sections = parameters.get("mrope_section", default_sections)
-    parameters.assume(mrope_interleaved=interleaved)
-    are_counts = all(type(count) is int and count >= 0 for count in sections)
-    if not are_counts or (interleaved and len(sections) < 3):
-        raise parameters.error("mrope_section", f"must count each axis, and not be {sections}")
-    if interleaved:  # the axes take turns, and time gets the turns of an axis that has run out
-        return tuple(n % 3 if n // 3 < sections[n % 3] else 0 for n in range(frequencies))
-    if sum(sections) != frequencies:
-        raise parameters.error("mrope_section", f"must add up to {frequencies}, half the head size")
-    return tuple(n % 3 for n, count in enumerate(sections) for _ in range(count))
+class MRope(NamedTuple):
+    """Positions on three axes: time, height and width. Each frequency reads one of them."""
+
+    default_sections: tuple[int, ...]  # of `mrope_section`, which counts each axis's frequencies
+    interleaved: bool = False  # the axes take turns among the frequencies
+
+    def axes(self, parameters: Config, frequencies: int) -> tuple[int, ...]:
+        key = "mrope_section"
+        sections = parameters.get(key, list(self.default_sections))
+        parameters.assume(mrope_interleaved=self.interleaved)
+        are_counts = all(type(count) is int and count >= 0 for count in sections)
+        if not are_counts or (self.interleaved and len(sections) < 3):
+            raise parameters.error(key, f"must count each axis, and not be {sections}")
+        if self.interleaved:  # time gets the turns of an axis that has run out
+            return tuple(n % 3 if n // 3 < sections[n % 3] else 0 for n in range(frequencies))
+        if sum(sections) != frequencies:
+            raise parameters.error(key, f"must add up to {frequencies}, half the head size")
+        return tuple(n % 3 for n, count in enumerate(sections) for _ in range(count))
+
+
+def pairs_as_halves(rows: Tensor, start: int, end: int) -> Tensor:
+    """Reorders [start, end) of the last axis, for a model that rotates neighbours (2i, 2i + 1).
+
+    Our rope pairs a dimension of the first half with one of the second. If the rows of both the
+    queries and the keys are reordered so, their dot products are the model's.
+    """
+    before, pairs, after = rows.tensor_split([start, end], dim=-1)
+    return torch.cat([before, pairs[..., 0::2], pairs[..., 1::2], after], dim=-1)
 
 
 def _preferring(first: Config, second: Config, key: str) -> Config:

@@ -14,10 +14,10 @@ from safetensors.torch import load_file, save_file
 
 from foveate import LLM
 from foveate.models.errors import ModelError
-from foveate.models.families import qwen2_vl
 from foveate.models.families.loader import read_model_config
 from foveate.models.layers.decoder import Decoder
 from foveate.models.layers.packed_tower import Places
+from foveate.models.layers.rope import MRope
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.parallel import TPGroup
 from foveate.processors.families.base import load_family_processor
@@ -43,8 +43,8 @@ def copy_of(family, tmp_path):
 
 
 def swap_height_and_width(monkeypatch):
-    axes = qwen2_vl.mrope_axes
-    monkeypatch.setattr(qwen2_vl, "mrope_axes", lambda *args: tuple(-n % 3 for n in axes(*args)))
+    axes = MRope.axes
+    monkeypatch.setattr(MRope, "axes", lambda *args: tuple(-n % 3 for n in axes(*args)))
 
 
 def drop_a_deepstack_feature(monkeypatch):

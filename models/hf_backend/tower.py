@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from foveate.models.errors import ModelError, UnsupportedVariantError
 from foveate.models.families.base import CELLS_PER_TILE_SIDE, Model, ModelConfig
+from foveate.models.families.loader import read_quant_format
 from foveate.models.hf_backend.structure import (
     RenamedFiles,
     TextParts,
@@ -80,7 +81,7 @@ class TransformersTowerConfig(ModelConfig):
             tower_blocks=tower.layers,
             pixel_scale=HALF_SCALE,  # unused: the processor normalises
             shuffle=shuffle,
-            quant_format=checkpoint.quant_format(decoder.experts is not None),
+            quant_format=read_quant_format(checkpoint, decoder),
             hf_class=hf_class,
             hf_config=hf_config,
         )

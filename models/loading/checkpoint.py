@@ -1,13 +1,11 @@
 """A model's folder: its configs, and which files hold its weights."""
 
-import contextlib
 import json
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from foveate.models.errors import ModelError, suggestion
 from foveate.models.loading import remote_code
@@ -21,9 +19,6 @@ from foveate.models.loading.config import (
     without_nulls,
 )
 from foveate.models.loading.harmless_keys import HARMLESS_KEYS, NEUTRAL_VALUES
-
-if TYPE_CHECKING:
-    from foveate.models.loading.quantization.base import QuantFormat
 
 logger = logging.getLogger(__name__)
 
@@ -119,25 +114,6 @@ class Checkpoint:
             if not (self.folder / name).is_file():
                 raise self.missing(name)
             yield self.folder / name
-
-    def quant_format(self, has_experts: bool = False) -> "QuantFormat | None":
-        """None unless the checkpoint is quantized. Refuses a method or variant that cannot run."""
-        # These import torch, which the gateway and `--help` must not.
-        from foveate.models.loading.quantization.registry import find_quant_format
-
-        found = find_quant_format(self.config, has_experts)
-        return found and replace(found, tensor_names=self._tensor_names())
-
-    def _tensor_names(self) -> frozenset[str]:
-        """Empty if there is no index, and the weights are not downloaded yet."""
-        from foveate.models.loading.weights import SafetensorsFiles
-
-        with contextlib.suppress(ModelError):  # loading reports it
-            entry = self.weights_entry()
-            if entry.endswith(".json"):
-                return frozenset(self.read(entry).require("weight_map", dict))
-            return frozenset(SafetensorsFiles(self.weight_paths()).shapes)
-        return frozenset()
 
     def unknown_keys(self) -> dict[str, list[str]]:
         """By file, the keys that nothing has read and that are not known to be harmless."""

@@ -24,7 +24,7 @@ _KEYS = ("quantization_config", "compression_config")  # the second is from earl
 DECODER_SECTIONS = ("text_config", "llm_config", "language_config")
 
 
-def find_quant_format(config: Config, has_experts: bool) -> QuantFormat | None:
+def find_quant_format(config: Config, has_experts: bool = False) -> QuantFormat | None:
     """From the top level of config.json, or else from its text model. Refuses what cannot run."""
     nested = [
         config.section(name)

@@ -1,6 +1,5 @@
 """Resolves a model name to local files. Downloads only its configs, code and weights."""
 
-import contextlib
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,6 +12,7 @@ from foveate.models.loading import remote_code
 from foveate.models.loading.adapter import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    BaseModel,
     base_model,
     base_model_errors,
     read_adapter_config,
@@ -82,7 +82,7 @@ class ModelFiles:
     weight_bytes: int = 0
     has_weights: bool = False
     adapter: Path | None = None  # if the name was a LoRA adapter's. `folder` is then its base.
-    base_model: tuple[str, str | None] | None = None  # the name and revision of that base
+    base_model: BaseModel | None = None  # of that adapter
 
 
 def is_folder(model: str) -> bool:
@@ -159,33 +159,30 @@ class _Resolver:
             self._fetch(n for n in self.hub.sizes if n.endswith(_DATA_SUFFIXES) and "/" not in n)
         code: dict[CodeReference, dict[str, Path]] = {}
         for reference in references:
-            with _tolerate_errors(native):
+            with remote_code.warn_on_error(native):
                 code[reference] = self._fetch_code(reference)
         weights = self._weight_files(checkpoint, native)
         has_weights = self._fetch_weights(weights)  # last: having them implies having the rest
-
-        folder = self.folder
-        modules = None
-        classes = {}
-        if code and self.request.trust_remote_code:
-            modules = remote_code.modules_cache()
-            if any(reference.repository for reference in code):
-                folder = remote_code.link_external_code(folder, _merge_code(code.values()), modules)
-            for reference, files in code.items():
-                with _tolerate_errors(native):
-                    remote_code.install(reference, files, folder, modules)
-                    classes[reference.role] = reference.name
+        trusted = code if self.request.trust_remote_code else {}
+        installed = remote_code.install_all(trusted, self.folder, optional=native)
         return ModelFiles(
-            folder=folder,
+            folder=installed.folder,
             native=native,
             transformers_tower=self.request.model_impl == "transformers_tower",
-            classes=classes,
-            modules=modules,
-            commits={name: repo.commit for name, repo in self.repositories.items()},
-            digests={} if self.hub else {name: digest(path) for name, path in self.used.items()},
+            classes=installed.classes,
+            modules=installed.cache,
+            commits=self._commits(),
+            digests=self._digests(),
             weight_bytes=sum(map(self._size, weights)),
             has_weights=has_weights,
         )
+
+    def _commits(self) -> dict[str, str]:
+        return {name: repository.commit for name, repository in self.repositories.items()}
+
+    def _digests(self) -> dict[str, str]:
+        """Files from the hub need none, since their commit identifies them."""
+        return {} if self.hub else {name: digest(path) for name, path in self.used.items()}
 
     def _names(self) -> list[str]:
         return list(self.hub.sizes) if self.hub else [path.name for path in self.folder.glob("*")]
@@ -197,21 +194,20 @@ class _Resolver:
                 error = ModelError(f"{self.request.model} has no {name}: {fix}.")
                 raise self.hub.missing(name, fix) if self.hub else error
             read_adapter_config(self.folder)  # so that a refusal comes before the download
-        digests = {} if self.hub else {name: digest(path) for name, path in self.used.items()}
         return ModelFiles(
             folder=self.folder,
-            commits={name: repo.commit for name, repo in self.repositories.items()},
-            digests=digests,
+            commits=self._commits(),
+            digests=self._digests(),
             has_weights=True,
             base_model=self._base_model() if self.request.part == "all" else None,
         )
 
-    def _base_model(self) -> tuple[str, str | None]:
+    def _base_model(self) -> BaseModel:
         """As in transformers, a whole model in the adapter's folder is its base."""
         self._fetch(_SMALL_FILES)
         has_weights = any(matches(name, ["model*.safetensors"]) for name in self._names())
         if has_weights and "config.json" in self.used:
-            return self.request.model, self.request.revision
+            return BaseModel(self.request.model, self.request.revision)
         return base_model(self.folder)
 
     def _check_is_whole_model(self) -> None:
@@ -271,19 +267,3 @@ class _Resolver:
                 if self._find(name) is None and self.hub:
                     raise self.hub.missing(name, "use a safetensors checkpoint")
         return all((self.folder / name).is_file() for name in names)
-
-
-def _merge_code(modules: Iterable[Mapping[str, Path]]) -> dict[str, Path]:
-    merged: dict[str, Path] = {}
-    for files in modules:
-        for name, path in files.items():
-            if merged.setdefault(name, path).read_bytes() != path.read_bytes():
-                raise ModelError(
-                    f"auto_map takes two different files named {name} from two repositories: "
-                    "copy the code into one folder with the model, and rename one."
-                )
-    return merged
-
-
-def _tolerate_errors(native: bool) -> contextlib.AbstractContextManager[None]:
-    return remote_code.warn_on_error() if native else contextlib.nullcontext()

@@ -9,6 +9,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from foveate.models.errors import ModelError
 from foveate.models.loading.checkpoint import read_json
@@ -36,6 +37,13 @@ _FEATURES = {
 }
 
 
+class BaseModel(NamedTuple):
+    """The model that an adapter was trained on."""
+
+    name: str
+    revision: str | None
+
+
 def read_adapter_config(folder: Path) -> Config:
     """Raises unless the adapter is a plain LoRA."""
     config = Config(read_json(folder / ADAPTER_CONFIG) or {}, str(folder / ADAPTER_CONFIG))
@@ -47,18 +55,18 @@ def read_adapter_config(folder: Path) -> Config:
     ):
         if (value := config.optional(key, object)) not in supported:
             raise config.error(key, f"is {value!r}, which Foveate cannot apply: {MERGE_ADVICE}")
-    for key in dict.fromkeys(path[0] for path, value in config.unread() if value):
+    if unknown := [path[0] for path, value in config.unread() if value]:
+        key = unknown[0]
         feature = _FEATURES.get(key, "that")
         raise config.error(key, f"is set, and Foveate cannot apply {feature}: {MERGE_ADVICE}")
     return config
 
 
-def base_model(folder: Path) -> tuple[str, str | None]:
-    """The name and revision of the model that an adapter was trained on."""
+def base_model(folder: Path) -> BaseModel:
     config = read_adapter_config(folder)
     if not (name := config.optional("base_model_name_or_path", str)):
         raise config.error("base_model_name_or_path", "is missing: set it to a hub id or a folder")
-    return name, config.optional("revision", str)
+    return BaseModel(name, config.optional("revision", str))
 
 
 @contextlib.contextmanager

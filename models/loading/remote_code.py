@@ -1,7 +1,7 @@
 """Installs a checkpoint's remote code in `transformers_modules`, for many processes to import.
 
 transformers copies code into that cache as it loads, with no lock and not atomically. It writes
-nothing where the copy is already right, so each load comes after an `install`, which holds a lock.
+nothing where the copy is already right, so each load comes after `install_all`, which holds a lock.
 """
 
 import contextlib
@@ -14,9 +14,9 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from foveate.models.errors import ModelError
 from foveate.models.loading.code_references import CONFIG_FILES, CodeReference, auto_maps
@@ -36,7 +36,30 @@ _DISTRIBUTIONS = {
 }
 
 
-def modules_cache() -> Path:
+class InstalledCode(NamedTuple):
+    folder: Path  # to load the model from, which has its code from other repositories too
+    classes: Mapping[str, str]  # by role
+    cache: Path | None
+
+
+def install_all(
+    code: Mapping[CodeReference, Mapping[str, Path]], folder: Path, optional: bool
+) -> InstalledCode:
+    """`code` has each class's files. If it is `optional`, a class that fails is left out."""
+    if not code:
+        return InstalledCode(folder, {}, None)
+    cache = _modules_cache()
+    if any(reference.repository for reference in code):
+        folder = _link_external_code(folder, _merge_code(code.values()), cache)
+    classes = {}
+    for reference, files in code.items():
+        with warn_on_error(optional):
+            _install(reference, files, folder, cache)
+            classes[reference.role] = reference.name
+    return InstalledCode(folder, classes, cache)
+
+
+def _modules_cache() -> Path:
     """transformers' modules cache, or a private temporary folder if that is read-only."""
     from transformers import dynamic_module_utils
 
@@ -84,7 +107,9 @@ def check_packages(reference: CodeReference, files: Mapping[str, Path]) -> None:
         )
 
 
-def install(reference: CodeReference, files: Mapping[str, Path], folder: Path, cache: Path) -> None:
+def _install(
+    reference: CodeReference, files: Mapping[str, Path], folder: Path, cache: Path
+) -> None:
     """Copies the code into the cache, and repairs a copy whose writer was killed."""
     from transformers.dynamic_module_utils import get_cached_module_file
 
@@ -98,7 +123,19 @@ def install(reference: CodeReference, files: Mapping[str, Path], folder: Path, c
     importlib.invalidate_caches()
 
 
-def link_external_code(folder: Path, code: Mapping[str, Path], cache: Path) -> Path:
+def _merge_code(modules: Iterable[Mapping[str, Path]]) -> dict[str, Path]:
+    merged: dict[str, Path] = {}
+    for files in modules:
+        for name, path in files.items():
+            if merged.setdefault(name, path).read_bytes() != path.read_bytes():
+                raise ModelError(
+                    f"auto_map takes two different files named {name} from two repositories: "
+                    "copy the code into one folder with the model, and rename one."
+                )
+    return merged
+
+
+def _link_external_code(folder: Path, code: Mapping[str, Path], cache: Path) -> Path:
     """Returns a folder of symlinks, in which code from other repositories appears as local.
 
     transformers would ask the hub for that code's newest commit, in each process and on each load.
@@ -158,9 +195,11 @@ def wrap_errors(what: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def warn_on_error() -> Iterator[None]:
+def warn_on_error(enabled: bool = True) -> Iterator[None]:
     """Logs a `ModelError` and continues: a native family does not need a checkpoint's code."""
     try:
         yield
     except ModelError as error:
+        if not enabled:
+            raise
         logger.warning("%s This model is built in, and goes on without that code.", error)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from foveate.models.errors import ModelError
+from foveate.models.hf_backend.modules import KernelLinear
 from foveate.models.kernels.quantized import INT8, quantize
 from foveate.models.kernels.reference import Kernels
 from foveate.models.kernels.selection import current_device
@@ -13,22 +13,15 @@ from foveate.models.kernels.selection import current_device
 _ROUTERS = ("gate", "router")  # rounding would change which experts run
 
 
-class Int8Linear(nn.Module):
-    def __init__(self, layer: nn.Linear, kernels: Kernels) -> None:
-        super().__init__()
-        self.out_features, self.in_features = layer.weight.shape
-        weight = quantize(layer.weight.detach(), INT8, kernels.device)
-        bias = None if layer.bias is None else layer.bias.detach()
-        self._kernels = kernels
-        self._matrix = kernels.pack(weight, bias)
-        # Model code reads its dtype and device from `weight`.
-        self.weight = torch.empty(0, dtype=kernels.dtype, device=kernels.device)
+def _int8_linear(layer: nn.Linear, kernels: Kernels) -> KernelLinear:
+    weight = quantize(layer.weight.detach(), INT8, kernels.device)
+    matrix = kernels.pack(weight, None if layer.bias is None else layer.bias.detach())
 
-    def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, self.in_features).to(self._kernels.dtype)
-        with current_device(self._kernels.device):  # `generate` runs on a separate thread
-            out = self._kernels.linear(rows, self._matrix)
-        return out.view(*x.shape[:-1], self.out_features)
+    def product(rows: Tensor) -> Tensor:
+        with current_device(kernels.device):  # `generate` runs on a separate thread
+            return kernels.linear(rows, matrix)
+
+    return KernelLinear(layer, kernels, product)
 
 
 def decoder_layers(model: Any) -> list[str]:
@@ -53,4 +46,4 @@ def quantize_decoder(model: Any, kernels: Kernels) -> None:
             "quantization='int8' replaces: leave it out."
         )
     for name in names:
-        model.set_submodule(name, Int8Linear(model.get_submodule(name), kernels))
+        model.set_submodule(name, _int8_linear(model.get_submodule(name), kernels))

@@ -187,7 +187,7 @@ def _generate(model: Any, inputs: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
     outputs: list[Any] = []
     model.register_forward_hook(partial(_record, outputs))
     model.generation_config = GenerationConfig(max_new_tokens=_NEW_TOKENS, do_sample=False)
-    inputs = {name: on_device(value, _CPU, torch.float32) for name, value in inputs.items()}
+    inputs = on_device(inputs, _CPU, torch.float32)
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
         inputs["logits_to_keep"] = 0
     token_ids = model.generate(**inputs)[0, :-1]

@@ -15,12 +15,13 @@ from foveate.models.loading import remote_code
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.loading.code_references import MODEL_CLASSES
 from foveate.models.loading.config import leaf_paths, merged
+from foveate.models.loading.weights import missing_tensor
 
 
 def needs_trust(checkpoint: Checkpoint, what: str) -> ModelError:
     return ModelError(
         f"The {what} of {architecture_name(checkpoint.config)} is Python code that comes with the "
-        f"checkpoint. Read it, and allow it with trust_remote_code=True (--trust-remote-code)."
+        "checkpoint. Read it, and allow it with trust_remote_code=True (--trust-remote-code)."
     )
 
 
@@ -116,10 +117,7 @@ def load(
         else:
             model, report = _load_shard(loader, files, arguments, kernels.device, ranks)
     if missing := sorted(report["missing_keys"]):  # transformers would initialize them randomly
-        raise ModelError(
-            f"The checkpoint lacks the tensor {missing[0]}. Check that config.json and any "
-            "hf_overrides belong to these weights."
-        )
+        raise missing_tensor(missing[0])
     return model.eval()
 
 

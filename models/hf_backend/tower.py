@@ -13,9 +13,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from foveate.models.errors import ModelError, UnsupportedVariantError
+from foveate.models.errors import UnsupportedVariantError
 from foveate.models.families.base import CELLS_PER_TILE_SIDE, Model, ModelConfig
 from foveate.models.families.loader import read_quant_format
+from foveate.models.hf_backend.modules import (
+    KernelLinear,
+    NoEmbeddings,
+    ReachedTextModel,
+    stop_at_text_model,
+)
 from foveate.models.hf_backend.structure import (
     RenamedFiles,
     TextParts,
@@ -25,17 +31,12 @@ from foveate.models.hf_backend.structure import (
 )
 from foveate.models.hf_backend.text_models import read_decoder
 from foveate.models.hf_backend.tower_inputs import image_token_ids, on_device, unpack_inputs
-from foveate.models.hf_backend.tower_modules import (
-    KernelLinear,
-    NoEmbeddings,
-    ReachedTextModel,
-    stop_at_text_model,
-)
 from foveate.models.layers.decoder import Decoder
+from foveate.models.layers.linear import Linear
 from foveate.models.layers.tower import HALF_SCALE, TowerConfig
 from foveate.models.loading import remote_code
 from foveate.models.loading.checkpoint import Checkpoint
-from foveate.models.loading.weights import Weights
+from foveate.models.loading.weights import Weights, missing_tensor
 
 _MERGE_KEYS = ("spatial_merge_size", "scale_factor", "hidden_stride")  # patches along a row's side
 
@@ -121,7 +122,7 @@ class TransformersTower(Model):
         parts = TextParts.of(whole)
         scopes = _stored_scopes(whole, weights)
         linears = {
-            name: KernelLinear(layer, scopes[name])
+            name: _load_linear(layer, scopes[name])
             for name, layer in whole.named_modules()
             if type(layer) is nn.Linear
             and name in scopes
@@ -137,9 +138,8 @@ class TransformersTower(Model):
         return torch.cat([self._encode(unpack_inputs(item)) for item in items])
 
     def _encode(self, inputs: Mapping[str, Any]) -> Tensor:
-        device = self._kernels.device
         dtype = self._kernels.dtype
-        inputs = {name: on_device(value, device, dtype) for name, value in inputs.items()}
+        inputs = on_device(inputs, self._kernels.device, dtype)
         try:
             self._tower(**inputs)
         except ReachedTextModel as call:
@@ -147,6 +147,12 @@ class TransformersTower(Model):
             is_image = torch.isin(token_ids, token_ids.new_tensor(self._image_token_ids))
             return torch.cat([call.embeddings[0, is_image], *call.deepstack], dim=1).to(dtype)
         raise RuntimeError("its forward pass never calls the text model")
+
+
+def _load_linear(layer: nn.Linear, weights: Weights) -> KernelLinear:
+    has_bias = layer.bias is not None
+    linear = Linear.load(weights, {"": layer.out_features}, layer.in_features, has_bias)
+    return KernelLinear(layer, weights.kernels, linear)
 
 
 def _stored_scopes(model: Any, weights: Weights) -> dict[str, Weights]:
@@ -219,10 +225,7 @@ def _load_tower(
         )
     pending.clear()  # the edited class is freed late, and would keep the matrices
     if missing := sorted(report["missing_keys"]):  # transformers would initialize them randomly
-        raise ModelError(
-            f"The checkpoint lacks the tensor {missing[0]}. Check that config.json and any "
-            "hf_overrides belong to these weights."
-        )
+        raise missing_tensor(missing[0])
     return model.to(kernels.device)
 
 

@@ -31,13 +31,19 @@ def unpack_inputs(item: Tensor) -> dict[str, Any]:
     return dict(torch.load(io.BytesIO(item.cpu().numpy().data), weights_only=True))
 
 
-def on_device(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """Moves one of a processor's outputs. Only floats take `dtype`."""
-    if isinstance(value, list):
-        return [on_device(item, device, dtype) for item in value]
-    if not isinstance(value, Tensor):
-        return value
-    return value.to(device, dtype if value.is_floating_point() else None)
+def on_device(
+    inputs: Mapping[str, Any], device: torch.device, dtype: torch.dtype
+) -> dict[str, Any]:
+    """Moves a processor's outputs. Only floats take `dtype`."""
+
+    def move(value: Any) -> Any:
+        if isinstance(value, list):
+            return [move(item) for item in value]
+        if not isinstance(value, Tensor):
+            return value
+        return value.to(device, dtype if value.is_floating_point() else None)
+
+    return {name: move(value) for name, value in inputs.items()}
 
 
 def _compact(value: Any) -> Any:

@@ -22,6 +22,13 @@ from foveate.models.parallel import TPGroup
 _BYTES_PER_MAP = 2**24
 
 
+def missing_tensor(name: str) -> ModelError:
+    return ModelError(
+        f"The checkpoint lacks the tensor {name}. Check that config.json and any hf_overrides "
+        "belong to these weights."
+    )
+
+
 class SafetensorsFiles:
     def __init__(self, paths: Iterable[Path]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -140,10 +147,7 @@ class Weights:
         name = self.prefix + name
         found = self.source.shapes.get(name)
         if found is None:
-            raise ModelError(
-                f"The checkpoint lacks the tensor {name}. Check that config.json and any "
-                "hf_overrides belong to these weights."
-            )
+            raise missing_tensor(name)
         if found != shape:
             raise ModelError(
                 f"The tensor {name} has shape {list(found)}, but the config calls for "

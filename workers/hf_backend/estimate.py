@@ -1,17 +1,15 @@
 """Estimates a rank's memory use on the transformers backend, for a single request."""
 
-import copy
 import logging
 from functools import cached_property
 from typing import NamedTuple
-
-import torch
 
 from foveate.models.errors import ModelError
 from foveate.models.files import ModelFiles
 from foveate.models.footprint import Footprint, stored_dtype
 from foveate.models.hf_backend.int8 import decoder_layers
 from foveate.models.hf_backend.model import decoder_value, model_class, read_config
+from foveate.models.hf_backend.structure import on_meta_device
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.models.parallel import TPGroup
 from foveate.workers.config.options import EngineOptions
@@ -78,8 +76,7 @@ class TransformersMemoryEstimator(MemoryEstimator):
     def _count(self) -> _ParameterCount:
         loader = model_class(self._files, self.config)
         try:
-            with torch.device("meta"):
-                model = loader(copy.deepcopy(self.config))
+            model = on_meta_device(loader, self.config)
             layers = [model.get_submodule(name) for name in decoder_layers(model)]
         except Exception as error:  # a checkpoint's own code may compute while it builds the model
             logger.debug("%s cannot be built without weights: %r", loader.__name__, error)

@@ -97,6 +97,7 @@ class GenerateRunner(Executor):
         self._tp_group = tp_group
         self._sampler = Sampler(kernels)
         self._call: _GenerateCall | None = None
+        self._samples = SamplerOutput()
         # A model that wraps a decoder may call the decoder's `generate`.
         for module in model.modules():
             if (settings := getattr(module, "generation_config", None)) is not None:
@@ -108,9 +109,7 @@ class GenerateRunner(Executor):
         if not step.token_ids:
             self._end_call()
         if step.inputs is not None:
-            device = self._kernels.device
-            dtype = self._kernels.dtype
-            inputs = {name: on_device(value, device, dtype) for name, value in step.inputs.items()}
+            inputs = on_device(step.inputs, self._kernels.device, self._kernels.dtype)
             self._call = _GenerateCall(self._model, inputs, step.max_new_tokens)
         if self._call is None:
             return

@@ -1,14 +1,12 @@
-"""The modules that replace parts of transformers' model, so that only its tower is left."""
+"""The modules that replace parts of transformers' model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from foveate.models.kernels.reference import Kernels
-from foveate.models.layers.linear import Linear
-from foveate.models.loading.weights import Weights
 
 
 class ReachedTextModel(BaseException):
@@ -43,17 +41,17 @@ class NoEmbeddings(nn.Module):
 
 
 class KernelLinear(nn.Module):
-    """A tower's `nn.Linear`, with our kernels and weight formats."""
+    """Replaces an `nn.Linear`. `product` maps rows to their outputs, with our kernels."""
 
-    def __init__(self, layer: nn.Linear, weights: Weights) -> None:
+    def __init__(
+        self, layer: nn.Linear, kernels: Kernels, product: Callable[[Tensor], Tensor]
+    ) -> None:
         super().__init__()
-        self.out_features = layer.out_features
-        self.in_features = layer.in_features
-        self.weight = _placeholder(weights.kernels)
+        self.out_features, self.in_features = layer.weight.shape
+        self.weight = _placeholder(kernels)
         self.bias = None if layer.bias is None else self.weight
-        outputs = {"": layer.out_features}
-        self._linear = Linear.load(weights, outputs, layer.in_features, layer.bias is not None)
+        self._product = product
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.in_features).to(self.weight.dtype).contiguous()
-        return self._linear(rows).view(*x.shape[:-1], self.out_features).to(x.dtype)
+        return self._product(rows).view(*x.shape[:-1], self.out_features).to(x.dtype)

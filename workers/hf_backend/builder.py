@@ -23,7 +23,10 @@ _UNBATCHED_MODEL_TYPES = ("hunyuan_vl",)
 
 
 def stop_token_ids(generation: frozenset[int], config: Any, tokenizer: Tokenizer) -> frozenset[int]:
-    stated = generation or decoder_value(config, "eos_token_id")
+    """As in transformers, the top level of the config wins over its text model."""
+    stated = generation or getattr(config, "eos_token_id", None)
+    if stated is None:
+        stated = decoder_value(config, "eos_token_id")
     stated = [stated] if isinstance(stated, int) else stated or ()
     return frozenset(n for n in (*stated, tokenizer.eos_id) if n is not None)
 

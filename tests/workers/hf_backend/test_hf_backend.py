@@ -3,6 +3,7 @@
 import shutil
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from foveate import LLM, ModelError, RequestError, SamplingParams
+from foveate.workers.hf_backend.builder import stop_token_ids
 from foveate.workers.hf_backend.model_runner import GenerateRunner
 from tests.support.answers import check_alone, check_together, greedy
 from tests.support.checkpoints.idefics3 import TEMPLATE, Case, Reference, few_cases
@@ -101,6 +103,13 @@ def test_each_row_has_its_own_sampling_and_end(llm, toy_cases, batches):
     assert outputs[1].outputs == alone and alone[0].token_ids != alone[1].token_ids
     last = case.token_ids.index(case.token_ids[4])
     assert outputs[2].outputs[0].token_ids == case.token_ids[: last + 1]
+
+
+@pytest.mark.parametrize("outer", [[1, 106], [0], None])
+def test_the_stop_tokens_without_a_generation_config(outer):
+    config = transformers.Gemma3Config(eos_token_id=outer, text_config={"eos_token_id": [1]})
+    expected = transformers.GenerationConfig.from_model_config(config).eos_token_id
+    assert stop_token_ids(frozenset(), config, SimpleNamespace(eos_id=None)) == set(expected)
 
 
 def test_a_stream_comes_as_it_is_made_and_can_be_aborted(llm, toy_cases, monkeypatch):

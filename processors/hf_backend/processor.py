@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 
 from foveate.models.errors import ModelError
@@ -125,13 +126,14 @@ class TransformersProcessor:
     def measure(
         self, given: PromptInput, with_previews: bool = False, max_tokens: int | None = None
     ) -> PromptSize:
-        prompt, (_, opened, _) = self._process(given, split=False)
+        prompt, made = self._process(given, split=False)
+        opened = made.opened
         previews = [preview_url(o, self.pixel_budget) for o in opened] if with_previews else None
         return PromptSize(prompt.token_ids, len(prompt.image_indices), [], previews=previews)
 
     @one_prompt()
     def __call__(self, given: RawPrompt, max_tokens: int | None = None) -> ProcessedPrompt:
-        prompt, (_, opened, by_image) = self._process(given, split=True)
+        prompt, made = self._process(given, split=True)
         if (count := len(prompt.token_ids)) >= (limit := self.settings.max_model_len):
             raise RequestError(
                 f"The prompt takes {count} tokens ({len(prompt.image_indices)} of them for "
@@ -139,7 +141,7 @@ class TransformersProcessor:
                 "the text, send fewer images, or raise max_model_len.",
                 code=ErrorCode.PROMPT_TOO_LONG,
             )
-        return self._for_engine(replace(prompt, text_layer=text_layer(opened)), by_image)
+        return self._for_engine(replace(prompt, text_layer=text_layer(made.opened)), made.by_image)
 
     def _split_by_image(
         self, inputs: Inputs, images: list[Image.Image], options: Mapping[str, Any]
@@ -149,6 +151,11 @@ class TransformersProcessor:
 
     def _for_engine(self, prompt: ProcessedPrompt, by_image: list[Inputs]) -> ProcessedPrompt:
         return prompt
+
+    def _image_indices(self, inputs: Mapping[str, Any]) -> NDArray[np.int64]:
+        """Some processors mark an image's positions with negative ids."""
+        token_ids = inputs["input_ids"][0].numpy()
+        return np.flatnonzero((token_ids == self._image_id) | (token_ids < 0))
 
     def _process(self, given: PromptInput, split: bool) -> tuple[ProcessedPrompt, _Processed]:
         prompt = (
@@ -166,20 +173,20 @@ class TransformersProcessor:
         made = self._inputs(prompt, split)
         inputs = made.inputs
         token_ids: list[int] = inputs["input_ids"][0].tolist()
-        # Some processors mark an image's positions with negative ids.
-        is_image = np.array([token == self._image_id or token < 0 for token in token_ids], bool)
+        image_indices = self._image_indices(inputs)
         if not token_ids:
             raise RequestError("The prompt is empty: give some text.")
-        if self._image_id is not None and is_image.any() != bool(prompt.images):
+        if self._image_id is not None and bool(len(image_indices)) != bool(prompt.images):
             raise RequestError(
-                f"The prompt has {is_image.sum()} image tokens for {len(prompt.images)} images: "
-                f"write one tag for each image or page, as {self._tag or 'the model card shows'}."
+                f"The prompt has {len(image_indices)} image tokens for {len(prompt.images)} "
+                "images: write one tag for each image or page, as "
+                f"{self._tag or 'the model card shows'}."
             )
         processed = ProcessedPrompt(
             text=unescape(prompt.content) if isinstance(prompt.content, str) else None,
             token_ids=token_ids,
             items=[],
-            image_indices=np.flatnonzero(is_image),
+            image_indices=image_indices,
             layout=np.empty((0, 2), np.int64),
             item_uses=[],
             cache_salt=prompt.cache_salt,

@@ -29,6 +29,7 @@ from foveate.processors.layout import (
     text_positions,
     tiles_in_order,
 )
+from foveate.processors.processor import check_token_ids
 from foveate.processors.settings import ProcessorSettings
 
 _SAMPLE_SIZES = ((112, 84), (56, 140))
@@ -116,10 +117,8 @@ class TowerProcessor(TransformersProcessor):
         return alone if done == len(starts) else [together]
 
     def _for_engine(self, prompt: ProcessedPrompt, by_image: list[Inputs]) -> ProcessedPrompt:
-        indices = self._image_indices(prompt.model_inputs)
-        if len(indices) and not by_image:
-            raise RequestError("The prompt has image tokens and no image: remove them.")
-        collector = ItemCollector(len(prompt.token_ids), indices)
+        check_token_ids(prompt.token_ids, self.settings.vocab_size)  # a tokenizer may have more
+        collector = ItemCollector(len(prompt.token_ids), prompt.image_indices)
         for inputs in by_image:
             rows = len(self._image_indices(inputs))
             if not self.settings.can_encode([rows]):
@@ -134,7 +133,6 @@ class TowerProcessor(TransformersProcessor):
         return replace(
             prompt,
             items=collector.items,
-            image_indices=indices,
             layout=collector.layout,
             item_uses=sorted(collector.uses),
             positions=self._positions(prompt.model_inputs) if by_image else None,
@@ -163,5 +161,12 @@ class TowerProcessor(TransformersProcessor):
         if self._rope_index is None:
             return None
         accepted = inspect.signature(self._rope_index).parameters
-        positions, _ = self._rope_index(**{k: v for k, v in inputs.items() if k in accepted})
+        try:
+            positions, _ = self._rope_index(**{k: v for k, v in inputs.items() if k in accepted})
+        except Exception as error:
+            raise RequestError(
+                "The model cannot give this prompt's tokens their positions "
+                f"({type(error).__name__}: {error}). Write each image's tag with the markers "
+                "around it, as the model card shows."
+            ) from None
         return np.ascontiguousarray(positions[:, 0].T, np.int64)

@@ -161,6 +161,36 @@ def test_bad_requests_fail_alone(onevision):
         assert message in output.error
 
 
+def test_text_with_a_token_that_has_no_embedding_is_refused(onevision, monkeypatch):
+    """It must not reach the model: on a GPU, an index out of range ends the CUDA context."""
+    llm, reference = onevision
+    token_id = reference.processor.tokenizer.eos_token_id
+    processor = llm._engine.processor
+    monkeypatch.setattr(processor, "settings", replace(processor.settings, vocab_size=token_id))
+    with pytest.raises(RequestError, match=f"token id {token_id}; ids run to {token_id - 1}"):
+        llm.generate("a</s>", greedy(1))
+
+
+@pytest.mark.slow
+def test_a_prompt_that_the_model_gives_no_positions_is_refused(tiny_of):
+    folder, reference = tiny_of("glm_ocr")
+    adjacent = {"prompt": 2 * reference.tag, "multi_modal_data": {"image": [picture(90, 60)] * 2}}
+    with LLM(folder, dtype="float32") as llm, pytest.raises(RequestError, match="markers around"):
+        llm.generate(adjacent, greedy(1))
+
+
+@pytest.mark.slow
+def test_the_token_count_includes_the_markers_that_the_tower_embeds(tiny_of):
+    folder, reference = tiny_of("ovis2")
+    case = Case("What?", [picture(90, 60)])
+    config = reference.model.config
+    embedded = torch.tensor([config.image_token_id, *config.visual_indicator_token_ids])
+    expected = torch.isin(reference.inputs(case)["input_ids"], embedded).sum()
+    with LLM(folder, dtype="float32") as llm:
+        assert llm.chat(case.messages, greedy(1))[0].num_image_tokens == expected
+        assert llm._engine.processor.measure(Chat(messages=case.messages)).image_tokens == expected
+
+
 def test_an_image_that_memory_cannot_encode_is_refused(onevision, monkeypatch):
     llm, reference = onevision
     processor = llm._engine.processor

@@ -9,6 +9,7 @@ from typing import TypeVar
 from foveate.models.errors import ModelError, UnsupportedVariantError
 from foveate.models.files import FileRequest, ModelFiles, resolve_files
 from foveate.models.loading.adapter import base_model_errors, largest_rank
+from foveate.models.loading.quantization.registry import find_quant_format
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import EngineBuilder, NativeEngineBuilder, open_checkpoint
 from foveate.workers.engine.llm_engine import LLMEngine
@@ -33,8 +34,8 @@ def with_backend(
     """
     files = resolve(replace(options.file_request, weights=False))
     if files.base_model:
-        with base_model_errors(options.model, files.base_model[0]):
-            open_checkpoint(options, files).quant_format()  # QLoRA's is often bitsandbytes
+        with base_model_errors(options.model, files.base_model.name):
+            find_quant_format(open_checkpoint(options, files).config)  # QLoRA's is bitsandbytes
     options = _with_lora_slots(options, files, resolve)
     lacks = ""  # what the native family lacks, if there is one
     if files.native or options.model_impl != "auto":

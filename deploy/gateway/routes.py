@@ -15,15 +15,15 @@ from foveate.deploy.messages import OutputDelta
 from foveate.deploy.metrics.prometheus import exposition
 from foveate.deploy.metrics.reports import EngineReport
 from foveate.deploy.protocol.errors import ApiError
+from foveate.deploy.protocol.replies import ChatReply, CompletionReply, Reply, token_count
 from foveate.deploy.protocol.requests import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
     TokenizeRequest,
 )
-from foveate.deploy.protocol.responses import ChatReply, CompletionReply, Reply, token_count
-from foveate.deploy.protocol.responses_reply import ResponsesReply
-from foveate.deploy.protocol.responses_request import ResponsesRequest
+from foveate.deploy.protocol.responses_api.reply import ResponsesReply
+from foveate.deploy.protocol.responses_api.request import ResponsesRequest
 
 # Listed in /openapi.json.
 REQUEST_BODIES = (

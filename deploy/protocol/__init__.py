@@ -1,1 +1,1 @@
-"""OpenAI's HTTP protocol, with vLLM's additions: requests, responses and errors."""
+"""OpenAI's HTTP protocol, with vLLM's additions: requests, replies and errors."""

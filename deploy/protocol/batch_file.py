@@ -10,8 +10,8 @@ from pydantic import ValidationError
 from foveate.cluster.data.inference import RowRequest, failed_request
 from foveate.deploy.messages import OutputDelta, PromptUsage
 from foveate.deploy.protocol.errors import first_error
+from foveate.deploy.protocol.replies import ChatReply
 from foveate.deploy.protocol.requests import ChatRequest
-from foveate.deploy.protocol.responses import ChatReply
 from foveate.processors.errors import RequestError
 from foveate.processors.prompts import Chat
 from foveate.workers.outputs import RequestOutput

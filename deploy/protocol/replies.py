@@ -1,4 +1,4 @@
-"""Builds OpenAI's responses and stream chunks from a replica's outputs."""
+"""Builds the replies of chat and text completions, whole or in chunks, and of `/tokenize`."""
 
 import itertools
 import time

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from foveate.deploy.messages import OutputDelta
 from foveate.deploy.protocol.errors import ApiError
-from foveate.deploy.protocol.responses import ChatReply, Json
-from foveate.deploy.protocol.responses_request import ResponsesRequest
+from foveate.deploy.protocol.replies import ChatReply, Json
+from foveate.deploy.protocol.responses_api.request import ResponsesRequest
 
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "temperature", "top_p", "tool_choice"}
 

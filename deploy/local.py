@@ -41,7 +41,8 @@ def fitted_to_this_machine(config: ServerConfig) -> ServerConfig:
         except ValueError:
             if len(config.models) == 1:
                 raise  # with several models, only this one's replica fails, and the rest serve
-        if model.max_replicas > 1 and model.options.num_threads is None:
+        sets_threads = model.options.num_threads is not None or model.num_cpus >= 2
+        if model.max_replicas > 1 and not sets_threads:
             processes = model.max_replicas * model.options.tensor_parallel_size
             model = model.with_options(num_threads=max(1, usable_cores() // processes))
         models.append(model)

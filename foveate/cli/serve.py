@@ -59,8 +59,8 @@ def serve(
     from foveate.deploy.config import ServerConfig, read_settings
 
     settings = (read_settings(config) if config else {}) | server
-    if origins := server.get("allowed_origins"):  # vLLM takes one JSON list
-        settings["allowed_origins"] = json.loads(origins[0]) if origins[0][:1] == "[" else origins
+    if origins := server.get("allowed_origins"):
+        settings["allowed_origins"] = [one for given in origins for one in _parse_origins(given)]
     named = [*(models or ()), *filter(None, [vllm.pop("model", None)])]
     listed = settings.get("models") or []
     entries = [*(listed if isinstance(listed, list) else [listed]), *named] or [DEFAULT_MODEL]
@@ -79,6 +79,16 @@ def serve(
     from foveate.deploy.server import run_server
 
     run_server(parsed, http, address, functools.partial(print, flush=True))
+
+
+def _parse_origins(given: str) -> list[str]:
+    """One origin, or a JSON list as vLLM takes it."""
+    try:
+        return list(json.loads(given)) if given.startswith("[") else [given]
+    except ValueError:
+        raise ValueError(
+            f"--allowed-origins {given} is not a JSON list: put single quotes around it."
+        ) from None
 
 
 def _with_autoscaling(given: Values) -> Values:

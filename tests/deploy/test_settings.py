@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from foveate import build_app
 from foveate.cli import app
+from foveate.deploy import local
 from foveate.deploy.config import ServerConfig
 from foveate.deploy.gateway.auth import ApiKeys
 from foveate.deploy.gateway.replica_router import choose
@@ -94,6 +95,7 @@ def test_a_command_line_of_vllm(caplog):
         --gpu-memory-utilization 0.8 --limit-mm-per-prompt {"image":2} --load-format auto
         --no-enable-prefix-caching --enable-prompt-tokens-details --max-num-queued-reqs 50
         --allowed-origins ["https://a.example"] --allowed-media-domains a.example
+        --allowed-origins https://b.example
         --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3
         --disable-log-stats"""
     config, http = parsed(*line.split())
@@ -105,7 +107,7 @@ def test_a_command_line_of_vllm(caplog):
         50,
     )
     assert (config.api_key, config.allowed_media_domains) == (["k", "l"], ["a.example"])
-    assert config.allowed_origins == ["https://a.example"]
+    assert config.allowed_origins == ["https://a.example", "https://b.example"]
     assert model.options == EngineOptions(
         model="org/model",
         tensor_parallel_size=2,
@@ -134,6 +136,7 @@ def test_a_command_line_of_vllm(caplog):
         ("--gpu-share 0.5 -tp 2", "gpu_share must be left out"),
         ("--allowed-media-networks lan", "allowed_media_networks"),
         ("--allowed-media-domains https://a.example", "bare host"),
+        ("--allowed-origins [*]", "not a JSON list"),
         ("--api-key=", "api_key"),
         ("--ssl-keyfile a", "both"),
         ("--port 0", "port must be .* from 1 to 65535"),
@@ -163,6 +166,18 @@ def test_an_invalid_setting(settings, message):
     with pytest.raises(ValueError, match=message) as caught:
         ServerConfig.parse({"models": "a", "api_key": "hidden"} | settings)
     assert "hidden" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("settings", "threads"), [({}, 8), ({"num_threads": 3}, 3), ({"num_cpus": 4}, None)]
+)
+def test_replicas_divide_the_cores_unless_a_setting_gives_their_threads(
+    monkeypatch, tiny, settings, threads
+):
+    """Without `num_threads`, a replica takes a thread for each CPU that it reserves."""
+    monkeypatch.setattr(local, "usable_cores", lambda: 16)
+    config = ServerConfig.parse({"models": [{"model": str(tiny), "replicas": 2, **settings}]})
+    assert local.fitted_to_this_machine(config).models[0].options.num_threads == threads
 
 
 def test_an_empty_key_in_the_environment_does_not_open_the_server(monkeypatch):

@@ -60,12 +60,16 @@ def api_routes(gateway: Gateway) -> APIRouter:
         return response
 
     async def respond(
-        reply: Reply | ResponsesReply, deltas: AsyncIterator[OutputDelta], stream: bool
+        request: Request,
+        reply: Reply | ResponsesReply,
+        deltas: AsyncIterator[OutputDelta],
+        stream: bool,
     ) -> Response:
         first = await anext(deltas)  # so that a refused request gets an error status, not a stream
         if not stream:
             await anext(deltas, None)
             return success(json_response(reply.whole(first)))
+        request.state.reply = reply  # `RequestCutoff` ends the stream in its format
         events = _sse_events(reply, first, deltas)
         return success(
             StreamingResponse(events, 200, {"X-Accel-Buffering": "no"}, "text/event-stream")
@@ -74,17 +78,17 @@ def api_routes(gateway: Gateway) -> APIRouter:
     @router.post("/v1/chat/completions", openapi_extra=_body_schema(ChatRequest))
     async def chat(request: Request, scope: RequestScope) -> Response:
         body, model, deltas = await gateway.submit(request, ChatRequest, "generate", scope)
-        return await respond(ChatReply(body, model), deltas, body.stream)
+        return await respond(request, ChatReply(body, model), deltas, body.stream)
 
     @router.post("/v1/completions", openapi_extra=_body_schema(CompletionRequest))
     async def complete(request: Request, scope: RequestScope) -> Response:
         body, model, deltas = await gateway.submit(request, CompletionRequest, "generate", scope)
-        return await respond(CompletionReply(body, model), deltas, body.stream)
+        return await respond(request, CompletionReply(body, model), deltas, body.stream)
 
     @router.post("/v1/responses", openapi_extra=_body_schema(ResponsesRequest))
     async def create_response(request: Request, scope: RequestScope) -> Response:
         body, model, deltas = await gateway.submit(request, ResponsesRequest, "generate", scope)
-        return await respond(ResponsesReply(body, model), deltas, body.stream)
+        return await respond(request, ResponsesReply(body, model), deltas, body.stream)
 
     @router.api_route(
         "/v1/responses/{_:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from foveate.deploy.gateway.routes import json_response, sse_ending
@@ -33,6 +34,7 @@ class RequestCutoff:
 
             if scope["type"] != "http":
                 return await app(scope, receive, send)
+            state = Request(scope).state
             try:
                 async with asyncio.timeout(None) as timeout:
                     self._timeouts.add(timeout)
@@ -45,7 +47,8 @@ class RequestCutoff:
                     response = json_response(error.body, error.status, error.headers)
                     await response(scope, receive, send)
                 elif not has_ended:  # only event streams are sent in parts
-                    await send({"type": "http.response.body", "body": sse_ending([error.body])})
+                    ending = sse_ending([state.reply.error_chunk(error)])
+                    await send({"type": "http.response.body", "body": ending})
             finally:
                 self._timeouts.discard(timeout)
 

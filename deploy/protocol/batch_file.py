@@ -32,7 +32,7 @@ def parse_request(
         request = ChatRequest.model_validate(json.loads(body))
     except ValidationError as error:
         return failed_request(RequestError(first_error(error)[1]))
-    except ValueError:
+    except (ValueError, RecursionError):
         return failed_request(RequestError("The row's body must be a JSON object."))
     (chat,) = request.prompts({url: url for url in request.media_urls.all})
     options = request.model_copy(update={"messages": [], "stream": False})

@@ -6,7 +6,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from foveate.deploy.messages import OutputDelta, PromptUsage
@@ -35,6 +35,7 @@ class Reply(ABC):
             "model": model,
         }
         self._prompts: dict[int, PromptUsage] = {}
+        self._prompt_logprobs: dict[int, Json] = {}  # built once for a prompt's `n` answers
         self._token_bytes: dict[int, bytes] = {}
         self._generated: Counter[int] = Counter()  # tokens, by answer
         self._accepted = 0  # tokens of the prediction, in all finished answers
@@ -68,6 +69,7 @@ class Reply(ABC):
 
     def _record(self, delta: OutputDelta) -> None:
         self._prompts |= delta.prompts
+        self._prompt_logprobs |= {n: _prompt_logprobs(one) for n, one in delta.prompts.items()}
         self._token_bytes = delta.token_bytes
 
     def _body(self, kind: str, choices: list[Json]) -> Json:
@@ -119,7 +121,6 @@ class ChatReply(Reply):
 
     def __init__(self, request: ChatRequest, model: str) -> None:
         super().__init__(request, model)
-        self._ignores_functions = request.ignores_functions
         self._includes_reasoning = request.include_reasoning
         self._with_calls: set[int] = set()  # answers
 
@@ -146,8 +147,8 @@ class ChatReply(Reply):
 
     def _body(self, kind: str, choices: list[Json]) -> Json:
         prompt = self._prompts[0]
-        body = super()._body(kind, choices) | _prompt_logprobs(prompt)
-        if prompt.tools_ignored or self._ignores_functions:
+        body = super()._body(kind, choices) | self._prompt_logprobs[0]
+        if prompt.tools_ignored:
             body["tools_ignored"] = True
         if choices and prompt.token_ids:
             body["prompt_token_ids"] = prompt.token_ids
@@ -203,7 +204,7 @@ class CompletionReply(Reply):
         prompt_index = output.index // self._request.n
         echo = self._echoed[prompt_index] if self._echoed and is_first else ""
         content = {"text": echo + output.text, "logprobs": self._logprobs(output)}
-        content |= _prompt_logprobs(self._prompts[prompt_index])
+        content |= self._prompt_logprobs[prompt_index]
         token_ids = self._prompts[prompt_index].token_ids
         return content | ({"prompt_token_ids": token_ids} if token_ids else {})
 
@@ -264,7 +265,7 @@ def _prompt_logprobs(prompt: PromptUsage) -> Json:
 
 
 def _logprob(entry: Logprob) -> Json:
-    return asdict(entry) | {"logprob": _finite(entry)}
+    return {"logprob": _finite(entry), "rank": entry.rank, "decoded_token": entry.decoded_token}
 
 
 def _finite(entry: Logprob) -> float:

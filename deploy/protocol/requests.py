@@ -15,8 +15,8 @@ from pydantic import (
 
 from foveate.deploy.protocol.fields import Fields
 from foveate.deploy.protocol.messages import Message
-from foveate.deploy.protocol.tools import ToolFields
 from foveate.processors.prompts import Chat, PromptInput
+from foveate.processors.tools import parse_offer
 from foveate.workers.config.declaration import declared_options
 from foveate.workers.config.sampling_params import SamplingParams
 
@@ -44,7 +44,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 _UNSUPPORTED_IN_CHAT: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("audio", "web_search_options", "moderation"), ()),
     **dict.fromkeys(("store", "echo", "add_special_tokens"), (False,)),
-    "documents": ([],),
+    **dict.fromkeys(("documents", "functions"), ([],)),
+    "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "verbosity": ("medium",),
 }
@@ -77,7 +78,7 @@ class Body(Fields):
         """The engine's prompts, with each URL replaced by its source."""
 
 
-class Conversation(Body, ToolFields):
+class Conversation(Body):
     messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -86,6 +87,14 @@ class Conversation(Body, ToolFields):
     mm_processor_kwargs: dict[str, Any] | None = None
     cache_salt: str | None = None
     reasoning_effort: Effort | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+
+    @model_validator(mode="after")
+    def _check_tools(self) -> Self:
+        parse_offer(self.tools, self.tool_choice, self.parallel_tool_calls)
+        return self
 
     @property
     def media_urls(self) -> MediaUrls:
@@ -193,6 +202,10 @@ class Sampling(_sampling_fields(), Body):  # type: ignore[misc]
 
 class ChatRequest(Conversation, Sampling):
     unsupported: ClassVar = _UNSUPPORTED | _UNSUPPORTED_IN_CHAT
+    replaced: ClassVar = Sampling.replaced | {
+        "functions": "For functions, write tools.",
+        "function_call": "For function_call, write tool_choice.",
+    }
 
     max_completion_tokens: Annotated[int | None, Field(ge=1)] = None
     logprobs: bool = False
@@ -242,9 +255,10 @@ class CompletionRequest(Sampling):
 
     @model_validator(mode="after")
     def _check_echo(self) -> Self:
-        is_text = all(isinstance(prompt, str) for prompt in self.prompt)
-        if self.echo and (self.logprobs is not None or not is_text):
-            raise ValueError("Foveate supports echo only for text, and without logprobs.")
+        if self.echo and self.logprobs is not None:
+            raise ValueError("For echo with logprobs, write prompt_logprobs.")
+        if self.echo and not all(isinstance(prompt, str) for prompt in self.prompt):
+            raise ValueError("Foveate supports echo only for text: send text, or leave it out.")
         return self
 
     @property

@@ -52,6 +52,7 @@ class ResponsesReply:
         self._item: Json = {}
         self._texts: list[str] = []
         self._logprobs: list[Json] = []
+        self._held_logprobs: list[Json] = []  # of tokens that came before the message's first text
 
     def whole(self, delta: OutputDelta) -> Json:
         *_, last = *self.chunks(delta), *self.last_chunks()
@@ -62,6 +63,7 @@ class ResponsesReply:
             self._has_started = True
             for name in ("created", "in_progress"):
                 yield self._event(name, response=self._response("in_progress"))
+        (output,) = delta.outputs
         for chunk in self._chat.chunks(delta):
             (choice,) = chunk["choices"]
             new = choice["delta"]
@@ -69,10 +71,12 @@ class ResponsesReply:
                 self._common_fields[flag] = chunk[flag]
             if reasoning := new.get("reasoning"):
                 yield from self._add(_REASONING, reasoning)
-            logprobs = choice["logprobs"]["content"] if choice["logprobs"] else []
+            if choice["logprobs"]:
+                self._held_logprobs += choice["logprobs"]["content"][output.num_reasoning_tokens :]
             is_in_text = self._kind is _MESSAGE and "tool_calls" not in new
-            if new["content"] or (logprobs and is_in_text):  # a token may have no text
-                yield from self._add(_MESSAGE, new["content"], logprobs=logprobs)
+            if new["content"] or (self._held_logprobs and is_in_text):  # a token may have no text
+                yield from self._add(_MESSAGE, new["content"], logprobs=self._held_logprobs)
+                self._held_logprobs = []
             for call in new.get("tool_calls", ()):
                 if "id" in call:
                     yield from self._open(_CALL, call_id=call["id"], name=call["function"]["name"])

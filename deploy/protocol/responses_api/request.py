@@ -6,10 +6,9 @@ from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError, model
 
 from foveate.deploy.protocol.errors import first_error
 from foveate.deploy.protocol.fields import Fields
+from foveate.deploy.protocol.replies import Json
 from foveate.deploy.protocol.requests import MAX_MESSAGES, Body, ChatRequest, Effort, Sources
 from foveate.processors.prompts import FILE_ID_ADVICE, PromptInput
-
-Json = dict[str, Any]
 
 _NO_STATE = "Foveate stores no responses, so it cannot take {}: {}."
 _SEND_HISTORY = "send the earlier items in input"
@@ -132,7 +131,10 @@ def _nested(given: Any, kind: str) -> Any:
     """Chat completions keep the fields of a tool or a format under the name of its type."""
     if not isinstance(given, dict) or given.get("type") != kind:
         return given
-    return {"type": kind, kind: {n: v for n, v in _without(given, "type").items() if v is not None}}
+    fields = {name: value for name, value in _without(given, "type").items() if value is not None}
+    if kind in fields:
+        raise ValueError(f"In /v1/responses, put the fields of {kind!r} beside 'type'.")
+    return {"type": kind, kind: fields}
 
 
 def _tool_choice(choice: str | Json) -> Any:
@@ -154,9 +156,9 @@ def _add_item(messages: list[Json], item: Json) -> None:
             messages.append(message)
     elif kind == "reasoning":
         parts = item.get("content") or []
-        if not isinstance(parts, list) or not all(isinstance(part, dict) for part in parts):
-            raise ValueError("The content of a reasoning item must be a list of parts.")
-        if text := "".join(str(part.get("text", "")) for part in parts):
+        if not isinstance(parts, list) or not all(map(_has_text, parts)):
+            raise ValueError("The content of a reasoning item must be a list of parts with text.")
+        if text := "".join(part["text"] for part in parts):
             messages.append({"role": "assistant", "reasoning": text})
     elif kind == "function_call":
         if last is None:
@@ -177,6 +179,10 @@ def _add_item(messages: list[Json], item: Json) -> None:
             f"Foveate does not support items of type {kind!r:.80}: send 'message', 'reasoning', "
             "'function_call' or 'function_call_output'."
         )
+
+
+def _has_text(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
 
 
 def _content(given: Any) -> Any:

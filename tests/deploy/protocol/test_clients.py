@@ -29,7 +29,7 @@ def test_a_parsed_reply_as_history(server):
         ({"tools": TOOLS}, True),
         ({"tools": TOOLS, "tool_choice": "auto", "parallel_tool_calls": False}, True),
         ({"tools": TOOLS, "tool_choice": ALLOWED_TOOLS}, True),
-        ({"functions": [TOOLS[0]["function"]]}, True),
+        ({"functions": [], "function_call": "auto"}, False),
         ({"tools": TOOLS, "tool_choice": "none"}, False),
         ({"tools": []}, False),
     ],

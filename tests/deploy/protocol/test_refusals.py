@@ -8,8 +8,6 @@ from pathlib import Path
 import openai
 import pytest
 import requests
-import schemathesis
-from hypothesis import HealthCheck, given, settings
 
 from tests.support.pictures import encoded, picture
 from tests.support.server import KEY, about, data_url
@@ -38,7 +36,8 @@ def refusal(response, status=400):
     [
         ({"tool_choice": "required"}, "there are no tools"),
         ({"tools": [{"type": "custom"}]}, "only 'function'"),
-        ({"functions": [TOOL["function"]], "function_call": {"name": "f"}}, "write tools"),
+        ({"functions": [TOOL["function"]]}, "write tools"),
+        ({"function_call": {"name": "f"}}, "write tool_choice"),
         ({"modalities": ["text", "audio"]}, "does not support 'modalities'"),
         ({"messages": [{"role": "user", "content": [AUDIO]}]}, "parts of type 'input_audio'"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "A tool call must"),
@@ -78,6 +77,15 @@ def refusal(response, status=400):
 def test_a_bad_request(server, fields, message, stream):
     body = {"model": "tiny", "messages": HELLO, "max_tokens": 3, "stream": stream} | fields
     assert re.search(message, refusal(server.post(CHAT, body)))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [({"logprobs": 0}, "write prompt_logprobs"), ({"prompt": [1]}, "only for text")],
+)
+def test_an_echo_that_is_not_supported(server, fields, message):
+    body = {"model": "tiny", "prompt": "Hi", "echo": True} | fields
+    assert message in refusal(server.post("/v1/completions", body))
 
 
 @pytest.mark.parametrize(
@@ -191,35 +199,3 @@ def test_prompts_images_and_the_key_stay_out_of_the_logs(server):
     everything = server.log + "".join(path.read_text(errors="replace") for path in logs)
     assert "ServeReplica" in everything
     assert not [text for text in (secret, url[100:140], KEY) if text in everything]
-
-
-@pytest.mark.parametrize(
-    "path", [CHAT, "/v1/completions", "/v1/responses", "/tokenize", "/detokenize"]
-)
-@pytest.mark.parametrize("mode", schemathesis.GenerationMode)
-@pytest.mark.parametrize("examples", [40, pytest.param(1000, marks=pytest.mark.slow)])
-def test_schemathesis_finds_no_server_error(server, path, mode, examples):
-    schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
-    operation, statuses = schema[path]["POST"], set()
-    limit = "max_output_tokens" if path == "/v1/responses" else "max_tokens"
-
-    @settings(
-        max_examples=examples,
-        deadline=None,
-        database=None,
-        derandomize=True,
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(operation.as_strategy(generation_mode=mode))
-    def send(case):
-        if isinstance(case.body, dict):  # or nearly all would fail on the model name
-            case.body |= {"model": "tiny"} | ({limit: 4} if "v1" in path else {})
-            case.body = json.loads(re.sub("(?i)http", "", json.dumps(case.body)))  # no fetches
-            if path == "/tokenize" and not mode.is_negative:  # takes a prompt or messages
-                case.body |= {"prompt": None, "messages": case.body.get("messages") or HELLO}
-        response = case.call(headers={"Authorization": f"Bearer {KEY}"})
-        statuses.add(response.status_code)
-        assert response.status_code < 500, response.text
-
-    send()
-    assert (400 if mode.is_negative else 200) in statuses

@@ -12,8 +12,12 @@ from pydantic import BaseModel, TypeAdapter
 
 from foveate import LLM, RequestError, SamplingParams
 from foveate.cluster.data.fetching import with_fetched_images
+from foveate.deploy.messages import OutputDelta, PromptUsage
 from foveate.deploy.protocol.batch_file import parse_request
+from foveate.deploy.protocol.responses_api.reply import ResponsesReply
+from foveate.deploy.protocol.responses_api.request import ResponsesRequest
 from foveate.processors.media.sources import ImageLimits
+from foveate.workers.outputs import CompletionOutput, Logprob
 from tests.support.answers import greedy
 from tests.support.pictures import picture
 from tests.support.server import about, data_url
@@ -79,6 +83,11 @@ def test_a_required_call_in_a_batch_file(tiny_llm):
     assert [one.function.arguments for one in choice.message.tool_calls] == [ARGUMENTS]
 
 
+@pytest.mark.parametrize("body", ["{", "[" * 10**5], ids=["cut short", "too deep"])
+def test_a_body_in_a_batch_file_that_is_not_json(body):
+    assert "must be a JSON object" in str(parse_request("tiny", None, body).error)
+
+
 def test_a_response_equals_the_chat_completion(server):
     image = picture(60, 40)
     messages = [{"role": "system", "content": "Be brief."}, *about(image, question="What?")]
@@ -129,6 +138,30 @@ def test_a_streamed_response_with_a_call_goes_back_as_input(server):
     assert second.usage.input_tokens == expected
 
 
+@pytest.mark.parametrize("chunks", [[[0, 1, 2, 3]], [[0], [1], [2], [3]], [[0, 1], [2, 3]]])
+def test_a_message_has_the_logprobs_of_its_own_tokens_in_any_chunks(chunks):
+    """Token 0 is reasoning, and token 1 has no text, since it is half of a character."""
+    token_bytes = dict(enumerate([b"Hm", b"\xc3", b"\xa9", b"!"]))
+    texts = ["", "", "é", "!"]
+    reply = ResponsesReply(ResponsesRequest(input="Hi", top_logprobs=1), "model")
+    usage = PromptUsage(1, 0, 0, False, None)
+    events = []
+    for ids in chunks:
+        output = CompletionOutput(
+            index=0,
+            text="".join(texts[n] for n in ids),
+            token_ids=ids,
+            logprobs=[{n: Logprob(-1.0, 1, "")} for n in ids],
+            reasoning="Hm" if 0 in ids else None,
+            num_reasoning_tokens=ids.count(0),
+        )
+        events += reply.chunks(OutputDelta([output], {0: usage}, token_bytes))
+    *_, last = reply.last_chunks()
+    (part,) = last["response"]["output"][-1]["content"]
+    assert b"".join(bytes(entry["bytes"]) for entry in part["logprobs"]).decode() == "é!"
+    assert [entry for event in events for entry in event.get("logprobs", ())] == part["logprobs"]
+
+
 def test_a_parsed_response_and_a_named_call(server):
     parsed = server.client.responses.parse(model="tiny", input="Hello", text_format=Verdict)
     assert isinstance(parsed.output_parsed, Verdict)
@@ -153,6 +186,10 @@ def test_a_parsed_response_and_a_named_call(server):
             "file_id",
         ),
         ({"tools": [{"type": "web_search"}]}, "only 'function'"),
+        ({"tools": [LIGHT]}, "put the fields of 'function' beside 'type'"),
+        ({"tools": [FLAT_LIGHT], "tool_choice": LIGHT}, "beside 'type'"),
+        ({"text": {"format": {"type": "json_schema", "json_schema": {}}}}, "beside 'type'"),
+        ({"input": [{"type": "reasoning", "content": [{"text": None}]}]}, "parts with text"),
         ({"temperature": 3}, "temperature"),
     ],
 )

@@ -15,7 +15,7 @@ from ray import serve
 from foveate.deploy.messages import GATEWAY, OutputDelta, RequestId
 
 Deltas = list[tuple[RequestId, OutputDelta]]
-# Gives the number of open streams of each gateway that was reached, by its id.
+# Returns the number of open streams of each gateway that was reached, by its id.
 Broadcast = Callable[[Deltas], Awaitable[dict[str, int]]]
 
 _TIMEOUT_SECONDS = 3

@@ -14,7 +14,7 @@ from foveate.processors.media.sources import MediaKind, redact_url, scheme_of
 from foveate.workers.config.options import EngineOptions
 
 _MAX_URL_LENGTH = 2**14
-_DEFAULT_VIDEO_LIMIT = 4
+_DEFAULT_VIDEO_LIMIT = 4  # not in the config, whose released defaults must not change
 _DOWNLOADS_AT_ONCE = 64  # for one request
 
 

@@ -25,7 +25,7 @@ async def abort_orphans_forever(
             names = str(await asyncio.to_thread(list_named_actors, all_namespaces=True))
             # Serve names an actor after its replica's id. If that changes, nothing is aborted.
             if own_id in names:
-                dead = {gateway for gateway, _ in requests if gateway not in names}
+                dead = {one.gateway for one in requests if one.gateway not in names}
                 for request_id in requests:
                     if request_id.gateway in dead:
                         abort(request_id)

@@ -10,8 +10,8 @@ from pydantic import ValidationError
 from foveate.cluster.data.inference import RowRequest, failed_request
 from foveate.deploy.messages import OutputDelta, PromptUsage
 from foveate.deploy.protocol.errors import first_error
+from foveate.deploy.protocol.replies import ChatReply
 from foveate.deploy.protocol.requests import ChatRequest
-from foveate.deploy.protocol.responses import ChatReply
 from foveate.processors.errors import RequestError
 from foveate.processors.prompts import Chat
 from foveate.workers.outputs import RequestOutput
@@ -32,7 +32,7 @@ def parse_request(
         request = ChatRequest.model_validate(json.loads(body))
     except ValidationError as error:
         return failed_request(RequestError(first_error(error)[1]))
-    except ValueError:
+    except (ValueError, RecursionError):
         return failed_request(RequestError("The row's body must be a JSON object."))
     (chat,) = request.prompts({url: url for url in request.media_urls.all})
     options = request.model_copy(update={"messages": [], "stream": False})

@@ -27,7 +27,10 @@ class ReplyDelta:
 
 
 class ReplyParser:
-    """It also decides where the grammar applies, and relies on it to keep calls well-formed."""
+    """It also decides where the grammar applies, which keeps calls well-formed.
+
+    A call may still be cut short, or be a structured answer that only starts like one.
+    """
 
     def __init__(self, reply: ReplyFormat, start_grammar: Callable[[str], bool] | None) -> None:
         """`start_grammar` ends the grammar's wait. It takes text that is already generated and
@@ -115,9 +118,12 @@ class ReplyParser:
             call_id = "".join(secrets.choice(alphabet) for _ in range(CALL_ID_LENGTH))
             self._delta.tool_calls.append(ToolCall(self.num_calls, call_id, tool.name))
             self.num_calls += 1
-            yield from self._accept(form.middle)
+            if not (yield from self._accept(form.middle)):
+                return
             if form.argument_tags:
                 yield from self._read_tagged(tool, form.argument_tags)
+            elif not (yield from self._comes_next("{")):
+                return
             elif form.quote:
                 yield from self._read_bare(form.quote)
             else:
@@ -180,7 +186,7 @@ class ReplyParser:
             if not (yield from self._read_until(tags.before_value, pieces.append)):
                 return
             key = "".join(pieces)
-            schema = tool.parameters["properties"].get(key, {})
+            schema = tool.parameters.get("properties", {}).get(key, {})
             types = {branch["type"] for branch in branches(schema, tool.parameters)}
             self._add_arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
             separator = ", "

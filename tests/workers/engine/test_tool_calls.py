@@ -176,6 +176,35 @@ def test_a_stream_and_a_call_that_is_cut_short(llm, style):
     assert "".join(delta.text for delta in deltas) == whole.text == "So"
 
 
+@pytest.mark.parametrize(
+    ("style", "script"),
+    [("hermes", '<tool_call>\n{"name": "look", "a'), ("mistral", "[TOOL_CALLS]look[CALL_ID]a")],
+)
+def test_a_call_that_is_cut_short_before_its_arguments_has_none(llm, style, script):
+    count = len(llm.get_tokenizer().encode(script, add_special_tokens=False))
+    params = SamplingParams(temperature=0, max_tokens=count)
+    output = answer(llm, script, params, style, tools=TOOLS)
+    assert [(call.name, call.arguments) for call in output.tool_calls] == [("look", "")]
+    assert output.finish_reason == "length"
+
+
+@pytest.mark.parametrize(
+    ("style", "text"),
+    [("gemma4", "<|tool_call>call:f}"), ("qwen3.5", "<tool_call>\n<function=f>\n<parameter=a>\n")],
+)
+def test_a_structured_answer_that_only_starts_like_a_call(llm, style, text):
+    bare = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
+    tokenizer = llm.get_tokenizer()
+    if "<tool_call>" not in tokenizer.get_added_vocab():
+        pytest.skip("only a tag that is a token tells a call from this answer")
+    no_tags = dict.fromkeys(tokenizer.get_added_vocab().values(), -100)  # so it spells them out
+    params = SamplingParams(
+        temperature=0, max_tokens=60, logit_bias=no_tags, structured_outputs={"choice": [text]}
+    )
+    output = answer(llm, "", params, style, tools=[bare])
+    assert tokenizer.decode(output.token_ids) == text
+
+
 @pytest.mark.parametrize("style", TEMPLATES)
 def test_the_history_is_rendered_as_transformers_does(llm, style):
     result = {"role": "tool", "content": "A cat", "tool_call_id": "abcdefgh0"}

@@ -260,9 +260,8 @@ class EngineCore:
         for row, output in outputs.items():
             try:
                 output.append(token_ids[row], samples.logprobs.get(row))
-            except RequestError as error:
-                self.remove_request(output.handle)
-                output.handle.abort(error)
+            except Exception as error:  # the grammar or the parser of one request
+                self._abort(output.handle, error)
 
     def _release(self, sequence: Sequence) -> None:
         """Frees a finished sequence."""
@@ -308,13 +307,16 @@ class EngineCore:
                 self._crashes[sequence] += 1
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
-        handle = self._outputs[sequence].handle
-        logger.debug("Request %s failed", handle.output.request_id, exc_info=error)
+        """Fails the request of a sequence that made a step fail."""
         out_of_memory = isinstance(error, OutOfMemory) or isinstance(error.__cause__, OutOfMemory)
         self.scheduler.fail(sequence, out_of_memory)
+        self._abort(self._outputs[sequence].handle, error)
+
+    def _abort(self, handle: RequestHandle, error: Exception) -> None:
+        logger.debug("Request %s failed", handle.output.request_id, exc_info=error)
         self.remove_request(handle)
         message = f"The model failed on this request ({type(error).__name__}: {error})."
-        handle.abort(ModelExecutionError(message))
+        handle.abort(error if isinstance(error, RequestError) else ModelExecutionError(message))
 
     def running_requests(self) -> set[RequestHandle]:
         """May be called from any thread."""

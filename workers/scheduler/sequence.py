@@ -99,9 +99,8 @@ class Sequence:
 
     def _root_hash(self) -> bytes:
         digest = self.adapter.digest if self.adapter else ""
-        return hashlib.sha256(
-            f"{self.long_rope}:{digest}:{self.prompt.cache_salt}".encode()
-        ).digest()
+        text = f"{self.long_rope}:{digest}:{self.prompt.cache_salt}"
+        return hashlib.sha256(text.encode(errors="surrogatepass")).digest()  # JSON allows those
 
     def _image_bytes(self, start: int, end: int) -> bytes:
         """Text positions follow from those of the image tokens, so only those are hashed."""

@@ -706,3 +706,27 @@ def test_a_request_that_keeps_crashing_the_ranks_is_isolated_and_fails_alone(is_
     assert "RanksLost: A rank died." in bad.output.error
     assert before.output.outputs[0].token_ids == expected_answer(labels, 3)
     assert after.output.outputs[0].token_ids == expected_answer(make_prompt([2, 2])[1], 3)
+
+
+@BOTH
+def test_an_error_in_processing_an_output_fails_only_its_request(is_async):
+    core = make_core(is_async)
+    prompt, labels = make_prompt([1, 2])
+    bad = submit(core, prompt, n=2)
+    next(iter(core._outputs.values())).append = lambda *_: 1 / 0
+    good = submit(core, prompt)
+    finish(core)
+    assert "ZeroDivisionError" in bad.output.error
+    assert good.output.outputs[0].token_ids == expected_answer(labels, 3)
+    assert core.scheduler.kv_cache.pool.num_free == core.scheduler.kv_cache.pool.size
+
+
+def test_a_cache_salt_may_be_half_a_surrogate_pair():
+    core = make_core()
+    prompt, _ = make_prompt([1] * 8)
+    cached = []
+    for salt in ("\ud800", "\ud801", "\ud800"):
+        handle = submit(core, replace(prompt, cache_salt=salt))
+        finish(core)
+        cached.append(handle.output.num_cached_tokens)
+    assert cached == [0, 0, 8]

@@ -76,7 +76,8 @@ class TokenCounts:
         arrays["penalty_seq_indices"] = np.array(list(rows.values()), np.int64)
         arrays |= additions.arrays("seen", self._table.shape[2])
         if metadata.drafts:
-            arrays |= self._count_drafts(rows, metadata.drafts).arrays("draft", self._width)
+            drafted = self._count_drafts(rows, metadata.drafts, vocab_size)
+            arrays |= drafted.arrays("draft", self._width)
         return arrays
 
     def apply(self, logits: Tensor, inputs: Mapping[str, Tensor]) -> None:
@@ -127,13 +128,17 @@ class TokenCounts:
             "new_penalties": np.array(list(factors.values()), np.float32),
         }
 
-    def _count_drafts(self, rows: dict[int, int], drafts: Mapping[int, list[int]]) -> _Additions:
+    def _count_drafts(
+        self, rows: dict[int, int], drafts: Mapping[int, list[int]], vocab_size: int
+    ) -> _Additions:
         """Additions to the step's own copy of the rows, since a draft may be rejected."""
         additions = _Additions()
         for place, (row, seq_index) in enumerate(rows.items()):
             own = self._columns[seq_index]
             kept = len(own)
-            additions.add_output({place: drafts.get(row, [])}, {place: own})
+            # An n-gram of the prompt may have image tokens.
+            draft = [id_ for id_ in drafts.get(row, ()) if id_ < vocab_size]
+            additions.add_output({place: draft}, {place: own})
             while len(own) > kept:
                 own.popitem()  # the newest
         return additions

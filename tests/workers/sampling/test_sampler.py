@@ -233,6 +233,15 @@ def test_histories_that_are_kept_give_the_tokens_of_whole_histories(sample):
         assert sample(logits, metadata).token_ids == list(map(best_token, logits, whole))
 
 
+def test_a_draft_token_outside_the_vocabulary_penalises_no_other_row(sample):
+    params = SamplingParams(temperature=0, presence_penalty=2)
+    state = SamplingState(params, 0, 0, Constraint(), frozenset())
+    metadata = SamplingMetadata()
+    state.write_row(metadata, 0, 0, [2], 1)
+    state.write_draft_row(metadata, 1, [2], 1, [3])  # 3 would be the next row's token 0
+    assert sample(torch.tensor([[1.0, 0.5, 0.0]] * 3), metadata).token_ids == [0, 0, 0]
+
+
 def test_ids_outside_the_vocabulary_reach_no_other_row(sample):
     params = SamplingParams(temperature=0, repetition_penalty=2)
     rows = [Row(params, prompt=[2], banned=[2]), Row(params, prompt=[-1])]

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from foveate.models.errors import suggestion
-from foveate.workers.config.checks import check_type
+from foveate.workers.config.checks import check_keys, check_type
 
 _MAX_CHARACTERS = 2**17
 _MAX_DEPTH = 64
@@ -33,11 +32,8 @@ class StructuredOutputsParams:
             return given
         if not isinstance(given, Mapping):
             raise ValueError("structured_outputs must be a dict, such as {'choice': ['a', 'b']}.")
-        known = cls.__dataclass_fields__.keys()
-        values = _without_none(given)
-        for name in values.keys() - known:
-            raise ValueError(f"structured_outputs has no {name!r}. {suggestion(name, known)}")
-        return cls(**values)
+        values = _without_none(given)  # so that a key which Foveate lacks may be null
+        return cls(**check_keys("structured_outputs", values, cls.__dataclass_fields__))
 
     @classmethod
     def for_response_format(cls, given: object) -> Self | None:

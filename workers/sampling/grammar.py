@@ -226,7 +226,7 @@ def _grammar_source(params: StructuredOutputsParams) -> str | None:
         forbid_additional_properties(schema)
     # llguidance's settings in the schema could lift the whitespace bound.
     schema.pop("x-guidance", None)
-    if params.disable_any_whitespace:
+    if params.disable_any_whitespace or params.whitespace_pattern == "":
         return LLMatcher.grammar_from_json_schema(schema, {"whitespace_flexible": False})
     return LLMatcher.grammar_from_json_schema(
         schema, {"whitespace_pattern": params.whitespace_pattern or _WHITESPACE}

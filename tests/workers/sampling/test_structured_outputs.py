@@ -88,12 +88,13 @@ def test_whitespace_is_bounded(tiny_llm, blank, own_settings):
     assert 0 < max(map(len, re.findall(r"\s+", answer.text))) <= 21
 
 
-def test_options_for_json(tiny_llm):
+@pytest.mark.parametrize("compact", [{"disable_any_whitespace": True}, {"whitespace_pattern": ""}])
+def test_options_for_json(tiny_llm, compact):
     class Flags(BaseModel):
         properties: bool
 
     bias = dict.fromkeys(ids(tiny_llm, " ,"), 100)
-    tight = {"json": Flags, "disable_any_whitespace": True, "disable_additional_properties": True}
+    tight = {"json": Flags, "disable_additional_properties": True, **compact}
     (answer,) = answers(tiny_llm, 1, structured_outputs=tight, logit_bias=bias)
     assert re.fullmatch(r'\{"properties":(true|false)\}', answer.text)
 

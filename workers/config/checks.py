@@ -33,7 +33,7 @@ def check_float(
     name: str, value: object, minimum: float, maximum: float | None = None, min_open: bool = False
 ) -> float:
     """Accepts a finite number in the range. `min_open` excludes `minimum` itself."""
-    if isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value):
+    if isinstance(value, Real) and not isinstance(value, bool) and _is_finite(value):
         number = float(value)
         meets_minimum = number > minimum if min_open else number >= minimum
         if meets_minimum and (maximum is None or number <= maximum):
@@ -41,6 +41,13 @@ def check_float(
     lower = f"above {minimum}" if min_open else f"of at least {minimum}"
     upper = "" if maximum is None else f" and at most {maximum}"
     raise invalid(name, f"a number {lower}{upper}", value)
+
+
+def _is_finite(number: Any) -> bool:
+    try:
+        return math.isfinite(number)
+    except OverflowError:  # an int that no float holds
+        return False
 
 
 def check_choice(name: str, value: Any, choices: Sequence[str]) -> Any:

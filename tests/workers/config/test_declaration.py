@@ -54,6 +54,7 @@ VALUES = {
         ("beam_width", None, "a whole number from 1 to 8"),
         ("decay", 0, "a number above 0"),
         ("decay", float("inf"), "a number above 0"),
+        pytest.param("decay", 10**400, "a number above 0", id="no float holds it"),
         ("mode", "slow", "fast or exact"),
         ("early_stop", 0, "True or False"),
         ("phrases", "a", "a list"),

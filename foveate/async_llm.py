@@ -43,7 +43,11 @@ class AsyncLLM:
         """
         if not isinstance(request_id, str):
             raise TypeError(f"request_id must be a string, not {type(request_id).__name__}.")
-        if request_id in self._handles:
+        if not isinstance(sampling_params, SamplingParams | None):
+            raise TypeError("sampling_params must be a foveate.SamplingParams, or None.")
+        if not isinstance(lora_request, LoRARequest | None):
+            raise TypeError("lora_request must be a foveate.LoRARequest, or None.")
+        if (earlier := self._handles.get(request_id)) and not earlier.output.finished:
             raise ValueError(f"The request {request_id!r} is still running: use another id.")
         params = sampling_params or self._engine.default_params
         kind = RequestOutputKind(params.output_kind)
@@ -53,13 +57,11 @@ class AsyncLLM:
         try:
             async with contextlib.aclosing(_outputs(handle, kind)) as outputs:
                 async for output in outputs:
-                    if output.finished:  # the caller may stop here, and use the id again
-                        del self._handles[request_id]
                     yield output
         finally:
-            if self._handles.get(request_id) is handle:
+            self._engine.abort(handle)
+            if self._handles.get(request_id) is handle:  # a later request may have the id
                 del self._handles[request_id]
-                self._engine.abort(handle)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends requests with `finish_reason="abort"`. An unknown id has no effect."""

@@ -123,3 +123,25 @@ def test_abort_cancellation_and_errors(engine):
     asyncio.run(run())
     wait_until(lambda: not engine._engine.core.has_work)
     assert collect(engine.generate("a", greedy(1), "1"))[-1].finished
+
+
+def test_an_id_is_free_once_its_request_is_aborted(engine):
+    async def run():
+        first = engine.generate("a", greedy(500, n=16), "1")
+        await anext(first)
+        await engine.abort("1")
+        second = engine.generate("a", greedy(20), "1")
+        outputs = [await anext(second)]
+        await first.aclose()
+        outputs += [output async for output in second]
+        assert outputs[-1].outputs[0].finish_reason == "length"
+
+    asyncio.run(run())
+    assert not engine._handles
+
+
+def test_arguments_of_the_wrong_type_are_named(engine):
+    with pytest.raises(TypeError, match="sampling_params must be"):
+        collect(engine.generate("a", {"max_tokens": 1}, "1"))
+    with pytest.raises(TypeError, match="lora_request must be"):
+        collect(engine.generate("a", None, "1", lora_request={"lora_path": "a"}))

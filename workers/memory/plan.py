@@ -9,14 +9,9 @@ from foveate.processors.media import pixel_budget
 from foveate.workers.config.options import GIB, EngineOptions
 from foveate.workers.memory.estimate import MemoryEstimator, StepSize
 from foveate.workers.memory.hardware import Hardware
+from foveate.workers.memory.step_size import choose_graph_step, choose_step, with_largest_item
 
-# On a CPU a tile takes about a second, during which no running request decodes.
-_STEP = {"cpu": StepSize(1024, 1), "cuda": StepSize(8192, 32)}
-_EFFICIENT_STEP_TOKENS = 1024
-_MIN_STEP_TOKENS = 64
 # To leave room for the KV cache, each default takes at most this share of what the weights leave.
-_STEP_SHARE = 1 / 8
-_EFFICIENT_STEP_SHARE = 1 / 3  # for a step of at most _EFFICIENT_STEP_TOKENS
 _LARGE_ITEM_SHARE = 1 / 2  # for a step with the largest image, in a model that takes images whole
 _TILE_CACHE_SHARE = 1 / 16
 _GRAPH_SHARE = 1 / 3
@@ -97,7 +92,7 @@ def plan_memory(
     runtime = hardware.runtime_bytes(options)
     spare = max(0, budget - runtime - estimate.footprint.weights - estimate.state_bytes)
     loading = 0 if hardware.is_gpu else estimate.footprint.loading  # it uses host memory
-    step = _choose_step(estimator, options, hardware, tp_group, spare)
+    step = choose_step(estimator, options, hardware, tp_group, spare)
     tile_cache = _tile_cache_bytes(options, spare) if estimator.is_paged else 0
     graphs = estimator.graph_bytes(options, hardware, tp_group)
     if options.enforce_eager is None and graphs > _GRAPH_SHARE * spare:
@@ -116,7 +111,7 @@ def plan_memory(
     required = given_bytes or (context_bytes if options.max_model_len else block_bytes)
     unassigned = spare - tile_cache - graphs - images
     item_bytes = min(_LARGE_ITEM_SHARE * spare, unassigned - required)
-    step = _with_largest_item(estimator, options, hardware, tp_group, step, item_bytes)
+    step = with_largest_item(estimator, options, hardware, tp_group, step, item_bytes)
     activations = estimator.step_bytes(options, hardware, tp_group, step)
     room = max(0, unassigned - activations) if loading <= spare else 0
     longest = _longest(estimator, step, min(room, given_bytes or room) // block_bytes, block_size)
@@ -126,7 +121,7 @@ def plan_memory(
         useful = min(context_bytes, -(-_CONTEXT_BEFORE_GRAPHS // block_size) * block_bytes)
         kept = given_bytes or max(required, useful)
         most_bytes = min(_PREFILL_GRAPH_SHARE * spare, room - kept)
-        graph_step, size = _choose_graph_step(
+        graph_step, size = choose_graph_step(
             estimator, options, hardware, tp_group, step, most_bytes
         )
         graphs += size
@@ -221,69 +216,6 @@ def smallest_plan(plans: list[MemoryPlan]) -> MemoryPlan:
         tile_cache_bytes=min(plan.tile_cache_bytes for plan in plans),
         image_limit_bytes=min(plan.image_limit_bytes for plan in plans),
     )
-
-
-def _choose_step(
-    estimator: MemoryEstimator,
-    options: EngineOptions,
-    hardware: Hardware,
-    tp_group: TPGroup,
-    spare: int,
-) -> StepSize:
-    """Halves the default step until it fits its share of memory. Given sizes are kept."""
-    default = _STEP[hardware.device_type]
-    given_tiles = -(-(options.max_num_batched_tiles or 0) // tp_group.size)  # rounded up
-    while True:
-        step = StepSize(
-            options.max_num_batched_tokens or default.tokens, given_tiles or default.tiles
-        )
-        share = _STEP_SHARE if default.tokens > _EFFICIENT_STEP_TOKENS else _EFFICIENT_STEP_SHARE
-        fits = estimator.step_bytes(options, hardware, tp_group, step) <= share * spare
-        if fits or default.tokens <= _MIN_STEP_TOKENS:
-            return step
-        default = StepSize(default.tokens // 2, max(default.tiles // 2, 1))
-
-
-def _choose_graph_step(
-    estimator: MemoryEstimator,
-    options: EngineOptions,
-    hardware: Hardware,
-    tp_group: TPGroup,
-    step: StepSize,
-    most_bytes: float,
-) -> tuple[StepSize, int]:
-    """The largest step whose graphs fit in `most_bytes`, and their size."""
-    tokens = step.tokens
-    tiles = max(step.tiles, step.item_tiles)
-    while True:
-        size = estimator.prefill_graph_bytes(options, hardware, tp_group, StepSize(tokens, tiles))
-        if size <= most_bytes:
-            return StepSize(tokens, tiles), size
-        if tiles > step.tiles:
-            tiles = step.tiles
-        elif tokens > _MIN_STEP_TOKENS:
-            tokens //= 2
-            tiles = max(tiles // 2, 1)
-        else:
-            return StepSize(0, 0), 0
-
-
-def _with_largest_item(
-    estimator: MemoryEstimator,
-    options: EngineOptions,
-    hardware: Hardware,
-    tp_group: TPGroup,
-    step: StepSize,
-    most_bytes: float,
-) -> StepSize:
-    """An encoder item cannot be split, so its size is limited to what fits in `most_bytes`."""
-    rows = min(estimator.max_item_rows, options.max_model_len or estimator.max_positions)
-    for tiles in range(-(-rows // estimator.rows_per_tile), 1, -1):
-        larger = step._replace(item_tiles=tiles)
-        size = estimator.step_bytes(options, hardware, tp_group, larger)
-        if tiles <= step.tiles or size <= most_bytes:
-            return larger
-    return step
 
 
 def _held_tokens(estimator: MemoryEstimator, step: StepSize, context: int, block_size: int) -> int:

@@ -103,11 +103,12 @@ def _lines(report: "PlanReport") -> Iterator[str]:
     if plan.total_bytes > sum(plan.parts.values()):
         notes["total"] = "while the weights load"
     rows = {name: size for name, size in plan.parts.items() if size}
+    width = max(map(len, rows)) + 1
     for name, size in (rows | {"total": plan.total_bytes, "budget": plan.budget_bytes}).items():
-        yield f"  {name:<12}{format_bytes(size):>11}  {notes.get(name, '')}".rstrip()
+        yield f"  {name:<{width}}{format_bytes(size):>11}  {notes.get(name, '')}".rstrip()
     if hardware.is_gpu:
         images = format_bytes(total_bytes(plan.image_limit_bytes))
-        yield f"  {'images':<12}{images:>11}  of the host's memory"
+        yield f"  {'images':<{width}}{images:>11}  of the host's memory"
     yield ""
     if report.problem is None:
         yield (

@@ -32,10 +32,12 @@ class TokenDecoder:
         return self._tokenizer.decode([*self._prefix, *token_ids])[self._prefix_length :]
 
     def _added_tokens_in(self, *texts: str) -> dict[str, int]:
+        """The ids of the tokenizer's added tokens that occur in any of the texts."""
         joined = "\n".join(texts)
         return {token: n for n, token in self._tokenizer.control_tokens.items() if token in joined}
 
     def _special_tokens_in(self, *texts: str) -> dict[str, int]:
+        """Of those, the ones that `skip_special_tokens` omits."""
         return {
             token: n for token, n in self._added_tokens_in(*texts).items() if n in self.skipped_ids
         }

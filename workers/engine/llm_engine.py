@@ -43,7 +43,7 @@ class LLMEngine:
         self.core = core
         self.processor = input_processor.processor
         self.max_model_len = self.processor.settings.max_model_len
-        self.is_native = isinstance(self.processor, Processor)  # not the transformers backend
+        self.is_native = isinstance(self.processor, Processor)  # not transformers' processor
         self.default_params = default_params
         self.on_close = contextlib.ExitStack()  # closed after the model is freed
         self._input_processor = input_processor

@@ -86,5 +86,5 @@ class RankState:
     def _add(self, sequence: Sequence) -> _Sent:
         seq_index = heapq.heappop(self._free) if self._free else len(self._sent) + 1  # 0 is padding
         tables = list(map(_SentTable, range(len(sequence.block_tables))))
-        sent = self._sent[sequence] = _Sent(seq_index, tables)
-        return sent
+        self._sent[sequence] = _Sent(seq_index, tables)
+        return self._sent[sequence]

@@ -33,7 +33,8 @@ class RandomSampler:
         arrays = self._add_sequences(metadata, vocab_size) if metadata.added else {}
         rows = list(metadata.num_generated)
         seq_indices = np.array(list(map(metadata.seq_indices.__getitem__, rows)), np.int64)
-        settings = self._step_settings = self._settings[seq_indices]
+        settings = self._settings[seq_indices]
+        self._step_settings = settings
         seeds = settings["seed"] + np.array(list(metadata.num_generated.values()), np.int64)
         columns = [np.array(rows, np.int64), seq_indices, seeds, settings["top_k"]]
         return arrays | {"random_rows": np.stack(columns)}

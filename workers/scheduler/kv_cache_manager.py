@@ -176,7 +176,7 @@ class KVCacheManager:
         sequence.num_computed = 0
 
     def _tables(self, sequence: Sequence) -> "Iterator[tuple[_Group, array[int], int]]":
-        """Each group with its table and first block. None unless the sequence is running."""
+        """Each group with its table and first block. Empty unless the sequence is running."""
         return zip(self._groups, sequence.block_tables, sequence.first_blocks, strict=False)
 
     def _extend(self, table: "array[int]", length: int) -> bool:

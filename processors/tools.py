@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from foveate.models.errors import suggestion
 from foveate.processors.errors import RequestError
+from foveate.processors.json_depth import MAX_JSON_DEPTH, is_too_deep
 
 TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 CALL_ID_LENGTH = 9  # Mistral's templates take only ids of nine letters and digits
 
 _MAX_TOOLS = 512
 _MAX_CHARACTERS = 2**19  # of all tools together
-_MAX_DEPTH = 64
 _EXAMPLE = "{'type': 'function', 'function': {'name': ..., 'parameters': <a JSON Schema>}}"
 
 
@@ -148,10 +148,6 @@ def _plain_json(value: object, name: str) -> Any:
     if len(text) > _MAX_CHARACTERS:
         raise RequestError(f"{name} may have at most {_MAX_CHARACTERS:,} characters: shorten them.")
     copy = json.loads(text)
-    level = [copy]
-    for _ in range(_MAX_DEPTH):
-        groups = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [child for group in groups for child in group if isinstance(child, dict | list)]
-    if level:
-        raise RequestError(f"{name} may nest at most {_MAX_DEPTH} deep: flatten them.")
+    if is_too_deep(copy):
+        raise RequestError(f"{name} may nest at most {MAX_JSON_DEPTH} deep: flatten them.")
     return copy

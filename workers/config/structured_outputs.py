@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from foveate.processors.json_depth import MAX_JSON_DEPTH, is_too_deep
 from foveate.workers.config.checks import check_keys, check_type
 
 _MAX_CHARACTERS = 2**17
-_MAX_DEPTH = 64
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
 _JSON_ONLY = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
 
@@ -91,21 +91,20 @@ def _schema_text(schema: Any) -> str:
     """Serializes a schema, so that it is plain data and the caller can no longer change it."""
     if hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
-    too_deep = ValueError(f"The JSON Schema nests over {_MAX_DEPTH} deep: flatten it with $defs.")
+    too_deep = ValueError(
+        f"The JSON Schema nests over {MAX_JSON_DEPTH} deep: flatten it with $defs."
+    )
     try:
         text = schema if isinstance(schema, str) else json.dumps(schema, separators=(",", ":"))
-        level = [json.loads(text)] if len(text) <= _MAX_CHARACTERS else []
+        parsed = json.loads(text) if len(text) <= _MAX_CHARACTERS else None
     except RecursionError:
         raise too_deep from None
     except (TypeError, ValueError) as error:
         raise ValueError(f"The JSON Schema is not valid JSON ({error}).") from None
     _check_length("JSON Schema", len(text))
-    if not isinstance(level[0], dict):
+    if not isinstance(parsed, dict):
         raise ValueError("The JSON Schema must be an object, such as {'type': 'string'}.")
-    for _ in range(_MAX_DEPTH):
-        groups = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [child for group in groups for child in group if isinstance(child, dict | list)]
-    if level:
+    if is_too_deep(parsed):
         raise too_deep
     return text
 

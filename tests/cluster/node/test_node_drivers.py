@@ -69,6 +69,7 @@ def test_four_workers_on_two_nodes_start_together_from_cold_caches(
     hub.delay = 0.05
     with nodes.job():
         wait_until(lambda: not drivers())  # those of earlier tests on the shared cluster
+        earlier = ray._private.state.actors().keys()
         for _ in range(rounds):
             nodes.empty_caches()
             hub.downloads.clear()
@@ -83,7 +84,13 @@ def test_four_workers_on_two_nodes_start_together_from_cold_caches(
             assert {name for _, name in hub.downloads} == {
                 path.name for path in toy.iterdir() if "witness" not in path.name
             }
-            assert len(drivers()) == 2
+            # Exited drivers count too: an idle one exits while slow replicas still answer.
+            started = {
+                (actor["Address"]["NodeID"], actor["Name"])
+                for actor_id, actor in ray._private.state.actors().items()
+                if actor["ActorClassName"] == "NodeDriver" and actor_id not in earlier
+            }
+            assert sorted(node for node, name in started if name) == sorted([*nodes.homes][1:])
 
 
 def test_without_the_drivers_runtime_env_a_worker_cannot_import_the_code(nodes, witnessed):

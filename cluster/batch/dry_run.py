@@ -10,18 +10,16 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from foveate.cluster.batch.planning.plan import Plan
-from foveate.cluster.batch.spec import JobSpec
+from foveate.cluster.batch.spec import JobModel, JobSpec
 from foveate.cluster.batch.tasks import Tasks, load
 from foveate.cluster.data.fetching import has_remote_images, has_videos, with_fetched_images
 from foveate.cluster.data.inference import RowRequest
 from foveate.cluster.data.row_settings import JobSampling, with_params
 from foveate.cluster.embedded import shared_ray
 from foveate.models.errors import ModelError
-from foveate.models.files import resolve_files
 from foveate.processors.errors import ErrorCode, RequestError, error_code
 from foveate.processors.layout import PromptSize
 from foveate.processors.processor import PromptProcessor
-from foveate.workers.config.options import EngineOptions
 from foveate.workers.startup import make_builder
 
 logger = logging.getLogger(__name__)
@@ -80,7 +78,7 @@ def estimate(spec: JobSpec, on_progress: Callable[[int], object]) -> Estimate:
 
         plan = Plan(spec, tasks, connect, may_defer=True)
         plan.compute(spec.overwrite, spec.retry_errors)
-        processor = _processor(plan.model.options)
+        processor = _processor(plan.model)
         result = Estimate(processor.settings.max_model_len)
         rows = _requests(plan)
         measure = partial(_measure, processor, plan.model.sampling)
@@ -93,14 +91,14 @@ def estimate(spec: JobSpec, on_progress: Callable[[int], object]) -> Estimate:
     return result
 
 
-def _processor(options: EngineOptions) -> PromptProcessor:
+def _processor(model: JobModel) -> PromptProcessor:
     """With the context and the largest image that this machine would have."""
-    builder = make_builder(options, resolve_files)
+    builder = make_builder(model.options, model.resolve)
     processor = builder.processor
     try:
         plan = builder.plan_here()
     except ModelError as error:  # the job itself may be meant for a cluster
-        if not options.max_model_len:
+        if not model.options.max_model_len:
             logger.warning(
                 "Counting with the model's whole context, since on this machine %s", error
             )

@@ -31,7 +31,6 @@ from foveate.cluster.ray_compat import silence_core_worker_log
 from foveate.cluster.ray_utils import error_message
 from foveate.cluster.storage import SourceUnavailable, storage_settings
 from foveate.models.errors import ModelError
-from foveate.models.files import resolve_files
 from foveate.workers.config.options import EngineOptions
 
 logger = logging.getLogger(__name__)
@@ -181,6 +180,7 @@ class BatchJob(contextlib.ExitStack):
         options = self._on_this_machine() if self._is_embedded else plan.model.options
         moves_images = plan.reader.has_contents or scale.preprocessors.max_size
         self._connect(is_small=not moves_images and plan.input_rows <= _SMALL_JOB_ROWS)
+        plan.model.pin_for_workers()
         pools = ActorPools(options, scale, plan.unanswered)
         if self._is_embedded:
             check_embedded_gpus(pools.gpus_per_replica * scale.replicas.min_size)
@@ -197,14 +197,14 @@ class BatchJob(contextlib.ExitStack):
 
     def _on_this_machine(self) -> EngineOptions:
         """Fetches the weights here, where a download has a terminal for its progress."""
-        options = self.plan.model.options
-        files = self.plan.model.files
+        model = self.plan.model
+        files = model.files
         if not files.has_weights:
             from foveate.workers.startup import fetch_if_it_fits
 
             self._progress.phase("Fetching the model")
-            files = fetch_if_it_fits(options, resolve_files).files
-        return replace(options, model=str(files.adapter or files.folder), revision=None)
+            files = fetch_if_it_fits(model.options, model.resolve).files
+        return replace(model.options, model=str(files.adapter or files.folder), revision=None)
 
     @contextlib.contextmanager
     def _watching_start(self, job: JobContext) -> Iterator[None]:

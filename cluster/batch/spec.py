@@ -9,9 +9,10 @@ from foveate.cluster.batch.output import record
 from foveate.cluster.batch.output.folder import RECORD
 from foveate.cluster.batch.sources.options import InputOptions
 from foveate.cluster.data.stages import AnswerOptions
-from foveate.cluster.node.resolution import with_absolute_models
+from foveate.cluster.node.pins import Pins
+from foveate.cluster.node.resolution import pin_commits, with_absolute_models
 from foveate.cluster.storage import Location
-from foveate.models.files import ModelFiles, resolve_files
+from foveate.models.files import FileRequest, ModelFiles, resolve_files
 from foveate.models.loading.adapter import read_adapter
 from foveate.models.loading.checkpoint import Checkpoint
 from foveate.processors.chat.template import given_template
@@ -79,20 +80,28 @@ def video_refusal(options: EngineOptions) -> str | None:
 
 
 class JobModel:
-    """The model's small files, at the revision at which the job began."""
+    """The model's small files and its adapters, at the commits at which the job began."""
 
     def __init__(self, spec: JobSpec, stored: Mapping[str, Any] | None) -> None:
         self._spec = spec
         options = spec.options
-        request = replace(options.file_request, weights=False)
-        named = (options.model, options.revision)
-        if stored and stored.get("commit") and (stored["model"], stored["revision"]) == named:
-            request = replace(request, commits={options.model: stored["commit"]})
-        self.files: ModelFiles = resolve_files(request)
-        self._commit = self.files.commits.get(options.model)
+        self._commits: dict[str, str] = {}  # by repository: the model, its base and its code
+        self._adapter_commits: dict[str, str] = {}  # those of `lora_modules`
+        if stored and (stored["model"], stored["revision"]) == (options.model, options.revision):
+            own = {options.model: stored["commit"]} if stored.get("commit") else {}
+            self._commits = stored["other_commits"] | own
+            self._adapter_commits = dict(stored["adapter_commits"])
+        self.files = self.resolve(replace(options.file_request, weights=False))
+        self._commits = dict(self.files.commits)
+        self._commit = self._commits.get(options.model)
         self._adapters = {
-            name: read_adapter(resolve_files(options.adapter_request(path)).folder).digest
+            name: self.resolve(options.adapter_request(path))
             for name, path in (options.lora_modules or {}).items()
+        }
+        self._adapter_commits = {
+            name: commit
+            for files in self._adapters.values()
+            for name, commit in files.commits.items()
         }
         checkpoint = Checkpoint(self.files.folder)
         defaults = default_sampling_params(read_generation_config(checkpoint))
@@ -117,17 +126,30 @@ class JobModel:
             with_absolute_models(options),
             model=options.model if self._commit else str(self.files.adapter or self.files.folder),
             revision=self._commit,
-            download_dir=options.download_dir and Location.parse(options.download_dir).path,
             chat_template=given_template(options.chat_template),
         )
+
+    def resolve(self, request: FileRequest) -> ModelFiles:
+        """`resolve_files`, at the job's commits."""
+        commits = self._adapter_commits if request.part == "adapter" else self._commits
+        return resolve_files(replace(request, commits={**commits, **request.commits}))
+
+    def pin_for_workers(self) -> None:
+        """Makes the engines of this Ray job resolve the same commits."""
+        pins = Pins()
+        pin_commits(pins, self.options.file_request, self.files)
+        for name, path in (self.options.lora_modules or {}).items():
+            pin_commits(pins, self.options.adapter_request(path), self._adapters[name])
 
     def record(self, given: InputOptions) -> dict[str, Any]:
         spec = self._spec
         settings = {
             **{name: getattr(spec.options, name) for name in record.RECORDED_OPTIONS},
             "commit": self._commit,
+            "other_commits": {n: c for n, c in self._commits.items() if n != spec.options.model},
             "model_files": self.files.digests,
-            "adapters": self._adapters,
+            "adapters": {n: read_adapter(one.folder).digest for n, one in self._adapters.items()},
+            "adapter_commits": self._adapter_commits,
             "chat_template": self.options.chat_template,
             "inputs": [Location.parse(text).url for text in given.inputs],
             "image_root": given.image_root and Location.parse(given.image_root).url,

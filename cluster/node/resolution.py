@@ -18,9 +18,13 @@ def absolute_model_path(model: str) -> str:
 
 
 def with_absolute_models(options: EngineOptions) -> EngineOptions:
-    """The same for the model and its adapters."""
+    """The same for the model, its adapters and the folder that they are downloaded to."""
     modules = {key: absolute_model_path(path) for key, path in (options.lora_modules or {}).items()}
-    return replace(options, model=absolute_model_path(options.model), lora_modules=modules or None)
+    cache = options.download_dir
+    if cache and not cache.startswith("~"):  # each node has its own home
+        cache = str(Path(cache).absolute())
+    model = absolute_model_path(options.model)
+    return replace(options, model=model, lora_modules=modules or None, download_dir=cache)
 
 
 def resolve_for_engine(nodes: NodeClient, request: FileRequest) -> ModelFiles:
@@ -36,18 +40,27 @@ def resolve_for_engine(nodes: NodeClient, request: FileRequest) -> ModelFiles:
 def resolve_on_local_node(nodes: NodeClient, request: FileRequest) -> ModelFiles:
     """The first engine of a job or deployment to resolve a model pins its commits for the rest."""
     pins = Pins()
-    if is_folder(request.model):
-        return _resolve_folder(nodes, request, pins)
-    pinned = pins.setdefault(_commit_key(request, request.model), None)
+    pinned = pins.setdefault(_commit_key(request.model, request.revision), None)
     commits = {**({request.model: pinned} if pinned else {}), **request.commits}
     while True:
-        (files,) = _resolve(nodes, [nodes.local_node], replace(request, commits=commits))
-        commits = {
-            repository: pins.setdefault(_commit_key(request, repository), commit) or commit
-            for repository, commit in files.commits.items()
-        }
+        request = replace(request, commits=commits)
+        (files,) = _resolve(nodes, [nodes.local_node], request)
+        commits = pin_commits(pins, request, files)
         if commits == files.commits:
-            return files
+            break
+    if is_folder(request.model):
+        _check_folder(nodes, pins, replace(request, commits=commits), files)
+    return files
+
+
+def pin_commits(pins: Pins, request: FileRequest, files: ModelFiles) -> dict[str, str]:
+    """Pins the commits of `files` that have no pin yet, and returns the pins by repository."""
+    revisions = dict([files.base_model] if files.base_model else [])
+    revisions[request.model] = request.revision
+    return {
+        name: pins.setdefault(_commit_key(name, revisions.get(name)), commit) or commit
+        for name, commit in files.commits.items()
+    }
 
 
 def resolve_for_ranks(
@@ -84,20 +97,17 @@ def _resolve(nodes: NodeClient, node_ids: Sequence[str], request: FileRequest) -
     return nodes.run(node_ids, f"fetch {request.model}", resolve_files, request)
 
 
-def _resolve_folder(nodes: NodeClient, request: FileRequest, pins: Pins) -> ModelFiles:
+def _check_folder(nodes: NodeClient, pins: Pins, request: FileRequest, files: ModelFiles) -> None:
     """Compares the folder with the one on the first node that used it.
 
     That node reads it again, since the folder may have been replaced on all nodes.
     """
-    (files,) = _resolve(nodes, [nodes.local_node], request)
     first = pins.setdefault(f"folder:{request.model}", nodes.local_node)
     if first and first != nodes.local_node and first in live_nodes():
         (result,) = nodes.try_run([first], f"read {request.model}", resolve_files, request)
         if result.error is None:
             check_same(request.model, nodes.local_node, files, first, result.value)
-    return files
 
 
-def _commit_key(request: FileRequest, repository: str) -> str:
-    revision = request.revision if repository == request.model else None
+def _commit_key(repository: str, revision: str | None) -> str:
     return f"commit:{repository}@{revision or 'main'}"

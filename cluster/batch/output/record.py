@@ -43,6 +43,8 @@ def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
         "detects_data_sets": False,
         "detects_videos": False,
         "has_pages": False,
+        "other_commits": {},
+        "adapter_commits": {},
         "retry_max_tokens": [],
         **stored,
     }
@@ -133,14 +135,20 @@ def _sampling_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[st
 
 
 def _model_changes(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
-    """A folder is known by its files, so it may move, and may not change where it is."""
+    """A folder is known by its files, so it may move. A hub model is known by its id and commit.
+
+    An adapter from the hub has both, since its base counts among the files.
+    """
     old = stored.get("model_files")
     new = given["model_files"]
     if old and new:
         differing = sorted(
             name for name in old.keys() | new.keys() if old.get(name) != new.get(name)
         )
-        return [f"the model differs in {', '.join(differing)}"] * bool(differing)
+        if differing:
+            return [f"the model differs in {', '.join(differing)}"]
+        if not (stored.get("commit") or given["commit"]):
+            return []
     if stored.get("model") != given["model"]:
         return [_change("model", stored.get("model"), given["model"])]
     if stored.get("commit") not in (None, given["commit"]):

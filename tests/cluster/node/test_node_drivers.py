@@ -184,6 +184,20 @@ def test_the_revision_is_pinned_for_a_job(nodes, hub, tiny, tiny_cases, tmp_path
         assert resolve_on_local_node(NodeClient(), request).commits == {"acme/tiny": second}
 
 
+@pytest.mark.slow
+def test_a_relative_download_dir_starts_at_the_engines_folder(
+    nodes, hub, tiny, tiny_cases, tmp_path, monkeypatch
+):
+    hub.publish("acme/tiny", tiny)
+    monkeypatch.chdir(tmp_path)
+    with (
+        nodes.job(HF_ENDPOINT=hub.url),
+        LLM("acme/tiny", download_dir="downloads", dtype="float32") as llm,
+    ):
+        check_together(llm, tiny_cases)
+    assert list(tmp_path.glob("downloads/models--acme--tiny/snapshots/*/model.safetensors"))
+
+
 def test_a_truncated_download_is_never_used(nodes, hub, tiny, tiny_cases):
     hub.publish("acme/tiny", tiny)
     hub.cut.add("model.safetensors")

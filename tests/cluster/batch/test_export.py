@@ -13,6 +13,7 @@ from openai.types.chat import ChatCompletion
 from foveate.cli.export import export
 from foveate.cli.report import report
 from tests.support.jobs import PROMPT, run, run_in_process, spec_of, write_manifest
+from tests.support.tool_templates import tool
 
 
 def lines_of(file):
@@ -74,9 +75,17 @@ def test_openai_batch_requests(tiny, files, texts, tmp_path, caplog):
     content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": PROMPT}]
     body = {"model": "gpt-4o", "messages": [{"role": "user", "content": content}]}
     body |= {"max_completion_tokens": 4, "ignore_eos": True}
+    light = tool("light", colour={"enum": ["red"]})
+    call = {
+        "tools": [light],
+        "tool_choice": light,
+        "max_completion_tokens": 99,
+        "ignore_eos": False,
+    }
     changes = {
         "plain": {"body": body},
         "two": {"body": body | {"n": 2, "temperature": 1, "logprobs": True, "top_logprobs": 3}},
+        "call": {"body": body | call | {"messages": [{"role": "user", "content": "Hello"}]}},
         "typo": {"body": body | {"temprature": 1}},
         "route": {"body": body, "url": "/v1/embeddings"},
     }
@@ -86,11 +95,13 @@ def test_openai_batch_requests(tiny, files, texts, tmp_path, caplog):
     run_in_process(spec_of(tiny, requests, tmp_path / "out.jsonl", prompt=None))
     assert "names the model 'gpt-4o'" in caplog.text
     got = {line["custom_id"]: line for line in lines_of(tmp_path / "out.jsonl")}
-    assert [line["response"]["status_code"] for line in got.values()] == [200, 200, 400, 400]
+    assert [line["response"]["status_code"] for line in got.values()] == [200, 200, 200, 400, 400]
     assert got["plain"].keys() == {"id", "custom_id", "response", "error"}
-    plain, two = (
-        ChatCompletion.model_validate(got[n]["response"]["body"]) for n in ("plain", "two")
+    plain, two, called = (
+        ChatCompletion.model_validate(got[n]["response"]["body"]) for n in ("plain", "two", "call")
     )
+    (function,) = (one.function for one in called.choices[0].message.tool_calls)
+    assert (function.name, json.loads(function.arguments)) == ("light", {"colour": "red"})
     assert (plain.choices[0].message.content, plain.usage.completion_tokens) == (texts["0.png"], 4)
     assert [len(choice.logprobs.content[3].top_logprobs) for choice in two.choices] == [3, 3]
     assert "temperature" in got["typo"]["error"]["message"] and got["plain"]["error"] is None

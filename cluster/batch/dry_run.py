@@ -86,7 +86,7 @@ def estimate(spec: JobSpec, on_progress: Callable[[int], object]) -> Estimate:
             for row_id, size in zip(some, threads.map(measure, some.values()), strict=True):
                 result.add(row_id, size)
             on_progress(len(some))
-    result.finished = plan.input_rows - result.rows
+    result.finished = plan.scan.rows - result.rows
     result.skipped_files = plan.source.skipped_files
     return result
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import threading
 import time
 import uuid
@@ -51,7 +52,7 @@ class BatchJob(contextlib.ExitStack):
         progress: Progress | None = None,
     ) -> None:
         super().__init__()
-        if (address or "").startswith("ray://"):
+        if (address or os.environ.get("RAY_ADDRESS", "")).startswith("ray://"):
             raise ValueError(
                 "A job runs on a node of its cluster, not over ray://: use `ray job submit -- "
                 "foveate batch ... --address auto`."
@@ -98,7 +99,7 @@ class BatchJob(contextlib.ExitStack):
                 raise ModelError(f"The job cannot go on. {cause}")
             logger.warning("The pipeline failed, and starts again. %s", cause)
             self._make_plan(overwrite=False, retry_errors=False)
-        if not self._has_begun and (plan.retried or not (plan.is_recorded or plan.is_limited)):
+        if not self._has_begun and (plan.retried or not (plan.is_recorded or plan.scan.is_limited)):
             self._begin()
         if self.spec.export_to:
             self._progress.phase(f"Writing {self.spec.export_to}")
@@ -179,7 +180,7 @@ class BatchJob(contextlib.ExitStack):
         scale = self._scale
         options = self._on_this_machine() if self._is_embedded else plan.model.options
         moves_images = plan.reader.has_contents or scale.preprocessors.max_size
-        self._connect(is_small=not moves_images and plan.input_rows <= _SMALL_JOB_ROWS)
+        self._connect(is_small=not moves_images and plan.scan.rows <= _SMALL_JOB_ROWS)
         plan.model.pin_for_workers()
         pools = ActorPools(options, scale, plan.unanswered)
         if self._is_embedded:
@@ -225,7 +226,7 @@ class BatchJob(contextlib.ExitStack):
                         "the cluster, which has %g GPUs and %g CPUs free.",
                         *(free.get(name, 0) for name in ("GPU", "CPU")),
                     )
-            self._progress.start(plan.input_rows - plan.unanswered, plan.input_rows)
+            self._progress.start(plan.scan.rows - plan.unanswered, plan.scan.rows)
             while not ended.wait(1):
                 self._progress.advance(0)
 

@@ -15,8 +15,8 @@ from ray.data.block import BlockMetadata
 
 from foveate.cluster import ray_compat
 from foveate.cluster.batch.first_rows import POSITION
-from foveate.cluster.batch.planning.anti_join import Chunk
 from foveate.cluster.batch.planning.plan import Plan
+from foveate.cluster.batch.planning.scan import Chunk
 from foveate.cluster.batch.sources.reader import Reader
 from foveate.cluster.batch.tasks import TableRef, load
 from foveate.cluster.data.pools import ActorPools

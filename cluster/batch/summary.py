@@ -1,4 +1,4 @@
-"""What a folder's rows come to: how many, their tokens, and their errors by cause."""
+"""Counts a folder's rows, their tokens, and their errors by cause."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from foveate.cluster.data.columns import ERROR_CODE_COLUMN
 from foveate.cluster.terminal import one_line
 
-COLUMNS = ("finish_reason", "prompt_tokens", "generated_tokens", "detail_reduced", "error")
+SUMMARY_COLUMNS = ("finish_reason", "prompt_tokens", "generated_tokens", "detail_reduced", "error")
 _COUNTS = ("rows", "prompt_tokens", "generated_tokens", "truncated", "looped", "reduced", "causes")
 
 

@@ -30,6 +30,11 @@ def groups(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
+def shuffled(results: Iterable[Sequence[tuple[Any, TableRef]]], partition: int) -> list[TableRef]:
+    """One partition's tables, from calls of `Tasks.map_tables` that each gave all partitions."""
+    return [table for _, table in (own[partition] for own in results)]
+
+
 @contextlib.contextmanager
 def unwrapping_errors() -> Iterator[None]:
     """A task's message about the input or the output is raised without Ray's traceback."""

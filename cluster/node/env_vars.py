@@ -59,7 +59,8 @@ class ForwardedEnv:
 
 
 def _is_usable(path: str) -> bool:
+    own = Path(path).expanduser()
     with contextlib.suppress(OSError):
-        Path(path).expanduser().parent.mkdir(parents=True, exist_ok=True)
-        return Path(path).expanduser().exists() or os.access(Path(path).parent, os.W_OK)
+        own.parent.mkdir(parents=True, exist_ok=True)
+        return own.exists() or os.access(own.parent, os.W_OK)
     return False

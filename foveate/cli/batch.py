@@ -101,7 +101,6 @@ def batch(
             limit=limit,
             pages=pages,
             dpi=dpi,
-            has_adapters=bool(options.lora_modules),
             parse_openai_request=partial(
                 parse_request, options.model, adapters=options.lora_modules or ()
             ),

@@ -14,7 +14,7 @@ import pyarrow as pa
 from foveate.cluster.batch.export.markdown import PageAnswer, to_markdown
 from foveate.cluster.batch.output.folder import OutputFolder, explaining_write, read_part
 from foveate.cluster.batch.planning.anti_join import partition
-from foveate.cluster.batch.tasks import TableRef, Tasks, load
+from foveate.cluster.batch.tasks import TableRef, Tasks, load, shuffled
 from foveate.cluster.storage import Location
 from foveate.processors.media.images import IMAGE_EXTENSIONS
 
@@ -46,8 +46,8 @@ def write_documents(tasks: Tasks, pages: Location, output: Location) -> int:
     count = math.ceil(len(folder.parts) / _PARTS_PER_TASK)
     is_local = not output.scheme
     reads = ((pages, folder.parts[n::count], root, count) for n in range(count))
-    shuffled = list(tasks.map_tables(_read_pages, reads, is_local))
-    writes = (([own[n][1] for own in shuffled], output) for n in range(count))
+    results = list(tasks.map_tables(_read_pages, reads, is_local))
+    writes = ((shuffled(results, n), output) for n in range(count))
     names = {name for own in tasks.map(_write_files, writes, is_local) for name in own}
     written = pages / _WRITTEN
     earlier = json.loads(written.read(2**40)) if written.info().is_file else []

@@ -6,7 +6,8 @@ from typing import Any
 import pyarrow.compute as pc
 
 from foveate.cluster.batch.output.folder import read_part
-from foveate.cluster.batch.planning.anti_join import Chunk, Match
+from foveate.cluster.batch.planning.anti_join import Match
+from foveate.cluster.batch.planning.scan import Chunk
 from foveate.cluster.batch.sources.base import IMAGES, Unit
 from foveate.cluster.batch.sources.listing import Listing
 from foveate.cluster.batch.sources.reader import Reader

@@ -29,13 +29,15 @@ class InputOptions:
     dpi: float | None = None
     has_pages: bool | None = None  # whether a page is a row; None leaves it to the input
     prefers_documents: bool = False  # to the tables in the same folder
-    image_limits: ImageLimits = field(default_factory=ImageLimits)
     # Off for a job that the first release began, which knew no metadata files or partitions.
     detects_data_sets: bool = True
     # Off for a job that began before there was video, and for a model that takes none.
     detects_videos: bool = True
-    has_adapters: bool = False
     parse_openai_request: RequestParser | None = None
+    # The plan copies these from the engine's options.
+    model: str = ""
+    adapters: Sequence[str] = ()  # the names in `lora_modules`
+    image_limits: ImageLimits = field(default_factory=ImageLimits)
 
     def __post_init__(self) -> None:
         if self.prompt is not None and self.prompt_column is not None:

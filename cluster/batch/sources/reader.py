@@ -169,11 +169,11 @@ class Reader:
     def where(self, unit: Unit, place: int | None) -> str:
         return "the input" if place is None else f"{unit.file}, {self._format.place_name} {place}"
 
-    def unused_column_warnings(self, first: pa.Table, model: str) -> list[str]:
+    def unused_column_warnings(self, first: pa.Table) -> list[str]:
         """About the columns that look like input to the model but are not sent to it."""
         roles = self.roles
         if roles.is_openai_batch:
-            return _model_warnings(first["body"][0].as_py(), model)
+            return _model_warnings(first["body"][0].as_py(), self._options)
         stored = (*roles.images, *roles.ids, *roles.prompts)
         used = {
             "id",
@@ -279,13 +279,15 @@ class Reader:
         return ids
 
 
-def _model_warnings(body: str | None, model: str) -> list[str]:
+def _model_warnings(body: str | None, options: InputOptions) -> list[str]:
+    model = options.model
     try:
         named = json.loads(body or "{}").get("model", model)
     except (ValueError, AttributeError):  # the row gets an error
         return []
-    message = f"The first request names the model {named!r}, but {model} answers: set --model."
-    return [message] * (named != model)
+    if named in (model, *options.adapters):
+        return []
+    return [f"The first request names the model {named!r}, but {model} answers: set --model."]
 
 
 def _as_written(table: pa.Table, names: list[str]) -> list[list[str]]:

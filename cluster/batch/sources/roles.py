@@ -61,7 +61,7 @@ class ColumnRoles:
             Template.parse(prompt, lambda _: next(kept)) if first else Template([prompt], [])
         )
         free = [self.names[name] for name in self.others]
-        self.settings = setting_columns(free, self.template.columns, options.has_adapters)
+        self.settings = setting_columns(free, self.template.columns, bool(options.adapters))
         if self.is_openai_batch:
             self.settings = {"url": "url"} if "url" in free else {}
         elif "system" in free and any(plain(n) in CONVERSATION_COLUMNS for n in self.prompts):

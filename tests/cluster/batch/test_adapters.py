@@ -60,9 +60,7 @@ def test_a_column_of_adapters(tiny, tiny_reference, tiny_cases, adapters, manife
     modules = {n: shutil.copytree(one.folder, tmp_path / n) for n, one in adapters.items()}
     options = {"lora_modules": modules, "dtype": "float32"}
     sampling = {"max_tokens": 8, "ignore_eos": True}
-    spec = spec_of(
-        tiny, manifest, tmp_path / "out", options, sampling, prompt=None, has_adapters=True
-    )
+    spec = spec_of(tiny, manifest, tmp_path / "out", options, sampling, prompt=None)
     run_in_process(spec)
     check_answers(tmp_path / "out", tiny_reference, tiny_cases, adapters)
     assert run(spec).asked == []
@@ -78,6 +76,16 @@ def test_a_job_on_an_adapter_does_not_resume_with_other_weights(adapters, folder
     shutil.copytree(adapters["everywhere"].folder, own, dirs_exist_ok=True)
     with pytest.raises(ValueError, match=r"differs in adapter_config.json, adapter_model"):
         run(spec)
+
+
+def test_the_warnings_about_adapters_that_no_row_picks(tiny, adapters, folder, tmp_path, caplog):
+    options = {"lora_modules": {"tuned": adapters["decoder"].folder}}
+    body = {"model": "tuned", "messages": [{"role": "user", "content": "Hi"}]}
+    requests = write_lines(tmp_path / "requests.jsonl", {"custom_id": "a", "body": body})
+    run(spec_of(tiny, requests, tmp_path / "picked", options, prompt=None))
+    assert not caplog.messages
+    run(spec_of(tiny, folder, tmp_path / "unpicked", options))
+    assert "--lora-modules has no effect" in caplog.text
 
 
 def test_a_job_on_a_hub_adapter_keeps_its_commits(hub, published, tiny_copy, folder, tmp_path):

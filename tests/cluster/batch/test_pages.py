@@ -12,7 +12,7 @@ import ray
 from foveate import LLMImagePredictor, ResumableSink, split_pages
 from foveate.cluster.batch.export import documents
 from foveate.cluster.batch.export.report import render
-from foveate.cluster.batch.planning import plan
+from foveate.cluster.batch.planning import anti_join
 from foveate.cluster.batch.tasks import Tasks
 from foveate.cluster.data.pages import split_table
 from foveate.cluster.storage import Location
@@ -85,7 +85,7 @@ def test_each_page_is_a_row(tiny, papers, texts, text_of, tmp_path):
 
 
 def test_a_job_resumes_by_page_and_retries_a_mended_document(tiny, papers, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "ROWS_PER_PARTITION", 50)
+    monkeypatch.setattr(anti_join, "ROWS_PER_PARTITION", 50)
     spec = partial(spec_of, tiny, papers, tmp_path / "out")
     run(spec(pages="1,3"))
     assert run(spec()).asked == [f"{papers}/{name}#page=2" for name in ("a.pdf", "sub/b.tiff")]

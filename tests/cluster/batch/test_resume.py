@@ -13,7 +13,7 @@ from foveate.cluster.batch.export import report
 from foveate.cluster.batch.job import BatchJob
 from foveate.cluster.batch.output import committer
 from foveate.cluster.batch.output.writer import sole_writer
-from foveate.cluster.batch.planning import plan
+from foveate.cluster.batch.planning import anti_join
 from foveate.cluster.batch.summary import Summary
 from foveate.cluster.data.columns import OUTPUT_SCHEMA, append_columns
 from foveate.cluster.storage import Location
@@ -34,7 +34,7 @@ def out(tmp_path):
 
 @pytest.mark.parametrize("rows_per_partition", [7, 2**21])
 def test_only_missing_rows_are_run(tiny, manifest, out, rows_per_partition, monkeypatch):
-    monkeypatch.setattr(plan, "ROWS_PER_PARTITION", rows_per_partition)
+    monkeypatch.setattr(anti_join, "ROWS_PER_PARTITION", rows_per_partition)
     assert (
         len(run(spec_of(tiny, manifest, out, limit=36), lambda row_id: row_id < "002").asked) == 36
     )
@@ -130,6 +130,12 @@ def test_a_second_job_is_refused(tiny, manifest, out):
     with BatchJob(spec, ONE_REPLICA), pytest.raises(ValueError, match="Another job is writing"):
         run(spec)
     assert len(run(spec).asked) == 40
+
+
+def test_ray_client_is_refused_also_from_the_environment(tiny, manifest, out, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:10001")
+    with pytest.raises(ValueError, match="not over ray://"):
+        BatchJob(spec_of(tiny, manifest, out), ONE_REPLICA)
 
 
 def test_a_folder_with_the_shortest_record_of_its_format(tiny, folder, out):

@@ -1,4 +1,4 @@
-"""Every use of a private or undocumented part of Ray, but for those in `ray_startup.py`.
+"""Every use of a private or undocumented part of Ray, except those in `ray_startup.py`.
 
 Other modules use only names that Ray marks as `PublicAPI` or `DeveloperAPI`. Each function here
 says what happens on a Ray release without its name: it does without the name where that is safe,

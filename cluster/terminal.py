@@ -8,7 +8,7 @@ _JOINERS = "\u200c\u200d"  # parts of ordinary words in some scripts, and of emo
 
 
 def shortened(text: str, limit: int = MAX_NAME_LENGTH) -> str:
-    """Cuts out the middle, since a path ends in its file name and a message in its cure."""
+    """Cuts out the middle, since a path ends in its file name and a message in its fix."""
     if len(text) <= limit:
         return text
     kept = limit // 2 - 20  # with the note, the result is within the limit

@@ -36,7 +36,8 @@ class Refusals:
 
     def add(self, row_id: str, reason: str) -> None:
         self.count += 1
-        self.first += [(row_id, reason)] * (self.count <= _ROWS_NAMED)
+        if self.count <= _ROWS_NAMED:
+            self.first.append((row_id, reason))
 
 
 @dataclass(slots=True)

@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 _SMALL_OBJECT_STORE_BYTES = 2**28
 _SMALL_JOB_ROWS = 10**5
-_PATIENCE_SECONDS = 120
+_WARN_AFTER_SECONDS = 120
 
 
 class BatchJob(contextlib.ExitStack):
@@ -132,7 +132,7 @@ class BatchJob(contextlib.ExitStack):
         left = plan.unanswered
         with contextlib.closing(self._blocks()) as answered, contextlib.ExitStack() as stack:
             for blocks, rows in first_rows.check(answered):
-                if committer is None:  # a model that cannot start has cost no earlier answers
+                if committer is None:  # only now, so a model that cannot start deletes nothing
                     if not self._has_begun:
                         self._begin()
                     number = max(plan.folder.parts, default=-1) + 1
@@ -152,7 +152,7 @@ class BatchJob(contextlib.ExitStack):
         self.total += part
 
     def _begin(self) -> None:
-        """In an order that leaves a folder which can be resumed, wherever it is cut short."""
+        """Prepares the folder for new parts. It can be resumed if a kill interrupts any step."""
         plan = self.plan
         self._check_lease()
         plan.folder.remove(parts=self.spec.overwrite)
@@ -214,7 +214,7 @@ class BatchJob(contextlib.ExitStack):
         ended = threading.Event()
 
         def watch() -> None:
-            deadline = time.monotonic() + _PATIENCE_SECONDS
+            deadline = time.monotonic() + _WARN_AFTER_SECONDS
             while not job.is_ready():
                 if ended.wait(0.2):
                     return

@@ -91,7 +91,7 @@ class Tasks:
                 yield list(zip(values, refs[1::2], strict=True))
 
     def _ahead(self, started: Iterator[Result], is_local: bool) -> Iterator[Result]:
-        """Keeps the cores busy. Ray does not limit these tasks, as they reserve no CPU."""
+        """Runs a task for each core. Ray does not limit these tasks, as they reserve no CPU."""
         count = _THREADS
         if self.on_ray:
             cores = usable_cores() if is_local else ray.cluster_resources().get("CPU", 0)

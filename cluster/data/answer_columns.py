@@ -68,8 +68,8 @@ class AnswerColumns:
             typed = answer | (own or {"answer": value})
             pa.Table.from_pylist([typed], self.schema)
         except (ValueError, TypeError, OverflowError, pa.ArrowException) as error:
-            cure = "bound its values in the schema"
-            message = f"The answer does not fit its columns ({error}): {cure}."
+            fix = "bound its values in the schema"
+            message = f"The answer does not fit its columns ({error}): {fix}."
             return answer | {"error": message, ERROR_CODE_COLUMN: ErrorCode.INCOMPLETE_JSON}
         return typed
 

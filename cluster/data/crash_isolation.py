@@ -30,7 +30,7 @@ class CrashIsolation:
     def __init__(self) -> None:
         self._actor_id = ray_compat.restarted_actor_id()
         stored = self._actor_id and ray_compat.kv_get(_NAMESPACE, self._actor_id)
-        self._crashes: dict[str, int] = json.loads(stored or "{}")  # by unfinished work
+        self._crashes: dict[str, int] = json.loads(stored or "{}")  # by the key of the work
         self._unfinished = dict(self._crashes)
         self._record_lock = threading.Lock()
         self._entry = threading.Lock()

@@ -66,10 +66,10 @@ def _fetched(source: Any, max_bytes: int, fetch: Fetch) -> Any:
         return source
     if not isinstance(source, Page):
         return fetch(url, max_bytes)
-    download = _download_of(url, max_bytes)
-    with download.lock:
-        download.file = download.file or fetch(url, max_bytes)
-    return replace(source, document=download.file)
+    shared = _download_of(url, max_bytes)
+    with shared.lock:
+        shared.file = shared.file or fetch(url, max_bytes)
+    return replace(source, document=shared.file)
 
 
 @functools.lru_cache(_CACHED_DOCUMENTS)
@@ -92,7 +92,7 @@ def load_source(source: Any) -> Any:
 
 
 def image_sources(chat: Chat) -> list[Any]:
-    """Those of its images, its videos, and the frames of videos that are lists."""
+    """The sources of its images, its videos, and the frames of videos that are lists."""
     return [
         source
         for part in _parts(chat)

@@ -6,7 +6,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 
-from foveate.cluster.data.columns import IMAGE_COLUMNS, choose_column, column_values, plain
+from foveate.cluster.data.columns import (
+    IMAGE_COLUMNS,
+    append_columns,
+    choose_column,
+    column_values,
+    plain,
+)
 from foveate.cluster.data.fetching import fetch, remote_url
 from foveate.processors.errors import RequestError
 from foveate.processors.media.images import IMAGE_EXTENSIONS
@@ -101,19 +107,17 @@ def split_table(
     ids = column_values(table, choose_column(names, id_column, "id_column", ["path"]) or column)
     rows = [one for n, source in enumerate(sources) for one in page_rows(n, source, ranges, limits)]
     table = table.take(pa.array([one.row for one in rows], pa.int64()))
-    added = (
-        [one.page for one in rows],
-        [one.pages for one in rows],
-        _page_ids(ids, rows),
-        [one.error and str(one.error) for one in rows],
-    )
-    for field, values in zip(_ADDED, added, strict=True):
-        table = table.append_column(field, pa.array(values, field.type))
-    return table
+    added = {
+        "page": [one.page for one in rows],
+        "pages": [one.pages for one in rows],
+        "page_id": _page_ids(ids, rows),
+        PAGE_ERROR_COLUMN: [one.error and str(one.error) for one in rows],
+    }
+    return append_columns(table, pa.table(added, schema=_ADDED))
 
 
 def _page_ids(ids: Sequence[Any], rows: Sequence[PageRow]) -> list[str | None]:
-    """Null for a document that has only its bytes to be known by."""
+    """Null for a document that is given as bytes and has no id."""
     return [
         f"{ids[row]}{f'{PAGE_SUFFIX}{page}' if page else ''}"
         if isinstance(ids[row], str | int)

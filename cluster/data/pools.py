@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import ray
 from ray.data import ActorPoolStrategy
 
 from foveate.cluster.autoscaler import ScalingLimits, scaling_limits
 from foveate.cluster.parallel.placement import wants_gpus
+from foveate.cluster.ray_utils import live_nodes
 from foveate.models.errors import ModelError
 from foveate.workers.config.checks import check_int
 from foveate.workers.config.options import EngineOptions
@@ -58,7 +58,7 @@ class ActorPools:
         self, options: EngineOptions, scale: ScalingConfig, rows: int | None = None
     ) -> None:
         self._scale = scale
-        self._nodes = [node for node in ray.nodes() if node["Alive"]]
+        self._nodes = live_nodes()
         self._limits = scaling_limits()
         self._on_gpus = options.gpu_share is not None or wants_gpus(options)
         if self._on_gpus:
@@ -121,9 +121,8 @@ class ActorPools:
             "compute": _pool(self._scale.preprocessors, _PREPROCESSOR_CONCURRENCY),
             "num_cpus": self._reserved_cpus(1),
         }
-        gpu_node_ids = [node["NodeID"] for node in self._nodes if node["Resources"].get("GPU")]
-        cpu_nodes = (node for node in self._nodes if node["NodeID"] not in gpu_node_ids)
-        cpu_node_cpus = sum(node["Resources"].get("CPU", 0) for node in cpu_nodes)
+        gpu_node_ids = [node for node, resources in self._nodes.items() if resources.get("GPU")]
+        cpu_node_cpus = sum(n.get("CPU", 0) for n in self._nodes.values() if not n.get("GPU"))
         if not gpu_node_ids or cpu_node_cpus < self._scale.preprocessors.min_size:
             return arguments
         return arguments | {
@@ -133,7 +132,7 @@ class ActorPools:
 
     def _check_gpus_can_be_added(self, limits: ScalingLimits) -> None:
         """Ray Data would wait forever for a replica that no node can hold."""
-        present = sum(node["Resources"].get("GPU", 0) for node in self._nodes)
+        present = sum(node.get("GPU", 0) for node in self._nodes.values())
         if self.gpus_per_replica > (most := max(present, limits.capacity("GPU"))):
             raise ModelError(
                 f"A replica needs {self.gpus_per_replica:g} GPUs, and the cluster can scale to "
@@ -142,7 +141,7 @@ class ActorPools:
 
     def _reserved_cpus(self, wanted: int, num_gpus: float = 0) -> float:
         """The `num_cpus` of an actor. One CPU stays free for Ray Data's read and write tasks."""
-        nodes = [node["Resources"] for node in self._nodes]
+        nodes = [*self._nodes.values()]
         total = sum(node.get("CPU", 0) for node in nodes)
         pools = (self._scale.replicas, self._scale.preprocessors)
         actors = sum(pool.max_size for pool in pools)
@@ -158,7 +157,7 @@ class ActorPools:
 
     def _threads_per_replica(self, options: EngineOptions) -> int | None:
         """Divides a node's cores among its replicas. None lets the engine decide."""
-        node_cpus = [int(size) for node in self._nodes if (size := node["Resources"].get("CPU"))]
+        node_cpus = [int(size) for node in self._nodes.values() if (size := node.get("CPU"))]
         num_nodes = len(node_cpus)
         if self._on_gpus or self._scale.replicas.max_size <= num_nodes:
             return None

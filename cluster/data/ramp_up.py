@@ -14,7 +14,7 @@ _MAX_WAIT_SECONDS = 30  # so that one long answer does not hold up the rest
 
 class RampUp:
     def __init__(self, is_on: bool) -> None:
-        self._first = threading.Lock()  # taken by the first batch, for good
+        self._first = threading.Lock()  # taken by the first batch, and never released
         self._is_open = threading.Event()
         if not is_on:
             self._is_open.set()

@@ -6,7 +6,7 @@ import uuid
 import ray
 
 from foveate.cluster.node.client import NAMESPACE
-from foveate.cluster.ray_compat import kv_put, kv_setdefault
+from foveate.cluster.ray_compat import kv_get, kv_put, kv_setdefault
 
 
 class Pins:
@@ -44,7 +44,7 @@ def _serve_scope() -> str | None:
     is_running = deployment is not None and any(
         state == "RUNNING" and count for state, count in deployment.replica_states.items()
     )
-    latest = kv_setdefault(NAMESPACE, _encode(name), None) or ""
+    latest = kv_get(NAMESPACE, _encode(name)) or ""
     proposed = latest if is_running and latest.startswith(version) else version + uuid.uuid4().hex
     key = _encode(f"{version}{application.last_deployed_time_s}")
     scope = kv_setdefault(NAMESPACE, key, proposed) or proposed

@@ -138,8 +138,9 @@ class RayExecutor:
             except ModelError as error:
                 self._stop_ranks()
                 # On a restart, a lost node does not count as an attempt until the deadline.
-                is_node_lost = isinstance(error, NodeLost)
-                attempts += not (is_node_lost and self._serve_refs and time.monotonic() < deadline)
+                is_lost_on_restart = isinstance(error, NodeLost) and bool(self._serve_refs)
+                if not is_lost_on_restart or time.monotonic() >= deadline:
+                    attempts += 1
                 if attempts >= _ATTEMPTS or not isinstance(error, (NodeLost, retry_on)):
                     raise
                 logger.warning("%s Starting the ranks again.", error)

@@ -61,8 +61,10 @@ def _sample(folder: OutputFolder, limit: int) -> tuple[Summary, dict[str, ShownR
         rows = good.take(pa.array(own, pa.int64())).to_pylist()
         passed += len(good)
         for row in table.filter(pc.is_valid(table["error"])).to_pylist():
-            errors_by_cause[cause := row[ERROR_CODE_COLUMN]] += 1
-            rows += [row] * (errors_by_cause[cause] <= limit)
+            cause = row[ERROR_CODE_COLUMN]
+            errors_by_cause[cause] += 1
+            if errors_by_cause[cause] <= limit:
+                rows.append(row)
         if rows:
             # A copy gives files their times in any order, so a slightly later record counts too.
             part_time = (part_file(folder.location, number).info().mtime_ns or 0) / 1e9

@@ -33,7 +33,9 @@ class Committer:
         self._closed = threading.Event()
 
     def __enter__(self) -> Self:
-        threading.Thread(target=self._keep_time, name="foveate-commit", daemon=True).start()
+        threading.Thread(
+            target=self._flush_periodically, name="foveate-commit", daemon=True
+        ).start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -66,7 +68,7 @@ class Committer:
             while self._writes and (len(self._writes) > most_running or self._writes[0].done()):
                 self._on_written(self._writes.popleft().result())
 
-    def _keep_time(self) -> None:
-        """The next block may be long in coming, as when a node is being replaced."""
+    def _flush_periodically(self) -> None:
+        """The next block may take long, as when a node is being replaced."""
         while not self._closed.wait(SECONDS_PER_PART):
             self.flush()

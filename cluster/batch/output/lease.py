@@ -1,4 +1,4 @@
-"""Keeps a second job out of an output folder, in a way that a killed job does not keep up."""
+"""Locks an output folder against a second job. A killed job's lock is released or expires."""
 
 import contextlib
 import itertools
@@ -112,7 +112,7 @@ class _Lease:
 
     def _keep(self) -> None:
         while not self._closed.wait(_RENEWAL_SECONDS):
-            with contextlib.suppress(OSError):  # `check` meets it again, if it lasts
+            with contextlib.suppress(OSError):  # `check` raises it, if it lasts
                 self._renew()
 
 

@@ -1,4 +1,4 @@
-"""Writes part files from tasks, in a way that the next job can stop for certain.
+"""Writes part files from tasks, with a fencing token by which the next job stops them.
 
 A task uploads a draft, checks that its job's token still exists, and moves the draft into place.
 The next job deletes all tokens, then all drafts, and only then reads the folder. So however long

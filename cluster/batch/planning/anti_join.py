@@ -169,7 +169,7 @@ def _keys(roles: ColumnRoles, table: pa.Table) -> pa.Table:
 
 
 def _by_document(keys: pa.Table, count: int) -> list[pa.Table]:
-    """A document's pages meet the error row that it had, if it could once not be opened."""
+    """A document's pages go to the partition of its own id, which an error row may have."""
     return [keys] if count == 1 else partition(keys, _documents(keys["id"]), count)
 
 

@@ -81,13 +81,14 @@ class Delimited(Format):
         else:  # for the message that lists the columns
             header = max(readings, key=lambda header: len(header.cells))
         names = [plain(cell) for cell in header.cells if cell]
-        for name in (name for name in names if names.count(name) > 1 and naming):
-            raise ValueError(f"{file} has two columns named {name!r}: rename one.")
+        if naming and (repeated := [name for name in names if names.count(name) > 1]):
+            raise ValueError(f"{file} has two columns named {repeated[0]!r}: rename one.")
         return header
 
     def _rows(self, file: Location, header: _Header) -> Iterator[tuple[list[Any], int]]:
         width = len(header.cells)
-        line = first_line = header.line + 2
+        first_line = header.line + 2
+        line = first_line
         with text_of(file, self._hints.encoding) as text:
             lines = itertools.islice(bounded_lines(text, file), header.line + 1, None)
             reader = csv.reader(

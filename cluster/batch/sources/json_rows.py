@@ -33,6 +33,11 @@ _TYPES = {
     frozenset({"int", "float"}): pa.float64(),
     frozenset({"strings"}): pa.list_(pa.string()),
 }
+_FIX = 'Give one for each row, such as {"image": "a.jpg"}.'
+_LINES_FIX = (
+    'JSON Lines has one whole object on each line, such as {"image": "a.jpg"}, with no commas or '
+    "comments between them."
+)
 _plain = lru_cache(4096)(plain)
 
 
@@ -91,8 +96,10 @@ class JsonRows(Format):
         return dict(kinds)
 
     def _is_array(self, file: Location) -> bool:
+        if ".json." not in f"{file.name.lower()}.":
+            return False
         with text_of(file, self._encoding) as text:
-            return ".json." in f"{file.name.lower()}." and text.read(2**12).lstrip()[:1] == "["
+            return text.read(2**12).lstrip().startswith("[")
 
     def _objects(self, file: Location) -> Iterator[tuple[int, dict[str, Any], int]]:
         """Each object, with its line or number and its length."""
@@ -102,34 +109,27 @@ class JsonRows(Format):
                 items = _parse(content := text.read(), f"{file}", "Correct it.")
                 for number, item in enumerate(items, 1):
                     if not isinstance(item, dict):
-                        raise ValueError(f"{file}, item {number}, is not a JSON object. {_CURE}")
+                        raise ValueError(f"{file}, item {number}, is not a JSON object. {_FIX}")
                     yield number, item, len(content) // len(items)
                 return
             for number, line in enumerate(bounded_lines(text, file), 1):
                 if line := line.strip().lstrip("\ufeff"):  # files that were joined have several
                     where = f"{file}, line {number},"
-                    record = None if line[0] == "[" else _parse(line, where, _LINES_CURE)
+                    record = None if line[0] == "[" else _parse(line, where, _LINES_FIX)
                     if not isinstance(record, dict):
-                        cure = "Name a JSON array .json." if line[0] == "[" else _LINES_CURE
-                        raise ValueError(f"{where} is not a JSON object. {cure}")
+                        fix = "Name a JSON array .json." if line[0] == "[" else _LINES_FIX
+                        raise ValueError(f"{where} is not a JSON object. {fix}")
                     yield number, record, len(line)
 
 
-_CURE = 'Give one for each row, such as {"image": "a.jpg"}.'
-_LINES_CURE = (
-    'JSON Lines has one whole object on each line, such as {"image": "a.jpg"}, with no commas or '
-    "comments between them."
-)
-
-
-def _parse(text: str, where: str, cure: str) -> Any:
+def _parse(text: str, where: str, fix: str) -> Any:
     try:
         value = _DECODER.decode(text)
         if "\\ud" in text or "\\uD" in text:  # half a surrogate pair is valid JSON, but not text
             json.dumps(value, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
         cause = error if "\n" in text else getattr(error, "msg", error)
-        raise ValueError(f"{where} is not valid JSON ({cause}). {cure}") from None
+        raise ValueError(f"{where} is not valid JSON ({cause}). {fix}") from None
     return value
 
 

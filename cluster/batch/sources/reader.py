@@ -65,7 +65,8 @@ class Reader:
         self._format = source
         self._options = replace(options, inputs=())
         self._parser = RowParser(system_prompt=options.system_prompt)
-        self.roles = roles = ColumnRoles(source, options, taken, first)
+        roles = ColumnRoles(source, options, taken, first)
+        self.roles = roles
         self.has_contents = source.has_contents(roles.images)
         self.has_pages = roles.has_pages
         self.is_numbered = roles.is_numbered or (
@@ -75,7 +76,6 @@ class Reader:
         self._image_root = options.image_root and Location.parse(options.image_root)
         if self._image_root and (self.has_contents or first is None or source.image_columns):
             raise ValueError("--image-root is for the paths in a manifest: leave it out.")
-
         if self.has_pages and (self.has_contents or roles.is_openai_batch):
             raise ValueError(
                 "A page is a row only for documents that are files or URLs. For those inside a "
@@ -112,7 +112,8 @@ class Reader:
             elif page and may_have_pages(images[0]):
                 images = [Page(images[0], page, self._options.dpi)]
             if fault:
-                error = RequestError(fault[0], code=ErrorCode(fault[1]))
+                message, code = fault
+                error = RequestError(message, code=ErrorCode(code))
                 images = []
             elif prompt is None:
                 names = ", ".join(roles.template.columns)

@@ -143,22 +143,22 @@ class ColumnRoles:
     def _match(self, wanted: str) -> str | None:
         return find_column(self._stored.names, wanted)
 
-    def _find(self, wanted: str, flag: str, cure: str = "") -> str:
+    def _find(self, wanted: str, flag: str, fix: str = "") -> str:
         if (found := self._match(wanted)) is None:
             hint = suggestion(wanted, self._stored.names)
-            raise ValueError(f"{self._first} has no column {wanted!r} for {flag}. {hint}{cure}")
+            raise ValueError(f"{self._first} has no column {wanted!r} for {flag}. {hint}{fix}")
         if found in self.names:
             self.names[found] = wanted
         return found
 
-    def _find_text(self, wanted: str, flag: str, cure: str = "") -> str:
-        if (found := self._find(wanted, flag, cure)) not in self.names:
+    def _find_text(self, wanted: str, flag: str, fix: str = "") -> str:
+        if (found := self._find(wanted, flag, fix)) not in self.names:
             raise ValueError(f"The column {wanted!r} holds bytes, and {flag} needs text.")
         return found
 
     def _in_prompt(self, name: str) -> str:
-        cure = f" If the braces are meant as text, write {{{{{name}}}}}."
-        self.prompts.append(self._find_text(name, f"{{{name}}} in the prompt", cure))
+        fix = f" If the braces are meant as text, write {{{{{name}}}}}."
+        self.prompts.append(self._find_text(name, f"{{{name}}} in the prompt", fix))
         return name
 
     def _usual(self, names: Sequence[str], flag: str, what: str) -> str:

@@ -10,18 +10,16 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from foveate.cluster.batch.planning.plan import Plan
-from foveate.cluster.batch.spec import JobSpec
+from foveate.cluster.batch.spec import JobModel, JobSpec
 from foveate.cluster.batch.tasks import Tasks, load
 from foveate.cluster.data.fetching import has_remote_images, has_videos, with_fetched_images
 from foveate.cluster.data.inference import RowRequest
 from foveate.cluster.data.row_settings import JobSampling, with_params
 from foveate.cluster.embedded import shared_ray
 from foveate.models.errors import ModelError
-from foveate.models.files import resolve_files
 from foveate.processors.errors import ErrorCode, RequestError, error_code
 from foveate.processors.layout import PromptSize
 from foveate.processors.processor import PromptProcessor
-from foveate.workers.config.options import EngineOptions
 from foveate.workers.startup import make_builder
 
 logger = logging.getLogger(__name__)
@@ -38,7 +36,8 @@ class Refusals:
 
     def add(self, row_id: str, reason: str) -> None:
         self.count += 1
-        self.first += [(row_id, reason)] * (self.count <= _ROWS_NAMED)
+        if self.count <= _ROWS_NAMED:
+            self.first.append((row_id, reason))
 
 
 @dataclass(slots=True)
@@ -80,7 +79,7 @@ def estimate(spec: JobSpec, on_progress: Callable[[int], object]) -> Estimate:
 
         plan = Plan(spec, tasks, connect, may_defer=True)
         plan.compute(spec.overwrite, spec.retry_errors)
-        processor = _processor(plan.model.options)
+        processor = _processor(plan.model)
         result = Estimate(processor.settings.max_model_len)
         rows = _requests(plan)
         measure = partial(_measure, processor, plan.model.sampling)
@@ -88,19 +87,19 @@ def estimate(spec: JobSpec, on_progress: Callable[[int], object]) -> Estimate:
             for row_id, size in zip(some, threads.map(measure, some.values()), strict=True):
                 result.add(row_id, size)
             on_progress(len(some))
-    result.finished = plan.input_rows - result.rows
+    result.finished = plan.scan.rows - result.rows
     result.skipped_files = plan.source.skipped_files
     return result
 
 
-def _processor(options: EngineOptions) -> PromptProcessor:
+def _processor(model: JobModel) -> PromptProcessor:
     """With the context and the largest image that this machine would have."""
-    builder = make_builder(options, resolve_files)
+    builder = make_builder(model.options, model.resolve)
     processor = builder.processor
     try:
         plan = builder.plan_here()
     except ModelError as error:  # the job itself may be meant for a cluster
-        if not options.max_model_len:
+        if not model.options.max_model_len:
             logger.warning(
                 "Counting with the model's whole context, since on this machine %s", error
             )

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import threading
 import time
 import uuid
@@ -31,14 +32,13 @@ from foveate.cluster.ray_compat import silence_core_worker_log
 from foveate.cluster.ray_utils import error_message
 from foveate.cluster.storage import SourceUnavailable, storage_settings
 from foveate.models.errors import ModelError
-from foveate.models.files import resolve_files
 from foveate.workers.config.options import EngineOptions
 
 logger = logging.getLogger(__name__)
 
 _SMALL_OBJECT_STORE_BYTES = 2**28
 _SMALL_JOB_ROWS = 10**5
-_PATIENCE_SECONDS = 120
+_WARN_AFTER_SECONDS = 120
 
 
 class BatchJob(contextlib.ExitStack):
@@ -52,7 +52,7 @@ class BatchJob(contextlib.ExitStack):
         progress: Progress | None = None,
     ) -> None:
         super().__init__()
-        if (address or "").startswith("ray://"):
+        if (address or os.environ.get("RAY_ADDRESS", "")).startswith("ray://"):
             raise ValueError(
                 "A job runs on a node of its cluster, not over ray://: use `ray job submit -- "
                 "foveate batch ... --address auto`."
@@ -99,7 +99,7 @@ class BatchJob(contextlib.ExitStack):
                 raise ModelError(f"The job cannot go on. {cause}")
             logger.warning("The pipeline failed, and starts again. %s", cause)
             self._make_plan(overwrite=False, retry_errors=False)
-        if not self._has_begun and (plan.retried or not (plan.is_recorded or plan.is_limited)):
+        if not self._has_begun and (plan.retried or not (plan.is_recorded or plan.scan.is_limited)):
             self._begin()
         if self.spec.export_to:
             self._progress.phase(f"Writing {self.spec.export_to}")
@@ -132,7 +132,7 @@ class BatchJob(contextlib.ExitStack):
         left = plan.unanswered
         with contextlib.closing(self._blocks()) as answered, contextlib.ExitStack() as stack:
             for blocks, rows in first_rows.check(answered):
-                if committer is None:  # a model that cannot start has cost no earlier answers
+                if committer is None:  # only now, so a model that cannot start deletes nothing
                     if not self._has_begun:
                         self._begin()
                     number = max(plan.folder.parts, default=-1) + 1
@@ -152,7 +152,7 @@ class BatchJob(contextlib.ExitStack):
         self.total += part
 
     def _begin(self) -> None:
-        """In an order that leaves a folder which can be resumed, wherever it is cut short."""
+        """Prepares the folder for new parts. It can be resumed if a kill interrupts any step."""
         plan = self.plan
         self._check_lease()
         plan.folder.remove(parts=self.spec.overwrite)
@@ -180,7 +180,8 @@ class BatchJob(contextlib.ExitStack):
         scale = self._scale
         options = self._on_this_machine() if self._is_embedded else plan.model.options
         moves_images = plan.reader.has_contents or scale.preprocessors.max_size
-        self._connect(is_small=not moves_images and plan.input_rows <= _SMALL_JOB_ROWS)
+        self._connect(is_small=not moves_images and plan.scan.rows <= _SMALL_JOB_ROWS)
+        plan.model.pin_for_workers()
         pools = ActorPools(options, scale, plan.unanswered)
         if self._is_embedded:
             check_embedded_gpus(pools.gpus_per_replica * scale.replicas.min_size)
@@ -197,14 +198,14 @@ class BatchJob(contextlib.ExitStack):
 
     def _on_this_machine(self) -> EngineOptions:
         """Fetches the weights here, where a download has a terminal for its progress."""
-        options = self.plan.model.options
-        files = self.plan.model.files
+        model = self.plan.model
+        files = model.files
         if not files.has_weights:
             from foveate.workers.startup import fetch_if_it_fits
 
             self._progress.phase("Fetching the model")
-            files = fetch_if_it_fits(options, resolve_files).files
-        return replace(options, model=str(files.adapter or files.folder), revision=None)
+            files = fetch_if_it_fits(model.options, model.resolve).files
+        return replace(model.options, model=str(files.adapter or files.folder), revision=None)
 
     @contextlib.contextmanager
     def _watching_start(self, job: JobContext) -> Iterator[None]:
@@ -213,7 +214,7 @@ class BatchJob(contextlib.ExitStack):
         ended = threading.Event()
 
         def watch() -> None:
-            deadline = time.monotonic() + _PATIENCE_SECONDS
+            deadline = time.monotonic() + _WARN_AFTER_SECONDS
             while not job.is_ready():
                 if ended.wait(0.2):
                     return
@@ -225,7 +226,7 @@ class BatchJob(contextlib.ExitStack):
                         "the cluster, which has %g GPUs and %g CPUs free.",
                         *(free.get(name, 0) for name in ("GPU", "CPU")),
                     )
-            self._progress.start(plan.input_rows - plan.unanswered, plan.input_rows)
+            self._progress.start(plan.scan.rows - plan.unanswered, plan.scan.rows)
             while not ended.wait(1):
                 self._progress.advance(0)
 

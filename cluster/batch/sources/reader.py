@@ -65,7 +65,8 @@ class Reader:
         self._format = source
         self._options = replace(options, inputs=())
         self._parser = RowParser(system_prompt=options.system_prompt)
-        self.roles = roles = ColumnRoles(source, options, taken, first)
+        roles = ColumnRoles(source, options, taken, first)
+        self.roles = roles
         self.has_contents = source.has_contents(roles.images)
         self.has_pages = roles.has_pages
         self.is_numbered = roles.is_numbered or (
@@ -75,7 +76,6 @@ class Reader:
         self._image_root = options.image_root and Location.parse(options.image_root)
         if self._image_root and (self.has_contents or first is None or source.image_columns):
             raise ValueError("--image-root is for the paths in a manifest: leave it out.")
-
         if self.has_pages and (self.has_contents or roles.is_openai_batch):
             raise ValueError(
                 "A page is a row only for documents that are files or URLs. For those inside a "
@@ -112,7 +112,8 @@ class Reader:
             elif page and may_have_pages(images[0]):
                 images = [Page(images[0], page, self._options.dpi)]
             if fault:
-                error = RequestError(fault[0], code=ErrorCode(fault[1]))
+                message, code = fault
+                error = RequestError(message, code=ErrorCode(code))
                 images = []
             elif prompt is None:
                 names = ", ".join(roles.template.columns)
@@ -169,11 +170,11 @@ class Reader:
     def where(self, unit: Unit, place: int | None) -> str:
         return "the input" if place is None else f"{unit.file}, {self._format.place_name} {place}"
 
-    def unused_column_warnings(self, first: pa.Table, model: str) -> list[str]:
+    def unused_column_warnings(self, first: pa.Table) -> list[str]:
         """About the columns that look like input to the model but are not sent to it."""
         roles = self.roles
         if roles.is_openai_batch:
-            return _model_warnings(first["body"][0].as_py(), model)
+            return _model_warnings(first["body"][0].as_py(), self._options)
         stored = (*roles.images, *roles.ids, *roles.prompts)
         used = {
             "id",
@@ -279,13 +280,15 @@ class Reader:
         return ids
 
 
-def _model_warnings(body: str | None, model: str) -> list[str]:
+def _model_warnings(body: str | None, options: InputOptions) -> list[str]:
+    model = options.model
     try:
         named = json.loads(body or "{}").get("model", model)
     except (ValueError, AttributeError):  # the row gets an error
         return []
-    message = f"The first request names the model {named!r}, but {model} answers: set --model."
-    return [message] * (named != model)
+    if named in (model, *options.adapters):
+        return []
+    return [f"The first request names the model {named!r}, but {model} answers: set --model."]
 
 
 def _as_written(table: pa.Table, names: list[str]) -> list[list[str]]:

@@ -69,6 +69,7 @@ def test_four_workers_on_two_nodes_start_together_from_cold_caches(
     hub.delay = 0.05
     with nodes.job():
         wait_until(lambda: not drivers())  # those of earlier tests on the shared cluster
+        earlier = ray._private.state.actors().keys()
         for _ in range(rounds):
             nodes.empty_caches()
             hub.downloads.clear()
@@ -83,7 +84,13 @@ def test_four_workers_on_two_nodes_start_together_from_cold_caches(
             assert {name for _, name in hub.downloads} == {
                 path.name for path in toy.iterdir() if "witness" not in path.name
             }
-            assert len(drivers()) == 2
+            # Exited drivers count too: an idle one exits while slow replicas still answer.
+            started = {
+                (actor["Address"]["NodeID"], actor["Name"])
+                for actor_id, actor in ray._private.state.actors().items()
+                if actor["ActorClassName"] == "NodeDriver" and actor_id not in earlier
+            }
+            assert sorted(node for node, name in started if name) == sorted([*nodes.homes][1:])
 
 
 def test_without_the_drivers_runtime_env_a_worker_cannot_import_the_code(nodes, witnessed):
@@ -175,6 +182,20 @@ def test_the_revision_is_pinned_for_a_job(nodes, hub, tiny, tiny_cases, tmp_path
             check_together(llm, tiny_cases)
     with nodes.job(HF_ENDPOINT=hub.url):
         assert resolve_on_local_node(NodeClient(), request).commits == {"acme/tiny": second}
+
+
+@pytest.mark.slow
+def test_a_relative_download_dir_starts_at_the_engines_folder(
+    nodes, hub, tiny, tiny_cases, tmp_path, monkeypatch
+):
+    hub.publish("acme/tiny", tiny)
+    monkeypatch.chdir(tmp_path)
+    with (
+        nodes.job(HF_ENDPOINT=hub.url),
+        LLM("acme/tiny", download_dir="downloads", dtype="float32") as llm,
+    ):
+        check_together(llm, tiny_cases)
+    assert list(tmp_path.glob("downloads/models--acme--tiny/snapshots/*/model.safetensors"))
 
 
 def test_a_truncated_download_is_never_used(nodes, hub, tiny, tiny_cases):

@@ -21,6 +21,7 @@ def text_of(tiny, expected):
     return tokenizer.decode(expected.token_ids, skip_special_tokens=True)
 
 
+@pytest.mark.slow
 def test_two_ranks(nodes, paddle):
     options = {"dtype": "float32", "tensor_parallel_size": 2, "max_num_batched_tokens": 64}
     with nodes.job(), LLM(paddle.folder, **options) as llm:

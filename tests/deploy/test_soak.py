@@ -11,6 +11,7 @@ from foveate import SamplingParams
 from tests.support.pictures import encoded, picture
 from tests.support.server import about, data_url
 
+REQUESTS = 2000
 CLIENTS, ROUNDS, TOKENS = 32, 4, 16
 SIDES = (1, 20, 64, 200, 640)
 
@@ -59,8 +60,8 @@ def assert_equals_offline(llm, answers):
         assert len(tokens) == TOKENS and tokens[:tie] == output.outputs[0].token_ids[:tie]
 
 
-@pytest.mark.parametrize("count", [240, pytest.param(2000, marks=pytest.mark.slow)])
-def test_soak(server, long_context_llm, count):
+@pytest.mark.slow
+def test_soak(server, long_context_llm):
     def server_errors():
         samples = server.samples("http_responses_total")
         return sum(sample.value for sample in samples if sample.labels["status"] >= "500")
@@ -68,15 +69,15 @@ def test_soak(server, long_context_llm, count):
     processes = [*server.replicas("tiny"), *server.replicas("gateway"), *server.processes("Proxy")]
     answers, memory, errors = {}, [], server_errors()
     with ThreadPoolExecutor(CLIENTS) as pool:
-        for first in range(0, count, count // ROUNDS):
-            numbers = range(first, first + count // ROUNDS)
+        for first in range(0, REQUESTS, REQUESTS // ROUNDS):
+            numbers = range(first, first + REQUESTS // ROUNDS)
             answers |= zip(numbers, pool.map(lambda n: send(server, n), numbers), strict=True)
             server.wait_until_idle("tiny")  # so every KV block is free
             memory.append(sum(process.memory_full_info().uss for process in processes) / 2**20)
     print("MiB after each round:", [round(size) for size in memory])
     assert len(processes) == 3 and server_errors() == errors
     good = {number: tokens for number, tokens in answers.items() if tokens is not None}
-    assert len(good) == count * 8 // 10
+    assert len(good) == REQUESTS * 8 // 10
     assert_equals_offline(long_context_llm, good)
-    # The bodies of the slow variant's second half alone are about 100 MiB.
+    # The bodies of the second half alone are about 100 MiB.
     assert memory[-1] - memory[1] < 40

@@ -99,7 +99,8 @@ def test_json_lines_in_a_bucket(bucket, tiny):
         assert job.written.rows == written
 
 
-@pytest.mark.parametrize("where", ["cluster", pytest.param("embedded", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["cluster", "embedded"])
 def test_a_job_from_and_to_s3_with_preprocessors(bucket, flags, texts, where, request):
     if where == "cluster":
         flags += ["--address", request.getfixturevalue("cpu_node").address]

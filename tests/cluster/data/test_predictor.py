@@ -66,7 +66,8 @@ class TestOnRay:
         assert got == {name: text_for(image) for name, image in IMAGES.items()}
         assert len(rows[0]) == 2 + len(OUTPUT_SCHEMA)
 
-    @pytest.mark.parametrize("preprocessors", [0, pytest.param(1, marks=pytest.mark.slow)])
+    @pytest.mark.slow
+    @pytest.mark.parametrize("preprocessors", [0, 1])
     def test_with_apply_a_slow_row_delays_no_other_batch(
         self, cluster, arguments, text_for, tmp_path, preprocessors
     ):

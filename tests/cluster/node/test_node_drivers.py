@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from itertools import cycle, islice
 
 import pytest
 import ray
@@ -93,6 +94,7 @@ def test_four_workers_on_two_nodes_start_together_from_cold_caches(
             assert sorted(node for node, name in started if name) == sorted([*nodes.homes][1:])
 
 
+@pytest.mark.slow
 def test_without_the_drivers_runtime_env_a_worker_cannot_import_the_code(nodes, witnessed):
     @ray.remote(num_cpus=0)
     class Reader:
@@ -114,9 +116,9 @@ def test_without_the_drivers_runtime_env_a_worker_cannot_import_the_code(nodes, 
         assert ray.get(configured.side.remote(config)) == 16
 
 
-@pytest.mark.parametrize("times", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("runs", [1, pytest.param(4, marks=pytest.mark.slow)])
 def test_map_batches_with_two_ranks_on_two_nodes_runs_again_in_one_driver(
-    nodes, hub, witnessed, tiny_cases, tiny_reference, tmp_path, times
+    nodes, hub, witnessed, tiny_cases, tiny_reference, tmp_path, runs
 ):
     case, expected = few_cases()[0], tiny_cases[0]
     options = {"tensor_parallel_size": 2, "trust_remote_code": True, "dtype": "float32"}
@@ -136,7 +138,8 @@ def test_map_batches_with_two_ranks_on_two_nodes_runs_again_in_one_driver(
     text = tiny_reference.processor.decode(expected.token_ids, skip_special_tokens=True)
     hub.publish("acme/witnessed", witnessed)
     with nodes.job():
-        for predictor, given in [(LLMImagePredictor, arguments), (UserPredictor, None)] * times:
+        predictors = cycle([(LLMImagePredictor, arguments), (UserPredictor, None)])
+        for predictor, given in islice(predictors, runs):
             shutil.rmtree(tmp_path / "witness")
             (tmp_path / "witness").mkdir()
             rows = (

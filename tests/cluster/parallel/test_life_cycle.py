@@ -234,10 +234,9 @@ exec(input())
     ("on_cluster", "ending"),
     [
         (False, "exit"),
-        (True, "kill"),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
-            for case in [(False, "close"), (False, "kill"), (True, "exit")]
+            for case in [(False, "close"), (False, "kill"), (True, "exit"), (True, "kill")]
         ),
     ],
 )

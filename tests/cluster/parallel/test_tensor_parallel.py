@@ -19,7 +19,7 @@ from tests.support.clusters import pids_of, worker_group_of
 from tests.support.gpu import overlapping_llm
 from tests.support.pictures import photograph
 
-QUICK = {"deepseek_vl2_small": 3, "deepseek_vl2_tiny": 2, "h2ovl_2b": 3, "phi35_vision": 2}
+QUICK = {"deepseek_vl2_small": 3, "phi35_vision": 2}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -30,7 +30,7 @@ def job(nodes):
 
 @pytest.mark.parametrize(
     ("name", "size"),
-    [  # the default tier has each kind of layer once
+    [  # the default tier has latent attention, experts and dense layers
         pytest.param(name, size, marks=[pytest.mark.slow] * (QUICK.get(name) != size))
         for name in NAMES
         for size in (2, 3)
@@ -42,6 +42,7 @@ def test_the_reference_cases(checkpoint_of, name, size):
         check_with_drafts(llm, load_cases(CARRIED / name)[:1])
 
 
+@pytest.mark.slow
 def test_lora_adapters_on_two_ranks_and_after_they_restart(tiny, tiny_cases, adapters):
     with LLM(tiny, dtype="float32", tensor_parallel_size=2, enable_lora=True) as llm:
         check_interleaved(llm, tiny_cases, adapters)

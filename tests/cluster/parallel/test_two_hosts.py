@@ -62,6 +62,7 @@ def test_an_interface_that_the_user_set_is_used(hosts, tiny):
     assert f"{FAST_NETWORK}.2" in hosts[0].call(peers_of_rank_0)
 
 
+@pytest.mark.slow
 def test_a_folder_that_is_missing_or_differs_names_the_node(hosts, tiny, tmp_path):
     first, second = hosts
     here, there = tmp_path / "here", tmp_path / "there"

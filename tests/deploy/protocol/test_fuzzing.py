@@ -27,7 +27,7 @@ def assert_no_server_error(response):
     "path", [CHAT, "/v1/completions", "/v1/responses", "/tokenize", "/detokenize"]
 )
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode)
-@pytest.mark.parametrize("examples", [40, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [15, pytest.param(1000, marks=pytest.mark.slow)])
 def test_schemathesis_finds_no_server_error(server, path, mode, examples):
     schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
     operation, statuses = schema[path]["POST"], set()

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from foveate.models.kernels.datatypes import LayerCache, PagedBatch
 from foveate.models.kernels.gpu.fp8 import readable, widened
-from foveate.models.kernels.gpu.launch import GpuProperties, ceil_div, power_of_two
+from foveate.models.kernels.gpu.launch import GpuProperties, ceil_div, dot_size, front_size
 
 LOG2_E = 1.4426950408889634
 _SPAN = tl.constexpr(128)  # keys in a split are a multiple of this, which every tile size divides
@@ -227,8 +227,8 @@ def paged_attention(
     is_latent = value_size < size
     if not keys.is_contiguous() or keys.stride() != cache.values.stride() or tables.stride(1) != 1:
         raise ValueError("expected contiguous pages, with values laid out as the keys are")
-    front = value_size if is_latent else max(1 << size.bit_length() - 1, min(size, 16))
-    columns = [max(16, power_of_two(piece)) for piece in (front, size - front)]  # tl.dot needs 16
+    front = value_size if is_latent else front_size(size)
+    columns = (dot_size(front), dot_size(size - front))
     sequences, table_width = tables.shape
     group = heads // kv_heads
     # Triton does not pipeline an FP8 tile that is widened for two products, so that is read twice.

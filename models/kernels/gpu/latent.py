@@ -8,7 +8,7 @@ from foveate.models.kernels.datatypes import LayerCache, PagedBatch, PartialAtte
 from foveate.models.kernels.fp8 import as_bytes
 from foveate.models.kernels.gpu.attention import LOG2_E, Tile, count_tiles, locate
 from foveate.models.kernels.gpu.fp8 import widened
-from foveate.models.kernels.gpu.launch import GpuProperties, power_of_two
+from foveate.models.kernels.gpu.launch import GpuProperties, dot_size
 
 
 @triton.jit(do_not_specialize=["sequences", "prefix_head_stride"])
@@ -86,17 +86,17 @@ def expanded_attention(
     tokens, heads, _ = nope.shape
     sequences = len(batch.lengths)
     sizes = [part.shape[2] for part in (nope, rotary, values)]
-    columns = [max(16, power_of_two(size)) for size in sizes]  # tl.dot needs 16
     # Gathered here, since a load through the slots would halve the depth of the kernel's pipeline.
-    rotary_keys = as_bytes(cache.keys).flatten(0, 2)[:, -sizes[1] :].index_select(0, batch.slots)
-    out = nope.new_empty(tokens, heads * sizes[2])
+    rotary_keys = as_bytes(cache.keys).flatten(0, 2)[:, -rotary.shape[2] :]
+    rotary_keys = rotary_keys.index_select(0, batch.slots)
+    out = nope.new_empty(tokens, heads * values.shape[2])
     for decode in (True, False):
         tile = _choose_tile(gpu, nope, decode)
         expanded_kernel[(count_tiles(tokens, sequences, 1, tile, decode), heads)](
             nope, rotary, expanded.contiguous(), rotary_keys, values, prefix.log_sums, out,
             batch.query_starts, batch.lengths, batch.key_ends, sequences,
             *nope.stride()[:2], *rotary.stride()[:2], *values.stride()[:2], scale * LOG2_E,
-            *sizes, *columns, tile.rows, tile.keys, decode,
+            *sizes, *map(dot_size, sizes), tile.rows, tile.keys, decode,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
     return out

@@ -10,6 +10,7 @@ import torch
 
 # By card, and then by the key of a launch: the fields of its tile that `benchmarks.gpu` changed.
 TUNED_TILES = Path(__file__).with_name("tuned_tiles.json")
+MIN_DOT_SIZE = 16  # of each dimension of `tl.dot`
 _ELEMENTS_PER_PROGRAM = 4096
 
 AnyTile = TypeVar("AnyTile", bound=NamedTuple)
@@ -49,6 +50,16 @@ def ceil_div(total: int, part: int) -> int:
 
 def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
+
+
+def dot_size(least: int) -> int:
+    """The smallest dimension of a `tl.dot` that has room for this many numbers."""
+    return max(MIN_DOT_SIZE, power_of_two(least))
+
+
+def front_size(head_size: int) -> int:
+    """The first of a head's two pieces: the largest power of two in it, or all of a small head."""
+    return max(1 << head_size.bit_length() - 1, min(head_size, MIN_DOT_SIZE))
 
 
 def rows_per_program(columns: int) -> int:

@@ -5,9 +5,8 @@ import triton.language as tl
 from torch import Tensor, float32
 
 from foveate.models.kernels.datatypes import LoraMatrices
-from foveate.models.kernels.gpu.launch import ceil_div, power_of_two
+from foveate.models.kernels.gpu.launch import MIN_DOT_SIZE, ceil_div, dot_size
 
-_MIN_DOT_SIZE = 16
 _DEPTH = 64
 _COLUMNS = 64
 # With few rows, one program for each adapter would read all of A alone.
@@ -80,8 +79,8 @@ def add_lora(x: Tensor, product: Tensor, lora: LoraMatrices) -> None:
     slots, parts, max_rank, inputs = lora.a.shape
     has_few_rows = rows <= _SPLIT_UP_TO_ROWS
     splits = _SPLITS if has_few_rows else 1
-    ranks = max(_MIN_DOT_SIZE, power_of_two(max_rank))
-    tile_rows = _MIN_DOT_SIZE if has_few_rows or ranks > 64 else 64
+    ranks = dot_size(max_rank)
+    tile_rows = MIN_DOT_SIZE if has_few_rows or ranks > 64 else 64
     tiles = ceil_div(rows, tile_rows)
     reduced = x.new_empty(rows, parts, splits, ranks, dtype=float32)
     sizes = (parts, lora.slot_stride, splits, tile_rows, ranks)

@@ -188,6 +188,20 @@ def test_a_token_with_nan_gets_valid_experts_and_affects_no_other(sigmoid):
     )
 
 
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_an_image_that_overflows_affects_no_other(value):
+    """All three images and the padding share a tile."""
+    lengths = [8, 12, 8, 1, 1]
+    reach = torch.tensor([(n, length - 1 - n) for length in lengths for n in range(length)])
+    qkv = torch.randn(len(reach), 3 * 24).to(HALF)
+    qkv[10, 2 * 24 :] = value
+    result = gpu_kernels(HALF).segment_attention(qkv.to(DEVICE), reach.to(DEVICE), 1).cpu()
+    assert not result[8:20].isfinite().any()
+    others = [*range(8), *range(20, 30)]
+    expected = REFERENCE.packed_attention(qkv[others].float(), [8, 8, 1, 1], 1)
+    assert relative_error(result[others], expected) <= TOLERANCES[HALF]
+
+
 def test_the_sort_by_expert_is_stable_across_its_passes():
     from foveate.models.kernels.gpu.experts import sort_by_expert
 

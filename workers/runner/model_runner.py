@@ -70,6 +70,7 @@ class ModelRunner(Executor):
         self.tower = TowerRunner(model, kernels, tp_group)
         self.graphs = Graphs("sequences", self._decode, kernels, tp_group)
         self.prefill_graphs = Graphs("tokens", self._prefill, kernels, tp_group)
+        self._graph_length = 0  # that their block tables cover: any sequence, or any padding
         self._ran_out_of_memory = False
         self._forward: _Forward | None = None
         self._launched: deque[_Launched] = deque()
@@ -95,8 +96,8 @@ class ModelRunner(Executor):
             if not can_capture:
                 logger.warning("Steps run without CUDA graphs, which need the GPU kernels.")
                 return
-            longest = max(max_model_len, max_tokens)
-            self._padding = replace(self._padding, max_rows=max_rows, max_length=longest)
+            self._padding = replace(self._padding, max_rows=max_rows)
+            self._graph_length = max(max_model_len, max_tokens)
             # The largest come first, since all share a pool. A failure may free the pool.
             shared = capturer or CudaGraphCapturer()
             sizes = token_sizes(max_tokens)
@@ -295,4 +296,5 @@ class ModelRunner(Executor):
     def _example_inputs(self, example: Example) -> dict[str, Tensor]:
         chunks, sampled_chunks, block_updates = example
         self._tables.update(block_updates)
-        return self._decoder_inputs(chunks, chunks, sampled_chunks, self._padding.max_length)[0]
+        inputs, _ = self._decoder_inputs(chunks, chunks, sampled_chunks, self._graph_length)
+        return inputs

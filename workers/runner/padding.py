@@ -53,7 +53,7 @@ class Padded(NamedTuple):
 class Example(NamedTuple):
     chunks: list[Chunk]
     sampled_chunks: list[int]
-    block_updates: list[BlockUpdate]
+    block_updates: Sequence[BlockUpdate] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -62,7 +62,6 @@ class Padding:
     block_size: int
     groups: int = 1
     max_rows: int = 0  # of the logits
-    max_length: int = 0  # of a sequence or a padding chunk
 
     @property
     def spare_block(self) -> int:
@@ -93,7 +92,7 @@ class Padding:
 
     def decode_examples(self, size: int) -> Iterator[Example]:
         """As `cuda_graphs.Examples`. They write to the cache, so they must precede any step."""
-        yield Example([blank(1)] * size, list(range(size)), self._widen())
+        yield Example([blank(1)] * size, list(range(size)))
         live = min(size, self.blocks)
         updates = [update for row in range(live) for update in self._tables(1 + row, [row])]
         for start in range(min(2, self.block_size)):
@@ -102,7 +101,7 @@ class Padding:
 
     def prefill_examples(self, size: int) -> Iterator[Example]:
         rows = min(size, self.max_rows)
-        yield Example(self._filled(blank(size), size), [0] * rows, self._widen())
+        yield Example(self._filled(blank(size), size), [0] * rows)
         tokens = min(size - 1, self.blocks * self.block_size, 2 * self.block_size + 1)
         chunk = Chunk([1 + n % 7 for n in range(tokens)], 0, seq_index=1)
         updates = self._tables(1, range(-(-tokens // self.block_size)))
@@ -119,10 +118,6 @@ class Padding:
         padded = self.for_prefill([chunk], [size])
         assert padded is not None
         return padded.chunks
-
-    def _widen(self) -> list[BlockUpdate]:
-        """Makes the tables as wide as the longest sequence's, since a graph's cannot grow."""
-        return [BlockUpdate(0, 0, (self.max_length - 1) // self.block_size, [self.spare_block])]
 
 
 def _one_per_token(chunk: Chunk) -> list[Chunk]:

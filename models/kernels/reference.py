@@ -13,10 +13,10 @@ from torch.nn import functional
 from foveate.models.kernels import (
     delta,
     fp8,
-    nucleus,
     quantized,
     reference_attention,
     reference_latent,
+    reference_sampling,
 )
 from foveate.models.kernels.datatypes import (
     Activation,
@@ -34,7 +34,7 @@ from foveate.models.kernels.reference_attention import attend_segments, rotate
 
 __all__ = [
     "Activation", "HeadNorm", "Kernels", "LatentHeads", "LayerCache", "PackedMatrix", "PagedBatch",
-    "Replayer", "Routing", "attend_segments", "rotate",
+    "Replayer", "Routing",
 ]  # fmt: skip
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -62,6 +62,7 @@ class Kernels:
     paged_attention = staticmethod(reference_attention.paged_attention)
     prefix_attention = staticmethod(reference_latent.prefix_attention)
     expanded_attention = staticmethod(reference_latent.expanded_attention)
+    add_gumbel_noise = staticmethod(reference_sampling.add_gumbel_noise)
 
     def __post_init__(self) -> None:
         self.kv_dtype = self.dtype
@@ -252,19 +253,13 @@ class Kernels:
         mixed = (outputs.view(*chosen.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
         return mixed if residual is None else mixed.add_(residual)
 
-    def add_gumbel_noise(self, logits: Tensor, seeds: Tensor) -> Tensor:
-        """Makes each row's argmax a sample. A row's noise depends on its seed alone."""
-        bits = _philox(seeds[:, None], torch.arange(logits.shape[1], device=logits.device))
-        uniform = ((bits >> 9).float() + 0.5) / 2**23  # exact, and never 0 or 1
-        return logits - uniform.log_().neg_().log_()
-
     def nucleus_argmax(self, scores: Tensor, noisy: Tensor, top_p: Tensor) -> Tensor:
         """Each row's largest entry of `noisy`, among the tokens that top-p keeps of `scores`.
 
         A row's best score is 0, and of equal scores the lowest id ranks first. `top_p` is [rows].
         A row with NaN gives any valid id.
         """
-        return nucleus.nucleus_argmax(scores, noisy, top_p, self.argmax)
+        return reference_sampling.nucleus_argmax(scores, noisy, top_p, self.argmax)
 
     def argmax(self, logits: Tensor) -> Tensor:
         """Each row's first largest entry. NaN counts as the largest."""
@@ -295,20 +290,3 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     x32 = x.float()
     normed = x32 * torch.rsqrt(x32.square().mean(-1, keepdim=True) + eps)
     return (weight * normed.to(weight.dtype)).to(x.dtype)  # the weight may be float32
-
-
-def _philox(key: Tensor, counter: Tensor) -> Tensor:
-    """The first word of Philox4x32-10 (Salmon et al., 2011). Each word is held in an int64."""
-    mask = 2**32 - 1
-    a = counter
-    b, c, d = counter.new_zeros(3, *counter.shape)
-    for step in range(10):
-        low = (key + step * 0x9E3779B9) & mask
-        high = ((key >> 32) + step * 0xBB67AE85) & mask
-        first = a * 0xD2511F53  # a product may wrap around, which keeps its bits
-        second = c * 0xCD9E8D57
-        a = (second >> 32 & mask) ^ b ^ low
-        b = second & mask
-        c = (first >> 32 & mask) ^ d ^ high
-        d = first & mask
-    return a

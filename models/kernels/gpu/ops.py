@@ -8,22 +8,23 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from foveate.models.kernels.datatypes import LoraMatrices, PartialAttention
+from foveate.models.kernels.datatypes import (
+    Activation,
+    LatentHeads,
+    LayerCache,
+    LoraMatrices,
+    PackedMatrix,
+    PagedBatch,
+    PartialAttention,
+)
 from foveate.models.kernels.fp8 import FP8, takes_fp8_inputs
 from foveate.models.kernels.gpu import attention, delta, experts, latent, nucleus, rotary, rowwise
 from foveate.models.kernels.gpu.launch import GpuProperties
 from foveate.models.kernels.gpu.lora import add_lora
 from foveate.models.kernels.gpu.matmul import Groups, matmul
 from foveate.models.kernels.gpu.segment_attention import segment_attention
-from foveate.models.kernels.reference import (
-    Activation,
-    Kernels,
-    LatentHeads,
-    LayerCache,
-    PackedMatrix,
-    PagedBatch,
-    attend_segments,
-)
+from foveate.models.kernels.reference import Kernels
+from foveate.models.kernels.reference_attention import attend_segments
 
 # Not cuDNN's, which builds a new plan for each shape. MATH builds a square matrix, but torch
 # takes it only for a head size that the others lack, which no published tower has.

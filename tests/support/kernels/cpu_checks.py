@@ -11,7 +11,8 @@ from foveate.models.kernels.cpu import ops
 from foveate.models.kernels.cpu.addresses import RESAMPLE
 from foveate.models.kernels.cpu.ops import CpuKernels
 from foveate.models.kernels.quantized import QuantizedWeight, Scheme, pack_int4, quantize
-from foveate.models.kernels.reference import Kernels, LayerCache, PagedBatch, rotate
+from foveate.models.kernels.reference import Kernels, LayerCache, PagedBatch
+from foveate.models.kernels.reference_attention import rotate
 
 CPU = torch.device("cpu")
 REFERENCE = Kernels(CPU, torch.float32)

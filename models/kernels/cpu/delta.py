@@ -1,24 +1,15 @@
 """Python bindings of the gated delta-net's C++ kernels."""
 
-from abc import ABC, abstractmethod
-
 import torch
 from torch import Tensor
 
 from foveate.models.kernels.cpu.addresses import ACTIVATIONS, CONV, DELTA_RULE, GATE, address
+from foveate.models.kernels.cpu.calls import ExtensionKernels
+from foveate.models.kernels.datatypes import Activation
 from foveate.models.kernels.delta import Decay, GateActivation, RecurrentCache, StateBatch
-from foveate.models.kernels.reference import Activation, Kernels
 
 
-class DeltaKernels(Kernels, ABC):
-    """A part of `CpuKernels`."""
-
-    @abstractmethod
-    def _call(self, *call: float) -> None: ...
-
-    @abstractmethod
-    def _empty(self, *shape: int) -> Tensor: ...
-
+class DeltaKernels(ExtensionKernels):
     def causal_conv(
         self,
         x: Tensor,

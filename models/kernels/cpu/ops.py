@@ -1,8 +1,7 @@
 """Python bindings of the C++ kernels, which take and give float32 whatever their arithmetic."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -24,34 +23,16 @@ from foveate.models.kernels.cpu.addresses import (
     paged,
 )
 from foveate.models.kernels.cpu.delta import DeltaKernels
-from foveate.models.kernels.cpu.memory import TensorPool
 from foveate.models.kernels.cpu.packing import LAYOUTS, CpuMatrix, InstructionSet, Packer
-from foveate.models.kernels.cpu.replay import CpuReplayer, Recording
-from foveate.models.kernels.datatypes import LoraMatrices
-from foveate.models.kernels.quantized import QuantizedWeight
-from foveate.models.kernels.reference import (
+from foveate.models.kernels.datatypes import (
     Activation,
     HeadNorm,
     LayerCache,
+    LoraMatrices,
     PackedMatrix,
     PagedBatch,
 )
-
-_MIN_POOLED_ROWS = 128
-# Given contiguous tensors, these touch values only through `_call`, so the replay check skips their
-# bodies. A kernel that is not listed prevents replay.
-_REPLAYABLE = (
-    "linear",
-    "add_lora",
-    "layer_norm",
-    "rotate_and_cache",
-    "paged_attention",
-    "rotate_packed",
-    "packed_attention",
-    "causal_conv",
-    "delta_rule",
-    "gate",
-)
+from foveate.models.kernels.quantized import QuantizedWeight
 
 
 def instruction_sets() -> list[str]:
@@ -60,6 +41,11 @@ def instruction_sets() -> list[str]:
 
 
 class CpuKernels(DeltaKernels):
+    _REPLAYABLE = (
+        "linear", "add_lora", "layer_norm", "rotate_and_cache", "paged_attention", "rotate_packed",
+        "packed_attention", "causal_conv", "delta_rule", "gate",
+    )  # fmt: skip
+
     def __init__(
         self,
         threads: int,
@@ -72,8 +58,8 @@ class CpuKernels(DeltaKernels):
 
         `int8_attention` is for the tower's.
         """
-        super().__init__(torch.device("cpu"), torch.float32)
         index = instruction_sets().index(instruction_set) if instruction_set else 0
+        super().__init__(functools.partial(_cpu.run, index, threads))
         chosen = InstructionSet(*_cpu.instruction_sets()[index])
         self.name = chosen.name
         if bfloat16:
@@ -81,46 +67,7 @@ class CpuKernels(DeltaKernels):
         self.kv_dtype = torch.bfloat16 if bfloat16 else torch.float32
         self._panel = chosen.panel
         self._int8_attention = int8_attention
-        self._run = functools.partial(_cpu.run, index, threads)
         self._pack = Packer(chosen, self._run, bfloat16)
-        self._pool: TensorPool | None = None
-        self._recording: Recording | None = None
-
-    @contextmanager
-    def reusing_memory(self) -> Iterator[None]:
-        self._pool = TensorPool()
-        try:
-            yield
-        finally:
-            self._pool = None
-
-    def replayer(self, function: Callable[..., Tensor], kept_rows: int = 0) -> CpuReplayer:
-        return CpuReplayer(function, self._recording_into, self._run, kept_rows)
-
-    @contextmanager
-    def _recording_into(self, recording: Recording) -> Iterator[None]:
-        """Wraps the kernels only while recording, so that other steps pay nothing for the check."""
-        self._recording = recording
-        for name in _REPLAYABLE:
-            setattr(self, name, functools.partial(recording.call_kernel, getattr(self, name)))
-        try:
-            yield
-        finally:
-            self._recording = None
-            for name in _REPLAYABLE:
-                delattr(self, name)
-
-    def _call(self, *call: float) -> None:
-        self._run([call])
-        if self._recording:
-            self._recording.calls.append(call)
-
-    def _empty(self, *shape: int) -> Tensor:
-        if self._recording:
-            return self._recording.pool.empty(shape)
-        if self._pool and shape[0] >= _MIN_POOLED_ROWS:
-            return self._pool.empty(shape)
-        return torch.empty(shape, dtype=torch.float32, device=self.device)
 
     def pack(
         self, weight: Tensor | QuantizedWeight, bias: Tensor | None = None, gated: bool = False
@@ -137,9 +84,9 @@ class CpuKernels(DeltaKernels):
     ) -> Tensor:
         x = x.contiguous()
         rows = x.shape[0]
-        groups, panels, _, panel = matrix.weight.shape
-        if not isinstance(matrix, CpuMatrix) or panel != self._panel:
+        if not isinstance(matrix, CpuMatrix) or matrix.weight.shape[3] != self._panel:
             raise ValueError(f"this matrix was not packed for {self.name}")
+        groups, panels, _, _ = matrix.weight.shape
         weight, scales, bias, *quantization = matrix.arguments
         out = self._empty(rows, matrix.outputs)
         self._call(

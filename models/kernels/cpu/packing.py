@@ -103,9 +103,10 @@ class Packer:
         rows, inputs = weight.shape[-2:]
         if bias is not None:
             bias = self._panels(bias.float().view(rows, 1), gated)
-        common = (bias, inputs, rows // 2 if gated else rows, gated)
+        outputs = rows // 2 if gated else rows
         if isinstance(weight, Tensor):
-            return self._unquantized(weight, common)
+            values, layout, span = self._unquantized(weight, gated)
+            return CpuMatrix(values, bias, inputs, outputs, gated, layout=layout, span=span)
 
         scheme = weight.scheme
         layout = Layout.FLOAT8 if scheme.weights == "fp8" else Layout.INT8
@@ -127,15 +128,13 @@ class Packer:
             )
         values = self._panels(weight.values, gated, layout, depth, norms)
         return CpuMatrix(
-            values, *common, scheme, scales, zeros, layout=layout, group_size=group_size,
-            span=span, parts=_PARTS.get(scheme.activations, _EXACT_PARTS),
+            values, bias, inputs, outputs, gated, scheme, scales, zeros, layout=layout,
+            group_size=group_size, span=span, parts=_PARTS.get(scheme.activations, _EXACT_PARTS),
             norms=None if norms is None else norms.amax((0, 1)),
         )  # fmt: skip
 
-    def _unquantized(
-        self, weight: Tensor, common: tuple[Tensor | None, int, int, bool]
-    ) -> CpuMatrix:
-        _, inputs, _, gated = common
+    def _unquantized(self, weight: Tensor, gated: bool) -> tuple[Tensor, Layout, int]:
+        """The panels, their layout and their span."""
         if weight.dtype not in LAYOUTS or weight.dtype == torch.float8_e4m3fn:
             weight = weight.float()
         if self.bfloat16:
@@ -145,8 +144,8 @@ class Packer:
         if self.bfloat16 and self.instruction_set.has_bfloat16:
             layout = Layout.BFLOAT16_WORDS
             span = _BFLOAT16_SPAN
-        values = self._panels(weight, gated, layout, _depth(inputs, layout, span))
-        return CpuMatrix(values, *common, layout=layout, span=span)
+        depth = _depth(weight.shape[-1], layout, span)
+        return self._panels(weight, gated, layout, depth), layout, span
 
     def _span(self, scheme: Scheme, inputs: int) -> int:
         """Inputs that share a scale. Fewer where padding would add more than a sixteenth."""

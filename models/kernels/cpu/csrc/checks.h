@@ -141,4 +141,31 @@ inline const char* fault(const ResampleArgs& args, const InstructionSet& set) {
   return nullptr;
 }
 
+inline const char* fault(const StateBatch& batch) {
+  if (batch.tokens < 1 || batch.reads[0] == kPreviousToken)
+    return "the first token must start a run";
+  for (int64_t token = 0; token < batch.tokens; ++token)
+    if (batch.reads[token] < kPreviousToken || batch.writes[token] < kNoSlot ||
+        std::max(batch.reads[token], batch.writes[token]) >= batch.slots)
+      return "a slot lies outside the recurrent cache";
+  return nullptr;
+}
+
+inline const char* fault(const ConvArgs& args, const InstructionSet&) {
+  if (args.channels < 1 || args.taps < 1) return "a convolution needs channels and taps";
+  return fault(args.batch);
+}
+
+inline const char* fault(const DeltaArgs& args, const InstructionSet&) {
+  if (std::min({args.heads, args.key_heads, args.key_size, args.value_size}) < 1 ||
+      args.heads % args.key_heads)
+    return "the value heads must be a multiple of the key heads";
+  return fault(args.batch);
+}
+
+inline const char* fault(const GateArgs& args, const InstructionSet&) {
+  const bool fits = args.gate_width == 1 || args.gate_width == args.width;
+  return args.rows >= 0 && args.width >= 1 && fits ? nullptr : "a row needs one gate, or one each";
+}
+
 }  // namespace foveate

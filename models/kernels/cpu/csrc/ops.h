@@ -20,7 +20,7 @@
 
 namespace foveate {
 
-// The numbering is shared with packing.py and ops.py.
+// The numbering is shared with packing.py and addresses.py.
 enum class WeightType : int64_t {
   // Widened to float32. A panel is [depth, panel width].
   kFloat32,

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from foveate.models.kernels.datatypes import Activation, LayerCache, PackedMatrix, Routing
 from foveate.models.kernels.fp8 import saturate
 from foveate.models.kernels.quantized import Scheme, quantize
-from foveate.models.kernels.reference import Activation, Kernels, LayerCache, PackedMatrix, Routing
+from foveate.models.kernels.reference import Kernels
 
 # Relative to a row's largest entry. For 16-bit dtypes, five rounding errors.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 2.5e-3, torch.bfloat16: 2e-2}

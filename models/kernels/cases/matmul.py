@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from foveate.models.kernels.cases.inputs import FP8_STEP, Case, CaseInputs, Sizes
+from foveate.models.kernels.datatypes import Activation, Routing
 from foveate.models.kernels.fp8 import takes_fp8_inputs
 from foveate.models.kernels.quantized import Scheme
-from foveate.models.kernels.reference import Activation, Routing
 
 # Hopper's FP8 tensor cores keep about 14 bits of a sum.
 _FP8_SUM_ERROR = 2.0**-7

@@ -9,16 +9,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from foveate.models.kernels.cases.cache import cache_cases, paged_attention
+from foveate.models.kernels.cases.cache import cache_cases
 from foveate.models.kernels.cases.delta import delta_cases
 from foveate.models.kernels.cases.inputs import TOLERANCES, Case, CaseInputs, Sizes
 from foveate.models.kernels.cases.matmul import matmul_cases
-from foveate.models.kernels.datatypes import LoraMatrices
-from foveate.models.kernels.reference import Kernels, Routing
+from foveate.models.kernels.datatypes import LoraMatrices, Routing
+from foveate.models.kernels.reference import Kernels
 
 __all__ = [
-    "TOLERANCES", "Case", "CaseInputs", "Sizes", "error_of", "kernel_cases", "paged_attention",
-    "relative_error",
+    "TOLERANCES", "Case", "CaseInputs", "Sizes", "error_of", "kernel_cases", "relative_error",
 ]  # fmt: skip
 
 _CPU = torch.device("cpu")

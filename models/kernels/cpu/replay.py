@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from foveate.models.kernels.cpu.memory import TensorPool
-from foveate.models.kernels.reference import Replayer
+from foveate.models.kernels.datatypes import Replayer
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from foveate.models.kernels import delta, delta_slots
+from foveate.models.kernels.datatypes import Activation
 from foveate.models.kernels.delta import Decay, GateActivation, RecurrentCache, StateBatch
 from foveate.models.kernels.gpu.launch import ceil_div, power_of_two, rows_per_program
 from foveate.models.kernels.gpu.rowwise import activated
-from foveate.models.kernels.reference import Activation
 
 _PREVIOUS_TOKEN = tl.constexpr(delta_slots.PREVIOUS_TOKEN)
 _L2_EPS = tl.constexpr(delta.L2_EPS)

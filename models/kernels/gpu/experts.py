@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from foveate.models.kernels.datatypes import Routing
 from foveate.models.kernels.gpu.launch import ceil_div, power_of_two, rows_per_program
 from foveate.models.kernels.gpu.matmul import Groups
-from foveate.models.kernels.reference import Routing
 
 _SORT_BLOCK = 1024
 

@@ -13,11 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from foveate.models.kernels.datatypes import Activation, PackedMatrix
 from foveate.models.kernels.fp8 import FP8, takes_fp8_inputs
 from foveate.models.kernels.gpu.fp8 import quantize_rows, readable, widened
 from foveate.models.kernels.gpu.launch import GpuProperties, ceil_div, power_of_two
 from foveate.models.kernels.gpu.rowwise import activate, activated
-from foveate.models.kernels.reference import Activation, PackedMatrix
 
 _BAND = 8  # tiles of rows that run side by side, and so share the weights in the L2 cache
 _MAX_SPLITS = 8

@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from foveate.models.kernels.datatypes import HeadNorm, LatentHeads, LayerCache
 from foveate.models.kernels.fp8 import as_bytes
 from foveate.models.kernels.gpu.fp8 import narrowed
 from foveate.models.kernels.gpu.launch import ceil_div, power_of_two, rows_per_program
-from foveate.models.kernels.reference import HeadNorm, LatentHeads, LayerCache
 
 
 @triton.jit

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from foveate.models.kernels.datatypes import Activation
 from foveate.models.kernels.gpu.launch import ceil_div, power_of_two, rows_per_program
-from foveate.models.kernels.reference import Activation
 
 _NOISE_COLUMNS = 1024
 

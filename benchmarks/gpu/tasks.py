@@ -62,13 +62,11 @@ SWEEPS = [
 
 def all_tasks(model: str | None, peer: str | None, peer_model: str | None) -> Iterator[Task]:
     for name, arguments in SUITES.items():
-        yield Task(
-            "tests", f"tests: {name}", "benchmarks.gpu.tasks:run_suite", (arguments,), False, 480
-        )
+        function = "benchmarks.gpu.tasks:run_suite"
+        yield Task("tests", f"tests: {name}", function, (arguments,), is_timed=False, seconds=480)
     for family in FAMILIES:
-        yield Task(
-            "parity", f"parity: {family.model_type}", "benchmarks.gpu.parity:tiny", (family,), False
-        )
+        function = "benchmarks.gpu.parity:tiny"
+        yield Task("parity", f"parity: {family.model_type}", function, (family,), is_timed=False)
     if peer:
         yield Task("peer", f"peer: {peer}", "benchmarks.gpu.speed:time_peer", (peer, peer_model))
     if model:

@@ -98,6 +98,7 @@ def run_suite(context: Context, arguments: list[str]) -> None:
     import pytest
 
     os.chdir(_ROOT)
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # none is needed, and any may fail to import
     folder = context.scratch / file_name(context.task)
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={folder}"]
     if context.rehearsal:

@@ -1,6 +1,7 @@
 """Chooses the actor pools, resources and concurrency of the Ray Data stages."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -141,7 +142,7 @@ class ActorPools:
 
     def _reserved_cpus(self, wanted: int, num_gpus: float = 0) -> float:
         """The `num_cpus` of an actor. One CPU stays free for Ray Data's read and write tasks."""
-        nodes = [*self._nodes.values()]
+        nodes: list[Mapping[str, float]] = [*self._nodes.values()]
         total = sum(node.get("CPU", 0) for node in nodes)
         pools = (self._scale.replicas, self._scale.preprocessors)
         actors = sum(pool.max_size for pool in pools)

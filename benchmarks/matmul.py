@@ -1,7 +1,7 @@
 """The CPU kernels' matrix products in each instruction set, beside torch's MKL and oneDNN.
 
-The matrices are those of a layer of SmolVLM's tower. Foveate takes and gives float32, so its times
-include rounding the inputs. torch's inputs are rounded already, and its weights are packed.
+The matrices are those of a layer of SmolVLM's tower. A product takes and gives float32, so its time
+includes rounding the inputs. Weights are packed beforehand.
 """
 
 import argparse
@@ -35,18 +35,31 @@ def _foveate(
         yield partial(kernels.linear, x, kernels.pack(matrix))
 
 
-def _onednn(x: Tensor, weight: Tensor) -> Iterator[Product]:
+def _onednn(x: Tensor, weight: Tensor, converts: bool) -> Iterator[Product]:
+    """With `converts`, a product takes and gives float32. In int8, all inputs share one scale."""
+
+    def product(narrow: Callable[[], Tensor], multiply: Callable[[Tensor], Tensor]) -> Product:
+        if converts:
+            return lambda: multiply(narrow()).float()
+        return partial(multiply, narrow())
+
+    def floats(packed: Tensor, inputs: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(inputs, packed, None, "none", [], "")
+
     for dtype in (torch.float32, torch.bfloat16):
         packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), len(x))
-        yield partial(torch.ops.mkldnn._linear_pointwise, x.to(dtype), packed, None, "none", [], "")
-    packed = torch.ops.onednn.qlinear_prepack((weight * 30).to(torch.int8), list(x.shape))
+        yield product(partial(x.to, dtype), partial(floats, packed))
+
+    packed = torch.ops.onednn.qlinear_prepack((weight * 20).to(torch.int8), list(x.shape))
     scales = torch.ones(len(weight))
     zeros = torch.zeros(len(weight), dtype=torch.int64)
-    inputs = (x * 30 + 128).to(torch.uint8)
-    yield partial(
-        torch.ops.onednn.qlinear_pointwise, inputs, 1.0, 128, packed, scales, zeros, None, 1.0, 0,
-        torch.float32, "none", [], "",
-    )  # fmt: skip
+
+    def integers(inputs: Tensor) -> Tensor:
+        return torch.ops.onednn.qlinear_pointwise(
+            inputs, 1.0, 128, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+
+    yield product(lambda: x.mul(20).add_(128).to(torch.uint8), integers)
 
 
 def _seconds(products: list[Product]) -> float:
@@ -73,8 +86,9 @@ def main() -> None:
         engines = {
             name: _foveate(name, arguments.threads, x, weight, stack) for name in arguments.sets
         }
-        engines["torch, oneDNN"] = _onednn(x, weight)
-        engines["torch, default"] = [partial(torch.nn.functional.linear, x, weight.float())]
+        engines["oneDNN"] = _onednn(x, weight, converts=True)
+        engines["oneDNN, without conversions"] = _onednn(x, weight, converts=False)
+        engines["torch's default, MKL"] = [partial(torch.nn.functional.linear, x, weight.float())]
         for name, products in engines.items():
             for arithmetic, product in zip(_ARITHMETIC, products, strict=False):
                 layers[name, arithmetic].append(product)

@@ -14,6 +14,7 @@ from ray.cluster_utils import Cluster, reset_auth_token_state
 
 from foveate.cluster.embedded import quiet_ray
 from foveate.cluster.node.client import NAMESPACE
+from foveate.cluster.ray_compat import SERVE_CONTROLLER_ENV
 from tests.support.environment import STARTUP
 
 ROOT = Path(__file__).parents[2]
@@ -22,6 +23,7 @@ NODE_VARIABLES = {
     "PYTHONPATH": os.pathsep.join([str(ROOT), str(STARTUP)]),
     "RAY_enable_metrics_collection": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
+    **SERVE_CONTROLLER_ENV,  # for tests that start Serve themselves, on a busy machine
 }
 
 

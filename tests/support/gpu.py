@@ -17,9 +17,8 @@ from foveate.workers import loading
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if HAS_GPU else "cpu")
-needs_triton = pytest.mark.skipif(
-    importlib.util.find_spec("triton") is None, reason="needs triton, which is for Linux"
-)
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs triton, which is for Linux")
 slow_without_gpu = [] if HAS_GPU else [pytest.mark.slow]
 
 _CLIP = {"tower_width": 1024, "tower_heads": 16, "tower_activation": "quick_gelu"}
@@ -161,6 +160,29 @@ def _lean_interpreter():
         mock.patch.object(interpreter.InterpretedFunction, "__call__", call_helper),
     ):
         yield
+
+
+def _keep_comparisons_boolean():
+    """The interpreter gives a comparison its operands' type, so a broadcast one becomes integers.
+
+    Triton 3.9's interpreter then refuses it as a mask. The compiler has no such fault.
+    """
+    from triton import language
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    binary_op = InterpreterBuilder.binary_op
+
+    def typed_binary_op(builder, lhs, rhs, op):
+        result = binary_op(builder, lhs, rhs, op)
+        if result.data.dtype == bool:
+            result.dtype = language.int1
+        return result
+
+    InterpreterBuilder.binary_op = typed_binary_op
+
+
+if HAS_TRITON and not HAS_GPU:
+    _keep_comparisons_boolean()
 
 
 def runner_of(llm):

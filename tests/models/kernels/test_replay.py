@@ -3,7 +3,6 @@
 import logging
 import subprocess
 import sys
-import warnings
 
 import numpy as np
 import pytest
@@ -96,8 +95,9 @@ def zero_first_row(linear, x):
     return x
 
 
-def scripted_double(x):
-    return x.mul_(2)
+def double_as_an_extension_would(x):
+    with torch._C.DisableTorchFunction():
+        return x.mul_(2)
 
 
 UNSAFE = {
@@ -135,10 +135,7 @@ def test_an_unsafe_layer_is_never_replayed(name, caplog):
 
 @pytest.mark.usefixtures("either_mode")
 def test_an_operator_that_bypasses_the_python_api_is_seen():
-    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
-        double = torch.jit.script(scripted_double)
-
-    assert len(run_planted(lambda linear: double)) == 8
+    assert len(run_planted(lambda linear: double_as_an_extension_would)) == 8
 
 
 @pytest.mark.usefixtures("either_mode")

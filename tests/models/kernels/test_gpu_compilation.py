@@ -16,7 +16,7 @@ pytestmark = needs_triton
 ROOT = Path(__file__).parents[3]
 # What one block may use, by NVIDIA's table of compute capabilities. sm_86 and sm_89, which get
 # the code of sm_80, have less than its 163 KiB.
-SHARED_KIB = {70: 96, 75: 64, 80: 99, 86: 99, 90: 227, 120: 99}
+SHARED_KIB = {70: 96, 75: 64, 80: 99, 86: 99, 89: 99, 90: 227, 120: 99}
 SOURCES = "".join(path.read_text() for path in (ROOT / "models/kernels/gpu").glob("*.py"))
 KERNELS = set(re.findall(r"^def (\w+_kernel)\(", SOURCES, re.MULTILINE))
 NEED_FP8 = {"quantize_kernel"}  # runs only from sm_89 on

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
@@ -21,6 +22,7 @@ from foveate.models.families.loader import read_model_config
 from foveate.models.kernels.cases.suite import CaseInputs, kernel_cases
 from foveate.models.kernels.quantized import Scheme
 from foveate.models.loading.checkpoint import Checkpoint
+from foveate.workers.sampling import sampler
 from tests.support.dry_run import META, meta_runner, typical_steps
 from tests.support.gpu import REAL_SIZES, gpu_kernels
 
@@ -53,8 +55,9 @@ def run_cases(kernels, model, wanted, schemes=(), **changes):
 def run_steps(kernels, folder, quantization):
     config = read_model_config(Checkpoint(Path(folder)))
     runner = meta_runner(config, kernels, quantization, files_device="meta")
-    for step in typical_steps(config):
-        runner.launch(step)
+    with mock.patch.object(sampler, "DeviceToHostCopy"):  # a meta tensor has no values to copy
+        for step in typical_steps(config):
+            runner.launch(step)
 
 
 def _buffers(ttgir):

@@ -41,7 +41,7 @@ def test_schemathesis_finds_no_server_error(server, path, mode, examples):
             case.body = json.loads(re.sub("(?i)http", "", json.dumps(case.body)))  # no fetches
             if path == "/tokenize" and not mode.is_negative:  # takes a prompt or messages
                 case.body |= {"prompt": None, "messages": case.body.get("messages") or HELLO}
-        response = case.call(headers={"Authorization": f"Bearer {KEY}"})
+        response = case.call(headers={"Authorization": f"Bearer {KEY}"}, timeout=60)
         statuses.add(response.status_code)
         assert_no_server_error(response)
 

@@ -8,6 +8,8 @@ from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from huggingface_hub import constants
+
 
 class StandInHub(ThreadingHTTPServer):
     def __init__(self, host="127.0.0.1"):
@@ -20,6 +22,15 @@ class StandInHub(ThreadingHTTPServer):
         self.cut = set()  # files whose downloads stop halfway
         self.refusals = {}  # (method, file or "listing") -> the next answers, as (status, headers)
         threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def serve_this_process(self, monkeypatch, cache):
+        """huggingface_hub reads its environment variables on import, so this sets its constants."""
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, self.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", self.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
 
     def publish(self, repository, folder, branch="main"):
         commit = hashlib.sha1(f"{repository}:{branch}:{folder}".encode()).hexdigest()

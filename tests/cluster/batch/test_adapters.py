@@ -4,7 +4,6 @@ import os
 import shutil
 
 import pytest
-from huggingface_hub import constants
 
 from tests.cluster.batch.test_row_settings import write_lines
 from tests.support.checkpoints.idefics3 import few_cases
@@ -23,13 +22,7 @@ def manifest(tmp_path):
 
 @pytest.fixture
 def hub(hub, tmp_path, monkeypatch):
-    """Serves this process too."""
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    hub.serve_this_process(monkeypatch, tmp_path / "cache")
     return hub
 
 

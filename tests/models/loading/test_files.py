@@ -7,7 +7,6 @@ import time
 import pytest
 import torch
 import transformers
-from huggingface_hub import constants
 from safetensors.torch import load_file
 
 from foveate import LLM, LoRARequest, ModelError
@@ -28,12 +27,7 @@ def hub(tiny_copy, tmp_path, monkeypatch):
     """Serves `tiny_copy` as acme/tiny to this process."""
     with StandInHub() as hub:
         hub.publish("acme/tiny", tiny_copy)
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        hub.serve_this_process(monkeypatch, tmp_path / "cache")
         yield hub
 
 

@@ -118,7 +118,9 @@ class EngineBuilder(ABC):
             async_scheduling=self.estimator.is_paged and loaded[0].device_type == "cuda",
         )
         speculative = self.options.speculative if self.estimator.is_paged else None
-        grammars = GrammarCompiler(self.processor.load_tokenizer, self._eos_ids)
+        grammars = GrammarCompiler(
+            self.processor.load_tokenizer, self._eos_ids, self._tokenizer.skipped_ids
+        )
         inputs = InputProcessor(
             self.processor,
             core.token_decoder,

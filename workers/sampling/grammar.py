@@ -1,7 +1,6 @@
 """Structured output through llguidance: the tokens that a grammar allows next."""
 
 import json
-import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,6 +11,7 @@ from foveate.processors.errors import RequestError
 from foveate.processors.reply_format import ReplyFormat
 from foveate.workers.config.structured_outputs import StructuredOutputsParams
 from foveate.workers.sampling.grammar_check import convert_gbnf, is_tractable
+from foveate.workers.sampling.grammar_vocabulary import GrammarVocabulary
 from foveate.workers.sampling.schemas import forbid_additional_properties
 from foveate.workers.sampling.tool_grammar import ToolGrammar
 
@@ -122,14 +122,18 @@ def _cannot_follow(reason: str) -> RequestError:
 class GrammarCompiler:
     """Compiles requests' grammars for one tokenizer. Thread-safe."""
 
-    def __init__(self, load_tokenizer: Callable[[], Any], eos_ids: frozenset[int]) -> None:
-        self._load_tokenizer = load_tokenizer
+    def __init__(
+        self,
+        load_tokenizer: Callable[[], Any],
+        eos_ids: frozenset[int],
+        skipped_ids: frozenset[int] = frozenset(),
+    ) -> None:
         self._eos_ids = sorted(eos_ids)
-        self._loaded: Any = None
-        self._lock = threading.Lock()
+        self._vocabulary = GrammarVocabulary(load_tokenizer, self._eos_ids, skipped_ids)
 
     def compile(self, params: StructuredOutputsParams) -> Grammar:
-        return Grammar(self._matcher(_checked_source(params)))
+        source = _checked_source(params)
+        return Grammar(_matcher(self._vocabulary_for(params), source))
 
     def compile_reply(
         self,
@@ -141,7 +145,7 @@ class GrammarCompiler:
 
         `added_tokens` has those that occur in `reply.literals`.
         """
-        vocabulary = self._required_vocabulary()
+        vocabulary = self._vocabulary_for(params)
         source = _checked_source(params) if params else None
         if offer := reply.offer:
             special = {t: n for t, n in added_tokens.items() if vocabulary.is_special_token(n)}
@@ -151,7 +155,7 @@ class GrammarCompiler:
                 source = writer.source(offer, not reply.is_constrained, answer)
             except (ValueError, RecursionError) as error:
                 raise RequestError(f"A tool's parameters cannot be followed: {error}.") from None
-        matcher = self._matcher(source)
+        matcher = _matcher(vocabulary, source)
         if not reply.is_constrained:
             return Grammar(matcher, vocabulary, is_waiting=True)
         allowed = ((1 << vocabulary.vocab_size) - 1) & ~sum(1 << n for n in self._eos_ids)
@@ -159,18 +163,9 @@ class GrammarCompiler:
         reasoning_id = None if reply.starts_in_reasoning else reply.reasoning_id(added_tokens)
         return Grammar(matcher, vocabulary, reply.starts_in_reasoning, no_stop, reasoning_id)
 
-    def _matcher(self, source: str | None) -> Any:
-        from llguidance import LLMatcher
-
-        vocabulary = self._required_vocabulary()
-        cost.charge(len(source or "") * _COMPILE_SECONDS_PER_CHARACTER)
-        if source is None or not is_tractable(source):
-            raise _cannot_follow("it is too deep or too large to compile")
-        cost.check_aborted()
-        return LLMatcher(vocabulary, source, log_level=0)
-
-    def _required_vocabulary(self) -> Any:
-        if (vocabulary := self._vocabulary()) is None:
+    def _vocabulary_for(self, params: StructuredOutputsParams | None) -> Any:
+        vocabulary = self._vocabulary.tokenizer(_text_pattern(params) if params else "")
+        if vocabulary is None:
             raise RequestError(
                 "Structured output needs a tokenizer.json and a stop token, and this checkpoint "
                 "lacks one of them: ask for plain text."
@@ -179,22 +174,31 @@ class GrammarCompiler:
 
     def token_bytes(self, token_id: int) -> bytes | None:
         """A token's bytes, also if they are part of a character. None if they are unknown."""
-        vocabulary = self._vocabulary()
+        vocabulary = self._vocabulary.tokenizer()
         if vocabulary is None or token_id >= vocabulary.vocab_size:
             return None
         return bytes(vocabulary.decode_bytes([token_id]))
 
-    def _vocabulary(self) -> Any:
-        """llguidance's tokenizer. It is built on first use, since that takes a second."""
-        with self._lock:
-            if self._loaded is None:
-                from llguidance.hf import from_tokenizer
 
-                try:
-                    self._loaded = from_tokenizer(self._load_tokenizer(), eos_token=self._eos_ids)
-                except ValueError:
-                    self._loaded = False
-            return self._loaded or None
+def _matcher(vocabulary: Any, source: str | None) -> Any:
+    from llguidance import LLMatcher
+
+    cost.charge(len(source or "") * _COMPILE_SECONDS_PER_CHARACTER)
+    if source is None or not is_tractable(source):
+        raise _cannot_follow("it is too deep or too large to compile")
+    cost.check_aborted()
+    return LLMatcher(vocabulary, source, log_level=0)
+
+
+def _text_pattern(params: StructuredOutputsParams) -> str:
+    """Empty for a Lark grammar, which has a syntax of its own for special tokens."""
+    if params.grammar is not None:
+        return params.grammar if _is_gbnf(params.grammar) else ""
+    return params.regex or params.json or "\n".join(params.choice or ())
+
+
+def _is_gbnf(grammar: str) -> bool:
+    return "::=" in grammar
 
 
 def _checked_source(params: StructuredOutputsParams) -> str:
@@ -217,7 +221,7 @@ def _grammar_source(params: StructuredOutputsParams) -> str | None:
         choices = " | ".join(map(json.dumps, params.choice))
         return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {choices}")
     if params.grammar is not None:
-        if "::=" not in params.grammar:
+        if not _is_gbnf(params.grammar):
             return grammar_from("lark", params.grammar)
         cost.charge(len(params.grammar) * _COMPILE_SECONDS_PER_CHARACTER)
         return convert_gbnf(params.grammar)

@@ -133,6 +133,14 @@ def test_a_structured_answer_or_a_call(llm, style):
         assert (output.text, output.tool_calls) == (text, [])
 
 
+@pytest.mark.parametrize("style", TEMPLATES)
+def test_a_call_in_place_of_an_answer_that_has_a_tag(llm, style):
+    params = SamplingParams(temperature=0, max_tokens=600, structured_outputs={"regex": "a<think>"})
+    script = written(llm, style, as_message(CALLS[:1]))
+    assert calls_of(answer(llm, script, params, style, tools=TOOLS)) == CALLS[:1]
+    assert answer(llm, "a<think>", params, style, tools=TOOLS).text == "a<think>"
+
+
 def test_a_grammar_starts_after_the_reasoning(llm):
     options = {"chat_template_kwargs": {"enable_thinking": True}}
     output = answer(llm, 'not {JSON}</think>{"x": 1}', ANSWER, **options)
@@ -198,8 +206,9 @@ def test_a_structured_answer_that_only_starts_like_a_call(llm, style, text):
     if "<tool_call>" not in tokenizer.get_added_vocab():
         pytest.skip("only a tag that is a token tells a call from this answer")
     no_tags = dict.fromkeys(tokenizer.get_added_vocab().values(), -100)  # so it spells them out
+    lark = {"grammar": f"start: {json.dumps(text)}"}  # in which a quoted tag is not the token
     params = SamplingParams(
-        temperature=0, max_tokens=60, logit_bias=no_tags, structured_outputs={"choice": [text]}
+        temperature=0, max_tokens=60, logit_bias=no_tags, structured_outputs=lark
     )
     output = answer(llm, "", params, style, tools=[bare])
     assert tokenizer.decode(output.token_ids) == text

@@ -9,11 +9,29 @@ import pytest
 
 from foveate import SamplingParams
 from tests.support.pictures import encoded, picture
-from tests.support.server import about, data_url
+from tests.support.server import Server, about, data_url
 
 REQUESTS = 2000
 CLIENTS, ROUNDS, TOKENS = 32, 4, 16
 SIDES = (1, 20, 64, 200, 640)
+
+
+@pytest.fixture
+def server(tmp_path, long_context):
+    """Its caches are full after the first half of the soak, so any later growth is a leak."""
+    model = {
+        "model": str(long_context),
+        "served_model_name": "tiny",
+        "dtype": "float32",
+        "kv_cache_memory_bytes": 2**25,
+        "mm_processor_cache_gb": 0.001,
+        "image_memory_bytes": 2**26,  # the cache of processed images takes 1/16
+        "num_threads": 1,
+    }
+    # Otherwise glibc raises this threshold, and keeps the memory of freed request bodies.
+    environment = {"MALLOC_MMAP_THRESHOLD_": str(2**16)}
+    with Server(tmp_path, settings={"models": [model]}, environment=environment) as server:
+        yield server
 
 
 def messages_of(number):

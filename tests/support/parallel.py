@@ -34,7 +34,6 @@ GROUPS = [
         "tests/deploy/metrics/",
         "tests/deploy/protocol/",
         "tests/deploy/test_benchmarks.py",
-        "tests/deploy/test_soak.py",
     ),
     ("tests/cluster/batch/test_faults.py",),
     ("tests/deploy/test_operations.py",),

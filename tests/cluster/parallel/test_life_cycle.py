@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -82,7 +83,7 @@ def test_a_request_that_keeps_breaking_a_rank_fails_alone(job, tiny, tiny_cases,
         good = tiny_cases[0]
         black = good.prompt | {"multi_modal_data": {"image": picture(9, 9).point(lambda _: 0)}}
         first, failed, last = llm.generate([good.prompt, black, good.prompt], good.params)
-    assert "A step failed in rank" in failed.error and "RuntimeError: shape" in failed.error
+    assert re.search("A step failed in rank.*RuntimeError: .*shape", failed.error)
     good.check(first)
     good.check(last)
 
@@ -117,7 +118,9 @@ def test_a_rank_that_dies_while_loading_is_replaced(job, tiny, tiny_cases, caplo
 def test_ranks_that_cannot_be_rebuilt_stop_the_job_and_make_no_error_rows(job, tiny_copy):
     predictor = LLMImagePredictor(str(tiny_copy), prompt="What?", **TWO)
     (tiny_copy / "model.safetensors").unlink()
-    os.kill(pids_of(predictor._answerer.engine.core.executor.worker_group)[1], signal.SIGKILL)
+    os.kill(
+        pids_of(predictor._predict._predictor.engine.core.executor.worker_group)[1], signal.SIGKILL
+    )
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"could not be rebuilt.*no model\.safetensors"):
             predictor({"bytes": [encoded(picture(9, 9))]})

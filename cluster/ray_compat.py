@@ -312,11 +312,18 @@ def enable_routing_backoff(pending_request: Any) -> None:
         pending_request.routing_context.should_backoff = True
 
 
+_FRAME = re.compile(r'^  File ".*\n(?:  .*\n)*', re.MULTILINE)
+# Ray Data appends this advice to every error of a task, also if it did not retry.
+_RETRY_NOTE = re.compile(r"\nFailed to .* after \d+/\d+ attempts(?s:.*)")
+
+
 def message_in_traceback(text: str, *expected: type[Exception]) -> str:
-    """The last line of one of Ray's error texts, without the type's name if it is `expected`.
+    """The message in one of Ray's error texts, without the type's name if it is `expected`.
 
     For display only. When a constructor raises, Ray Core and Serve keep only the traceback's text.
     """
-    line = re.sub(r"\x1b\[\d+m", "", text).strip().rpartition("\n")[2].strip()
+    text = _RETRY_NOTE.sub("", re.sub(r"\x1b\[\d+m", "", text)).strip()
+    *before, message = _FRAME.split(text)
+    line = " ".join(message.split()) if before else text.rpartition("\n")[2].strip()
     names = "|".join(kind.__name__ for kind in expected)
     return re.sub(rf"^[\w.]*\b({names}): ", "", line)

@@ -292,6 +292,7 @@ def test_routing_backoff():
     [
         (ModelError("No such model."), "foveate.models.errors.ModelError: ", "No such model."),
         (OSError("Disk full."), "OSError: ", "OSError: Disk full."),
+        (OSError("Disk full.\n  Free some."), "OSError: ", "OSError: Disk full. Free some."),
     ],
 )
 def test_the_message_of_a_failed_task_or_constructor(cause, last_line, expected):

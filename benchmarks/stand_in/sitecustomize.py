@@ -26,7 +26,7 @@ class SleepingEngine:
         self._waiting: queue.SimpleQueue[tuple[float, Future[Any]]] = queue.SimpleQueue()
         threading.Thread(target=self._run, daemon=True).start()
 
-    def submit(self, prompt: object, params: object) -> SimpleNamespace:
+    def submit(self, prompt: object, params: object, lora: object = None) -> SimpleNamespace:
         handle = SimpleNamespace(future=Future(), exception=None)
         self._waiting.put((time.time(), handle.future))
         return handle

@@ -13,8 +13,12 @@ QUICK = "qwen3_5_moe"  # its heads, experts and recurrent states split unevenly
 
 
 def text_of(family, expected):
+    """Text that is streamed stays. With byte fallback, a later invalid byte would replace it."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(family.folder)
-    return tokenizer.decode(expected.token_ids, skip_special_tokens=True)
+    ids = expected.token_ids
+    texts = [tokenizer.decode(ids[:end], skip_special_tokens=True) for end in range(len(ids) + 1)]
+    streamed = [text for text in texts if "\ufffd" not in text][-1]
+    return streamed + texts[-1][len(streamed) :]
 
 
 @pytest.mark.parametrize(

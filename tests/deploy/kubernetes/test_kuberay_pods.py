@@ -187,7 +187,7 @@ def test_the_job_runs_and_resumes_through_the_job_api(start, hardware, tmp_path,
     IMAGE.save(tmp_path / "images/late.png")
     job.submit()  # as a retry does
     status, log = job.ending()
-    assert status == "SUCCEEDED" and "6 are finished already" in log, log
+    assert status == "SUCCEEDED" and "after 6 finished rows" in log, log
     assert_every_row_is_right(job, 7, long_context_llm)
 
 

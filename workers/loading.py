@@ -12,6 +12,7 @@ from foveate.models.kernels.reference import Kernels
 from foveate.models.kernels.selection import current_device, select_kernels
 from foveate.models.loading.weights import SafetensorsFiles
 from foveate.models.parallel import TPGroup
+from foveate.processors.media.heap import trim_heap
 from foveate.workers.config.options import EngineOptions
 from foveate.workers.engine.builder import LoadedModel, open_checkpoint
 from foveate.workers.executor import Executor
@@ -91,6 +92,7 @@ def load_runner(
     )
     with current_device(device):
         native = load_model(config, source, kernels, tp_group, options.quantization, lora)
+    trim_heap()  # quantizing leaves free holes in this thread's arena, which steps never use
     if hardware.shares_host:
         plan = _plan_again(estimator, options, rank_info, plan)
     if hardware.is_gpu:

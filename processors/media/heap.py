@@ -1,4 +1,4 @@
-"""Returns the memory of freed images to the system.
+"""Returns freed memory to the system, such as that of decoded images.
 
 glibc keeps what a thread frees in that thread's arena. So threads that decode large images in turn
 would each keep an image's worth, however few run at once.
@@ -9,6 +9,11 @@ import sys
 import threading
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+def trim_heap() -> None:
+    if _malloc_trim is not None:
+        _malloc_trim(0)
 
 
 class HeapTrimmer:
@@ -27,5 +32,4 @@ class HeapTrimmer:
             if sum(self._peaks.values()) <= self._max_bytes:
                 return
             self._peaks = {thread: size}
-        if _malloc_trim is not None:
-            _malloc_trim(0)
+        trim_heap()

@@ -74,4 +74,5 @@ def test_the_server(built, tmp_path, name):
             assert reply.choices[0].message.content == text_of(family, expected)
         counted = server.post("/tokenize", {"model": "1", "messages": messages}).json()
     assert counted["tokens"] == expected.prompt_token_ids
-    assert len(counted["images"]) == 3 and all(image["grids"] for image in counted["images"])
+    has_grids = name != "gemma3"  # whose image is one tile
+    assert [bool(image["grids"]) for image in counted["images"]] == [has_grids] * 3

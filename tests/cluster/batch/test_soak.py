@@ -39,6 +39,10 @@ def task_workers(cluster):
     return found
 
 
+def wait_until_answering(job):
+    wait_until(lambda: "Answering" in job.output() or job.poll() is not None, 300)
+
+
 @pytest.mark.parametrize("store", ["disk", "s3"])
 def test_each_id_once_after_random_faults(store, flags, folder, tmp_path, request):
     seed = int(os.environ.get("SOAK_SEED", random.randrange(10**6)))
@@ -84,6 +88,7 @@ def test_each_id_once_after_random_faults(store, flags, folder, tmp_path, reques
                 stalled = job
                 stalled.send_signal(signal.SIGSTOP)
                 job = stack.enter_context(Job(*arguments))
+                wait_until_answering(job)  # a part before that is the stalled job's last write
                 after_a_part(job)
                 stalled.send_signal(signal.SIGCONT)
                 assert stalled.wait(200) == 1, stalled.output()

@@ -171,8 +171,9 @@ def main() -> None:
             runs["useless draft"] = _run_foveate(engine, bare, replace(params, prediction=USELESS))
             if index < arguments.peer_pages:
                 # The same pixels. Only Foveate's time includes rendering them.
-                (opened,) = engine.processor._plan_prompt(chat, params.max_tokens, True)[2]
-                job = peer.submit(_run_transformers, opened.decode(), arguments.max_tokens)
+                _, planned = engine.processor._plan_prompt(chat, params.max_tokens, True)
+                pixels = planned.images[0].source.decode()
+                job = peer.submit(_run_transformers, pixels, arguments.max_tokens)
                 runs["transformers"] = job.result()
             _print_page(name, runs)
             answers.append((prompt, runs["no drafts"].token_ids))

@@ -92,7 +92,7 @@ def load_runner(
     )
     with current_device(device):
         native = load_model(config, source, kernels, tp_group, options.quantization, lora)
-    trim_heap()  # quantizing leaves free holes in this thread's arena, which steps never use
+    trim_heap()  # memory freed by quantizing stays in this thread's arena, which no step uses
     if hardware.shares_host:
         plan = _plan_again(estimator, options, rank_info, plan)
     if hardware.is_gpu:

@@ -146,7 +146,7 @@ def current_engine(model: str) -> tuple[Any, Callable[[], tuple[Any, Callable[..
 
     processor = make_builder(EngineOptions.parse({"model": model}), resolve_files).processor
     decoder = TokenDecoder(processor.family.tokenizer)
-    grammars = GrammarCompiler(processor.load_tokenizer, frozenset([0]))
+    grammars = GrammarCompiler(processor.load_tokenizer, frozenset([0]), decoder.skipped_ids)
     inputs = InputProcessor(processor, decoder, grammars, max_logprobs=0)
 
     def make() -> tuple[Any, Callable[..., None]]:

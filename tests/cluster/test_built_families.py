@@ -13,7 +13,7 @@ QUICK = "qwen3_5_moe"  # its heads, experts and recurrent states split unevenly
 
 
 def text_of(family, expected):
-    """Text that is streamed stays. With byte fallback, a later invalid byte would replace it."""
+    """Keeps streamed text, which a byte-fallback decoder replaces if an invalid byte follows."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(family.folder)
     ids = expected.token_ids
     texts = [tokenizer.decode(ids[:end], skip_special_tokens=True) for end in range(len(ids) + 1)]

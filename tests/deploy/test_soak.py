@@ -18,7 +18,7 @@ SIDES = (1, 20, 64, 200, 640)
 
 @pytest.fixture
 def server(tmp_path, long_context):
-    """Its caches are full after the first half of the soak, so any later growth is a leak."""
+    """Its caches are small, so that filling them does not count as a leak."""
     model = {
         "model": str(long_context),
         "served_model_name": "tiny",

@@ -126,7 +126,7 @@ class GrammarCompiler:
         self,
         load_tokenizer: Callable[[], Any],
         eos_ids: frozenset[int],
-        skipped_ids: frozenset[int] = frozenset(),
+        skipped_ids: frozenset[int],
     ) -> None:
         self._eos_ids = sorted(eos_ids)
         self._vocabulary = GrammarVocabulary(load_tokenizer, self._eos_ids, skipped_ids)
